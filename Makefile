@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The versions that the tests run on. Set TORCH=torch for the newest build.
+TORCH ?= torch==2.13.0 $(if $(filter Linux,$(shell uname -s)),$(if $(shell command -v nvidia-smi),,'triton==3.6.*'))
+
+.PHONY: setup demo lint test test-full
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: setup
+	$(BIN)/python examples/demo.py
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest -m 'not slow'
+
+test-full: lint
+	$(BIN)/pytest

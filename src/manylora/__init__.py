@@ -1,0 +1,1 @@
+"""Serve thousands of LoRA adapters on one base model, in one batch."""

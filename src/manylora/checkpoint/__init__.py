@@ -1,0 +1,1 @@
+"""From a base model's files to tensors."""

@@ -1,0 +1,194 @@
+"""The front's end of the line to an engine process."""
+
+import asyncio
+import logging
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import zmq
+import zmq.asyncio
+
+from manylora.adapters.canonical import Adapter, encode
+from manylora.engine.wire import Launch, open_socket
+from manylora.spec import messages
+from manylora.spec.errors import AdapterError, EngineError, ManyloraError, ModelError
+from manylora.spec.messages import EngineInfo, Failure, Output, Request, Stats
+from manylora.spec.settings import Settings
+
+logger = logging.getLogger("manylora")
+_TRANSFERS = 4  # adapters on their way to the engine at once, which bounds their memory
+
+
+class EngineClient:
+    """Use it from one event loop: `await start()`, then the rest, then `await close()`.
+
+    `fetch` reads an adapter again, by digest, when a request needs one that the engine has
+    dropped from its host cache. If it raises, those requests fail with its message.
+    """
+
+    info: EngineInfo
+
+    def __init__(
+        self, settings: Settings, folder: Path, fetch: Callable[[str], Awaitable[Adapter]]
+    ) -> None:
+        self._fetch = fetch
+        self._sockets = tempfile.mkdtemp(prefix="manylora-")  # only this user may enter it
+        self._launch = Launch(settings, str(folder), self._sockets)
+        self._context = zmq.asyncio.Context()
+        self._commands = open_socket(zmq.Context(self._context), self._sockets, "commands", True)
+        self._adapters = open_socket(zmq.Context(self._context), self._sockets, "adapters", True)
+        self._events = open_socket(self._context, self._sockets, "events", True)
+        self._process: subprocess.Popen[bytes] | None = None
+        self._listeners: dict[int, Callable[[Output], None]] = {}
+        self._staging: dict[str, asyncio.Future[Any]] = {}
+        self._stats: deque[asyncio.Future[Any]] = deque()
+        self._transfers = asyncio.Semaphore(_TRANSFERS)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._ready: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        #: Resolves, with the reason, when the engine has died or was closed.
+        self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+    @property
+    def pid(self) -> int:
+        assert self._process, "not started"
+        return self._process.pid
+
+    async def start(self) -> None:
+        """Return once the engine is ready. Raises `ModelError` or `EngineError`."""
+        # A fresh interpreter imports nothing of the caller's, so scripts need no `__main__` guard.
+        # It has its own session so that Ctrl-C reaches only the front, and ends with its stdin.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "manylora.engine", msgspec.json.encode(self._launch)],
+            stdin=subprocess.PIPE,
+            stdout=2,
+            start_new_session=True,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+        )
+        self._spawn(self._receive(self._process))
+        try:
+            self.info = await self._wait(self._ready)
+        except BaseException:
+            await self.close()
+            raise
+
+    def submit(self, requests: list[Request], listener: Callable[[Output], None]) -> None:
+        """Start requests together. `listener` gets each one's outputs, through to the last."""
+        self._send(messages.Add(requests))
+        self._listeners.update({request.id: listener for request in requests})
+
+    def cancel(self, request_id: int) -> None:
+        """End a request, if it still runs. Its listener hears no more of it."""
+        if self._listeners.pop(request_id, None) is not None:
+            self._send(messages.Cancel(request_id))
+
+    async def stage(self, adapter: Adapter) -> None:
+        """Put an adapter in the host cache. Raises `AdapterError` if it can never be served."""
+        async with self._transfers:
+            frames = await asyncio.to_thread(encode, adapter)
+            self._check()
+            if (staged := self._staging.get(adapter.digest)) is None:
+                staged = self._staging[adapter.digest] = self._ready.get_loop().create_future()
+                self._adapters.send_multipart(frames, copy=False)
+            if refusal := await self._wait(staged):
+                raise AdapterError(refusal)
+
+    def forget(self, digest: str) -> None:
+        """Free an adapter's memory once its requests have ended."""
+        if not self.ended.done():
+            self._send(messages.Forget(digest))
+
+    async def stats(self) -> Stats:
+        self._send(messages.GetStats())
+        self._stats.append(reply := self._ready.get_loop().create_future())
+        return await self._wait(reply)
+
+    async def close(self) -> None:
+        """End the process, which frees its device. Open requests fail."""
+        self._end("the engine was closed.")
+        for task in self._tasks:
+            task.cancel()
+        if self._process and self._process.stdin:
+            self._process.kill()  # it holds nothing that needs saving
+            self._process.stdin.close()
+            self._process.wait()
+        for socket in (self._commands, self._adapters, self._events):
+            socket.close()
+        self._context.term()
+        shutil.rmtree(self._sockets, ignore_errors=True)
+
+    def _check(self) -> None:
+        if self.ended.done():
+            raise EngineError(self.ended.result())
+
+    def _send(self, message: messages.ToEngine) -> None:
+        self._check()
+        self._commands.send(msgspec.msgpack.encode(message))
+
+    async def _wait(self, reply: asyncio.Future[Any]) -> Any:
+        await asyncio.wait([reply, self.ended], return_when=asyncio.FIRST_COMPLETED)
+        if not reply.done():
+            self._check()
+        return reply.result()
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _receive(self, process: subprocess.Popen[bytes]) -> None:
+        decoder = msgspec.msgpack.Decoder(messages.FromEngine)
+        try:
+            while (ready := await self._events.poll(200)) or process.poll() is None:
+                if ready:
+                    self._handle(decoder.decode(await self._events.recv()))
+            self._end(f"the engine died with exit status {process.returncode}; see its log.")
+        except Exception as error:
+            logger.exception("cannot follow the engine")
+            self._end(f"the line to the engine broke: {error!r}")
+
+    def _handle(self, message: messages.FromEngine) -> None:
+        match message:
+            case messages.Outputs(outputs):
+                for output in outputs:
+                    self._deliver(output)
+            case messages.Staged(digest, refusal):
+                self._staging.pop(digest).set_result(refusal)
+            case messages.Fetch(digest):
+                self._spawn(self._restage(digest))
+            case messages.Log(level, text):
+                logger.log(level, "%s", text)
+            case messages.Refused(text):
+                self._ready.set_exception(ModelError(text))
+            case Stats():
+                self._stats.popleft().set_result(message)
+            case EngineInfo():
+                self._ready.set_result(message)
+
+    def _deliver(self, output: Output) -> None:
+        if (listener := self._listeners.get(output.id)) is not None:
+            if output.finish or output.failure:
+                del self._listeners[output.id]
+            listener(output)
+
+    async def _restage(self, digest: str) -> None:
+        try:
+            await self.stage(await self._fetch(digest))
+        except Exception as error:
+            if not isinstance(error, ManyloraError):
+                logger.exception("cannot read adapter %s again", digest)
+            if not self.ended.done():
+                self._send(messages.Unavailable(digest, str(error)))
+
+    def _end(self, reason: str) -> None:
+        if not self.ended.done():
+            self.ended.set_result(reason)
+            listeners, self._listeners = self._listeners, {}
+            for request_id, listener in listeners.items():
+                listener(Output(request_id, failure=Failure("engine", reason)))

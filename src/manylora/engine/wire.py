@@ -1,0 +1,33 @@
+"""The sockets between the front and an engine. They carry msgpack and raw weights, never pickles.
+
+Adapters have a socket of their own, so that no request waits behind one.
+"""
+
+from typing import Any, Literal
+
+import msgspec
+import zmq
+
+from manylora.spec.settings import Settings
+
+
+class Launch(msgspec.Struct):
+    """The engine process's one argument."""
+
+    settings: Settings
+    folder: str  # the model's files
+    sockets: str  # a private directory
+
+
+def open_socket(
+    context: zmq.Context[Any],
+    directory: str,
+    name: Literal["commands", "adapters", "events"],
+    front: bool,
+) -> Any:
+    """The receiver binds and the sender connects, so that sending never blocks."""
+    sends = front != (name == "events")
+    socket = context.socket(zmq.PUSH if sends else zmq.PULL)
+    socket.hwm, socket.linger, socket.reconnect_ivl = 0, 0, 10
+    (socket.connect if sends else socket.bind)(f"ipc://{directory}/{name}")
+    return socket

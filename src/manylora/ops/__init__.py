@@ -1,0 +1,1 @@
+"""Each operation in plain torch and as a fast kernel."""

@@ -1,0 +1,1 @@
+"""Who runs next, and what each page of the pool holds."""

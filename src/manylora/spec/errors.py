@@ -1,0 +1,33 @@
+"""What can go wrong. Each message says what was found, where, and what to do."""
+
+
+class ManyloraError(Exception):
+    """The base of every error that manylora raises on purpose."""
+
+
+class ModelError(ManyloraError):
+    """The base model cannot be served, or not with these settings."""
+
+
+class AdapterError(ManyloraError):
+    """An adapter cannot be read, or cannot be served exactly."""
+
+
+class AdapterNotFoundError(AdapterError):
+    """No adapter has this name, or nothing is at this source."""
+
+
+class RequestError(ManyloraError, ValueError):
+    """A request is malformed or can never run."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class GenerationError(ManyloraError):
+    """One request failed after it was accepted. The others go on."""
+
+
+class EngineError(ManyloraError):
+    """The engine has died or was closed."""

@@ -1,0 +1,135 @@
+"""What the front and the engine say to each other."""
+
+from typing import Literal
+
+import msgspec
+
+from manylora.spec.sampling import Sampling
+
+
+class Request(msgspec.Struct, frozen=True, kw_only=True):
+    """One sequence to generate. The front has checked its ids and its length.
+
+    The engine reads neither `sampling.n` nor the options that concern text.
+    """
+
+    id: int
+    prompt: list[int]
+    sampling: Sampling
+    adapter: str | None = None  # a digest
+    sample: int = 0  # which of the `n`; with the seed it names the random stream
+    end_tokens: tuple[int, ...] = ()  # all ids that end it, `stop_token_ids` included
+    salt: str | None = None
+
+
+class Logprob(msgspec.Struct, array_like=True, gc=False):
+    """One position: its token's log-probability, and the likeliest tokens with theirs."""
+
+    value: float
+    top_ids: list[int]
+    top_values: list[float]
+
+
+class Failure(msgspec.Struct, array_like=True):
+    """Why a request failed, and which of `errors`' classes tells the user."""
+
+    kind: Literal["request", "adapter", "generation", "engine"]
+    message: str
+
+
+class Output(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    """News of one request. Its last one has `finish` or `failure`."""
+
+    id: int
+    token: int | None = None  # None only with a failure, or when max_tokens is 0
+    finish: Literal["stop", "length"] | None = None  # "stop": `token` is an end token
+    logprob: Logprob | None = None
+    cached_tokens: int | None = None  # in the first output only
+    prompt_logprobs: list[Logprob] | None = None  # likewise; from the second prompt token on
+    failure: Failure | None = None
+
+
+class EngineInfo(msgspec.Struct, frozen=True, tag=True):
+    """The settings in force. The engine sends it when it is ready."""
+
+    device: str
+    device_name: str
+    dtype: str
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    page_bytes: int
+    pool_pages: int
+    host_pages: int
+
+
+class Stats(msgspec.Struct, frozen=True, tag=True):
+    running: int
+    waiting: int
+    free_pages: int
+    cached_pages: int  # prefixes that no request uses now
+    adapter_pages: int
+    resident_adapters: int
+    host_adapters: int
+    steps: int
+    preemptions: int
+    adapter_loads: int  # copies from the host cache to the pool
+    adapter_evictions: int
+    late_compiles: int = 0  # kernels compiled since the engine said that it was ready
+
+
+class Add(msgspec.Struct, tag=True):
+    requests: list[Request]
+
+
+class Cancel(msgspec.Struct, tag=True):
+    id: int
+
+
+class Forget(msgspec.Struct, tag=True):
+    """Free an adapter's memory once its requests have ended."""
+
+    digest: str
+
+
+class Unavailable(msgspec.Struct, tag=True):
+    """The answer to a `Fetch` that failed."""
+
+    digest: str
+    message: str
+
+
+class GetStats(msgspec.Struct, tag=True):
+    pass
+
+
+class Outputs(msgspec.Struct, tag=True):
+    outputs: list[Output]
+
+
+class Staged(msgspec.Struct, tag=True):
+    """An adapter is in the host cache now, or was refused."""
+
+    digest: str
+    refusal: str | None = None
+
+
+class Fetch(msgspec.Struct, tag=True):
+    """A request needs an adapter that the engine no longer holds."""
+
+    digest: str
+
+
+class Log(msgspec.Struct, tag=True):
+    level: int
+    message: str
+
+
+class Refused(msgspec.Struct, tag=True):
+    """The engine cannot start."""
+
+    message: str
+
+
+ToEngine = Add | Cancel | Forget | Unavailable | GetStats
+FromEngine = EngineInfo | Refused | Outputs | Staged | Fetch | Stats | Log

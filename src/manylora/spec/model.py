@@ -1,0 +1,175 @@
+"""A base model's architecture, from its config.json alone."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from manylora.spec.errors import ModelError
+from manylora.spec.rope import Rope, read_rope
+
+MAX_HEAD_DIM = 256
+
+
+class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
+    family: str
+    vocab: int
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    windows: tuple[int | None, ...]  # for each layer, how many tokens a token sees, itself included
+    context: int
+    rope: Rope
+    norm_eps: float
+    tied: bool
+    qkv_bias: bool
+    o_bias: bool
+    mlp_bias: bool
+    qk_norm: bool
+    fused_checkpoint: bool  # qkv_proj and gate_up_proj are stored as one module each
+    dtype: str | None  # what the checkpoint says that it holds
+
+    @property
+    def layers(self) -> int:
+        return len(self.windows)
+
+
+class _Family(msgspec.Struct, frozen=True):
+    """How a family departs from Llama. Biases are fixed, or named by a key of the config."""
+
+    architecture: str
+    defaults: dict[str, Any]  # what transformers assumes where the file is silent
+    qkv_bias: bool | str = False
+    o_bias: bool | str = False
+    mlp_bias: bool | str = False
+    qk_norm: bool = False
+    fused_checkpoint: bool = False
+    partial_rotary: bool = False
+
+
+_QWEN = {
+    "max_position_embeddings": 32768,
+    "use_sliding_window": False,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
+_FAMILIES = {
+    "llama": _Family(
+        "LlamaForCausalLM",
+        {"max_position_embeddings": 2048},
+        qkv_bias="attention_bias",
+        o_bias="attention_bias",
+        mlp_bias="mlp_bias",
+    ),
+    "mistral": _Family(
+        "MistralForCausalLM",
+        {"max_position_embeddings": 131072, "sliding_window": 4096, "num_key_value_heads": 8},
+    ),
+    "qwen2": _Family("Qwen2ForCausalLM", _QWEN, qkv_bias=True),
+    "qwen3": _Family(
+        "Qwen3ForCausalLM",
+        _QWEN | {"head_dim": 128},
+        qkv_bias="attention_bias",
+        o_bias="attention_bias",
+        qk_norm=True,
+    ),
+    "phi3": _Family(
+        "Phi3ForCausalLM",
+        {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "sliding_window": None},
+        fused_checkpoint=True,
+        partial_rotary=True,
+    ),
+}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read one of a model's JSON files, with or without a byte order mark."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise ModelError(f"cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} must hold a JSON object.")
+    return content
+
+
+def read_model(folder: Path) -> ModelSpec:
+    return parse_config(read_json(folder / "config.json"))
+
+
+def parse_config(config: Mapping[str, Any]) -> ModelSpec:
+    try:
+        return _parse(config)
+    except KeyError as error:
+        raise ModelError(f"config.json has no {error.args[0]!r}.") from error
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        raise ModelError(f"config.json holds a value of the wrong kind: {error}") from error
+
+
+def _parse(config: Mapping[str, Any]) -> ModelSpec:
+    name = config["model_type"]
+    if (family := _FAMILIES.get(name)) is None:
+        raise ModelError(f"model type {name!r} is not supported; {', '.join(_FAMILIES)} are.")
+    config = {**family.defaults, **config}
+    if family.architecture not in (found := config.get("architectures") or [family.architecture]):
+        raise ModelError(f"architecture {found[0]!r} is not supported; {family.architecture} is.")
+    if quantization := config.get("quantization_config"):
+        method = dict(quantization).get("quant_method")
+        raise ModelError(f"quantized checkpoints ({method}) are not supported; use the 16-bit one.")
+    if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
+        raise ModelError(f"activation {activation!r} is not supported; silu is.")
+
+    def size(key: str, default: int | None = None) -> int:
+        value = config[key] if default is None else config.get(key) or default
+        if type(value) is not int or value < 1:
+            raise ModelError(f"config.json: {key} is {value!r}, not a positive whole number.")
+        return value
+
+    def bias(rule: bool | str) -> bool:
+        return bool(config.get(rule)) if isinstance(rule, str) else rule
+
+    hidden, heads = size("hidden_size"), size("num_attention_heads")
+    kv_heads, head_dim = size("num_key_value_heads", heads), size("head_dim", hidden // heads)
+    if heads % kv_heads:
+        raise ModelError(f"{kv_heads} key-value heads do not divide {heads} attention heads.")
+    if head_dim > MAX_HEAD_DIM:
+        raise ModelError(f"heads of size {head_dim} are not supported; {MAX_HEAD_DIM} is the most.")
+    size("max_position_embeddings")
+    rope, context = read_rope(config, head_dim, family.partial_rotary)
+    return ModelSpec(
+        family=name,
+        vocab=size("vocab_size"),
+        hidden=hidden,
+        intermediate=size("intermediate_size"),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        windows=_windows(config, family, size("num_hidden_layers")),
+        context=context,
+        rope=rope,
+        norm_eps=float(config.get("rms_norm_eps", 1e-6)),
+        tied=bool(config.get("tie_word_embeddings")),
+        qkv_bias=bias(family.qkv_bias),
+        o_bias=bias(family.o_bias),
+        mlp_bias=bias(family.mlp_bias),
+        qk_norm=family.qk_norm,
+        fused_checkpoint=family.fused_checkpoint,
+        dtype=config.get("dtype") or config.get("torch_dtype"),
+    )
+
+
+def _windows(config: Mapping[str, Any], family: _Family, layers: int) -> tuple[int | None, ...]:
+    window = config["sliding_window"] if "sliding_window" in family.defaults else None
+    if "use_sliding_window" not in family.defaults:
+        return (window,) * layers
+    if not config["use_sliding_window"]:
+        return (None,) * layers
+    if kinds := config.get("layer_types"):
+        if len(kinds) != layers or not set(kinds) <= {"sliding_attention", "full_attention"}:
+            raise ModelError("layer_types must name sliding or full attention for each layer.")
+        return tuple(window if kind == "sliding_attention" else None for kind in kinds)
+    return tuple(window if i >= config["max_window_layers"] else None for i in range(layers))

@@ -1,0 +1,56 @@
+"""What a user may choose at launch."""
+
+import re
+
+import msgspec
+
+from manylora.spec.errors import ModelError
+
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+_UNITS = {"": 1} | {
+    letter + suffix: base**power
+    for power, letter in enumerate("kmgt", 1)
+    for suffix, base in (("", 1000), ("i", 1024))
+}
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """`None` and "auto" leave the choice to the engine, which reports it in `EngineInfo`."""
+
+    model: str  # a folder or a hub id
+    device: str = "auto"
+    dtype: str = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    pool_size: int | None = None  # bytes, for KV and adapters together
+    host_cache: int | None = None  # bytes
+    load_format: str = "auto"
+
+    def __post_init__(self) -> None:
+        choices = {"dtype": ("auto", *ITEM_BYTES), "load_format": ("auto", "dummy")}
+        for name, allowed in choices.items():
+            if (value := getattr(self, name)) not in allowed:
+                raise ModelError(f"{name} is {value!r}; choose one of {', '.join(allowed)}.")
+        counts = "max_model_len", "max_num_seqs", "max_num_batched_tokens"
+        for name in (*counts, "pool_size", "host_cache"):
+            value = getattr(self, name)
+            if value is not None and (type(value) is not int or not 0 < value < 2**62):
+                raise ModelError(f"{name} is {value!r}; it must be a positive whole number.")
+
+
+def parse_size(size: str | int) -> int:
+    """Read a number of bytes such as "512MiB", "8 GB" or "1.5G"."""
+    if isinstance(size, int):
+        return size
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?)\s*((?:[kmgt]i?)?)b?", str(size).strip().lower())
+    if not match:
+        raise ModelError(f"{size!r} is not a size; write it like 512MiB or 8GB.")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def format_size(size: int) -> str:
+    for power, unit in ((3, "GiB"), (2, "MiB"), (1, "KiB")):
+        if size >= 1024**power:
+            return f"{size / 1024**power:.1f} {unit}"
+    return f"{size} B"
