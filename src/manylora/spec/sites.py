@@ -87,7 +87,7 @@ class Sites:
         return {part.module: part.shape for site in self for part in site.slices}
 
 
-def model_sites(model: ModelSpec, shard: Shard = Shard()) -> Sites:  # noqa: B008
+def model_sites(model: ModelSpec, shard: Shard = Shard()) -> Sites:
     indices, hidden = count(), range(model.hidden)
     queries, keys = (model.heads, model.head_dim), (model.kv_heads, model.head_dim)
     inner, vocab = (model.intermediate, 1), (model.vocab, 1)

@@ -1,0 +1,60 @@
+"""From what the user typed to a folder."""
+
+from pathlib import Path
+
+from manylora.spec.errors import ModelError
+from manylora.spec.model import read_json
+
+INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+_TEXT_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.*",
+    "additional_chat_templates/*",
+]
+
+
+def locate(model: str, weights: bool) -> Path:
+    """The folder that holds a model. A hub id, with or without `@revision`, is downloaded."""
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        folder = _download(model, [*_TEXT_FILES, *([INDEX] if weights else [])])
+        if weights:
+            _download(model, weight_files(folder), commit=folder.name)
+    if not (folder / "config.json").is_file():
+        adapter = (folder / "adapter_config.json").is_file()
+        hint = " It is an adapter: name its base model, and pass it with --lora." * adapter
+        raise ModelError(f"{model} has no config.json.{hint}")
+    return folder
+
+
+def weight_files(folder: Path) -> list[str]:
+    if not (folder / INDEX).is_file():
+        return [SINGLE]
+    files = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+        raise ModelError(f"{folder / INDEX} has no weight_map.")
+    return sorted(set(files.values()))
+
+
+def _download(model: str, files: list[str], commit: str | None = None) -> Path:
+    from huggingface_hub import errors, snapshot_download  # slow to import, and often not needed
+
+    repository, _, revision = model.partition("@")
+    try:
+        revision = commit or revision or "main"
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=files))
+    except errors.HFValidationError as error:
+        raise ModelError(f"{model} is neither a folder nor a hub id.") from error
+    except errors.GatedRepoError as error:
+        raise ModelError(f"{model} is gated: accept its terms and set HF_TOKEN.") from error
+    except errors.RepositoryNotFoundError as error:
+        message = f"{model} is not a folder, and the hub has no such model or keeps it private."
+        raise ModelError(message) from error
+    except (errors.HfHubHTTPError, OSError) as error:
+        raise ModelError(f"{model} is not a folder and cannot be downloaded: {error}") from error

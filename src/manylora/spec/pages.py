@@ -1,0 +1,60 @@
+"""What a page of the pool holds: 16 tokens of KV for all layers, or a piece of an adapter.
+
+KV is laid out as [layer, kv head, key or value, token, dimension].
+
+An adapter is stored as *rank rows*: rows of A, and rows of B transposed. No row crosses a page,
+so its pages may lie anywhere. Rows as long as the vocabulary are cut into pieces. Its first page
+starts with a directory, one entry for each site, that points at lists of row addresses. An address
+is an int32 that counts `UNIT` bytes from the start of the pool.
+"""
+
+from dataclasses import dataclass
+
+from manylora.spec.model import ModelSpec
+from manylora.spec.sites import MAX_SLICES, Sites
+
+PAGE_TOKENS = 16
+UNIT = 128
+MAX_POOL_BYTES = UNIT * 2**31
+MIN_PIECE = 1024  # no kernel's tile is wider, so none straddles two pieces
+# Lists are filled up to a multiple of this with repeats of a row at scale 0, which lets kernels
+# use wide loads at any rank and costs no weights.
+RANK_STEP = 8
+
+# The int32 fields of a directory entry. A site's rows are those of all its slices, joined.
+A_ROWS = 0  # the address of [piece, row] addresses
+B_ROWS = 1  # likewise
+SCALES = 2  # the address of [row] float32
+RANK_BOUNDS = 3  # slice s has the rows from field RANK_BOUNDS + s up to the next field
+ENTRY_WORDS = RANK_BOUNDS + MAX_SLICES + 2
+
+
+@dataclass(frozen=True)
+class PageLayout:
+    page_bytes: int
+    item_bytes: int
+    piece: int  # the elements in one piece of a vocabulary row
+    kv_shape: tuple[int, int, int, int, int]
+
+    @property
+    def page_items(self) -> int:
+        return self.page_bytes // self.item_bytes
+
+    @property
+    def page_units(self) -> int:
+        return self.page_bytes // UNIT
+
+
+def page_layout(model: ModelSpec, sites: Sites, item_bytes: int) -> PageLayout:
+    kv_items = model.layers * sites.kv_heads * 2 * PAGE_TOKENS * model.head_dim
+    piece = max(MIN_PIECE, 1 << (kv_items // 8).bit_length() - 1)
+    # Only on a toy model is a row or the directory larger than the KV.
+    widest = max(piece, model.hidden, model.intermediate, model.heads * model.head_dim)
+    directory = (sites.head.index + 1) * ENTRY_WORDS * 4
+    size = max(max(kv_items, widest) * item_bytes, directory)
+    kv_shape = (model.layers, sites.kv_heads, 2, PAGE_TOKENS, model.head_dim)
+    return PageLayout(ceil_div(size, UNIT) * UNIT, item_bytes, piece, kv_shape)
+
+
+def ceil_div(count: int, per: int) -> int:
+    return -(-count // per)

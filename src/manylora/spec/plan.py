@@ -1,0 +1,74 @@
+"""What the scheduler asks of the runner, and what it gets back."""
+
+import msgspec
+
+from manylora.spec.messages import Logprob, Request
+
+
+class Limits(msgspec.Struct, frozen=True, kw_only=True):
+    """The most that one step holds."""
+
+    tokens: int
+    sequences: int
+    rank_tokens: int  # the sum of each token's adapter's rank, which sizes the kernels' scratch
+    length: int  # of one sequence
+
+
+class Footprint(msgspec.Struct, frozen=True):
+    """What an adapter costs."""
+
+    pages: int
+    rank: int  # its largest, filled up to RANK_STEP
+    head: bool  # whether it changes the head
+
+
+class Resident(msgspec.Struct, frozen=True, gc=False):
+    """An adapter in the pool."""
+
+    page: int  # its first, which holds its directory
+    footprint: Footprint
+
+
+class Chunk(msgspec.Struct, gc=False):
+    """A run of one sequence's tokens."""
+
+    slot: int  # the sequence's place in the sampler's state
+    start: int
+    count: int
+    tokens: list[int]  # empty: the token that this slot sampled last, still on the device
+    pages: bytes  # the sequence's page numbers, as int32
+    adapter: Resident | None
+    long: bool  # LongRoPE's second set of frequencies
+    sample: bool  # whether a new token follows the last one
+    targets: list[int]  # prompt tokens to score, one for each row from the first
+
+
+class Start(msgspec.Struct):
+    """A sequence takes a slot, for the first time or after a preemption."""
+
+    slot: int
+    request: Request
+    seed: int
+    output: list[int]  # what it has generated already
+
+
+class Load(msgspec.Struct):
+    """Copy an adapter from the host cache into these pages."""
+
+    digest: str
+    pages: list[int]
+
+
+class StepPlan(msgspec.Struct):
+    chunks: list[Chunk] = []
+    starts: list[Start] = []
+    loads: list[Load] = []
+
+
+class StepResult(msgspec.Struct):
+    """Each field is keyed by slot."""
+
+    tokens: dict[int, int] = {}
+    logprobs: dict[int, Logprob] = {}
+    scores: dict[int, list[Logprob]] = {}  # of the chunk's targets
+    broken: set[int] = set()  # their logits were not finite
