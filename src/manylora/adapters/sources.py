@@ -1,0 +1,128 @@
+"""Where an adapter's files are: in a folder, or in a repository on the Hugging Face Hub."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+from manylora.spec.errors import AdapterError, AdapterNotFoundError
+from manylora.spec.settings import format_size
+
+CONFIG = "adapter_config.json"
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # in PEFT's order of preference
+NEW_EMBEDDINGS = "new_embeddings.safetensors"
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w./-]*))?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Files:
+    config: Path
+    weights: Path
+
+
+def locate(source: str) -> Files:
+    """Find the files of a folder, or download those of `org/name` or `org/name@revision`."""
+    path = os.path.expanduser(source)
+    if os.path.isdir(path):
+        return _in_folder(Path(path))
+    if os.path.exists(path):
+        raise AdapterError(f"{source} is a file; give the folder that holds {CONFIG}.")
+    if match := _HUB_ID.fullmatch(source):
+        return _in_folder(_download(match[1], match[2]))
+    raise AdapterNotFoundError(
+        f"{source!r:.300} is neither a folder nor a hub id (org/name or org/name@revision)."
+    )
+
+
+def pin(source: str) -> str:
+    """A source for the same files, even if a branch, a link or the working directory moves.
+
+    A hub id's files are downloaded. What is no source at all is left for `locate` to refuse.
+    """
+    if os.path.exists(path := os.path.expanduser(source)):
+        return os.path.realpath(path)
+    if match := _HUB_ID.fullmatch(source):
+        return f"{match[1]}@{_download(match[1], match[2]).name}"
+    return source
+
+
+def check_size(what: str, size: int) -> None:
+    """Reading holds an adapter twice, and the host cache once more."""
+    if size > (limit := psutil.virtual_memory().total // 4):
+        raise AdapterError(
+            f"{what} takes {format_size(size)}, but an adapter may take {format_size(limit)}, a "
+            "quarter of this machine's memory. Check that it is an adapter and not a whole model."
+        )
+
+
+def _in_folder(folder: Path) -> Files:
+    try:
+        if not (folder / CONFIG).is_file():
+            inner = sorted(found.parent.name for found in folder.glob(f"*/{CONFIG}"))
+            advice = f"one of its subfolders ({', '.join(inner[:5])})" if inner else "a folder"
+            raise AdapterNotFoundError(
+                f"{folder} has no {CONFIG}. Give {advice} that PEFT's save_pretrained wrote."
+            )
+        if (folder / NEW_EMBEDDINGS).exists():
+            raise AdapterError(
+                f"{folder} has {NEW_EMBEDDINGS}, and added tokens are not supported. Merge the "
+                "adapter and its tokens into the base model, and serve that."
+            )
+        for name in WEIGHTS:
+            if (folder / name).is_file():
+                return Files(folder / CONFIG, folder / name)
+    except OSError as error:
+        raise AdapterError(f"cannot read {folder}: {error}") from error
+    raise AdapterError(
+        f"{folder} has {CONFIG} but neither {' nor '.join(WEIGHTS)}. "
+        "If it is still being written, load it again later."
+    )
+
+
+def _download(repo: str, revision: str | None) -> Path:
+    """Return the folder in the Hub's cache, which is named after its commit."""
+    try:
+        folder = Path(hf_hub_download(repo, CONFIG, revision=revision)).parent
+        # By commit from here on: a branch could move between two files.
+        if any(_download_file(repo, folder.name, name) for name in WEIGHTS):
+            return folder
+    except AdapterError:
+        raise
+    except errors.GatedRepoError as error:
+        raise AdapterError(
+            f"the hub repository {repo} is gated. Ask for access, and set HF_TOKEN."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise AdapterNotFoundError(
+            f"{repo} is neither a folder nor a hub repository. If it is private, set HF_TOKEN."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise AdapterNotFoundError(
+            f"the hub repository {repo} has no branch, tag or commit {revision!r}."
+        ) from error
+    except errors.RemoteEntryNotFoundError as error:
+        raise AdapterNotFoundError(
+            f"{repo} is no folder, and the hub has no {CONFIG} under that name."
+        ) from error
+    except Exception as error:  # which HTTP library raises depends on huggingface_hub's version
+        raise AdapterError(
+            f"{repo} is no folder, and cannot be downloaded from the hub: "
+            f"{error.__cause__ or error}"
+        ) from error
+    raise AdapterError(f"the hub repository {repo} has neither {' nor '.join(WEIGHTS)}.")
+
+
+def _download_file(repo: str, commit: str, name: str) -> bool:
+    """Say whether the commit has this file. What the cache knows needs no network."""
+    if (cached := try_to_load_from_cache(repo, name, revision=commit)) is not None:
+        return isinstance(cached, str)  # or else a mark that the file does not exist
+    try:
+        plan = hf_hub_download(repo, name, revision=commit, dry_run=True)
+    except errors.RemoteEntryNotFoundError:
+        return False
+    check_size(f"{name} of {repo}", plan.file_size or 0)
+    hf_hub_download(repo, name, revision=commit)
+    return True
