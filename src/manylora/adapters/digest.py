@@ -50,7 +50,9 @@ def make_adapter(modules: Mapping[str, Lora], dtype: torch.dtype | None = None) 
 
 
 def _copy(flat: Tensor, side: Tensor) -> Tensor:
-    return flat.view(side.shape).copy_(side)
+    # With a third dimension torch skips its 2-D transpose, which is slower on thin matrices.
+    flat.view(1, *side.shape).copy_(side)
+    return flat.view(side.shape)
 
 
 def _is_finite(tensor: Tensor) -> bool:

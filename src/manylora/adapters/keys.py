@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from manylora.adapters.config import MERGE, Config
+from manylora.adapters.tensors import SAVE_AGAIN
 from manylora.spec.errors import AdapterError
 from manylora.spec.sites import EMBEDDING
 
@@ -82,7 +83,4 @@ def _check_pairs(roles: Roles) -> None:
             f"{describe(lone[0])} has lora_{has} but no lora_{lacks}. Save the adapter again."
         )
     if not roles.a:
-        raise AdapterError(
-            "the file holds no LoRA tensors. Save the adapter again; under FSDP or DeepSpeed, "
-            "gather its weights first."
-        )
+        raise AdapterError(f"the file holds no LoRA tensors. {SAVE_AGAIN}")

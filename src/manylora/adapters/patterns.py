@@ -22,6 +22,8 @@ def look_up(field: str, patterns: Mapping[str, Value], paths: list[str]) -> dict
     found: dict[str, Value] = {}
     deadline = time.thread_time() + MAX_SECONDS
     for key, value in patterns.items():
+        if _unrolled(key) > MAX_UNROLLED:
+            raise _too_costly(field, key)
         try:
             if (seconds := deadline - time.thread_time()) <= 0:
                 raise TimeoutError
@@ -32,10 +34,7 @@ def look_up(field: str, patterns: Mapping[str, Value], paths: list[str]) -> dict
                 if time.thread_time() > deadline:
                     raise TimeoutError
         except (TimeoutError, RecursionError, MemoryError) as error:
-            raise AdapterError(
-                f"{field} is too costly to match, at the key {key!r:.80}. "
-                "Name the modules by their paths."
-            ) from error
+            raise _too_costly(field, key) from error
         except (regex.error, ValueError) as error:
             raise AdapterError(
                 f"the key {key!r:.80} of {field} is not a regular expression: {error}."
@@ -43,9 +42,13 @@ def look_up(field: str, patterns: Mapping[str, Value], paths: list[str]) -> dict
     return found
 
 
+def _too_costly(field: str, key: str) -> AdapterError:
+    return AdapterError(
+        f"{field} is too costly to match, at the key {key!r:.80}. Name the modules by their paths."
+    )
+
+
 def _compile(key: str, seconds: float) -> Callable[[str], object]:
-    if _unrolled(key) > MAX_UNROLLED:
-        raise MemoryError
     pattern = rf"(.*\.)?({key})$"
     # EVA writes a key for each module. Plain paths cannot backtrack, and `re` is quicker on them.
     if re.fullmatch(r"[\w.]*", key):
@@ -57,5 +60,5 @@ def _unrolled(key: str) -> float:
     """An upper bound on a key's compiled size: `regex` writes repeats out, with no time limit."""
     if len(key) > MAX_UNROLLED or re.search(r"\(\?(#|[\w-]*x)", key):
         return math.inf  # comments and verbose mode could hide a repeat from the count below
-    counts = [int(count) + 1 for count in re.findall(r"\{(\d+)", key)]
+    counts = [int(count) + 1 for count in re.findall(r"\{0*(\d{1,9})", key)]
     return len(key) * math.prod(counts) * 2 ** key.count(")+")

@@ -10,7 +10,7 @@ from manylora.adapters.config import MERGE, Config, read_config
 from manylora.adapters.digest import make_adapter
 from manylora.adapters.keys import assign_roles, describe
 from manylora.adapters.sources import locate
-from manylora.adapters.tensors import read_tensors
+from manylora.adapters.tensors import FLOATS, SAVE_AGAIN, read_tensors, wrong_type
 from manylora.spec.errors import AdapterError
 from manylora.spec.model import ModelSpec
 from manylora.spec.sites import EMBEDDING, HEAD, model_sites
@@ -59,15 +59,11 @@ def convert(
 
 def _matrix(tensors: Mapping[str, Tensor], key: str) -> Tensor:
     tensor = tensors[key]
-    if not tensor.is_floating_point() or tensor.dtype == torch.float4_e2m1fn_x2:
-        raise AdapterError(
-            f"{key!r:.200} has the type {str(tensor.dtype).removeprefix('torch.')}. "
-            "Save the adapter in float32, bfloat16 or float16."
-        )
+    if tensor.dtype not in FLOATS.values():
+        raise wrong_type(key, str(tensor.dtype))
     if tensor.ndim != 2 or not tensor.numel():
         raise AdapterError(
-            f"{key!r:.200} has the shape {list(tensor.shape)}, and is no matrix. Save the adapter "
-            "again; under FSDP or DeepSpeed, gather its weights first."
+            f"{key!r:.200} has the shape {list(tensor.shape)}, and is no matrix. {SAVE_AGAIN}"
         )
     return tensor
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import errors, hf_hub_download
 
 from manylora.spec.errors import AdapterError, AdapterNotFoundError
 from manylora.spec.settings import format_size
@@ -86,7 +86,10 @@ def _download(repo: str, revision: str | None) -> Path:
     """Return the folder in the Hub's cache, which is named after its commit."""
     try:
         folder = Path(hf_hub_download(repo, CONFIG, revision=revision)).parent
+        if any((folder / name).is_file() for name in WEIGHTS):
+            return folder
         # By commit from here on: a branch could move between two files.
+        _download_file(repo, folder.name, NEW_EMBEDDINGS)
         if any(_download_file(repo, folder.name, name) for name in WEIGHTS):
             return folder
     except AdapterError:
@@ -116,9 +119,7 @@ def _download(repo: str, revision: str | None) -> Path:
 
 
 def _download_file(repo: str, commit: str, name: str) -> bool:
-    """Say whether the commit has this file. What the cache knows needs no network."""
-    if (cached := try_to_load_from_cache(repo, name, revision=commit)) is not None:
-        return isinstance(cached, str)  # or else a mark that the file does not exist
+    """Say whether the commit has this file."""
     try:
         plan = hf_hub_download(repo, name, revision=commit, dry_run=True)
     except errors.RemoteEntryNotFoundError:
