@@ -72,7 +72,8 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
 
     def saves_whole(self, path: str) -> bool:
         """Whether `modules_to_save` names this module, or one that contains it."""
-        return any(f".{name}." in f".{path}." for name in self.modules_to_save or ())
+        # Before 0.22, PEFT matched any ending: "norm" also named "input_layernorm".
+        return any(f"{name}." in f"{path}." for name in self.modules_to_save or ())
 
     @property
     def base_advice(self) -> str:
