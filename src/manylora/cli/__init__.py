@@ -1,1 +1,24 @@
-"""The command line."""
+"""The command line. Commands import their machinery when they run, so that `--help` is quick."""
+
+import typer
+
+from manylora.cli.generate import generate
+from manylora.cli.serve import serve
+
+
+def make_app() -> typer.Typer:
+    app = typer.Typer(
+        help="Serve many LoRA adapters on one base model, in one batch.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.command()(serve)
+    app.command()(generate)
+    return app
+
+
+def main() -> None:
+    make_app()(prog_name="manylora")

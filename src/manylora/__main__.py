@@ -1,0 +1,3 @@
+from manylora.cli import main
+
+main()

@@ -1,0 +1,22 @@
+"""`manylora serve`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from manylora.cli.launch import Launch, with_launch_flags
+from manylora.cli.process import run
+
+
+@with_launch_flags
+def serve(
+    launch: Launch,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+) -> None:
+    """Serve a model and its adapters over OpenAI's API."""
+    from manylora.frontend.frontend import Frontend
+    from manylora.server import app
+
+    frontend = Frontend(launch.settings, launch.adapters, launch.names)
+    run(app.serve(frontend, host, port), status_on_sigterm=0)

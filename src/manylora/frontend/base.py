@@ -1,0 +1,69 @@
+"""The base model as the front sees it: its files, and what its publisher says about generating."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from manylora.adapters.canonical import Adapter
+from manylora.adapters.peft import read_adapter
+from manylora.checkpoint.files import Checkpoint
+from manylora.checkpoint.source import locate
+from manylora.spec.errors import ModelError, RequestError
+from manylora.spec.model import read_json, read_model
+from manylora.spec.sampling import Sampling
+from manylora.spec.settings import Settings
+
+_SAMPLING_KEYS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+)
+
+
+class Base:
+    """Every call blocks. Making one reads only the small files, and refuses what cannot run."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._has_weights = False
+        self.folder = locate(settings.model, weights=False).absolute()
+        self.spec = read_model(self.folder)
+        path = self.folder / "generation_config.json"
+        generation = read_json(path) if path.exists() else {}
+        #: Fields of `Sampling`, for the dialects that start from the publisher's values.
+        self.sampling = _sampling(generation, path)
+        self.end_tokens = self._end_tokens(generation, path)
+
+    def fetch_weights(self) -> None:
+        if self._settings.load_format != "dummy":
+            self.folder = locate(self._settings.model, weights=True).absolute()
+            self._has_weights = True
+
+    def read_adapter(self, source: str, dtype: str) -> Adapter:
+        return read_adapter(source, self.spec, dtype, self._weight)
+
+    def _weight(self, path: str) -> Tensor | None:
+        return Checkpoint(self.folder).module_weight(path) if self._has_weights else None
+
+    def _end_tokens(self, generation: dict[str, Any], path: Path) -> set[int]:
+        if (ends := generation.get("eos_token_id")) is None:
+            path = self.folder / "config.json"
+            ends = read_json(path).get("eos_token_id")
+        ends = [] if ends is None else ends if isinstance(ends, list) else [ends]
+        if any(type(token) is not int for token in ends):
+            raise ModelError(f"{path}: eos_token_id must be a token id or a list of them.")
+        return set(ends)
+
+
+def _sampling(generation: dict[str, Any], path: Path) -> dict[str, Any]:
+    fields = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
+    try:
+        Sampling(**fields)
+    except RequestError as error:
+        raise ModelError(f"{path}: {error}") from error
+    return fields

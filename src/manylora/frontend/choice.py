@@ -1,0 +1,88 @@
+"""One sequence, as the engine's outputs build it up."""
+
+from typing import Literal
+
+from manylora.frontend.query import Query
+from manylora.frontend.results import Delta, Result, TokenLogprob
+from manylora.frontend.text import Detokenizer, Pieces, StopStrings
+from manylora.spec.messages import Logprob, Output
+
+
+class Choice:
+    def __init__(self, index: int, query: Query, prompt: list[int], pieces: Pieces | None) -> None:
+        self.index = index
+        self.query = query
+        self.prompt = prompt
+        self.token_ids: list[int] = []
+        self.cached_tokens = 0
+        self.prompt_logprobs: list[TokenLogprob] | None = None
+        self.finish_reason: Literal["stop", "length"] | None = None
+        self.stop_reason: str | int | None = None
+        self._sampling = sampling = query.sampling
+        self._logprobs: list[TokenLogprob] | None = None if sampling.logprobs is None else []
+        self._texts: list[str] = []  # one for each token
+        self._taken = 0
+        self._detokenizer = (
+            None if pieces is None else Detokenizer(pieces, sampling.skip_special_tokens)
+        )
+        keep_match = sampling.include_stop_str_in_output
+        self._stops = StopStrings(sampling.stops, keep_match) if sampling.stops else None
+
+    def add(self, output: Output) -> None:
+        """Afterwards, `finish_reason` may be set although the engine has not finished."""
+        if output.cached_tokens is not None:
+            self.cached_tokens = output.cached_tokens
+        if output.prompt_logprobs is not None:
+            self.prompt_logprobs = list(map(_logprob, self.prompt[1:], output.prompt_logprobs))
+        self.finish_reason = output.finish
+        if (token := output.token) is None:
+            return
+        self.token_ids.append(token)
+        if self._logprobs is not None and output.logprob is not None:
+            self._logprobs.append(_logprob(token, output.logprob))
+        if output.finish == "stop" and token in self._sampling.stop_token_ids:
+            self.stop_reason = token
+        if self._detokenizer is not None:
+            self._texts.append(self._text(self._detokenizer, token))
+
+    def _text(self, detokenizer: Detokenizer, token: int) -> str:
+        hidden = self.finish_reason == "stop" and not self._sampling.include_stop_str_in_output
+        text = "" if hidden else detokenizer.add(token)
+        if self.finish_reason:
+            text += detokenizer.flush()
+        if self._stops is None or len(self.token_ids) <= self._sampling.min_tokens:
+            return text
+        text = self._stops.add(text)
+        if self._stops.match is not None:
+            self.finish_reason, self.stop_reason = "stop", self._stops.match
+        return text + self._stops.flush() if self.finish_reason else text
+
+    def take(self) -> Delta:
+        """All that is new since the last call."""
+        start, self._taken = self._taken, len(self.token_ids)
+        return Delta(
+            self.index,
+            "".join(self._texts[start:]),
+            self.token_ids[start:],
+            None if self._logprobs is None else self._logprobs[start:],
+            self.finish_reason,
+            self.stop_reason,
+        )
+
+    def result(self) -> Result:
+        assert self.finish_reason, "not finished"
+        return Result(
+            text="".join(self._texts),
+            token_ids=self.token_ids,
+            finish_reason=self.finish_reason,
+            stop_reason=self.stop_reason,
+            adapter=self.query.adapter,
+            prompt_token_ids=self.prompt,
+            cached_tokens=self.cached_tokens,
+            logprobs=self._logprobs,
+            prompt_logprobs=self.prompt_logprobs,
+        )
+
+
+def _logprob(token: int, found: Logprob) -> TokenLogprob:
+    return TokenLogprob(token, found.value, dict(zip(found.top_ids, found.top_values, strict=True)))

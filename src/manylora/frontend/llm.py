@@ -1,0 +1,198 @@
+"""The engine as a Python object."""
+
+import os
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack
+from typing import Any, Self
+
+from manylora.frontend.background import Background
+from manylora.frontend.frontend import Frontend
+from manylora.frontend.generation import Generation
+from manylora.frontend.progress import Progress
+from manylora.frontend.query import Chat, Query
+from manylora.frontend.results import Delta, Result
+from manylora.spec.errors import RequestError
+from manylora.spec.sampling import Sampling
+from manylora.spec.settings import Settings, parse_size
+
+Location = str | os.PathLike[str]  # a folder or a hub id
+Prompt = str | Sequence[int]
+Conversation = Sequence[Mapping[str, Any]]
+
+
+class LLM:
+    """A base model and its adapters, in an engine process of their own.
+
+    Any thread may call it, and calls that overlap share batches. The process ends, and frees its
+    device, on `close()`, when the object is collected, or when Python exits.
+    """
+
+    def __init__(
+        self,
+        model: Location,
+        adapters: Mapping[str, Location] | None = None,
+        *,
+        device: str = "auto",
+        dtype: str = "auto",
+        max_model_len: int | None = None,
+        max_num_seqs: int | None = None,
+        max_num_batched_tokens: int | None = None,
+        pool_size: int | str | None = None,
+        host_cache: int | str | None = None,
+        load_format: str = "auto",
+    ) -> None:
+        settings = Settings(
+            model=os.fspath(model),
+            device=str(device),
+            dtype=str(dtype).removeprefix("torch."),
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            pool_size=None if pool_size is None else parse_size(pool_size),
+            host_cache=None if host_cache is None else parse_size(host_cache),
+            load_format=load_format,
+        )
+        self._frontend = Frontend(settings, adapters)
+        self._background = Background(self._frontend)
+        weakref.finalize(self, self._background.close)
+        try:
+            self._background.run(self._frontend.start())
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End the engine. Calls that still run, and later ones, raise `EngineError`."""
+        self._background.close()
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling: Sampling | Sequence[Sampling] | None = None,
+        *,
+        adapter: str | Sequence[str | None] | None = None,
+        cache_salt: str | None = None,
+    ) -> list[Result]:
+        """Continue one prompt or many, each a text or a list of token ids.
+
+        `sampling` and `adapter` are one for all prompts or one for each. The result is always a
+        flat list: each prompt's `n` results, in the order of the prompts.
+        """
+        given = _as_list(prompts, "prompts")
+        one = isinstance(given, str) or (given and isinstance(given[0], int))
+        each = [_as_list(prompt, "a prompt") for prompt in ([given] if one else given)]
+        return self._complete(_queries(each, sampling, adapter, cache_salt))
+
+    def chat(
+        self,
+        conversations: Conversation | Sequence[Conversation],
+        sampling: Sampling | Sequence[Sampling] | None = None,
+        *,
+        adapter: str | Sequence[str | None] | None = None,
+        cache_salt: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Result]:
+        """Answer one conversation or many, each a list of messages. The rest is as `generate`."""
+        if not isinstance(conversations, list | tuple):
+            raise RequestError('a conversation is a list like [{"role": "user", "content": "Hi"}].')
+        one = conversations and isinstance(conversations[0], Mapping)
+        given: Sequence[Any] = [conversations] if one else conversations
+        chats = [Chat(messages, variables=chat_template_kwargs or {}) for messages in given]
+        return self._complete(_queries(chats, sampling, adapter, cache_salt))
+
+    def stream(
+        self,
+        prompt: Prompt | Conversation,
+        sampling: Sampling | None = None,
+        *,
+        adapter: str | None = None,
+        cache_salt: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Iterator[Delta]:
+        """Yield the answer to one prompt or conversation as it grows. Leaving cancels it."""
+        given: Any = _as_list(prompt, "the prompt")
+        if given and isinstance(given[0], Mapping):
+            given = Chat(given, variables=chat_template_kwargs or {})
+        elif chat_template_kwargs:
+            raise RequestError("chat_template_kwargs needs a conversation, not a plain prompt.")
+        stream = self._frontend.stream(_queries([given], sampling, adapter, cache_salt))
+        stack = AsyncExitStack()
+        try:
+            generation = self._background.run(stack.enter_async_context(stream))
+            while (delta := self._background.run(_next(generation))) is not None:
+                yield delta
+        finally:
+            self._background.spawn(stack.aclose())
+
+    def load_adapter(self, name: str, source: Location) -> None:
+        """Add an adapter, or replace the one of this name. Running calls keep their version."""
+        self._background.run(self._frontend.load(name, source, replace=True))
+
+    def unload_adapter(self, name: str) -> None:
+        """Remove an adapter. Running calls finish on it."""
+
+        async def unload() -> None:
+            self._frontend.unload(name)
+
+        self._background.run(unload())
+
+    def _complete(self, queries: list[Query]) -> list[Result]:
+        running: list[Generation] = []
+
+        async def complete() -> list[Result]:
+            async with self._frontend.stream(queries) as generation:
+                running.append(generation)
+                return await generation.results()
+
+        def tick() -> None:
+            if total > 1:
+                progress.update(running[0].finished if running else 0)
+
+        total = sum(query.sampling.n for query in queries)
+        with Progress("Generating", total) as progress:
+            return self._background.run(complete(), tick)
+
+
+async def _next(generation: Generation) -> Delta | None:
+    return await anext(generation, None)
+
+
+def _as_list(value: Any, what: str) -> str | list[Any]:
+    """A copy, so that the caller may change the original. Arrays and tensors count as lists."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, str):
+        return value
+    if not isinstance(value, Sequence) or isinstance(value, bytes):
+        raise RequestError(f"{what} must be a string or a list, not {type(value).__name__}.")
+    return list(value)
+
+
+def _queries(
+    prompts: Sequence[str | list[int] | Chat],
+    sampling: Sampling | Sequence[Sampling] | None,
+    adapter: str | Sequence[str | None] | None,
+    cache_salt: str | None,
+) -> list[Query]:
+    samplings = _for_each(Sampling() if sampling is None else sampling, len(prompts), "sampling")
+    adapters = _for_each(adapter, len(prompts), "adapter")
+    if not all(isinstance(one, Sampling) for one in samplings):
+        raise RequestError("sampling must be a Sampling, or one for each prompt.", "sampling")
+    if not all(isinstance(name, str | None) for name in adapters):
+        raise RequestError("adapter must be a name or None, or one for each prompt.", "adapter")
+    return [Query(*parts, cache_salt) for parts in zip(prompts, samplings, adapters, strict=True)]
+
+
+def _for_each(value: Any, count: int, name: str) -> Sequence[Any]:
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise RequestError(f"{name} has {len(value)} entries, but there are {count} prompts.", name)
+    return value

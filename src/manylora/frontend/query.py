@@ -1,0 +1,83 @@
+"""The one request type that every dialect, and `LLM`, translates into."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from manylora.spec.errors import RequestError
+from manylora.spec.sampling import Sampling
+
+MAX_MESSAGES = 10_000
+MAX_SALT_CHARS = 1024
+
+
+class Chat(msgspec.Struct, frozen=True):
+    """A conversation, still to go through the model's chat template."""
+
+    messages: Sequence[Mapping[str, Any]]
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    variables: Mapping[str, Any] = {}
+
+    def plain_messages(self) -> list[dict[str, Any]]:
+        """The messages as text templates expect them: each one's content is a string."""
+        if not isinstance(self.messages, list | tuple) or not self.messages:
+            raise RequestError("messages must be a list of at least one message.", "messages")
+        if (count := len(self.messages)) > MAX_MESSAGES:
+            raise RequestError(f"{count} messages are over the limit, {MAX_MESSAGES}.", "messages")
+        return [_plain(message, f"messages[{i}]") for i, message in enumerate(self.messages)]
+
+
+class Query(msgspec.Struct, frozen=True):
+    """One prompt, which gives `sampling.n` sequences."""
+
+    prompt: str | list[int] | Chat
+    sampling: Sampling
+    adapter: str | None = None  # a name; None is the base model
+    cache_salt: str | None = None
+    add_special_tokens: bool | None = None  # None: yes for text, no for a chat
+
+    def __post_init__(self) -> None:
+        if (salt := self.cache_salt) is not None:
+            if not isinstance(salt, str) or not 0 < len(salt) <= MAX_SALT_CHARS:
+                raise RequestError(
+                    f"cache_salt must be a string of 1 to {MAX_SALT_CHARS} characters.",
+                    "cache_salt",
+                )
+            check_unicode(salt, "cache_salt")
+
+
+def check_unicode(text: str, param: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(
+            f"{param} is not valid Unicode: character {error.start} is a lone surrogate.", param
+        ) from None
+
+
+def _plain(message: object, where: str) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise RequestError(f"{where} must be an object with a role and content.", "messages")
+    content = message.get("content")
+    if isinstance(content, list | tuple):
+        content = "\n".join(_part_text(part, where) for part in content)
+    elif content is None and message["role"] == "assistant":  # a turn of tool calls only
+        content = ""
+    elif not isinstance(content, str):
+        raise RequestError(f"{where}.content must be a string or a list of parts.", "messages")
+    return {key: value for key, value in message.items() if value is not None} | {
+        "content": content
+    }
+
+
+def _part_text(part: object, where: str) -> str:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+        case {"type": str(kind)} if kind != "text":
+            problem = f"has a part of type {kind!r:.40}; only text is supported"
+        case _:
+            problem = 'has a part that is not like {"type": "text", "text": "..."}'
+    raise RequestError(f"{where}.content {problem}.", "messages")

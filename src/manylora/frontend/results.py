@@ -1,0 +1,38 @@
+"""What a generation gives back."""
+
+from typing import Literal
+
+import msgspec
+
+
+class TokenLogprob(msgspec.Struct, frozen=True, gc=False):
+    """One position, in the model's raw distribution: before bias, penalties and temperature."""
+
+    token_id: int
+    logprob: float
+    top: dict[int, float]  # the likeliest token ids, best first
+
+
+class Delta(msgspec.Struct, frozen=True, gc=False):
+    """What one sequence has gained since its last delta. Joined, its deltas equal its result."""
+
+    index: int  # prompt * n + sample
+    text: str  # lags behind the tokens while it may be half a character or a stop string
+    token_ids: list[int]
+    logprobs: list[TokenLogprob] | None
+    finish_reason: Literal["stop", "length"] | None  # set in the last delta only
+    stop_reason: str | int | None
+
+
+class Result(msgspec.Struct, frozen=True, kw_only=True):
+    """One finished sequence."""
+
+    text: str
+    token_ids: list[int]  # with the end token, or the tokens of the stop string
+    finish_reason: Literal["stop", "length"]
+    stop_reason: str | int | None  # the entry of `stop` or `stop_token_ids` that ended it
+    adapter: str | None
+    prompt_token_ids: list[int]
+    cached_tokens: int  # prompt tokens that came from the prefix cache
+    logprobs: list[TokenLogprob] | None
+    prompt_logprobs: list[TokenLogprob] | None  # from the prompt's second token on

@@ -1,0 +1,53 @@
+"""JSON from a stranger, to a checked struct."""
+
+import re
+from typing import Any, TypeVar
+
+import msgspec
+
+from manylora.spec.errors import RequestError
+
+T = TypeVar("T")
+MAX_BODY_BYTES = 16 * 2**20
+MAX_DEPTH = 64
+_TOO_DEEP = f"the JSON is nested more than {MAX_DEPTH} levels deep."
+_CONTAINERS = frozenset((dict, list))
+
+
+def read_object(data: bytes) -> dict[str, Any]:
+    """A body's fields, without those that are null: clients send null for "not set"."""
+    if len(data) > MAX_BODY_BYTES:
+        raise RequestError(f"the request has {len(data)} bytes; the limit is {MAX_BODY_BYTES}.")
+    try:
+        fields = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"))
+    except RecursionError:
+        raise RequestError(_TOO_DEEP) from None
+    except UnicodeDecodeError:
+        raise RequestError("the request is not valid UTF-8.") from None
+    except (msgspec.DecodeError, ValueError) as error:
+        raise RequestError(f"the request is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise RequestError("the request must be a JSON object.")
+    _check_depth(fields)
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def convert(fields: dict[str, Any], kind: type[T]) -> T:
+    try:
+        return msgspec.convert(fields, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        named = re.search(r"(?:`\$\.|required field `)(\w+)", str(error))
+        raise RequestError(f"{error!s:.500}", named[1] if named else None) from None
+
+
+def _check_depth(fields: dict[str, Any]) -> None:
+    level: list[Any] = [fields]
+    for _ in range(MAX_DEPTH):
+        inner: list[Any] = []
+        for container in level:
+            values = container.values() if type(container) is dict else container
+            if not _CONTAINERS.isdisjoint(map(type, values)):  # passes token ids at C's speed
+                inner += (value for value in values if type(value) in _CONTAINERS)
+        if not (level := inner):
+            return
+    raise RequestError(_TOO_DEEP)

@@ -1,0 +1,39 @@
+"""What every route needs of aiohttp: the frontend, JSON in, and JSON or events out."""
+
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from manylora.frontend.frontend import Frontend
+from manylora.server.bodies import read_object
+
+FRONTEND = web.AppKey("frontend", Frontend)
+
+
+async def read_fields(request: web.Request) -> dict[str, Any]:
+    return read_object(await request.read())
+
+
+def json_response(body: dict[str, Any], status: int = 200) -> web.Response:
+    data = msgspec.json.encode(body)
+    return web.Response(body=data, status=status, content_type="application/json")
+
+
+async def send_events(request: web.Request, events: AsyncIterator[Any]) -> web.StreamResponse:
+    """Server-sent events, one line of JSON each, and then `[DONE]`."""
+    response = web.StreamResponse(
+        headers={
+            "Content-Type": "text/event-stream",
+            "Cache-Control": "no-cache",
+            "X-Accel-Buffering": "no",  # or nginx holds the tokens back
+        }
+    )
+    with suppress(ConnectionError):  # the client has left
+        await response.prepare(request)
+        async for event in events:
+            await response.write(b"data: %b\n\n" % msgspec.json.encode(event))
+        await response.write_eof(b"data: [DONE]\n\n")
+    return response
