@@ -1,0 +1,43 @@
+"""What the command line does before it needs an engine."""
+
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from manylora.cli import make_app
+
+
+def test_help_and_plain_data_load_neither_torch_nor_transformers():
+    code = (
+        "import atexit, sys, manylora.spec.sites, manylora.cli; manylora.Sampling, manylora.Result;"
+        "atexit.register(lambda: print(sorted({'torch', 'transformers'} & set(sys.modules))));"
+        "manylora.cli.main()"
+    )
+    output = subprocess.check_output([sys.executable, "-c", code, "serve", "--help"], text=True)
+    assert "--pool-size" in output and "--port" in output
+    assert output.endswith("\n[]\n")
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("serve m --lora sql", "not like NAME=PATH"),
+        ("serve m --lora a=x --lora a=y", "'a' is taken"),
+        ("serve m --lora b=x --served-model-name b", "'b' is taken"),
+        ("serve m --pool-size lots", "not a size"),
+        ("serve m --dtype int8", "choose one of"),
+        ("serve m --max-model-len 0", "positive"),
+        ("serve m --port 70000", "--port"),
+        ("generate m --input missing.jsonl", "No such file"),
+        ("generate m --input in.jsonl --output missing/out.jsonl", "No such file"),
+        ("generate m --input in.jsonl --output ./in.jsonl", "the input file too"),
+    ],
+)
+def test_wrong_flags(line, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "in.jsonl").write_text("{}")
+    result = CliRunner().invoke(make_app(), line.split())
+    assert (result.exit_code, cause in result.output) == (2, True), result.output
+    assert (tmp_path / "in.jsonl").read_text() == "{}"

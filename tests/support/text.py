@@ -1,0 +1,55 @@
+"""A tokenizer for the tiny models, of Llama 2's kind: spaces as "▁", and bytes to fall back on."""
+
+import string
+
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
+from transformers import PreTrainedTokenizerFast
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MERGES = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("▁", "a"), ("i", "n"), ("▁", "in"), ("o", "n")]
+TOKENS = [
+    *("<unk>", "<s>", "</s>"),
+    *(f"<0x{byte:02X}>" for byte in range(256)),
+    *"▁.:" + string.ascii_lowercase,
+    *(left + right for left, right in MERGES),
+]
+ID = {token: i for i, token in enumerate(TOKENS)}
+TEMPLATE = (
+    "{{ bos_token }}{{ preamble }}{% for m in messages %}"
+    "{% if m.role == 'tool' %}{{ raise_exception('no tools here') }}{% endif %}"
+    "{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+def byte_ids(data):
+    return [ID[f"<0x{byte:02X}>"] for byte in data]
+
+
+def make_backend():
+    backend = Tokenizer(models.BPE(ID, MERGES, unk_token="<unk>", byte_fallback=True))
+    backend.add_special_tokens([AddedToken(token, normalized=False) for token in TOKENS[:3]])
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    backend.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1, 0),
+        ]
+    )
+    return backend
+
+
+def save_tokenizer(folder, template=TEMPLATE):
+    PreTrainedTokenizerFast(
+        tokenizer_object=make_backend(),
+        bos_token="<s>",
+        eos_token="</s>",
+        unk_token="<unk>",
+        chat_template=template,
+    ).save_pretrained(folder)
+    return folder
