@@ -53,9 +53,10 @@ class Start(msgspec.Struct):
 
 
 class Load(msgspec.Struct):
-    """Copy an adapter from the host cache into these pages."""
+    """Copy an adapter from the host cache to the pool."""
 
     digest: str
+    source: list[int]
     pages: list[int]
 
 

@@ -1,0 +1,130 @@
+"""Lays this rank's share of an adapter out in pages, in the form that `spec.pages` describes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from manylora.adapters.canonical import Adapter
+from manylora.spec.errors import AdapterError
+from manylora.spec.pages import (
+    A_ROWS,
+    B_ROWS,
+    ENTRY_WORDS,
+    RANK_BOUNDS,
+    RANK_STEP,
+    SCALES,
+    UNIT,
+    PageLayout,
+    ceil_div,
+)
+from manylora.spec.plan import Footprint
+from manylora.spec.sites import MAX_SLICES, Site, Sites
+
+Page = NDArray[np.uint8]
+Addresses = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Relocation:
+    """The addresses in an adapter's tables, which depend on the pages that it is loaded into."""
+
+    page_units: int
+    words: dict[int, tuple[Addresses, Addresses]]  # by page: which words, and their first values
+
+    def apply(self, image: Mapping[int, Page], destination: Sequence[int]) -> None:
+        shifts = (np.array(destination) - np.arange(len(destination))) * self.page_units
+        for page, (where, addresses) in self.words.items():
+            image[page].view(np.int32)[where] = addresses + shifts[addresses // self.page_units]
+
+
+class Packing:
+    """Decides where everything goes, as if the adapter's pages began the pool, and puts it there."""
+
+    def __init__(self, adapter: Adapter, sites: Sites, layout: PageLayout) -> None:
+        self._layout, self._sites, self._end = layout, sites, 0
+        self._copies: list[tuple[int, NDArray[np.uint8]]] = []  # an address, and rows of bytes
+        self._pointers: list[tuple[Addresses, Addresses]] = []  # words, and what they point at
+        self._placed: dict[tuple[int, int, int], Addresses] = {}
+        self._directory = np.zeros((sites.head.index + 1, ENTRY_WORDS), np.int32)
+        self._place(self._directory.reshape(1, -1).view(np.uint8))
+        # All tables follow all weights, so that few pages need relocating.
+        tables = [(site, self._place_weights(adapter, site)) for site in sites]
+        for site, lists in tables:
+            if lists:
+                self._place_lists(site, *lists)
+        ranks = np.diff(self._directory[:, RANK_BOUNDS : RANK_BOUNDS + MAX_SLICES + 1])
+        pages = ceil_div(self._end, layout.page_units)
+        self.footprint = Footprint(pages, int(ranks.max()), bool(ranks[sites.head.index].any()))
+
+    def write(self, image: Sequence[Page]) -> Relocation:
+        """Fill `footprint.pages` pages, but for the addresses."""
+        units = self._layout.page_units
+        for address, rows in self._copies:
+            stride, start = ceil_div(rows.shape[1], UNIT) * UNIT, address % units * UNIT
+            room = image[address // units][start : start + len(rows) * stride]
+            room.reshape(len(rows), stride)[:, : rows.shape[1]] = rows
+        where, addresses = (np.concatenate(side) for side in zip(*self._pointers, strict=True))
+        pages, offsets = np.divmod(where, self._layout.page_bytes // 4)
+        words = {int(p): (offsets[pages == p], addresses[pages == p]) for p in np.unique(pages)}
+        return Relocation(units, words)
+
+    def _place_weights(
+        self, adapter: Adapter, site: Site
+    ) -> tuple[Addresses, Addresses, NDArray[np.float32]] | None:
+        a, b, scales = [], [], []
+        bounds = self._directory[site.index, RANK_BOUNDS : RANK_BOUNDS + MAX_SLICES + 1]
+        for index, part in enumerate(site.slices):
+            if lora := adapter.modules.get(part.module):
+                rank = len(lora.a)
+                rows = np.arange(ceil_div(rank, RANK_STEP) * RANK_STEP)
+                a.append(self._share(lora.a, site.inputs, site is self._sites.embedding))
+                b.append(self._share(lora.b, part.outputs, site is self._sites.head))
+                a[-1], b[-1] = a[-1][:, rows % rank], b[-1][:, rows % rank]
+                scales.append(np.where(rows < rank, lora.scale, 0).astype(np.float32))
+                bounds[index + 1 :] += len(rows)
+        return (np.hstack(a), np.hstack(b), np.hstack(scales)) if scales else None
+
+    def _share(self, matrix: Tensor, columns: range, in_pieces: bool) -> Addresses:
+        """Place some columns of a matrix, once: a fused module's slices have one A."""
+        key = id(matrix), columns.start, columns.stop
+        if key not in self._placed:
+            size = self._layout.item_bytes
+            rows = matrix.contiguous().view(torch.uint8).numpy()
+            rows = rows[:, columns.start * size : columns.stop * size]
+            width = self._layout.piece * size if in_pieces else rows.shape[1]
+            pieces = [rows[:, at : at + width] for at in range(0, rows.shape[1], width)]
+            self._placed[key] = np.stack([self._place(piece) for piece in pieces])
+        return self._placed[key]  # [piece, row]
+
+    def _place_lists(
+        self, site: Site, a: Addresses, b: Addresses, scales: NDArray[np.float32]
+    ) -> None:
+        if max(a.size, b.size) * 4 > self._layout.page_bytes:
+            most = self._layout.page_bytes // 4 // max(len(a), len(b))
+            raise AdapterError(
+                f"{site.slices[0].module} and the modules fused with it have a rank of "
+                f"{len(scales)} together, but this model's pages can list only {most}."
+            )
+        for field, values in ((A_ROWS, a), (B_ROWS, b), (SCALES, scales)):
+            words = values.astype(np.float32 if field == SCALES else np.int32).reshape(1, -1)
+            address = self._place(words.view(np.uint8))
+            self._pointers.append((np.array([site.index * ENTRY_WORDS + field]), address))
+            if field != SCALES:
+                self._pointers.append((address * UNIT // 4 + np.arange(words.size), words[0]))
+
+    def _place(self, rows: NDArray[np.uint8]) -> Addresses:
+        """Give each row an address, skipping the end of a page where one does not fit."""
+        units, stride = self._layout.page_units, ceil_div(rows.shape[1], UNIT)
+        addresses: list[int] = []
+        while len(rows):
+            left = units - self._end % units
+            if fitting := min(len(rows), left // stride):
+                self._copies.append((self._end, rows[:fitting]))
+                addresses += range(self._end, self._end + fitting * stride, stride)
+            self._end += fitting * stride or left
+            rows = rows[fitting:]
+        return np.array(addresses, np.int64)

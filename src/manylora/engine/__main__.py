@@ -1,0 +1,103 @@
+"""The engine's process: start, then pass messages to and from the loop until the front is gone."""
+
+import gc
+import logging
+import os
+import shutil
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+import zmq
+
+from manylora.adapters.canonical import decode
+from manylora.engine.loop import Engine
+from manylora.engine.wire import Launch, open_socket
+from manylora.runner.startup import start_runner
+from manylora.spec import messages
+from manylora.spec.errors import ModelError
+from manylora.spec.model import read_model
+
+Send = Callable[[messages.FromEngine], None]
+
+
+class _Forward(logging.Handler):
+    """Log lines go to the front, where the user's logging is set up."""
+
+    def __init__(self, send: Send) -> None:
+        super().__init__()
+        self._send = send
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._send(messages.Log(record.levelno, record.getMessage()))
+
+
+def _end_with_front(launch: Launch) -> None:
+    while os.read(0, 1):
+        pass
+    shutil.rmtree(launch.sockets, ignore_errors=True)
+    os._exit(0)
+
+
+def _serve(engine: Engine, commands: Any, adapters: Any, send: Send) -> None:
+    poller, decoder = zmq.Poller(), msgspec.msgpack.Decoder(messages.ToEngine)
+    for source in (commands, adapters, engine.intake.doorbell):
+        poller.register(source, zmq.POLLIN)
+    busy = False
+    while True:
+        while ready := dict(poller.poll(0 if busy else None)):
+            busy = True
+            if commands in ready:
+                engine.handle(decoder.decode(commands.recv()))
+            if adapters in ready:
+                frames = [frame.buffer for frame in adapters.recv_multipart(copy=False)]
+                engine.intake.offer(partial(decode, frames))
+                del frames
+            if engine.intake.doorbell in ready:
+                engine.intake.silence()
+        busy = engine.step()
+        for message in engine.take_news():
+            send(message)
+
+
+def main(launch: Launch) -> None:
+    front = threading.Thread(target=_end_with_front, args=(launch,), daemon=True)
+    front.start()
+    context = zmq.Context()
+    commands = open_socket(context, launch.sockets, "commands", front=False)
+    adapters = open_socket(context, launch.sockets, "adapters", front=False)
+    events = open_socket(context, launch.sockets, "events", front=False)
+
+    def send(message: messages.FromEngine) -> None:
+        events.send(msgspec.msgpack.encode(message))
+
+    logger = logging.getLogger("manylora")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(_Forward(send))
+    torch.set_grad_enabled(False)
+    try:
+        model = read_model(Path(launch.folder))
+        runner, info = start_runner(launch.settings, model, Path(launch.folder))
+    except ModelError as error:
+        send(messages.Refused(str(error)))
+        front.join()
+        return
+    engine = Engine(runner, info, model.rope.long_after)
+    gc.freeze()  # or each full collection walks all of torch, for longer than a step takes
+    sys.setswitchinterval(0.0005)  # how long a thread that packs an adapter can hold up the loop
+    send(info)
+    _serve(engine, commands, adapters, send)
+
+
+if __name__ == "__main__":
+    try:
+        main(msgspec.json.decode(sys.argv[1], type=Launch))
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)  # without waiting for threads, or for a device that may be stuck

@@ -1,0 +1,99 @@
+"""Takes adapters into the host cache. Threads lay them out and copy; the loop only keeps books."""
+
+import os
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from manylora.adapters.canonical import Adapter
+from manylora.adapters.packing import Packing
+from manylora.runner.runner import Runner
+from manylora.scheduler.pool import Block
+from manylora.scheduler.scheduler import Scheduler
+from manylora.spec.errors import AdapterError
+from manylora.spec.messages import Staged
+from manylora.spec.plan import Footprint
+from manylora.spec.settings import format_size
+
+T = TypeVar("T")
+
+
+class Intake:
+    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
+        self._runner, self._adapters = runner, scheduler.adapters
+        self._threads = ThreadPoolExecutor(4, "intake")
+        self._offered: deque[Future[tuple[str, Packing | AdapterError]]] = deque()
+        self._writing: deque[tuple[str, Footprint, Block, Future[None]]] = deque()
+        #: Becomes readable when a thread has finished something for `advance` to pick up.
+        self.doorbell, self._ring = os.pipe()
+
+    def offer(self, adapter: Callable[[], Adapter]) -> None:
+        self._offered.append(self._submit(lambda: self._lay_out(adapter())))
+
+    def silence(self) -> None:
+        """Reset the doorbell, once it has rung."""
+        os.read(self.doorbell, 4096)
+
+    def advance(self) -> list[Staged]:
+        news = []
+        while self._writing and self._writing[0][-1].done():
+            digest, footprint, block, written = self._writing.popleft()
+            try:
+                written.result()
+            except (MemoryError, RuntimeError) as error:
+                self._adapters.host.release(block)
+                news.append(Staged(digest, f"the host has no memory for it: {error}"))
+            else:
+                self._adapters.staged(digest, footprint, block)
+                news.append(Staged(digest))
+        while self._offered and self._offered[0].done():
+            digest, packing = self._offered[0].result()
+            if isinstance(packing, AdapterError):
+                news.append(Staged(digest, str(packing)))
+            elif held := self._adapters.host.find(digest):
+                self._adapters.host.hold(held)
+                self._adapters.staged(digest, packing.footprint, held)
+                news.append(Staged(digest))
+            elif not self._write(digest, packing):
+                break  # until loads that hold the host cache's pages have ended
+            self._offered.popleft()
+        return news
+
+    def _lay_out(self, adapter: Adapter) -> tuple[str, Packing | AdapterError]:
+        ops = self._runner.ops
+        try:
+            packing = Packing(adapter, ops.sites, ops.layout)
+            self._check(packing.footprint)
+        except AdapterError as error:
+            return adapter.digest, error
+        return adapter.digest, packing
+
+    def _check(self, footprint: Footprint) -> None:
+        ops = self._runner.ops
+        tiers = (
+            ("pool", "--pool-size", self._adapters.pool.size, 1),  # a request needs a page too
+            ("host cache", "--host-cache", self._adapters.host.size, 0),
+        )
+        for name, flag, size, spare in tiers:
+            if footprint.pages + spare > size:
+                takes, has = (
+                    format_size(n * ops.layout.page_bytes) for n in (footprint.pages, size)
+                )
+                raise AdapterError(
+                    f"it takes {takes}, too much for a {name} of {has}. Raise {flag}."
+                )
+        if footprint.rank > ops.limits.rank_tokens:
+            raise AdapterError(f"its rank is above the limit of {ops.limits.rank_tokens}.")
+
+    def _write(self, digest: str, packing: Packing) -> bool:
+        if (block := self._adapters.reserve(packing.footprint)) is None:
+            return False
+        written = self._submit(lambda: self._runner.host_cache.write(packing, block.pages))
+        self._writing.append((digest, packing.footprint, block, written))
+        return True
+
+    def _submit(self, job: Callable[[], T]) -> Future[T]:
+        future = self._threads.submit(job)
+        future.add_done_callback(lambda _: os.write(self._ring, b"."))
+        return future

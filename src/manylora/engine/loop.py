@@ -1,0 +1,83 @@
+"""The loop: plan a step, launch it, and commit the one before."""
+
+import msgspec
+
+from manylora.engine.intake import Intake
+from manylora.runner.runner import Runner, Step
+from manylora.scheduler.pool import Worth
+from manylora.scheduler.scheduler import Scheduler
+from manylora.spec import messages
+from manylora.spec.messages import EngineInfo, FromEngine, ToEngine
+
+
+class Engine:
+    def __init__(self, runner: Runner, info: EngineInfo, long_after: int | None) -> None:
+        limits = msgspec.structs.replace(runner.ops.limits, length=info.max_model_len)
+        self.runner = runner
+        self.scheduler = Scheduler(limits, info.pool_pages, info.host_pages, long_after)
+        self.intake = Intake(runner, self.scheduler)
+        #: Whether a step is launched before the last one's tokens are read. A CPU computes while
+        #: it launches, so there this would only delay them.
+        self.ahead = runner.on_gpu
+        self._in_flight: Step | None = None
+        self._steps, self._compiled = 0, runner.ops.compiled()
+        self._news: list[FromEngine] = []
+
+    def handle(self, message: ToEngine) -> None:
+        match message:
+            case messages.Add(requests):
+                for request in requests:
+                    self.scheduler.add(request)
+            case messages.Cancel(request_id):
+                self.scheduler.cancel(request_id)
+            case messages.Forget(digest):
+                self.scheduler.adapters.forget(digest)
+            case messages.Unavailable(digest, reason):
+                self.scheduler.unavailable(digest, reason)
+            case messages.GetStats():
+                self._news.append(self.stats())
+
+    def step(self) -> bool:
+        """Returns whether there may be more to do before the next message."""
+        scheduler, runner = self.scheduler, self.runner
+        self._news += self.intake.advance()
+        for digest in runner.host_cache.arrived():
+            scheduler.adapters.loaded(digest)
+        plan = scheduler.plan()
+        step, previous = runner.forward(plan), self._in_flight
+        self._commit()
+        if plan.chunks:
+            runner.sample(step)
+            self._in_flight, self._steps = step, self._steps + 1
+            if not self.ahead:
+                self._commit()
+        return bool(plan.chunks or previous or runner.host_cache.copying)
+
+    def take_news(self) -> list[FromEngine]:
+        news, self._news = self._news, []
+        if outputs := self.scheduler.take_outputs():
+            news.append(messages.Outputs(outputs))
+        return news + [messages.Fetch(d) for d in self.scheduler.adapters.take_fetches()]
+
+    def stats(self) -> messages.Stats:
+        scheduler, pool, adapters = self.scheduler, self.scheduler.pool, self.scheduler.adapters
+        resident = [block for digest in adapters.footprints if (block := pool.find(digest))]
+        return messages.Stats(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            free_pages=pool.free,
+            cached_pages=sum(block.worth is not Worth.ADAPTER for block in pool.idle()),
+            adapter_pages=sum(len(block.pages) for block in resident),
+            resident_adapters=len(resident),
+            host_adapters=sum(bool(adapters.host.find(digest)) for digest in adapters.footprints),
+            steps=self._steps,
+            preemptions=scheduler.preemptions,
+            adapter_loads=adapters.loads,
+            adapter_evictions=pool.evicted_adapters,
+            late_compiles=self.runner.ops.compiled() - self._compiled,
+        )
+
+    def _commit(self) -> None:
+        if step := self._in_flight:
+            self._in_flight = None
+            self.scheduler.commit(step.plan, self.runner.result(step))

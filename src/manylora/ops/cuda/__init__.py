@@ -1,0 +1,1 @@
+"""Triton kernels. Each launch depends on the step's shape alone, so graphs can replay it."""

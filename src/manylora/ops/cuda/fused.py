@@ -1,0 +1,160 @@
+"""The kernels that follow a projection. Each finishes it while it reads it, through `finish`."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from manylora.ops.cuda import work
+from manylora.ops.cuda.common import Value, follow
+from manylora.ops.cuda.lora import HEADER, TILE_WORDS, Pool, add_term
+from manylora.spec import pages
+
+LONG_TOKENS, PAGE_TOKENS = tl.constexpr(work.LONG.tokens), tl.constexpr(pages.PAGE_TOKENS)
+
+
+class Source(NamedTuple):
+    """A `Pending`, as kernels take it. A kernel has no code for what is None."""
+
+    base: Value
+    bias: Value
+    delta: Value
+    short_tiles: Value
+    low: Value
+    long_tiles: Value
+    long_index: Value  # for each block of rows, its first long tile
+    items: Value
+    words: Value
+
+
+@triton.jit
+def _rows(block: Value, count: Value, BM: tl.constexpr) -> tuple[Value, Value]:
+    rows = block * BM + tl.arange(0, BM)
+    return rows, rows < count
+
+
+@triton.jit
+def _at(matrix: Value, rows: Value, columns: Value, WIDTH: tl.constexpr) -> Value:
+    return matrix + rows.to(tl.int64)[:, None] * WIDTH + columns[None, :]
+
+
+@triton.jit
+def finish(
+    source: Source, site: Value, block: Value, count: Value, part: Value, start: Value,
+    columns: Value, ok: Value, WIDTH: tl.constexpr, BM: tl.constexpr,
+) -> Value:  # fmt: skip
+    """Base + term + bias in float32, for a block of rows and `columns` of the slice at `start`."""
+    rows, live = _rows(block, count, BM)
+    y = tl.load(_at(source.base, rows, start + columns, WIDTH), live[:, None] & ok[None, :], 0.0)
+    rest = tl.zeros(y.shape, tl.float32)
+    if source.low is not None:
+        index = source.long_index + block * BM // LONG_TOKENS
+        pool = Pool(source.items, source.words)
+        for tile in range(tl.load(index), tl.load(index + 1)):
+            record = source.long_tiles + HEADER + tile * TILE_WORDS
+            rest = add_term(rest, pool, source.low, record, site, part, 0, rows, columns, ok, 16)
+    rest += y
+    if source.delta is not None:
+        short = (rows < tl.load(source.short_tiles + 1))[:, None] & ok[None, :]
+        rest += tl.load(_at(source.delta, rows, start + columns, WIDTH), short, 0.0)
+    if source.bias is not None:
+        rest += tl.load(source.bias + start + columns, ok, 0.0)[None, :]
+    return rest
+
+
+@triton.jit(do_not_specialize=["site", "count"])
+def resolve(
+    source: Source, site: Value, count: Value, addend: Value, out: Value,
+    PART: tl.constexpr, START: tl.constexpr, N: tl.constexpr, WIDTH: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    follow(EARLY)
+    n, block = tl.program_id(0) * BN + tl.arange(0, BN), tl.program_id(1)
+    rows, live = _rows(block, count, BM)
+    ok = live[:, None] & (n < N)[None, :]
+    other = 0.0 if addend is None else tl.load(_at(addend, rows, START + n, WIDTH), ok, 0.0)
+    y = finish(source, site, block, count, PART, START, n, n < N, WIDTH, BM)
+    tl.store(_at(out, rows, START + n, WIDTH), y + other, ok)
+
+
+@triton.jit(do_not_specialize=["count"])
+def add_norm(
+    source: Source, count: Value, residual: Value, total: Value, weight: Value, out: Value,
+    eps: Value, N: tl.constexpr, BN: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    n, block = tl.arange(0, BN), tl.program_id(0)
+    gain = tl.load(weight + n, n < N, 0.0).to(tl.float32)[None, :]
+    follow(EARLY)
+    rows, _ = _rows(block, count, 1)
+    ok = (n < N)[None, :]
+    other = 0.0 if residual is None else tl.load(_at(residual, rows, n, N), ok, 0.0)
+    y = finish(source, 0, block, count, 0, 0, n, n < N, N, 1) + other
+    if total is not None:
+        tl.store(_at(total, rows, n, N), y, ok)
+    tl.store(_at(out, rows, n, N), y * tl.rsqrt(tl.sum(y * y) / N + eps) * gain, ok)
+
+
+@triton.jit(do_not_specialize=["site", "count"])
+def silu_mul(
+    source: Source, site: Value, count: Value, out: Value,
+    N: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    follow(EARLY)
+    n, block = tl.program_id(0) * BN + tl.arange(0, BN), tl.program_id(1)
+    rows, live = _rows(block, count, BM)
+    gate = finish(source, site, block, count, 0, 0, n, n < N, 2 * N, BM)
+    up = finish(source, site, block, count, 1, N, n, n < N, 2 * N, BM)
+    tl.store(_at(out, rows, n, N), gate * tl.sigmoid(gate) * up, live[:, None] & (n < N)[None, :])
+
+
+@triton.jit(do_not_specialize=["site", "count"])
+def rotate_store(
+    source: Source, site: Value, count: Value, table: Value, positions: Value, norms: Value,
+    eps: Value, queries: Value, kv: Value, cells: Value,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr, PAGE_ITEMS: tl.constexpr,
+    BM: tl.constexpr, BP: tl.constexpr, BREST: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program takes one head of q, k or v. `kv` points at this layer in page 0."""
+    follow(EARLY)
+    block, unit = tl.program_id(1), tl.program_id(0)
+    rows, live = _rows(block, count, BM)
+    part = (unit >= HEADS).to(tl.int32) + (unit >= HEADS + KV_HEADS).to(tl.int32)
+    before = tl.where(part > 0, HEADS + (part - 1) * KV_HEADS, 0)
+    head, start = unit - before, before * D
+    width: tl.constexpr = (HEADS + 2 * KV_HEADS) * D
+
+    i = tl.arange(0, BP)
+    paired = live[:, None] & (i < PAIRS)[None, :]
+    angles = _at(table, tl.load(positions + rows, live, 0), i, 2 * PAIRS)
+    cos = tl.load(angles, paired & (part < 2), 1.0)
+    sin = tl.load(angles + PAIRS, paired & (part < 2), 0.0)
+    cell = tl.load(cells + rows, live, -1)
+    first = 2 * i if INTERLEAVED else i
+    second = first + (1 if INTERLEAVED else PAIRS)
+    a = finish(source, site, block, count, part, start, head * D + first, i < PAIRS, width, BM)
+    b = finish(source, site, block, count, part, start, head * D + second, i < PAIRS, width, BM)
+    if BREST:
+        rest = 2 * PAIRS + tl.arange(0, BREST)
+        c = finish(source, site, block, count, part, start, head * D + rest, rest < D, width, BM)
+
+    if norms is not None and part < 2:
+        squares = tl.sum(a * a + b * b, 1)
+        if BREST:
+            squares += tl.sum(c * c, 1)
+        scale, gains = tl.rsqrt(squares / D + eps)[:, None], norms + part * D
+        a *= scale * tl.load(gains + first, i < PAIRS, 0.0)[None, :]
+        b *= scale * tl.load(gains + second, i < PAIRS, 0.0)[None, :]
+        if BREST:
+            c *= scale * tl.load(gains + rest, rest < D, 0.0)[None, :]
+
+    if part == 0:
+        out = queries + (rows.to(tl.int64) * HEADS + head) * D
+    else:
+        within = ((head * 2 + part - 1) * PAGE_TOKENS + cell % PAGE_TOKENS) * D
+        out = kv + (cell // PAGE_TOKENS).to(tl.int64) * PAGE_ITEMS + within
+    real = (cell >= 0)[:, None]
+    tl.store(out[:, None] + first[None, :], a * cos - b * sin, paired & real)
+    tl.store(out[:, None] + second[None, :], b * cos + a * sin, paired & real)
+    if BREST:
+        tl.store(out[:, None] + rest[None, :], c, real & (rest < D)[None, :])

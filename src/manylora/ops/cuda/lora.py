@@ -1,0 +1,149 @@
+"""The two halves of an adapter's term: shrink, `low = scale * x @ A.T`, and expand, `low @ B`.
+
+A grid of fixed size strides over a list from `work`. Each program reads its adapter's true rank
+at this site from the directory, and does nothing where that is 0.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from manylora.ops.cuda import work
+from manylora.ops.cuda.common import Value, dot, follow, last_to_arrive
+from manylora.spec import pages, sites
+
+A_ROWS, B_ROWS = tl.constexpr(pages.A_ROWS), tl.constexpr(pages.B_ROWS)
+SCALES, RANK_BOUNDS = tl.constexpr(pages.SCALES), tl.constexpr(pages.RANK_BOUNDS)
+TOTAL_RANK = tl.constexpr(pages.RANK_BOUNDS + sites.MAX_SLICES)
+ENTRY_WORDS, RANK_STEP = tl.constexpr(pages.ENTRY_WORDS), tl.constexpr(pages.RANK_STEP)
+UNIT_WORDS, HEADER = tl.constexpr(pages.UNIT // 4), tl.constexpr(work.HEADER)
+TILE_WORDS, ITEM_WORDS = tl.constexpr(work.TILE_WORDS), tl.constexpr(work.ITEM_WORDS)
+
+
+class Pool(NamedTuple):
+    """The pool, viewed as weights and as int32."""
+
+    items: Value
+    words: Value
+
+
+@triton.jit
+def _words(pool: Pool, address: Value) -> Value:
+    return pool.words + address.to(tl.int64) * UNIT_WORDS
+
+
+@triton.jit
+def _rank_rows(pool: Pool, addresses: Value, ok: Value) -> Value:
+    per_unit: tl.constexpr = UNIT_WORDS * 32 // pool.items.dtype.element_ty.primitive_bitwidth
+    return pool.items + tl.load(addresses, ok, 0).to(tl.int64) * per_unit
+
+
+@triton.jit
+def _rank(entry: Value, field: Value) -> Value:
+    return tl.multiple_of(tl.load(entry + field), RANK_STEP)
+
+
+@triton.jit(do_not_specialize=["site", "slices", "programs"])
+def shrink(
+    x: Value, pool: Pool, items: Value, low: Value, partial: Value, arrived: Value,
+    site: Value, slices: Value, programs: Value, PLAN: tl.constexpr,
+    K: tl.constexpr, PIECE: tl.constexpr, BM: tl.constexpr, BR: tl.constexpr, BK: tl.constexpr,
+    MOST_PARTS: tl.constexpr, JOIN: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    """With few items, K is split into parts until about `programs` have work.
+
+    With a PIECE, x is token ids, and the product is a look-up in rows cut into pieces of that size.
+    """
+    records, count = items + tl.load(items + PLAN), tl.load(items + PLAN + slices)
+    follow(EARLY)
+    steps: tl.constexpr = (K + BK - 1) // BK
+    wanted = tl.minimum(tl.maximum(programs // tl.maximum(count, 1), 1), MOST_PARTS)
+    span = tl.cdiv(steps, wanted) * BK
+    parts, m = tl.cdiv(K, span), tl.arange(0, BM)
+    for job in range(tl.program_id(0), count * parts, tl.num_programs(0)):
+        index, start = job // parts, job % parts * span
+        item = records + index * ITEM_WORDS
+        entry = _words(pool, tl.load(item)) + site * ENTRY_WORDS
+        rows, live = (tl.load(item + 1) + m).to(tl.int64), m < tl.load(item + 2)
+        out = low + tl.multiple_of(tl.load(item + 3), RANK_STEP)
+        total, a_list = _rank(entry, TOTAL_RANK), _words(pool, tl.load(entry + A_ROWS))
+        scales, first = _words(pool, tl.load(entry + SCALES)), tl.load(item + 4) * BR
+        if first < total:
+            r = first + tl.arange(0, BR)
+            ok = live[:, None] & (r < total)[None, :]
+            scale = tl.load(scales + r, r < total, 0).to(tl.float32, bitcast=True)[None, :]
+            if PIECE:
+                token = tl.load(x + rows, live, 0)[:, None]
+                a = _rank_rows(pool, a_list + token // PIECE * total + r[None, :], ok)
+                acc = tl.load(a + token % PIECE, ok, 0.0).to(tl.float32)
+            else:
+                a = _rank_rows(pool, a_list + r, r < total)
+                acc = tl.zeros((BM, BR), tl.float32)
+                for k0 in range(start, tl.minimum(start + span, K), BK):
+                    k = (tl.multiple_of(k0, BK) + tl.arange(0, BK))[None, :]
+                    xs = tl.load(x + rows[:, None] * K + k, live[:, None] & (k < K), 0.0)
+                    ws = tl.load(a[:, None] + k, (r < total)[:, None] & (k < K), 0.0)
+                    acc = dot(xs, tl.trans(ws), acc)
+            at = out + m[:, None] * total + r[None, :]
+            if parts == 1:
+                tl.store(at, acc * scale, ok)
+            else:
+                cells = partial + m[:, None] * BR + tl.arange(0, BR)[None, :]
+                tl.store(cells + job * (BM * BR), acc, ok)
+                if last_to_arrive(arrived + index, parts):
+                    joined = tl.zeros((BM, BR), tl.float32)
+                    for p0 in range(0, parts, JOIN):
+                        for p in tl.static_range(JOIN):
+                            theirs = cells + (index * parts + p0 + p) * (BM * BR)
+                            there = ok & (p0 + p < parts)
+                            joined += tl.load(theirs, there, 0.0, cache_modifier=".cg")
+                    tl.store(at, joined * scale, ok)
+
+
+@triton.jit
+def add_term(
+    acc: Value, pool: Pool, low: Value, tile: Value, site: Value, part: Value, piece: Value,
+    rows: Value, columns: Value, ok: Value, BR: tl.constexpr,
+) -> Value:  # fmt: skip
+    """Add one tile's term for slice `part` to those of `rows` that the tile holds."""
+    entry = _words(pool, tl.load(tile)) + site * ENTRY_WORDS
+    m = rows - tl.load(tile + 1)
+    live = (m >= 0) & (m < tl.load(tile + 2))
+    total, end = _rank(entry, TOTAL_RANK), _rank(entry, RANK_BOUNDS + part + 1)
+    lows = low + tl.multiple_of(tl.load(tile + 3), RANK_STEP) + m[:, None] * total
+    b_list = _words(pool, tl.load(entry + B_ROWS)) + piece * total
+    for r0 in range(_rank(entry, RANK_BOUNDS + part), end, BR):
+        r = tl.multiple_of(r0, RANK_STEP) + tl.arange(0, BR)
+        b = _rank_rows(pool, b_list + r, r < end)
+        ws = tl.load(b[:, None] + columns[None, :], (r < end)[:, None] & ok[None, :], 0.0)
+        acc = dot(tl.load(lows + r[None, :], live[:, None] & (r < end)[None, :], 0.0), ws, acc)
+    return acc
+
+
+@triton.jit(do_not_specialize=["site"])
+def expand(
+    low: Value, pool: Pool, tiles: Value, delta: Value, site: Value,
+    FIRST: tl.constexpr, OTHER: tl.constexpr, SLICES: tl.constexpr, PIECE: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    """Write the short tiles' terms. The first slice is FIRST wide, and each other one OTHER."""
+    follow(EARLY)
+    first_blocks: tl.constexpr = (FIRST + BN - 1) // BN
+    other_blocks: tl.constexpr = (OTHER + BN - 1) // BN
+    blocks: tl.constexpr = first_blocks + (SLICES - 1) * other_blocks
+    width: tl.constexpr = FIRST + (SLICES - 1) * OTHER
+    for job in range(tl.program_id(0), tl.load(tiles) * blocks, tl.num_programs(0)):
+        tile, block = tiles + HEADER + job // blocks * TILE_WORDS, job % blocks
+        later = block >= first_blocks
+        part = tl.where(later, 1 + (block - first_blocks) // other_blocks, 0)
+        n0 = tl.where(later, (block - first_blocks) % other_blocks, block) * BN
+        n = n0 + tl.arange(0, BN)
+        ok = n < tl.where(later, OTHER, FIRST)
+        piece = n0 // PIECE if PIECE else 0
+        rows = tl.load(tile + 1) + tl.arange(0, BM)
+        live = tl.arange(0, BM) < tl.load(tile + 2)
+        acc = tl.zeros((BM, BN), tl.float32)
+        acc = add_term(acc, pool, low, tile, site, part, piece, rows, n - piece * PIECE, ok, 16)
+        out = delta + tl.where(later, FIRST + (part - 1) * OTHER, 0) + n[None, :]
+        tl.store(out + rows.to(tl.int64)[:, None] * width, acc, live[:, None] & ok[None, :])

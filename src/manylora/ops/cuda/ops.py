@@ -1,0 +1,235 @@
+"""Launches the Triton kernels."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton import next_power_of_2
+
+from manylora.ops.cuda import attention, fused, lora, sampling
+from manylora.ops.cuda.tuning import Tile, Tuning
+from manylora.ops.cuda.work import LONG, QUERY_WORDS, SHORT, Plan, Work
+from manylora.ops.plain import Ops
+from manylora.ops.types import Batch, Ints, Pending, Rotation, Shape, Spans
+from manylora.spec.pages import PageLayout, ceil_div
+from manylora.spec.plan import Limits
+from manylora.spec.sites import MAX_SLICES, Site, Sites
+
+KERNELS = (
+    lora.shrink,
+    lora.expand,
+    fused.resolve,
+    fused.add_norm,
+    fused.silu_mul,
+    fused.rotate_store,
+    attention.attend,
+    sampling.sample,
+)
+
+
+class CudaOps(Ops):
+    def __init__(
+        self,
+        sites: Sites,
+        layout: PageLayout,
+        limits: Limits,
+        device: torch.device,
+        dtype: torch.dtype,
+        tuning: Tuning | None = None,
+    ) -> None:
+        super().__init__(sites, layout, limits, device, dtype)
+        self._tuning = tuning = tuning or Tuning.of(device, dtype)
+        self._early = {"EARLY": tuning.early, "launch_pdl": tuning.early}
+        self._group, self._dim = sites.heads // sites.kv_heads, layout.kv_shape[-1]
+        tokens = tuning.prefill(self._group, self._dim).rows // self._group
+        self._work = Work(limits, tokens, tuning.spare_parts(sites.kv_heads))
+        # A kernel leaves its counters at 0. Kernels that may run at once have their own.
+        most = Shape(max(limits.tokens, limits.sequences), True, False)
+        programs = self.capacity(most)["decode"] // QUERY_WORDS * sites.kv_heads
+        self._arrived = {
+            name: torch.zeros(programs + 64 * tuning.processors, dtype=torch.int32, device=device)
+            for name in (SHORT, LONG, "attention")
+        }
+        on_gpu = device.type == "cuda"
+        self._streams = {plan: torch.cuda.Stream(device) for plan in (SHORT, LONG) if on_gpu}
+
+    def compiled(self) -> int:
+        caches = (getattr(kernel, "device_caches", {}).values() for kernel in KERNELS)
+        return sum(len(cache[0]) for devices in caches for cache in devices)
+
+    def capacity(self, shape: Shape) -> dict[str, int]:
+        return self._work.capacity(shape)
+
+    def work(self, shape: Shape, spans: Spans) -> dict[str, Ints]:
+        return self._work.build(shape, spans)
+
+    # Adapters' terms
+
+    def project(
+        self,
+        x: Tensor,
+        base: Callable[[Tensor], Tensor],
+        site: Site,
+        bias: Tensor | None,
+        batch: Batch,
+    ) -> Pending:
+        shape = batch.shape
+        if not shape.adapted:
+            return Pending(base(x), site, batch, bias)
+        plans = (SHORT, LONG)[: 1 + shape.prefill]
+        # All scratch is allocated on the main stream and kept until the side streams have joined it.
+        low = self._empty(self.limits.rank_tokens * MAX_SLICES)
+        delta = self._empty(self._work.singles(shape), site.bounds[-1])
+        sizes = [self._tuning.shrink(shape, p).programs * p.tokens * p.ranks for p in plans]
+        partials = [self._empty(size, dtype=torch.float32) for size in sizes]
+        for plan, partial in zip(plans, partials, strict=True):
+            with self._beside(plan):
+                self._shrink(x, site, batch, plan, low, partial)
+                if plan is SHORT:
+                    self._expand(low, site, batch, delta)
+        y = base(x)
+        for plan in plans if self._streams else ():
+            torch.cuda.current_stream().wait_stream(self._streams[plan])
+        return Pending(y, site, batch, bias, delta, low if shape.prefill else None)
+
+    @contextmanager
+    def _beside(self, plan: Plan) -> Iterator[None]:
+        if stream := self._streams.get(plan):
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                yield
+        else:
+            yield
+
+    def _shrink(
+        self, x: Tensor, site: Site, batch: Batch, plan: Plan, low: Tensor, partial: Tensor
+    ) -> None:
+        tuned, lookup = self._tuning.shrink(batch.shape, plan), site is self.sites.embedding
+        parts = 1 if lookup else tuned.most_parts
+        grid = min(tuned.grid, self._work.tiles(batch.shape, plan) * len(site.slices) * parts * 2)
+        lora.shrink[(grid,)](
+            x, lora.Pool(self.items, self.words), batch.work["items"], low, partial,
+            self._arrived[plan], site.index, len(site.slices), tuned.programs, PLAN=plan.header,
+            K=len(site.inputs), PIECE=self.layout.piece if lookup else 0,
+            BM=plan.tokens, BR=plan.ranks, BK=tuned.depth,
+            MOST_PARTS=parts, JOIN=8 if plan is SHORT else 2, EARLY=False,
+            num_warps=tuned.warps, num_stages=tuned.stages,
+        )  # fmt: skip
+
+    def _expand(self, low: Tensor, site: Site, batch: Batch, delta: Tensor) -> None:
+        tuned, widths = self._tuning.expand(batch.shape), [len(s.outputs) for s in site.slices]
+        blocks = sum(ceil_div(width, tuned.columns) for width in widths)
+        lora.expand[(min(tuned.grid, len(delta) * blocks),)](
+            low, lora.Pool(self.items, self.words), batch.work["short_tiles"], delta, site.index,
+            FIRST=widths[0], OTHER=widths[-1], SLICES=len(widths),
+            PIECE=self.layout.piece if site is self.sites.head else 0,
+            BM=SHORT.tokens, BN=tuned.columns, EARLY=False,
+            num_warps=tuned.warps, num_stages=tuned.stages,
+        )  # fmt: skip
+
+    # The kernels that finish a projection
+
+    def resolve(self, pending: Pending) -> Tensor:
+        if pending.delta is None and pending.bias is None:
+            return pending.base
+        return self._resolve(pending, None)
+
+    def _resolve(self, pending: Pending, addend: Tensor | None) -> Tensor:
+        """In place: in `addend`, or else in the base's output."""
+        out, bounds = pending.base if addend is None else addend, pending.site.bounds
+        tile = self._tuning.elementwise(pending.batch.shape)
+        for part, start in enumerate(bounds[:-1]):
+            width = bounds[part + 1] - start
+            fused.resolve[ceil_div(width, tile.columns), ceil_div(len(out), tile.rows)](
+                *self._source(pending), addend, out, PART=part, START=start, N=width,
+                WIDTH=bounds[-1], BM=tile.rows, BN=tile.columns, **self._options(tile),
+            )  # fmt: skip
+        return out
+
+    def add_norm(
+        self, pending: Pending, residual: Tensor | None, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        total = pending.base if residual is None else residual
+        store: Tensor | None = total
+        if pending.low is not None:
+            # A product with B wants blocks of rows and a norm wants whole rows: one launch each.
+            pending = Pending(self._resolve(pending, residual), pending.site, pending.batch)
+            residual = store = None
+        source, _, rows = self._source(pending)
+        out, tile = torch.empty_like(total), self._tuning.norm(len(weight))
+        fused.add_norm[(rows,)](
+            source, rows, residual, store, weight, out, eps,
+            N=len(weight), BN=tile.columns, **self._options(tile),
+        )  # fmt: skip
+        return out, total
+
+    def silu_mul(self, pending: Pending) -> Tensor:
+        rows, width = len(pending.base), pending.site.bounds[1]
+        out, tile = self._empty(rows, width), self._tuning.elementwise(pending.batch.shape)
+        fused.silu_mul[ceil_div(width, tile.columns), ceil_div(rows, tile.rows)](
+            *self._source(pending), out,
+            N=width, BM=tile.rows, BN=tile.columns, **self._options(tile),
+        )  # fmt: skip
+        return out
+
+    def rotate_store(self, pending: Pending, rotation: Rotation, layer: int) -> Tensor:
+        batch, heads, kv_heads = pending.batch, self.sites.heads, self.sites.kv_heads
+        rows, pairs = len(pending.base), rotation.table.shape[-1]
+        queries, tile = self._empty(rows, heads, self._dim), self._tuning.rotary(batch.shape)
+        rest = self._dim - 2 * pairs
+        fused.rotate_store[heads + 2 * kv_heads, ceil_div(rows, tile.rows)](
+            *self._source(pending), rotation.table, batch.positions, rotation.norms, rotation.eps,
+            queries, self.kv[0, layer], batch.cells,
+            HEADS=heads, KV_HEADS=kv_heads, D=self._dim, PAIRS=pairs,
+            INTERLEAVED=rotation.interleaved, PAGE_ITEMS=self.layout.page_items,
+            BM=tile.rows, BP=_block(pairs), BREST=rest and _block(rest), **self._options(tile),
+        )  # fmt: skip
+        return queries
+
+    def _source(self, pending: Pending) -> tuple[fused.Source, int, int]:
+        work = pending.batch.work
+        short = None if pending.delta is None else work["short_tiles"]
+        long: tuple[Tensor | None, ...] = (None,) * 5
+        if pending.low is not None:
+            long = pending.low, work["long_tiles"], work["long_index"], self.items, self.words
+        source = fused.Source(pending.base, pending.bias, pending.delta, short, *long)
+        return source, pending.site.index, len(pending.base)
+
+    # Attention and sampling
+
+    def attend(self, q: Tensor, layer: int, window: int | None, batch: Batch) -> Tensor:
+        out, kv_heads = torch.empty_like(q), self.sites.kv_heads
+        group, dim = next_power_of_2(self._group), _block(self._dim)
+        for kind in ("decode", "prefill")[: 1 + batch.shape.prefill]:
+            programs, partial = len(batch.work[kind]) // QUERY_WORDS * kv_heads, None
+            tile = self._tuning.prefill(self._group, self._dim)
+            if kind == "decode":
+                tile = self._tuning.decode(self._group, self._dim)
+                partial = self._empty(programs, group, dim + 4, dtype=torch.float32)
+            attention.attend[(programs,)](
+                q, self.kv[0, layer], batch.pages, batch.work[kind], out, partial,
+                self._arrived["attention"], KV_HEADS=kv_heads, GROUP=self._group, D=self._dim,
+                PAGE_ITEMS=self.layout.page_items, WINDOW=window or 0, BM=tile.rows,
+                BN=tile.columns, BD=dim, BG=group, JOIN=max(4096 // (group * dim), 1),
+                **self._options(tile),
+            )  # fmt: skip
+        return out.flatten(1)
+
+    def sample(self, logits: Tensor, choices: Tensor) -> Tensor:
+        rows, vocab = logits.shape
+        out, block = self._empty(rows, dtype=torch.int32), min(next_power_of_2(vocab), 8192)
+        warps = max(block // 256, 1)
+        sampling.sample[(rows,)](logits, choices, out, V=vocab, BN=block, num_warps=warps)
+        return out
+
+    def _empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+
+    def _options(self, tile: Tile) -> dict[str, Any]:
+        return {"num_warps": tile.warps, "num_stages": tile.stages, **self._early}
+
+
+def _block(size: int) -> int:
+    return max(next_power_of_2(size), 16)

@@ -1,0 +1,141 @@
+"""From a plan's chunks to the tensors that a step reads."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from manylora.ops.plain import Ops
+from manylora.ops.types import Batch, Ints, Shape, Spans
+from manylora.spec.pages import PAGE_TOKENS, ceil_div
+from manylora.spec.plan import Chunk, Limits, Resident
+
+_ALIGN = 4  # words; Triton compiles another kernel for a pointer that is not aligned to 16 bytes
+_NOTHING = np.zeros(0, np.int32)
+
+
+def upload(values: NDArray[np.generic], device: torch.device) -> Tensor:
+    """Copy an array to the device without waiting for the work that is queued there."""
+    host = torch.from_numpy(values)
+    return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
+
+
+def in_row_order(chunks: Sequence[Chunk]) -> list[Chunk]:
+    """The order that `Spans` asks for."""
+    return sorted(chunks, key=lambda c: (c.count > 1, -c.adapter.page if c.adapter else 1))
+
+
+class Shapes:
+    """The sizes that steps are padded to. Without graphs, they are not padded."""
+
+    def __init__(self, limits: Limits, padded: bool) -> None:
+        self.decode = _sizes(1, min(limits.sequences, limits.tokens)) if padded else []
+        self.prefill = _sizes(16, limits.tokens) if padded else []
+
+    def fit(self, rows: int, adapted: bool, prefill: bool) -> Shape:
+        sizes = self.prefill if prefill else self.decode
+        return Shape(sizes[bisect_left(sizes, rows)] if sizes else rows, adapted, prefill)
+
+    def all(self) -> list[Shape]:
+        """Largest first, so that the others' graphs reuse its memory."""
+        kinds = (True, self.prefill), (False, self.decode)
+        shapes = [
+            Shape(n, a, prefill) for prefill, sizes in kinds for n in sizes for a in (True, False)
+        ]
+        return sorted(shapes, reverse=True)
+
+
+def _sizes(least: int, most: int) -> list[int]:
+    """Steps double up to 32 rows, where a GEMM's time is its weights'; later they follow its tiles."""
+    sizes = [least]
+    while (size := sizes[-1]) < most:
+        step = size if size < 32 else 32 if size < 256 else 64 if size < 512 else 128
+        sizes.append(size + (step if size < 2048 else size // 1024 * 256))
+    return [*sizes[:-1], most]
+
+
+class Batches:
+    """One device buffer, filled by one copy, in which each shape finds its lists at fixed places.
+
+    Two parts vary widely in size. Page numbers end where the lists start, and the long list comes
+    last, so what a step uses is in one piece.
+    """
+
+    def __init__(self, ops: Ops) -> None:
+        self._ops, limits = ops, ops.limits
+        self._start = _aligned(limits.sequences * ceil_div(limits.length, PAGE_TOKENS))
+        largest = (Shape(limits.tokens, True, prefill) for prefill in (False, True))
+        size = max(sum(map(_aligned, self._room(shape).values())) for shape in largest)
+        self._buffer = torch.zeros(self._start + size, dtype=torch.int32, device=ops.device)
+        self._places: dict[Shape, dict[str, tuple[int, Tensor]]] = {}
+
+    def step(self, shape: Shape, chunks: Sequence[Chunk]) -> Batch:
+        """The batch for chunks in row order. A token that is still on the device is ~slot."""
+        pages = np.frombuffer(b"".join([chunk.pages for chunk in chunks]), np.int32)
+        fields = [(c.count, c.start, len(c.pages) // 4, c.long) for c in chunks]
+        size, start, held, long = np.array(fields, np.int32).reshape(-1, 4).T
+        row, table = size.cumsum(dtype=np.int32) - size, held.cumsum(dtype=np.int32) - held
+        owner = np.repeat(np.arange(len(chunks)), size)
+        index = np.arange(len(owner)) + (start - row)[owner]
+        columns = np.zeros((3, shape.rows), np.int32)
+        columns[0, : len(owner)] = [t for chunk in chunks for t in chunk.tokens or (~chunk.slot,)]
+        columns[1, : len(owner)] = index + long[owner] * self._ops.limits.length
+        page = pages[table[owner] + index // PAGE_TOKENS]
+        columns[2] = -1
+        columns[2, : len(owner)] = page * PAGE_TOKENS + index % PAGE_TOKENS
+        adapters = self._adapters([chunk.adapter for chunk in chunks])
+        spans = Spans(row, size, start, table + (self._start - len(pages)), *adapters)
+        lists = dict(zip(("tokens", "positions", "cells"), columns, strict=True))
+        return self._upload(shape, spans, lists, pages)
+
+    def rows(self, shape: Shape, adapters: Sequence[Resident | None]) -> Batch:
+        """A batch that only says which adapter each row has, for the head."""
+        row = np.arange(len(adapters), dtype=np.int32)
+        spans = Spans(row, np.ones_like(row), row * 0, row * 0, *self._adapters(adapters))
+        if not shape.adapted:
+            return self._batch(shape, spans)
+        return self._upload(shape, spans, {}, _NOTHING)
+
+    def _adapters(self, adapters: Sequence[Resident | None]) -> Ints:
+        units = self._ops.layout.page_units
+        pairs = [(a.page * units, a.footprint.rank) if a else (-1, 0) for a in adapters]
+        return np.array(pairs, np.int32).reshape(-1, 2).T
+
+    def _upload(self, shape: Shape, spans: Spans, lists: dict[str, Ints], pages: Ints) -> Batch:
+        lists, places = lists | self._ops.work(shape, spans), self._place(shape)
+        end = max((places[name][0] + len(words) for name, words in lists.items()), default=0)
+        pinned = self._buffer.is_cuda
+        host = torch.empty(len(pages) + end, dtype=torch.int32, pin_memory=pinned)
+        view = host.numpy()
+        view[: len(pages)] = pages
+        for name, words in lists.items():
+            at, room = places[name]
+            assert len(words) <= room.numel(), name
+            view[len(pages) + at :][: len(words)] = words
+        self._buffer[self._start - len(pages) : self._start + end].copy_(host, non_blocking=pinned)
+        return self._batch(shape, spans)
+
+    def _batch(self, shape: Shape, spans: Spans) -> Batch:
+        views = {name: view for name, (_, view) in self._place(shape).items()}
+        tokens, positions, cells = (views.pop(name) for name in ("tokens", "positions", "cells"))
+        return Batch(shape, spans, tokens, positions, cells, self._buffer, views)
+
+    def _room(self, shape: Shape) -> dict[str, int]:
+        return dict.fromkeys(("tokens", "positions", "cells"), shape.rows) | self._ops.capacity(
+            shape
+        )
+
+    def _place(self, shape: Shape) -> dict[str, tuple[int, Tensor]]:
+        if shape not in self._places:
+            self._places[shape], at = {}, 0
+            for name, words in self._room(shape).items():
+                self._places[shape][name] = at, self._buffer[self._start + at :][:words]
+                at += _aligned(words)
+        return self._places[shape]
+
+
+def _aligned(words: int) -> int:
+    return ceil_div(words, _ALIGN) * _ALIGN

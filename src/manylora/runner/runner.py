@@ -1,0 +1,134 @@
+"""Launches a step and reads its result. Launching never waits for the device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manylora.models.llama import Llama
+from manylora.ops.plain import Ops
+from manylora.ops.types import Batch, Shape
+from manylora.runner.batches import Batches, Shapes, in_row_order, upload
+from manylora.runner.graphs import Graphs
+from manylora.runner.host_cache import HostCache
+from manylora.runner.sampler import Logprobs, Sampler, download
+from manylora.spec.plan import Chunk, Resident, StepPlan, StepResult
+
+
+@dataclass
+class Step:
+    """A plan in flight."""
+
+    plan: StepPlan
+    sampled: list[Chunk] = field(default_factory=list)  # in the order of the logits' rows
+    logits: Tensor | None = None
+    tokens: Tensor | None = None
+    logprobs: tuple[dict[int, int], Logprobs] | None = None  # slots, with their alternatives
+    scores: list[tuple[int, int, Logprobs]] = field(default_factory=list)  # slot, alternatives
+    done: torch.cuda.Event | None = None
+
+
+class Runner:
+    def __init__(self, model: Llama, ops: Ops) -> None:
+        self.model, self.ops = model, ops
+        self.on_gpu = ops.device.type == "cuda"
+        self.shapes = Shapes(ops.limits, padded=self.on_gpu)
+        self.host_cache = HostCache(ops.layout.page_bytes, ops.device)
+        self.graphs: Graphs | None = None
+        self._batches = Batches(ops)
+        self._sampler = Sampler(ops, ops.sites.head.bounds[-1])
+        self._head_rows = min(ops.limits.sequences, ops.limits.tokens)
+        width = len(ops.sites.head.inputs)
+        self._hidden = torch.zeros(ops.limits.tokens, width, dtype=ops.dtype, device=ops.device)
+
+    def capture(self, shape: Shape) -> None:
+        self.graphs = self.graphs or Graphs(self._layers, self.ops.device)
+        self.graphs.capture(self._batches.step(shape, []))
+
+    def forward(self, plan: StepPlan) -> Step:
+        for load in plan.loads:
+            self.host_cache.load(load, self.ops.pool)
+        for start in plan.starts:
+            self._sampler.start(start)
+        step = Step(plan)
+        if not (chunks := in_row_order(plan.chunks)):
+            return step
+        ends = np.cumsum([chunk.count for chunk in chunks]).tolist()
+        adapted = any(chunk.adapter for chunk in chunks)
+        batch = self._batches.step(self.shapes.fit(ends[-1], adapted, chunks[-1].count > 1), chunks)
+        (self.graphs.replay if self.graphs else self._layers)(batch)
+
+        last = [(end - 1, chunk) for end, chunk in zip(ends, chunks, strict=True) if chunk.sample]
+        last.sort(key=lambda pair: -adapter.page if (adapter := _of_head(pair[1])) else 1)
+        if last:
+            step.sampled = [chunk for _, chunk in last]
+            step.logits = self.logits([row for row, _ in last], list(map(_of_head, step.sampled)))
+        for end, chunk in zip(ends, chunks, strict=True):
+            if chunk.targets:
+                self._score(step, chunk, end - chunk.count)
+        return step
+
+    def sample(self, step: Step) -> None:
+        if (logits := step.logits) is not None:
+            tokens = self._sampler.sample(logits, step.sampled)
+            step.tokens, step.logits = download(tokens), None
+            requests = self._sampler.requests
+            asked = {
+                row: top
+                for row, chunk in enumerate(step.sampled)
+                if (top := requests[chunk.slot].sampling.logprobs) is not None
+            }
+            if asked:
+                rows = upload(np.array(list(asked)), self.ops.device)
+                found = Logprobs.of(logits[rows], tokens[rows].clamp(0), max(asked.values()))
+                step.logprobs = {step.sampled[row].slot: n for row, n in asked.items()}, found
+        if self.on_gpu:
+            step.done = torch.cuda.current_stream().record_event()
+
+    def result(self, step: Step) -> StepResult:
+        """Waits for the step."""
+        if step.done:
+            step.done.synchronize()
+        result = StepResult()
+        if step.tokens is not None:
+            slots = (chunk.slot for chunk in step.sampled)
+            result.tokens = dict(zip(slots, step.tokens.tolist(), strict=True))
+            result.broken = {slot for slot, token in result.tokens.items() if token < 0}
+        if step.logprobs:
+            tops, found = step.logprobs
+            result.logprobs = dict(zip(tops, found.read(list(tops.values())), strict=True))
+        for slot, top, found in step.scores:
+            result.scores.setdefault(slot, []).extend(found.read([top] * len(found.ids)))
+            if found.values.isnan().any():
+                result.broken.add(slot)
+        return result
+
+    def logits(self, rows: Sequence[int], adapters: Sequence[Resident | None]) -> Tensor:
+        """The head, on some rows of the last step. Those with an adapter come first, grouped."""
+        shape = self.shapes.fit(len(rows), adapters[0] is not None, False)
+        padded = np.zeros(shape.rows, np.int32)
+        padded[: len(rows)] = rows
+        hidden = self._hidden.index_select(0, upload(padded, self.ops.device))
+        batch = self._batches.rows(shape, adapters if shape.adapted else ())
+        return self.ops.resolve(self.model.head(hidden, batch))[: len(rows)]
+
+    def _layers(self, batch: Batch) -> None:
+        sampled = self._sampler.last.index_select(0, (~batch.tokens).clamp(0))
+        tokens = batch.tokens.where(batch.tokens >= 0, sampled)
+        self._hidden[: batch.shape.rows] = self.model(tokens, batch)
+
+    def _score(self, step: Step, chunk: Chunk, row: int) -> None:
+        """In pieces, since a whole chunk's logits would not fit."""
+        top = self._sampler.requests[chunk.slot].sampling.prompt_logprobs or 0
+        for at in range(0, len(chunk.targets), self._head_rows):
+            targets = np.array(chunk.targets[at : at + self._head_rows])
+            rows = range(row + at, row + at + len(targets))
+            logits = self.logits(rows, [_of_head(chunk)] * len(rows))
+            found = Logprobs.of(logits, upload(targets, self.ops.device), top)
+            step.scores.append((chunk.slot, top, found))
+
+
+def _of_head(chunk: Chunk) -> Resident | None:
+    return chunk.adapter if chunk.adapter and chunk.adapter.footprint.head else None

@@ -1,0 +1,118 @@
+"""From logits to tokens. What each sequence needs for that is kept by slot, on the device."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manylora.ops import types
+from manylora.ops.plain import Ops
+from manylora.runner.batches import upload
+from manylora.spec.messages import Logprob, Request
+from manylora.spec.plan import Chunk, Start
+
+_GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow
+_LOGPROB_FLOOR = -9999.0  # JSON has no -Infinity
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """On their way to the host: each row's token, then its likeliest tokens."""
+
+    ids: Tensor
+    values: Tensor
+
+    @classmethod
+    def of(cls, logits: Tensor, tokens: Tensor, top: int) -> "Logprobs":
+        logprobs = logits.log_softmax(1, dtype=torch.float32)
+        likeliest = logprobs.topk(min(top, logits.shape[1])).indices
+        ids = torch.cat([tokens.long()[:, None], likeliest], 1)
+        return cls(download(ids), download(logprobs.gather(1, ids).clamp(_LOGPROB_FLOOR)))
+
+    def read(self, tops: Sequence[int]) -> list[Logprob]:
+        rows = zip(self.ids.tolist(), self.values.tolist(), tops, strict=True)
+        return [Logprob(values[0], ids[1 : n + 1], values[1 : n + 1]) for ids, values, n in rows]
+
+
+def download(tensor: Tensor) -> Tensor:
+    """Start a copy to the host. On a GPU it is there once the step's event has passed."""
+    return tensor.to("cpu", non_blocking=tensor.is_cuda)
+
+
+class Sampler:
+    def __init__(self, ops: Ops, vocab: int) -> None:
+        slots = ops.limits.sequences
+        self._ops, self._vocab = ops, vocab
+        self.requests: dict[int, Request] = {}
+        self.last = torch.zeros(slots, dtype=torch.int32, device=ops.device)
+        self._choices = np.zeros((slots, types.CHOICE_WORDS), np.int32)
+        self._edited = np.zeros(slots, np.bool_)  # whether `_edit` has anything to do
+        # Twice a token's count in the output, plus one if the prompt has it.
+        self._seen = torch.zeros(slots, vocab, dtype=torch.int32, device=ops.device)
+
+    def start(self, start: Start) -> None:
+        slot, request, sampling = start.slot, start.request, start.request.sampling
+        self.requests[slot] = request
+        self._edited[slot] = sampling.penalized or bool(sampling.logit_bias or sampling.min_tokens)
+        choice, reals = self._choices[slot], self._choices[slot].view(np.float32)
+        reals[types.TEMPERATURE] = sampling.temperature * (sampling.temperature >= _GREEDY_BELOW)
+        reals[types.TOP_P], reals[types.MIN_P] = sampling.top_p, sampling.min_p
+        choice[types.TOP_K] = sampling.top_k if 0 < sampling.top_k < self._vocab else 0
+        key = hashlib.sha256(f"{start.seed} {request.sample}".encode()).digest()
+        choice[[types.KEY_LOW, types.KEY_HIGH]] = np.frombuffer(key, np.int32, 2)
+        if sampling.penalized:
+            seen = 2 * np.bincount(np.array(start.output, np.int64), minlength=self._vocab)
+            seen[request.prompt] |= 1
+            self._seen[slot] = upload(seen.astype(np.int32), self._ops.device)
+
+    def sample(self, logits: Tensor, chunks: Sequence[Chunk]) -> Tensor:
+        """Each row's token, or -1. Randomness depends on seed, sample and position alone."""
+        slots, ends = np.array([(c.slot, c.start + c.count) for c in chunks], np.int32).T
+        choices = self._choices[slots]
+        choices[:, types.KEY_LOW] += ends * np.int32(0x3C6EF372)
+        choices[:, types.KEY_HIGH] ^= ends * np.int32(0x27D4EB2F)
+        words = upload(np.concatenate([choices.ravel(), slots]), logits.device)
+        edited = [(int(row), chunks[row]) for row in np.flatnonzero(self._edited[slots])]
+        if edited:
+            logits = self._edit(logits.to(torch.float32, copy=True), edited)
+        tokens = self._ops.sample(logits, words[: choices.size].view(choices.shape))
+        where, valid = words[choices.size :], tokens.clamp(0)
+        self.last[where] = valid
+        if edited:
+            self._seen[where, valid] += 2  # a slot without penalties never reads its counts
+        return tokens
+
+    def _edit(self, logits: Tensor, edited: list[tuple[int, Chunk]]) -> Tensor:
+        cells, addends, rows, penalties = [], [], [], []
+        for row, chunk in edited:
+            request = self.requests[chunk.slot]
+            sampling, changes = request.sampling, dict(request.sampling.logit_bias)
+            if chunk.start + chunk.count - len(request.prompt) < sampling.min_tokens:
+                changes |= dict.fromkeys(request.end_tokens, -np.inf)
+            cells += [row * self._vocab + token for token in changes]
+            addends += changes.values()
+            if sampling.penalized:
+                rows.append((row, chunk.slot))
+                penalties.append(
+                    (
+                        sampling.repetition_penalty,
+                        sampling.frequency_penalty,
+                        sampling.presence_penalty,
+                    )
+                )
+        device = logits.device
+        if cells:
+            where = upload(np.array(cells, np.int64), device)
+            logits.view(-1)[where] += upload(np.array(addends, np.float32), device)
+        if rows:
+            where, slots = upload(np.array(rows, np.int64), device).T
+            repetition, frequency, presence = upload(np.array(penalties, np.float32), device).T[
+                ..., None
+            ]
+            x, seen = logits[where], self._seen[slots]
+            x = x.where(seen == 0, torch.where(x > 0, x / repetition, x * repetition))
+            logits[where] = x - (seen >> 1) * frequency - (seen > 1) * presence
+        return logits

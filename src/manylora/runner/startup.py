@@ -1,0 +1,159 @@
+"""From settings to a runner that is ready: choose what was left open, load, measure, capture."""
+
+import logging
+import time
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
+import torch
+
+from manylora.checkpoint.files import Checkpoint, RandomTensors
+from manylora.layers.builder import Builder
+from manylora.models.llama import Llama
+from manylora.ops.backends import ops_for
+from manylora.runner.runner import Runner
+from manylora.runner.warmup import room_for_pool, warm_up
+from manylora.spec.errors import ModelError
+from manylora.spec.messages import EngineInfo
+from manylora.spec.model import ModelSpec
+from manylora.spec.pages import MAX_POOL_BYTES, PAGE_TOKENS, page_layout
+from manylora.spec.plan import Limits
+from manylora.spec.settings import Settings, format_size
+from manylora.spec.sites import model_sites
+
+logger = logging.getLogger("manylora")
+T = TypeVar("T")
+
+_CPU_POOL_BYTES = 8 * 2**30
+_RANKS_PER_TOKEN = 64  # a step of higher ranks than this on average holds fewer tokens
+_LEAST_RANK_TOKENS = 2**16
+
+
+def start_runner(settings: Settings, model: ModelSpec, folder: Path) -> tuple[Runner, EngineInfo]:
+    device = _device(settings.device)
+    dtype = _dtype(settings.dtype, model, device)
+    sites, limits = model_sites(model), _limits(settings, model, device)
+    layout = page_layout(model, sites, dtype.itemsize)
+    if settings.pool_size:  # refuse it before the weights are read
+        _length(settings, model, settings.pool_size // layout.page_bytes, layout.page_bytes)
+    dummy = settings.load_format == "dummy"
+    tensors = RandomTensors(device, dtype) if dummy else Checkpoint(folder)
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    logger.info("loading a %s model as %s on %s", model.family, _name(dtype), name)
+    try:
+        ops = ops_for(device)(sites, layout, limits, device, dtype)
+        weights = Llama(Builder(model, tensors, ops), lambda layers: _track(layers, "layers read"))
+        runner = Runner(weights, ops)
+        pages = _pool_bytes(settings, runner) // layout.page_bytes
+        length = _length(settings, model, pages, layout.page_bytes)
+        ops.attach(torch.empty(pages, layout.page_bytes, dtype=torch.uint8, device=device))
+        for shape in _track(runner.shapes.all(), "CUDA graphs captured"):
+            runner.capture(shape)
+        warm_up(runner)
+    except torch.OutOfMemoryError as error:
+        raise ModelError(f"the model does not fit in the memory of {name}: {error}") from error
+    if length < model.context and not settings.max_model_len:
+        logger.warning(
+            "the pool cannot hold the model's context of %d tokens, so the longest sequence is %d; "
+            "--pool-size and --max-model-len change that",
+            model.context, length,
+        )  # fmt: skip
+    host_bytes = settings.host_cache or psutil.virtual_memory().available // 2
+    logger.info(
+        "pool: %s, which is %d tokens without adapters; host cache: up to %s",
+        format_size(pages * layout.page_bytes), pages * PAGE_TOKENS, format_size(host_bytes),
+    )  # fmt: skip
+    return runner, EngineInfo(
+        device=str(device),
+        device_name=name,
+        dtype=_name(dtype),
+        max_model_len=length,
+        max_num_seqs=limits.sequences,
+        max_num_batched_tokens=limits.tokens,
+        page_bytes=layout.page_bytes,
+        pool_pages=pages,
+        host_pages=host_bytes // layout.page_bytes,
+    )
+
+
+def _device(name: str) -> torch.device:
+    try:
+        device = torch.device(
+            ("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name
+        )
+        torch.ones(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).partition("\n")[0][:200]
+        raise ModelError(f"device {name!r} cannot be used: {reason}") from error
+    if device.type == "cuda":
+        torch.cuda.set_device(device := torch.device("cuda", device.index or 0))
+        if torch.cuda.get_device_capability(device) < (8, 0):
+            raise ModelError("this GPU is older than Ampere, which Triton needs; use --device cpu.")
+    return device
+
+
+def _dtype(name: str, model: ModelSpec, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        return getattr(torch, name)
+    if device.type == "cuda":
+        return torch.float16 if model.dtype == "float16" else torch.bfloat16
+    return torch.float32
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _limits(settings: Settings, model: ModelSpec, device: torch.device) -> Limits:
+    if (settings.max_model_len or 0) > model.context:
+        raise ModelError(
+            f"max_model_len is {settings.max_model_len}, but the model's context is "
+            f"{model.context} tokens."
+        )
+    tokens, sequences = (2048, 256) if device.type == "cuda" else (512, 64)
+    tokens = settings.max_num_batched_tokens or max(tokens, settings.max_num_seqs or 0)
+    return Limits(
+        tokens=tokens,
+        sequences=settings.max_num_seqs or sequences,
+        rank_tokens=max(tokens * _RANKS_PER_TOKEN, _LEAST_RANK_TOKENS),
+        length=settings.max_model_len or model.context,
+    )
+
+
+def _pool_bytes(settings: Settings, runner: Runner) -> int:
+    if runner.on_gpu:
+        logger.info("compiling kernels and measuring memory; the first start is the slowest")
+        room = default = room_for_pool(runner)
+    else:
+        room = psutil.virtual_memory().total
+        default = min(psutil.virtual_memory().available // 4, _CPU_POOL_BYTES)
+    if (settings.pool_size or 0) > room:
+        raise ModelError(
+            f"pool_size is {format_size(settings.pool_size or 0)}, but the device has room for "
+            f"{format_size(max(room, 0))}."
+        )
+    return max(min(settings.pool_size or default, MAX_POOL_BYTES), 0)
+
+
+def _length(settings: Settings, model: ModelSpec, pages: int, page_bytes: int) -> int:
+    """The longest sequence. A default that has to be lowered leaves some room for adapters."""
+    wanted, room = settings.max_model_len or model.context, pages * PAGE_TOKENS
+    if wanted <= room:
+        return wanted
+    if settings.max_model_len or pages < 2:
+        raise ModelError(
+            f"a pool of {format_size(pages * page_bytes)} holds {room} tokens, too few for "
+            f"sequences of {wanted}. Raise --pool-size, or lower --max-model-len."
+        )
+    return pages * 3 // 4 * PAGE_TOKENS
+
+
+def _track(items: Collection[T], what: str) -> Iterator[T]:
+    shown = time.monotonic()
+    for done, item in enumerate(items):
+        if time.monotonic() - shown > 5:
+            shown = time.monotonic()
+            logger.info("%d of %d %s", done, len(items), what)
+        yield item

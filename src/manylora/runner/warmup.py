@@ -1,0 +1,53 @@
+"""Runs once what requests will run, to load every kernel and to see how much memory it takes."""
+
+import torch
+
+from manylora.runner.runner import Runner, Step
+from manylora.spec.messages import Request
+from manylora.spec.pages import RANK_STEP
+from manylora.spec.plan import Chunk, Footprint, Resident, Start, StepPlan
+from manylora.spec.sampling import MAX_LOGPROBS, Sampling
+
+_MARGIN = 512 * 2**20  # for the allocator's rounding, and kernels that torch loads late
+
+
+def warm_up(runner: Runner) -> None:
+    """Use the head and the sampler in each of their forms. Page 0 must be free."""
+    runner.ops.pool[0] = 0  # the directory of an adapter that changes nothing
+    empty = Resident(0, Footprint(1, RANK_STEP, True))
+    everything = Sampling(
+        top_k=2, top_p=0.5, presence_penalty=1, logit_bias={0: 1}, logprobs=MAX_LOGPROBS
+    )
+    for rows in reversed(runner.shapes.decode or [1]):
+        for sampling, adapter in ((everything, empty), (Sampling(temperature=0), None)):
+            request = Request(id=0, prompt=[0], sampling=sampling)
+            chunks = [
+                Chunk(slot, 0, 1, [0], bytes(4), None, False, True, []) for slot in range(rows)
+            ]
+            plan = StepPlan(starts=[Start(slot, request, 0, []) for slot in range(rows)])
+            runner.forward(plan)
+            step = Step(plan, chunks, runner.logits([0] * rows, [adapter] * rows))
+            runner.sample(step)
+            runner.result(step)
+
+
+def room_for_pool(runner: Runner) -> int:
+    """The GPU's free memory, less what the largest step, all graphs and the logits will take."""
+
+    def free() -> int:
+        torch.cuda.synchronize()
+        return torch.cuda.mem_get_info()[0]
+
+    largest, *others = runner.shapes.all()
+    torch.cuda.empty_cache()
+    runner.capture(largest)
+    warm_up(runner)
+    # Kernels take memory when they are first loaded, so a graph's own is measured on a repeat.
+    kept, runner.graphs = runner.graphs, None
+    left, reserved = free(), torch.cuda.memory_reserved()
+    runner.capture(largest)
+    per_graph = left - free() - (torch.cuda.memory_reserved() - reserved)
+    runner.graphs = None
+    del kept
+    torch.cuda.empty_cache()
+    return left - max(per_graph, 0) * len(others) - _MARGIN

@@ -1,0 +1,124 @@
+"""Where each adapter is: at its source, in the host cache, on its way to the pool, or there."""
+
+from collections import Counter
+
+from manylora.scheduler.pool import Block, Pool, Worth
+from manylora.spec.plan import Footprint, Load
+
+_FETCHES = 8  # adapters read again at once; more could push each other out of the host cache
+
+
+class Residency:
+    def __init__(self, pool: Pool, host_pages: int) -> None:
+        self.pool, self.host = pool, Pool(host_pages)
+        self.footprints: dict[str, Footprint] = {}
+        self.loads = 0
+        self._requests: Counter[str] = Counter()
+        self._forgotten: set[str] = set()
+        self._asked: set[str] = set()
+        self._to_fetch: list[str] = []
+        self._to_load: list[Load] = []
+        self._fetched: dict[str, Block] = {}  # held in the host cache until their load starts
+        self._loading: dict[str, tuple[Block, Block]] = {}  # from, to
+
+    # Requests
+
+    def want(self, digest: str) -> None:
+        self._requests[digest] += 1
+
+    def unwant(self, digest: str) -> None:
+        self._requests[digest] -= 1
+        if not self._requests[digest]:
+            del self._requests[digest]
+            self._drop_fetched(digest)
+            if digest in self._forgotten:
+                self.forget(digest)
+
+    def forget(self, digest: str) -> None:
+        if digest in self._requests or digest in self._loading:
+            self._forgotten.add(digest)
+            return
+        self._forgotten.discard(digest)
+        self.footprints.pop(digest, None)
+        for tier in (self.pool, self.host):
+            if block := tier.find(digest):
+                tier.withdraw(block)
+
+    # From the source to the host cache
+
+    def reachable(self, digest: str) -> bool:
+        """Whether it is in the pool or the host cache. If not, it is asked for."""
+        if self.pool.find(digest) or self.host.find(digest):
+            return True
+        if digest not in self._asked and len(self._asked) + len(self._fetched) < _FETCHES:
+            self._asked.add(digest)
+            self._to_fetch.append(digest)
+        return False
+
+    def take_fetches(self) -> list[str]:
+        fetches, self._to_fetch = self._to_fetch, []
+        return fetches
+
+    def unavailable(self, digest: str) -> None:
+        self._asked.discard(digest)
+
+    def reserve(self, footprint: Footprint) -> Block | None:
+        """Host pages to pack an adapter into, or None if they have to be waited for."""
+        if self.host.available < footprint.pages:
+            return None
+        return self.host.allocate(footprint.pages, Worth.ADAPTER)
+
+    def staged(self, digest: str, footprint: Footprint, block: Block) -> None:
+        """`block` holds the adapter now, and the caller's hold on it ends."""
+        self.footprints[digest] = footprint
+        self.host.publish(block, digest)
+        awaited = digest in self._asked and digest in self._requests
+        if not awaited:
+            self._forgotten.discard(digest)  # it was loaded anew
+        if awaited and block.key and not self.pool.find(digest):
+            self._fetched[digest] = block
+        else:
+            self.host.release(block)
+        self._asked.discard(digest)
+
+    # From the host cache to the pool
+
+    def cost(self, digest: str) -> int:
+        """The available pages that `hold` would use up."""
+        block = self.pool.find(digest)
+        return 0 if block and block.users else self.footprints[digest].pages
+
+    def hold(self, digest: str) -> Block:
+        """Keep a reachable adapter in the pool, and start its load if it is not there."""
+        if block := self.pool.find(digest):
+            self.pool.hold(block)
+            return block
+        source = self.host.find(digest)
+        assert source, "not reachable"
+        block = self.pool.allocate(len(source.pages), Worth.ADAPTER)
+        self.pool.publish(block, digest)
+        self.pool.hold(block)  # the copy is a user at both ends
+        self.host.hold(source)
+        self._drop_fetched(digest)
+        self._loading[digest] = source, block
+        self._to_load.append(Load(digest, source.pages, block.pages))
+        self.loads += 1
+        return block
+
+    def take_loads(self) -> list[Load]:
+        loads, self._to_load = self._to_load, []
+        return loads
+
+    def loading(self, digest: str | None) -> bool:
+        return digest in self._loading
+
+    def loaded(self, digest: str) -> None:
+        source, block = self._loading.pop(digest)
+        self.host.release(source)
+        self.pool.release(block)
+        if digest in self._forgotten:
+            self.forget(digest)
+
+    def _drop_fetched(self, digest: str) -> None:
+        if block := self._fetched.pop(digest, None):
+            self.host.release(block)

@@ -1,0 +1,277 @@
+"""Plans steps and takes in their results. Plain data in, plain data out."""
+
+from collections import deque
+from itertools import islice
+
+from manylora.scheduler.pool import Block, Pool, Worth
+from manylora.scheduler.residency import Residency
+from manylora.scheduler.sequence import Sequence
+from manylora.spec.messages import Failure, Output, Request
+from manylora.spec.pages import PAGE_TOKENS, ceil_div
+from manylora.spec.plan import Chunk, Limits, Resident, Start, StepPlan, StepResult
+
+_PREFETCH = 8  # waiting requests whose adapters are loaded ahead
+_GROWTH = 64  # tokens that each running sequence has room for when another is admitted
+
+
+class Scheduler:
+    """Plans may run ahead of their results, which are committed in the same order."""
+
+    def __init__(
+        self, limits: Limits, pool_pages: int, host_pages: int, long_after: int | None = None
+    ) -> None:
+        self.limits = limits
+        self.pool = Pool(pool_pages)
+        self.adapters = Residency(self.pool, host_pages)
+        self.waiting: deque[Sequence] = deque()
+        self.running: dict[int, Sequence] = {}  # by slot, oldest first
+        self.preemptions = 0
+        self._long_after = limits.length if long_after is None else long_after
+        self._open: dict[int, Sequence] = {}  # by request id
+        self._slots = list(reversed(range(limits.sequences)))
+        self._outputs: list[Output] = []
+
+    def add(self, request: Request) -> None:
+        sequence = self._open[request.id] = Sequence.of(request, self.limits.length)
+        self.waiting.append(sequence)
+        if request.adapter:
+            self.adapters.want(request.adapter)
+        self._fit(sequence)
+
+    def cancel(self, request_id: int) -> None:
+        if sequence := self._open.get(request_id):
+            self._end(sequence)
+
+    def unavailable(self, digest: str, message: str) -> None:
+        """An adapter could not be read again: the requests that wait for it fail."""
+        self.adapters.unavailable(digest)
+        if not (self.pool.find(digest) or self.adapters.host.find(digest)):
+            for sequence in [s for s in self.waiting if s.request.adapter == digest]:
+                self._fail(sequence, Failure("adapter", message))
+
+    def take_outputs(self) -> list[Output]:
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+    def plan(self) -> StepPlan:
+        self._grow()
+        starts = self._admit()
+        self._prefetch()
+        return StepPlan(self._chunks(), starts, self.adapters.take_loads())
+
+    def commit(self, plan: StepPlan, result: StepResult) -> None:
+        for chunk in plan.chunks:
+            sequence = self.running[chunk.slot]
+            if not sequence.ended:
+                self._advance(sequence, chunk, result)
+            sequence.in_flight -= 1
+            if sequence.ended or sequence.preempted:
+                self._release(sequence)
+
+    # Planning
+
+    def _grow(self) -> None:
+        """Give running sequences the page for their next token, from the youngest if need be."""
+        for sequence in list(self.running.values()):
+            if sequence.slot < 0 or not sequence.gap:
+                continue
+            if sequence.known > self._long_after and not sequence.long:
+                self._preempt(sequence)  # all its keys were turned by the wrong angles
+            elif sequence.known > len(sequence.blocks) * PAGE_TOKENS:
+                self._make_room()
+                if self.pool.available and sequence.slot >= 0 and sequence.gap:
+                    sequence.extend([self.pool.allocate(1, Worth.PREFIX)])
+
+    def _make_room(self) -> None:
+        while not self.pool.available and len(self.running) > 1:
+            if any(s.in_flight and (s.ended or s.preempted) for s in self.running.values()):
+                return  # pages are about to come back
+            self.preemptions += 1
+            self._preempt(next(reversed(self.running.values())))
+
+    def _admit(self) -> list[Start]:
+        """Start requests in order. Only those that wait for their adapter's source are passed."""
+        starts: list[Start] = []
+        if not self.waiting or not self._slots or any(s.preempted for s in self.running.values()):
+            return starts
+        backlog = sum(s.gap for s in self.running.values())
+        reserve = sum(map(self._growth, self.running.values()))
+        index = 0
+        while index < len(self.waiting) and self._slots and backlog < self.limits.tokens:
+            sequence = self.waiting[index]
+            if (digest := sequence.request.adapter) and not self.adapters.reachable(digest):
+                index += 1
+            elif self._fit(sequence):
+                if not self._place(sequence, reserve):
+                    break
+                del self.waiting[index]
+                output = sequence.tokens[len(sequence.request.prompt) :]
+                starts.append(Start(sequence.slot, sequence.request, sequence.seed, output))
+                backlog += sequence.gap
+                reserve += self._growth(sequence)
+        return starts
+
+    @staticmethod
+    def _growth(sequence: Sequence) -> int:
+        soon = min(sequence.known + _GROWTH, sequence.limit - 1)
+        return max(ceil_div(soon, PAGE_TOKENS) - len(sequence.blocks), 0)
+
+    def _fit(self, sequence: Sequence) -> bool:
+        """Shorten the output to what the pool can hold. If that is nothing, fail the request."""
+        footprint = self.adapters.footprints.get(sequence.request.adapter or "")
+        room = (self.pool.size - (footprint.pages if footprint else 0)) * PAGE_TOKENS
+        sequence.limit = min(sequence.limit, room + 1)
+        if sequence.known > room:
+            message = (
+                f"the prompt has {sequence.known} tokens, but the pool has room for {room} beside "
+                "this adapter. Shorten the prompt, or raise --pool-size."
+            )
+            self._fail(sequence, Failure("request", message))
+        return not sequence.ended
+
+    def _place(self, sequence: Sequence, reserve: int) -> bool:
+        """Give a sequence a slot, its adapter, and pages for all it knows; or nothing."""
+        if sequence.known > self._long_after and not sequence.long:
+            sequence.go_long()
+        digest, hits = sequence.request.adapter, self._cached(sequence)
+        fresh = ceil_div(sequence.known, PAGE_TOKENS) - len(hits)
+        needed = fresh + sum(not block.users for block in hits)
+        if needed + (self.adapters.cost(digest) if digest else 0) + reserve > self.pool.available:
+            return False
+        for block in hits:
+            self.pool.hold(block)
+        if digest:
+            sequence.adapter = self.adapters.hold(digest)
+            footprint = self.adapters.footprints[digest]
+            sequence.resident = Resident(sequence.adapter.pages[0], footprint)
+        sequence.extend(hits + [self.pool.allocate(1, Worth.PREFIX) for _ in range(fresh)])
+        sequence.published, sequence.computed = len(hits), len(hits) * PAGE_TOKENS
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+        sequence.slot = self._slots.pop()
+        self.running[sequence.slot] = sequence
+        return True
+
+    def _cached(self, sequence: Sequence) -> list[Block]:
+        """The pages that need no computing. The last token always does, and scored ones do."""
+        hits: list[Block] = []
+        pages = (sequence.known - 1) // PAGE_TOKENS if sequence.scores is None else 0
+        while len(hits) < pages and (block := self.pool.find(sequence.key(len(hits)))):
+            hits.append(block)
+        return hits
+
+    def _prefetch(self) -> None:
+        """Load adapters for the head of the queue, if that leaves its requests room to start."""
+        if not self.running:
+            return
+        room = self.pool.available - len(self.running) * (_GROWTH // PAGE_TOKENS)
+        for sequence in islice(self.waiting, _PREFETCH):
+            room -= ceil_div(sequence.known, PAGE_TOKENS)
+            if (digest := sequence.request.adapter) and self.adapters.reachable(digest):
+                room -= self.adapters.cost(digest)
+                if room < 0:
+                    return
+                self.pool.release(self.adapters.hold(digest))
+
+    def _chunks(self) -> list[Chunk]:
+        """Single tokens first, so that no stream waits for a prompt."""
+        chunks = []
+        tokens, rank_tokens = self.limits.tokens, self.limits.rank_tokens
+        gaps = [(sequence, sequence.gap) for sequence in self.running.values()]
+        for sequence, gap in sorted(gaps, key=lambda pair: pair[1] > 1):
+            rank = sequence.resident.footprint.rank if sequence.resident else 0
+            room = len(sequence.blocks) * PAGE_TOKENS - sequence.computed
+            count = min(gap, room, tokens, rank_tokens // rank if rank else tokens)
+            if count and not self.adapters.loading(sequence.request.adapter):
+                chunks.append(self._chunk(sequence, count))
+                tokens, rank_tokens = tokens - count, rank_tokens - count * rank
+        return chunks
+
+    @staticmethod
+    def _chunk(sequence: Sequence, count: int) -> Chunk:
+        start, end = sequence.computed, sequence.computed + count
+        sample = end == sequence.known < sequence.limit
+        scoring = sequence.scores is not None
+        sequence.computed = end
+        sequence.known += sample
+        sequence.in_flight += 1
+        return Chunk(
+            sequence.slot,
+            start,
+            count,
+            sequence.tokens[start:end],
+            sequence.pages,
+            sequence.resident,
+            sequence.long,
+            sample,
+            sequence.request.prompt[start + 1 : end + 1] if scoring else [],
+        )
+
+    # Committing
+
+    def _advance(self, sequence: Sequence, chunk: Chunk, result: StepResult) -> None:
+        request, end = sequence.request, chunk.start + chunk.count
+        if chunk.slot in result.broken:
+            for block in sequence.blocks:
+                self.pool.withdraw(block)
+            message = "the logits are not finite: the model or its adapter overflows in this dtype."
+            self._fail(sequence, Failure("generation", message))
+            return
+        while sequence.published < end // PAGE_TOKENS:
+            self.pool.publish(sequence.blocks[sequence.published], sequence.key(sequence.published))
+            sequence.published += 1
+        if sequence.scores is not None:
+            sequence.scores += result.scores.get(chunk.slot, ())
+        if not chunk.sample and end < sequence.limit:
+            return
+        output = Output(request.id)
+        if end == len(request.prompt):
+            output.cached_tokens = sequence.cached_tokens
+            output.prompt_logprobs, sequence.scores = sequence.scores, None
+        if chunk.sample:
+            output.token = result.tokens[chunk.slot]
+            output.logprob = result.logprobs.get(chunk.slot)
+            sequence.tokens.append(output.token)
+        if output.token in request.end_tokens:
+            output.finish = "stop"
+        elif len(sequence.tokens) == sequence.limit:
+            output.finish = "length"
+        self._outputs.append(output)
+        if output.finish:
+            self._end(sequence)
+
+    def _fail(self, sequence: Sequence, failure: Failure) -> None:
+        self._outputs.append(Output(sequence.request.id, failure=failure))
+        self._end(sequence)
+
+    def _end(self, sequence: Sequence) -> None:
+        sequence.ended = True
+        del self._open[sequence.request.id]
+        self._release(sequence)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        sequence.preempted = True
+        self._release(sequence)
+
+    def _release(self, sequence: Sequence) -> None:
+        """Take back all that an ended or preempted sequence holds, once no step names it."""
+        if sequence.in_flight:
+            return
+        if sequence.slot < 0:
+            self.waiting.remove(sequence)
+        else:
+            for block in reversed(sequence.blocks):  # so that a prefix is reclaimed from its end
+                self.pool.release(block)
+            if sequence.adapter:
+                self.pool.release(sequence.adapter)
+            del self.running[sequence.slot]
+            self._slots.append(sequence.slot)
+            sequence.slot, sequence.blocks, sequence.pages = -1, [], b""
+            sequence.adapter = sequence.resident = None
+        if not sequence.ended:
+            sequence.preempted, sequence.computed = False, 0
+            if sequence.scores:
+                sequence.scores = []
+            self.waiting.appendleft(sequence)
+        elif sequence.request.adapter:
+            self.adapters.unwant(sequence.request.adapter)

@@ -1,0 +1,76 @@
+"""One request's progress, and the keys under which its pages are cached."""
+
+import hashlib
+import secrets
+from array import array
+from dataclasses import dataclass, field
+
+import msgspec
+
+from manylora.scheduler.pool import Block
+from manylora.spec.messages import Logprob, Request
+from manylora.spec.pages import PAGE_TOKENS
+from manylora.spec.plan import Resident
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """A step closes some of the gap between `computed` and `known`.
+
+    Both count steps in flight, so `known` may be ahead of `tokens`.
+    """
+
+    request: Request
+    tokens: list[int]
+    known: int
+    limit: int  # the length at which it stops
+    seed: int
+    computed: int = 0
+    in_flight: int = 0
+    ended: bool = False
+    preempted: bool = False  # it gives up its pages once no step in flight names it
+    long: bool = False
+    cached_tokens: int | None = None
+    scores: list[Logprob] | None = None  # of the prompt, until they are sent
+
+    # What it holds while it runs.
+    slot: int = -1
+    blocks: list[Block] = field(default_factory=list)
+    pages: bytes = b""  # the blocks' page numbers, as int32
+    published: int = 0  # how many of the blocks were offered to the prefix cache
+    adapter: Block | None = None
+    resident: Resident | None = None
+
+    _keys: list[bytes] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, request: Request, max_length: int) -> "Sequence":
+        sampling, length = request.sampling, len(request.prompt)
+        wanted = max_length if sampling.max_tokens is None else length + sampling.max_tokens
+        seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
+        scores: list[Logprob] | None = None if sampling.prompt_logprobs is None else []
+        limit = min(wanted, max_length)
+        return cls(request, list(request.prompt), length, limit, seed, scores=scores)
+
+    @property
+    def gap(self) -> int:
+        """The tokens that are left to compute now. The last one generated never is."""
+        done = self.known == self.limit > len(self.request.prompt)
+        return 0 if done or self.ended or self.preempted else self.known - self.computed
+
+    def extend(self, blocks: list[Block]) -> None:
+        self.blocks += blocks
+        self.pages += array("i", [block.pages[0] for block in blocks]).tobytes()
+
+    def go_long(self) -> None:
+        """Switch to LongRoPE's second frequencies, for which no key so far is right."""
+        self.long, self._keys = True, []
+
+    def key(self, page: int) -> bytes:
+        """A hash of everything that the KV in a full page depends on, or must be kept apart by."""
+        while (index := len(self._keys)) <= page:
+            tokens = self.tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS]
+            parent = self._keys[-1] if index else b""
+            fields = parent, tokens, self.request.adapter, self.request.salt, self.long
+            self._keys.append(hashlib.sha256(msgspec.msgpack.encode(fields)).digest())
+        return self._keys[page]

@@ -1,0 +1,118 @@
+"""An engine in the test's own process, stepped by hand."""
+
+import itertools
+import select
+from dataclasses import dataclass, field
+
+import torch
+
+from manylora.adapters.peft import read_adapter
+from manylora.checkpoint.files import Checkpoint
+from manylora.engine.loop import Engine
+from manylora.runner.startup import start_runner
+from manylora.spec import messages
+from manylora.spec.errors import AdapterError
+from manylora.spec.model import read_model
+from manylora.spec.pages import page_layout
+from manylora.spec.sampling import Sampling
+from manylora.spec.settings import ITEM_BYTES, Settings
+from manylora.spec.sites import model_sites
+
+
+@dataclass
+class Answer:
+    request: messages.Request
+    outputs: list = field(default_factory=list)
+
+    @property
+    def tokens(self):
+        return [output.token for output in self.outputs if output.token is not None]
+
+    @property
+    def logprobs(self):
+        return torch.tensor([output.logprob.value for output in self.outputs])
+
+    @property
+    def ended(self):
+        return bool(self.outputs and (self.outputs[-1].finish or self.outputs[-1].failure))
+
+
+class Local:
+    def __init__(self, folder, pages=256, host_pages=2048, dtype="float32", device="cpu", **limits):
+        self.folder, self.model = folder, read_model(folder)
+        page = page_layout(self.model, model_sites(self.model), ITEM_BYTES[dtype]).page_bytes
+        sizes = {"pool_size": pages * page, "host_cache": host_pages * page}
+        settings = Settings(model=str(folder), device=device, dtype=dtype, **sizes, **limits)
+        runner, self.info = start_runner(settings, self.model, folder)
+        runner.ops.pool.fill_(
+            255
+        )  # NaN in every float type: nothing may read what it did not write
+        self.engine = Engine(runner, self.info, self.model.rope.long_after)
+        self.engine.ahead = True  # as on a GPU
+        self.fetches = 0
+        self._adapters, self._answers, self._staged = {}, {}, {}
+        self._ids = itertools.count()
+
+    def read(self, source):
+        base = Checkpoint(self.folder).module_weight
+        return read_adapter(str(source), self.model, self.info.dtype, base_weight=base)
+
+    def load(self, source):
+        """Takes a folder or a canonical adapter, and returns its digest."""
+        adapter = source if hasattr(source, "digest") else self.read(source)
+        self._adapters[adapter.digest] = adapter
+        self._staged.pop(adapter.digest, None)
+        self.engine.intake.offer(lambda: adapter)
+        self.run(until=lambda: adapter.digest in self._staged)
+        if refusal := self._staged[adapter.digest]:
+            raise AdapterError(refusal)
+        return adapter.digest
+
+    def submit(self, prompt, adapter=None, salt=None, sample=0, end_tokens=(), **sampling):
+        sampling = Sampling(**{"temperature": 0, "max_tokens": 8, "logprobs": 0} | sampling)
+        request = messages.Request(
+            id=next(self._ids),
+            prompt=list(prompt),
+            sampling=sampling,
+            adapter=adapter,
+            salt=salt,
+            sample=sample,
+            end_tokens=end_tokens,
+        )
+        self._answers[request.id] = Answer(request)
+        self.engine.handle(messages.Add([request]))
+        return self._answers[request.id]
+
+    def cancel(self, answer):
+        self.engine.handle(messages.Cancel(answer.request.id))
+        del self._answers[answer.request.id]
+
+    def generate(self, *args, **kwargs):
+        answer = self.submit(*args, **kwargs)
+        self.run()
+        return answer
+
+    def step(self):
+        busy = self.engine.step()
+        for message in self.engine.take_news():
+            busy = True
+            match message:
+                case messages.Outputs(outputs):
+                    for output in outputs:
+                        self._answers[output.id].outputs.append(output)
+                case messages.Staged(digest, refusal):
+                    self._staged[digest] = refusal
+                case messages.Fetch(digest):
+                    self.fetches += 1
+                    self.engine.intake.offer(lambda digest=digest: self._adapters[digest])
+        return busy
+
+    def run(self, until=None):
+        doorbell = self.engine.intake.doorbell
+        while True:
+            busy = self.step()
+            if until() if until else not busy and all(a.ended for a in self._answers.values()):
+                return
+            if not busy:
+                assert select.select([doorbell], [], [], 30)[0], "the engine is stuck"
+                self.engine.intake.silence()
