@@ -11,8 +11,11 @@ import urllib.request
 from contextlib import contextmanager
 
 import psutil
+import pytest
 
 MANYLORA = [sys.executable, "-m", "manylora"]
+#: The `openai` client calls its completions route deprecated.
+COMPLETIONS_ARE_FINE = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
 
 
 class Server:

@@ -1,0 +1,77 @@
+"""How `manylora serve` starts and ends."""
+
+import os
+import signal
+import socket
+import subprocess
+import urllib.error
+
+import openai
+import pytest
+
+from tests.support.launcher import (
+    COMPLETIONS_ARE_FINE,
+    MANYLORA,
+    fetch,
+    has_ended,
+    serving,
+    wait_until,
+)
+
+pytestmark = COMPLETIONS_ARE_FINE
+
+
+def endless_stream(server):
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+    return client.completions.create(
+        model="", prompt=[1], max_tokens=8000, stream=True, extra_body={"ignore_eos": True}
+    )
+
+
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 0), (signal.SIGKILL, -9)]
+)
+def test_a_signal_ends_open_streams_and_leaves_no_process(files, number, status):
+    with serving(files / "bare", "--pool-size", "8MiB", start_new_session=True) as server:
+        stream = endless_stream(server)
+        os.killpg(server.process.pid, number)  # as a terminal does
+        if number != signal.SIGKILL:
+            with pytest.raises(openai.APIError, match="closed"):
+                list(stream)
+        assert server.wait() == status
+        wait_until(lambda: has_ended(server.engine))
+        assert "Traceback" not in "".join(server.log)
+        stream.close()
+
+
+def test_when_the_engine_dies_so_do_requests_health_and_the_process(files):
+    with serving(files / "bare", "--pool-size", "8MiB") as server:
+        assert fetch(f"{server.url}/health")[0] == 200
+        stream = endless_stream(server)
+        server.engine.kill()
+        with pytest.raises(openai.APIError, match="engine died"):
+            list(stream)
+        try:
+            assert fetch(f"{server.url}/health")[0] == 503
+        except (urllib.error.URLError, ConnectionError):
+            assert server.wait() == 1  # it was gone already
+        assert server.wait() == 1
+        assert "Error: the engine died" in server.log[-1]
+
+
+def fails(*arguments):
+    command = [*MANYLORA, "serve", *map(str, arguments), "--device", "cpu"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
+    return done.stderr
+
+
+def test_a_port_in_use_is_found_before_the_model_is_looked_at(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "already in use" in fails(tmp_path, "--port", taken.getsockname()[1])
+
+
+def test_a_bad_adapter_is_found_before_the_engine_has_read_its_weights(files, tmp_path):
+    (tmp_path / "config.json").write_bytes((files / "bare/config.json").read_bytes())
+    message = fails(tmp_path, "--port", 0, "--lora", f"sql={files / 'bare'}")
+    assert 'adapter "sql"' in message and "no adapter_config.json" in message

@@ -1,0 +1,212 @@
+"""`LLM` on a tiny model, against transformers and PEFT."""
+
+import asyncio
+import logging
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+
+import manylora
+from manylora import LLM, AdapterNotFoundError, EngineError, ModelError, RequestError, Sampling
+from manylora.frontend import progress
+from tests.support.launcher import has_ended, wait_until
+from tests.support.text import save_tokenizer
+from tests.support.tiny import Oracle, save_adapter, save_model
+
+GREEDY = Sampling(temperature=0, max_tokens=8, ignore_eos=True)
+ENDLESS = Sampling(max_tokens=None, ignore_eos=True)
+SMALL = {"device": "cpu", "pool_size": "8MiB"}
+HELLO = [{"role": "user", "content": "hello"}]
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    root = tmp_path_factory.mktemp("llm")
+    save_tokenizer(save_model(root / "base", max_position_embeddings=8192))
+    save_adapter(root / "a", root / "base", seed=1)
+    save_adapter(root / "b", root / "base", seed=2)
+    (root / "bare").mkdir()
+    shutil.copy(root / "base/config.json", root / "bare")
+    return root
+
+
+@pytest.fixture(scope="module")
+def llm(files):
+    async def as_in_a_notebook():
+        return LLM(files / "base", {"a": files / "a", "b": str(files / "b")}, **SMALL)
+
+    with asyncio.run(as_in_a_notebook()) as llm:
+        yield llm
+
+
+def stats(llm):
+    return llm._background.run(llm._frontend.engine.stats())
+
+
+def test_a_mixed_batch_matches_peft(llm, files):
+    names = ["a", None, "b"]
+    sampling = Sampling(temperature=0, max_tokens=8, logprobs=2, prompt_logprobs=0)
+    results = llm.generate(["in the night"] * 3, sampling, adapter=names)
+    assert [result.adapter for result in results] == names
+    assert len({tuple(result.token_ids) for result in results}) == 3
+    for name, result in zip(names, results, strict=True):
+        tokens = result.prompt_token_ids + result.token_ids
+        expected = Oracle(files / "base", name and files / name).score(tokens).tolist()
+        positions = result.prompt_logprobs + result.logprobs
+        assert [at.token_id for at in positions] == tokens[1:]
+        assert [at.logprob for at in positions] == pytest.approx(expected, abs=1e-3)
+        assert all(next(iter(at.top)) == at.token_id and len(at.top) == 2 for at in result.logprobs)
+
+
+def test_one_prompt_or_many_in_every_form(llm):
+    [one] = llm.generate("in the", GREEDY)
+    ids = one.prompt_token_ids
+    for same in (ids, [ids], tuple(ids), torch.tensor(ids), torch.tensor([ids]), ["in the"]):
+        assert [result.token_ids for result in llm.generate(same, GREEDY)] == [one.token_ids]
+    assert llm.generate([]) == llm.chat([]) == []
+    assert [r.text for r in llm.chat([HELLO, HELLO], GREEDY)] == [
+        llm.chat(HELLO, GREEDY)[0].text
+    ] * 2
+
+
+def test_each_prompt_has_its_n_results_in_a_row(llm):
+    samplings = [Sampling(n=3, seed=1, max_tokens=8), GREEDY]
+    results = llm.generate([[1, 5], [1, 6]], samplings)
+    assert [result.prompt_token_ids for result in results] == [[1, 5]] * 3 + [[1, 6]]
+    assert len({tuple(result.token_ids) for result in results[:3]}) == 3
+    assert llm.generate([[1, 5], [1, 6]], samplings) == results
+
+
+@pytest.mark.parametrize("prompt", ["in the", HELLO])
+def test_a_stream_joins_to_the_result(llm, prompt):
+    [result] = (llm.generate if isinstance(prompt, str) else llm.chat)(prompt, GREEDY, adapter="a")
+    deltas = list(llm.stream(prompt, GREEDY, adapter="a"))
+    assert "".join(delta.text for delta in deltas) == result.text
+    assert [token for delta in deltas for token in delta.token_ids] == result.token_ids
+    assert [delta.finish_reason for delta in deltas] == [None] * (len(deltas) - 1) + ["length"]
+
+
+def test_leaving_a_stream_cancels_it(llm):
+    before = stats(llm).steps
+    for _ in llm.stream("a", ENDLESS):
+        break
+    wait_until(lambda: not stats(llm).running)
+    assert stats(llm).steps - before < 8000
+
+
+def test_many_threads_get_their_own_answers(llm):
+    def ask(i):
+        return llm.generate([1, 10 + i], GREEDY, adapter=[None, "a", "b"][i % 3])[0].token_ids
+
+    with ThreadPoolExecutor(12) as threads:
+        assert list(threads.map(ask, range(12))) == [ask(i) for i in range(12)]
+
+
+def test_load_replace_and_unload_while_a_stream_keeps_its_version(llm, files):
+    long = Sampling(temperature=0, max_tokens=200, ignore_eos=True)
+    a, b = (result.token_ids for result in llm.generate(["x"] * 2, long, adapter=["a", "b"]))
+    llm.load_adapter("live", files / "a")
+    stream = llm.stream("x", long, adapter="live")
+    tokens = next(stream).token_ids
+    llm.load_adapter("live", files / "b")
+    assert llm.generate("x", GREEDY, adapter="live")[0].token_ids == b[:8] != a[:8]
+    llm.unload_adapter("live")
+    assert tokens + [token for delta in stream for token in delta.token_ids] == a
+    with pytest.raises(AdapterNotFoundError, match="live"):
+        llm.generate("x", adapter="live")
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda llm: llm.generate(["a", [1, 300]]), "prompt 1: .*300"),
+        (lambda llm: llm.generate(["a", "b"], adapter=["a"]), "1 entries, but there are 2"),
+        (lambda llm: llm.generate("a", {"temperature": 0}), "must be a Sampling"),
+        (lambda llm: llm.generate(HELLO), "string or a list, not dict"),
+        (lambda llm: llm.generate("a", cache_salt="\ud800"), "cache_salt"),
+        (lambda llm: llm.chat("hello"), "a conversation is a list"),
+        (lambda llm: llm.chat(["hello"]), "list of at least one message"),
+    ],
+)
+def test_wrong_arguments(llm, call, cause):
+    with pytest.raises(RequestError, match=cause):
+        call(llm)
+
+
+def test_long_work_logs_its_progress(llm, caplog, monkeypatch):
+    monkeypatch.setattr("manylora.frontend.background._TICK_SECONDS", 0.001)
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "_LOG_SECONDS", 0)
+    with caplog.at_level(logging.INFO, "manylora"):
+        llm.generate([[1], [1]], [GREEDY, Sampling(max_tokens=300, ignore_eos=True)])
+    assert "Generating: 1 of 2" in caplog.messages
+
+
+def test_dummy_weights_need_only_a_config_and_close_ends_open_calls(files):
+    llm = LLM(files / "bare", {"a": files / "a"}, load_format="dummy", **SMALL)
+    engine = psutil.Process(llm._frontend.engine.pid)
+    [result] = llm.generate([1, 2, 3], GREEDY, adapter="a")
+    assert (result.text, len(result.token_ids)) == ("", 8)
+    with pytest.raises(RequestError, match="no tokenizer"):
+        llm.generate("text")
+    stream = llm.stream([1], ENDLESS)
+    next(stream)
+    with ThreadPoolExecutor(1) as threads:
+        call = threads.submit(llm.generate, [1], ENDLESS)
+        wait_until(lambda: stats(llm).running == 2)
+        llm.close()
+        assert has_ended(engine)
+        for use in (call.result, lambda: list(stream), lambda: llm.generate([1])):
+            with pytest.raises(EngineError, match="closed"):
+                use()
+    llm.close()
+
+
+SCRIPT = """
+import sys, psutil
+from manylora import LLM, RequestError, Sampling
+
+def start():
+    llm = LLM(sys.argv[1], load_format="dummy", device="cpu", pool_size=2**23)
+    [engine] = psutil.Process().children()
+    return llm, engine
+
+llm, engine = start()
+try:
+    llm.generate([-1])
+except RequestError:
+    pass
+del llm
+assert not engine.is_running()
+llm, engine = start()
+stream = llm.stream([1], Sampling(max_tokens=None, ignore_eos=True))
+next(stream)
+print(engine.pid)
+"""
+
+
+def test_a_script_without_a_main_guard_leaves_nothing_behind(files, tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    command = [sys.executable, tmp_path / "script.py", files / "bare"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "Traceback" not in done.stderr and "never awaited" not in done.stderr
+    assert not psutil.pid_exists(int(done.stdout))
+
+
+def test_a_failed_start_leaves_no_process(files):
+    before = psutil.Process().children()
+    with pytest.raises(AdapterNotFoundError, match='adapter "x"'):
+        LLM(files / "base", {"x": files / "nothing"}, **SMALL)
+    with pytest.raises(ModelError, match="is an adapter"):
+        LLM(files / "a", **SMALL)
+    assert psutil.Process().children() == before
+
+
+def test_every_public_name_exists():
+    assert all(getattr(manylora, name).__name__ == name for name in manylora.__all__)

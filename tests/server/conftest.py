@@ -1,0 +1,73 @@
+import json
+from contextlib import AsyncExitStack
+
+import openai
+import pytest
+from safetensors.torch import load_file, save_file
+
+from manylora.frontend.background import Background
+from manylora.frontend.frontend import Frontend
+from manylora.server.app import listening
+from manylora.spec.settings import Settings
+from tests.support.launcher import fetch
+from tests.support.text import save_tokenizer
+from tests.support.tiny import PROJECTIONS, save_adapter, save_model
+
+
+class TinyServer:
+    """A real server on loopback, but in this process, so that tests can ask its engine."""
+
+    def __init__(self, files):
+        self.files = files
+        settings = Settings(
+            model=str(files / "base"),
+            device="cpu",
+            max_num_batched_tokens=64,
+            pool_size=300 * 8192,  # a full context takes 256 of these 300 pages
+        )
+        adapters = {name: files / name for name in ("a", "head", "nan", "big")}
+        self.frontend = Frontend(settings, adapters, ["tiny", "org/tiny:v1"])
+        self.background = Background(self.frontend)
+        self._stack = AsyncExitStack()
+        listener = listening(self.frontend, "127.0.0.1", 0)
+        self.url = self.background.run(self._stack.enter_async_context(listener))
+        self.health_while_starting = self.fetch("/health")
+        self.background.run(self.frontend.start())
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    def close(self):
+        self.client.close()
+        self.background.run(self._stack.aclose())
+        self.background.close()
+
+    def fetch(self, path, body=None, headers=()):
+        return fetch(self.url + path, body, headers)
+
+    def complete(self, **fields):
+        """The reply to a greedy completion, which must succeed."""
+        body = {"prompt": "in the night", "temperature": 0, "return_token_ids": True} | fields
+        status, reply = self.fetch("/v1/completions", body)
+        assert status == 200, reply
+        return reply
+
+    def tokens(self, **fields):
+        return self.complete(**fields)["choices"][0]["token_ids"]
+
+    def stats(self):
+        return self.background.run(self.frontend.engine.stats())
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    files = tmp_path_factory.mktemp("server")
+    base = save_tokenizer(save_model(files / "base", max_position_embeddings=4096))
+    generation = {"eos_token_id": [298, 299], "top_k": 1, "temperature": None}
+    (base / "generation_config.json").write_text(json.dumps(generation))
+    save_adapter(files / "a", base, seed=1)
+    save_adapter(files / "head", base, seed=2, target_modules=[*PROJECTIONS, "lm_head"])
+    save_adapter(files / "big", base, seed=3, r=64)
+    weights = save_adapter(files / "nan", base, seed=4) / "adapter_model.safetensors"
+    save_file({key: tensor * 1e30 for key, tensor in load_file(weights).items()}, weights)
+    server = TinyServer(files)
+    yield server
+    server.close()
