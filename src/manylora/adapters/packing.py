@@ -42,7 +42,7 @@ class Relocation:
 
 
 class Packing:
-    """Decides where everything goes, as if the adapter's pages began the pool, and puts it there."""
+    """Finds everything a place, as if the adapter's pages began the pool, and puts it there."""
 
     def __init__(self, adapter: Adapter, sites: Sites, layout: PageLayout) -> None:
         self._layout, self._sites, self._end = layout, sites, 0

@@ -113,7 +113,7 @@ class Ops:
         return q
 
     def attend(self, q: Tensor, layer: int, window: int | None, batch: Batch) -> Tensor:
-        """Causal attention over the cache, which holds this step's keys too: [rows, heads * dim]."""
+        """Causal attention over the cache, with this step's keys in it: [rows, heads * dim]."""
         out = torch.zeros_like(q)
         for row, size, start, table in zip(*(x.tolist() for x in batch.spans[:4]), strict=True):
             end = start + size

@@ -49,7 +49,7 @@ class Shapes:
 
 
 def _sizes(least: int, most: int) -> list[int]:
-    """Steps double up to 32 rows, where a GEMM's time is its weights'; later they follow its tiles."""
+    """Padding is free while a GEMM's time is its weights'; later the sizes follow its tiles."""
     sizes = [least]
     while (size := sizes[-1]) < most:
         step = size if size < 32 else 32 if size < 256 else 64 if size < 512 else 128

@@ -86,7 +86,8 @@ class Sampler:
         return tokens
 
     def _edit(self, logits: Tensor, edited: list[tuple[int, Chunk]]) -> Tensor:
-        cells, addends, rows, penalties = [], [], [], []
+        cells, rows, penalties = [], [], []
+        addends: list[float] = []
         for row, chunk in edited:
             request = self.requests[chunk.slot]
             sampling, changes = request.sampling, dict(request.sampling.logit_bias)

@@ -1,12 +1,12 @@
 """Pieces that several kernels use."""
 
-from typing import Any
+from typing import TypeAlias
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-Value = Any  # a pointer, a number or a block of either, inside a kernel
+Value: TypeAlias = tl.tensor  # a pointer, a number or a block of either, inside a kernel
 
 
 @triton.jit

@@ -39,56 +39,61 @@ def _at(matrix: Value, rows: Value, columns: Value, WIDTH: tl.constexpr) -> Valu
 
 
 @triton.jit
+def read(source: Source, rows: Value, columns: Value, ok: Value, WIDTH: tl.constexpr) -> Value:
+    """The base's output. A kernel asks for all of it first, and it arrives during `finish`."""
+    return tl.load(_at(source.base, rows, columns, WIDTH), ok, 0.0)
+
+
+@triton.jit
 def finish(
-    source: Source, site: Value, block: Value, count: Value, part: Value, start: Value,
-    columns: Value, ok: Value, WIDTH: tl.constexpr, BM: tl.constexpr,
+    y: Value, source: Source, site: Value, block: Value, part: Value, start: Value,
+    columns: Value, ok: Value, WIDTH: tl.constexpr, BR: tl.constexpr,
 ) -> Value:  # fmt: skip
-    """Base + term + bias in float32, for a block of rows and `columns` of the slice at `start`."""
-    rows, live = _rows(block, count, BM)
-    y = tl.load(_at(source.base, rows, start + columns, WIDTH), live[:, None] & ok[None, :], 0.0)
-    rest = tl.zeros(y.shape, tl.float32)
+    """`y` + term + bias in float32, for a block of rows and `columns` of the slice at `start`."""
+    rows, total = block * y.shape[0] + tl.arange(0, y.shape[0]), y
     if source.low is not None:
-        index = source.long_index + block * BM // LONG_TOKENS
-        pool = Pool(source.items, source.words)
+        index = source.long_index + block * y.shape[0] // LONG_TOKENS
+        pool, term = Pool(source.items, source.words), tl.zeros(y.shape, tl.float32)
         for tile in range(tl.load(index), tl.load(index + 1)):
             record = source.long_tiles + HEADER + tile * TILE_WORDS
-            rest = add_term(rest, pool, source.low, record, site, part, 0, rows, columns, ok, 16)
-    rest += y
+            term = add_term(term, pool, source.low, record, site, part, 0, rows, columns, ok, BR)
+        total = y.to(tl.float32) + term.to(y.dtype)  # rounded, it changes layout in half the time
+    total = total.to(tl.float32)
     if source.delta is not None:
         short = (rows < tl.load(source.short_tiles + 1))[:, None] & ok[None, :]
-        rest += tl.load(_at(source.delta, rows, start + columns, WIDTH), short, 0.0)
+        total += tl.load(_at(source.delta, rows, start + columns, WIDTH), short, 0.0)
     if source.bias is not None:
-        rest += tl.load(source.bias + start + columns, ok, 0.0)[None, :]
-    return rest
+        total += tl.load(source.bias + start + columns, ok, 0.0)[None, :]
+    return total
 
 
 @triton.jit(do_not_specialize=["site", "count"])
 def resolve(
     source: Source, site: Value, count: Value, addend: Value, out: Value,
     PART: tl.constexpr, START: tl.constexpr, N: tl.constexpr, WIDTH: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, EARLY: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BR: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     follow(EARLY)
     n, block = tl.program_id(0) * BN + tl.arange(0, BN), tl.program_id(1)
     rows, live = _rows(block, count, BM)
     ok = live[:, None] & (n < N)[None, :]
     other = 0.0 if addend is None else tl.load(_at(addend, rows, START + n, WIDTH), ok, 0.0)
-    y = finish(source, site, block, count, PART, START, n, n < N, WIDTH, BM)
+    y = read(source, rows, START + n, ok, WIDTH)
+    y = finish(y, source, site, block, PART, START, n, n < N, WIDTH, BR)
     tl.store(_at(out, rows, START + n, WIDTH), y + other, ok)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit
 def add_norm(
-    source: Source, count: Value, residual: Value, total: Value, weight: Value, out: Value,
-    eps: Value, N: tl.constexpr, BN: tl.constexpr, EARLY: tl.constexpr,
+    source: Source, residual: Value, total: Value, weight: Value, out: Value, eps: Value,
+    N: tl.constexpr, BN: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     n, block = tl.arange(0, BN), tl.program_id(0)
-    gain = tl.load(weight + n, n < N, 0.0).to(tl.float32)[None, :]
+    rows, ok = block + tl.arange(0, 1), (n < N)[None, :]
+    gain = tl.load(weight + n[None, :], ok, 0.0).to(tl.float32)
     follow(EARLY)
-    rows, _ = _rows(block, count, 1)
-    ok = (n < N)[None, :]
     other = 0.0 if residual is None else tl.load(_at(residual, rows, n, N), ok, 0.0)
-    y = finish(source, 0, block, count, 0, 0, n, n < N, N, 1) + other
+    y = finish(read(source, rows, n, ok, N), source, 0, block, 0, 0, n, n < N, N, 0) + other
     if total is not None:
         tl.store(_at(total, rows, n, N), y, ok)
     tl.store(_at(out, rows, n, N), y * tl.rsqrt(tl.sum(y * y) / N + eps) * gain, ok)
@@ -97,14 +102,17 @@ def add_norm(
 @triton.jit(do_not_specialize=["site", "count"])
 def silu_mul(
     source: Source, site: Value, count: Value, out: Value,
-    N: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, EARLY: tl.constexpr,
+    N: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BR: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     follow(EARLY)
     n, block = tl.program_id(0) * BN + tl.arange(0, BN), tl.program_id(1)
     rows, live = _rows(block, count, BM)
-    gate = finish(source, site, block, count, 0, 0, n, n < N, 2 * N, BM)
-    up = finish(source, site, block, count, 1, N, n, n < N, 2 * N, BM)
-    tl.store(_at(out, rows, n, N), gate * tl.sigmoid(gate) * up, live[:, None] & (n < N)[None, :])
+    ok = live[:, None] & (n < N)[None, :]
+    gate, up = read(source, rows, n, ok, 2 * N), read(source, rows, N + n, ok, 2 * N)
+    gate = finish(gate, source, site, block, 0, 0, n, n < N, 2 * N, BR)
+    gate = (gate * tl.sigmoid(gate)).to(up.dtype)
+    up = finish(up, source, site, block, 1, N, n, n < N, 2 * N, BR)
+    tl.store(_at(out, rows, n, N), gate * up, ok)
 
 
 @triton.jit(do_not_specialize=["site", "count"])
@@ -113,12 +121,13 @@ def rotate_store(
     eps: Value, queries: Value, kv: Value, cells: Value,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr, PAGE_ITEMS: tl.constexpr,
-    BM: tl.constexpr, BP: tl.constexpr, BREST: tl.constexpr, EARLY: tl.constexpr,
+    BM: tl.constexpr, BP: tl.constexpr, BREST: tl.constexpr, BR: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program takes one head of q, k or v. `kv` points at this layer in page 0."""
-    follow(EARLY)
     block, unit = tl.program_id(1), tl.program_id(0)
     rows, live = _rows(block, count, BM)
+    position, cell = tl.load(positions + rows, live, 0), tl.load(cells + rows, live, -1)
+    follow(EARLY)
     part = (unit >= HEADS).to(tl.int32) + (unit >= HEADS + KV_HEADS).to(tl.int32)
     before = tl.where(part > 0, HEADS + (part - 1) * KV_HEADS, 0)
     head, start = unit - before, before * D
@@ -126,17 +135,16 @@ def rotate_store(
 
     i = tl.arange(0, BP)
     paired = live[:, None] & (i < PAIRS)[None, :]
-    angles = _at(table, tl.load(positions + rows, live, 0), i, 2 * PAIRS)
-    cos = tl.load(angles, paired & (part < 2), 1.0)
-    sin = tl.load(angles + PAIRS, paired & (part < 2), 0.0)
-    cell = tl.load(cells + rows, live, -1)
     first = 2 * i if INTERLEAVED else i
     second = first + (1 if INTERLEAVED else PAIRS)
-    a = finish(source, site, block, count, part, start, head * D + first, i < PAIRS, width, BM)
-    b = finish(source, site, block, count, part, start, head * D + second, i < PAIRS, width, BM)
+    a = read(source, rows, unit * D + first, paired, width)
+    b = read(source, rows, unit * D + second, paired, width)
+    a = finish(a, source, site, block, part, start, head * D + first, i < PAIRS, width, BR)
+    b = finish(b, source, site, block, part, start, head * D + second, i < PAIRS, width, BR)
     if BREST:
         rest = 2 * PAIRS + tl.arange(0, BREST)
-        c = finish(source, site, block, count, part, start, head * D + rest, rest < D, width, BM)
+        c = read(source, rows, unit * D + rest, live[:, None] & (rest < D)[None, :], width)
+        c = finish(c, source, site, block, part, start, head * D + rest, rest < D, width, BR)
 
     if norms is not None and part < 2:
         squares = tl.sum(a * a + b * b, 1)
@@ -148,13 +156,14 @@ def rotate_store(
         if BREST:
             c *= scale * tl.load(gains + rest, rest < D, 0.0)[None, :]
 
-    if part == 0:
-        out = queries + (rows.to(tl.int64) * HEADS + head) * D
-    else:
-        within = ((head * 2 + part - 1) * PAGE_TOKENS + cell % PAGE_TOKENS) * D
-        out = kv + (cell // PAGE_TOKENS).to(tl.int64) * PAGE_ITEMS + within
-    real = (cell >= 0)[:, None]
-    tl.store(out[:, None] + first[None, :], a * cos - b * sin, paired & real)
-    tl.store(out[:, None] + second[None, :], b * cos + a * sin, paired & real)
+    angles = _at(table, position, i, 2 * PAIRS)
+    cos = tl.load(angles, paired & (part < 2), 1.0)
+    sin = tl.load(angles + PAIRS, paired & (part < 2), 0.0)
+    cached = (cell // PAGE_TOKENS).to(tl.int64) * PAGE_ITEMS
+    cached += ((head * 2 + part - 1) * PAGE_TOKENS + cell % PAGE_TOKENS) * D
+    offsets = tl.where(part == 0, (rows.to(tl.int64) * HEADS + head) * D, cached)
+    out, real = tl.where(part == 0, queries, kv) + offsets[:, None], (cell >= 0)[:, None]
+    tl.store(out + first[None, :], a * cos - b * sin, paired & real)
+    tl.store(out + second[None, :], b * cos + a * sin, paired & real)
     if BREST:
-        tl.store(out[:, None] + rest[None, :], c, real & (rest < D)[None, :])
+        tl.store(out + rest[None, :], c, real & (rest < D)[None, :])

@@ -79,7 +79,7 @@ class CudaOps(Ops):
         if not shape.adapted:
             return Pending(base(x), site, batch, bias)
         plans = (SHORT, LONG)[: 1 + shape.prefill]
-        # All scratch is allocated on the main stream and kept until the side streams have joined it.
+        # Scratch is allocated on the main stream and kept until the side streams have joined it.
         low = self._empty(self.limits.rank_tokens * MAX_SLICES)
         delta = self._empty(self._work.singles(shape), site.bounds[-1])
         sizes = [self._tuning.shrink(shape, p).programs * p.tokens * p.ranks for p in plans]
@@ -114,7 +114,8 @@ class CudaOps(Ops):
             self._arrived[plan], site.index, len(site.slices), tuned.programs, PLAN=plan.header,
             K=len(site.inputs), PIECE=self.layout.piece if lookup else 0,
             BM=plan.tokens, BR=plan.ranks, BK=tuned.depth,
-            MOST_PARTS=parts, JOIN=8 if plan is SHORT else 2, EARLY=False,
+            MOST_PARTS=parts, JOIN=8 if plan is SHORT else 2,
+            EARLY=tuned.early, launch_pdl=tuned.early,
             num_warps=tuned.warps, num_stages=tuned.stages,
         )  # fmt: skip
 
@@ -125,7 +126,7 @@ class CudaOps(Ops):
             low, lora.Pool(self.items, self.words), batch.work["short_tiles"], delta, site.index,
             FIRST=widths[0], OTHER=widths[-1], SLICES=len(widths),
             PIECE=self.layout.piece if site is self.sites.head else 0,
-            BM=SHORT.tokens, BN=tuned.columns, EARLY=False,
+            BM=SHORT.tokens, BN=tuned.columns, EARLY=tuned.early, launch_pdl=tuned.early,
             num_warps=tuned.warps, num_stages=tuned.stages,
         )  # fmt: skip
 
@@ -139,12 +140,13 @@ class CudaOps(Ops):
     def _resolve(self, pending: Pending, addend: Tensor | None) -> Tensor:
         """In place: in `addend`, or else in the base's output."""
         out, bounds = pending.base if addend is None else addend, pending.site.bounds
-        tile = self._tuning.elementwise(pending.batch.shape)
+        tile = self._tuning.resolve(pending.batch.shape)
         for part, start in enumerate(bounds[:-1]):
             width = bounds[part + 1] - start
             fused.resolve[ceil_div(width, tile.columns), ceil_div(len(out), tile.rows)](
                 *self._source(pending), addend, out, PART=part, START=start, N=width,
-                WIDTH=bounds[-1], BM=tile.rows, BN=tile.columns, **self._options(tile),
+                WIDTH=bounds[-1], BM=tile.rows, BN=tile.columns, BR=tile.ranks,
+                **self._options(tile),
             )  # fmt: skip
         return out
 
@@ -160,17 +162,17 @@ class CudaOps(Ops):
         source, _, rows = self._source(pending)
         out, tile = torch.empty_like(total), self._tuning.norm(len(weight))
         fused.add_norm[(rows,)](
-            source, rows, residual, store, weight, out, eps,
+            source, residual, store, weight, out, eps,
             N=len(weight), BN=tile.columns, **self._options(tile),
         )  # fmt: skip
         return out, total
 
     def silu_mul(self, pending: Pending) -> Tensor:
         rows, width = len(pending.base), pending.site.bounds[1]
-        out, tile = self._empty(rows, width), self._tuning.elementwise(pending.batch.shape)
+        out, tile = self._empty(rows, width), self._tuning.silu(pending.batch.shape)
         fused.silu_mul[ceil_div(width, tile.columns), ceil_div(rows, tile.rows)](
             *self._source(pending), out,
-            N=width, BM=tile.rows, BN=tile.columns, **self._options(tile),
+            N=width, BM=tile.rows, BN=tile.columns, BR=tile.ranks, **self._options(tile),
         )  # fmt: skip
         return out
 
@@ -184,7 +186,8 @@ class CudaOps(Ops):
             queries, self.kv[0, layer], batch.cells,
             HEADS=heads, KV_HEADS=kv_heads, D=self._dim, PAIRS=pairs,
             INTERLEAVED=rotation.interleaved, PAGE_ITEMS=self.layout.page_items,
-            BM=tile.rows, BP=_block(pairs), BREST=rest and _block(rest), **self._options(tile),
+            BM=tile.rows, BP=_block(pairs), BREST=rest and _block(rest), BR=tile.ranks,
+            **self._options(tile),
         )  # fmt: skip
         return queries
 

@@ -15,6 +15,7 @@ class Tile(NamedTuple):
     columns: int
     warps: int
     stages: int = 1
+    ranks: int = 16  # rank rows in one step of a fused expand
 
 
 class Shrink(NamedTuple):
@@ -24,6 +25,7 @@ class Shrink(NamedTuple):
     grid: int
     warps: int
     stages: int
+    early: bool = False
 
 
 class Expand(NamedTuple):
@@ -31,6 +33,7 @@ class Expand(NamedTuple):
     grid: int
     warps: int
     stages: int
+    early: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class Tuning:
         if device.type != "cuda":  # the interpreter
             return cls(4, 227 * 1024, dtype.itemsize, False)
         card = torch.cuda.get_device_properties(device)
-        shared = card.shared_memory_per_block_optin
+        shared = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
         return cls(card.multi_processor_count, shared, dtype.itemsize, card.major >= 9)
 
     def shrink(self, shape: Shape, plan: Plan) -> Shrink:
@@ -57,7 +60,10 @@ class Tuning:
     def expand(self, shape: Shape) -> Expand:
         return Expand(256, 16 * self.processors, 4, 1)
 
-    def elementwise(self, shape: Shape) -> Tile:
+    def silu(self, shape: Shape) -> Tile:
+        return self.resolve(shape)
+
+    def resolve(self, shape: Shape) -> Tile:
         if shape.adapted and shape.prefill:
             return Tile(LONG.tokens, 64, 4)
         return Tile(1, 1024, 4)

@@ -1,0 +1,286 @@
+"""The time that LoRA adds to one Llama-3.1-8B layer: ours beside SGLang's and vLLM's kernels.
+
+    python -m benchmarks.rivals.fetch
+    python -m benchmarks.kernels [--json FILE]
+
+Each contender runs eight layers without attention as one CUDA graph: four GEMMs, and our norm,
+rotary and SiLU kernels between them. Ours goes through the engine's own packing, scattered pages,
+work lists, fixed grids and launch sizes. The rivals get exact launch sizes and rows that are
+already grouped by adapter. The limit is reading the adapters once at 3 TB/s, or their FLOPs at
+the base's rate if that takes longer.
+"""
+
+import argparse
+import json
+import random
+import statistics
+from array import array
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from msgspec.structs import replace
+
+from manylora.adapters.canonical import Adapter, Lora
+from manylora.adapters.packing import Packing
+from manylora.layers.rotary import rotary_table
+from manylora.ops.cuda.ops import CudaOps
+from manylora.ops.types import Pending, Rotation
+from manylora.runner.batches import Batches, Shapes, in_row_order
+from manylora.spec.model import parse_config
+from manylora.spec.pages import PAGE_TOKENS, ceil_div, page_layout
+from manylora.spec.plan import Chunk, Limits, Resident
+from manylora.spec.sites import model_sites
+
+LAYERS, DTYPE, DEVICE = 8, torch.bfloat16, torch.device("cuda")
+BYTES_PER_MICROSECOND = 3e6
+TOLERANCE = 0.05  # of the output's norm; leaving the adapters out must miss it by far
+
+
+def cases():
+    """Each is the adapters' ranks, and a run of (adapter, tokens) for each sequence."""
+
+    def decode(tokens, ranks):
+        return ranks, [(i % len(ranks), 1) for i in range(tokens)]
+
+    def zipf(prefills):
+        drawn = random.Random(0).choices(range(1000), [1 / (i + 1) for i in range(1000)], k=258)
+        used = sorted(set(drawn[: 256 + prefills]))
+        ranks = [(8, 16, 8, 16, 32, 8, 16, 8, 16, 64)[i % 10] for i in used]
+        return ranks, [(used.index(drawn[i]), 1 if i < 256 else 512) for i in range(256 + prefills)]
+
+    return {
+        "1, 1 r16": decode(1, [16]),
+        "16, 16 r16": decode(16, [16] * 16),
+        "64, 8 r16": decode(64, [16] * 8),
+        "64, 64 r16": decode(64, [16] * 64),
+        "64, 32 mixed": decode(64, [8] * 12 + [16] * 10 + [32] * 5 + [64] * 3 + [128] * 2),
+        "256, 32 r16": decode(256, [16] * 32),
+        "256, 256 r16": decode(256, [16] * 256),
+        "256 by Zipf": zipf(0),
+        "256 by Zipf + 2 x 512": zipf(2),
+        "8192, 8 r16": ([16] * 8, [(i, 1024) for i in range(8)]),
+        "8192, 8 r64": ([64] * 8, [(i, 1024) for i in range(8)]),
+    }
+
+
+def randn(*shape, scale):
+    return torch.empty(shape, device=DEVICE, dtype=DTYPE).normal_(0, scale)
+
+
+class Layers:
+    """The base weights, which all cases share."""
+
+    def __init__(self, config):
+        self.model = parse_config(config | {"num_hidden_layers": LAYERS})
+        self.sites = model_sites(self.model)
+        self.layout = page_layout(self.model, self.sites, DTYPE.itemsize)
+        self.weights = {
+            site: randn(site.bounds[-1], len(site.inputs), scale=len(site.inputs) ** -0.5)
+            for site in list(self.sites)[1:-1]
+        }
+        self.gain = torch.ones(self.model.hidden, device=DEVICE, dtype=DTYPE)
+        self.rotation = Rotation(rotary_table(self.model.rope, 1024).to(DEVICE), False)
+
+    def forward(self, ops, project, x):
+        residual = x.clone()
+        for index, sites in enumerate(self.sites.layers):
+            q = ops.rotate_store(project(sites.qkv, x), self.rotation, index).flatten(1)
+            x, residual = ops.add_norm(project(sites.o, q), residual, self.gain, 1e-5)
+            h = ops.silu_mul(project(sites.gate_up, x))
+            x, residual = ops.add_norm(project(sites.down, h), residual, self.gain, 1e-5)
+        return x
+
+
+class Case:
+    def __init__(self, layers, ranks, runs):
+        self.layers, self.ranks = layers, ranks
+        tokens = sum(count for _, count in runs)
+        budget = max(tokens, 2048)
+        self.limits = Limits(
+            tokens=budget, sequences=max(len(runs), 256), rank_tokens=budget * 64, length=1024
+        )
+        # As the rivals keep them: [adapter, highest rank, inputs] and [adapter, outputs, that rank].
+        real = (torch.arange(max(ranks)) < torch.tensor(ranks)[:, None]).to(DEVICE)
+        self.factors = {
+            site: (
+                [
+                    randn(*real.shape, p.shape[1], scale=p.shape[1] ** -0.5) * real[..., None]
+                    for p in site.slices
+                ],
+                [
+                    randn(len(ranks), p.shape[0], max(ranks), scale=0.05) * real[:, None]
+                    for p in site.slices
+                ],
+            )
+            for site in layers.weights
+        }
+        self.chunks, self.slots = self._fill_pool(runs)
+        self.x = randn(tokens, layers.model.hidden, scale=1.0)
+        self.ops, self.plain = self._step([replace(c, adapter=None) for c in self.chunks])
+
+    def _fill_pool(self, runs):
+        layers = self.layers
+        with ThreadPoolExecutor(8) as threads:
+            images = list(threads.map(self._image, range(len(self.ranks))))
+        kv_pages = [ceil_div(count, PAGE_TOKENS) for _, count in runs]
+        total = sum(footprint.pages for footprint, *_ in images) + sum(kv_pages)
+        free = iter(random.Random(0).sample(range(total), total))
+        self.pool = torch.empty(total, layers.layout.page_bytes, dtype=torch.uint8, device=DEVICE)
+        residents = []
+        for footprint, image, relocation in images:
+            pages = [next(free) for _ in image]
+            relocation.apply(image.numpy(), pages)
+            self.pool[pages] = image.to(DEVICE)
+            residents.append(Resident(pages[0], footprint))
+        chunks = in_row_order([
+            Chunk(0, 0, count, [0] * count, array("i", [next(free) for _ in range(n)]).tobytes(),
+                  residents[adapter], False, True, [])
+            for (adapter, count), n in zip(runs, kv_pages, strict=True)
+        ])  # fmt: skip
+        return chunks, [residents.index(c.adapter) for c in chunks for _ in range(c.count)]
+
+    def _image(self, slot):
+        rank, layout = self.ranks[slot], self.layers.layout
+        modules = {
+            part.module: Lora(a[slot, :rank].cpu(), b[slot, :, :rank].T.contiguous().cpu(), 1.0)
+            for site, sides in self.factors.items()
+            for part, a, b in zip(site.slices, *sides, strict=True)
+        }
+        packing = Packing(Adapter("", modules), self.layers.sites, layout)
+        image = torch.empty(packing.footprint.pages, layout.page_bytes, dtype=torch.uint8)
+        return packing.footprint, image, packing.write(list(image.numpy()))
+
+    def _step(self, chunks, tuning=None):
+        ops = CudaOps(self.layers.sites, self.layers.layout, self.limits, DEVICE, DTYPE, tuning)
+        ops.attach(self.pool)
+        rows = len(self.slots)
+        shape = Shapes(self.limits, True).fit(rows, bool(chunks[0].adapter), rows > len(chunks))
+        assert shape.rows == rows, "padding would count as LoRA's time"
+        return ops, Batches(ops).step(shape, chunks)
+
+    def ours(self, tuning=None):
+        ops, batch = self._step(self.chunks, tuning)
+        bases = {site: partial(F.linear, weight=w) for site, w in self.layers.weights.items()}
+
+        def project(site, x):
+            return ops.project(x, bases[site], site, None, batch)
+
+        return partial(self.layers.forward, ops, project, self.x)
+
+    def around(self, linear):
+        """`linear(weight, a, b)` makes a function that computes a whole projection."""
+        made = {site: linear(w, *self.factors[site]) for site, w in self.layers.weights.items()}
+
+        def project(site, x):
+            return Pending(made[site](x), site, self.plain)
+
+        return partial(self.layers.forward, self.ops, project, self.x)
+
+    def base(self):
+        return self.around(lambda weight, a, b: partial(F.linear, weight=weight))
+
+    def rival(self, kernels):
+        return self.around(kernels(self.slots, self.ranks, not self.plain.shape.prefill).linear)
+
+    def reference(self):
+        slots = torch.tensor(self.slots, device=DEVICE)
+        rows = [(slots == slot).nonzero()[:, 0] for slot in range(len(self.ranks))]
+
+        def run(weight, a, b, x):
+            y = F.linear(x, weight).float()
+            for slot, mine in enumerate(rows):
+                terms = [
+                    x[mine].float() @ p[slot].float().T @ q[slot].float().T
+                    for p, q in zip(a, b, strict=True)
+                ]
+                y[mine] += torch.cat(terms, 1)
+            return y.to(DTYPE)
+
+        return self.around(lambda *matrices: partial(run, *matrices))()
+
+    def limit(self, base):
+        shapes = [part.shape for site in self.layers.weights for part in site.slices]
+        per_rank, dense = sum(map(sum, shapes)) / LAYERS, sum(n * k for n, k in shapes) / LAYERS
+        reading = sum(self.ranks) * per_rank * DTYPE.itemsize / BYTES_PER_MICROSECOND
+        rank = statistics.mean(self.ranks[slot] for slot in self.slots)
+        return max(reading, base * rank * per_rank / dense)
+
+
+class Replay:
+    def __init__(self, forward, stream):
+        self._forward, self.graph = forward, torch.cuda.CUDAGraph()  # the graph uses its tensors
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            forward()
+            self.graph.capture_begin()
+            self.output = forward()
+            self.graph.capture_end()
+        torch.cuda.synchronize()
+
+    def microseconds(self, repeats):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self.graph.replay()  # so that the timed ones queue behind it, with no wait for the host
+        start.record()
+        for _ in range(repeats):
+            self.graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3 / repeats / LAYERS
+
+
+def medians(replays, rounds, repeats):
+    """In shuffled order, since a card at its power limit slows whatever runs late."""
+    samples = {name: [] for name in replays}
+    for _ in range(rounds):
+        for name in random.sample(list(replays), len(replays)):
+            samples[name].append(replays[name].microseconds(repeats))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def measure(case, rivals, stream):
+    forwards = {"base": case.base(), "ours": case.ours()}
+    forwards |= {name: case.rival(kernels) for name, kernels in rivals.items()}
+    replays = {name: Replay(forward, stream) for name, forward in forwards.items()}
+    times = medians(replays, *((11, 1) if len(case.slots) > 2048 else (9, 8)))
+    wanted = case.reference().float()
+    errors = {n: ((r.output - wanted).norm() / wanted.norm()).item() for n, r in replays.items()}
+    assert errors["ours"] < TOLERANCE < errors["base"] / 4, errors
+    base = times.pop("base")
+    added = {name: time - base for name, time in times.items() if errors[name] < TOLERANCE}
+    best = min(time for name, time in added.items() if name != "ours")
+    figures = {"base": base, "limit": case.limit(base), "added": added, "errors": errors}
+    return figures | {"adapters": len(case.ranks), "ratio": added["ours"] / best}
+
+
+def main():
+    from benchmarks.rivals import load
+    from manylora.bench.shapes import SHAPES
+
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rivals", type=Path, default=Path(".rivals"))
+    parser.add_argument("--json", type=Path)
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    rivals, layers = load(args.rivals), Layers(SHAPES["llama-3.1-8b"])
+    results, stream, names = {}, torch.cuda.Stream(), [*rivals, "ours"]
+    print(f"{torch.cuda.get_device_name()}; microseconds a layer, and what each contender adds")
+    print(f"{'tokens, adapters':24}", *(f"{n:>9}" for n in ("base", "limit", *names, "ratio")))
+    for name, (ranks, runs) in cases().items():
+        found = results[name] = measure(Case(layers, ranks, runs), rivals, stream)
+        added = [f"{found['added'][n]:9.1f}" if n in found["added"] else "    wrong" for n in names]
+        row = f"{name:24} {found['base']:9.1f} {found['limit']:9.1f}"
+        print(row, *added, f"{found['ratio']:9.2f}", flush=True)
+        torch.cuda.empty_cache()
+        if args.json:
+            args.json.write_text(json.dumps(results, indent=1))
+    ratios = [found["ratio"] for found in results.values()]
+    # Noise can make the smallest case's added time 0 or less, which would flatter the mean.
+    mean = statistics.geometric_mean(max(ratio, 0.1) for ratio in ratios)
+    print(f"ours over the best rival: geometric mean {mean:.2f}, worst case {max(ratios):.2f}")
+
+
+if __name__ == "__main__":
+    main()

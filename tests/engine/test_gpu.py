@@ -1,0 +1,135 @@
+"""The whole engine on the Triton kernels: under graphs on a GPU, and once in the interpreter."""
+
+import pytest
+import torch
+
+from manylora.runner import startup
+from tests.support.checks import assert_matches, expected, prompt
+from tests.support.local import Local
+from tests.support.tiny import Oracle, save_adapter, save_model
+from tests.support.zoo import save_family, save_forms
+
+SIZES = {"vocab_size": 9000, "intermediate_size": 1408, "num_hidden_layers": 3}
+REAL_HEADS = {
+    "llama": {"hidden_size": 1024, "num_attention_heads": 8},
+    "llama-3": {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3},
+    "mistral": {"hidden_size": 512, "sliding_window": 150},
+    "qwen2": {"hidden_size": 896, "num_attention_heads": 14},
+    "qwen3-yarn": {"hidden_size": 384, "head_dim": 128},
+    "phi3-partial": {"hidden_size": 384, "num_key_value_heads": 4},
+}
+GPU = {"device": "cuda", "max_num_batched_tokens": 256, "max_num_seqs": 32, "pages": 4096}
+
+
+def save_real(folder, family):
+    """Its weights are rounded to bfloat16, as a real checkpoint's are."""
+    base = save_family(folder, family, **SIZES | REAL_HEADS[family] | {"shard_size": "20MB"})
+    Oracle(base, dtype=torch.bfloat16).model.float().save_pretrained(base, max_shard_size="20MB")
+    return base
+
+
+def rms(errors):
+    return torch.cat(errors).square().mean().sqrt().item()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", REAL_HEADS)
+def test_bfloat16_is_at_most_twice_as_far_from_float32_as_peft_is(family, tmp_path):
+    base = save_real(tmp_path, family)
+    adapters = save_forms(tmp_path, base) | {
+        "rank 256": save_adapter(tmp_path / "big", base, r=256)
+    }
+    local = Local(base, dtype="bfloat16", host_pages=8192, **GPU)
+    assert local.engine.runner.graphs  # so every adapter is loaded after the capture
+    digests = {name: local.load(path) for name, path in adapters.items()} | {None: None}
+    answers = {name: [] for name in digests}
+    for length in (300, 1, 45, 300):  # the last finds its prompt cached
+        for name, digest in digests.items():
+            tokens = prompt(length, vocab=9000)
+            answers[name].append(local.submit(tokens, digest, max_tokens=24, logprobs=8))
+            local.step()
+    local.run()
+    assert local.engine.stats().late_compiles == 0
+    plain = Oracle(base, device="cuda")
+    for name, mine in answers.items():
+        exact = Oracle(base, adapters.get(name), device="cuda")
+        peft = Oracle(base, adapters.get(name), torch.bfloat16, "cuda")
+        errors = {"ours": [], "peft": [], "no adapter": []}
+        for answer in mine:
+            ids = torch.tensor([output.logprob.top_ids for output in answer.outputs])
+            wanted = expected(answer, exact).gather(1, ids)
+            errors["ours"].append(
+                torch.tensor([o.logprob.top_values for o in answer.outputs]) - wanted
+            )
+            errors["peft"].append(expected(answer, peft).gather(1, ids) - wanted)
+            errors["no adapter"].append(expected(answer, plain).gather(1, ids) - wanted)
+        ours, theirs, without = map(rms, errors.values())
+        print(f"{family}, {name}: {ours / theirs:.2f} of PEFT's error")
+        assert ours <= 2 * theirs, name
+        assert name is None or without > 3 * theirs, name
+
+
+@pytest.mark.gpu
+def test_graphs_change_nothing_while_adapters_come_and_go(tmp_path):
+    base = save_model(tmp_path / "base", max_position_embeddings=1024)
+    adapters = save_forms(tmp_path, base)
+    runs = []
+    for graphs in (True, False):
+        local = Local(base, **GPU | {"pages": 160})  # so few that adapters are evicted
+        local.engine.runner.graphs = local.engine.runner.graphs if graphs else None
+        digests = [local.load(path) for path in adapters.values()]
+        answers = [local.submit(prompt(20), digests[0], max_tokens=500)]
+        for i in range(45):
+            answers.append(local.submit(prompt(1 + 3 * i), digests[i % 9], max_tokens=5 + i))
+            for _ in range(i % 12):
+                local.step()
+        local.run()
+        assert local.engine.stats().adapter_evictions
+        runs.append(answers)
+    oracles = [Oracle(base, path) for path in adapters.values()]
+    for i, (replayed, eager) in enumerate(zip(*runs, strict=True)):
+        assert replayed.tokens == eager.tokens
+        assert_matches(replayed, oracles[max(i - 1, 0) % 9])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_request_alone_repeats_its_bits(dtype, tmp_path):
+    base = save_real(tmp_path, "llama")
+    local = Local(base, dtype=dtype, **GPU)
+    digest = local.load(save_adapter(tmp_path / "adapter", base, r=16))
+    sampling = {"temperature": 0.8, "top_p": 0.9, "seed": 1, "repetition_penalty": 1.2}
+    answers = [local.generate(prompt(400), digest, salt=str(i), **sampling) for i in range(20)]
+    assert all(torch.equal(answer.logprobs, answers[0].logprobs) for answer in answers)
+    assert local.engine.stats().late_compiles == 0
+
+
+@pytest.mark.gpu
+def test_a_batch_without_adapters_launches_no_adapter_kernel(tmp_path):
+    base = save_model(tmp_path / "base")
+    local = Local(base, **GPU)
+    digest = local.load(save_adapter(tmp_path / "adapter", base))
+
+    def launched(adapter):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            local.generate(prompt(30), adapter)
+        return {event.name for event in profile.events()} & {"attend", "shrink", "expand"}
+
+    assert launched(digest) == {"attend", "shrink", "expand"}
+    assert launched(None) == {"attend"}
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the kernels run on it")
+def test_in_the_interpreter(tmp_path, monkeypatch):
+    backend = pytest.importorskip("manylora.ops.cuda.ops").CudaOps
+    monkeypatch.setattr(startup, "ops_for", lambda device: backend)
+    base = save_family(tmp_path, "qwen2")
+    adapters = save_forms(tmp_path, base, ["patterns", "both ends"]) | {None: None}
+    local = Local(base, max_num_batched_tokens=40)
+    answers = [
+        local.submit(prompt(30), path and local.load(path), max_tokens=3)
+        for path in adapters.values()
+    ]
+    local.run()
+    for answer, path in zip(answers, adapters.values(), strict=True):
+        assert_matches(answer, Oracle(base, path), unlike=path and Oracle(base))

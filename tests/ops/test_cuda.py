@@ -1,0 +1,165 @@
+"""Each Triton kernel against its plain twin in float32: on a GPU, or else in the interpreter."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from manylora.layers.rotary import rotary_table
+from manylora.ops.plain import Ops
+from manylora.ops.types import Rotation
+from manylora.spec.rope import Rope
+from tests.support.rig import Rig
+
+CudaOps = pytest.importorskip("manylora.ops.cuda.ops").CudaOps
+GPU = torch.cuda.is_available()
+DEVICE = "cuda" if GPU else "cpu"
+# The interpreter's products in bfloat16 are wrong.
+DTYPE = torch.bfloat16 if GPU else torch.float32
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
+WIDE = {"hidden_size": 288, "intermediate_size": 600, "head_dim": 32, "vocab_size": 2500}
+
+
+def compare(run, dtype=DTYPE, **config):
+    """`run(rig)` returns tensors; each row must be close to the twin's."""
+    config = {"num_hidden_layers": 2} | config
+    got = run(Rig(CudaOps, DEVICE, dtype, **config))
+    config.pop("first_page", None)
+    for mine, theirs in zip(got, run(Rig(Ops, "cpu", torch.float32, **config)), strict=True):
+        error = (mine.float().cpu() - theirs).flatten(1).norm(dim=1)
+        assert (error <= TOLERANCES[dtype] * theirs.flatten(1).norm(dim=1)).all(), error.max()
+
+
+def batch_of(kind, rig, fill=False):
+    if kind == "base":
+        return rig.batch([(3, 1, None), (20, 19, None)])
+    even = rig.adapter(lambda path: 5)
+    if kind == "one token":
+        return rig.batch([(9, 1, even)])
+    uneven = rig.adapter(
+        lambda path: {"q": 40, "v": 3, "u": 17, "d": 72, "l": 9}.get(path.split(".")[-1][0])
+    )
+    runs = [(5, 1, even)] * 18 + [(33, 1, uneven), (0, 1, None)]
+    if kind == "mixed":
+        runs += [(0, 70, uneven), (17, 2, even), (0, 5, even), (30, 40, None)]
+    return rig.batch(runs, fill)
+
+
+def project(rig, site, batch, bias=True):
+    inputs, outputs = len(site.inputs), site.bounds[-1]
+    base = partial(F.linear, weight=rig.randn(outputs, inputs, scale=inputs**-0.5))
+    x = rig.randn(batch.shape.rows, inputs)
+    return rig.ops.project(x, base, site, rig.randn(outputs) if bias else None, batch)
+
+
+batches = pytest.mark.parametrize("kind", ["base", "one token", "decode", "mixed"])
+
+
+@batches
+def test_shrink_and_expand(kind):
+    def run(rig):
+        batch, rows = batch_of(kind, rig)
+        table = rig.randn(rig.model.vocab, rig.model.hidden, scale=0.02)
+        embedded = rig.ops.project(
+            batch.tokens, table.__getitem__, rig.sites.embedding, None, batch
+        )
+        sites = [rig.sites.layers[1].qkv] + [rig.sites.head] * (kind != "mixed")
+        pending = [embedded] + [project(rig, site, batch) for site in sites]
+        return [rig.ops.resolve(each)[:rows] for each in pending]
+
+    compare(run, **WIDE)
+
+
+@batches
+@pytest.mark.parametrize("first", [False, True])
+def test_add_norm(kind, first):
+    def run(rig):
+        batch, rows = batch_of(kind, rig)
+        pending = project(rig, rig.sites.layers[0].down, batch, bias=not first)
+        residual = None if first else rig.randn(*pending.base.shape)
+        return [x[:rows] for x in rig.ops.add_norm(pending, residual, rig.randn(288), 0.1)]
+
+    compare(run, **WIDE)
+
+
+@batches
+def test_silu_mul(kind):
+    def run(rig):
+        batch, rows = batch_of(kind, rig)
+        return [rig.ops.silu_mul(project(rig, rig.sites.layers[1].gate_up, batch))[:rows]]
+
+    compare(run, **WIDE)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dim", "pairs", "interleaved", "normed"),
+    [
+        ("base", 128, 64, False, True),
+        ("decode", 96, 48, False, False),
+        ("mixed", 128, 48, False, True),
+        ("mixed", 64, 16, True, False),
+    ],
+)
+def test_rotate_store(kind, dim, pairs, interleaved, normed):
+    def run(rig):
+        batch, rows = batch_of(kind, rig)
+        table = rotary_table(Rope(frequencies=tuple(0.9**i for i in range(pairs))), 128)
+        norms = rig.randn(2, dim) if normed else None
+        rotation = Rotation(table.to(rig.device), interleaved, norms, 0.1)
+        before = rig.ops.pool.clone()
+        q = rig.ops.rotate_store(project(rig, rig.sites.layers[1].qkv, batch), rotation, 1)
+        cells = batch.cells[:rows]
+        stored = rig.ops.kv[cells // 16, 1, :, :, cells % 16]
+        rig.ops.kv.view(torch.uint8)[cells // 16, 1, :, :, cells % 16] = 255
+        assert torch.equal(rig.ops.pool, before), "padding rows, or others, wrote elsewhere"
+        return q[:rows], stored
+
+    compare(run, head_dim=dim)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "window", "dtype"),
+    [
+        (8, 2, 128, None, DTYPE),
+        (7, 1, 64, None, torch.float16),
+        (2, 2, 96, 200, DTYPE),
+        (3, 1, 32, 5, torch.float32),
+    ],
+)
+@pytest.mark.parametrize(
+    "runs", [[(1500, 1)], [(0, 1), (15, 1), (16, 1), (700, 1), (0, 150), (500, 45), (127, 2)]]
+)
+def test_attention(heads, kv_heads, dim, window, dtype, runs):
+    def run(rig):
+        batch, rows = rig.batch([(*each, None) for each in runs], fill=True)
+        q = rig.randn(batch.shape.rows, heads, dim, scale=2)
+        # Twice, since the first launch must leave its counters as it found them.
+        return [rig.ops.attend(q, layer, window, batch)[:rows] for layer in (1, 0)]
+
+    compare(run, dtype, num_attention_heads=heads, num_key_value_heads=kv_heads, head_dim=dim)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["decode", "mixed"])
+def test_pages_past_two_to_the_32_elements(kind):
+    def run(rig):
+        batch, rows = batch_of(kind, rig, fill=True)
+        table = rotary_table(rig.model.rope, 128).to(rig.device)
+        pending = project(rig, rig.sites.layers[1].qkv, batch)
+        q = rig.ops.rotate_store(pending, Rotation(table, False), 1)
+        return q[:rows], rig.ops.attend(q / 8, 1, None, batch)[:rows]
+
+    compare(run, first_page=2**32 // (2 * 2 * 2 * 16 * 128), head_dim=128)
+
+
+def test_a_split_product_repeats_its_bits():
+    rig = Rig(CudaOps, DEVICE, DTYPE, **WIDE | {"intermediate_size": 4096}, pages=2048)
+    batch, rows = batch_of("one token", rig)
+    site, x = rig.sites.layers[0].down, rig.randn(batch.shape.rows, 4096)
+    terms = [
+        rig.ops.project(x, lambda x: x[:, :288] * 0, site, None, batch).delta[:rows]
+        for _ in range(200 if GPU else 2)
+    ]
+    assert terms[0].abs().max() > 0.1
+    assert all(torch.equal(term, terms[0]) for term in terms)

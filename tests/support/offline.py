@@ -1,0 +1,75 @@
+"""Compiles the kernels that a model's steps launch, for a card that need not be there.
+
+    python -m tests.support.offline CONFIG_JSON DTYPE CAPABILITY SHARED_BYTES
+
+Prints each kernel's name and the shared memory that it needs.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from manylora.layers.builder import Builder
+from manylora.models.llama import Llama
+from manylora.ops.cuda.ops import KERNELS, CudaOps
+from manylora.ops.cuda.tuning import Tuning
+from manylora.ops.types import CHOICE_WORDS
+from manylora.runner.batches import Batches, Shapes
+from manylora.spec.model import parse_config
+from manylora.spec.pages import page_layout
+from manylora.spec.plan import Limits
+from manylora.spec.sites import model_sites
+
+
+class NoWeights:
+    def __contains__(self, name):
+        return False
+
+    def read(self, name, shape, *part):
+        return torch.empty([*map(len, part), *shape[len(part) :]], device="meta")
+
+    def unread(self):
+        return []
+
+
+def compile_instead_of_launching(capability):
+    target = GPUTarget("cuda", capability, 32)
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: target,
+    )
+    triton.runtime.driver.set_active(driver)
+    for kernel in KERNELS:
+        kernel.run = lambda *args, run=kernel.run, **kw: run(*args, **kw | {"warmup": True})
+
+
+def compile_model(config, dtype, tuning, shapes=None):
+    model = parse_config(config | {"num_hidden_layers": 2, "tie_word_embeddings": True})
+    sites, limits = (
+        model_sites(model),
+        Limits(tokens=2048, sequences=256, rank_tokens=2**17, length=64),
+    )
+    layout = page_layout(parse_config(config), sites, dtype.itemsize)
+    ops = CudaOps(sites, layout, limits, torch.device("meta"), dtype, tuning)
+    llama, batches = Llama(Builder(model, NoWeights(), ops)), Batches(ops)
+    for shape in shapes or Shapes(limits, padded=True).all():
+        batch = batches.step(shape, [])
+        hidden = llama(batch.tokens, batch)
+        if not shape.prefill:
+            choices = torch.empty(shape.rows, CHOICE_WORDS, dtype=torch.int32, device="meta")
+            ops.sample(ops.resolve(llama.head(hidden, batch)), choices)
+    return [each for kernel in KERNELS for each in kernel.device_caches[0][0].values()]
+
+
+if __name__ == "__main__":
+    config, dtype, capability, shared = sys.argv[1:]
+    compile_instead_of_launching(int(capability))
+    dtype = getattr(torch, dtype)
+    tuning = Tuning(132, int(shared), dtype.itemsize, early=int(capability) >= 90)
+    kernels = compile_model(json.loads(config), dtype, tuning)
+    print(json.dumps([(kernel.name, kernel.metadata.shared) for kernel in kernels]))

@@ -1,0 +1,77 @@
+"""Ops on a pool with adapters and sequences in scattered pages, without a model or a scheduler."""
+
+import random
+from array import array
+
+import torch
+
+from manylora.adapters.canonical import Adapter, Lora
+from manylora.adapters.packing import Packing
+from manylora.runner.batches import Batches, Shapes, in_row_order
+from manylora.spec.model import parse_config
+from manylora.spec.pages import PAGE_TOKENS, ceil_div, page_layout
+from manylora.spec.plan import Chunk, Limits, Resident
+from manylora.spec.sites import model_sites
+from tests.support.tiny import SIZES
+
+LIMITS = Limits(tokens=512, sequences=48, rank_tokens=2**15, length=4096)
+
+
+class Rig:
+    """All that nothing wrote is NaN. Two rigs of equal arguments hold the same in the same places."""
+
+    def __init__(self, backend, device, dtype, pages=512, first_page=0, limits=LIMITS, **config):
+        self.model = parse_config({"model_type": "llama"} | SIZES | config)
+        self.sites, self.device, self.dtype = model_sites(self.model), torch.device(device), dtype
+        self.layout = page_layout(self.model, self.sites, dtype.itemsize)
+        self.ops = backend(self.sites, self.layout, limits, self.device, dtype)
+        shape = first_page + pages, self.layout.page_bytes
+        self.ops.attach(torch.full(shape, 255, dtype=torch.uint8, device=device))
+        self._free = random.Random(0).sample(range(first_page, first_page + pages), pages)
+        self._generator = torch.Generator().manual_seed(0)
+        self._batches, self._shapes = Batches(self.ops), Shapes(limits, padded=True)
+
+    def randn(self, *shape, scale=1.0):
+        return self._randn(*shape, scale=scale).to(self.device, self.dtype)
+
+    def _randn(self, *shape, scale):
+        # Rounded so that every dtype holds the same values.
+        values = (torch.randn(shape, generator=self._generator) * scale).bfloat16()
+        return values.where(values.abs() > 2**-14, 0)
+
+    def adapter(self, rank):
+        """`rank` gives each module's rank, from its path."""
+        modules = {
+            path: Lora(
+                self._randn(r, inputs, scale=inputs**-0.5).to(self.dtype),
+                self._randn(r, outputs, scale=r**-0.5).to(self.dtype),
+                0.5 + len(path) % 3,
+            )
+            for path, (outputs, inputs) in self.sites.modules.items()
+            if (r := rank(path))
+        }
+        packing = Packing(Adapter("", modules), self.sites, self.layout)
+        pages = self._take(packing.footprint.pages)
+        image = torch.full((len(pages), self.layout.page_bytes), 255, dtype=torch.uint8)
+        packing.write(list(image.numpy())).apply(image.numpy(), pages)
+        self.ops.pool[pages] = image.to(self.device)
+        return Resident(pages[0], packing.footprint)
+
+    def batch(self, runs, fill=False):
+        """Runs are (start, count, adapter). `fill` caches random keys and values for them."""
+        chunks = []
+        for start, count, adapter in runs:
+            pages = self._take(ceil_div(start + count, PAGE_TOKENS))
+            if fill:
+                kv = self.randn(len(pages), *self.layout.kv_shape)
+                kv[-1, :, :, :, (start + count - 1) % PAGE_TOKENS + 1 :] = torch.nan
+                self.ops.kv[pages] = kv
+            tokens = torch.randint(self.model.vocab, (count,), generator=self._generator).tolist()
+            table = array("i", pages).tobytes()
+            chunks.append(Chunk(0, start, count, tokens, table, adapter, False, True, []))
+        rows = sum(chunk.count for chunk in chunks)
+        shape = self._shapes.fit(rows, any(c.adapter for c in chunks), rows > len(chunks))
+        return self._batches.step(shape, in_row_order(chunks)), rows
+
+    def _take(self, count):
+        return [self._free.pop() for _ in range(count)]
