@@ -2,6 +2,7 @@
 
 import typer
 
+from manylora.cli.bench import make_bench
 from manylora.cli.generate import generate
 from manylora.cli.serve import serve
 
@@ -17,6 +18,7 @@ def make_app() -> typer.Typer:
     )
     app.command()(serve)
     app.command()(generate)
+    app.add_typer(make_bench())
     return app
 
 

@@ -1,0 +1,77 @@
+"""Measures an engine of our own, through the same frontend as the server but without HTTP."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from functools import cached_property, partial
+
+from manylora.bench.generated import AdapterMaker
+from manylora.bench.load import Trace, drive
+from manylora.bench.report import Counters, Report, summarize
+from manylora.bench.workload import Workload
+from manylora.frontend.frontend import Frontend
+from manylora.frontend.progress import Progress
+from manylora.frontend.query import Query
+from manylora.spec.sampling import Sampling
+
+logger = logging.getLogger("manylora")
+
+
+class Local:
+    def __init__(self, frontend: Frontend) -> None:
+        """`frontend` has started."""
+        self.frontend = frontend
+        self.vocab = frontend.base.spec.vocab
+
+    @cached_property
+    def _maker(self) -> AdapterMaker:
+        return AdapterMaker(self.frontend.base.spec, self.frontend.engine.info.dtype)
+
+    async def stage(self, workload: Workload, family: str = "generated") -> list[str]:
+        """Put the adapters that are drawn in the host cache, and name each request's.
+
+        Workloads share adapters only within a `family`.
+        """
+        draws = workload.draws()
+        names = {i: f"{family}-{i}-r{workload.rank(i)}" for i in sorted(set(draws))}
+        loads = [
+            self.frontend.load(name, partial(self._maker.make, name, workload.rank(i)))
+            for i, name in names.items()
+            if name not in self.frontend.registry
+        ]
+        tasks = [asyncio.create_task(load) for load in loads]
+        try:
+            with Progress("Staging adapters", len(tasks)) as progress:
+                for done, task in enumerate(tasks):
+                    progress.update(done)
+                    await task
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        return [names[i] for i in draws]
+
+    async def measure(self, workload: Workload, adapters: Sequence[str]) -> Report:
+        engine = self.frontend.engine
+        before = await engine.stats()
+        loaded = len({entry.digest for entry in self.frontend.registry.entries()})
+        if adapters and before.host_adapters < loaded:
+            logger.warning(
+                "The host cache holds %d of %d adapters, so the figures may include reading the "
+                "others again; --host-cache changes that",
+                before.host_adapters, loaded,
+            )  # fmt: skip
+        report = summarize(workload, await drive(self, workload, adapters))
+        report.engine = engine.info
+        if not engine.ended.done():
+            after, fields = await engine.stats(), Counters.__struct_fields__
+            report.counters = Counters(*(getattr(after, f) - getattr(before, f) for f in fields))
+        return report
+
+    async def send(self, prompt: list[int], sampling: Sampling, trace: Trace) -> None:
+        async with self.frontend.stream([Query(prompt, sampling, trace.adapter)]) as generation:
+            async for delta in generation:
+                trace.deliveries.append(time.perf_counter())
+                trace.tokens += len(delta.token_ids)
+            trace.cached_tokens = generation.choices[0].cached_tokens

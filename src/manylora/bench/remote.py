@@ -1,0 +1,109 @@
+"""Measures any OpenAI-compatible server, through streamed completions."""
+
+import time
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, Self
+
+import aiohttp
+import msgspec
+
+from manylora.bench.load import Trace, drive
+from manylora.bench.report import Report, summarize
+from manylora.bench.workload import Workload
+from manylora.spec.errors import GenerationError
+from manylora.spec.sampling import Sampling
+
+_SILENCE_SECONDS = 600  # a request may queue for long on a server that is overloaded
+
+
+class _Choice(msgspec.Struct):
+    text: str | None = None
+    finish_reason: str | None = None
+
+
+class _Details(msgspec.Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(msgspec.Struct):
+    completion_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+
+
+class _Chunk(msgspec.Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+class Remote:
+    """Use it in `async with`. Prompts take their token ids from below `vocab`."""
+
+    def __init__(self, url: str, model: str, vocab: int, api_key: str | None = None) -> None:
+        self.vocab = vocab
+        self._url = url.rstrip("/").removesuffix("/v1") + "/v1/completions"
+        self._model = model
+        self._decoder = msgspec.json.Decoder(_Chunk)
+        key = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),  # the default would cap concurrency at 100
+            headers={"Content-Type": "application/json"} | key,
+            timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=_SILENCE_SECONDS),
+        )
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def measure(self, workload: Workload, adapters: Sequence[str]) -> Report:
+        return summarize(workload, await drive(self, workload, adapters))
+
+    async def send(self, prompt: list[int], sampling: Sampling, trace: Trace) -> None:
+        body = {
+            "model": trace.adapter or self._model,
+            "prompt": prompt,
+            "max_tokens": sampling.max_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "ignore_eos": sampling.ignore_eos,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        try:
+            async with self._session.post(self._url, data=msgspec.json.encode(body)) as response:
+                if response.status != 200:
+                    text = await response.text(errors="replace")
+                    raise GenerationError(f"status {response.status}: {text:.300}")
+                await self._follow(response.content, sampling, trace)
+        except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
+            raise GenerationError(f"{self._url}: {type(error).__name__}: {error}") from error
+
+    async def _follow(self, stream: aiohttp.StreamReader, sampling: Sampling, trace: Trace) -> None:
+        usage, finish = _Usage(), None
+        async for event in _events(stream):
+            chunk = self._decoder.decode(event)
+            if chunk.error:
+                raise GenerationError(f"the stream ended in an error: {chunk.error!s:.300}")
+            usage = chunk.usage or usage
+            for choice in chunk.choices or ():
+                finish = choice.finish_reason or finish
+                # Some servers close with a chunk that has no token, but a token may have no text.
+                if choice.text or len(trace.deliveries) != sampling.max_tokens:
+                    trace.deliveries.append(time.perf_counter())
+        if finish is None:
+            raise GenerationError("the stream ended before the answer did.")
+        # A chunk may hold several tokens, so counting chunks is the last resort.
+        at_limit = sampling.max_tokens if finish == "length" else None
+        trace.tokens = usage.completion_tokens or at_limit or len(trace.deliveries)
+        trace.cached_tokens = (usage.prompt_tokens_details or _Details()).cached_tokens or 0
+
+
+async def _events(stream: aiohttp.StreamReader) -> AsyncIterator[bytes]:
+    rest = b""
+    async for data in stream.iter_any():
+        *lines, rest = (rest + data).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:") and (event := line[5:].strip()) != b"[DONE]":
+                yield event

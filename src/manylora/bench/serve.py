@@ -1,0 +1,54 @@
+"""One whole benchmark: start or reach a server, warm it up, and measure."""
+
+import logging
+import time
+from collections.abc import Mapping, Sequence
+
+from manylora.bench.report import Report
+from manylora.bench.shapes import with_shape
+from manylora.bench.workload import Workload
+from manylora.spec.errors import GenerationError
+from manylora.spec.settings import Settings
+
+logger = logging.getLogger("manylora")
+
+
+async def in_process(settings: Settings, real: Mapping[str, str], workload: Workload) -> Report:
+    """Draws from the `real` adapters, by name and source, or else from generated ones."""
+    from manylora.bench.local import Local  # with torch, which measuring a URL can do without
+    from manylora.frontend.frontend import Frontend
+
+    with with_shape(settings) as shaped:
+        async with Frontend(shaped, real) as frontend:
+            local, began = Local(frontend), time.perf_counter()
+            adapters = _drawn(workload, list(real)) if real else await local.stage(workload)
+            if adapters and not real:
+                seconds = time.perf_counter() - began
+                logger.info("Staged %d adapters in %.1f s", len(set(adapters)), seconds)
+            # On an adapter of its own, so that those that are measured start off the device.
+            warm_up = workload.warm_up()
+            spare = [] if real else await local.stage(warm_up, "warm-up")
+            check_warm_up(await local.measure(warm_up, spare))
+            return await local.measure(workload, adapters)
+
+
+async def over_http(
+    url: str, model: str, names: Sequence[str], workload: Workload, vocab: int, api_key: str | None
+) -> Report:
+    """Draws from the adapters that the server has under `names`."""
+    from manylora.bench.remote import Remote
+
+    async with Remote(url, model, vocab, api_key) as remote:
+        # On an adapter, since other servers compile their adapter kernels on first use.
+        warm_up = workload.warm_up()
+        check_warm_up(await remote.measure(warm_up, _drawn(warm_up, names)))
+        return await remote.measure(workload, _drawn(workload, names))
+
+
+def check_warm_up(report: Report) -> None:
+    if report.failed:
+        raise GenerationError(f"the warm-up failed: {next(iter(report.errors))}")
+
+
+def _drawn(workload: Workload, names: Sequence[str]) -> list[str]:
+    return [names[i] for i in workload.draws()]
