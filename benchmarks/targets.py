@@ -122,7 +122,7 @@ async def differing_bits(local: Local, workload: Workload, adapters: list[str]) 
         ]
         require(first.cached_tokens == second.cached_tokens, "the cache states differed")
         differing += sum(a != b for a, b in zip(first.logprobs, second.logprobs, strict=True))
-    return Figure(differing, "positions differ")
+    return Figure(differing, "differ")
 
 
 def require_cold(figure: Figure) -> Figure:
@@ -212,6 +212,7 @@ def scaled_down(row: Row) -> Row:
 class Results:
     path: Path | None
     rows: dict[str, dict[str, Any]] = field(default_factory=dict)
+    shape: str = ""  # of the engine that runs now
 
     def add(self, name: str, figure: Figure, goal: Goal | None, **seconds: float) -> None:
         bound, met, verdict = self._bound(goal), None, ""
@@ -243,7 +244,7 @@ class Results:
 
     def _record(self, name: str, line: str, record: dict[str, Any]) -> None:
         print(f"{name:<33}{line}".rstrip(), flush=True)
-        self.rows[name] = record
+        self.rows[name] = {"shape": self.shape} | record
         self.save()
 
 
@@ -291,9 +292,10 @@ async def run_all(rows: list[Row], results: Results, tiny: bool, patience: float
     logging.getLogger("manylora").addFilter(lambda line: "no tokenizer" not in line.getMessage())
     for (shape, pool_size), group in groupby(rows, lambda row: (row.shape, row.pool_size)):
         label = shape + ("-pool" if pool_size else "")
+        results.shape = "tiny" if tiny else shape
         try:
-            with with_shape(Settings(model="tiny" if tiny else shape, pool_size=pool_size)) as made:
-                await run_engine(label, made, list(group), results, patience)
+            with with_shape(Settings(model=results.shape, pool_size=pool_size)) as settings:
+                await run_engine(label, settings, list(group), results, patience)
         except Exception as error:
             results.fail(f"engine:{label}", error)
 

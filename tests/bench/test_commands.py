@@ -1,0 +1,79 @@
+"""`manylora bench serve` and the scripts in benchmarks/, as a user runs them."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from manylora.bench.shapes import SHAPES
+from manylora.cli import make_app
+from tests.support.launcher import MANYLORA, serving
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+SMALL = "--requests 6 --input-len 20 --output-len 3 --popularity cycle --json -"
+
+
+@pytest.fixture(autouse=True)
+def one_thread(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # more only spin on a model this small
+
+
+def bench(line):
+    command = [*MANYLORA, "bench", "serve", *line.split(), *SMALL.split()]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout, done.stderr
+    return done.returncode, json.loads(done.stdout), done.stderr
+
+
+def test_generated_adapters_start_off_the_device():
+    status, report, log = bench("tiny --device cpu --adapters 5 --rank mixed")
+    assert (status, report["output_tokens"], report["cached_tokens"]) == (0, 18, 0)
+    assert report["adapters_used"] == report["counters"]["adapter_loads"] == 5
+    assert "first token" in log
+
+
+def test_a_server_by_url_with_an_adapter_that_it_lacks(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES["tiny"]))
+    with serving(tmp_path, "--load-format", "dummy", "--served-model-name", "base") as server:
+        names = "--adapter-name base --adapter-name absent"
+        status, report, log = bench(f"base --url {server.url} --vocab-size 512 --rate 200 {names}")
+    assert (status, report["failed"], report["output_tokens"]) == (1, 3, 9)
+    assert "3 failed: status 404" in log
+
+
+def test_targets_and_their_plot(tmp_path):
+    results, picture = tmp_path / "targets.json", tmp_path / "plot.svg"
+    rows = ["batch*", "adapters-1000", "sweep-10", "same-bits", "first-token*", "*idle*"]
+    script = [sys.executable, BENCHMARKS / "targets.py"]
+    subprocess.run([*script, "--tiny", "--json", results, *rows], check=True)
+    figures = json.loads(results.read_text())
+    assert figures["same-bits"]["met"] and figures["late-compiles:llama-3.1-8b"]["met"]
+    assert figures["batch-sampled"]["target"] == pytest.approx(0.95 * figures["batch"]["value"])
+    assert "long-prompt" not in figures
+    plot = [sys.executable, BENCHMARKS / "plot.py", results, "--output", picture]
+    subprocess.run(plot, check=True)
+    assert f"base model alone: {figures['batch']['value']:,.0f}" in picture.read_text()
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--adapters 2 --rank 8,0", "neither mixed nor ranks"),
+        ("--rank 8", "generated adapters only"),
+        ("--adapters 2 --lora a=x", "choose it or --lora"),
+        ("--adapter-name a", "needs --url"),
+        ("--rate 0", "above 0"),
+        ("--top-p 2", "top_p must be"),
+        ("--json missing/report.json", "No such file"),
+        ("--url nowhere", "must start with http"),
+        ("--url http:// --pool-size 1GiB", "cannot change a running server"),
+        ("--url http:// --adapters 2", "with {} for the number"),
+    ],
+)
+def test_wrong_flags(flags, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = CliRunner().invoke(make_app(), ["bench", "serve", "tiny", *flags.split()])
+    assert (result.exit_code, cause in result.output) == (2, True), result.output
