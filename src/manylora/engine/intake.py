@@ -56,7 +56,11 @@ class Intake:
                 self._adapters.staged(digest, packing.footprint, held)
                 news.append(Staged(digest))
             elif not self._write(digest, packing):
-                break  # until loads that hold the host cache's pages have ended
+                # The pages are held by writes, which ring when they end, or for loads, which the
+                # loop is busy with. Its last step before it sleeps may be the one that frees them.
+                if not self._writing:
+                    os.write(self._ring, b".")
+                break
             self._offered.popleft()
         return news
 

@@ -1,0 +1,168 @@
+"""A stand-in for the runner that computes nothing, but knows what each cell of each page holds."""
+
+import zlib
+from concurrent.futures import Future
+from types import SimpleNamespace
+
+from manylora.spec.messages import Logprob
+from manylora.spec.pages import PAGE_TOKENS
+from manylora.spec.plan import StepResult
+
+VOCAB = 50
+
+
+def choose(request, tokens, long):
+    """A token that depends on all that a real one does."""
+    facts = request.adapter, request.sampling.seed, long, tokens
+    return zlib.crc32(repr(facts).encode()) % VOCAB
+
+
+def named_pages(chunk):
+    return memoryview(chunk.pages).cast("i").tolist()
+
+
+class Threads:
+    """An executor whose jobs run when the test says so."""
+
+    def __init__(self):
+        self.jobs = []
+
+    def submit(self, job):
+        self.jobs.append((job, future := Future()))
+        return future
+
+    def finish(self, index):
+        job, future = self.jobs.pop(index)
+        future.set_result(job())
+
+
+class HostCache:
+    def __init__(self, device):
+        self._device, self._pages, self._arrived = device, {}, []
+        self.copies = []
+
+    def write(self, adapter, pages):
+        assert not {page for load in self.copies for page in load.source} & set(pages)
+        self._pages.update({page: (adapter.digest, i) for i, page in enumerate(pages)})
+
+    def load(self, load):
+        assert not self._device.busy_pages() & set(load.pages), "a copy overwrites a page in use"
+        for page in load.pages:
+            self._device.pages.pop(page, None)
+        self.copies.append(load)
+
+    def finish(self):
+        load = self.copies.pop(0)
+        for i, (source, page) in enumerate(zip(load.source, load.pages, strict=True)):
+            assert self._pages[source] == (load.digest, i)
+            self._device.pages[page] = load.digest, i
+        self._device.tables[load.pages[0]] = load.pages
+        self._arrived.append(load.digest)
+
+    @property
+    def copying(self):
+        return bool(self.copies or self._arrived)
+
+    def arrived(self):
+        arrived, self._arrived = self._arrived, []
+        return arrived
+
+
+class Device:
+    """A page is a list of KV cells, or the digest and index of a piece of an adapter."""
+
+    on_gpu = True
+
+    def __init__(self, limits, long_after):
+        layout = SimpleNamespace(page_bytes=1024)
+        self.ops = SimpleNamespace(limits=limits, layout=layout, sites=None, compiled=int)
+        self.host_cache = HostCache(self)
+        self.pages = {}
+        self.tables = {}  # an adapter's pages, by its first
+        self.steps = []  # in flight
+        self.overflowing = set()  # the requests whose next logits are NaN
+        self._long_after = long_after or limits.length
+        self._slots = {}  # a request, and its tokens
+
+    def busy_pages(self):
+        """Those that a step or a copy in flight names."""
+        pages = {page for load in self.host_cache.copies for page in load.pages}
+        for chunk in (chunk for step in self.steps for chunk in step.plan.chunks):
+            pages.update(
+                named_pages(chunk), self.tables[chunk.adapter.page] if chunk.adapter else ()
+            )
+        return pages
+
+    def forward(self, plan):
+        self._check_budgets(plan)
+        for load in plan.loads:
+            self.host_cache.load(load)
+        for start in plan.starts:
+            assert all(c.slot != start.slot for step in self.steps for c in step.plan.chunks)
+            self._slots[start.slot] = start.request, start.request.prompt + start.output
+        step = SimpleNamespace(plan=plan, result=StepResult())
+        for chunk in plan.chunks:
+            self._write(chunk, plan)
+        for chunk in plan.chunks:
+            self._read(chunk, step.result)
+        if plan.chunks:
+            self.steps.append(step)
+        return step
+
+    def sample(self, step):
+        for slot, token in step.result.tokens.items():
+            self._slots[slot][1].append(token)
+
+    def result(self, step):
+        assert step is self.steps.pop(0)
+        return step.result
+
+    def _check_budgets(self, plan):
+        limits, chunks = self.ops.limits, plan.chunks
+        assert len(self.steps) <= 1
+        assert sum(chunk.count for chunk in chunks) <= limits.tokens
+        ranks = sum(c.count * c.adapter.footprint.rank for c in chunks if c.adapter)
+        assert ranks <= limits.rank_tokens
+        assert len({chunk.slot for chunk in chunks}) == len(chunks)
+        for chunk in chunks:
+            assert 0 <= chunk.slot < limits.sequences
+            assert 0 <= chunk.start < chunk.start + chunk.count <= limits.length
+
+    def _cell(self, chunk, position):
+        request, tokens = self._slots[chunk.slot]
+        return request.adapter, request.salt, chunk.long, bytes(tokens[: position + 1])
+
+    def _write(self, chunk, plan):
+        tokens, end = self._slots[chunk.slot][1], chunk.start + chunk.count
+        assert (chunk.tokens or tokens[-1:]) == tokens[chunk.start : end]
+        assert chunk.tokens or end == len(tokens)
+        assert chunk.long == (len(tokens) > self._long_after)
+        others = {page for load in self.host_cache.copies for page in load.pages}
+        for other in (c for p in (plan, *(s.plan for s in self.steps)) for c in p.chunks):
+            others.update(named_pages(other) if other.slot != chunk.slot else ())
+        pages = named_pages(chunk)
+        for position in range(chunk.start, end):
+            page, cell = pages[position // PAGE_TOKENS], position % PAGE_TOKENS
+            assert page not in others, "a page is written while it is shared"
+            if not cell:
+                self.pages[page] = [None] * PAGE_TOKENS
+            self.pages[page][cell] = self._cell(chunk, position)
+
+    def _read(self, chunk, result):
+        (request, tokens), end = self._slots[chunk.slot], chunk.start + chunk.count
+        pages = named_pages(chunk)
+        for position in range(end):
+            page, cell = divmod(position, PAGE_TOKENS)
+            assert self.pages[pages[page]][cell] == self._cell(chunk, position)
+        assert bool(chunk.adapter) == bool(request.adapter)
+        if chunk.adapter:
+            held = [self.pages.get(page) for page in self.tables[chunk.adapter.page]]
+            assert held == [(request.adapter, i) for i in range(chunk.adapter.footprint.pages)]
+        if chunk.sample:
+            assert end == len(tokens)
+            result.tokens[chunk.slot] = choose(request, tokens, chunk.long)
+        if chunk.targets:
+            rows = enumerate(chunk.targets, chunk.start + 1)
+            result.scores[chunk.slot] = [Logprob(row, [target], []) for row, target in rows]
+        if request.id in self.overflowing and (chunk.sample or chunk.targets):
+            result.broken.add(chunk.slot)

@@ -1,0 +1,403 @@
+"""The real loop, intake and scheduler on a simulated device, with events in any order."""
+
+import os
+import select
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from manylora.engine import intake
+from manylora.engine.loop import Engine
+from manylora.spec import messages
+from manylora.spec.pages import PAGE_TOKENS
+from manylora.spec.plan import Footprint, Limits
+from manylora.spec.sampling import Sampling
+from tests.scheduler.simulation import VOCAB, Device, Threads, choose, named_pages
+
+LENGTH, FETCHES = 90, 2
+ADAPTERS = {
+    "a": Footprint(1, 8, False),
+    "b": Footprint(2, 16, False),
+    "c": Footprint(3, 8, True),
+    "d": Footprint(3, 64, False),
+}
+_STEM = [i % VOCAB for i in range(LENGTH)]
+TEXTS = [_STEM, [*_STEM[:20], 7, *_STEM[21:]], [9, *_STEM[1:]]]  # they part late, and at once
+
+digests = st.sampled_from(list(ADAPTERS))
+picks = st.integers(0, 7)
+requests = st.fixed_dictionaries(
+    {
+        "adapter": st.sampled_from([None, None, *ADAPTERS]),
+        "text": st.sampled_from([0, 0, 1, 2]),
+        "length": st.sampled_from([33, 1, 15, 16, 17, 32, 40, 41, 48, 65]),
+        "max_tokens": st.sampled_from([18, 0, 1, 2, None]),
+        "salt": st.sampled_from([None, None, "pepper"]),
+        "scored": st.sampled_from([False, False, False, True]),
+        "stops": st.booleans(),
+    }
+)
+
+
+@pytest.fixture(autouse=True)
+def small_world(monkeypatch):
+    """Adapters need no packing, and margins are narrow enough for short sequences to cross."""
+    monkeypatch.setattr("manylora.scheduler.scheduler._GROWTH", 1)
+    monkeypatch.setattr("manylora.scheduler.residency._FETCHES", FETCHES)
+    monkeypatch.setattr(intake, "Packing", lambda adapter, sites, layout: adapter)
+
+
+class World:
+    """An engine, the process around it, and a front that does what `EngineClient` does."""
+
+    def __init__(self, pages, host_pages, tokens=64, sequences=4, long_after=None, ahead=True):
+        limits = Limits(tokens=tokens, sequences=sequences, rank_tokens=256, length=LENGTH)
+        info = SimpleNamespace(max_model_len=LENGTH, pool_pages=pages, host_pages=host_pages)
+        self.long_after = long_after or LENGTH
+        self.device, self.threads = Device(limits, long_after), Threads()
+        self.engine = Engine(self.device, info, long_after)
+        self.engine.ahead, self.engine.intake._threads = ahead, self.threads
+        self.scheduler, self.host_cache = self.engine.scheduler, self.device.host_cache
+        self.open = {}  # by id: a request, and its outputs
+        self.kept = set()  # loaded, and not unloaded since
+        self.staging = set()  # sent, and not yet answered
+        self.fetches = []  # not yet answered
+        self.lost = set()  # requests whose adapter could not be read again while they were open
+        self.seen = Counter()
+        self.busy = False
+
+    def close(self):
+        os.close(self.engine.intake.doorbell)
+        os.close(self.engine.intake._ring)
+
+    # The front
+
+    def send(self, message):
+        self.engine.handle(message)
+        self.busy = True
+
+    def add(self, adapter, length, max_tokens=2, text=0, salt=None, scored=False, stops=False):
+        self.seen["requests"] += 1
+        request = messages.Request(
+            id=self.seen["requests"],
+            prompt=TEXTS[text][:length],
+            sampling=Sampling(max_tokens=max_tokens, prompt_logprobs=0 if scored else None),
+            adapter=adapter,
+            salt=salt,
+            end_tokens=(0, 1, 2) if stops else (),
+        )
+        self.open[request.id] = request, []
+        self.send(messages.Add([request]))
+        return request.id
+
+    def cancel(self, request_id):
+        self._take_news()
+        if self.open.pop(request_id, None):
+            self.send(messages.Cancel(request_id))
+
+    def load(self, digest):
+        self.kept.add(digest)
+        self._offer(digest)
+
+    def unload(self, digest):
+        self.kept.discard(digest)
+        self.send(messages.Forget(digest))
+
+    def answer(self, index, found=True):
+        digest = self.fetches.pop(index)
+        if found:
+            self._offer(digest)
+        else:
+            self.lost |= {r.id for r, _ in self.open.values() if r.adapter == digest}
+            self.send(messages.Unavailable(digest, "it is gone"))
+
+    def _offer(self, digest):
+        if digest not in self.staging:
+            self.staging.add(digest)
+            adapter = SimpleNamespace(digest=digest, footprint=ADAPTERS[digest])
+            self.engine.intake.offer(lambda: adapter)
+            self.busy = True
+
+    def _take_news(self):
+        for message in self.engine.take_news():
+            match message:
+                case messages.Outputs(outputs):
+                    for output in outputs:
+                        self._receive(output)
+                case messages.Fetch(digest):
+                    self.fetches.append(digest)
+                    self.seen["fetches"] += 1
+                case messages.Staged(digest, refusal):
+                    assert refusal is None
+                    self.staging.remove(digest)
+                    if digest not in self.kept:
+                        self.unload(digest)
+
+    def _receive(self, output):
+        request, outputs = self.open[output.id]  # so nothing comes after the end
+        outputs.append(output)
+        if output.finish or output.failure:
+            del self.open[output.id]
+            self.seen[output.finish or output.failure.kind] += 1
+            self._check_answer(request, outputs)
+
+    def _check_answer(self, request, outputs):
+        taken = ADAPTERS[request.adapter].pages if request.adapter else 0
+        room = (self.scheduler.pool.size - taken) * PAGE_TOKENS
+        solo, finish = self._solo(request, room)
+        tokens = [output.token for output in outputs if output.token is not None]
+        if failure := outputs[-1].failure:
+            assert tokens == solo[: len(tokens)]
+            assert {
+                "request": len(request.prompt) > room,
+                "adapter": request.id in self.lost,
+                "generation": request.id in self.device.overflowing,
+            }[failure.kind]
+            return
+        assert (tokens, outputs[-1].finish) == (solo, finish)
+        first, *later = outputs
+        assert all(o.cached_tokens is None and o.prompt_logprobs is None for o in later)
+        assert 0 <= first.cached_tokens < len(request.prompt)
+        self.seen["hits"] += first.cached_tokens > 0
+        self.seen["switches"] += len(request.prompt) <= self.long_after < len(request.prompt + solo)
+        if request.sampling.prompt_logprobs is not None:
+            scores = [(entry.value, *entry.top_ids) for entry in first.prompt_logprobs]
+            assert scores == list(enumerate(request.prompt))[1:]
+
+    def _solo(self, request, room):
+        wanted = request.sampling.max_tokens
+        most = min(LENGTH, room + 1) - len(request.prompt)
+        output = []
+        while len(output) < (most if wanted is None else min(most, wanted)):
+            tokens = request.prompt + output
+            output.append(choose(request, tokens, len(tokens) > self.long_after))
+            if output[-1] in request.end_tokens:
+                return output, "stop"
+        return output, "length"
+
+    # The process
+
+    def rang(self):
+        return bool(select.select([self.engine.intake.doorbell], [], [], 0)[0])
+
+    def step(self):
+        """One turn of the loop, unless it sleeps."""
+        if self.rang():
+            self.engine.intake.silence()
+        elif not self.busy:
+            return
+        self.busy = self.engine.step()
+        self._take_news()
+        self.check()
+
+    def settle(self):
+        """Answer everything, until the loop sleeps for good."""
+        for _ in range(5000):
+            while self.fetches:
+                self.answer(0)
+            while self.threads.jobs:
+                self.threads.finish(0)
+            while self.host_cache.copies:
+                self.host_cache.finish()
+            if not self.busy and not self.rang():
+                assert not self.open and not self.staging
+                return
+            self.step()
+        raise AssertionError("the loop spins")
+
+    # What must always hold
+
+    def check(self):
+        scheduler, adapters = self.scheduler, self.scheduler.adapters
+        held = [b for s in scheduler.running.values() for b in (*s.blocks, s.adapter) if b]
+        held += [block for _, block in adapters._loading.values()]
+        assert self.device.busy_pages() <= _check_books(scheduler.pool, held)
+        held = [block for block, _ in adapters._loading.values()]
+        held += [*adapters._fetched.values(), *(job[2] for job in self.engine.intake._writing)]
+        _check_books(adapters.host, held)
+        if not self.busy and not self.rang():
+            self._check_sleep()
+
+    def _check_sleep(self):
+        scheduler, asked = self.scheduler, {*self.fetches, *self.staging}
+        assert not scheduler.running and not self.device.steps and not self.host_cache.copying
+        assert self.threads.jobs or not self.staging, "an adapter waits, and nothing will wake it"
+        for digest in (sequence.request.adapter for sequence in scheduler.waiting):
+            assert digest and not scheduler.pool.find(digest)
+            assert not scheduler.adapters.host.find(digest)
+            assert digest in asked or len(asked) >= FETCHES
+
+    def check_empty(self):
+        """Once all adapters are unloaded, nothing is left but cached prefixes."""
+        for digest in list(self.kept):
+            self.unload(digest)
+        self.settle()
+        stats, adapters = self.engine.stats(), self.scheduler.adapters
+        assert stats.free_pages + stats.cached_pages == self.scheduler.pool.size
+        assert adapters.host.free == adapters.host.size
+        books = adapters.footprints, adapters._requests, adapters._forgotten, adapters._asked
+        assert not any(books) and not self.scheduler._open
+        assert sorted(self.scheduler._slots) == list(range(self.scheduler.limits.sequences))
+
+
+def _check_books(pool, holds):
+    """Each page is free, idle or held, and only one of these. Returns the held ones."""
+    users, idle = Counter(holds), list(pool.idle())
+    assert all(block.users == count for block, count in users.items())
+    assert all(not block.users and pool.find(block.key) is block for block in idle)
+    assert set(pool._keyed.values()) <= {*users, *idle}
+    held = [page for block in users for page in block.pages]
+    spare = [*pool._free, *range(pool._untouched, pool.size), *(p for b in idle for p in b.pages)]
+    assert sorted(held + spare) == list(range(pool.size))
+    assert pool.available == len(spare)
+    return set(held)
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self, seen):
+        super().__init__()
+        self.seen, self.world = seen, None
+
+    @initialize(
+        pages=st.sampled_from([7, 4, 9, 16]),
+        host_pages=st.sampled_from([3, 5, 9]),
+        tokens=st.sampled_from([23, 3, 16, 128]),
+        sequences=st.sampled_from([4, 1, 2, 6]),
+        long_after=st.sampled_from([None, 40, 32]),
+        ahead=st.sampled_from([True, True, False]),
+    )
+    def start(self, **sizes):
+        self.world = World(**sizes)
+        for digest in ADAPTERS:
+            self.world.load(digest)
+        self.world.settle()
+
+    @rule(batch=st.lists(requests, min_size=1, max_size=3))
+    def add(self, batch):
+        for request in batch:
+            if request["adapter"] in (None, *self.world.kept):
+                self.world.add(**request)
+        self.world.step()
+
+    @precondition(lambda self: self.world.open)
+    @rule(pick=picks)
+    def cancel(self, pick):
+        self.world.cancel(list(self.world.open)[pick % len(self.world.open)])
+
+    @precondition(lambda self: self.world.open)
+    @rule(pick=picks)
+    def overflow(self, pick):
+        self.world.device.overflowing.add(list(self.world.open)[pick % len(self.world.open)])
+
+    @rule(digest=digests, unload=st.booleans())
+    def load_or_unload(self, digest, unload):
+        (self.world.unload if unload else self.world.load)(digest)
+
+    @precondition(lambda self: self.world.fetches)
+    @rule(pick=picks, found=st.sampled_from([True, True, False]))
+    def answer_fetch(self, pick, found):
+        self.world.answer(pick % len(self.world.fetches), found)
+
+    @precondition(lambda self: self.world.threads.jobs)
+    @rule(pick=picks)
+    def finish_packing(self, pick):
+        self.world.threads.finish(pick % len(self.world.threads.jobs))
+        self.world.step()
+
+    @precondition(lambda self: self.world.host_cache.copies)
+    @rule()
+    def finish_copy(self):
+        self.world.host_cache.finish()
+
+    @rule(count=st.sampled_from([1, 2, 5, 20]))
+    def step(self, count):
+        for _ in range(count):
+            self.world.step()
+
+    @invariant()
+    def holds(self):
+        self.world.check()
+
+    def teardown(self):
+        if world := self.world:
+            try:
+                world.settle()
+                world.check_empty()
+            finally:
+                world.close()
+            stats = world.engine.stats()
+            self.seen.update(world.seen, preemptions=stats.preemptions)
+            self.seen.update(evictions=stats.adapter_evictions)
+
+
+def test_any_order_of_events():
+    seen = Counter()
+    run_state_machine_as_test(
+        lambda: Machine(seen),
+        settings=settings(
+            max_examples=200,
+            stateful_step_count=60,
+            derandomize=True,
+            deadline=None,
+            phases=[Phase.generate],  # add Phase.shrink to study a failure; it takes minutes
+            suppress_health_check=list(HealthCheck),
+        ),
+    )
+    endings = "stop", "length", "request", "adapter", "generation"
+    for event in (*endings, "hits", "switches", "fetches", "preemptions", "evictions"):
+        assert seen[event], f"the examples never reached this: {event}"
+
+
+@pytest.fixture
+def world():
+    world = World(pages=12, host_pages=3)
+    yield world
+    world.close()
+
+
+def test_a_load_that_waits_for_a_copy_goes_on_when_the_copy_is_the_last_work(world):
+    world.load("c")
+    world.settle()
+    request = world.add("c", 5)
+    world.step()
+    world.cancel(request)
+    world.load("d")
+    world.threads.finish(0)
+    world.step()
+    world.settle()
+    assert world.scheduler.adapters.host.find("d")
+
+
+def test_others_run_while_an_adapter_is_read_or_copied(world):
+    for digest in "cd":
+        world.load(digest)
+    world.settle()
+    slow = {world.add("c", 5), world.add("d", 5)}
+    world.add(None, 20, max_tokens=10)
+    for _ in range(12):
+        world.step()
+    assert world.fetches == ["c"] and world.host_cache.copies
+    assert set(world.open) == slow
+
+
+def test_a_failure_takes_its_pages_out_of_the_cache(world):
+    request = world.add(None, 40, max_tokens=20)
+    for _ in range(3):
+        world.step()
+    pages = named_pages(world.device.steps[0].plan.chunks[0])
+    assert [block.pages[0] for block in world.scheduler.pool._keyed.values()] == pages[:2]
+    world.device.overflowing.add(request)
+    world.settle()
+    assert world.seen["generation"] == 1
+    assert world.scheduler.pool.free == 12
