@@ -23,7 +23,7 @@ def locate(model: str, weights: bool) -> Path:
     """The folder that holds a model. A hub id, with or without `@revision`, is downloaded."""
     folder = Path(model).expanduser()
     if not folder.is_dir():
-        folder = _download(model, [*_TEXT_FILES, *([INDEX] if weights else [])])
+        folder = _download(model, [*_TEXT_FILES, *([INDEX, SINGLE] if weights else [])])
         if weights:
             _download(model, weight_files(folder), commit=folder.name)
     if not (folder / "config.json").is_file():
@@ -34,7 +34,8 @@ def locate(model: str, weights: bool) -> Path:
 
 
 def weight_files(folder: Path) -> list[str]:
-    if not (folder / INDEX).is_file():
+    # An index beside a single file is left over from an earlier save; transformers ignores it too.
+    if (folder / SINGLE).is_file() or not (folder / INDEX).is_file():
         return [SINGLE]
     files = read_json(folder / INDEX).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):

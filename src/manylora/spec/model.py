@@ -53,6 +53,7 @@ class _Family(msgspec.Struct, frozen=True):
 
 _QWEN = {
     "max_position_embeddings": 32768,
+    "num_key_value_heads": 32,
     "use_sliding_window": False,
     "sliding_window": 4096,
     "max_window_layers": 28,
@@ -79,7 +80,12 @@ _FAMILIES = {
     ),
     "phi3": _Family(
         "Phi3ForCausalLM",
-        {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "sliding_window": None},
+        {
+            "max_position_embeddings": 4096,
+            "original_max_position_embeddings": 4096,
+            "rms_norm_eps": 1e-5,
+            "sliding_window": None,
+        },
         fused_checkpoint=True,
         partial_rotary=True,
     ),
@@ -106,7 +112,7 @@ def parse_config(config: Mapping[str, Any]) -> ModelSpec:
         return _parse(config)
     except KeyError as error:
         raise ModelError(f"config.json has no {error.args[0]!r}.") from error
-    except (TypeError, ValueError, ZeroDivisionError) as error:
+    except (TypeError, ValueError, ArithmeticError) as error:
         raise ModelError(f"config.json holds a value of the wrong kind: {error}") from error
 
 
@@ -164,12 +170,14 @@ def _parse(config: Mapping[str, Any]) -> ModelSpec:
 
 def _windows(config: Mapping[str, Any], family: _Family, layers: int) -> tuple[int | None, ...]:
     window = config["sliding_window"] if "sliding_window" in family.defaults else None
-    if "use_sliding_window" not in family.defaults:
-        return (window,) * layers
-    if not config["use_sliding_window"]:
+    switched = "use_sliding_window" in family.defaults
+    if window is None or (switched and not config["use_sliding_window"]):
         return (None,) * layers
+    if type(window) is not int or window < 1:
+        raise ModelError(f"config.json: sliding_window is {window!r}, not a positive whole number.")
     if kinds := config.get("layer_types"):
         if len(kinds) != layers or not set(kinds) <= {"sliding_attention", "full_attention"}:
             raise ModelError("layer_types must name sliding or full attention for each layer.")
         return tuple(window if kind == "sliding_attention" else None for kind in kinds)
-    return tuple(window if i >= config["max_window_layers"] else None for i in range(layers))
+    first = config["max_window_layers"] if switched else 0
+    return tuple(window if i >= first else None for i in range(layers))

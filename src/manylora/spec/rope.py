@@ -28,6 +28,8 @@ def read_rope(config: Mapping[str, Any], head_dim: int, partial: bool) -> tuple[
     given = {key: value for key, value in given.items() if value is not None}
     kind = given.get("rope_type", given.get("type", "default"))
     theta = float(given.get("rope_theta", config.get("rope_theta", 10000.0)))
+    if not 1 < theta < math.inf:
+        raise ModelError(f"config.json: rope_theta is {theta}, not a number above 1.")
     share = given.get("partial_rotary_factor", config.get("partial_rotary_factor") or 1.0)
     dims = int(head_dim * share)
     if dims % 2 or not 0 < dims <= head_dim or (dims != head_dim and not partial):

@@ -88,6 +88,8 @@ class Sites:
 
 
 def model_sites(model: ModelSpec, shard: Shard = Shard()) -> Sites:
+    if model.heads % shard.size:  # repeated ones would each add their share of o_proj
+        raise ModelError(f"{model.heads} heads cannot be divided over {shard.size} ranks.")
     indices, hidden = count(), range(model.hidden)
     queries, keys = (model.heads, model.head_dim), (model.kv_heads, model.head_dim)
     inner, vocab = (model.intermediate, 1), (model.vocab, 1)
