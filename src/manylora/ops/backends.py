@@ -10,4 +10,8 @@ def ops_for(device: torch.device) -> type[Ops]:
         from manylora.ops.cuda.ops import CudaOps
 
         return CudaOps
+    if device.type == "cpu":
+        from manylora.ops.cpu.ops import CpuOps
+
+        return CpuOps
     return Ops
