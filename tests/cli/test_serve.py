@@ -7,6 +7,7 @@ import subprocess
 import urllib.error
 
 import openai
+import psutil
 import pytest
 
 from tests.support.launcher import (
@@ -57,6 +58,16 @@ def test_when_the_engine_dies_so_do_requests_health_and_the_process(files):
             assert server.wait() == 1  # it was gone already
         assert server.wait() == 1
         assert "Error: the engine died" in server.log[-1]
+
+
+def test_ctrl_c_while_the_engine_starts_leaves_no_process(files):
+    command = [*MANYLORA, "serve", files / "base", "--device", "cpu", "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        wait_until(psutil.Process(process.pid).children)
+        [engine] = psutil.Process(process.pid).children()
+        process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.stderr.read()
+    assert (process.returncode, has_ended(engine)) == (130, True)
 
 
 def fails(*arguments):

@@ -99,6 +99,20 @@ def test_leaving_a_stream_cancels_it(llm):
     assert stats(llm).steps - before < 8000
 
 
+def test_ctrl_c_cancels_the_call_and_no_more(llm, monkeypatch):
+    def interrupt(*_):
+        if stats(llm).running:
+            raise KeyboardInterrupt
+
+    before = stats(llm).steps
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(progress.Progress, "update", interrupt)
+        llm.generate(["a", "b"], ENDLESS)
+    wait_until(lambda: not stats(llm).running)
+    assert stats(llm).steps - before < 8000
+    assert len(llm.generate("a", GREEDY)[0].token_ids) == 8
+
+
 def test_many_threads_get_their_own_answers(llm):
     def ask(i):
         return llm.generate([1, 10 + i], GREEDY, adapter=[None, "a", "b"][i % 3])[0].token_ids

@@ -195,3 +195,9 @@ def test_health_fails_until_the_model_is_ready(tiny):
     status, body = tiny.health_while_starting
     assert (status, body["message"]) == (503, "the model is still loading.")
     assert tiny.fetch("/health") == (200, "")
+
+
+def test_numbers_may_come_as_floats_or_text_but_a_prompt_of_digits_stays_text(tiny):
+    assert tiny.tokens(prompt=["12"], max_tokens=3.0, temperature="0") == tiny.tokens(
+        prompt="12", max_tokens=3
+    )

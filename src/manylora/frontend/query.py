@@ -1,5 +1,6 @@
 """The one request type that every dialect, and `LLM`, translates into."""
 
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from manylora.spec.sampling import Sampling
 
 MAX_MESSAGES = 10_000
 MAX_SALT_CHARS = 1024
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class Chat(msgspec.Struct, frozen=True):
@@ -60,10 +62,14 @@ def check_unicode(text: str, param: str) -> None:
 def _plain(message: object, where: str) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError(f"{where} must be an object with a role and content.", "messages")
-    content = message.get("content")
+    role, content = message["role"], message.get("content")
+    # A model may have roles of its own, but many templates drop a misspelt one without a word.
+    meant = unicodedata.normalize("NFKC", role[:40]).strip(" .").lower()
+    if meant in _ROLES and role != meant:
+        raise RequestError(f"{where}.role is {role!r:.40}; write {meant!r}.", "messages")
     if isinstance(content, list | tuple):
         content = "\n".join(_part_text(part, where) for part in content)
-    elif content is None and message["role"] == "assistant":  # a turn of tool calls only
+    elif content is None and role == "assistant":  # a turn of tool calls only
         content = ""
     elif not isinstance(content, str):
         raise RequestError(f"{where}.content must be a string or a list of parts.", "messages")

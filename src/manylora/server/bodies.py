@@ -34,10 +34,13 @@ def read_object(data: bytes) -> dict[str, Any]:
 
 def convert(fields: dict[str, Any], kind: type[T]) -> T:
     try:
-        return msgspec.convert(fields, kind, str_keys=True)
+        # Not strict: the other servers take 4.0 and "4" for 4, and tables get exported that way.
+        return msgspec.convert(fields, kind, strict=False)
     except msgspec.ValidationError as error:
         named = re.search(r"(?:`\$\.|required field `)(\w+)", str(error))
         raise RequestError(f"{error!s:.500}", named[1] if named else None) from None
+    except (OverflowError, SystemError):  # msgspec 0.19, at an integer too large for a float
+        raise RequestError("a number in the request is out of range.") from None
 
 
 def _check_depth(fields: dict[str, Any]) -> None:

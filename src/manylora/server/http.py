@@ -1,5 +1,6 @@
 """What every route needs of aiohttp: the frontend, JSON in, and JSON or events out."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
@@ -11,10 +12,14 @@ from manylora.frontend.frontend import Frontend
 from manylora.server.bodies import read_object
 
 FRONTEND = web.AppKey("frontend", Frontend)
+_LARGE_BODY = 2**18  # checking more bytes than this would delay the running streams
 
 
 async def read_fields(request: web.Request) -> dict[str, Any]:
-    return read_object(await request.read())
+    data = await request.read()
+    if len(data) > _LARGE_BODY:
+        return await asyncio.to_thread(read_object, data)
+    return read_object(data)
 
 
 def json_response(body: dict[str, Any], status: int = 200) -> web.Response:

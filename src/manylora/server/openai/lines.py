@@ -43,7 +43,8 @@ async def answer_lines(lines: list[Line], frontend: Frontend, output: BinaryIO) 
         with Progress("Requests", len(lines)) as progress:
             for done, (number, _) in enumerate(lines):
                 while not running[0].done():
-                    progress.update(done + sum(task.done() for task in running))
+                    if not output.isatty():  # there a bar would cut into the replies
+                        progress.update(done + sum(task.done() for task in running))
                     await asyncio.wait([running[0]], timeout=1)
                 reply = running.popleft().result()
                 running.extend(islice(starts, 1))
