@@ -3,6 +3,7 @@
 import os
 import select
 from collections import Counter
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -361,9 +362,8 @@ def test_any_order_of_events():
 
 @pytest.fixture
 def world():
-    world = World(pages=12, host_pages=3)
-    yield world
-    world.close()
+    with closing(World(pages=12, host_pages=3)) as world:
+        yield world
 
 
 def test_a_load_that_waits_for_a_copy_goes_on_when_the_copy_is_the_last_work(world):
@@ -377,6 +377,26 @@ def test_a_load_that_waits_for_a_copy_goes_on_when_the_copy_is_the_last_work(wor
     world.step()
     world.settle()
     assert world.scheduler.adapters.host.find("d")
+
+
+def test_an_adapter_unloaded_during_its_copy_is_freed_after_it(world):
+    world.load("c")
+    world.settle()
+    request = world.add("c", 5)
+    world.step()
+    world.cancel(request)
+    world.unload("c")
+    world.step()
+    assert world.engine.stats().adapter_pages == 3
+    world.check_empty()
+
+
+def test_a_prompt_that_is_preempted_while_it_is_scored_is_scored_once():
+    with closing(World(pages=6, host_pages=3, tokens=3)) as world:
+        world.add(None, 2, max_tokens=40)
+        world.add(None, 65, text=2, scored=True)
+        world.settle()
+        assert world.scheduler.preemptions and world.seen["length"] == 2
 
 
 def test_others_run_while_an_adapter_is_read_or_copied(world):

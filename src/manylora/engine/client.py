@@ -49,6 +49,7 @@ class EngineClient:
         self._process: subprocess.Popen[bytes] | None = None
         self._listeners: dict[int, Callable[[Output], None]] = {}
         self._staging: dict[str, asyncio.Future[Any]] = {}
+        self._kept: set[str] = set()  # staged, and not forgotten since
         self._stats: deque[asyncio.Future[Any]] = deque()
         self._transfers = asyncio.Semaphore(_TRANSFERS)
         self._tasks: set[asyncio.Task[None]] = set()
@@ -91,17 +92,12 @@ class EngineClient:
 
     async def stage(self, adapter: Adapter) -> None:
         """Put an adapter in the host cache. Raises `AdapterError` if it can never be served."""
-        async with self._transfers:
-            frames = await asyncio.to_thread(encode, adapter)
-            self._check()
-            if (staged := self._staging.get(adapter.digest)) is None:
-                staged = self._staging[adapter.digest] = self._ready.get_loop().create_future()
-                self._adapters.send_multipart(frames, copy=False)
-            if refusal := await self._wait(staged):
-                raise AdapterError(refusal)
+        self._kept.add(adapter.digest)
+        await self._transfer(adapter)
 
     def forget(self, digest: str) -> None:
         """Free an adapter's memory once its requests have ended."""
+        self._kept.discard(digest)
         if not self.ended.done():
             self._send(messages.Forget(digest))
 
@@ -177,9 +173,21 @@ class EngineClient:
                 del self._listeners[output.id]
             listener(output)
 
+    async def _transfer(self, adapter: Adapter) -> None:
+        async with self._transfers:
+            frames = await asyncio.to_thread(encode, adapter)
+            self._check()
+            if (staged := self._staging.get(adapter.digest)) is None:
+                staged = self._staging[adapter.digest] = self._ready.get_loop().create_future()
+                self._adapters.send_multipart(frames, copy=False)
+            if refusal := await self._wait(staged):
+                raise AdapterError(refusal)
+
     async def _restage(self, digest: str) -> None:
         try:
-            await self.stage(await self._fetch(digest))
+            await self._transfer(await self._fetch(digest))
+            if digest not in self._kept:  # its `Forget` may have overtaken the weights
+                self.forget(digest)
         except Exception as error:
             if not isinstance(error, ManyloraError):
                 logger.exception("cannot read adapter %s again", digest)
