@@ -15,7 +15,6 @@ import json
 import random
 import statistics
 from array import array
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -26,6 +25,7 @@ from msgspec.structs import replace
 from manylora.adapters.canonical import Adapter, Lora
 from manylora.adapters.packing import Packing
 from manylora.layers.rotary import rotary_table
+from manylora.layers.weights import DenseWeight
 from manylora.ops.cuda.ops import CudaOps
 from manylora.ops.types import Pending, Rotation
 from manylora.runner.batches import Batches, Shapes, in_row_order
@@ -119,22 +119,26 @@ class Case:
         }
         self.chunks, self.slots = self._fill_pool(runs)
         self.x = randn(tokens, layers.model.hidden, scale=1.0)
-        self.ops, self.plain = self._step([replace(c, adapter=None) for c in self.chunks])
+        self.bare = [replace(chunk, adapter=None) for chunk in self.chunks]
+        self.ops, self.plain = self._step(self.bare)
 
     def _fill_pool(self, runs):
-        layers = self.layers
-        with ThreadPoolExecutor(8) as threads:
-            images = list(threads.map(self._image, range(len(self.ranks))))
-        kv_pages = [ceil_div(count, PAGE_TOKENS) for _, count in runs]
-        total = sum(footprint.pages for footprint, *_ in images) + sum(kv_pages)
+        layout, kv_pages = self.layers.layout, [ceil_div(count, PAGE_TOKENS) for _, count in runs]
+        sizes = {
+            rank: self._packing(self.ranks.index(rank)).footprint.pages for rank in {*self.ranks}
+        }
+        total = sum(map(sizes.get, self.ranks)) + sum(kv_pages)
         free = iter(random.Random(0).sample(range(total), total))
-        self.pool = torch.empty(total, layers.layout.page_bytes, dtype=torch.uint8, device=DEVICE)
+        self.pool = torch.empty(total, layout.page_bytes, dtype=torch.uint8, device=DEVICE)
+        image = torch.empty(
+            max(sizes.values()), layout.page_bytes, dtype=torch.uint8, pin_memory=True
+        )
         residents = []
-        for footprint, image, relocation in images:
-            pages = [next(free) for _ in image]
-            relocation.apply(image.numpy(), pages)
-            self.pool[pages] = image.to(DEVICE)
-            residents.append(Resident(pages[0], footprint))
+        for slot, rank in enumerate(self.ranks):
+            packing, pages = self._packing(slot), [next(free) for _ in range(sizes[rank])]
+            packing.write(image.numpy()).apply(image.numpy(), pages)
+            self.pool[pages] = image[: len(pages)].to(DEVICE)
+            residents.append(Resident(pages[0], packing.footprint))
         chunks = in_row_order([
             Chunk(0, 0, count, [0] * count, array("i", [next(free) for _ in range(n)]).tobytes(),
                   residents[adapter], False, True, [])
@@ -142,16 +146,19 @@ class Case:
         ])  # fmt: skip
         return chunks, [residents.index(c.adapter) for c in chunks for _ in range(c.count)]
 
-    def _image(self, slot):
-        rank, layout = self.ranks[slot], self.layers.layout
-        modules = {
-            part.module: Lora(a[slot, :rank].cpu(), b[slot, :, :rank].T.contiguous().cpu(), 1.0)
+    def _packing(self, slot):
+        rank = self.ranks[slot]
+        factors = {
+            part.module: (a[slot, :rank], b[slot, :, :rank].T)
             for site, sides in self.factors.items()
             for part, a, b in zip(site.slices, *sides, strict=True)
         }
-        packing = Packing(Adapter("", modules), self.layers.sites, layout)
-        image = torch.empty(packing.footprint.pages, layout.page_bytes, dtype=torch.uint8)
-        return packing.footprint, image, packing.write(list(image.numpy()))
+        flat = [side.flatten() for pair in factors.values() for side in pair]
+        joined = torch.cat(flat).to("cpu", non_blocking=True)  # into pinned memory, which is quick
+        torch.cuda.synchronize()
+        sides = (side.view(rank, -1) for side in joined.split([len(side) for side in flat]))
+        modules = {path: Lora(next(sides), next(sides), 1.0) for path in factors}
+        return Packing(Adapter("", modules), self.layers.sites, self.layers.layout)
 
     def _step(self, chunks, tuning=None):
         ops = CudaOps(self.layers.sites, self.layers.layout, self.limits, DEVICE, DTYPE, tuning)
@@ -161,9 +168,9 @@ class Case:
         assert shape.rows == rows, "padding would count as LoRA's time"
         return ops, Batches(ops).step(shape, chunks)
 
-    def ours(self, tuning=None):
-        ops, batch = self._step(self.chunks, tuning)
-        bases = {site: partial(F.linear, weight=w) for site, w in self.layers.weights.items()}
+    def ours(self, adapted=True, tuning=None):
+        ops, batch = self._step(self.chunks if adapted else self.bare, tuning)
+        bases = {site: DenseWeight(ops, weight) for site, weight in self.layers.weights.items()}
 
         def project(site, x):
             return ops.project(x, bases[site], site, None, batch)
@@ -241,18 +248,19 @@ def medians(replays, rounds, repeats):
 
 
 def measure(case, rivals, stream):
-    forwards = {"base": case.base(), "ours": case.ours()}
+    forwards = {"base": case.base(), "our base": case.ours(adapted=False), "ours": case.ours()}
     forwards |= {name: case.rival(kernels) for name, kernels in rivals.items()}
     replays = {name: Replay(forward, stream) for name, forward in forwards.items()}
     times = medians(replays, *((11, 1) if len(case.slots) > 2048 else (9, 8)))
     wanted = case.reference().float()
     errors = {n: ((r.output - wanted).norm() / wanted.norm()).item() for n, r in replays.items()}
     assert errors["ours"] < TOLERANCE < errors["base"] / 4, errors
-    base = times.pop("base")
+    base, our_base = times.pop("base"), times.pop("our base")
     added = {name: time - base for name, time in times.items() if errors[name] < TOLERANCE}
+    added["ours"] = times["ours"] - our_base
     best = min(time for name, time in added.items() if name != "ours")
-    figures = {"base": base, "limit": case.limit(base), "added": added, "errors": errors}
-    return figures | {"adapters": len(case.ranks), "ratio": added["ours"] / best}
+    figures = {"base": base, "our base": our_base, "limit": case.limit(base), "added": added}
+    return figures | {"errors": errors, "adapters": len(case.ranks), "ratio": added["ours"] / best}
 
 
 def main():
@@ -267,11 +275,14 @@ def main():
     rivals, layers = load(args.rivals), Layers(SHAPES["llama-3.1-8b"])
     results, stream, names = {}, torch.cuda.Stream(), [*rivals, "ours"]
     print(f"{torch.cuda.get_device_name()}; microseconds a layer, and what each contender adds")
-    print(f"{'tokens, adapters':24}", *(f"{n:>9}" for n in ("base", "limit", *names, "ratio")))
+    print(
+        f"{'tokens, adapters':24}",
+        *(f"{n:>9}" for n in ("base", "our base", "limit", *names, "ratio")),
+    )
     for name, (ranks, runs) in cases().items():
         found = results[name] = measure(Case(layers, ranks, runs), rivals, stream)
         added = [f"{found['added'][n]:9.1f}" if n in found["added"] else "    wrong" for n in names]
-        row = f"{name:24} {found['base']:9.1f} {found['limit']:9.1f}"
+        row = f"{name:24} {found['base']:9.1f} {found['our base']:9.1f} {found['limit']:9.1f}"
         print(row, *added, f"{found['ratio']:9.2f}", flush=True)
         torch.cuda.empty_cache()
         if args.json:

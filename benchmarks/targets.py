@@ -186,7 +186,7 @@ def all_rows() -> list[Row]:
         Row("adapters-1000", cold_throughput, thousand, least(5000), "zipf"),
         *(
             Row(f"sweep-{count}", throughput, vary(BATCH, adapters=count), family="zipf")
-            for count in (1, 10, 64, 100, 300)
+            for count in (1, 10, 64, 300)
         ),
         Row("pool-32gib", cold_throughput, thousand, family="zipf", pool_size=32 * 2**30),
         *other_shape("0.6b", "qwen3-0.6b", STREAM, thousand),

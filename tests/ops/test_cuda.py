@@ -38,7 +38,7 @@ def batch_of(kind, rig, fill=False):
     if kind == "one token":
         return rig.batch([(9, 1, even)])
     uneven = rig.adapter(
-        lambda path: {"q": 40, "v": 3, "u": 17, "d": 72, "l": 9}.get(path.split(".")[-1][0])
+        lambda path: {"q": 90, "v": 3, "u": 17, "d": 72, "l": 9}.get(path.split(".")[-1][0])
     )
     runs = [(5, 1, even)] * 18 + [(33, 1, uneven), (0, 1, None)]
     if kind == "mixed":
@@ -54,6 +54,18 @@ def project(rig, site, batch, bias=True):
 
 
 batches = pytest.mark.parametrize("kind", ["base", "one token", "decode", "mixed"])
+
+
+@pytest.mark.parametrize("rows", [1, 13, 40, 64])
+@pytest.mark.parametrize(("outputs", "inputs"), [(40, 4500), (300, 72), (9000, 200)])
+def test_matmul(rows, outputs, inputs):
+    outputs = outputs if GPU else min(outputs, 600)
+
+    def run(rig):
+        x, weight = rig.randn(rows, inputs), rig.ops.pack(rig.randn(outputs, inputs, scale=0.1))
+        return [rig.ops.matmul(x, weight) for _ in range(2)]
+
+    compare(run, torch.bfloat16 if GPU else torch.float16, pages=1)
 
 
 @batches

@@ -49,14 +49,13 @@ def shrink(
     x: Value, pool: Pool, items: Value, low: Value, partial: Value, arrived: Value,
     site: Value, slices: Value, programs: Value, PLAN: tl.constexpr,
     K: tl.constexpr, PIECE: tl.constexpr, BM: tl.constexpr, BR: tl.constexpr, BK: tl.constexpr,
-    MOST_PARTS: tl.constexpr, JOIN: tl.constexpr, EARLY: tl.constexpr,
+    MOST_PARTS: tl.constexpr, JOIN: tl.constexpr,
 ) -> None:  # fmt: skip
     """With few items, K is split into parts until about `programs` have work.
 
     With a PIECE, x is token ids, and the product is a look-up in rows cut into pieces of that size.
     """
     records, count = items + tl.load(items + PLAN), tl.load(items + PLAN + slices)
-    follow(EARLY)
     steps: tl.constexpr = (K + BK - 1) // BK
     wanted = tl.minimum(tl.maximum(programs // tl.maximum(count, 1), 1), MOST_PARTS)
     span = tl.cdiv(steps, wanted) * BK
@@ -102,23 +101,39 @@ def shrink(
 
 
 @triton.jit
-def add_term(
-    acc: Value, pool: Pool, low: Value, tile: Value, site: Value, part: Value, piece: Value,
-    rows: Value, columns: Value, ok: Value, BR: tl.constexpr,
+def _add_ranks(
+    acc: Value, pool: Pool, lows: Value, live: Value, b_list: Value, start: Value, end: Value,
+    columns: Value, ok: Value, BR: tl.constexpr,
 ) -> Value:  # fmt: skip
-    """Add one tile's term for slice `part` to those of `rows` that the tile holds."""
-    entry = _words(pool, tl.load(tile)) + site * ENTRY_WORDS
-    m = rows - tl.load(tile + 1)
-    live = (m >= 0) & (m < tl.load(tile + 2))
-    total, end = _rank(entry, TOTAL_RANK), _rank(entry, RANK_BOUNDS + part + 1)
-    lows = low + tl.multiple_of(tl.load(tile + 3), RANK_STEP) + m[:, None] * total
-    b_list = _words(pool, tl.load(entry + B_ROWS)) + piece * total
-    for r0 in range(_rank(entry, RANK_BOUNDS + part), end, BR):
+    for r0 in range(start, end, BR):
         r = tl.multiple_of(r0, RANK_STEP) + tl.arange(0, BR)
         b = _rank_rows(pool, b_list + r, r < end)
         ws = tl.load(b[:, None] + columns[None, :], (r < end)[:, None] & ok[None, :], 0.0)
         acc = dot(tl.load(lows + r[None, :], live[:, None] & (r < end)[None, :], 0.0), ws, acc)
     return acc
+
+
+@triton.jit
+def add_term(
+    acc: Value, pool: Pool, low: Value, tile: Value, site: Value, part: Value, piece: Value,
+    rows: Value, columns: Value, ok: Value, BR: tl.constexpr,
+) -> Value:  # fmt: skip
+    """Add one tile's term for slice `part` to those of `rows` that the tile holds.
+
+    Each step waits for its loads, so steps are BR ranks long while that many are left.
+    """
+    entry = _words(pool, tl.load(tile)) + site * ENTRY_WORDS
+    m = rows - tl.load(tile + 1)
+    live = (m >= 0) & (m < tl.load(tile + 2))
+    start, end = _rank(entry, RANK_BOUNDS + part), _rank(entry, RANK_BOUNDS + part + 1)
+    total = _rank(entry, TOTAL_RANK)
+    lows = low + tl.multiple_of(tl.load(tile + 3), RANK_STEP) + m[:, None] * total
+    b_list = _words(pool, tl.load(entry + B_ROWS)) + piece * total
+    if BR > 16:
+        whole = start + (end - start) // BR * BR
+        acc = _add_ranks(acc, pool, lows, live, b_list, start, whole, columns, ok, BR)
+        start = whole
+    return _add_ranks(acc, pool, lows, live, b_list, start, end, columns, ok, 16)
 
 
 @triton.jit(do_not_specialize=["site"])

@@ -1,14 +1,13 @@
 """Launches the Triton kernels."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from manylora.ops.cuda import attention, fused, lora, sampling
+from manylora.ops.cuda import attention, fused, lora, matmul, sampling
 from manylora.ops.cuda.tuning import Tile, Tuning
 from manylora.ops.cuda.work import LONG, QUERY_WORDS, SHORT, Plan, Work
 from manylora.ops.plain import Ops
@@ -18,6 +17,7 @@ from manylora.spec.plan import Limits
 from manylora.spec.sites import MAX_SLICES, Site, Sites
 
 KERNELS = (
+    matmul.matmul,
     lora.shrink,
     lora.expand,
     fused.resolve,
@@ -50,7 +50,7 @@ class CudaOps(Ops):
         programs = self.capacity(most)["decode"] // QUERY_WORDS * sites.kv_heads
         self._arrived = {
             name: torch.zeros(programs + 64 * tuning.processors, dtype=torch.int32, device=device)
-            for name in (SHORT, LONG, "attention")
+            for name in (SHORT, LONG, "attention", "matmul")
         }
         on_gpu = device.type == "cuda"
         self._streams = {plan: torch.cuda.Stream(device) for plan in (SHORT, LONG) if on_gpu}
@@ -64,6 +64,21 @@ class CudaOps(Ops):
 
     def work(self, shape: Shape, spans: Spans) -> dict[str, Ints]:
         return self._work.build(shape, spans)
+
+    def matmul(self, x: Tensor, packed: Tensor) -> Tensor:
+        rows, (outputs, inputs) = len(x), packed.shape
+        if (tuned := self._tuning.matmul(rows, outputs, inputs)) is None:
+            return super().matmul(x, packed)
+        out, block = self._empty(rows, outputs), max(next_power_of_2(rows), 8)
+        partial = None
+        if tuned.parts > 1:
+            partial = self._empty(tuned.parts, block, outputs, dtype=torch.float32)
+        matmul.matmul[(ceil_div(outputs, tuned.columns) * tuned.parts,)](
+            x, packed, out, partial, self._arrived["matmul"], rows, N=outputs, K=inputs,
+            BM=block, BN=tuned.columns, BK=tuned.depth, PARTS=tuned.parts,
+            num_warps=tuned.warps, num_stages=tuned.stages, **self._early,
+        )  # fmt: skip
+        return out
 
     # Adapters' terms
 
@@ -84,24 +99,18 @@ class CudaOps(Ops):
         delta = self._empty(self._work.singles(shape), site.bounds[-1])
         sizes = [self._tuning.shrink(shape, p).programs * p.tokens * p.ranks for p in plans]
         partials = [self._empty(size, dtype=torch.float32) for size in sizes]
+        streams = [self._streams[plan] for plan in plans if self._streams]
+        for stream in streams:
+            stream.wait_stream(torch.cuda.current_stream())
         for plan, partial in zip(plans, partials, strict=True):
-            with self._beside(plan):
+            with torch.cuda.stream(self._streams.get(plan)):
                 self._shrink(x, site, batch, plan, low, partial)
                 if plan is SHORT:
                     self._expand(low, site, batch, delta)
         y = base(x)
-        for plan in plans if self._streams else ():
-            torch.cuda.current_stream().wait_stream(self._streams[plan])
+        for stream in streams:
+            torch.cuda.current_stream().wait_stream(stream)
         return Pending(y, site, batch, bias, delta, low if shape.prefill else None)
-
-    @contextmanager
-    def _beside(self, plan: Plan) -> Iterator[None]:
-        if stream := self._streams.get(plan):
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                yield
-        else:
-            yield
 
     def _shrink(
         self, x: Tensor, site: Site, batch: Batch, plan: Plan, low: Tensor, partial: Tensor
@@ -115,7 +124,6 @@ class CudaOps(Ops):
             K=len(site.inputs), PIECE=self.layout.piece if lookup else 0,
             BM=plan.tokens, BR=plan.ranks, BK=tuned.depth,
             MOST_PARTS=parts, JOIN=8 if plan is SHORT else 2,
-            EARLY=tuned.early, launch_pdl=tuned.early,
             num_warps=tuned.warps, num_stages=tuned.stages,
         )  # fmt: skip
 
@@ -126,8 +134,8 @@ class CudaOps(Ops):
             low, lora.Pool(self.items, self.words), batch.work["short_tiles"], delta, site.index,
             FIRST=widths[0], OTHER=widths[-1], SLICES=len(widths),
             PIECE=self.layout.piece if site is self.sites.head else 0,
-            BM=SHORT.tokens, BN=tuned.columns, EARLY=tuned.early, launch_pdl=tuned.early,
-            num_warps=tuned.warps, num_stages=tuned.stages,
+            BM=SHORT.tokens, BN=tuned.columns,
+            num_warps=tuned.warps, num_stages=tuned.stages, **self._early,
         )  # fmt: skip
 
     # The kernels that finish a projection

@@ -8,6 +8,7 @@ from triton import next_power_of_2
 
 from manylora.ops.cuda.work import LONG, Plan
 from manylora.ops.types import Shape
+from manylora.spec.pages import ceil_div
 
 
 class Tile(NamedTuple):
@@ -18,6 +19,14 @@ class Tile(NamedTuple):
     ranks: int = 16  # rank rows in one step of a fused expand
 
 
+class Matmul(NamedTuple):
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    parts: int  # of the inputs
+
+
 class Shrink(NamedTuple):
     depth: int  # inputs in one step of the loop
     programs: int  # K is split until about this many have work
@@ -25,7 +34,6 @@ class Shrink(NamedTuple):
     grid: int
     warps: int
     stages: int
-    early: bool = False
 
 
 class Expand(NamedTuple):
@@ -33,7 +41,6 @@ class Expand(NamedTuple):
     grid: int
     warps: int
     stages: int
-    early: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,26 +58,44 @@ class Tuning:
         shared = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
         return cls(card.multi_processor_count, shared, dtype.itemsize, card.major >= 9)
 
+    def matmul(self, rows: int, outputs: int, inputs: int) -> Matmul | None:
+        """None leaves the product to cuBLAS, which is better once arithmetic counts.
+
+        All programs should run at once, with 5 to 15 MB of loads in flight between them.
+        """
+        if rows > 64 or self.item_bytes != 2 or self.shared_bytes < 200 * 1024:
+            return None
+        columns = 64 if rows > 16 else 32 if outputs >= 24 * self.processors else 16
+        waves = ceil_div(outputs, columns) / self.processors
+        parts = max(min(round(1 / waves), inputs // 2048), 1)
+        if rows > 16:
+            return Matmul(
+                columns, *((128, 4, 4) if waves <= 1 else (64, 4, 3 if waves > 2 else 5)), parts
+            )
+        if waves > 4:
+            return Matmul(columns, 128, 2, 3, parts)
+        return Matmul(columns, 256, 4, 5 if waves <= 1 else 3, parts)
+
     def shrink(self, shape: Shape, plan: Plan) -> Shrink:
         if plan is LONG:
-            depth = (256 if self.shared_bytes > 160 * 1024 else 128) // self.item_bytes
-            return Shrink(depth, 2 * self.processors, 8, 2 * self.processors, 4, 3)
-        return Shrink(256 // self.item_bytes, 4 * self.processors, 16, 8 * self.processors, 4, 4)
+            return Shrink(128 // self.item_bytes, self.processors, 8, 2 * self.processors, 4, 6)
+        programs = (2 if shape.rows <= 128 else 4) * self.processors
+        return Shrink(512 // self.item_bytes, programs, 16, 2 * programs, 2, 3)
 
     def expand(self, shape: Shape) -> Expand:
-        return Expand(256, 16 * self.processors, 4, 1)
+        return Expand(256, 32 * self.processors, 2, 3)
 
     def silu(self, shape: Shape) -> Tile:
         return self.resolve(shape)
 
     def resolve(self, shape: Shape) -> Tile:
         if shape.adapted and shape.prefill:
-            return Tile(LONG.tokens, 64, 4)
+            return Tile(32, 64, 4, ranks=64)
         return Tile(1, 1024, 4)
 
     def rotary(self, shape: Shape) -> Tile:
         if shape.adapted and shape.prefill:
-            return Tile(LONG.tokens, 0, 4)
+            return Tile(32, 0, 4, ranks=32)
         return Tile(16, 0, 4) if shape.rows > 16 else Tile(4, 0, 1)
 
     def norm(self, width: int) -> Tile:
@@ -81,8 +106,8 @@ class Tuning:
         return Tile(max(16, next_power_of_2(group)), self._keys(64, dim, 3, 16), 4, 3)
 
     def prefill(self, group: int, dim: int) -> Tile:
-        rows = max(128 if dim * self.item_bytes <= 256 else 32, next_power_of_2(group))
-        return Tile(rows, self._keys(128, dim, 3, rows), 8 if rows >= 128 else 4, 3)
+        rows = max(64 if dim * self.item_bytes <= 256 else 32, next_power_of_2(group))
+        return Tile(rows, self._keys(64, dim, 3, rows), 4, 3)
 
     def spare_parts(self, kv_heads: int) -> int:
         return max(2 * self.processors // kv_heads, 2)

@@ -79,7 +79,7 @@ class Work:
         runs = runs[np.argsort(-runs[:, 2], kind="stable")]  # the longest work starts first
         lengths = runs[:, 2] + 1
         per_part = max(_LEAST_PART, ceil_div(int(lengths.sum()), self._spare_parts))
-        parts = -(-lengths // per_part)
+        parts = np.maximum((lengths + per_part // 2) // per_part, 1)
         owner, part = _spread(parts)
         return _records(QUERY_WORDS, *runs[owner].T, part, parts[owner])
 
