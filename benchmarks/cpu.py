@@ -8,6 +8,7 @@ active adapter, which is faster than naming it; the adapter is not merged into t
 It exits with 1 if the answers disagree or a target is missed.
 """
 
+# ruff: noqa: E402
 import argparse
 import os
 import platform
@@ -16,6 +17,9 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+# transformers imports a package named `kernels`, which the script beside this one would hide.
+sys.path[:] = [entry for entry in sys.path if Path(entry) != Path(__file__).resolve().parent]
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -27,7 +31,7 @@ PROMPT, OUTPUT, RANK = 128, 64, 16
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 TARGETS = {16: 4.0, 1: 3.0}  # requests at once, and the least speed as a multiple of PEFT's
 NAMES = [f"adapter{i}" for i in range(max(TARGETS))]
-# How far a token's log-probability may be from PEFT's, on average.
+# How far the likeliest tokens' log-probabilities may be from PEFT's, on average over one answer.
 TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.05}
 
 
@@ -73,12 +77,12 @@ def run_ours(llm, prompts, tokens=OUTPUT, logprobs=None):
 def errors(model, prompts, results):
     """How far our log-probabilities are from PEFT's, with the adapters and without them."""
     tokens = torch.tensor([result.token_ids for result in results])
-    ours = torch.tensor([[entry.logprob for entry in result.logprobs] for result in results])
+    ids = torch.tensor([[list(entry.top) for entry in r.logprobs] for r in results])
+    ours = torch.tensor([[list(entry.top.values()) for entry in r.logprobs] for r in results])
     given = torch.cat([prompts, tokens[:, :-1]], 1)
     for names in (NAMES[: len(prompts)], ["__base__"] * len(prompts)):
         logits = model(input_ids=given, adapter_names=names, logits_to_keep=OUTPUT).logits
-        theirs = logits.log_softmax(2).gather(2, tokens[..., None])[..., 0]
-        yield (ours - theirs).abs().mean(1)
+        yield (ours - logits.log_softmax(2).gather(2, ids)).abs().mean((1, 2))
 
 
 def timed(run, *args):
@@ -94,7 +98,7 @@ def measure(llm, model, requests, repeats, tolerance):
 
     # The check also warms both sides up, and brings the adapters into the pool.
     prompts = fresh()
-    adapted, base = errors(model, prompts, run_ours(llm, prompts, logprobs=0))
+    adapted, base = errors(model, prompts, run_ours(llm, prompts, logprobs=5))
     agree = bool(adapted.max() < tolerance and base.min() > 4 * tolerance)
     run_peft(model, prompts, 2)
     ours, theirs, same = [], [], 0

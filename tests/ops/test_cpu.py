@@ -26,7 +26,7 @@ from tests.support.local import Local
 from tests.support.rig import Rig
 from tests.support.tiny import SIZES, Oracle, save_adapter, save_model
 
-# No width is a multiple of a vector's, and the vocabulary takes three pieces.
+# No width is a multiple of a vector's. The vocabulary takes three pieces, and calls for threads.
 ODD = {"hidden_size": 149, "intermediate_size": 603, "head_dim": 32, "vocab_size": 2501}
 ROUNDING = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 4e-3}
 dtypes = pytest.mark.parametrize("dtype", ROUNDING, ids=str)
@@ -72,7 +72,7 @@ def native(request, monkeypatch):
 @pytest.mark.parametrize("lossless", [False, True])
 @pytest.mark.parametrize(("outputs", "inputs"), [(128, 64), (7, 5), (203, 2501)])
 def test_matmul(dtype, lossless, outputs, inputs, native):
-    rig, native = Rig(cpu.CpuOps, "cpu", dtype), native and dtype == torch.bfloat16
+    rig, native = Rig(cpu.CpuOps, "cpu", dtype, **ODD), native and dtype == torch.bfloat16
     matrix = rig.randn(outputs, inputs) / (1 if lossless else 3)
     packed, x = rig.ops.pack(matrix), activations(rig, 131, inputs)
     for rows in (*range(1, 14), 131):
@@ -165,7 +165,8 @@ def test_attention(dtype, heads, kv_heads, dim, window):
             assert out[1].isnan().all()
         return [out[:1], out[2:]]
 
-    compare(run, dtype, num_attention_heads=heads, num_key_value_heads=kv_heads, head_dim=dim)
+    shape = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": dim}
+    compare(run, dtype, **ODD | shape)
 
 
 @pytest.mark.parametrize("vocab", [13, 320, 20_011])
@@ -196,7 +197,7 @@ def test_a_tensor_of_another_type_or_layout_is_refused():
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cpu")
-    base = save_model(folder / "base", attention_bias=True)
+    base = save_model(folder / "base", attention_bias=True, vocab_size=2501)
     ends = ["embed_tokens", "lm_head", "q_proj", "v_proj", "down_proj"]
     return base, save_adapter(folder / "adapter", base, target_modules=ends)
 

@@ -43,7 +43,8 @@ _ELEMENTS = {
 
 
 class Kernel:
-    def __init__(self, task: Callable[..., None], item: torch.dtype) -> None:
+    def __init__(self, task: Callable[..., None], item: torch.dtype, threads: bool = True) -> None:
+        self._grain = 1 if threads else 2**62
         kinds = [p.annotation for p in inspect.signature(task).parameters.values()][1:]
         self._pointers = {
             i: kind.__metadata__[0] or item
@@ -74,7 +75,7 @@ class Kernel:
                 raise TypeError(f"argument {i} of a kernel must be a contiguous tensor of {dtype}.")
         record = self._record()
         self._layout.pack_into(record, 0, 0, tasks, *values)
-        if self._parallel_for(0, tasks, 1, self._address, record):
+        if self._parallel_for(0, tasks, self._grain, self._address, record):
             raise RuntimeError("torch could not run a kernel on its threads.")
 
 

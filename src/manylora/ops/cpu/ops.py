@@ -24,6 +24,7 @@ from manylora.spec.sites import Site, Sites
 
 _FEW_ROWS = 8  # up to here a product waits for memory, and bfloat16 instructions gain nothing
 _X_ITEMS = 2**16  # of the rows that one task multiplies, which should stay in a core's own cache
+_TOY_MATRIX = 2**17
 _DEPTH = 2**20
 
 
@@ -52,6 +53,8 @@ class CpuOps(Ops):
             raise ModelError("this processor has no float16 instructions; use --dtype float32.")
         super().__init__(sites, layout, limits, device, dtype)
         self._native = dtype == torch.bfloat16 and multiplies_bfloat16()
+        # A toy model's kernels end before a second thread has woken.
+        self._threads = max(len(s.inputs) * s.bounds[-1] for s in sites) > _TOY_MATRIX
         self._kernels: dict[tuple[Callable[..., None], torch.dtype], Kernel] = {}
         self._add_terms = self._kernel(products.add_terms, dtype)
         self._add_norm = self._kernel(fused.add_norm, dtype)
@@ -176,7 +179,7 @@ class CpuOps(Ops):
 
     def _kernel(self, task: Callable[..., None], item: torch.dtype) -> Kernel:
         if (task, item) not in self._kernels:
-            self._kernels[task, item] = Kernel(task, item)
+            self._kernels[task, item] = Kernel(task, item, self._threads)
         return self._kernels[task, item]
 
 
