@@ -17,7 +17,7 @@ from manylora.spec.sampling import Sampling
 from manylora.spec.settings import Settings
 from tests.support.checks import assert_matches, prompt
 from tests.support.launcher import has_ended, wait_until
-from tests.support.local import Answer
+from tests.support.local import Answer, mix
 
 KIB = 1024
 IDS = itertools.count()
@@ -38,7 +38,8 @@ class Front:
     def submit(self, adapter=None, max_tokens=4):
         sampling = Sampling(temperature=0, max_tokens=max_tokens, logprobs=0)
         digest = adapter and adapter.digest
-        answer = Answer(Request(id=next(IDS), prompt=prompt(9), sampling=sampling, adapter=digest))
+        request = Request(id=next(IDS), prompt=prompt(9), sampling=sampling, adapters=mix(digest))
+        answer = Answer(request)
         self.client.submit([answer.request], answer.outputs.append)
         return answer
 

@@ -94,7 +94,7 @@ class World:
             id=self.seen["requests"],
             prompt=TEXTS[text][:length],
             sampling=Sampling(max_tokens=max_tokens, prompt_logprobs=0 if scored else None),
-            adapter=adapter,
+            adapters=((adapter, 1.0),) if adapter else (),
             salt=salt,
             end_tokens=(0, 1, 2) if stops else (),
         )

@@ -19,6 +19,11 @@ from manylora.spec.settings import ITEM_BYTES, Settings
 from manylora.spec.sites import model_sites
 
 
+def mix(adapter):
+    weights = {adapter: 1.0} if isinstance(adapter, str) else adapter or {}
+    return tuple(sorted(weights.items()))
+
+
 @dataclass
 class Answer:
     request: messages.Request
@@ -68,13 +73,17 @@ class Local:
             raise AdapterError(refusal)
         return adapter.digest
 
-    def submit(self, prompt, adapter=None, salt=None, sample=0, end_tokens=(), **sampling):
+    def submit(
+        self, prompt, adapter=None, salt=None, sample=0, end_tokens=(), adapters_from=0, **sampling
+    ):
+        """`adapter` is a digest, or a mix of {digest: weight}."""
         sampling = Sampling(**{"temperature": 0, "max_tokens": 8, "logprobs": 0} | sampling)
         request = messages.Request(
             id=next(self._ids),
             prompt=list(prompt),
             sampling=sampling,
-            adapter=adapter,
+            adapters=mix(adapter),
+            adapters_from=adapters_from,
             salt=salt,
             sample=sample,
             end_tokens=end_tokens,

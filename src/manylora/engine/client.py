@@ -50,7 +50,7 @@ class EngineClient:
         self._listeners: dict[int, Callable[[Output], None]] = {}
         self._staging: dict[str, asyncio.Future[Any]] = {}
         self._kept: set[str] = set()  # staged, and not forgotten since
-        self._stats: deque[asyncio.Future[Any]] = deque()
+        self._replies: deque[asyncio.Future[Any]] = deque()  # they come in the order of asking
         self._transfers = asyncio.Semaphore(_TRANSFERS)
         self._tasks: set[asyncio.Task[None]] = set()
         self._ready: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
@@ -101,10 +101,20 @@ class EngineClient:
         if not self.ended.done():
             self._send(messages.Forget(digest))
 
+    async def pin(self, digest: str, pinned: bool) -> None:
+        """Keep a staged adapter in the pool, until the opposite call or `forget`.
+
+        Raises `AdapterError` if pinned adapters would take more than half of the pool.
+        """
+        if refusal := (await self._ask(messages.Pin(digest, pinned))).refusal:
+            raise AdapterError(refusal)
+
+    async def places(self) -> dict[str, messages.Place]:
+        """Where each adapter that was staged and not forgotten is now, by digest."""
+        return (await self._ask(messages.GetPlaces())).adapters
+
     async def stats(self) -> Stats:
-        self._send(messages.GetStats())
-        self._stats.append(reply := self._ready.get_loop().create_future())
-        return await self._wait(reply)
+        return await self._ask(messages.GetStats())
 
     async def close(self) -> None:
         """End the process, which frees its device. Open requests fail."""
@@ -127,6 +137,11 @@ class EngineClient:
     def _send(self, message: messages.ToEngine) -> None:
         self._check()
         self._commands.send(msgspec.msgpack.encode(message))
+
+    async def _ask(self, question: messages.ToEngine) -> Any:
+        self._send(question)
+        self._replies.append(reply := self._ready.get_loop().create_future())
+        return await self._wait(reply)
 
     async def _wait(self, reply: asyncio.Future[Any]) -> Any:
         await asyncio.wait([reply, self.ended], return_when=asyncio.FIRST_COMPLETED)
@@ -162,8 +177,8 @@ class EngineClient:
                 logger.log(level, "%s", text)
             case messages.Refused(text):
                 self._ready.set_exception(ModelError(text))
-            case Stats():
-                self._stats.popleft().set_result(message)
+            case Stats() | messages.Places() | messages.Pinned():
+                self._replies.popleft().set_result(message)
             case EngineInfo():
                 self._ready.set_result(message)
 

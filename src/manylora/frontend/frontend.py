@@ -146,7 +146,7 @@ class Frontend:
                 id=next(self._ids),
                 prompt=prompt,
                 sampling=sampling,
-                adapter=digest,
+                adapters=((digest, 1.0),) if digest else (),
                 sample=sample,
                 end_tokens=tuple(ends),
                 salt=query.cache_salt,

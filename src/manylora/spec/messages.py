@@ -6,6 +6,8 @@ import msgspec
 
 from manylora.spec.sampling import Sampling
 
+MAX_MIX = 8
+
 
 class Request(msgspec.Struct, frozen=True, kw_only=True):
     """One sequence to generate. The front has checked its ids and its length.
@@ -16,10 +18,17 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     id: int
     prompt: list[int]
     sampling: Sampling
-    adapter: str | None = None  # a digest
+    # Digests in ascending order, with their weights. Several, or a weight other than 1, only if
+    # none is `special`. At most MAX_MIX.
+    adapters: tuple[tuple[str, float], ...] = ()
+    adapters_from: int = 0  # the tokens before this one get the base model alone
     sample: int = 0  # which of the `n`; with the seed it names the random stream
     end_tokens: tuple[int, ...] = ()  # all ids that end it, `stop_token_ids` included
     salt: str | None = None
+
+    @property
+    def adapter(self) -> str | None:
+        return self.adapters[0][0] if self.adapters else None
 
 
 class Logprob(msgspec.Struct, array_like=True, gc=False):
@@ -103,6 +112,30 @@ class GetStats(msgspec.Struct, tag=True):
     pass
 
 
+class GetPlaces(msgspec.Struct, tag=True):
+    pass
+
+
+class Place(msgspec.Struct, array_like=True):
+    tier: Literal["device", "host", "source"]  # the nearest one that holds the adapter
+    bytes: int  # of the pages that it takes there, or would
+
+
+class Places(msgspec.Struct, tag=True):
+    adapters: dict[str, Place]  # by digest
+
+
+class Pin(msgspec.Struct, tag=True):
+    """Keep a staged adapter in the pool from now on, or stop doing so."""
+
+    digest: str
+    pinned: bool
+
+
+class Pinned(msgspec.Struct, tag=True):
+    refusal: str | None = None
+
+
 class Outputs(msgspec.Struct, tag=True):
     outputs: list[Output]
 
@@ -131,5 +164,5 @@ class Refused(msgspec.Struct, tag=True):
     message: str
 
 
-ToEngine = Add | Cancel | Forget | Unavailable | GetStats
-FromEngine = EngineInfo | Refused | Outputs | Staged | Fetch | Stats | Log
+ToEngine = Add | Cancel | Forget | Unavailable | GetStats | GetPlaces | Pin
+FromEngine = EngineInfo | Refused | Outputs | Staged | Fetch | Stats | Places | Pinned | Log

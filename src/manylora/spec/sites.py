@@ -13,6 +13,7 @@ from manylora.spec.model import ModelSpec
 
 EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
+FINAL_NORM = "model.norm"
 MAX_SLICES = 3
 
 
@@ -59,6 +60,12 @@ class Site:
 
 
 @dataclass(frozen=True)
+class Norm:
+    index: int  # its entry in each adapter's directory
+    size: int
+
+
+@dataclass(frozen=True)
 class LayerSites:
     path: str
     qkv: Site
@@ -74,6 +81,8 @@ class Sites:
     head: Site
     heads: int  # on this rank
     kv_heads: int
+    norms: dict[str, Norm]
+    vocab: int  # the base's, and a reserve for the tokens that adapters add
 
     def __iter__(self) -> Iterator[Site]:
         yield self.embedding
@@ -121,10 +130,22 @@ def model_sites(model: ModelSpec, shard: Shard = Shard()) -> Sites:
             row(f"{mlp}down_proj", inner, model.mlp_bias),
         )
 
-    return Sites(
-        row(EMBEDDING, vocab),
-        tuple(layer(f"model.layers.{i}") for i in range(model.layers)),
-        column({HEAD: vocab}),
-        len(shard.part(model.heads)),
-        len(shard.part(model.kv_heads)),
-    )
+    embedding = row(EMBEDDING, vocab)
+    layers = tuple(layer(f"model.layers.{i}") for i in range(model.layers))
+    head = column({HEAD: vocab})
+    sizes = dict.fromkeys(("input_layernorm", "post_attention_layernorm"), model.hidden)
+    if model.qk_norm:  # in this order: kernels take the key's entry to follow the query's
+        sizes |= dict.fromkeys(("self_attn.q_norm", "self_attn.k_norm"), model.head_dim)
+    norms = {
+        f"{each.path}.{name}": Norm(next(indices), size)
+        for each in layers
+        for name, size in sizes.items()
+    }
+    norms[FINAL_NORM] = Norm(next(indices), model.hidden)
+    heads = len(shard.part(model.heads)), len(shard.part(model.kv_heads))
+    return Sites(embedding, layers, head, *heads, norms, _with_reserve(model.vocab))
+
+
+def _with_reserve(vocab: int) -> int:
+    """Room for a 64th more tokens, and at least 256, costs a step well under 1%."""
+    return (vocab + max(vocab // 64, 256) + 63) // 64 * 64
