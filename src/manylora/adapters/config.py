@@ -89,14 +89,18 @@ def read_config(path: Path) -> Config:
             content = file.read(MAX_CONFIG_BYTES + 1)
     except OSError as error:
         raise AdapterError(f"cannot read {path}: {error}") from error
+    return decode_config(content, str(path))
+
+
+def decode_config(content: bytes, name: str = "the config") -> Config:
     if len(content) > MAX_CONFIG_BYTES:
-        raise AdapterError(f"{path} is larger than the limit of {format_size(MAX_CONFIG_BYTES)}.")
+        raise AdapterError(f"{name} is larger than the limit of {format_size(MAX_CONFIG_BYTES)}.")
     try:
         fields = json.loads(content)  # from bytes, it detects byte order marks and UTF-16
     except (ValueError, RecursionError) as error:
-        raise AdapterError(f"{path} is not valid JSON: {error}.") from error
+        raise AdapterError(f"{name} is not valid JSON: {error}.") from error
     if not isinstance(fields, dict):
-        raise AdapterError(f"{path} must hold a JSON object.")
+        raise AdapterError(f"{name} must hold a JSON object.")
     return parse_config(fields)
 
 

@@ -14,6 +14,12 @@ from manylora.spec.settings import format_size
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # in PEFT's order of preference
 NEW_EMBEDDINGS = "new_embeddings.safetensors"
+# What says how an adapter reads and writes text. None of it is code.
+TEXT_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
+    *("special_tokens_map.json", "added_tokens.json", "generation_config.json"),
+    *("chat_template.jinja", "chat_template.json"),
+)
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w./-]*))?", re.ASCII)
 
 
@@ -66,11 +72,6 @@ def _in_folder(folder: Path) -> Files:
             raise AdapterNotFoundError(
                 f"{folder} has no {CONFIG}. Give {advice} that PEFT's save_pretrained wrote."
             )
-        if (folder / NEW_EMBEDDINGS).exists():
-            raise AdapterError(
-                f"{folder} has {NEW_EMBEDDINGS}, and added tokens are not supported. Merge the "
-                "adapter and its tokens into the base model, and serve that."
-            )
         for name in WEIGHTS:
             if (folder / name).is_file():
                 return Files(folder / CONFIG, folder / name)
@@ -89,7 +90,9 @@ def _download(repo: str, revision: str | None) -> Path:
         if any((folder / name).is_file() for name in WEIGHTS):
             return folder
         # By commit from here on: a branch could move between two files.
-        _download_file(repo, folder.name, NEW_EMBEDDINGS)
+        # The weights come last, so that a folder that has them is whole.
+        for name in (NEW_EMBEDDINGS, *TEXT_FILES):
+            _download_file(repo, folder.name, name)
         if any(_download_file(repo, folder.name, name) for name in WEIGHTS):
             return folder
     except AdapterError:

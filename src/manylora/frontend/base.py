@@ -1,12 +1,14 @@
 """The base model as the front sees it: its files, and what its publisher says about generating."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from manylora.adapters.canonical import Adapter
-from manylora.adapters.peft import read_adapter
+from manylora.adapters.config import decode_config, parse_config
+from manylora.adapters.peft import convert, read_adapter
 from manylora.checkpoint.files import Checkpoint
 from manylora.checkpoint.source import locate
 from manylora.spec.errors import ModelError, RequestError
@@ -46,6 +48,13 @@ class Base:
 
     def read_adapter(self, source: str, dtype: str) -> Adapter:
         return read_adapter(source, self.spec, dtype, self._weight)
+
+    def convert_adapter(
+        self, config: Mapping[str, Any] | bytes, tensors: Mapping[str, Tensor], dtype: str
+    ) -> Adapter:
+        """From PEFT's config, as fields or as JSON, and a state dict on any device. It copies."""
+        parsed = decode_config(config) if isinstance(config, bytes) else parse_config(config)
+        return convert(parsed, tensors, self.spec, dtype, self._weight)
 
     def _weight(self, path: str) -> Tensor | None:
         return Checkpoint(self.folder).module_weight(path) if self._has_weights else None
