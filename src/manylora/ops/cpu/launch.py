@@ -44,7 +44,7 @@ _ELEMENTS = {
 
 class Kernel:
     def __init__(self, task: Callable[..., None], item: torch.dtype, threads: bool = True) -> None:
-        self._grain = 1 if threads else 2**62
+        self._begin, self._grain = ctypes.c_int64(0), ctypes.c_int64(1 if threads else 2**62)
         kinds = [p.annotation for p in inspect.signature(task).parameters.values()][1:]
         self._pointers = {
             i: kind.__metadata__[0] or item
@@ -59,10 +59,10 @@ class Kernel:
         )
         self._record = ctypes.c_char * self._layout.size
         self._worker = _compile(task, tuple(fields), str(item))
-        self._address = self._worker.address
+        self._address = ctypes.c_void_p(self._worker.address)
         # Part of torch's stable C interface: (begin, end, grain, function, its last argument).
+        # Declaring their types would double the cost of a call.
         self._parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
-        self._parallel_for.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
 
     def __call__(self, tasks: int, *args: Tensor | float | None) -> None:
         values: list[Any] = list(args)
@@ -75,7 +75,9 @@ class Kernel:
                 raise TypeError(f"argument {i} of a kernel must be a contiguous tensor of {dtype}.")
         record = self._record()
         self._layout.pack_into(record, 0, 0, tasks, *values)
-        if self._parallel_for(0, tasks, self._grain, self._address, record):
+        if self._parallel_for(
+            self._begin, ctypes.c_int64(tasks), self._grain, self._address, record
+        ):
             raise RuntimeError("torch could not run a kernel on its threads.")
 
 

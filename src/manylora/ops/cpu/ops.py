@@ -4,6 +4,7 @@ The dtype is that of weights, adapters and the KV cache. Activations are always 
 """
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from manylora.ops.cpu import fused, products, sampling
 from manylora.ops.cpu.launch import Kernel
+from manylora.ops.cpu.memory import Arena, prefer_huge_pages
 from manylora.ops.cpu.tiles import DOTS, PANEL, TILE_ROWS
 from manylora.ops.cpu.vectors import CONVERTS_FLOAT16, LANES
 from manylora.ops.plain import Ops
@@ -25,7 +27,7 @@ from manylora.spec.sites import Site, Sites
 _FEW_ROWS = 8  # up to here a product waits for memory, and bfloat16 instructions gain nothing
 _X_ITEMS = 2**16  # of the rows that one task multiplies, which should stay in a core's own cache
 _TOY_MATRIX = 2**17
-_DEPTH = 2**20
+_TASK_PRODUCTS = 2**22
 
 
 def multiplies_bfloat16() -> bool:
@@ -62,8 +64,14 @@ class CpuOps(Ops):
         self._rotate_store = self._kernel(fused.rotate_store, dtype)
         self._attend = self._kernel(fused.attend, dtype)
         self._sample = self._kernel(sampling.sample, torch.float32)
+        self._arena = Arena()
+        self._empty = torch.empty(0, dtype=torch.float32).new_empty  # half the time of torch.empty
         self._layer_items = torch.Size(layout.kv_shape[1:]).numel()
-        self._states = _empty(limits.tokens, sites.heads, 2)
+        self._states = self._empty(limits.tokens, sites.heads, 2)
+
+    def attach(self, pool: Tensor) -> None:
+        prefer_huge_pages(pool)
+        super().attach(pool)
 
     def compiled(self) -> int:
         return len(self._kernels)
@@ -89,26 +97,22 @@ class CpuOps(Ops):
 
     def pack(self, matrix: Tensor) -> Packed:
         # torch's products cannot read panels, and a second copy would double the model's size.
-        data = matrix if self._native else products.to_panels(matrix)
+        data = matrix if self._native else self._arena.keep(products.to_panels(matrix))
         task = products.multiply_plain if self._native else products.multiply_panels
         return Packed(data, matrix.shape[0], matrix.shape[1], self._kernel(task, data.dtype))
 
     def matmul(self, x: Tensor, packed: Packed) -> Tensor:
         (data, outputs, inputs, kernel), rows = packed, x.shape[0]
-        if self._native and rows > _FEW_ROWS:
-            return F.linear(x.bfloat16(), data).float()
-        step = DOTS if self._native else PANEL
-        padded, blocks = ceil_div(outputs, step) * step, ceil_div(outputs, products.BLOCK_COLUMNS)
-        out = _empty(rows, padded)
-        if self._native:
-            kernel(blocks, out, x.float(), data, rows, inputs, outputs)
+        if not self._native:
+            tasks, padded, *block = _blocks(rows, inputs, outputs, torch.get_num_threads())
+            out = self._empty(rows, padded)
+            kernel(tasks, out, x.float(), data, rows, inputs, padded, data.shape[2], *block)
+        elif rows <= _FEW_ROWS:
+            out = self._empty(rows, padded := ceil_div(outputs, DOTS) * DOTS)
+            tasks = ceil_div(outputs, products.PLAIN_COLUMNS)
+            kernel(tasks, out, x.float(), data, rows, inputs, outputs)
         else:
-            parts = ceil_div(rows, max(_X_ITEMS // inputs, 8 * TILE_ROWS))
-            height = ceil_div(rows, parts * TILE_ROWS) * TILE_ROWS
-            kernel(
-                blocks * ceil_div(rows, height), out, x.float(), data,
-                rows, inputs, padded, data.shape[2], height, _DEPTH,
-            )  # fmt: skip
+            return F.linear(x.bfloat16(), data).float()
         return out if padded == outputs else out[:, :outputs].contiguous()
 
     def project(
@@ -139,20 +143,20 @@ class CpuOps(Ops):
     ) -> tuple[Tensor, Tensor]:
         x = self.resolve(pending)
         rows, width = x.shape
-        out, total = _empty(rows, width), x if residual is None else residual
+        out, total = self._empty(rows, width), x if residual is None else residual
         tasks = ceil_div(rows, fused.ROWS)
         self._add_norm(tasks, out, x, total, weight, rows, width, residual is not None, eps)
         return out, total
 
     def silu_mul(self, pending: Pending) -> Tensor:
         rows, width = pending.batch.shape.rows, pending.site.bounds[1]
-        out = _empty(rows, width)
+        out = self._empty(rows, width)
         self._silu_mul(rows, out, self.resolve(pending), width)
         return out
 
     def rotate_store(self, pending: Pending, rotation: Rotation, layer: int) -> Tensor:
         batch, sites, dim = pending.batch, self.sites, self.layout.kv_shape[-1]
-        queries = _empty(batch.shape.rows, sites.heads, dim)
+        queries = self._empty(batch.shape.rows, sites.heads, dim)
         self._rotate_store(
             batch.shape.rows, queries, self.resolve(pending), rotation.table, batch.positions,
             rotation.norms, self.items, batch.cells, layer * self._layer_items,
@@ -163,7 +167,7 @@ class CpuOps(Ops):
 
     def attend(self, q: Tensor, layer: int, window: int | None, batch: Batch) -> Tensor:
         rows, heads, dim = q.shape
-        out, kv_heads = _empty(rows, heads * dim), self.sites.kv_heads
+        out, kv_heads = self._empty(rows, heads * dim), self.sites.kv_heads
         self._attend(
             _most_tiles(batch, fused.ROWS) * kv_heads, out, q, self._states, self.items,
             batch.pages, batch.work["runs"], layer * self._layer_items, self.layout.page_items,
@@ -174,7 +178,9 @@ class CpuOps(Ops):
     def sample(self, logits: Tensor, choices: Tensor) -> Tensor:
         rows, vocab = logits.shape
         out, padded = torch.empty(rows, dtype=torch.int32), ceil_div(vocab, LANES) * LANES
-        self._sample(rows, out, logits.float(), choices, _empty(rows, 2, padded), vocab, padded)
+        self._sample(
+            rows, out, logits.float(), choices, self._empty(rows, 2, padded), vocab, padded
+        )
         return out
 
     def _kernel(self, task: Callable[..., None], item: torch.dtype) -> Kernel:
@@ -183,8 +189,14 @@ class CpuOps(Ops):
         return self._kernels[task, item]
 
 
-def _empty(*shape: int) -> Tensor:
-    return torch.empty(shape, dtype=torch.float32)
+@lru_cache(maxsize=64)
+def _blocks(rows: int, inputs: int, outputs: int, threads: int) -> tuple[int, int, int, int]:
+    """A product with panels: its tasks, its padded outputs, and a task's height and width."""
+    parts = ceil_div(rows, max(_X_ITEMS // inputs, 8 * TILE_ROWS))
+    height, panels = ceil_div(rows, parts * TILE_ROWS) * TILE_ROWS, ceil_div(outputs, PANEL)
+    # Each task starts a new stream from memory, but long tasks end at different times.
+    width = min(ceil_div(panels, 2 * threads), ceil_div(_TASK_PRODUCTS, height * inputs * PANEL))
+    return ceil_div(rows, height) * ceil_div(panels, width), panels * PANEL, height, width * PANEL
 
 
 def _padded(entries: Sequence[tuple[int, ...]], rows: int, words: int) -> Ints:

@@ -10,8 +10,10 @@ from manylora.ops.cpu.tiles import DOTS, PANEL, TILE_ROWS, add_rows, dots, panel
 from manylora.ops.cpu.vectors import LANES, jit, load, stack, store, view
 from manylora.spec.pages import A_ROWS, B_ROWS, ENTRY_WORDS, RANK_BOUNDS, SCALES, UNIT
 
-BLOCK_COLUMNS = 64  # of one task
+PLAIN_COLUMNS = 256  # of one task of `multiply_plain`
 TERM_ROWS = 24  # the most tokens in one task of `add_terms`
+_DEPTH = 2048  # of a panel, taken at a time, so that it stays in a core's own cache
+_LEAD = 512  # items
 _RANKS = 16  # taken at a time
 _LOW_SIZE = TERM_ROWS * _RANKS
 _UNIT_WORDS = UNIT // 4
@@ -31,20 +33,21 @@ def to_panels(matrix: Tensor) -> Tensor:
 @jit
 def multiply_panels(
     task: int, out: Floats, x: Floats, panels: Items,
-    rows: int, inputs: int, outputs: int, panel_items: int, block_rows: int, block_depth: int,
+    rows: int, inputs: int, outputs: int, panel_items: int, height: int, width: int,
 ) -> None:  # fmt: skip
     """One block of out = x @ weight.T."""
-    blocks = (outputs + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
-    top, left = task // blocks * block_rows, task % blocks * BLOCK_COLUMNS
-    bottom = min(top + block_rows, rows)
-    # The tiles that use one part of a panel share the work of fetching the next.
-    pace = (panel_items * TILE_ROWS + bottom - top - 1) // (bottom - top)
-    pace = min(pace, panel_items)
-    for column in range(left, min(left + BLOCK_COLUMNS, outputs), PANEL):
-        for k in range(0, inputs, block_depth):
-            depth = min(block_depth, inputs - k)
+    blocks = (outputs + width - 1) // width
+    top, left = task // blocks * height, task % blocks * width
+    bottom = min(top + height, rows)
+    # The tiles that use one part of a panel share the work of fetching the next. A lone tile
+    # waits for memory, and does best to stay a little ahead of itself.
+    tiles = (bottom - top + TILE_ROWS - 1) // TILE_ROWS
+    pace = (panel_items + tiles - 1) // tiles
+    for column in range(left, min(left + width, outputs), PANEL):
+        for k in range(0, inputs, _DEPTH):
+            depth = min(_DEPTH, inputs - k)
             part = panels + (column // PANEL * inputs + k) * panel_items
-            ahead = part + depth * panel_items
+            ahead = part + (depth * panel_items if tiles > 1 else _LEAD)
             for row in range(top, bottom, TILE_ROWS):
                 panel_tile(
                     out + (row * outputs + column), outputs, k > 0, x + (row * inputs + k), inputs,
@@ -58,10 +61,10 @@ def multiply_plain(
     task: int, out: Floats, x: Floats, matrix: Items, rows: int, inputs: int, outputs: int
 ) -> None:
     """Some columns of out = x @ matrix.T, for a few rows. Those of `out` are padded to DOTS."""
-    offsets, left = stack(int64, BLOCK_COLUMNS), task * BLOCK_COLUMNS
-    for n in range(BLOCK_COLUMNS):
+    offsets, left = stack(int64, PLAIN_COLUMNS), task * PLAIN_COLUMNS
+    for n in range(PLAIN_COLUMNS):
         offsets[n] = min(left + n, outputs - 1) * inputs
-    stride, listed = (outputs + DOTS - 1) // DOTS * DOTS, min(BLOCK_COLUMNS, outputs - left)
+    stride, listed = (outputs + DOTS - 1) // DOTS * DOTS, min(PLAIN_COLUMNS, outputs - left)
     dots(out + left, stride, x, inputs, rows, matrix, offsets, listed, inputs, DOTS * inputs)
 
 
