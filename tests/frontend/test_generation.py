@@ -1,6 +1,7 @@
 """How one call's sequences reach their reader, with outputs made by hand."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,7 +16,8 @@ from tests.support.text import ID, make_backend
 
 def start(**sampling):
     query, cancelled = Query([1], Sampling(n=2, **sampling)), []
-    choices = {10 + i: Choice(i, query, [1], Pieces(make_backend())) for i in range(2)}
+    tokenizer = SimpleNamespace(pieces=Pieces(make_backend()))
+    choices = {10 + i: Choice(i, query, [1], tokenizer) for i in range(2)}
     return Generation(choices, cancelled.append), cancelled
 
 

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from manylora import ModelError, RequestError, Sampling
 from manylora.frontend.base import Base
+from manylora.frontend.lexicon import Lexicon
 from manylora.frontend.prompts import Prompts
 from manylora.frontend.query import Chat, Query
 from manylora.frontend.tokenizer import load_tokenizer
@@ -30,7 +31,7 @@ def tokenizer(folder):
 
 def encode(tokenizer, prompt, context=64, special=None, **sampling):
     query = Query(prompt, Sampling(**sampling), add_special_tokens=special)
-    return asyncio.run(Prompts(tokenizer, 300, context).encode(query))
+    return asyncio.run(Prompts(context).encode(query, Lexicon(tokenizer, 300)))
 
 
 def test_ids_equal_those_of_transformers_with_one_bos(folder, tokenizer):
@@ -114,10 +115,11 @@ def test_long_texts_hold_up_neither_the_loop_nor_a_short_text():
             return [7]
 
     async def race():
-        prompts = Prompts(Stuck(), 300, 64)
-        long = asyncio.gather(*(prompts.encode(Query("a" * 10**6, Sampling())) for _ in range(8)))
+        prompts, stuck = Prompts(64), Lexicon(Stuck(), 300)
+        huge = Query("a" * 10**6, Sampling())
+        long = asyncio.gather(*(prompts.encode(huge, stuck) for _ in range(8)))
         await asyncio.sleep(0)
-        assert await prompts.encode(Query("a", Sampling())) == [7]
+        assert await prompts.encode(Query("a", Sampling()), stuck) == [7]
         assert not long.done()
         release.set()
         await long

@@ -1,5 +1,7 @@
 """Detokenizing and stop strings, with no engine."""
 
+from types import SimpleNamespace
+
 import pytest
 from huggingface_hub import hf_hub_download
 from hypothesis import given, settings
@@ -27,7 +29,8 @@ def decode(pieces, ids, skip=True):
 
 def run(ids, finish="length", **sampling):
     """Feed tokens as an engine would, until the choice ends. Returns it and its deltas' texts."""
-    choice = Choice(0, Query([1], Sampling(**sampling)), [1], Pieces(make_backend()))
+    tokenizer = SimpleNamespace(pieces=Pieces(make_backend()))
+    choice = Choice(0, Query([1], Sampling(**sampling)), [1], tokenizer)
     texts = []
     for count, token in enumerate(ids, 1):
         choice.add(Output(0, token, finish if count == len(ids) else None))

@@ -4,15 +4,26 @@ from typing import Literal
 
 from manylora.frontend.query import Query
 from manylora.frontend.results import Delta, Result, TokenLogprob
-from manylora.frontend.text import Detokenizer, Pieces, StopStrings
+from manylora.frontend.text import Detokenizer, StopStrings
+from manylora.frontend.tokenizer import Tokenizer
 from manylora.spec.messages import Logprob, Output
 
 
 class Choice:
-    def __init__(self, index: int, query: Query, prompt: list[int], pieces: Pieces | None) -> None:
+    def __init__(
+        self,
+        index: int,
+        query: Query,
+        prompt: list[int],
+        tokenizer: Tokenizer | None,
+        adapter_digest: str | None = None,
+    ) -> None:
         self.index = index
         self.query = query
         self.prompt = prompt
+        self.tokenizer = tokenizer
+        self.pieces = pieces = tokenizer.pieces if tokenizer else None
+        self.adapter_digest = adapter_digest
         self.token_ids: list[int] = []
         self.cached_tokens = 0
         self.prompt_logprobs: list[TokenLogprob] | None = None
@@ -67,6 +78,7 @@ class Choice:
             None if self._logprobs is None else self._logprobs[start:],
             self.finish_reason,
             self.stop_reason,
+            self.adapter_digest,
         )
 
     def result(self) -> Result:
@@ -77,6 +89,7 @@ class Choice:
             finish_reason=self.finish_reason,
             stop_reason=self.stop_reason,
             adapter=self.query.adapter,
+            adapter_digest=self.adapter_digest,
             prompt_token_ids=self.prompt,
             cached_tokens=self.cached_tokens,
             logprobs=self._logprobs,

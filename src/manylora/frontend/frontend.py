@@ -12,24 +12,27 @@ from typing import Any, Self
 import msgspec
 
 from manylora.adapters.canonical import Adapter
-from manylora.adapters.registry import Entry, Registry
+from manylora.adapters.registry import Entry, Registry, check_directories
 from manylora.engine.client import EngineClient
 from manylora.frontend.base import Base
 from manylora.frontend.choice import Choice
 from manylora.frontend.generation import Generation
+from manylora.frontend.lexicon import Lexicon, Lexicons
 from manylora.frontend.progress import Progress
 from manylora.frontend.prompts import Prompts
 from manylora.frontend.query import Query
 from manylora.frontend.results import Result
-from manylora.frontend.text import Pieces
+from manylora.frontend.selection import Selection, select
 from manylora.frontend.tokenizer import Tokenizer, load_tokenizer
+from manylora.frontend.weights import Weights
 from manylora.spec.errors import AdapterError, EngineError, RequestError
 from manylora.spec.messages import Request
 from manylora.spec.settings import Settings
 
 logger = logging.getLogger("manylora")
+Location = str | os.PathLike[str]
 #: A folder, a hub id, or a function that makes the adapter, in the engine's dtype.
-Source = str | os.PathLike[str] | Callable[[], Adapter]
+Source = Location | Callable[[], Adapter]
 
 
 class Frontend:
@@ -42,19 +45,22 @@ class Frontend:
     engine: EngineClient
     registry: Registry
     prompts: Prompts
-    pieces: Pieces | None  # None without a tokenizer
+    lexicons: Lexicons
 
     def __init__(
         self,
         settings: Settings,
         adapters: Mapping[str, Source] | None = None,
         names: Sequence[str] = (),
+        lora_dirs: Sequence[Location] = (),
+        state_dir: Location | None = None,
     ) -> None:
         """`adapters` are loaded at the start. `names` are the base model's, if not its source."""
         self.settings = settings
         self.names = tuple(names) or (settings.model,)
         self._first_adapters = dict(adapters or {})
-        self._end_tokens: set[int] = set()
+        self._lora_dirs = lora_dirs
+        self._state_dir = state_dir
         self._ids = count()
         self._ready = False
 
@@ -67,6 +73,7 @@ class Frontend:
 
     async def start(self) -> None:
         try:
+            check_directories(self._lora_dirs, self._state_dir)  # before the long wait, not after
             self.base = await asyncio.to_thread(Base, self.settings)
             self._adopt(await self._start_parts())
             await self._load_first_adapters()
@@ -79,8 +86,9 @@ class Frontend:
         """End the engine's process. Open requests fail."""
         if hasattr(self, "engine"):
             await self.engine.close()
-        if hasattr(self, "prompts"):
-            self.prompts.close()
+        for part in ("prompts", "lexicons", "registry"):
+            if hasattr(self, part):
+                getattr(self, part).close()
 
     def check_health(self) -> None:
         if not self._ready:
@@ -88,14 +96,19 @@ class Frontend:
         if self.engine.ended.done():
             raise EngineError(self.engine.ended.result())
 
-    async def load(self, name: str, source: Source, replace: bool = False) -> Entry:
+    async def load(
+        self, name: str, source: Source | Weights, replace: bool = False, pinned: bool = False
+    ) -> Entry:
+        """`Weights` always replace, and the caller may change them once this has returned."""
         self.check_health()
-        return await self._load(name, source, replace)
+        if isinstance(source, Weights):
+            return await self.registry.push(name, source.config, source.tensors, pinned)
+        return await self.registry.load(name, _plain(source), replace, pinned)
 
-    def unload(self, name: str) -> None:
+    async def unload(self, name: str) -> None:
         """Requests that run on the adapter finish on it."""
         self.check_health()
-        self.registry.unload(name)
+        await self.registry.remove(name)
 
     async def generate(self, queries: Sequence[Query]) -> list[Result]:
         """Each query's `n` results, in order."""
@@ -107,38 +120,42 @@ class Frontend:
         """Start all the queries, or none if one is wrong. Leaving cancels what still runs."""
         self.check_health()
         with ExitStack() as stack:
-            digests: dict[str | None, str | None] = {None: None}
-            for name in (query.adapter for query in queries):
-                if name is not None and name not in digests:
-                    entry = self.registry.acquire(name)
-                    stack.callback(self.registry.release, entry)
-                    digests[name] = entry.digest
+            held = await self._hold(queries, stack)
             requests: list[Request] = []
             choices: dict[int, Choice] = {}
-            for query, prompt in zip(queries, await self._encode(queries), strict=True):
-                for request in self._requests(query, prompt, digests[query.adapter]):
-                    choices[request.id] = Choice(len(requests), query, prompt, self.pieces)
+            for index, query in enumerate(queries):
+                self.check_health()
+                try:
+                    selection = select(query.adapter, held, self.lexicons.base)
+                    prompt = await self.prompts.encode(query, selection.lexicon)
+                    selection = selection.invoked_by(prompt, self.base.spec.vocab)
+                except RequestError as error:
+                    if len(queries) == 1:
+                        raise
+                    raise RequestError(f"prompt {index}: {error}", error.param) from None
+                tokenizer, digest = selection.lexicon.tokenizer, selection.digest
+                for request in self._requests(query, prompt, selection):
+                    choices[request.id] = Choice(len(requests), query, prompt, tokenizer, digest)
                     requests.append(request)
             generation = Generation(choices, self.engine.cancel)
             self.engine.submit(requests, generation.receive)
             stack.callback(generation.cancel)
             yield generation
 
-    async def _encode(self, queries: Sequence[Query]) -> list[list[int]]:
-        prompts: list[list[int]] = []
-        for query in queries:
-            self.check_health()
-            try:
-                prompts.append(await self.prompts.encode(query))
-            except RequestError as error:
-                if len(queries) == 1:
-                    raise
-                raise RequestError(f"prompt {len(prompts)}: {error}", error.param) from None
-        return prompts
+    async def _hold(
+        self, queries: Sequence[Query], stack: ExitStack
+    ) -> dict[str, tuple[Entry, Lexicon]]:
+        """One version of each name, for all the queries, until `stack` closes."""
+        held = {}
+        for name in dict.fromkeys(name for query in queries for name in query.names):
+            entry = await self.registry.resolve(name)
+            stack.callback(self.registry.release, entry)
+            held[name] = entry, await self.lexicons.find(entry)
+        return held
 
-    def _requests(self, query: Query, prompt: list[int], digest: str | None) -> list[Request]:
+    def _requests(self, query: Query, prompt: list[int], selection: Selection) -> list[Request]:
         sampling = query.sampling
-        ends = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self._end_tokens)}
+        ends = () if sampling.ignore_eos else selection.lexicon.end_tokens
         if sampling.stop:  # they can be long, and the engine has no use for them
             sampling = msgspec.structs.replace(sampling, stop=())
         return [
@@ -146,9 +163,10 @@ class Frontend:
                 id=next(self._ids),
                 prompt=prompt,
                 sampling=sampling,
-                adapters=((digest, 1.0),) if digest else (),
+                adapters=selection.adapters,
+                adapters_from=selection.start,
                 sample=sample,
-                end_tokens=tuple(ends),
+                end_tokens=tuple({*ends, *sampling.stop_token_ids}),
                 salt=query.cache_salt,
             )
             for sample in range(sampling.n)
@@ -188,23 +206,32 @@ class Frontend:
                     raise type(error)(f'adapter "{name}": {error}') from error
 
     def _adopt(self, tokenizer: Tokenizer | None) -> None:
-        info, vocab = self.engine.info, self.base.spec.vocab
-        read = partial(self.base.read_adapter, dtype=info.dtype)
-        self.registry = Registry(self.engine, read, self.names)
-        self.prompts = Prompts(tokenizer, vocab, info.max_model_len)
-        self.pieces = tokenizer.pieces if tokenizer else None
+        base, info = self.base, self.engine.info
         if tokenizer is None:
             logger.warning("The model has no tokenizer: prompts and answers are token ids only")
-        ends = {*self.base.end_tokens, tokenizer.eos if tokenizer else None}
-        # An id outside the vocabulary is never sampled, so leaving it out changes nothing.
-        self._end_tokens = {token for token in ends if token is not None and 0 <= token < vocab}
+        self.prompts = Prompts(info.max_model_len)
+        self.lexicons = Lexicons(base.folder, tokenizer, base.spec.vocab, base.end_tokens)
+
+        def read(source: str) -> Adapter:
+            adapter = base.read_adapter(source, info.dtype)
+            self.lexicons.check(adapter.text)
+            return adapter
+
+        self.registry = Registry(
+            self.engine,
+            read,
+            self.names,
+            convert=partial(base.convert_adapter, dtype=info.dtype),
+            lora_dirs=self._lora_dirs,
+            state_dir=self._state_dir,
+        )
 
     async def _load_first_adapters(self) -> None:
         with Progress("Loading adapters", len(self._first_adapters)) as progress:
             for done, (name, source) in enumerate(self._first_adapters.items()):
                 progress.update(done)
-                await self._load(name, source, replace=False)
+                await self.registry.preload(name, _plain(source))
 
-    async def _load(self, name: str, source: Source, replace: bool) -> Entry:
-        given = source if callable(source) else os.fspath(source)
-        return await self.registry.load(name, given, replace)
+
+def _plain(source: Source) -> str | Callable[[], Adapter]:
+    return source if callable(source) else os.fspath(source)

@@ -7,16 +7,17 @@ from contextlib import AsyncExitStack
 from typing import Any, Self
 
 from manylora.frontend.background import Background
-from manylora.frontend.frontend import Frontend
+from manylora.frontend.frontend import Frontend, Location
 from manylora.frontend.generation import Generation
 from manylora.frontend.progress import Progress
-from manylora.frontend.query import Chat, Query
+from manylora.frontend.query import Chat, Query, read_mix
 from manylora.frontend.results import Delta, Result
-from manylora.spec.errors import RequestError
+from manylora.frontend.weights import from_trainer
+from manylora.spec.errors import AdapterError, RequestError
 from manylora.spec.sampling import Sampling
 from manylora.spec.settings import Settings, parse_size
 
-Location = str | os.PathLike[str]  # a folder or a hub id
+Named = str | Mapping[str, float] | None  # an adapter, a mix with its weights, or the base model
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -33,6 +34,8 @@ class LLM:
         model: Location,
         adapters: Mapping[str, Location] | None = None,
         *,
+        lora_dir: Location | Sequence[Location] = (),
+        state_dir: Location | None = None,
         device: str = "auto",
         dtype: str = "auto",
         max_model_len: int | None = None,
@@ -53,7 +56,8 @@ class LLM:
             host_cache=None if host_cache is None else parse_size(host_cache),
             load_format=load_format,
         )
-        self._frontend = Frontend(settings, adapters)
+        lora_dirs = [lora_dir] if isinstance(lora_dir, str | os.PathLike) else lora_dir
+        self._frontend = Frontend(settings, adapters, lora_dirs=lora_dirs, state_dir=state_dir)
         self._background = Background(self._frontend)
         weakref.finalize(self, self._background.close)
         try:
@@ -77,7 +81,7 @@ class LLM:
         prompts: Prompt | Sequence[Prompt],
         sampling: Sampling | Sequence[Sampling] | None = None,
         *,
-        adapter: str | Sequence[str | None] | None = None,
+        adapter: Named | Sequence[Named] = None,
         cache_salt: str | None = None,
     ) -> list[Result]:
         """Continue one prompt or many, each a text or a list of token ids.
@@ -95,7 +99,7 @@ class LLM:
         conversations: Conversation | Sequence[Conversation],
         sampling: Sampling | Sequence[Sampling] | None = None,
         *,
-        adapter: str | Sequence[str | None] | None = None,
+        adapter: Named | Sequence[Named] = None,
         cache_salt: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Result]:
@@ -112,7 +116,7 @@ class LLM:
         prompt: Prompt | Conversation,
         sampling: Sampling | None = None,
         *,
-        adapter: str | None = None,
+        adapter: Named = None,
         cache_salt: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Iterator[Delta]:
@@ -131,17 +135,25 @@ class LLM:
         finally:
             self._background.spawn(stack.aclose())
 
-    def load_adapter(self, name: str, source: Location) -> None:
-        """Add an adapter, or replace the one of this name. Running calls keep their version."""
-        self._background.run(self._frontend.load(name, source, replace=True))
+    def load_adapter(
+        self, name: str, source: Any, *, config: Any = None, pinned: bool = False
+    ) -> str:
+        """Add an adapter or replace the one of this name, and return its digest.
+
+        `source` is a folder, a hub id, a `PeftModel`, or tensors named as PEFT saves them, which
+        need `config`: a `LoraConfig` or its dict. Running calls keep their version.
+        """
+        self._frontend.check_health()
+        if not isinstance(source, str | os.PathLike):
+            source = from_trainer(source, config, self._frontend.base.spec.vocab)
+        elif config is not None:
+            raise AdapterError("a folder or a hub id brings its own config; leave config out.")
+        load = self._frontend.load(name, source, replace=True, pinned=pinned)
+        return self._background.run(load).digest
 
     def unload_adapter(self, name: str) -> None:
         """Remove an adapter. Running calls finish on it."""
-
-        async def unload() -> None:
-            self._frontend.unload(name)
-
-        self._background.run(unload())
+        self._background.run(self._frontend.unload(name))
 
     def _complete(self, queries: list[Query]) -> list[Result]:
         running: list[Generation] = []
@@ -178,15 +190,19 @@ def _as_list(value: Any, what: str) -> str | list[Any]:
 def _queries(
     prompts: Sequence[str | list[int] | Chat],
     sampling: Sampling | Sequence[Sampling] | None,
-    adapter: str | Sequence[str | None] | None,
+    adapter: Named | Sequence[Named],
     cache_salt: str | None,
 ) -> list[Query]:
     samplings = _for_each(Sampling() if sampling is None else sampling, len(prompts), "sampling")
-    adapters = _for_each(adapter, len(prompts), "adapter")
+    named = _for_each(adapter, len(prompts), "adapter")
+    adapters = [read_mix(one) if isinstance(one, Mapping) else one for one in named]
     if not all(isinstance(one, Sampling) for one in samplings):
         raise RequestError("sampling must be a Sampling, or one for each prompt.", "sampling")
-    if not all(isinstance(name, str | None) for name in adapters):
-        raise RequestError("adapter must be a name or None, or one for each prompt.", "adapter")
+    if not all(isinstance(name, str | dict | None) for name in adapters):
+        raise RequestError(
+            "adapter must be a name, a dict of names to weights or None, or one for each prompt.",
+            "adapter",
+        )
     return [Query(*parts, cache_salt) for parts in zip(prompts, samplings, adapters, strict=True)]
 
 

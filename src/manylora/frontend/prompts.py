@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
+from manylora.frontend.lexicon import Lexicon
 from manylora.frontend.query import Chat, Query
 from manylora.frontend.tokenizer import Tokenizer
 from manylora.spec.errors import RequestError
@@ -16,26 +17,27 @@ _LONG = 65_536  # characters or tokens; long prompts get half of the threads at 
 
 
 class Prompts:
-    def __init__(self, tokenizer: Tokenizer | None, vocab: int, max_model_len: int) -> None:
-        self._tokenizer = tokenizer
-        self._vocab = vocab
+    def __init__(self, max_model_len: int) -> None:
         self._context = max_model_len
         # Not the loop's own threads, which slow downloads may fill.
         self._threads = ThreadPoolExecutor(_THREADS, "manylora-text")
         self._long = asyncio.Semaphore(_THREADS // 2)
+        self._untrusted = asyncio.Semaphore(_THREADS // 2)  # an adapter's template may be slow
 
-    async def encode(self, query: Query) -> list[int]:
+    async def encode(self, query: Query, lexicon: Lexicon) -> list[int]:
         sampling, prompt = query.sampling, query.prompt
-        self._check_ids(sampling.logit_bias.keys(), "logit_bias")
-        self._check_ids(sampling.stop_token_ids, "stop_token_ids")
+        check_ids(sampling.logit_bias.keys(), lexicon.vocab, "logit_bias")
+        check_ids(sampling.stop_token_ids, lexicon.vocab, "stop_token_ids")
         if sampling.stops:
-            self._need_tokenizer("stop")
+            _need_tokenizer(lexicon, "stop")
         param = "messages" if isinstance(prompt, Chat) else "prompt"
         special = _adds_special_tokens(query)
         if isinstance(prompt, Chat):
-            prompt = await self._run(0, self._need_tokenizer(param).render, prompt)
+            tokenizer = _need_tokenizer(lexicon, param)
+            async with self._untrusted if tokenizer.sandboxed else nullcontext():
+                prompt = await self._run(0, tokenizer.render, prompt)
         if isinstance(prompt, str):
-            encode = self._need_tokenizer(param).encode
+            encode = _need_tokenizer(lexicon, param).encode
             ids = await self._run(len(prompt), encode, prompt, special, self._context)
         else:
             ids = prompt
@@ -48,16 +50,16 @@ class Prompts:
             )
         if not ids:
             raise RequestError("the prompt is empty; it needs at least one token.", param)
-        self._check_ids(ids, param)
+        check_ids(ids, lexicon.vocab, param)
         return ids
 
-    async def spell(self, query: Query) -> tuple[str, list[int]]:
+    async def spell(self, query: Query, tokenizer: Tokenizer | None) -> tuple[str, list[int]]:
         """The text of a prompt that `encode` took, and where each of its tokens starts."""
         assert not isinstance(query.prompt, Chat)
-        if self._tokenizer is None:
+        if tokenizer is None:
             return "", [0] * len(query.prompt)
         special = _adds_special_tokens(query)
-        return await self._run(len(query.prompt), self._tokenizer.spell, query.prompt, special)
+        return await self._run(len(query.prompt), tokenizer.spell, query.prompt, special)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)
@@ -66,22 +68,23 @@ class Prompts:
         async with self._long if size > _LONG else nullcontext():
             return await asyncio.get_running_loop().run_in_executor(self._threads, work, *args)
 
-    def _need_tokenizer(self, param: str) -> Tokenizer:
-        if self._tokenizer is None:
-            raise RequestError(
-                f"{param} holds text, but this model's folder has no tokenizer; use token ids.",
-                param,
-            )
-        return self._tokenizer
 
-    def _check_ids(self, ids: Collection[int], param: str) -> None:
-        if ids and (set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) >= self._vocab):
-            wrong = next(i for i in ids if type(i) is not int or not 0 <= i < self._vocab)
-            raise RequestError(
-                f"{param} holds {wrong!r:.40}, which is outside the vocabulary: token ids are "
-                f"whole numbers from 0 to {self._vocab - 1}.",
-                param,
-            )
+def _need_tokenizer(lexicon: Lexicon, param: str) -> Tokenizer:
+    if lexicon.tokenizer is None:
+        raise RequestError(
+            f"{param} holds text, but this model's folder has no tokenizer; use token ids.", param
+        )
+    return lexicon.tokenizer
+
+
+def check_ids(ids: Collection[int], vocab: int, param: str) -> None:
+    if ids and (set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) >= vocab):
+        wrong = next(i for i in ids if type(i) is not int or not 0 <= i < vocab)
+        raise RequestError(
+            f"{param} holds {wrong!r:.40}, which is outside the vocabulary: token ids are "
+            f"whole numbers from 0 to {vocab - 1}.",
+            param,
+        )
 
 
 def _adds_special_tokens(query: Query) -> bool:

@@ -2,15 +2,18 @@
 
 import unicodedata
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import msgspec
 
 from manylora.spec.errors import RequestError
+from manylora.spec.messages import MAX_MIX
 from manylora.spec.sampling import Sampling
 
 MAX_MESSAGES = 10_000
 MAX_SALT_CHARS = 1024
+MAX_WEIGHT = 100
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -36,7 +39,7 @@ class Query(msgspec.Struct, frozen=True):
 
     prompt: str | list[int] | Chat
     sampling: Sampling
-    adapter: str | None = None  # a name; None is the base model
+    adapter: str | dict[str, float] | None = None  # a name, a mix, or None for the base model
     cache_salt: str | None = None
     add_special_tokens: bool | None = None  # None: yes for text, no for a chat
 
@@ -48,6 +51,26 @@ class Query(msgspec.Struct, frozen=True):
                     "cache_salt",
                 )
             check_unicode(salt, "cache_salt")
+
+    @property
+    def names(self) -> list[str]:
+        """Of the adapters that it asks for."""
+        return [self.adapter] if isinstance(self.adapter, str) else list(self.adapter or ())
+
+
+def read_mix(given: Mapping[Any, Any]) -> dict[str, float]:
+    """A checked copy of names and their weights."""
+    if len(given) > MAX_MIX:
+        raise RequestError(f"a mix has at most {MAX_MIX} adapters, not {len(given)}.", "adapters")
+    for name, weight in given.items():
+        number = isinstance(weight, Real) and not isinstance(weight, bool)
+        if not isinstance(name, str) or not number or not abs(weight) <= MAX_WEIGHT:
+            raise RequestError(
+                f"a mix maps names to weights from -{MAX_WEIGHT} to {MAX_WEIGHT}, not "
+                f"{name!r:.300} to {weight!r:.40}.",
+                "adapters",
+            )
+    return {name: float(weight) for name, weight in given.items()}
 
 
 def check_unicode(text: str, param: str) -> None:

@@ -22,6 +22,7 @@ class Delta(msgspec.Struct, frozen=True, gc=False):
     logprobs: list[TokenLogprob] | None
     finish_reason: Literal["stop", "length"] | None  # set in the last delta only
     stop_reason: str | int | None
+    adapter_digest: str | None  # as in `Result`
 
 
 class Result(msgspec.Struct, frozen=True, kw_only=True):
@@ -31,7 +32,8 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     token_ids: list[int]  # with the end token, or the tokens of the stop string
     finish_reason: Literal["stop", "length"]
     stop_reason: str | int | None  # the entry of `stop` or `stop_token_ids` that ended it
-    adapter: str | None
+    adapter: str | dict[str, float] | None  # as it was asked for
+    adapter_digest: str | None  # of the version or the mix that made it; None for the base model
     prompt_token_ids: list[int]
     cached_tokens: int  # prompt tokens that came from the prefix cache
     logprobs: list[TokenLogprob] | None

@@ -1,28 +1,71 @@
 """A model's tokenizer and chat template. Every call blocks, and any thread may make it."""
 
+import copy
+import hashlib
 import inspect
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from manylora.frontend.query import Chat, check_unicode
+from manylora.frontend.sandbox import Sandbox
 from manylora.frontend.text import Detokenizer, Pieces
 from manylora.spec.errors import ModelError, RequestError
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 
 
 class Tokenizer:
     def __init__(self, loaded: Any) -> None:
         """`loaded` comes from transformers."""
-        self._loaded = loaded
+        self._render: Any = partial(loaded.apply_chat_template, tokenize=False)
         # transformers reconfigures its backend on each call, which threads cannot share.
         self._backend = loaded.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
         self._backend.encode_special_tokens = loaded.split_special_tokens
         self._not_variables = {*inspect.signature(loaded.apply_chat_template).parameters}
+        self.sandboxed = False
         self.pieces = Pieces(self._backend)
         self.eos: int | None = loaded.eos_token_id
+        self.variables: dict[str, Any] = dict(loaded.special_tokens_map)  # for templates
+        named = loaded.chat_template
+        self.template: str | None = named.get("default") if isinstance(named, dict) else named
+
+    @cached_property
+    def _fingerprint(self) -> tuple[bytes, bool]:
+        described = self._backend.to_str().encode()
+        return hashlib.sha256(described).digest(), self._backend.encode_special_tokens
+
+    def share(self, base: "Tokenizer | None") -> None:
+        """Make this an adapter's, which renders through `with_template` only.
+
+        Trainers save the base's tokenizer again in other bytes, and then one in memory is enough.
+        """
+        self._render = None
+        same_size = base and base._backend.get_vocab_size() == self._backend.get_vocab_size()
+        if base and same_size and base._fingerprint == self._fingerprint:
+            self._backend, self.pieces = base._backend, base.pieces
+
+    def with_template(self, template: str | None, sandbox: Sandbox) -> "Tokenizer":
+        other = copy.copy(self)
+        other.template, other.sandboxed = template, True
+
+        def render(messages: list[dict[str, Any]], **options: Any) -> str:
+            assert template
+            return sandbox.render(template, messages, self.variables | options)
+
+        other._render = render
+        return other
+
+    def acts_like(self, other: "Tokenizer") -> bool:
+        """A special token that the template does not name, such as a trainer's pad, is nothing."""
+        named = [name for name in self.variables | other.variables if name in (self.template or "")]
+        return (
+            self._backend is other._backend
+            and (self.eos, self.template) == (other.eos, other.template)
+            and all(self.variables.get(name) == other.variables.get(name) for name in named)
+        )
 
     def encode(self, text: str, add_special_tokens: bool, limit: int) -> list[int] | None:
         """The text's tokens, or None as soon as it is clear that they are far above `limit`."""
@@ -57,7 +100,7 @@ class Tokenizer:
         return "".join(parts) + detokenizer.flush(), offsets
 
     def render(self, chat: Chat) -> str:
-        if not self._loaded.chat_template:
+        if not self.template:
             raise RequestError(
                 "this model has no chat template; send a text prompt, or put a "
                 "chat_template.jinja in its folder.",
@@ -70,9 +113,8 @@ class Tokenizer:
             )
         messages = chat.plain_messages()
         try:
-            return self._loaded.apply_chat_template(
+            return self._render(
                 messages,
-                tokenize=False,
                 add_generation_prompt=chat.add_generation_prompt,
                 continue_final_message=chat.continue_final_message,
                 **chat.variables,
@@ -83,7 +125,7 @@ class Tokenizer:
 
 def load_tokenizer(folder: Path) -> Tokenizer | None:
     """None if the folder holds no vocabulary."""
-    if not any((folder / name).exists() for name in _VOCABULARY_FILES):
+    if not any((folder / name).exists() for name in VOCABULARY_FILES):
         return None
     from transformers import AutoTokenizer  # takes seconds, so it waits until the engine starts
 

@@ -45,7 +45,7 @@ async def _unload(request: web.Request) -> web.Response:
     require_admin(request)
     body = convert(await read_fields(request), _Unload)
     try:
-        request.app[FRONTEND].unload(body.lora_name)
+        await request.app[FRONTEND].unload(body.lora_name)
     except AdapterError as error:
         return _refusal(error, "lora_name")
     logger.info("Unloaded adapter %r", body.lora_name)

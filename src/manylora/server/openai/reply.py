@@ -21,7 +21,8 @@ Echo = tuple[str, list[int]]  # a prompt's text, and where its tokens start
 async def answer(call: Call, frontend: Frontend) -> AsyncIterator["Reply"]:
     """Run a call. Whatever refuses it is raised on entry, before a stream has to begin."""
     async with frontend.stream(call.queries) as generation:
-        echoes = [await frontend.prompts.spell(query) for query in call.queries if call.body.echo]
+        echoed = generation.choices[:: call.body.n] if call.body.echo else []
+        echoes = [await frontend.prompts.spell(c.query, c.tokenizer) for c in echoed]
         await generation.started()
         yield Reply(call, generation, echoes, frontend)
 
@@ -35,16 +36,17 @@ class Reply:
         self._body = body = call.body
         self._generation = generation
         self._echoes = echoes
-        self._pieces = frontend.pieces
-        self._spelling = Spelling(frontend.pieces, body.return_tokens_as_token_ids)
         self._is_chat = isinstance(body, ChatBody)
         self._offsets: dict[int, Offsets] = {}  # by choice, once its first part has gone out
         self._sent_tokens = 0
+        digests = [choice.adapter_digest for choice in generation.choices[:: body.n]]
         self._head = {
             "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}",
             "object": "chat.completion" if self._is_chat else "text_completion",
             "created": int(time.time()),
             "model": body.model or frontend.names[0],
+            # A list in `lora_path` can give each prompt its own.
+            "adapter_digest": digests[0] if len(set(digests)) == 1 else digests,
         }
 
     async def whole(self) -> Json:
@@ -97,7 +99,9 @@ class Reply:
         return choice
 
     def _message(self, delta: Delta, key: str, message: Json) -> Json:
-        logprobs = None if delta.logprobs is None else chat_logprobs(delta.logprobs, self._spelling)
+        logprobs = None
+        if delta.logprobs is not None:
+            logprobs = chat_logprobs(delta.logprobs, self._spelling(delta.index))
         return self._choice(delta, {key: message}, logprobs)
 
     def _text(self, delta: Delta) -> Json:
@@ -106,7 +110,7 @@ class Reply:
         echoed = first and self._body.echo
         text, offsets = self._echoes[index // self._body.n] if echoed else ("", [])
         if first:
-            self._offsets[index] = Offsets(self._pieces, self._body.skip_special_tokens, len(text))
+            self._offsets[index] = Offsets(choice.pieces, self._body.skip_special_tokens, len(text))
         logprobs = None
         if delta.logprobs is not None:
             before: list[TokenLogprob | None] = []
@@ -116,10 +120,14 @@ class Reply:
                 choice.prompt + delta.token_ids if echoed else delta.token_ids,
                 [*before, *delta.logprobs],
                 [*offsets, *map(self._offsets[index].add, delta.token_ids)],
-                self._spelling,
+                self._spelling(index),
             )
         made = self._choice(delta, {"text": text + delta.text}, logprobs)
         return made | self._prompt_ids(index) if first else made
+
+    def _spelling(self, index: int) -> Spelling:
+        pieces = self._generation.choices[index].pieces
+        return Spelling(pieces, self._body.return_tokens_as_token_ids)
 
     def _prompt_ids(self, index: int) -> Json:
         if not self._body.return_token_ids:

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from manylora.frontend.frontend import Frontend
-from manylora.frontend.query import Chat, Query
+from manylora.frontend.query import Chat, Query, read_mix
 from manylora.server.bodies import convert
 from manylora.server.names import resolve
 from manylora.server.openai.schema import UNSUPPORTED, Body, ChatBody, CompletionBody
@@ -45,13 +45,28 @@ def read_call(fields: dict[str, Any], kind: type[Body], frontend: Frontend) -> C
         Query(
             prompt,
             sampling,
-            resolve(body.model, lora_path, frontend.names, frontend.registry),
+            _adapter(body, lora_path, frontend),
             _salt(salt, extra_key),
             body.add_special_tokens,
         )
         for prompt, lora_path, salt, extra_key in zip(prompts, *per_prompt, strict=True)
     ]
     return Call(body, queries)
+
+
+def _adapter(
+    body: Body, lora_path: str | None, frontend: Frontend
+) -> str | dict[str, float] | None:
+    name = resolve(body.model, lora_path, frontend.names, frontend.registry)
+    if not body.adapters:
+        return name
+    if name is not None:
+        raise RequestError(
+            f"adapters is a mix on the base model, but the request also names {name!r:.300}. "
+            f"Set model to {frontend.names[0]!r}, and put all adapters in the mix.",
+            "adapters",
+        )
+    return read_mix(body.adapters)
 
 
 def _shared_options(body: Body) -> dict[str, Any]:

@@ -36,7 +36,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "stop_regex": ([], ""),
     "custom_logit_processor": (),
     "logits_processors": ([],),
-    "adapters": ({},),
     "merged_adapters": (),
 }
 
@@ -51,6 +50,7 @@ class Body(msgspec.Struct, kw_only=True):
 
     model: str = ""
     lora_path: str | list[str | None] | None = None
+    adapters: dict[str, Any] = {}  # a mix, whose weights `read_mix` checks
     max_tokens: int | None = None
     min_tokens: int | None = None
     n: int = 1
