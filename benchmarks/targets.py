@@ -25,6 +25,7 @@ from fnmatch import fnmatchcase
 from itertools import groupby
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import msgspec
 
@@ -43,6 +44,7 @@ from manylora.spec.settings import Settings
 IMPORT_SECONDS = time.perf_counter() - LAUNCHED
 READY_SECONDS = 45  # for the 8B shape, with a warm compile cache
 RESIDENT = "resident"  # the family of the warm-up's adapter, which one-stream rows use again
+REPLACED: WeakKeyDictionary[Local, Report] = WeakKeyDictionary()  # one run gives two rows
 vary = msgspec.structs.replace
 
 
@@ -100,6 +102,23 @@ async def cold_throughput(local: Local, workload: Workload, adapters: list[str])
 
 async def cold_first_token(local: Local, workload: Workload, adapters: list[str]) -> Figure:
     return require_cold(await first_token(local, workload, adapters))
+
+
+async def hosted_first_token(local: Local, workload: Workload, adapters: list[str]) -> Figure:
+    figure = await first_token(local, workload, adapters)
+    hosted = (await local.frontend.engine.stats()).host_adapters
+    require(hosted >= len(local.frontend.registry.entries()), "the host cache is too small")
+    return figure
+
+
+async def replace_time(local: Local, workload: Workload, adapters: list[str]) -> Figure:
+    report = REPLACED[local] = await checked(local, workload, adapters)
+    return Figure(report.replacing.replace_ms.p50, "ms", report)
+
+
+async def replace_gap(local: Local, workload: Workload, adapters: list[str]) -> Figure:
+    report = REPLACED.get(local) or await checked(local, workload, adapters)
+    return Figure(report.replacing.gap_ratio, "times", report)
 
 
 async def beside_idle_adapter(local: Local, workload: Workload, adapters: list[str]) -> Figure:
@@ -168,6 +187,11 @@ def all_rows() -> list[Row]:
     cold = vary(first, adapters=first.requests, popularity=Popularity.CYCLE)
     long = vary(STREAM, requests=3, input_len=32768, output_len=1)
     thousand = vary(BATCH, adapters=1000)
+    # The streams are cut off once the replacements are over.
+    swap = Workload(requests=4, input_len=128, output_len=3900, replacements=10)
+    few = vary(STREAM_R16, requests=200, input_len=512, output_len=128, concurrency=None, rate=20)
+    few = vary(few, adapters=8, popularity=Popularity.UNIFORM)
+    many, cliff = vary(few, requests=400, adapters=400), Goal(False, of="rate-8", share=1.6)
     # 32B's weights leave about 12 GB: 5 for this batch's KV, and 5 for its adapters.
     narrow = vary(BATCH, requests=96, concurrency=32, adapters=16)
     return [
@@ -176,8 +200,11 @@ def all_rows() -> list[Row]:
         Row("stream-r16", throughput, STREAM_R16, least(155)),
         Row("stream-r16-sampled", throughput, sampled(STREAM_R16), near("stream-r16")),
         Row("stream-r16-idle-r256", beside_idle_adapter, STREAM_R16, near("stream-r16", 0.99)),
+        Row("stream-dora", throughput, vary(STREAM_R16, dora=True)),
         Row("first-token", first_token, first, most(15)),
         Row("first-token-cold", cold_first_token, cold, most(5, over="first-token"), "cold"),
+        Row("replace", replace_time, swap, most(250)),
+        Row("replace-gap", replace_gap, swap, most(2)),
         Row("same-bits", differing_bits, vary(STREAM_R16, input_len=512, output_len=32), most(0)),
         Row("long-prompt", first_token, long, most(1700)),
         Row("batch", throughput, BATCH, least(6400)),
@@ -189,20 +216,24 @@ def all_rows() -> list[Row]:
             for count in (1, 10, 64, 300)
         ),
         Row("pool-32gib", cold_throughput, thousand, family="zipf", pool_size=32 * 2**30),
+        Row("rate-8", hosted_first_token, few, family="rate", pool_size=8 * 2**30),
+        Row("rate-400", hosted_first_token, many, cliff, "rate", pool_size=8 * 2**30),
         *other_shape("0.6b", "qwen3-0.6b", STREAM, thousand),
         *other_shape("32b", "qwen2.5-32b", vary(STREAM, output_len=256), narrow),
     ]
 
 
 def scaled_down(row: Row) -> Row:
+    if row.workload.replacements:
+        return replace(row, workload=vary(row.workload, replacements=3))
     workload = vary(
         row.workload,
         requests=min(row.workload.requests, 24),
         input_len=row.workload.input_len // 16,
         output_len=-(-row.workload.output_len // 32),
-        concurrency=min(row.workload.concurrency, 8),
+        concurrency=row.workload.concurrency and min(row.workload.concurrency, 8),
     )
-    return replace(row, workload=workload, pool_size=row.pool_size and 2 * 2**20)
+    return replace(row, workload=workload, pool_size=row.pool_size and row.pool_size // 2**14)
 
 
 # Running and recording
@@ -252,6 +283,12 @@ def describe(report: Report) -> list[str]:
     notes = [f"{report.seconds:.1f} s", f"first token p50 {report.first_token_ms.p50:,.1f} ms"]
     if gaps := report.inter_token_ms:
         notes.append(f"gap p50 {gaps.p50:.2f} p99 {gaps.p99:.1f} ms")
+    if swaps := report.replacing:
+        before, meanwhile = swaps.gap_before_ms, swaps.gap_meanwhile_ms
+        notes.append(f"gap before p50 {before.p50:.2f} max {before.max:.1f} ms")
+        notes.append(
+            f"meanwhile max {meanwhile.max:.1f} ms; replace max {swaps.replace_ms.max:.0f} ms"
+        )
     counts = {"adapters": report.adapters_used} | msgspec.structs.asdict(report.counters)
     return [*notes, " ".join(f"{name}={count}" for name, count in counts.items() if count)]
 
@@ -291,11 +328,12 @@ async def run_engine(
 async def run_all(rows: list[Row], results: Results, tiny: bool, patience: float) -> None:
     logging.getLogger("manylora").addFilter(lambda line: "no tokenizer" not in line.getMessage())
     for (shape, pool_size), group in groupby(rows, lambda row: (row.shape, row.pool_size)):
-        label = shape + ("-pool" if pool_size else "")
+        shared = list(group)
+        label = f"{shape}-{shared[0].name.partition('-')[0]}" if pool_size else shape
         results.shape = "tiny" if tiny else shape
         try:
             with with_shape(Settings(model=results.shape, pool_size=pool_size)) as settings:
-                await run_engine(label, settings, list(group), results, patience)
+                await run_engine(label, settings, shared, results, patience)
         except Exception as error:
             results.fail(f"engine:{label}", error)
 

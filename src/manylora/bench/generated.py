@@ -8,26 +8,27 @@ import torch
 from torch import Tensor
 
 from manylora.adapters.canonical import Adapter, Lora
+from manylora.frontend.weights import Weights
 from manylora.spec.model import ModelSpec
 from manylora.spec.sites import EMBEDDING, HEAD, model_sites
 
 _STARTS = 2**22  # the places in the buffer where a factor may start
+_SHIFT = 16  # values, from one trained version to the next: their tensors stay aligned
 _SPREAD = 0.02  # the factors' standard deviation
 _STRENGTH = 0.1  # the size of an adapter's term, for inputs of unit size
 
 
 class AdapterMaker:
     def __init__(self, model: ModelSpec, dtype: str) -> None:
-        modules = model_sites(model).modules
-        self._shapes = {path: modules[path] for path in modules if path not in (EMBEDDING, HEAD)}
+        self._shapes = _projections(model)
         noise = torch.randn(2 * _STARTS, generator=torch.Generator().manual_seed(0))
         self._noise = (noise * _SPREAD).to(getattr(torch, dtype))
         self._dtype = dtype
 
-    def make(self, name: str, rank: int) -> Adapter:
+    def make(self, name: str, rank: int, dora: bool = False) -> Adapter:
         """An adapter on every projection. The same arguments give the same one, in any thread."""
         # All values follow from these, so they name the content as surely as its bytes would.
-        recipe = ("generated", self._shapes, self._dtype, name, rank)
+        recipe = ("generated", self._shapes, self._dtype, name, rank, dora)
         digest = hashlib.sha256(msgspec.msgpack.encode(recipe)).hexdigest()
         stream = random.Random(digest)
         modules = {
@@ -38,10 +39,37 @@ class AdapterMaker:
             )
             for path, (outputs, inputs) in self._shapes.items()
         }
-        return Adapter(digest, modules)
+        gains = {
+            path: 1 + self._factor(stream.randrange(_STARTS), 1, outputs)[0].float()
+            for path, (outputs, _) in self._shapes.items()
+            if dora
+        }
+        return Adapter(digest, modules, gains)
 
     def _factor(self, start: int, rank: int, width: int) -> Tensor:
         end, noise = start + rank * width, self._noise
         if end > len(noise):
             noise = noise.repeat(end // len(noise) + 1)
         return noise[start:end].view(rank, width)
+
+
+def trained_versions(model: ModelSpec, rank: int, count: int) -> list[Weights]:
+    """One adapter on every projection as PEFT holds it, in float32, with other values each time."""
+    shapes = {}
+    for path, (outputs, inputs) in _projections(model).items():
+        shapes[f"base_model.model.{path}.lora_A.weight"] = rank, inputs
+        shapes[f"base_model.model.{path}.lora_B.weight"] = outputs, rank
+    sizes = [rows * columns for rows, columns in shapes.values()]
+    noise = torch.randn(sum(sizes) + count * _SHIFT).mul_(_SPREAD)
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank}
+
+    def version(start: int) -> Weights:
+        parts = zip(shapes, noise[start : start + sum(sizes)].split(sizes), strict=True)
+        return Weights(config, {key: part.view(shapes[key]) for key, part in parts})
+
+    return [version(i * _SHIFT) for i in range(count)]
+
+
+def _projections(model: ModelSpec) -> dict[str, tuple[int, int]]:
+    modules = model_sites(model).modules
+    return {path: modules[path] for path in modules if path not in (EMBEDDING, HEAD)}

@@ -3,7 +3,8 @@
 import asyncio
 import gc
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -33,6 +34,16 @@ class Target(Protocol):
         """Run one request and fill in what it brought. A failure is a `ManyloraError`."""
 
 
+@contextmanager
+def frozen_heap() -> Iterator[None]:
+    """Or a full collection walks the prompts and torch, and shows as a token gap."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
 async def drive(target: Target, workload: Workload, adapters: Sequence[str]) -> list[Trace]:
     """`adapters` has each request's, or is empty for the base model."""
     sampling, prompts = workload.sampling(), workload.prompts(target.vocab)
@@ -56,18 +67,14 @@ async def drive(target: Target, workload: Workload, adapters: Sequence[str]) -> 
         finished += 1
         progress.update(finished)
 
-    gc.freeze()  # or a full collection walks the prompts and torch, and shows as a token gap
-    try:
-        with Progress("Requests", workload.requests) as progress:
-            async with asyncio.TaskGroup() as tasks:
-                began = time.perf_counter()
-                for prompt, trace, due in zip(prompts, traces, workload.arrivals(), strict=True):
-                    while (early := began + due - time.perf_counter()) > 0:
-                        await asyncio.sleep(early)
-                    await room.acquire()
-                    # A request that is sent late has still waited since it was due.
-                    trace.start = began + due if workload.rate else time.perf_counter()
-                    tasks.create_task(request(prompt, trace))
-    finally:
-        gc.unfreeze()
+    with frozen_heap(), Progress("Requests", workload.requests) as progress:
+        async with asyncio.TaskGroup() as tasks:
+            began = time.perf_counter()
+            for prompt, trace, due in zip(prompts, traces, workload.arrivals(), strict=True):
+                while (early := began + due - time.perf_counter()) > 0:
+                    await asyncio.sleep(early)
+                await room.acquire()
+                # A request that is sent late has still waited since it was due.
+                trace.start = began + due if workload.rate else time.perf_counter()
+                tasks.create_task(request(prompt, trace))
     return traces

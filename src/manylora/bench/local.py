@@ -8,6 +8,7 @@ from functools import cached_property, partial
 
 from manylora.bench.generated import AdapterMaker
 from manylora.bench.load import Trace, drive
+from manylora.bench.replace import replace_under_streams
 from manylora.bench.report import Counters, Report, summarize
 from manylora.bench.workload import Workload
 from manylora.frontend.frontend import Frontend
@@ -34,9 +35,11 @@ class Local:
         Workloads share adapters only within a `family`.
         """
         draws = workload.draws()
-        names = {i: f"{family}-{i}-r{workload.rank(i)}" for i in sorted(set(draws))}
+        form = "-dora" if workload.dora else ""
+        names = {i: f"{family}-{i}-r{workload.rank(i)}{form}" for i in sorted(set(draws))}
+        make = partial(self._maker.make, dora=workload.dora)
         loads = [
-            self.frontend.load(name, partial(self._maker.make, name, workload.rank(i)))
+            self.frontend.load(name, partial(make, name, workload.rank(i)))
             for i, name in names.items()
             if name not in self.frontend.registry
         ]
@@ -62,7 +65,10 @@ class Local:
                 "others again; --host-cache changes that",
                 before.host_adapters, loaded,
             )  # fmt: skip
-        report = summarize(workload, await drive(self, workload, adapters))
+        if workload.replacements:
+            report = await replace_under_streams(self.frontend, self, workload)
+        else:
+            report = summarize(workload, await drive(self, workload, adapters))
         report.engine = engine.info
         if not engine.ended.done():
             after, fields = await engine.stats(), Counters.__struct_fields__

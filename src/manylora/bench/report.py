@@ -34,6 +34,15 @@ class Counters(msgspec.Struct, frozen=True):
     late_compiles: int
 
 
+class Replacing(msgspec.Struct, frozen=True):
+    """How long replacing an adapter took, and what it did to the streams that ran meanwhile."""
+
+    replace_ms: Spread
+    gap_before_ms: Spread
+    gap_meanwhile_ms: Spread
+    gap_ratio: float  # the largest gap meanwhile, over the median one before
+
+
 class Report(msgspec.Struct, kw_only=True):
     """Tokens and times are those of the requests that succeeded."""
 
@@ -51,6 +60,7 @@ class Report(msgspec.Struct, kw_only=True):
     inter_token_ms: Spread | None
     per_token_ms: Spread | None  # each request's mean, which tokens that come in bunches leave true
     request_ms: Spread | None
+    replacing: Replacing | None = None
     counters: Counters | None = None  # these two are known in process only
     engine: EngineInfo | None = None
 
@@ -79,6 +89,16 @@ def summarize(workload: Workload, traces: Sequence[Trace]) -> Report:
     )
 
 
+def summarize_replacing(traces: Sequence[Trace], spans: list[tuple[float, float]]) -> Replacing:
+    """`spans` are when each replacement began and ended."""
+    gaps = [(b, b - a) for trace in traces for a, b in pairwise(trace.deliveries)]
+    took = _spread([end - start for start, end in spans])
+    before = _spread([gap for end, gap in gaps if end <= spans[0][0]])
+    meanwhile = _spread([gap for end, gap in gaps if end > spans[0][0]])
+    assert took and before and meanwhile
+    return Replacing(took, before, meanwhile, meanwhile.max / before.p50)
+
+
 def table(report: Report) -> str:
     facts = {
         "requests": f"{report.completed:,} completed, {report.failed:,} failed",
@@ -91,6 +111,8 @@ def table(report: Report) -> str:
     if report.counters:
         for name, count in msgspec.structs.asdict(report.counters).items():
             facts[name.replace("_", " ")] = f"{count:,}"
+    if report.replacing:
+        facts["largest gap"] = f"{report.replacing.gap_ratio:.2f} times the usual"
     lines = [f"{name:<20}{value}" for name, value in facts.items()]
     spreads = {
         "first token": report.first_token_ms,
@@ -98,6 +120,10 @@ def table(report: Report) -> str:
         "per token": report.per_token_ms,
         "whole request": report.request_ms,
     }
+    if report.replacing:
+        spreads["replacement"] = report.replacing.replace_ms
+        spreads["gap before"] = report.replacing.gap_before_ms
+        spreads["gap meanwhile"] = report.replacing.gap_meanwhile_ms
     if report.completed:
         lines += ["", f"{'ms':<16}" + "".join(f"{name:>11}" for name in Spread.__struct_fields__)]
     for name, spread in spreads.items():

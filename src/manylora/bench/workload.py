@@ -26,6 +26,8 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
     adapters: int = 0
     popularity: Popularity = Popularity.ZIPF
     ranks: tuple[int, ...] = (16,)  # of generated adapters, in a cycle
+    dora: bool = False  # generated adapters have a gain on each output too
+    replacements: int = 0  # of the one adapter that all requests then run on
     temperature: float = 0.0
     top_p: float = 1.0
     seed: int = 0
@@ -71,5 +73,6 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
             input_len=min(self.input_len, 512),
             output_len=min(self.output_len, 8),
             rate=None,
+            replacements=0,
             adapters=min(self.adapters, 1),
         )

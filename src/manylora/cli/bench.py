@@ -45,6 +45,11 @@ def serve(
         str | None,
         Option(metavar="R", help="Their rank, ranks in a cycle (8,16), or mixed. Default: 16."),
     ] = None,
+    dora: Annotated[bool, Option("--dora", help="Generate DoRA adapters.")] = False,
+    replace: Annotated[
+        int,
+        Option(metavar="N", min=0, help="Replace the requests' adapter N times while they run."),
+    ] = 0,
     popularity: Annotated[
         Popularity, Option(help="Adapter i is drawn with weight 1/(i+1), equally, or in turn.")
     ] = Popularity.ZIPF,
@@ -84,19 +89,30 @@ def serve(
     else:
         _check_url(url, launch)
         names = _remote_names(adapter_name or [], adapters)
-    if rank is not None and (names or not adapters):
+    if replace and (url or names or adapters or rate or concurrency):
+        raise BadParameter(
+            "it runs all requests at once, in process, on an adapter of its own. Leave out --url, "
+            "--lora, --adapters, --rate and --concurrency.",
+            param_hint="--replace",
+        )
+    generated = adapters and not names
+    if rank is not None and not (generated or replace):
         raise BadParameter("it is for generated adapters only.", param_hint="--rank")
+    if dora and not generated:
+        raise BadParameter("it is for generated adapters only.", param_hint="--dora")
     if rate is not None and not 0 < rate < math.inf:
         raise BadParameter("it must be above 0.", param_hint="--rate")
     workload = Workload(
         requests=requests,
         input_len=input_len,
         output_len=output_len,
-        concurrency=concurrency or (None if rate else _CONCURRENCY),
+        concurrency=concurrency or (None if rate or replace else _CONCURRENCY),
         rate=rate,
         adapters=len(names) or adapters,
         popularity=popularity,
-        ranks=_ranks(rank or "16") if adapters and not names else (),
+        ranks=_ranks(rank or "16") if generated or replace else (),
+        dora=dora,
+        replacements=replace,
         temperature=temperature,
         top_p=top_p,
         seed=seed,

@@ -23,6 +23,7 @@ def run(work: Coroutine[Any, Any, T], status_on_sigterm: int = 128 + signal.SIGT
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False
+    sys.setswitchinterval(0.0005)  # how long a thread that reads an adapter can hold up the loop
     statuses: list[int] = []
 
     def stop(status: int) -> None:
