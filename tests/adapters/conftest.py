@@ -4,9 +4,10 @@ from itertools import count
 from pathlib import Path
 
 import pytest
-from safetensors.torch import load, load_file, save_file
+from safetensors.torch import load, save_file
 
 from manylora.adapters.peft import read_adapter
+from manylora.checkpoint.files import Checkpoint
 from manylora.spec.model import read_model
 from tests.support.tiny import save_adapter, save_model
 
@@ -15,8 +16,8 @@ from tests.support.tiny import save_adapter, save_model
 class Base:
     folder: Path
 
-    def weight(self, path):
-        return load_file(self.folder / "model.safetensors")[f"{path}.weight"]
+    def weight(self, path, kind="weight"):
+        return Checkpoint(self.folder).module_weight(path, kind)
 
     def read(self, source, dtype="float32"):
         return read_adapter(str(source), read_model(self.folder), dtype, self.weight)

@@ -1,11 +1,15 @@
 """Tiny random models and adapters, saved by transformers and PEFT, which are also the oracle."""
 
+import json
+from itertools import chain
 from pathlib import Path
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+WEIGHTS, NEW_EMBEDDINGS = "adapter_model.safetensors", "new_embeddings.safetensors"
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 SIZES = {
     "vocab_size": 300,
@@ -34,28 +38,81 @@ def save_model(folder, family="llama", seed=0, shard_size="1GB", **config):
     return Path(folder)
 
 
-def save_adapter(folder, base, seed=0, strength=0.3, **config):
-    """An adapter whose terms are about `strength` times the base's at PEFT's default scale."""
+def make_peft(base, seed=0, strength=0.3, added=0, retrained=(), **config):
+    """A PEFT model whose terms are about `strength` times the base's at PEFT's default scale.
+
+    Its vocabulary has `added` tokens more, or fewer. The `retrained` rows of the embedding and the
+    head are changed in place, as by a trainer that unfreezes them.
+    """
     torch.manual_seed(seed)
     config = {"r": 8, "target_modules": "all-linear"} | config
     config.setdefault("lora_alpha", config["r"])
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    vocab, unit = model.config.vocab_size, model.config.hidden_size**-0.5
+    if added:
+        model.resize_token_embeddings(vocab + added, mean_resizing=False)
+    if rows := [*retrained, *range(vocab, vocab + added)]:
+        for end in (model.get_input_embeddings(), model.get_output_embeddings()):
+            end.weight.data[rows] = unit * torch.randn(len(rows), model.config.hidden_size)
     model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **config))
+    from_base = config.get("init_lora_weights") in ("pissa", "olora")
     for name, parameter in model.named_parameters():
-        if "lora_embedding_A" in name:
-            parameter.data.normal_(0, model.config.hidden_size**-0.5)
-        elif "lora_" in name:
+        values = parameter.data
+        if "lora_magnitude" in name:
+            values *= 1 + strength * torch.randn_like(values)
+        elif "lora_embedding_A" in name or "trainable_tokens_delta" in name:
+            values.normal_(0, unit)
+        elif "lora_" in name and values.ndim == 1:
+            values.normal_(0, strength)
+        elif "lora_" in name and not from_base:
             gain = 1 if "lora_A" in name else strength
-            parameter.data.normal_(0, gain * parameter.shape[-1] ** -0.5)
-    model.save_pretrained(folder)
+            values.normal_(0, gain * parameter.shape[-1] ** -0.5)
+        elif parameter.requires_grad:  # these start from the base, and training moves them
+            values += strength * values.square().mean().sqrt() * torch.randn_like(values)
+    return model
+
+
+def save_adapter(folder, base, seed=0, strength=0.3, embeddings="auto", **config):
+    """`embeddings` is PEFT's save_embedding_layers, or "apart" for new_embeddings.safetensors."""
+    model = make_peft(base, seed, strength, **config)
+    model.save_pretrained(folder, save_embedding_layers=embeddings != "apart" and embeddings)
+    if embeddings == "apart":
+        ends = {"input": model.get_input_embeddings(), "output": model.get_output_embeddings()}
+        new = {f"{x}_embeddings": end.weight[-config["added"] :].clone() for x, end in ends.items()}
+        save_file(new, Path(folder, NEW_EMBEDDINGS))
     return Path(folder)
+
+
+def _resize(model, adapter):
+    """What a user of PEFT has to do before loading an adapter with another vocabulary."""
+    vocab = model.config.vocab_size
+    if (path := Path(adapter, NEW_EMBEDDINGS)).exists():
+        new = load_file(path)
+        model.resize_token_embeddings(vocab + len(new["input_embeddings"]), mean_resizing=False)
+        model.get_input_embeddings().weight.data[vocab:] = new["input_embeddings"]
+        model.get_output_embeddings().weight.data[vocab:] = new["output_embeddings"]
+        return
+    tokens = json.loads(Path(adapter, "adapter_config.json").read_text()).get(
+        "trainable_token_indices"
+    )
+    tokens = [*chain(*tokens.values())] if isinstance(tokens, dict) else tokens or []
+    size = max(vocab, max(tokens, default=0) + 1)
+    for key, tensor in (
+        load_file(path) if (path := Path(adapter, WEIGHTS)).exists() else {}
+    ).items():
+        if ("lm_head" in key or "embed_tokens" in key) and key.endswith("weight"):
+            size = size if "lora_A" in key else len(tensor)
+    if size != vocab:
+        model.resize_token_embeddings(size, mean_resizing=False)
 
 
 class Oracle:
     def __init__(self, base, adapter=None, dtype=torch.float32, device="cpu"):
         model = AutoModelForCausalLM.from_pretrained(base, dtype=dtype)
-        self.model = (PeftModel.from_pretrained(model, adapter) if adapter else model).to(device)
-        self.model.eval()
+        if adapter:
+            _resize(model, adapter)
+            model = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
+        self.model = model.to(device).eval()
 
     @torch.inference_mode()
     def distributions(self, tokens):

@@ -1,5 +1,6 @@
 """The families and adapter forms that the engine claims to serve."""
 
+from manylora.spec.model import read_model
 from tests.support.tiny import save_adapter, save_model
 
 
@@ -41,6 +42,52 @@ FORMS = {
     "both ends": {"r": 20, "target_modules": ["embed_tokens", "lm_head", "o_proj"]},
 }
 
+INVOCATION = [7, 8, 9]
+_ENDS = ["embed_tokens", "lm_head"]
+_FEW = {"target_modules": ["v_proj", "qkv_proj", "down_proj"]}
+_NORMS = ["input_layernorm", "post_attention_layernorm", "q_norm", "k_norm", "norm"]
+_EVERY_THIRD = range(298, 3, -3)  # not in order, and so many that every prompt has some
+# Each is a function of the base's `ModelSpec`, and gives None where that base cannot have it.
+# None is activated LoRA, which needs a prompt with its invocation: see ACTIVATED.
+SPECIAL_FORMS = {
+    "dora": lambda model: {"use_dora": True, "lora_alpha": 12},
+    "dora on both ends": lambda model: {
+        "use_dora": True,
+        "target_modules": [*_ENDS, "k_proj", "o_proj"],
+        "added": 2,
+    },
+    "lora_bias": lambda model: {"lora_bias": True, "lora_alpha": 12},
+    "lora_bias on the head": lambda model: {"lora_bias": True, "target_modules": ["lm_head"]},
+    "biases of the targets": lambda model: _FEW | {"bias": "lora_only"} if model.qkv_bias else None,
+    "all biases and dora": lambda model: (
+        _FEW | {"bias": "all", "use_dora": True} if model.qkv_bias else None
+    ),
+    "norms": lambda model: _FEW | {"modules_to_save": _NORMS},
+    "own head": lambda model: _FEW | {"modules_to_save": ["lm_head"]},
+    "own embedding": lambda model: (
+        _FEW | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": model.tied}
+    ),
+    "saved base layers": lambda model: {"target_modules": _ENDS, "retrained": _EVERY_THIRD},
+    "retrained tokens": lambda model: _FEW | {"trainable_token_indices": list(_EVERY_THIRD)},
+    "new tokens": lambda model: _FEW | _new_tokens(model),
+    "larger vocabulary": lambda model: _FEW | {"added": 70, "modules_to_save": _ENDS},
+    "smaller vocabulary": lambda model: {"added": -20, "target_modules": [*_ENDS, "o_proj"]},
+    "new_embeddings": lambda model: {
+        "added": 4,
+        "embeddings": "apart",
+        "target_modules": [*_ENDS, "o_proj"],
+    },
+    "pissa": lambda model: _FEW | {"init_lora_weights": "pissa", "lora_alpha": 16, "strength": 1},
+    "olora": lambda model: _FEW | {"init_lora_weights": "olora", "lora_alpha": 4, "strength": 1},
+}
+ACTIVATED = {"alora_invocation_tokens": INVOCATION, "lora_alpha": 16}
+
+
+def _new_tokens(model):
+    ids = [model.vocab + 2, 5, model.vocab, model.vocab + 1]
+    indices = ids if model.tied else {"embed_tokens": ids, "lm_head": sorted(ids)}
+    return {"added": 3, "embeddings": False, "trainable_token_indices": indices}
+
 
 def save_family(folder, name, **sizes):
     return save_model(folder / "base", name.partition("-")[0], **FAMILIES[name] | sizes)
@@ -50,4 +97,14 @@ def save_forms(folder, base, names=FORMS):
     return {
         name: save_adapter(folder / f"adapter-{seed}", base, seed, **FORMS[name])
         for seed, name in enumerate(names)
+    }
+
+
+def save_special_forms(folder, base, names=SPECIAL_FORMS):
+    """Keep prompts 20 tokens short of the base's vocabulary: "smaller vocabulary" lacks those."""
+    model = read_model(base)
+    return {
+        name: save_adapter(folder / f"special-{seed}", base, 100 + seed, **config)
+        for seed, name in enumerate(names)
+        if (config := SPECIAL_FORMS[name](model))
     }

@@ -12,39 +12,42 @@ import msgspec
 from manylora.adapters.patterns import look_up
 from manylora.spec.errors import AdapterError
 from manylora.spec.settings import format_size
+from manylora.spec.sites import EMBEDDING
 
 logger = logging.getLogger("manylora")
 
 MAX_CONFIG_BYTES = 2**20
 MERGE = "Merge the adapter into its base with PEFT's merge_and_unload(), and serve that model."
-_RETRAIN = "Serve it with PEFT, or train a plain LoRA adapter."
+RETRAIN = "Serve it with PEFT, or train a plain LoRA adapter."
+CONVERT = (
+    "Convert it to plain LoRA: save it with "
+    "save_pretrained(path_initial_model_for_weight_conversion=...)."
+)
 
-# Settings that change the answer, with what they are called and what to do. Biases and
-# `modules_to_save` are not here: they change nothing unless they left tensors, which `keys` finds.
+# Settings that change the answer in a way that is not served: what they are called, and what to do.
 _REFUSED = {
-    "use_dora": ("DoRA", MERGE),
-    "trainable_token_indices": ("retraining tokens", MERGE),
     "target_parameters": ("LoRA on bare parameters", MERGE),
     "use_bdlora": ("block-diagonal LoRA", MERGE),
     "kasa_config": ("KaSA", MERGE),
-    "alora_invocation_tokens": ("activated LoRA", _RETRAIN),
-    "layer_replication": ("repeating layers", _RETRAIN),
-    "arrow_config": ("Arrow routing", _RETRAIN),
-    "use_qalora": ("QA-LoRA", _RETRAIN),
+    "layer_replication": ("repeating layers", RETRAIN),
+    "arrow_config": ("Arrow routing", RETRAIN),
+    "use_qalora": ("QA-LoRA", RETRAIN),
 }
 # These concern training only, or say what the saved tensors say too.
 _IGNORED = {
     *("auto_mapping", "revision", "peft_version", "inference_mode", "lora_dropout"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("bias", "lora_bias", "fan_in_fan_out", "ensure_weight_tying", "qalora_group_size"),
+    *("bias", "fan_in_fan_out", "qalora_group_size"),
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
     *("velora_config", "monteclora_config", "megatron_config", "megatron_core", "runtime_config"),
 }
 _OTHER_HEADS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 _HARMLESS_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora")
-_CONVERTIBLE_INITS = ("pissa", "olora", "corda", "astra", "lora_ga")
+_REPEATABLE_INITS = ("pissa", "olora")  # what they took from the base follows from the base alone
+_CONVERTIBLE_INITS = ("pissa_niter_", "corda", "astra", "lora_ga")
 
 _Rank = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
+_Tokens = list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]]
 _Alpha = Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)]  # so the scale is a finite float32
 
 
@@ -58,6 +61,11 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     alpha_pattern: dict[str, _Alpha] | None = None
     init_lora_weights: bool | str | None = True
     modules_to_save: list[str] | None = None
+    ensure_weight_tying: bool | None = False
+    use_dora: bool | None = False
+    lora_bias: bool | None = False
+    trainable_token_indices: _Tokens | dict[str, _Tokens] | None = None
+    alora_invocation_tokens: _Tokens | None = None
     task_type: str | None = None
     base_model_name_or_path: str | None = None
 
@@ -74,6 +82,18 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         """Whether `modules_to_save` names this module, or one that contains it."""
         # Before 0.22, PEFT matched any ending: "norm" also named "input_layernorm".
         return any(f"{name}." in f"{path}." for name in self.modules_to_save or ())
+
+    def token_indices(self, path: str) -> list[int]:
+        """The retrained tokens of the embedding or the head, in the order of their saved rows."""
+        given = self.trainable_token_indices or {}
+        by_name = given if isinstance(given, dict) else {EMBEDDING: given}
+        return next((ids for name, ids in by_name.items() if path.endswith(name)), [])
+
+    @property
+    def residual(self) -> str:
+        """The method that took a part out of the base before training, or an empty string."""
+        method = str(self.init_lora_weights).lower()
+        return method if method in _REPEATABLE_INITS else ""
 
     @property
     def base_advice(self) -> str:
@@ -108,18 +128,28 @@ def parse_config(fields: Mapping[str, Any]) -> Config:
     if (kind := fields.get("peft_type")) is None:
         raise AdapterError("the config has no peft_type. Save the adapter with PEFT.")
     if kind != "LORA":
-        raise AdapterError(f"peft_type is {kind!r:.40}, and only 'LORA' is supported. {_RETRAIN}")
+        raise AdapterError(f"peft_type is {kind!r:.40}, and only 'LORA' is supported. {RETRAIN}")
     for field, (name, remedy) in _REFUSED.items():
         if fields.get(field):
             raise AdapterError(f"the config sets {field}, and {name} is not supported. {remedy}")
+    # A config in a trainer's memory holds enums and sets where its file has strings and lists.
+    plain = {
+        name: list(value) if isinstance(value, set) else getattr(value, "value", value)
+        for name, value in fields.items()
+    }
     try:
-        config = msgspec.convert(fields, Config)
+        config = msgspec.convert(plain, Config)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise AdapterError(f"the config holds a wrong value: {error}.") from error
     if config.task_type in _OTHER_HEADS:
         raise AdapterError(
             f"task_type is {config.task_type}, which needs a head that does not generate text. "
             "Serve it with PEFT."
+        )
+    if config.alora_invocation_tokens and config.task_type != "CAUSAL_LM":
+        raise AdapterError(
+            "the config sets alora_invocation_tokens, which PEFT looks for only when task_type is "
+            "CAUSAL_LM. Set task_type to that."
         )
     if isinstance(config.init_lora_weights, str):
         _check_init(config.init_lora_weights)
@@ -131,13 +161,13 @@ def parse_config(fields: Mapping[str, Any]) -> Config:
 
 def _check_init(method: str) -> None:
     """Some methods change the base's weights, and leave no trace of it in the tensors."""
-    if method.lower() in _HARMLESS_INITS:
+    if method.lower() in (*_HARMLESS_INITS, *_REPEATABLE_INITS):
         return
     found = f"init_lora_weights is {method!r:.40}"
     if method.lower().startswith(_CONVERTIBLE_INITS):
         raise AdapterError(
-            f"{found}, so the adapter was trained on changed base weights. Convert it to plain "
-            "LoRA: save it with save_pretrained(path_initial_model_for_weight_conversion=...)."
+            f"{found}, so the adapter was trained on base weights that were changed in a way that "
+            f"cannot be repeated. {CONVERT}"
         )
     if method == "loftq":
         raise AdapterError(f"{found}, so the adapter was trained on changed base weights. {MERGE}")

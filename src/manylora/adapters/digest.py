@@ -1,16 +1,17 @@
-"""Seal LoRA factors into an `Adapter`: a private, finite copy, named after its content."""
+"""Seal an `Adapter`: a private, finite copy in one buffer, named after its content."""
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import msgspec
 import numpy as np
 import torch
 from torch import Tensor
 
-from manylora.adapters.canonical import Adapter, Lora
+from manylora.adapters.canonical import Adapter, Lora, Rows
 from manylora.adapters.keys import describe
 from manylora.spec.errors import AdapterError
 
@@ -18,62 +19,90 @@ _PIECE = 4 * 2**20  # bytes that are hashed as one; changing it changes every di
 _THREADS = 8
 
 
-@torch.no_grad()
 def make_adapter(modules: Mapping[str, Lora], dtype: torch.dtype | None = None) -> Adapter:
-    """Copy the factors, cast to `dtype` (by default the first one's), and compute the digest.
-
-    It covers paths, shapes, scales, the type and the values, and not the order of `modules`.
-    """
+    """A plain adapter, cast to `dtype` (by default that of the first factor)."""
     if not modules:
         raise AdapterError("an adapter must change at least one module.")
-    modules = dict(sorted(modules.items()))
-    given = [side for lora in modules.values() for side in (lora.a, lora.b)]
-    dtype = dtype or given[0].dtype
-    sizes = [side.numel() for side in given]
+    return seal(Adapter("", dict(modules)), dtype or modules[min(modules)].a.dtype)
+
+
+@torch.no_grad()
+def seal(draft: Adapter, dtype: torch.dtype) -> Adapter:
+    """Copy and cast the tensors, which may be of any type and anywhere, and compute the digest.
+
+    It covers every field but the draft's own digest, and not the order of their keys.
+    """
+    modules, rows = sorted(draft.modules.items()), sorted(draft.rows.items())
+    vectors = [sorted(each.items()) for each in (draft.gains, draft.shifts, draft.norms)]
+    distinct = {id(each): each for _, each in rows}  # tied ends have one
+    factors = [side for _, lora in modules for side in (lora.a, lora.b)]
+    groups = [  # the types of four bytes come first, so all are aligned with no gaps to hash
+        (torch.int32, [each.ids for each in distinct.values()]),
+        (torch.float32, [vector for each in vectors for _, vector in each]),
+        (dtype, [each.values for each in distinct.values()] + factors),
+    ]
     # One buffer makes the check and the hash a few long calls that release the GIL. It is
     # numpy's because numpy asks for huge pages, which are much quicker to touch first.
-    buffer = np.empty(sum(sizes) * dtype.itemsize, np.uint8)
-    weights = torch.from_numpy(buffer).view(dtype)
-    copies = map(_copy, weights.split(sizes), given)
-    sealed = {
-        path: Lora(next(copies), next(copies), float(lora.scale)) for path, lora in modules.items()
-    }
-    if not _is_finite(weights):
-        raise _not_finite(modules, sealed)
+    sizes = [kind.itemsize * sum(t.numel() for t in given) for kind, given in groups]
+    buffer = np.empty(sum(sizes), np.uint8)
+    parts = torch.from_numpy(buffer).split(sizes)
+    flats = [part.view(kind) for part, (kind, _) in zip(parts, groups, strict=True)]
+    ids, floats, matrices = (
+        map(_copy, flat.split([t.numel() for t in given]), given)
+        for flat, (_, given) in zip(flats, groups, strict=True)
+    )
+    copies = {key: Rows(next(ids), next(matrices)) for key in distinct}
+    gains, shifts, norms = ({path: next(floats) for path, _ in each} for each in vectors)
+    sealed = replace(
+        draft,
+        modules={p: Lora(next(matrices), next(matrices), float(x.scale)) for p, x in modules},
+        gains=gains,
+        shifts=shifts,
+        norms=norms,
+        rows={path: copies[id(each)] for path, each in rows},
+    )
+    if not all(_is_finite(flat) for flat in flats[1:] if len(flat)):
+        raise _not_finite(draft, sealed)
 
-    layout = [(path, *lora.a.shape, *lora.b.shape, lora.scale) for path, lora in sealed.items()]
     pieces = [buffer[start : start + _PIECE].data for start in range(0, len(buffer), _PIECE)]
     with ThreadPoolExecutor(_THREADS) as pool:
         hashes = [piece.digest() for piece in pool.map(hashlib.sha256, pieces)]
-    digest = hashlib.sha256(msgspec.msgpack.encode((str(dtype), layout, hashes)))
-    return Adapter(digest.hexdigest(), sealed)
+    layout = [(path, role, tuple(tensor.shape)) for path, role, tensor in _named(sealed)]
+    scales = [lora.scale for lora in sealed.modules.values()]
+    text = [(name, hashlib.sha256(draft.text[name]).digest()) for name in sorted(draft.text)]
+    content = str(dtype), layout, scales, hashes, draft.vocab, draft.invocation, text
+    return replace(sealed, digest=hashlib.sha256(msgspec.msgpack.encode(content)).hexdigest())
 
 
-def _copy(flat: Tensor, side: Tensor) -> Tensor:
+def _copy(flat: Tensor, given: Tensor) -> Tensor:
     # With a third dimension torch skips its 2-D transpose, which is slower on thin matrices.
-    flat.view(1, *side.shape).copy_(side)
-    return flat.view(side.shape)
+    flat.view(1, *given.shape).copy_(given)
+    return flat.view(given.shape)
+
+
+def _named(adapter: Adapter) -> Iterator[tuple[str, str, Tensor]]:
+    """Each tensor of floats, with its module and PEFT's name for what it came from."""
+    for path, lora in adapter.modules.items():
+        yield from ((path, "lora_A", lora.a), (path, "lora_B", lora.b))
+    yield from ((path, "lora_magnitude_vector", gain) for path, gain in adapter.gains.items())
+    yield from ((path, "bias", shift) for path, shift in adapter.shifts.items())
+    yield from ((path, "weight", weight) for path, weight in adapter.norms.items())
+    yield from ((path, "weight", rows.values) for path, rows in adapter.rows.items())
 
 
 def _is_finite(tensor: Tensor) -> bool:
     return all(math.isfinite(extreme) for extreme in torch.aminmax(tensor))  # NaN spreads to both
 
 
-def _not_finite(given: Mapping[str, Lora], cast: Mapping[str, Lora]) -> AdapterError:
-    name, before, after = next(
-        (describe(path, name), before.double(), after)
-        for path, lora in cast.items()
-        for name, before, after in (
-            ("lora_A", given[path].a, lora.a),
-            ("lora_B", given[path].b, lora.b),
-        )
-        if not _is_finite(after)
-    )
+def _not_finite(given: Adapter, cast: Adapter) -> AdapterError:
+    path, role, after = next(each for each in _named(cast) if not _is_finite(each[2]))
+    before = next(t for *name, t in _named(given) if name == [path, role]).double()
     if not _is_finite(before):
         return AdapterError(
-            f"{name} holds NaN or infinity. Training has diverged; use an earlier checkpoint."
+            f"{describe(path, role)} holds NaN or infinity. Training has diverged; use an earlier "
+            "checkpoint."
         )
     return AdapterError(
-        f"{name} holds a value of size {before.abs().max():.3g}, which overflows "
+        f"{describe(path, role)} holds a value of size {before.abs().max():.3g}, which overflows "
         f"{str(after.dtype).removeprefix('torch.')}. Serve the model in a type with a wider range."
     )

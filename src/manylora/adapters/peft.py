@@ -1,121 +1,153 @@
 """From PEFT's files to an `Adapter` that gives PEFT's answers, or to a refusal that says why."""
 
-from collections.abc import Callable, Mapping
+import hashlib
+from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from manylora.adapters.canonical import Adapter, Lora
-from manylora.adapters.config import MERGE, Config, read_config
-from manylora.adapters.digest import make_adapter
-from manylora.adapters.keys import assign_roles, describe
-from manylora.adapters.sources import locate
-from manylora.adapters.tensors import FLOATS, SAVE_AGAIN, read_tensors, wrong_type
+from manylora.adapters.config import CONVERT, RETRAIN, Config, read_config
+from manylora.adapters.digest import make_adapter, seal
+from manylora.adapters.dora import gain
+from manylora.adapters.keys import ADDED_ROWS
+from manylora.adapters.replaced import BaseWeight, bias_shifts, check_projections, own_norms
+from manylora.adapters.residual import on_whole_base
+from manylora.adapters.saved import Saved
+from manylora.adapters.sources import NEW_EMBEDDINGS, locate
+from manylora.adapters.tensors import read_tensors
+from manylora.adapters.text import read_text
+from manylora.adapters.vocabulary import is_tied, own_rows, whole_matrix
 from manylora.spec.errors import AdapterError
 from manylora.spec.model import ModelSpec
-from manylora.spec.sites import EMBEDDING, HEAD, model_sites
+from manylora.spec.sites import EMBEDDING, HEAD
 
-__all__ = ["BaseWeight", "convert", "make_adapter", "read_adapter"]
-
-#: A module's matrix in the base checkpoint, by its path; None if the weights are dummies.
-BaseWeight = Callable[[str], Tensor | None]
-
-_COMPARED_ROWS = 2048  # at a time, so that casting a vocabulary takes little memory
+__all__ = ["BaseWeight", "convert", "make_adapter", "outline", "read_adapter", "read_files"]
 
 
 def read_adapter(source: str, model: ModelSpec, dtype: str, base_weight: BaseWeight) -> Adapter:
     """Read a folder or a hub id. Raises `AdapterError`, or its kind `AdapterNotFoundError`."""
+    config, tensors, text = read_files(source)
+    return convert(config, tensors, model, dtype, base_weight, text)
+
+
+def read_files(source: str) -> tuple[Config, dict[str, Tensor], dict[str, bytes]]:
     files = locate(source)
-    config = read_config(files.config)
-    return convert(config, read_tensors(files.weights), model, dtype, base_weight)
+    config, tensors = read_config(files.config), read_tensors(files.weights)
+    if (path := files.config.with_name(NEW_EMBEDDINGS)).exists():
+        added = read_tensors(path)
+        if odd := sorted(key for key in added if key not in ADDED_ROWS or key in tensors):
+            raise AdapterError(
+                f"{path} holds {odd[0]!r:.200}. It may hold only {' and '.join(ADDED_ROWS)}, "
+                "and no other file may."
+            )
+        tensors |= added
+    return config, tensors, read_text(files.config.parent)
 
 
+@torch.no_grad()
 def convert(
     config: Config,
     tensors: Mapping[str, Tensor],
     model: ModelSpec,
     dtype: str,
     base_weight: BaseWeight,
+    text: Mapping[str, bytes] | None = None,
 ) -> Adapter:
-    """Account for every tensor, named as PEFT saves it."""
-    shapes = model_sites(model).modules
-    roles = assign_roles(tensors, shapes, config)
-    modules = {}
-    for path, (rank, scale) in config.ranks_and_scales(list(roles.a)).items():
-        a, b = _matrix(tensors, roles.a[path]), _matrix(tensors, roles.b[path])
-        _check_factors(path, a, b, rank, shapes[path], config)
-        modules[path] = Lora(a, b.T, scale)
-    for path, key in roles.base.items():
-        saved = _matrix(tensors, key)
-        _check_saved_shape(path, saved, shapes[path], config)
-        base = base_weight(EMBEDDING if path == HEAD and model.tied else path)
-        if base is not None and not _is_copy(saved, base):
-            raise AdapterError(
-                f"{key!r} differs from this model's matrix, and replacing it is not supported. "
-                f"If it was trained: {MERGE} If not: {config.base_advice}"
-            )
-    return make_adapter(modules, getattr(torch, dtype))
+    """Account for every tensor, named as PEFT saves it or as its model holds it."""
+    saved = Saved(config, tensors, model)
+    draft = _draft(saved, base_weight, at_most=False)
+    _check_activated(saved, draft)
+    adapter = seal(replace(draft, text=dict(text or {})), getattr(torch, dtype))
+    residual = _on_residual(saved, base_weight)
+    if not residual and not adapter.gains:
+        return adapter
+
+    def weight(path: str) -> Tensor:
+        if (found := base_weight(path, "weight")) is None:
+            form = "DoRA" if adapter.gains else f"init_lora_weights={config.residual!r}"
+            raise AdapterError(f"{form} needs the base's real weights; drop --load-format dummy.")
+        return found
+
+    modules = adapter.modules | {
+        path: on_whole_base(adapter.modules[path], weight(path), config.residual)
+        for path in residual
+    }
+    gains = {
+        path: gain(path, magnitude, modules[path], weight(path), adapter.rows.get(path))
+        for path, magnitude in adapter.gains.items()
+    }
+    # The last bits of these results depend on the processor and its threads. A digest has to be
+    # the same after a restart, so it covers what they were computed from.
+    recipe = f"{adapter.digest} {config.residual} {residual}"
+    derived = seal(replace(adapter, modules=modules, gains=gains), getattr(torch, dtype))
+    return replace(derived, digest=hashlib.sha256(recipe.encode()).hexdigest())
 
 
-def _matrix(tensors: Mapping[str, Tensor], key: str) -> Tensor:
-    tensor = tensors[key]
-    if tensor.dtype not in FLOATS.values():
-        raise wrong_type(key, str(tensor.dtype))
-    if tensor.ndim != 2 or not tensor.numel():
-        raise AdapterError(
-            f"{key!r:.200} has the shape {list(tensor.shape)}, and is no matrix. {SAVE_AGAIN}"
-        )
-    return tensor
+@torch.no_grad()
+def outline(saved: Saved, dtype: str, at_most: bool = False) -> Adapter:
+    """The shapes that `convert` gives, and its refusals, as far as the base's config can tell.
+
+    A saved matrix that PEFT does not train counts as the base's, unless `at_most`.
+    """
+
+    def unknown(path: str, kind: str) -> None:
+        return None
+
+    draft = _draft(saved, unknown, at_most)
+    if not at_most:
+        _check_activated(saved, draft)
+    for path in _on_residual(saved, unknown):
+        lora = draft.modules[path]
+        draft.modules[path] = Lora(lora.a.repeat(2, 1), lora.b.repeat(2, 1), lora.scale)
+    return seal(draft, getattr(torch, dtype))
 
 
-def _check_factors(
-    path: str, a: Tensor, b: Tensor, rank: int, shape: tuple[int, int], config: Config
-) -> None:
-    (outputs, inputs), module = shape, path.rpartition(".")[2]
-    if a.shape[1] != inputs:
-        raise AdapterError(
-            f"{describe(path, 'lora_A')} is {_size(a)}, but this model's {module} takes {inputs} "
-            f"inputs. {_advice(config, path == EMBEDDING and len(b) == outputs)}"
-        )
-    if len(b) != outputs:
-        raise AdapterError(
-            f"{describe(path, 'lora_B')} is {_size(b)}, but this model's {module} gives {outputs} "
-            f"outputs. {_advice(config, path == HEAD)}"
-        )
-    # The scale depends on the rank, so a config that disagrees leaves it unknown.
-    if not len(a) == b.shape[1] == rank:
-        raise AdapterError(
-            f"{describe(path, 'lora_A')} is {_size(a)} and its lora_B is {_size(b)}, but the "
-            f"config gives it rank {rank}. Use the config that was saved with these weights."
-        )
-
-
-def _check_saved_shape(path: str, saved: Tensor, shape: tuple[int, int], config: Config) -> None:
-    rows, columns = reversed(shape) if path == EMBEDDING else shape
-    if saved.shape != (rows, columns):
-        resized = path in (EMBEDDING, HEAD) and saved.shape[1] == columns
-        raise AdapterError(
-            f"the saved {describe(path, 'weight')} is {_size(saved)}, but this model's is "
-            f"{rows} x {columns}. {_advice(config, resized)}"
-        )
-
-
-def _is_copy(saved: Tensor, base: Tensor) -> bool:
-    """Whether `saved` is `base` as a trainer held it: unchanged, or rounded to 16 bits."""
-    if saved.dtype == base.dtype and torch.equal(saved, base):
-        return True
-    runs = list(zip(saved.split(_COMPARED_ROWS), base.split(_COMPARED_ROWS), strict=True))
-    return any(
-        all(torch.equal(theirs.float(), ours.to(held).float()) for theirs, ours in runs)
-        for held in (torch.float32, torch.bfloat16, torch.float16)
+def _draft(saved: Saved, base_weight: BaseWeight, at_most: bool) -> Adapter:
+    """Its gains are still DoRA's magnitudes."""
+    modules, magnitudes = saved.loras(), saved.roles.magnitudes
+    check_projections(saved, base_weight)
+    return Adapter(
+        "",
+        modules,
+        gains={path: saved.tensor(key, saved.shape(path)[0]) for path, key in magnitudes.items()},
+        shifts=bias_shifts(saved, modules, base_weight),
+        norms=own_norms(saved, base_weight),
+        rows=own_rows(saved, base_weight, at_most),
+        vocab=None if saved.vocab == saved.model.vocab else saved.vocab,
+        invocation=tuple(saved.config.alora_invocation_tokens or ()),
     )
 
 
-def _advice(config: Config, resized: bool) -> str:
-    if resized:
-        return f"The vocabulary was resized, which is not supported. {MERGE}"
-    return config.base_advice
+def _on_residual(saved: Saved, base_weight: BaseWeight) -> list[str]:
+    """The modules whose matrix PiSSA or OLoRA changed, and which were saved without it."""
+    if not saved.config.residual:
+        return []
+    paths = saved.roles.a.keys() - saved.roles.whole("weight").keys() - {EMBEDDING}
+    if HEAD in paths:
+        tied = is_tied(saved, base_weight)
+        if whole_matrix(saved, HEAD, tied):
+            paths.remove(HEAD)
+        elif tied or saved.vocab != saved.model.vocab:
+            raise AdapterError(
+                f"init_lora_weights={saved.config.residual!r} changed a tied or resized head, "
+                f"which was not saved. {CONVERT}"
+            )
+    return sorted(paths)
 
 
-def _size(matrix: Tensor) -> str:
-    return f"{matrix.shape[0]} x {matrix.shape[1]}"
+def _check_activated(saved: Saved, draft: Adapter) -> None:
+    """Up to its invocation, activated LoRA has to be the base model."""
+    if not draft.invocation:
+        return
+    if draft.special or EMBEDDING in draft.modules or saved.config.residual:
+        raise AdapterError(
+            "the config sets alora_invocation_tokens, but the adapter holds more than plain LoRA "
+            f"on linear layers, and so changes the tokens before its invocation too. {RETRAIN}"
+        )
+    if (last := max(draft.invocation)) >= saved.vocab:
+        raise AdapterError(
+            f"alora_invocation_tokens has {last}, but this model has {saved.vocab} tokens. "
+            f"{saved.config.base_advice}"
+        )

@@ -96,7 +96,7 @@ def _read_pickle(path: Path) -> dict[str, Tensor]:
     except Exception as error:  # a damaged pickle can raise anything
         raise AdapterError(f"{path} is not a valid torch file: {error}. {_AGAIN}") from error
     if not isinstance(content, dict) or not all(
-        isinstance(key, str) and _is_dense(value) for key, value in content.items()
+        isinstance(key, str) and is_dense(value) for key, value in content.items()
     ):
         raise AdapterError(only_tensors)
     # Strides and shared storage let a small file claim any size.
@@ -112,9 +112,10 @@ def _version(path: Path) -> tuple[int, int, int]:
     return status.st_ino, status.st_mtime_ns, status.st_size
 
 
-def _is_dense(value: object) -> bool:
+def is_dense(value: object) -> bool:
     return (
         isinstance(value, Tensor)
         and value.layout == torch.strided
         and not (value.is_meta or value.is_nested)
+        and not hasattr(value, "full_tensor")  # one rank's shard of a DTensor
     )

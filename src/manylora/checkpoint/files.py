@@ -62,11 +62,13 @@ class Checkpoint:
     def unread(self) -> list[str]:
         return sorted(self._unread)
 
-    def module_weight(self, path: str) -> Tensor:
-        """A module's whole weight, as stored. A tied head's is the embedding's."""
+    def module_weight(self, path: str, kind: str = "weight") -> Tensor:
+        """A module's whole weight or bias, as stored. A tied head's is the embedding's."""
         if path == HEAD and f"{HEAD}.weight" not in self:
             path = EMBEDDING
-        return self._files[f"{path}.weight"].get_tensor(f"{path}.weight")
+        if (name := f"{path}.{kind}") not in self:
+            raise ModelError(f"the checkpoint has no {name}, which its config.json calls for.")
+        return self._files[name].get_tensor(name)
 
 
 class RandomTensors:

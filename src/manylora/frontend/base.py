@@ -1,6 +1,7 @@
 """The base model as the front sees it: its files, and what its publisher says about generating."""
 
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from manylora.adapters.canonical import Adapter
 from manylora.adapters.config import decode_config, parse_config
-from manylora.adapters.peft import convert, read_adapter
+from manylora.adapters.peft import BaseWeight, convert, read_adapter
 from manylora.checkpoint.files import Checkpoint
 from manylora.checkpoint.source import locate
 from manylora.spec.errors import ModelError, RequestError
@@ -47,17 +48,19 @@ class Base:
             self._has_weights = True
 
     def read_adapter(self, source: str, dtype: str) -> Adapter:
-        return read_adapter(source, self.spec, dtype, self._weight)
+        return read_adapter(source, self.spec, dtype, self._weights())
 
     def convert_adapter(
         self, config: Mapping[str, Any] | bytes, tensors: Mapping[str, Tensor], dtype: str
     ) -> Adapter:
         """From PEFT's config, as fields or as JSON, and a state dict on any device. It copies."""
         parsed = decode_config(config) if isinstance(config, bytes) else parse_config(config)
-        return convert(parsed, tensors, self.spec, dtype, self._weight)
+        return convert(parsed, tensors, self.spec, dtype, self._weights())
 
-    def _weight(self, path: str) -> Tensor | None:
-        return Checkpoint(self.folder).module_weight(path) if self._has_weights else None
+    def _weights(self) -> BaseWeight:
+        """For one adapter: the files are opened only if it needs them, and closed after it."""
+        opened = cache(lambda: Checkpoint(self.folder))
+        return lambda path, kind: opened().module_weight(path, kind) if self._has_weights else None
 
     def _end_tokens(self, generation: dict[str, Any], path: Path) -> set[int]:
         if (ends := generation.get("eos_token_id")) is None:

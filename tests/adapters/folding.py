@@ -1,0 +1,33 @@
+"""A canonical adapter's answers, computed just as its docstrings define them."""
+
+import torch
+
+from manylora.spec.sites import EMBEDDING, HEAD
+from tests.support.tiny import Oracle
+
+
+@torch.no_grad()
+def folded(base, adapter):
+    oracle = Oracle(base)
+    model = oracle.model
+    for path in (EMBEDDING, HEAD):
+        module = model.get_submodule(path)
+        weight = torch.full(
+            (adapter.vocab or len(module.weight), module.weight.shape[1]), torch.nan
+        )
+        weight[: len(module.weight)] = module.weight[: len(weight)]
+        if rows := adapter.rows.get(path):
+            weight[rows.ids] = rows.values
+        module.weight = torch.nn.Parameter(weight)
+    for path, lora in adapter.modules.items():
+        weight = model.get_submodule(path).weight
+        weight = weight.T if path == EMBEDDING else weight
+        weight += lora.scale * lora.b.T @ lora.a
+        if path in adapter.gains:
+            weight *= adapter.gains[path][:, None]
+    for path, shift in adapter.shifts.items():
+        module = model.get_submodule(path)
+        module.bias = torch.nn.Parameter(shift if module.bias is None else module.bias + shift)
+    for path, weight in adapter.norms.items():
+        model.get_submodule(path).weight.copy_(weight)
+    return oracle
