@@ -119,7 +119,7 @@ class Case:
         }
         self.chunks, self.slots = self._fill_pool(runs)
         self.x = randn(tokens, layers.model.hidden, scale=1.0)
-        self.bare = [replace(chunk, adapter=None) for chunk in self.chunks]
+        self.bare = [replace(chunk, adapters=()) for chunk in self.chunks]
         self.ops, self.plain = self._step(self.bare)
 
     def _fill_pool(self, runs):
@@ -138,13 +138,13 @@ class Case:
             packing, pages = self._packing(slot), [next(free) for _ in range(sizes[rank])]
             packing.write(image.numpy()).apply(image.numpy(), pages)
             self.pool[pages] = image[: len(pages)].to(DEVICE)
-            residents.append(Resident(pages[0], packing.footprint))
+            residents.append((Resident(pages[0], packing.footprint),))
         chunks = in_row_order([
             Chunk(0, 0, count, [0] * count, array("i", [next(free) for _ in range(n)]).tobytes(),
                   residents[adapter], False, True, [])
             for (adapter, count), n in zip(runs, kv_pages, strict=True)
         ])  # fmt: skip
-        return chunks, [residents.index(c.adapter) for c in chunks for _ in range(c.count)]
+        return chunks, [residents.index(c.adapters) for c in chunks for _ in range(c.count)]
 
     def _packing(self, slot):
         rank = self.ranks[slot]
@@ -164,7 +164,9 @@ class Case:
         ops = CudaOps(self.layers.sites, self.layers.layout, self.limits, DEVICE, DTYPE, tuning)
         ops.attach(self.pool)
         rows = len(self.slots)
-        shape = Shapes(self.limits, True).fit(rows, bool(chunks[0].adapter), rows > len(chunks))
+        shape = Shapes(self.limits, True).fit(
+            rows, rows > len(chunks), [c.adapters for c in chunks]
+        )
         assert shape.rows == rows, "padding would count as LoRA's time"
         return ops, Batches(ops).step(shape, chunks)
 

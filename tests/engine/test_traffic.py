@@ -190,7 +190,7 @@ def test_more_adapters_than_fit_with_long_prompts_and_cancellations(tiny, pages)
             local.cancel(answers.pop(chance.randrange(-min(len(answers), 3), 0)))
     local.run()
     for answer in answers:
-        assert_matches(answer, tiny.oracles[names[answer.request.adapter]])
+        assert_matches(answer, tiny.oracles[names[next(iter(dict(answer.request.adapters)), None)]])
     assert local.fetches and local.engine.stats().adapter_evictions
     assert_idle(local)
 
@@ -297,7 +297,6 @@ def test_nan_fails_alone_and_leaves_no_page_cached(tiny, overflowing, tokens, sa
     assert_idle(local)
 
 
-@pytest.mark.xfail(strict=True, reason="a chunk that yields no logits is not checked for NaN")
 @pytest.mark.parametrize("how", ["cancelled", "no logits", "at once"])
 def test_nan_in_a_prefill_spoils_no_prefix_for_others(tiny, overflowing, monkeypatch, how):
     """A mask multiplies by zero, so a NaN can reach the earlier tokens of its chunk."""

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from msgspec.structs import replace
 
 from manylora.layers.rotary import rotary_table
 from manylora.ops.plain import Ops
@@ -18,7 +19,13 @@ DEVICE = "cuda" if GPU else "cpu"
 # The interpreter's products in bfloat16 are wrong.
 DTYPE = torch.bfloat16 if GPU else torch.float32
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
-WIDE = {"hidden_size": 288, "intermediate_size": 600, "head_dim": 32, "vocab_size": 2500}
+WIDE = {
+    "hidden_size": 288,
+    "intermediate_size": 600,
+    "head_dim": 32,
+    "vocab_size": 2500,
+    "pages": 1024,
+}
 
 
 def compare(run, dtype=DTYPE, **config):
@@ -41,7 +48,12 @@ def batch_of(kind, rig, fill=False):
         lambda path: {"q": 90, "v": 3, "u": 17, "d": 72, "l": 9}.get(path.split(".")[-1][0])
     )
     runs = [(5, 1, even)] * 18 + [(33, 1, uneven), (0, 1, None)]
-    if kind == "mixed":
+    if "special" in kind:
+        own, bare = rig.adapter(lambda path: 8, own=True), rig.adapter(lambda path: 0, own=True)
+        mix = (replace(*even, weight=0.7), replace(*uneven, weight=-1.5))
+        runs += [(2, 1, own)] * 3 + [(7, 1, bare)] + [(4, 1, mix)] * 17
+        runs += [(0, 30, own), (0, 70, mix)] * ("mixed" in kind)
+    if "mixed" in kind:
         runs += [(0, 70, uneven), (17, 2, even), (0, 5, even), (30, 40, None)]
     return rig.batch(runs, fill)
 
@@ -53,7 +65,9 @@ def project(rig, site, batch, bias=True):
     return rig.ops.project(x, base, site, rig.randn(outputs) if bias else None, batch)
 
 
-batches = pytest.mark.parametrize("kind", ["base", "one token", "decode", "mixed"])
+batches = pytest.mark.parametrize(
+    "kind", ["base", "one token", "decode", "mixed", "special", "special mixed"]
+)
 
 
 @pytest.mark.parametrize("rows", [1, 13, 40, 64])
@@ -76,7 +90,7 @@ def test_shrink_and_expand(kind):
         embedded = rig.ops.project(
             batch.tokens, table.__getitem__, rig.sites.embedding, None, batch
         )
-        sites = [rig.sites.layers[1].qkv] + [rig.sites.head] * (kind != "mixed")
+        sites = [rig.sites.layers[1].qkv] + [rig.sites.head] * ("mixed" not in kind)
         pending = [embedded] + [project(rig, site, batch) for site in sites]
         return [rig.ops.resolve(each)[:rows] for each in pending]
 
@@ -89,8 +103,9 @@ def test_add_norm(kind, first):
     def run(rig):
         batch, rows = batch_of(kind, rig)
         pending = project(rig, rig.sites.layers[0].down, batch, bias=not first)
+        entry = rig.sites.norms["model.norm"].index
         residual = None if first else rig.randn(*pending.base.shape)
-        return [x[:rows] for x in rig.ops.add_norm(pending, residual, rig.randn(288), 0.1)]
+        return [x[:rows] for x in rig.ops.add_norm(pending, residual, rig.randn(288), 0.1, entry)]
 
     compare(run, **WIDE)
 
@@ -111,14 +126,16 @@ def test_silu_mul(kind):
         ("decode", 96, 48, False, False),
         ("mixed", 128, 48, False, True),
         ("mixed", 64, 16, True, False),
+        ("special mixed", 64, 24, False, True),
     ],
 )
 def test_rotate_store(kind, dim, pairs, interleaved, normed):
     def run(rig):
         batch, rows = batch_of(kind, rig)
         table = rotary_table(Rope(frequencies=tuple(0.9**i for i in range(pairs))), 128)
+        entry = rig.sites.norms["model.layers.1.self_attn.q_norm"].index
         norms = rig.randn(2, dim) if normed else None
-        rotation = Rotation(table.to(rig.device), interleaved, norms, 0.1)
+        rotation = Rotation(table.to(rig.device), interleaved, norms, 0.1, entry)
         before = rig.ops.pool.clone()
         q = rig.ops.rotate_store(project(rig, rig.sites.layers[1].qkv, batch), rotation, 1)
         cells = batch.cells[:rows]
@@ -127,7 +144,7 @@ def test_rotate_store(kind, dim, pairs, interleaved, normed):
         assert torch.equal(rig.ops.pool, before), "padding rows, or others, wrote elsewhere"
         return q[:rows], stored
 
-    compare(run, head_dim=dim)
+    compare(run, head_dim=dim, model_type="qwen3", pages=1024)
 
 
 @pytest.mark.parametrize(
@@ -166,7 +183,7 @@ def test_pages_past_two_to_the_32_elements(kind):
 
 
 def test_a_split_product_repeats_its_bits():
-    rig = Rig(CudaOps, DEVICE, DTYPE, **WIDE | {"intermediate_size": 4096}, pages=2048)
+    rig = Rig(CudaOps, DEVICE, DTYPE, **WIDE | {"intermediate_size": 4096, "pages": 2048})
     batch, rows = batch_of("one token", rig)
     site, x = rig.sites.layers[0].down, rig.randn(batch.shape.rows, 4096)
     terms = [

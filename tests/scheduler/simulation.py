@@ -13,7 +13,7 @@ VOCAB = 50
 
 def choose(request, tokens, long):
     """A token that depends on all that a real one does."""
-    facts = request.adapter, request.sampling.seed, long, tokens
+    facts = request.adapters, request.sampling.seed, long, tokens
     return zlib.crc32(repr(facts).encode()) % VOCAB
 
 
@@ -88,9 +88,7 @@ class Device:
         """Those that a step or a copy in flight names."""
         pages = {page for load in self.host_cache.copies for page in load.pages}
         for chunk in (chunk for step in self.steps for chunk in step.plan.chunks):
-            pages.update(
-                named_pages(chunk), self.tables[chunk.adapter.page] if chunk.adapter else ()
-            )
+            pages.update(named_pages(chunk), *(self.tables[each.page] for each in chunk.adapters))
         return pages
 
     def forward(self, plan):
@@ -121,7 +119,7 @@ class Device:
         limits, chunks = self.ops.limits, plan.chunks
         assert len(self.steps) <= 1
         assert sum(chunk.count for chunk in chunks) <= limits.tokens
-        ranks = sum(c.count * c.adapter.footprint.rank for c in chunks if c.adapter)
+        ranks = sum(c.count * each.footprint.rank for c in chunks for each in c.adapters)
         assert ranks <= limits.rank_tokens
         assert len({chunk.slot for chunk in chunks}) == len(chunks)
         for chunk in chunks:
@@ -130,7 +128,9 @@ class Device:
 
     def _cell(self, chunk, position):
         request, tokens = self._slots[chunk.slot]
-        return request.adapter, request.salt, chunk.long, bytes(tokens[: position + 1])
+        adapted = request.adapters and position >= request.adapters_from
+        adapters = (request.adapters, request.adapters_from) if adapted else None
+        return adapters, request.salt, chunk.long, bytes(tokens[: position + 1])
 
     def _write(self, chunk, plan):
         tokens, end = self._slots[chunk.slot][1], chunk.start + chunk.count
@@ -154,10 +154,12 @@ class Device:
         for position in range(end):
             page, cell = divmod(position, PAGE_TOKENS)
             assert self.pages[pages[page]][cell] == self._cell(chunk, position)
-        assert bool(chunk.adapter) == bool(request.adapter)
-        if chunk.adapter:
-            held = [self.pages.get(page) for page in self.tables[chunk.adapter.page]]
-            assert held == [(request.adapter, i) for i in range(chunk.adapter.footprint.pages)]
+        assert not chunk.start < request.adapters_from < end
+        active = request.adapters if chunk.start >= request.adapters_from else ()
+        for (digest, weight), adapter in zip(active, chunk.adapters, strict=True):
+            held = [self.pages.get(page) for page in self.tables[adapter.page]]
+            assert held == [(digest, i) for i in range(adapter.footprint.pages)]
+            assert adapter.weight == weight
         if chunk.sample:
             assert end == len(tokens)
             result.tokens[chunk.slot] = choose(request, tokens, chunk.long)

@@ -40,7 +40,8 @@ digests = st.sampled_from(list(ADAPTERS))
 picks = st.integers(0, 7)
 requests = st.fixed_dictionaries(
     {
-        "adapter": st.sampled_from([None, None, *ADAPTERS]),
+        "adapter": st.sampled_from([None, None, *ADAPTERS, "ab", "bd", "acd"]),  # or a mix
+        "late": st.sampled_from([0, 0, 0, 14, 32]),  # where the adapter starts to apply
         "text": st.sampled_from([0, 0, 1, 2]),
         "length": st.sampled_from([33, 1, 15, 16, 17, 32, 40, 41, 48, 65]),
         "max_tokens": st.sampled_from([18, 0, 1, 2, None]),
@@ -76,6 +77,7 @@ class World:
         self.fetches = []  # not yet answered
         self.lost = set()  # requests whose adapter could not be read again while they were open
         self.seen = Counter()
+        self.pinning = False  # whether the pool's room may have changed under a request
         self.busy = False
 
     def close(self):
@@ -88,13 +90,16 @@ class World:
         self.engine.handle(message)
         self.busy = True
 
-    def add(self, adapter, length, max_tokens=2, text=0, salt=None, scored=False, stops=False):
+    def add(
+        self, adapter, length, max_tokens=2, text=0, salt=None, scored=False, stops=False, late=0
+    ):
         self.seen["requests"] += 1
         request = messages.Request(
             id=self.seen["requests"],
             prompt=TEXTS[text][:length],
             sampling=Sampling(max_tokens=max_tokens, prompt_logprobs=0 if scored else None),
-            adapters=((adapter, 1.0),) if adapter else (),
+            adapters=tuple((digest, 1 / (i + 1)) for i, digest in enumerate(adapter or "")),
+            adapters_from=min(late, length - 1) if adapter else 0,
             salt=salt,
             end_tokens=(0, 1, 2) if stops else (),
         )
@@ -115,12 +120,16 @@ class World:
         self.kept.discard(digest)
         self.send(messages.Forget(digest))
 
+    def pin(self, digest, pinned):
+        self.pinning = True
+        self.send(messages.Pin(digest, pinned))
+
     def answer(self, index, found=True):
         digest = self.fetches.pop(index)
         if found:
             self._offer(digest)
         else:
-            self.lost |= {r.id for r, _ in self.open.values() if r.adapter == digest}
+            self.lost |= {r.id for r, _ in self.open.values() if digest in dict(r.adapters)}
             self.send(messages.Unavailable(digest, "it is gone"))
 
     def _offer(self, digest):
@@ -136,6 +145,8 @@ class World:
                 case messages.Outputs(outputs):
                     for output in outputs:
                         self._receive(output)
+                case messages.Pinned(refusal):
+                    self.seen["refused pins" if refusal else "pins"] += 1
                 case messages.Fetch(digest):
                     self.fetches.append(digest)
                     self.seen["fetches"] += 1
@@ -154,18 +165,22 @@ class World:
             self._check_answer(request, outputs)
 
     def _check_answer(self, request, outputs):
-        taken = ADAPTERS[request.adapter].pages if request.adapter else 0
+        taken = sum(ADAPTERS[digest].pages for digest, _ in request.adapters)
         room = (self.scheduler.pool.size - taken) * PAGE_TOKENS
         solo, finish = self._solo(request, room)
         tokens = [output.token for output in outputs if output.token is not None]
         if failure := outputs[-1].failure:
             assert tokens == solo[: len(tokens)]
             assert {
-                "request": len(request.prompt) > room,
+                "request": len(request.prompt) > room
+                or taken > self.scheduler.adapters.host.size
+                or self.pinning,
                 "adapter": request.id in self.lost,
                 "generation": request.id in self.device.overflowing,
             }[failure.kind]
             return
+        if self.pinning and outputs[-1].finish == "length":
+            solo, finish = solo[: len(tokens)], "length"
         assert (tokens, outputs[-1].finish) == (solo, finish)
         first, *later = outputs
         assert all(o.cached_tokens is None and o.prompt_logprobs is None for o in later)
@@ -221,7 +236,8 @@ class World:
 
     def check(self):
         scheduler, adapters = self.scheduler, self.scheduler.adapters
-        held = [b for s in scheduler.running.values() for b in (*s.blocks, s.adapter) if b]
+        held = [b for s in scheduler.running.values() for b in (*s.blocks, *s.held)]
+        held += filter(None, adapters.pins.values())
         held += [block for _, block in adapters._loading.values()]
         assert self.device.busy_pages() <= _check_books(scheduler.pool, held)
         held = [block for block, _ in adapters._loading.values()]
@@ -234,10 +250,10 @@ class World:
         scheduler, asked = self.scheduler, {*self.fetches, *self.staging}
         assert not scheduler.running and not self.device.steps and not self.host_cache.copying
         assert self.threads.jobs or not self.staging, "an adapter waits, and nothing will wake it"
-        for digest in (sequence.request.adapter for sequence in scheduler.waiting):
-            assert digest and not scheduler.pool.find(digest)
-            assert not scheduler.adapters.host.find(digest)
-            assert digest in asked or len(asked) >= FETCHES
+        tiers = scheduler.pool, scheduler.adapters.host
+        for sequence in scheduler.waiting:
+            missing = {d for d in sequence.digests if not any(tier.find(d) for tier in tiers)}
+            assert missing and (missing & asked or len(asked) >= FETCHES)
 
     def check_empty(self):
         """Once all adapters are unloaded, nothing is left but cached prefixes."""
@@ -287,7 +303,7 @@ class Machine(RuleBasedStateMachine):
     @rule(batch=st.lists(requests, min_size=1, max_size=3))
     def add(self, batch):
         for request in batch:
-            if request["adapter"] in (None, *self.world.kept):
+            if set(request["adapter"] or "") <= self.world.kept:
                 self.world.add(**request)
         self.world.step()
 
@@ -304,6 +320,11 @@ class Machine(RuleBasedStateMachine):
     @rule(digest=digests, unload=st.booleans())
     def load_or_unload(self, digest, unload):
         (self.world.unload if unload else self.world.load)(digest)
+
+    @precondition(lambda self: self.world.scheduler.pool.size % 2)  # other runs keep exact lengths
+    @rule(digest=digests, pinned=st.booleans())
+    def pin(self, digest, pinned):
+        self.world.pin(digest, pinned)
 
     @precondition(lambda self: self.world.fetches)
     @rule(pick=picks, found=st.sampled_from([True, True, False]))
@@ -356,7 +377,16 @@ def test_any_order_of_events():
         ),
     )
     endings = "stop", "length", "request", "adapter", "generation"
-    for event in (*endings, "hits", "switches", "fetches", "preemptions", "evictions"):
+    for event in (
+        *endings,
+        "hits",
+        "switches",
+        "fetches",
+        "preemptions",
+        "evictions",
+        "pins",
+        "refused pins",
+    ):
         assert seen[event], f"the examples never reached this: {event}"
 
 
@@ -421,3 +451,67 @@ def test_a_failure_takes_its_pages_out_of_the_cache(world):
     world.settle()
     assert world.seen["generation"] == 1
     assert world.scheduler.pool.free == 12
+
+
+def steps_until_ended(world, request, meanwhile=lambda: None):
+    for steps in range(400):
+        if request not in world.open:
+            return steps
+        meanwhile()
+        world.step()
+        while world.fetches:
+            world.answer(0)
+        while world.threads.jobs:
+            world.threads.finish(0)
+        while world.host_cache.copies:
+            world.host_cache.finish()
+    raise AssertionError("it starves")
+
+
+@pytest.mark.parametrize(("pages", "sequences"), [(40, 4), (16, 8)])
+def test_a_cold_adapter_is_served_soon_behind_a_flood_of_long_answers(pages, sequences):
+    with closing(World(pages, host_pages=3, sequences=sequences)) as world:
+        for digest in "ca":  # the second pushes the first out of the host cache
+            world.load(digest)
+            world.settle()
+        for _ in range(200):
+            world.add("a", 17, max_tokens=None)
+        for _ in range(5):
+            world.step()
+        assert steps_until_ended(world, world.add("c", 17), lambda: world.add("a", 17)) < 40
+        assert world.seen["fetches"] == 1
+
+
+def test_adapters_get_equal_tokens_however_many_requests_they_send():
+    with closing(World(pages=40, host_pages=9, sequences=2)) as world:
+        for digest in "ab":
+            world.load(digest)
+        world.settle()
+        short = [world.add("a", 15, max_tokens=5, salt=str(i)) for i in range(100)]
+        long = [world.add("b", 65, max_tokens=15, salt=str(i)) for i in range(10)]
+        steps_until_ended(world, long[-1])
+        assert 34 <= sum(request not in world.open for request in short) <= 46  # 80 tokens to 20
+
+
+def test_a_flood_on_the_base_model_does_not_starve_an_adapter_that_was_served_much():
+    with closing(World(pages=40, host_pages=9, sequences=1)) as world:
+        world.load("a")
+        world.settle()
+        first, second = (world.add("a", 65, salt=salt) for salt in "xy")
+        steps_until_ended(world, world.add("a", 1), lambda: world.add(None, 15))
+        assert first not in world.open and second not in world.open
+
+
+def test_a_pinned_adapter_stays_while_others_come_and_go():
+    with closing(World(pages=7, host_pages=9)) as world:
+        for digest in "bcd":
+            world.load(digest)
+        world.settle()
+        world.pin("b", True)
+        world.pin("c", True)  # both would be more than half of the pool
+        for digest in "cdcd":
+            world.add(digest, 17)
+            world.settle()
+            assert world.scheduler.pool.find("b")
+        assert (world.seen["pins"], world.seen["refused pins"], world.seen["length"]) == (1, 1, 4)
+        world.check_empty()

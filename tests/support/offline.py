@@ -62,7 +62,7 @@ def compile_model(config, dtype, tuning, shapes=None):
         hidden = llama(batch.tokens, batch)
         if not shape.prefill:
             choices = torch.empty(shape.rows, CHOICE_WORDS, dtype=torch.int32, device="meta")
-            ops.sample(ops.resolve(llama.head(hidden, batch)), choices)
+            ops.sample(ops.resolve(llama.head(hidden, batch))[:, : model.vocab], choices)
     return [each for kernel in KERNELS for each in kernel.device_caches[0][0].values()]
 
 

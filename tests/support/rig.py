@@ -5,13 +5,13 @@ from array import array
 
 import torch
 
-from manylora.adapters.canonical import Adapter, Lora
+from manylora.adapters.canonical import Adapter, Lora, Rows
 from manylora.adapters.packing import Packing
 from manylora.runner.batches import Batches, Shapes, in_row_order
 from manylora.spec.model import parse_config
 from manylora.spec.pages import PAGE_TOKENS, ceil_div, page_layout
 from manylora.spec.plan import Chunk, Limits, Resident
-from manylora.spec.sites import model_sites
+from manylora.spec.sites import EMBEDDING, HEAD, model_sites
 from tests.support.tiny import SIZES
 
 LIMITS = Limits(tokens=512, sequences=48, rank_tokens=2**15, length=4096)
@@ -39,8 +39,8 @@ class Rig:
         values = (torch.randn(shape, generator=self._generator) * scale).bfloat16()
         return values.where(values.abs() > 2**-14, 0)
 
-    def adapter(self, rank):
-        """`rank` gives each module's rank, from its path."""
+    def adapter(self, rank, own=False):
+        """`rank` gives each module's rank, from its path. `own` adds all that makes one special."""
         modules = {
             path: Lora(
                 self._randn(r, inputs, scale=inputs**-0.5).to(self.dtype),
@@ -50,12 +50,33 @@ class Rig:
             for path, (outputs, inputs) in self.sites.modules.items()
             if (r := rank(path))
         }
-        packing = Packing(Adapter("", modules), self.sites, self.layout)
+        packing = Packing(
+            Adapter("", modules, **self._own() if own else {}), self.sites, self.layout
+        )
         pages = self._take(packing.footprint.pages)
         image = torch.full((len(pages), self.layout.page_bytes), 255, dtype=torch.uint8)
         packing.write(list(image.numpy())).apply(image.numpy(), pages)
         self.ops.pool[pages] = image.to(self.device)
-        return Resident(pages[0], packing.footprint)
+        return (Resident(pages[0], packing.footprint),)
+
+    def _own(self):
+        def vectors(sizes):
+            return {path: 1 + self._randn(size, scale=0.3).float() for path, size in sizes}
+
+        def rows(ids):
+            values = self._randn(len(ids), self.model.hidden, scale=0.1).to(self.dtype)
+            return Rows(torch.tensor(ids, dtype=torch.int32), values)
+
+        outputs = [(path, shape[0]) for path, shape in self.sites.modules.items()]
+        return {
+            "gains": vectors(each for each in outputs if "k_proj" not in each[0]),
+            "shifts": vectors(each for each in outputs if "up_proj" not in each[0]),
+            "norms": vectors((path, norm.size) for path, norm in self.sites.norms.items()),
+            "rows": {
+                EMBEDDING: rows(range(0, self.model.vocab, 2)),
+                HEAD: rows([3, 290, self.sites.vocab - 1]),
+            },
+        }
 
     def batch(self, runs, fill=False):
         """Runs are (start, count, adapter). `fill` caches random keys and values for them."""
@@ -68,9 +89,9 @@ class Rig:
                 self.ops.kv[pages] = kv
             tokens = torch.randint(self.model.vocab, (count,), generator=self._generator).tolist()
             table = array("i", pages).tobytes()
-            chunks.append(Chunk(0, start, count, tokens, table, adapter, False, True, []))
+            chunks.append(Chunk(0, start, count, tokens, table, adapter or (), False, True, []))
         rows = sum(chunk.count for chunk in chunks)
-        shape = self._shapes.fit(rows, any(c.adapter for c in chunks), rows > len(chunks))
+        shape = self._shapes.fit(rows, rows > len(chunks), [chunk.adapters for chunk in chunks])
         return self._batches.step(shape, in_row_order(chunks)), rows
 
     def _take(self, count):

@@ -2,27 +2,32 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from manylora.adapters.canonical import Adapter
+from manylora.adapters.canonical import Adapter, Rows
 from manylora.spec.errors import AdapterError
 from manylora.spec.pages import (
     A_ROWS,
     B_ROWS,
     ENTRY_WORDS,
+    GAINS,
+    OWN_ROWS,
     RANK_BOUNDS,
     RANK_STEP,
     SCALES,
+    SHIFTS,
     UNIT,
     PageLayout,
     ceil_div,
 )
 from manylora.spec.plan import Footprint
-from manylora.spec.sites import MAX_SLICES, Site, Sites
+from manylora.spec.sites import HEAD, MAX_SLICES, Site, Sites
 
 Page = NDArray[np.uint8]
 Addresses = NDArray[np.int64]
@@ -47,18 +52,26 @@ class Packing:
     def __init__(self, adapter: Adapter, sites: Sites, layout: PageLayout) -> None:
         self._layout, self._sites, self._end = layout, sites, 0
         self._copies: list[tuple[int, NDArray[np.uint8]]] = []  # an address, and rows of bytes
-        self._pointers: list[tuple[Addresses, Addresses]] = []  # words, and what they point at
+        none = np.zeros(0, np.int64)
+        self._pointers: list[tuple[Addresses, Addresses]] = [(none, none)]  # words, and targets
         self._placed: dict[tuple[int, int, int], Addresses] = {}
-        self._directory = np.zeros((sites.head.index + 1, ENTRY_WORDS), np.int32)
+        self._directory = np.zeros((sites.entries, ENTRY_WORDS), np.int32)
+        self._directory[:, [GAINS, SHIFTS, OWN_ROWS]] = -1
         self._place(self._directory.reshape(1, -1).view(np.uint8))
-        # All tables follow all weights, so that few pages need relocating.
+        if adapter.special:
+            self._place_own(adapter)
+        # These tables follow all weights, so that few pages need relocating.
         tables = [(site, self._place_weights(adapter, site)) for site in sites]
         for site, lists in tables:
             if lists:
                 self._place_lists(site, *lists)
         ranks = np.diff(self._directory[:, RANK_BOUNDS : RANK_BOUNDS + MAX_SLICES + 1])
         pages = ceil_div(self._end, layout.page_units)
-        self.footprint = Footprint(pages, int(ranks.max()), bool(ranks[sites.head.index].any()))
+        parts = adapter.modules, adapter.gains, adapter.shifts, adapter.rows
+        head = bool(adapter.vocab) or any(HEAD in part for part in parts)
+        self.footprint = Footprint(
+            pages, int(ranks.max()), head, adapter.special, adapter.vocab or 0
+        )
 
     def write(self, image: Sequence[Page]) -> Relocation:
         """Fill `footprint.pages` pages, but for the addresses."""
@@ -93,6 +106,8 @@ class Packing:
         key = id(matrix), columns.start, columns.stop
         if key not in self._placed:
             size = self._layout.item_bytes
+            if missing := max(columns.stop - matrix.shape[1], 0):
+                matrix = F.pad(matrix, (0, missing))
             rows = matrix.contiguous().view(torch.uint8).numpy()
             rows = rows[:, columns.start * size : columns.stop * size]
             width = self._layout.piece * size if in_pieces else rows.shape[1]
@@ -109,12 +124,55 @@ class Packing:
                 f"{site.slices[0].module} and the modules fused with it have a rank of "
                 f"{len(scales)} together, but this model's pages can list only {most}."
             )
-        for field, values in ((A_ROWS, a), (B_ROWS, b), (SCALES, scales)):
-            words = values.astype(np.float32 if field == SCALES else np.int32).reshape(1, -1)
-            address = self._place(words.view(np.uint8))
-            self._pointers.append((np.array([site.index * ENTRY_WORDS + field]), address))
-            if field != SCALES:
-                self._pointers.append((address * UNIT // 4 + np.arange(words.size), words[0]))
+        self._link(site.index, A_ROWS, self._place_addresses(a.ravel()))
+        self._link(site.index, B_ROWS, self._place_addresses(b.ravel()))
+        self._link(site.index, SCALES, self._place(scales[None].view(np.uint8)))
+
+    def _place_own(self, adapter: Adapter) -> None:
+        for site in self._sites:
+            for field, vectors, neutral in ((GAINS, adapter.gains, 1), (SHIFTS, adapter.shifts, 0)):
+                if any(part.module in vectors for part in site.slices):
+                    values = np.full(site.bounds[-1], neutral, np.float32)
+                    for start, part in zip(site.bounds, site.slices, strict=False):
+                        if part.module in vectors:
+                            mine = vectors[part.module][part.outputs.start : part.outputs.stop]
+                            values[start : start + len(mine)] = mine.numpy()
+                    self._place_vector(site.index, field, values, site is self._sites.head)
+            if rows := adapter.rows.get(site.slices[0].module):
+                tokens = site.slices[0].outputs if site is self._sites.head else site.inputs
+                self._place_vector(site.index, OWN_ROWS, self._place_rows(rows, tokens), True)
+        for path, weight in adapter.norms.items():
+            self._place_vector(self._sites.norms[path].index, GAINS, weight.numpy(), False)
+
+    def _place_rows(self, rows: Rows, tokens: range) -> Addresses:
+        """Each of the tokens' own row, or -1. Tied ends have the same rows, which are placed once."""
+        key = id(rows.values), tokens.start, tokens.stop
+        if key not in self._placed:
+            ids = rows.ids.numpy()
+            mine = slice(*np.searchsorted(ids, [tokens.start, tokens.stop]))
+            addresses = self._placed[key] = np.full(len(tokens), -1)
+            values = rows.values[mine].contiguous().view(torch.uint8).numpy()
+            addresses[ids[mine] - tokens.start] = self._place(values)
+        return self._placed[key]
+
+    def _place_vector(self, index: int, field: int, values: NDArray[Any], in_pieces: bool) -> None:
+        width = self._layout.piece if in_pieces else len(values)
+        pieces = [
+            self._place_addresses(piece)
+            if field == OWN_ROWS
+            else self._place(piece[None].view(np.uint8))
+            for piece in np.split(values, range(width, len(values), width))
+        ]
+        self._link(index, field, self._place_addresses(np.concatenate(pieces)))
+
+    def _place_addresses(self, addresses: Addresses) -> Addresses:
+        place = self._place(addresses.astype(np.int32)[None].view(np.uint8))
+        real = np.flatnonzero(addresses >= 0)
+        self._pointers.append((place * UNIT // 4 + real, addresses[real]))
+        return place
+
+    def _link(self, index: int, field: int, address: Addresses) -> None:
+        self._pointers.append((np.array([index * ENTRY_WORDS + field]), address))
 
     def _place(self, rows: NDArray[np.uint8]) -> Addresses:
         """Give each row an address, skipping the end of a page where one does not fit."""

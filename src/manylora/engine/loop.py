@@ -8,6 +8,7 @@ from manylora.scheduler.pool import Worth
 from manylora.scheduler.scheduler import Scheduler
 from manylora.spec import messages
 from manylora.spec.messages import EngineInfo, FromEngine, ToEngine
+from manylora.spec.settings import format_size
 
 
 class Engine:
@@ -36,6 +37,10 @@ class Engine:
                 self.scheduler.unavailable(digest, reason)
             case messages.GetStats():
                 self._news.append(self.stats())
+            case messages.GetPlaces():
+                self._news.append(self._places())
+            case messages.Pin(digest, pinned):
+                self._news.append(messages.Pinned(self._pin(digest, pinned)))
 
     def step(self) -> bool:
         """Returns whether there may be more to do before the next message."""
@@ -76,6 +81,32 @@ class Engine:
             adapter_evictions=pool.evicted_adapters,
             late_compiles=self.runner.ops.compiled() - self._compiled,
         )
+
+    def _places(self) -> messages.Places:
+        adapters, places = self.scheduler.adapters, {}
+        for digest, footprint in adapters.footprints.items():
+            size = footprint.pages * self.runner.ops.layout.page_bytes
+            place = places[digest] = messages.Place("source", size)
+            if adapters.pool.find(digest):
+                place.tier = "device"
+            elif adapters.host.find(digest):
+                place.tier = "host"
+        return messages.Places(places)
+
+    def _pin(self, digest: str, pinned: bool) -> str | None:
+        adapters = self.scheduler.adapters
+        if not pinned:
+            adapters.unpin(digest)
+        elif digest not in adapters.footprints:
+            return "it was unloaded before it could be pinned."
+        elif not adapters.pin(digest):
+            pages = adapters.pinned_pages() + adapters.footprints[digest].pages, adapters.pool.size
+            takes, has = (format_size(n * self.runner.ops.layout.page_bytes) for n in pages)
+            return (
+                f"pinned adapters would take {takes}, more than half of the pool's {has}. "
+                "Pin fewer, or raise --pool-size."
+            )
+        return None
 
     def _commit(self) -> None:
         if step := self._in_flight:

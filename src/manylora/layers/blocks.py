@@ -28,9 +28,10 @@ class AddNorm:
     ops: Ops
     weight: Tensor
     eps: float
+    entry: int
 
     def __call__(self, x: Pending, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-        return self.ops.add_norm(x, residual, self.weight, self.eps)
+        return self.ops.add_norm(x, residual, self.weight, self.eps, self.entry)
 
 
 @dataclass(frozen=True)

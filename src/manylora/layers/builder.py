@@ -30,29 +30,37 @@ class Builder:
         return Linear(self.ops, site, DenseWeight(self.ops, matrix), bias)
 
     def embedding_and_head(self) -> tuple[Linear, Linear]:
-        sites, shape = self.ops.sites, (self.model.vocab, self.model.hidden)
-        table = self._own(self._tensors.read(f"{EMBEDDING}.weight", shape, sites.embedding.inputs))
-        head = table
+        sites = self.ops.sites
+        head = table = self._vocabulary(EMBEDDING, sites.embedding.inputs)
         # Like transformers, go by a stored head even where the config says that it is tied.
         if not self.model.tied or f"{HEAD}.weight" in self._tensors:
-            rows = sites.head.slices[0].outputs
-            head = self._own(self._tensors.read(f"{HEAD}.weight", shape, rows))
+            head = self._vocabulary(HEAD, sites.head.slices[0].outputs)
             head = table if torch.equal(head, table) else head
         return (
             Linear(self.ops, sites.embedding, LookupWeight(table)),
             Linear(self.ops, sites.head, DenseWeight(self.ops, head)),
         )
 
+    def _vocabulary(self, module: str, tokens: range) -> Tensor:
+        """Zeros stand for the tokens that only adapters have."""
+        vocab, hidden = self.model.vocab, self.model.hidden
+        stored = range(min(tokens.start, vocab), min(tokens.stop, vocab))
+        rows = self._tensors.read(f"{module}.weight", (vocab, hidden), stored)
+        return self._own(rows, torch.zeros(len(tokens) - len(stored), hidden))
+
     def norm(self, path: str) -> AddNorm:
         weight = self._own(self._tensors.read(f"{path}.weight", (self.model.hidden,)))
-        return AddNorm(self.ops, weight, self.model.norm_eps)
+        return AddNorm(self.ops, weight, self.model.norm_eps, self.ops.sites.norms[path].index)
 
     def rotation(self, attention: str) -> Rotation:
-        norms = None
+        norms, entry = None, 0
         if self.model.qk_norm:
             names = (f"{attention}.{x}_norm.weight" for x in "qk")
             norms = self._own(*(self._tensors.read(n, (self.model.head_dim,))[None] for n in names))
-        return Rotation(self._angles, self.model.rope.interleaved, norms, self.model.norm_eps)
+            entry = self.ops.sites.norms[f"{attention}.q_norm"].index
+        return Rotation(
+            self._angles, self.model.rope.interleaved, norms, self.model.norm_eps, entry
+        )
 
     def finish(self) -> None:
         if unread := self._tensors.unread():

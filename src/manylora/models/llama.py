@@ -7,6 +7,7 @@ from torch import Tensor
 from manylora.layers.blocks import Attention, GatedMLP
 from manylora.layers.builder import Builder
 from manylora.ops.types import Batch, Pending
+from manylora.spec.sites import FINAL_NORM
 
 
 class DecoderLayer:
@@ -35,7 +36,7 @@ class Llama:
         """`track` may report progress as the layers are read."""
         self.embedding, self.head = build.embedding_and_head()
         self.layers = [DecoderLayer(build, index) for index in track(range(build.model.layers))]
-        self.norm = build.norm("model.norm")
+        self.norm = build.norm(FINAL_NORM)
         build.finish()
 
     def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:

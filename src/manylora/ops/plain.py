@@ -1,8 +1,9 @@
 """Every op in plain torch. This is what the kernels must equal, and what other devices run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,9 +14,12 @@ from manylora.spec.pages import (
     A_ROWS,
     B_ROWS,
     ENTRY_WORDS,
+    GAINS,
+    OWN_ROWS,
     PAGE_TOKENS,
     RANK_BOUNDS,
     SCALES,
+    SHIFTS,
     UNIT,
     PageLayout,
     ceil_div,
@@ -77,21 +81,28 @@ class Ops:
         y = base(x)
         if not batch.shape.adapted:
             return Pending(y, site, batch, bias)
-        delta = torch.zeros_like(y)
-        for adapter, row, size, *_ in batch.spans.segments().tolist():
-            self._term(x[row : row + size], adapter, site, delta[row : row + size])
-        return Pending(y, site, batch, bias, delta)
+        self._use_own_rows(x, site, batch, y)
+        delta, segments = torch.zeros_like(y), batch.spans.segments()
+        fields = segments.adapter, segments.weight.view(np.float32), segments.row, segments.size
+        for adapter, weight, row, size in zip(*(each.tolist() for each in fields), strict=True):
+            self._term(x[row : row + size], adapter, weight, site, delta[row : row + size])
+        return Pending(y, site, batch, bias, delta, own=batch.shape.special)
 
     def resolve(self, pending: Pending) -> Tensor:
         y = pending.base if pending.delta is None else pending.base + pending.delta
+        if pending.own:
+            y = self._use_own_vectors(y.clone(), pending.site, pending.batch)
         return y if pending.bias is None else y + pending.bias
 
     def add_norm(
-        self, pending: Pending, residual: Tensor | None, weight: Tensor, eps: float
+        self, pending: Pending, residual: Tensor | None, weight: Tensor, eps: float, entry: int = 0
     ) -> tuple[Tensor, Tensor]:
-        """The normed sum, and the sum, which may take the place of `residual`."""
+        """The normed sum, and the sum, which may take the place of `residual`.
+
+        `entry` is the norm's, in the directories of adapters that have their own weight for it.
+        """
         total = self.resolve(pending) if residual is None else self.resolve(pending) + residual
-        return _norm(total, weight, eps), total
+        return _norm(total, self._norm_weights(weight, entry, pending.batch), eps), total
 
     def silu_mul(self, pending: Pending) -> Tensor:
         gate, up = self.resolve(pending).chunk(2, 1)
@@ -103,13 +114,17 @@ class Ops:
         qkv = self.resolve(pending).unflatten(1, (heads + 2 * kv_heads, -1))
         q, k, v = qkv.split([heads, kv_heads, kv_heads], 1)
         if rotation.norms is not None:
-            q = _norm(q, rotation.norms[0], rotation.eps)
-            k = _norm(k, rotation.norms[1], rotation.eps)
+            q, k = (
+                _norm(
+                    x, self._norm_weights(weight, rotation.entry + i, batch)[:, None], rotation.eps
+                )
+                for i, (x, weight) in enumerate(zip((q, k), rotation.norms, strict=True))
+            )
         angles = rotation.table[batch.positions]
         q, k = (_turn(x, angles, rotation.interleaved) for x in (q, k))
         live = int(batch.spans.size.sum())
         pages, offsets = batch.cells[:live] // PAGE_TOKENS, batch.cells[:live] % PAGE_TOKENS
-        self.kv[:, layer][pages, :, :, offsets] = torch.stack([k, v], 2)[:live]
+        self.kv[:, layer][pages, :, :, offsets] = torch.stack([k, v], 2)[:live].to(self.dtype)
         return q
 
     def attend(self, q: Tensor, layer: int, window: int | None, batch: Batch) -> Tensor:
@@ -133,30 +148,80 @@ class Ops:
         """A token for each row, as int32; -1 where the logits hold a NaN or no finite maximum."""
         return plain_sampling.sample(logits, choices)
 
-    def _term(self, x: Tensor, adapter: int, site: Site, out: Tensor) -> None:
-        at = adapter * UNIT // 4 + site.index * ENTRY_WORDS
-        entry = self.words[at : at + ENTRY_WORDS].tolist()
+    def _term(self, x: Tensor, adapter: int, weight: float, site: Site, out: Tensor) -> None:
+        entry = self._words(adapter, site.index * ENTRY_WORDS, ENTRY_WORDS).tolist()
         ranks = entry[RANK_BOUNDS : RANK_BOUNDS + len(site.slices) + 1]
         if not (total := ranks[-1]):
             return
         embedding, head = site is self.sites.embedding, site is self.sites.head
         a = self._rows(entry[A_ROWS], total, slice(None), len(site.inputs), embedding)
-        scales = self.words[entry[SCALES] * UNIT // 4 :][:total].view(torch.float32)
+        scales = self._words(entry[SCALES], 0, total).view(torch.float32) * weight
         low = ((a[:, x].T if embedding else x @ a.T) * scales).to(self.dtype)
         for index, part in enumerate(site.slices):
             rows = slice(ranks[index], ranks[index + 1])
             b = self._rows(entry[B_ROWS], total, rows, len(part.outputs), head)
-            out[:, site.bounds[index] : site.bounds[index + 1]] = low[:, rows] @ b
+            out[:, site.bounds[index] : site.bounds[index + 1]] += low[:, rows] @ b
 
     def _rows(self, address: int, total: int, rows: slice, width: int, in_pieces: bool) -> Tensor:
         """Gather some of the `total` rank rows that a list names: [rows, width]."""
         piece = self.layout.piece if in_pieces else width
         pieces = []
         for index, start in enumerate(range(0, width, piece)):
-            addresses = self.words[address * UNIT // 4 + index * total :][:total][rows]
-            windows = self.items.unfold(0, min(piece, width - start), UNIT // self.dtype.itemsize)
-            pieces.append(windows[addresses])
+            addresses = self._words(address, index * total, total)[rows]
+            pieces.append(self._gather(addresses, min(piece, width - start)))
         return torch.cat(pieces, 1)
+
+    def _words(self, address: int, skip: int, count: int) -> Tensor:
+        return self.words[address * UNIT // 4 + skip :][:count]
+
+    def _gather(self, addresses: Tensor, width: int) -> Tensor:
+        return self.items.unfold(0, width, UNIT // self.dtype.itemsize)[addresses]
+
+    # What special adapters have of their own
+
+    def _own(
+        self, batch: Batch, index: int, field: int, width: int, in_pieces: bool = False
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """Rows, and the int32 vector that their adapter has in this field of this entry."""
+        if not batch.shape.special:
+            return
+        segments, piece = batch.spans.segments(), self.layout.piece if in_pieces else width
+        for adapter, row, size in np.stack(
+            [segments.adapter, segments.row, segments.size], 1
+        ).tolist():
+            if (address := int(self._words(adapter, index * ENTRY_WORDS + field, 1))) >= 0:
+                pieces = self._words(address, 0, ceil_div(width, piece)).tolist()
+                parts = [
+                    self._words(at, 0, min(piece, width - i * piece)) for i, at in enumerate(pieces)
+                ]
+                yield slice(row, row + size), torch.cat(parts)
+
+    def _use_own_rows(self, x: Tensor, site: Site, batch: Batch, y: Tensor) -> None:
+        if site is self.sites.embedding:
+            for rows, addresses in self._own(batch, site.index, OWN_ROWS, len(site.inputs), True):
+                own = (found := addresses[x[rows]]) >= 0
+                y[rows][own] = self._gather(found[own], y.shape[1]).to(y.dtype)
+        elif site is self.sites.head:
+            for rows, addresses in self._own(batch, site.index, OWN_ROWS, y.shape[1], True):
+                for own in (addresses >= 0).nonzero()[:, 0].split(4096):  # to bound the copy
+                    y[rows, own] = x[rows] @ self._gather(addresses[own], x.shape[1]).to(x.dtype).T
+
+    def _use_own_vectors(self, y: Tensor, site: Site, batch: Batch) -> Tensor:
+        for field, use in ((GAINS, Tensor.mul_), (SHIFTS, Tensor.add_)):
+            for rows, bits in self._own(
+                batch, site.index, field, y.shape[1], site is self.sites.head
+            ):
+                use(y[rows], bits.view(torch.float32))
+        return y
+
+    def _norm_weights(self, weight: Tensor, entry: int, batch: Batch) -> Tensor:
+        """[rows or 1, width]"""
+        if not (own := list(self._own(batch, entry, GAINS, len(weight)))):
+            return weight[None]
+        weights = weight.float().repeat(batch.shape.rows, 1)
+        for rows, bits in own:
+            weights[rows] = bits.view(torch.float32)
+        return weights
 
 
 def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -1,7 +1,7 @@
 """What ops take and return."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,30 +22,53 @@ class Shape(NamedTuple):
     rows: int  # padding included
     adapted: bool  # some token has an adapter
     prefill: bool  # some sequence has several tokens
+    special: bool = False  # some token has a mix, or an adapter with more than A and B
+
+
+class Segments(NamedTuple):
+    """Runs of rows that get one adapter's term. The members of a mix have the same rows."""
+
+    adapter: Ints  # the address of its directory
+    rank: Ints
+    weight: Ints  # the bits of a float32
+    member: Ints  # its place in the mix
+    row: Ints
+    size: Ints
+    prefill: NDArray[Any]
+    members: NDArray[Any]
 
 
 class Spans(NamedTuple):
     """Each sequence's run of rows, on the host.
 
-    Runs of one token come first. Within both kinds, an adapter's runs are neighbours and those
-    without one come last.
+    Runs of one token come first. Within both kinds, runs of the same adapters are neighbours and
+    those without any come last.
     """
 
     row: Ints
     size: Ints
     start: Ints  # the tokens that the sequence has before this run
     table: Ints  # where its pages start in `Batch.pages`
-    adapter: Ints  # the address of the adapter's directory, or -1
-    rank: Ints
+    group: Ints  # a number for its list of adapters, or -1
+    members: Ints  # [(group, adapter's address, rank, bits of its float32 weight)], by group
 
-    def segments(self) -> Ints:
-        """Neighbours of one kind and one adapter, joined: [(adapter, row, size, rank, prefill)]."""
+    def segments(self) -> Segments:
+        """Neighbours of one kind and one group are joined, and listed once for each member."""
         prefill = self.size > 1
-        changes = (self.adapter[1:] != self.adapter[:-1]) | (prefill[1:] != prefill[:-1])
+        changes = (self.group[1:] != self.group[:-1]) | (prefill[1:] != prefill[:-1])
         first = np.flatnonzero(np.concatenate(([True], changes))[: len(self.row)])
         sizes = np.add.reduceat(self.size, first)
-        joined = (self.adapter[first], self.row[first], sizes, self.rank[first], prefill[first])
-        return np.stack(joined, 1).astype(np.int32)[self.adapter[first] >= 0]
+        start, end = (np.searchsorted(self.members[:, 0], self.group[first] + i) for i in (0, 1))
+        owner, member = spread(end - start)
+        _, adapter, rank, weight = self.members[start[owner] + member].T
+        joined = self.row[first], sizes, prefill[first], end - start
+        return Segments(adapter, rank, weight, member, *(each[owner] for each in joined))
+
+
+def spread(counts: NDArray[Any]) -> tuple[Ints, Ints]:
+    """For [2, 1]: the owners [0, 0, 1], and the indices [0, 1, 0] within them."""
+    owner = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    return owner, np.arange(len(owner), dtype=np.int32) - (counts.cumsum() - counts)[owner]
 
 
 @dataclass(frozen=True)
@@ -57,6 +80,7 @@ class Batch:
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows], each token's row in the rotary table
     cells: Tensor  # [rows], its place in the cache as page * 16 + offset; -1 for padding
+    owners: Tensor  # [rows], the address of its special adapter, or -1; in special steps only
     pages: Tensor  # all sequences' page numbers
     work: dict[str, Tensor]  # the lists from `Ops.work`
 
@@ -71,6 +95,7 @@ class Pending:
     bias: Tensor | None = None
     delta: Tensor | None = None  # the terms of the first rows
     low: Tensor | None = None  # x @ A.T of the other rows, still to be multiplied by B
+    own: bool = False  # whether adapters' gains and shifts are still to be applied
 
 
 @dataclass(frozen=True)
@@ -81,3 +106,4 @@ class Rotation:
     interleaved: bool
     norms: Tensor | None = None  # [query or key, head_dim], the weights of an RMSNorm before it
     eps: float = 0.0
+    entry: int = 0  # of the query's norm in adapters' directories; the key's is the next

@@ -14,7 +14,10 @@ from manylora.spec.pages import PAGE_TOKENS, ceil_div
 from manylora.spec.plan import Chunk, Limits, Resident
 
 _ALIGN = 4  # words; Triton compiles another kernel for a pointer that is not aligned to 16 bytes
+_COLUMNS = ("tokens", "positions", "cells", "owners")
 _NOTHING = np.zeros(0, np.int32)
+
+Adapters = tuple[Resident, ...]
 
 
 def upload(values: NDArray[np.generic], device: torch.device) -> Tensor:
@@ -25,7 +28,7 @@ def upload(values: NDArray[np.generic], device: torch.device) -> Tensor:
 
 def in_row_order(chunks: Sequence[Chunk]) -> list[Chunk]:
     """The order that `Spans` asks for."""
-    return sorted(chunks, key=lambda c: (c.count > 1, -c.adapter.page if c.adapter else 1))
+    return sorted(chunks, key=lambda c: (c.count > 1, not c.adapters, c.adapters))
 
 
 class Shapes:
@@ -35,15 +38,20 @@ class Shapes:
         self.decode = _sizes(1, min(limits.sequences, limits.tokens)) if padded else []
         self.prefill = _sizes(16, limits.tokens) if padded else []
 
-    def fit(self, rows: int, adapted: bool, prefill: bool) -> Shape:
+    def fit(self, rows: int, prefill: bool, adapters: Sequence[Adapters]) -> Shape:
         sizes = self.prefill if prefill else self.decode
-        return Shape(sizes[bisect_left(sizes, rows)] if sizes else rows, adapted, prefill)
+        special = any(len(each) > 1 or each[0].footprint.special for each in adapters if each)
+        rows = sizes[bisect_left(sizes, rows)] if sizes else rows
+        return Shape(rows, any(adapters), prefill, special)
 
     def all(self) -> list[Shape]:
         """Largest first, so that the others' graphs reuse its memory."""
         kinds = (True, self.prefill), (False, self.decode)
         shapes = [
-            Shape(n, a, prefill) for prefill, sizes in kinds for n in sizes for a in (True, False)
+            Shape(rows, adapted, prefill, special)
+            for prefill, sizes in kinds
+            for rows in sizes
+            for adapted, special in ((False, False), (True, False), (True, True))
         ]
         return sorted(shapes, reverse=True)
 
@@ -67,7 +75,7 @@ class Batches:
     def __init__(self, ops: Ops) -> None:
         self._ops, limits = ops, ops.limits
         self._start = _aligned(limits.sequences * ceil_div(limits.length, PAGE_TOKENS))
-        largest = (Shape(limits.tokens, True, prefill) for prefill in (False, True))
+        largest = (Shape(limits.tokens, True, prefill, True) for prefill in (False, True))
         size = max(sum(map(_aligned, self._room(shape).values())) for shape in largest)
         self._buffer = torch.zeros(self._start + size, dtype=torch.int32, device=ops.device)
         self._places: dict[Shape, dict[str, tuple[int, Tensor]]] = {}
@@ -86,23 +94,37 @@ class Batches:
         page = pages[table[owner] + index // PAGE_TOKENS]
         columns[2] = -1
         columns[2, : len(owner)] = page * PAGE_TOKENS + index % PAGE_TOKENS
-        adapters = self._adapters([chunk.adapter for chunk in chunks])
-        spans = Spans(row, size, start, table + (self._start - len(pages)), *adapters)
-        lists = dict(zip(("tokens", "positions", "cells"), columns, strict=True))
+        adapters = [chunk.adapters for chunk in chunks]
+        spans = Spans(row, size, start, table + (self._start - len(pages)), *self._groups(adapters))
+        lists = dict(zip(_COLUMNS, columns, strict=False)) | self._owners(shape, adapters, size)
         return self._upload(shape, spans, lists, pages)
 
-    def rows(self, shape: Shape, adapters: Sequence[Resident | None]) -> Batch:
-        """A batch that only says which adapter each row has, for the head."""
+    def rows(self, shape: Shape, adapters: Sequence[Adapters]) -> Batch:
+        """A batch that only says which adapters each row has, for the head."""
         row = np.arange(len(adapters), dtype=np.int32)
-        spans = Spans(row, np.ones_like(row), row * 0, row * 0, *self._adapters(adapters))
+        spans = Spans(row, np.ones_like(row), row * 0, row * 0, *self._groups(adapters))
         if not shape.adapted:
             return self._batch(shape, spans)
-        return self._upload(shape, spans, {}, _NOTHING)
+        return self._upload(shape, spans, self._owners(shape, adapters, spans.size), _NOTHING)
 
-    def _adapters(self, adapters: Sequence[Resident | None]) -> Ints:
+    def _groups(self, adapters: Sequence[Adapters]) -> tuple[Ints, Ints]:
+        groups: dict[Adapters, int] = {}
+        numbers = [groups.setdefault(each, len(groups)) if each else -1 for each in adapters]
         units = self._ops.layout.page_units
-        pairs = [(a.page * units, a.footprint.rank) if a else (-1, 0) for a in adapters]
-        return np.array(pairs, np.int32).reshape(-1, 2).T
+        listed = [
+            (n, a.page * units, a.footprint.rank, 0) for each, n in groups.items() for a in each
+        ]
+        members = np.array(listed, np.int32).reshape(-1, 4)
+        members.view(np.float32)[:, 3] = [a.weight for each in groups for a in each]
+        return np.array(numbers, np.int32), members
+
+    def _owners(self, shape: Shape, adapters: Sequence[Adapters], size: Ints) -> dict[str, Ints]:
+        if not shape.special:
+            return {}
+        units, owners = self._ops.layout.page_units, np.full(shape.rows, -1, np.int32)
+        first = [a[0].page * units if a and a[0].footprint.special else -1 for a in adapters]
+        owners[: size.sum()] = np.repeat(first, size)
+        return {"owners": owners}
 
     def _upload(self, shape: Shape, spans: Spans, lists: dict[str, Ints], pages: Ints) -> Batch:
         lists, places = lists | self._ops.work(shape, spans), self._place(shape)
@@ -120,13 +142,11 @@ class Batches:
 
     def _batch(self, shape: Shape, spans: Spans) -> Batch:
         views = {name: view for name, (_, view) in self._place(shape).items()}
-        tokens, positions, cells = (views.pop(name) for name in ("tokens", "positions", "cells"))
-        return Batch(shape, spans, tokens, positions, cells, self._buffer, views)
+        tokens, positions, cells, owners = map(views.pop, _COLUMNS)
+        return Batch(shape, spans, tokens, positions, cells, owners, self._buffer, views)
 
     def _room(self, shape: Shape) -> dict[str, int]:
-        return dict.fromkeys(("tokens", "positions", "cells"), shape.rows) | self._ops.capacity(
-            shape
-        )
+        return dict.fromkeys(_COLUMNS, shape.rows) | self._ops.capacity(shape)
 
     def _place(self, shape: Shape) -> dict[str, tuple[int, Tensor]]:
         if shape not in self._places:

@@ -1,6 +1,7 @@
 """Adapters in host memory, as the pages that the pool will hold, and the copies between the two."""
 
 import threading
+import weakref
 from collections import deque
 from collections.abc import Sequence
 
@@ -66,4 +67,10 @@ class HostCache:
             with torch.cuda.device(self._device):
                 status = torch.cuda.cudart().cudaHostRegister(slab.data_ptr(), slab.numel(), 0)
             torch.cuda.check_error(int(status))
+            # Before the slab is freed, or its address could not be registered again.
+            weakref.finalize(self, _unregister, slab).atexit = False
         return slab
+
+
+def _unregister(slab: Tensor) -> None:
+    torch.cuda.cudart().cudaHostUnregister(slab.data_ptr())

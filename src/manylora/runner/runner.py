@@ -10,11 +10,11 @@ from torch import Tensor
 from manylora.models.llama import Llama
 from manylora.ops.plain import Ops
 from manylora.ops.types import Batch, Shape
-from manylora.runner.batches import Batches, Shapes, in_row_order, upload
+from manylora.runner.batches import Adapters, Batches, Shapes, in_row_order, upload
 from manylora.runner.graphs import Graphs
 from manylora.runner.host_cache import HostCache
 from manylora.runner.sampler import Logprobs, Sampler, download
-from manylora.spec.plan import Chunk, Resident, StepPlan, StepResult
+from manylora.spec.plan import Chunk, StepPlan, StepResult
 
 
 @dataclass
@@ -27,6 +27,8 @@ class Step:
     tokens: Tensor | None = None
     logprobs: tuple[dict[int, int], Logprobs] | None = None  # slots, with their alternatives
     scores: list[tuple[int, int, Logprobs]] = field(default_factory=list)  # slot, alternatives
+    prompts: list[Chunk] = field(default_factory=list)  # those of several tokens
+    sums: Tensor | None = None  # of their hidden states, to see whether these are finite
     done: torch.cuda.Event | None = None
 
 
@@ -38,7 +40,7 @@ class Runner:
         self.host_cache = HostCache(ops.layout.page_bytes, ops.device)
         self.graphs: Graphs | None = None
         self._batches = Batches(ops)
-        self._sampler = Sampler(ops, ops.sites.head.bounds[-1])
+        self._sampler = Sampler(ops, ops.sites.vocab)
         self._head_rows = min(ops.limits.sequences, ops.limits.tokens)
         width = len(ops.sites.head.inputs)
         self._hidden = torch.zeros(ops.limits.tokens, width, dtype=ops.dtype, device=ops.device)
@@ -56,18 +58,23 @@ class Runner:
         if not (chunks := in_row_order(plan.chunks)):
             return step
         ends = np.cumsum([chunk.count for chunk in chunks]).tolist()
-        adapted = any(chunk.adapter for chunk in chunks)
-        batch = self._batches.step(self.shapes.fit(ends[-1], adapted, chunks[-1].count > 1), chunks)
+        shape = self.shapes.fit(ends[-1], chunks[-1].count > 1, [c.adapters for c in chunks])
+        batch = self._batches.step(shape, chunks)
         (self.graphs.replay if self.graphs else self._layers)(batch)
 
         last = [(end - 1, chunk) for end, chunk in zip(ends, chunks, strict=True) if chunk.sample]
-        last.sort(key=lambda pair: -adapter.page if (adapter := _of_head(pair[1])) else 1)
+        last.sort(key=lambda pair: (not (adapters := _of_head(pair[1])), adapters))
         if last:
             step.sampled = [chunk for _, chunk in last]
             step.logits = self.logits([row for row, _ in last], list(map(_of_head, step.sampled)))
         for end, chunk in zip(ends, chunks, strict=True):
             if chunk.targets:
                 self._score(step, chunk, end - chunk.count)
+        if shape.prefill:
+            # A NaN spreads to the tokens before it in a chunk, whose pages others might share.
+            step.prompts = [chunk for chunk in chunks if chunk.count > 1]
+            rows = self._hidden[len(chunks) - len(step.prompts) : ends[-1]]
+            step.sums = download(rows.sum(1, dtype=torch.float32))
         return step
 
     def sample(self, step: Step) -> None:
@@ -93,9 +100,12 @@ class Runner:
             step.done.synchronize()
         result = StepResult()
         if step.tokens is not None:
-            slots = (chunk.slot for chunk in step.sampled)
-            result.tokens = dict(zip(slots, step.tokens.tolist(), strict=True))
+            sampled = (chunk.slot for chunk in step.sampled)
+            result.tokens = dict(zip(sampled, step.tokens.tolist(), strict=True))
             result.broken = {slot for slot, token in result.tokens.items() if token < 0}
+        if step.sums is not None:
+            slots = np.repeat([c.slot for c in step.prompts], [c.count for c in step.prompts])
+            result.broken.update(slots[~np.isfinite(step.sums.numpy())].tolist())
         if step.logprobs:
             tops, found = step.logprobs
             result.logprobs = dict(zip(tops, found.read(list(tops.values())), strict=True))
@@ -105,14 +115,20 @@ class Runner:
                 result.broken.add(slot)
         return result
 
-    def logits(self, rows: Sequence[int], adapters: Sequence[Resident | None]) -> Tensor:
+    def logits(self, rows: Sequence[int], adapters: Sequence[Adapters]) -> Tensor:
         """The head, on some rows of the last step. Those with an adapter come first, grouped."""
-        shape = self.shapes.fit(len(rows), adapters[0] is not None, False)
+        shape = self.shapes.fit(len(rows), False, adapters)
         padded = np.zeros(shape.rows, np.int32)
         padded[: len(rows)] = rows
         hidden = self._hidden.index_select(0, upload(padded, self.ops.device))
         batch = self._batches.rows(shape, adapters if shape.adapted else ())
-        return self.ops.resolve(self.model.head(hidden, batch))[: len(rows)]
+        logits = self.ops.resolve(self.model.head(hidden, batch))[: len(rows)]
+        vocab = self.ops.sites.head.slices[0].shape[0]
+        sizes = [(each and each[0].footprint.vocab) or vocab for each in adapters]
+        if set(sizes) == {vocab}:
+            return logits[:, :vocab]
+        ids = torch.arange(logits.shape[1], device=logits.device)
+        return logits.masked_fill_(ids >= upload(np.array(sizes), ids.device)[:, None], -torch.inf)
 
     def _layers(self, batch: Batch) -> None:
         sampled = self._sampler.last.index_select(0, (~batch.tokens).clamp(0))
@@ -130,5 +146,5 @@ class Runner:
             step.scores.append((chunk.slot, top, found))
 
 
-def _of_head(chunk: Chunk) -> Resident | None:
-    return chunk.adapter if chunk.adapter and chunk.adapter.footprint.head else None
+def _of_head(chunk: Chunk) -> Adapters:
+    return chunk.adapters and tuple(each for each in chunk.adapters if each.footprint.head)

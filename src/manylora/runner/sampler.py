@@ -60,7 +60,7 @@ class Sampler:
         choice, reals = self._choices[slot], self._choices[slot].view(np.float32)
         reals[types.TEMPERATURE] = sampling.temperature * (sampling.temperature >= _GREEDY_BELOW)
         reals[types.TOP_P], reals[types.MIN_P] = sampling.top_p, sampling.min_p
-        choice[types.TOP_K] = sampling.top_k if 0 < sampling.top_k < self._vocab else 0
+        choice[types.TOP_K] = min(max(sampling.top_k, 0), self._vocab)
         key = hashlib.sha256(f"{start.seed} {request.sample}".encode()).digest()
         choice[[types.KEY_LOW, types.KEY_HIGH]] = np.frombuffer(key, np.int32, 2)
         if sampling.penalized:
@@ -72,12 +72,15 @@ class Sampler:
         """Each row's token, or -1. Randomness depends on seed, sample and position alone."""
         slots, ends = np.array([(c.slot, c.start + c.count) for c in chunks], np.int32).T
         choices = self._choices[slots]
+        choices[choices[:, types.TOP_K] >= logits.shape[1], types.TOP_K] = 0
         choices[:, types.KEY_LOW] += ends * np.int32(0x3C6EF372)
         choices[:, types.KEY_HIGH] ^= ends * np.int32(0x27D4EB2F)
         words = upload(np.concatenate([choices.ravel(), slots]), logits.device)
         edited = [(int(row), chunks[row]) for row in np.flatnonzero(self._edited[slots])]
         if edited:
-            logits = self._edit(logits.to(torch.float32, copy=True), edited)
+            logits = self._edit(
+                logits.new_empty(logits.shape, dtype=torch.float32).copy_(logits), edited
+            )
         tokens = self._ops.sample(logits, words[: choices.size].view(choices.shape))
         where, valid = words[choices.size :], tokens.clamp(0)
         self.last[where] = valid
@@ -93,7 +96,7 @@ class Sampler:
             sampling, changes = request.sampling, dict(request.sampling.logit_bias)
             if chunk.start + chunk.count - len(request.prompt) < sampling.min_tokens:
                 changes |= dict.fromkeys(request.end_tokens, -np.inf)
-            cells += [row * self._vocab + token for token in changes]
+            cells += [row * logits.shape[1] + token for token in changes]
             addends += changes.values()
             if sampling.penalized:
                 rows.append((row, chunk.slot))
@@ -113,7 +116,7 @@ class Sampler:
             repetition, frequency, presence = upload(np.array(penalties, np.float32), device).T[
                 ..., None
             ]
-            x, seen = logits[where], self._seen[slots]
+            x, seen = logits[where], self._seen[slots, : logits.shape[1]]
             x = x.where(seen == 0, torch.where(x > 0, x / repetition, x * repetition))
             logits[where] = x - (seen >> 1) * frequency - (seen > 1) * presence
         return logits

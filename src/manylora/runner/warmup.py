@@ -1,5 +1,7 @@
 """Runs once what requests will run, to load every kernel and to see how much memory it takes."""
 
+from itertools import product
+
 import torch
 
 from manylora.runner.runner import Runner, Step
@@ -13,20 +15,19 @@ _MARGIN = 512 * 2**20  # for the allocator's rounding, and kernels that torch lo
 
 def warm_up(runner: Runner) -> None:
     """Use the head and the sampler in each of their forms. Page 0 must be free."""
-    runner.ops.pool[0] = 0  # the directory of an adapter that changes nothing
-    empty = Resident(0, Footprint(1, RANK_STEP, True))
+    runner.ops.pool[0] = 0  # a directory of rank 0, whose addresses all lead back to it
+    plain = Resident(0, Footprint(1, RANK_STEP, True))
+    special = Resident(0, Footprint(1, RANK_STEP, True, True, runner.ops.sites.vocab))
     everything = Sampling(
         top_k=2, top_p=0.5, presence_penalty=1, logit_bias={0: 1}, logprobs=MAX_LOGPROBS
     )
     for rows in reversed(runner.shapes.decode or [1]):
-        for sampling, adapter in ((everything, empty), (Sampling(temperature=0), None)):
+        for sampling, adapters in product((everything, Sampling()), ((special,), (plain,), ())):
             request = Request(id=0, prompt=[0], sampling=sampling)
-            chunks = [
-                Chunk(slot, 0, 1, [0], bytes(4), None, False, True, []) for slot in range(rows)
-            ]
+            chunks = [Chunk(slot, 0, 1, [0], bytes(4), (), False, True, []) for slot in range(rows)]
             plan = StepPlan(starts=[Start(slot, request, 0, []) for slot in range(rows)])
             runner.forward(plan)
-            step = Step(plan, chunks, runner.logits([0] * rows, [adapter] * rows))
+            step = Step(plan, chunks, runner.logits([0] * rows, [adapters] * rows))
             runner.sample(step)
             runner.result(step)
 

@@ -1,6 +1,7 @@
 """Where each adapter is: at its source, in the host cache, on its way to the pool, or there."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 from manylora.scheduler.pool import Block, Pool, Worth
 from manylora.spec.plan import Footprint, Load
@@ -15,7 +16,8 @@ class Residency:
         self.loads = 0
         self._requests: Counter[str] = Counter()
         self._forgotten: set[str] = set()
-        self._asked: set[str] = set()
+        self._asked: dict[str, bool] = {}  # and whether to hold it in the host cache when it comes
+        self.pins: dict[str, Block | None] = {}  # None until the pool has room
         self._to_fetch: list[str] = []
         self._to_load: list[Load] = []
         self._fetched: dict[str, Block] = {}  # held in the host cache until their load starts
@@ -34,7 +36,35 @@ class Residency:
             if digest in self._forgotten:
                 self.forget(digest)
 
+    def pin(self, digest: str) -> bool:
+        """False if pinned adapters would take more than half of the pool."""
+        if digest not in self.pins:
+            if self.pinned_pages() + self.footprints[digest].pages > self.pool.size // 2:
+                return False
+            self.pins[digest] = None
+            self.want(digest)
+        return True
+
+    def unpin(self, digest: str) -> None:
+        if digest in self.pins:
+            if block := self.pins.pop(digest):
+                self.pool.release(block)
+            self.unwant(digest)
+
+    def pinned_pages(self) -> int:
+        return sum(self.footprints[digest].pages for digest in self.pins)
+
+    def place_pins(self) -> bool:
+        """False while a pinned adapter waits for pages, which requests must then leave to it."""
+        for digest, block in self.pins.items():
+            if not block and self.reachable(digest):
+                if self.cost(digest) > self.pool.available:
+                    return False
+                self.pins[digest] = self.hold(digest)
+        return True
+
     def forget(self, digest: str) -> None:
+        self.unpin(digest)
         if digest in self._requests or digest in self._loading:
             self._forgotten.add(digest)
             return
@@ -46,12 +76,22 @@ class Residency:
 
     # From the source to the host cache
 
-    def reachable(self, digest: str) -> bool:
-        """Whether it is in the pool or the host cache. If not, it is asked for."""
-        if self.pool.find(digest) or self.host.find(digest):
+    def reachable(self, digest: str, alone: bool = True) -> bool:
+        """Whether it is in the pool or the host cache. If not, it is asked for.
+
+        A member of a mix is not held for its request: two mixes could each hold what keeps the
+        other's last member out.
+        """
+        if self.pool.find(digest):
+            return True
+        if block := self.host.find(digest):
+            if not alone:
+                self.host.hold(block)  # only to make it the youngest
+                self.host.release(block)
+                self._drop_fetched(digest)
             return True
         if digest not in self._asked and len(self._asked) + len(self._fetched) < _FETCHES:
-            self._asked.add(digest)
+            self._asked[digest] = alone
             self._to_fetch.append(digest)
         return False
 
@@ -60,7 +100,9 @@ class Residency:
         return fetches
 
     def unavailable(self, digest: str) -> None:
-        self._asked.discard(digest)
+        self._asked.pop(digest, None)
+        if not self.pins.get(digest):
+            self.unpin(digest)
 
     def reserve(self, footprint: Footprint) -> Block | None:
         """Host pages to pack an adapter into, or None if they have to be waited for."""
@@ -75,11 +117,10 @@ class Residency:
         awaited = digest in self._asked and digest in self._requests
         if not awaited:
             self._forgotten.discard(digest)  # it was loaded anew
-        if awaited and block.key and not self.pool.find(digest):
+        if self._asked.pop(digest, False) and awaited and block.key and not self.pool.find(digest):
             self._fetched[digest] = block
         else:
             self.host.release(block)
-        self._asked.discard(digest)
 
     # From the host cache to the pool
 
@@ -109,8 +150,8 @@ class Residency:
         loads, self._to_load = self._to_load, []
         return loads
 
-    def loading(self, digest: str | None) -> bool:
-        return digest in self._loading
+    def loading(self, adapters: Iterable[tuple[str, float]]) -> bool:
+        return bool(self._loading) and any(digest in self._loading for digest, _ in adapters)
 
     def loaded(self, digest: str) -> None:
         source, block = self._loading.pop(digest)

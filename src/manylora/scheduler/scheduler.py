@@ -1,9 +1,9 @@
 """Plans steps and takes in their results. Plain data in, plain data out."""
 
-from collections import deque
 from itertools import islice
 
 from manylora.scheduler.pool import Block, Pool, Worth
+from manylora.scheduler.queue import FairQueue
 from manylora.scheduler.residency import Residency
 from manylora.scheduler.sequence import Sequence
 from manylora.spec.messages import Failure, Output, Request
@@ -12,6 +12,7 @@ from manylora.spec.plan import Chunk, Limits, Resident, Start, StepPlan, StepRes
 
 _PREFETCH = 8  # waiting requests whose adapters are loaded ahead
 _GROWTH = 64  # tokens that each running sequence has room for when another is admitted
+_PATIENCE = 16  # plans for which an adapter that gets nothing waits for one that has most
 
 
 class Scheduler:
@@ -23,19 +24,20 @@ class Scheduler:
         self.limits = limits
         self.pool = Pool(pool_pages)
         self.adapters = Residency(self.pool, host_pages)
-        self.waiting: deque[Sequence] = deque()
+        self.waiting = FairQueue()
         self.running: dict[int, Sequence] = {}  # by slot, oldest first
         self.preemptions = 0
         self._long_after = limits.length if long_after is None else long_after
         self._open: dict[int, Sequence] = {}  # by request id
         self._slots = list(reversed(range(limits.sequences)))
         self._outputs: list[Output] = []
+        self._stalled = 0  # plans in a row in which the head of the queue was shut out
 
     def add(self, request: Request) -> None:
         sequence = self._open[request.id] = Sequence.of(request, self.limits.length)
-        self.waiting.append(sequence)
-        if request.adapter:
-            self.adapters.want(request.adapter)
+        self.waiting.join(sequence)
+        for digest in sequence.digests:
+            self.adapters.want(digest)
         self._fit(sequence)
 
     def cancel(self, request_id: int) -> None:
@@ -46,7 +48,7 @@ class Scheduler:
         """An adapter could not be read again: the requests that wait for it fail."""
         self.adapters.unavailable(digest)
         if not (self.pool.find(digest) or self.adapters.host.find(digest)):
-            for sequence in [s for s in self.waiting if s.request.adapter == digest]:
+            for sequence in [s for s in self.waiting if digest in s.digests]:
                 self._fail(sequence, Failure("adapter", message))
 
     def take_outputs(self) -> list[Output]:
@@ -83,33 +85,54 @@ class Scheduler:
                     sequence.extend([self.pool.allocate(1, Worth.PREFIX)])
 
     def _make_room(self) -> None:
-        while not self.pool.available and len(self.running) > 1:
+        # One alone runs out only if adapters were pinned since it began; `_fit` then decides.
+        while not self.pool.available and len(self.running) > (not self.adapters.pins):
             if any(s.in_flight and (s.ended or s.preempted) for s in self.running.values()):
                 return  # pages are about to come back
             self.preemptions += 1
             self._preempt(next(reversed(self.running.values())))
 
     def _admit(self) -> list[Start]:
-        """Start requests in order. Only those that wait for their adapter's source are passed."""
+        """Start requests in order. Only those that wait for an adapter's source are passed."""
         starts: list[Start] = []
-        if not self.waiting or not self._slots or any(s.preempted for s in self.running.values()):
+        if not (self.adapters.place_pins() and self.waiting):
+            return starts
+        if any(s.preempted for s in self.running.values()):
             return starts
         backlog = sum(s.gap for s in self.running.values())
         reserve = sum(map(self._growth, self.running.values()))
-        index = 0
-        while index < len(self.waiting) and self._slots and backlog < self.limits.tokens:
-            sequence = self.waiting[index]
-            if (digest := sequence.request.adapter) and not self.adapters.reachable(digest):
-                index += 1
-            elif self._fit(sequence):
-                if not self._place(sequence, reserve):
-                    break
-                del self.waiting[index]
-                output = sequence.tokens[len(sequence.request.prompt) :]
-                starts.append(Start(sequence.slot, sequence.request, sequence.seed, output))
-                backlog += sequence.gap
-                reserve += self._growth(sequence)
+        while sequence := next(filter(self._reachable, self.waiting), None):
+            if not self._fit(sequence):
+                continue
+            # Prompts are computed oldest first, so more of them would only hold pages.
+            if backlog >= self.limits.tokens and self._slots:
+                break
+            if not (self._slots and self._place(sequence, reserve)):
+                self._make_way(sequence)
+                break
+            self._stalled = 0
+            self.waiting.take(sequence)
+            self.waiting.charge(sequence, sequence.gap)
+            output = sequence.tokens[len(sequence.request.prompt) :]
+            starts.append(Start(sequence.slot, sequence.request, sequence.seed, output))
+            backlog += sequence.gap
+            reserve += self._growth(sequence)
         return starts
+
+    def _reachable(self, sequence: Sequence) -> bool:
+        digests = sequence.digests
+        return all([self.adapters.reachable(d, len(digests) == 1) for d in digests])  # noqa: C419
+
+    def _make_way(self, head: Sequence) -> None:
+        """A flood of long answers on one adapter would else shut out another until they end."""
+        self._stalled = 0 if self.waiting.running(head) else self._stalled + 1
+        if self._stalled > _PATIENCE:
+            for sequence in reversed(self.running.values()):
+                if self.waiting.running(sequence) > max(len(self.running) // 2, 1):
+                    if not sequence.ended:
+                        self.preemptions += 1
+                        self._preempt(sequence)
+                    return
 
     @staticmethod
     def _growth(sequence: Sequence) -> int:
@@ -118,14 +141,22 @@ class Scheduler:
 
     def _fit(self, sequence: Sequence) -> bool:
         """Shorten the output to what the pool can hold. If that is nothing, fail the request."""
-        footprint = self.adapters.footprints.get(sequence.request.adapter or "")
-        room = (self.pool.size - (footprint.pages if footprint else 0)) * PAGE_TOKENS
+        footprints, pins = self.adapters.footprints, self.adapters.pins
+        known = {d: footprints[d] for d in sequence.digests if d in footprints}
+        taken = sum(each.pages for digest, each in known.items() if digest not in pins)
+        room = max(self.pool.size - self.adapters.pinned_pages() - taken, 0) * PAGE_TOKENS
         sequence.limit = min(sequence.limit, room + 1)
         if sequence.known > room:
             message = (
                 f"the prompt has {sequence.known} tokens, but the pool has room for {room} beside "
-                "this adapter. Shorten the prompt, or raise --pool-size."
+                "its adapters. Shorten the prompt, or raise --pool-size."
             )
+            self._fail(sequence, Failure("request", message))
+        elif sum(each.pages for each in known.values()) > self.adapters.host.size:
+            message = "the adapters of this mix do not fit the host cache. Raise --host-cache."
+            self._fail(sequence, Failure("request", message))
+        elif sum(each.rank for each in known.values()) > self.limits.rank_tokens:
+            message = f"the ranks of this mix add up to more than {self.limits.rank_tokens}."
             self._fail(sequence, Failure("request", message))
         return not sequence.ended
 
@@ -133,17 +164,14 @@ class Scheduler:
         """Give a sequence a slot, its adapter, and pages for all it knows; or nothing."""
         if sequence.known > self._long_after and not sequence.long:
             sequence.go_long()
-        digest, hits = sequence.request.adapter, self._cached(sequence)
+        hits = self._cached(sequence)
         fresh = ceil_div(sequence.known, PAGE_TOKENS) - len(hits)
         needed = fresh + sum(not block.users for block in hits)
-        if needed + (self.adapters.cost(digest) if digest else 0) + reserve > self.pool.available:
+        if needed + sum(map(self.adapters.cost, sequence.digests)) + reserve > self.pool.available:
             return False
         for block in hits:
             self.pool.hold(block)
-        if digest:
-            sequence.adapter = self.adapters.hold(digest)
-            footprint = self.adapters.footprints[digest]
-            sequence.resident = Resident(sequence.adapter.pages[0], footprint)
+        self._hold_adapters(sequence)
         sequence.extend(hits + [self.pool.allocate(1, Worth.PREFIX) for _ in range(fresh)])
         sequence.published, sequence.computed = len(hits), len(hits) * PAGE_TOKENS
         if sequence.cached_tokens is None:
@@ -151,6 +179,17 @@ class Scheduler:
         sequence.slot = self._slots.pop()
         self.running[sequence.slot] = sequence
         return True
+
+    def _hold_adapters(self, sequence: Sequence) -> None:
+        # Those in the pool first, or loading another could evict them.
+        order = sorted(sequence.digests, key=lambda digest: not self.pool.find(digest))
+        held = {digest: self.adapters.hold(digest) for digest in order}
+        sequence.held = list(held.values())
+        sequence.residents = tuple(
+            Resident(held[digest].pages[0], self.adapters.footprints[digest], weight)
+            for digest, weight in sequence.request.adapters
+        )
+        sequence.rank = sum(each.footprint.rank for each in sequence.residents)
 
     def _cached(self, sequence: Sequence) -> list[Block]:
         """The pages that need no computing. The last token always does, and scored ones do."""
@@ -162,16 +201,17 @@ class Scheduler:
 
     def _prefetch(self) -> None:
         """Load adapters for the head of the queue, if that leaves its requests room to start."""
-        if not self.running:
+        if not (self.running and self.waiting):
             return
         room = self.pool.available - len(self.running) * (_GROWTH // PAGE_TOKENS)
         for sequence in islice(self.waiting, _PREFETCH):
             room -= ceil_div(sequence.known, PAGE_TOKENS)
-            if (digest := sequence.request.adapter) and self.adapters.reachable(digest):
-                room -= self.adapters.cost(digest)
-                if room < 0:
-                    return
-                self.pool.release(self.adapters.hold(digest))
+            for digest in sequence.digests:
+                if self.adapters.reachable(digest, len(sequence.digests) == 1):
+                    room -= self.adapters.cost(digest)
+                    if room < 0:
+                        return
+                    self.pool.release(self.adapters.hold(digest))
 
     def _chunks(self) -> list[Chunk]:
         """Single tokens first, so that no stream waits for a prompt."""
@@ -179,10 +219,11 @@ class Scheduler:
         tokens, rank_tokens = self.limits.tokens, self.limits.rank_tokens
         gaps = [(sequence, sequence.gap) for sequence in self.running.values()]
         for sequence, gap in sorted(gaps, key=lambda pair: pair[1] > 1):
-            rank = sequence.resident.footprint.rank if sequence.resident else 0
-            room = len(sequence.blocks) * PAGE_TOKENS - sequence.computed
+            rank, room = sequence.rank, len(sequence.blocks) * PAGE_TOKENS - sequence.computed
+            if (plain := sequence.request.adapters_from - sequence.computed) > 0:
+                rank, room = 0, min(room, plain)
             count = min(gap, room, tokens, rank_tokens // rank if rank else tokens)
-            if count and not self.adapters.loading(sequence.request.adapter):
+            if count and not self.adapters.loading(sequence.request.adapters):
                 chunks.append(self._chunk(sequence, count))
                 tokens, rank_tokens = tokens - count, rank_tokens - count * rank
         return chunks
@@ -201,7 +242,7 @@ class Scheduler:
             count,
             sequence.tokens[start:end],
             sequence.pages,
-            sequence.resident,
+            sequence.residents if start >= sequence.request.adapters_from else (),
             sequence.long,
             sample,
             sequence.request.prompt[start + 1 : end + 1] if scoring else [],
@@ -232,6 +273,7 @@ class Scheduler:
             output.token = result.tokens[chunk.slot]
             output.logprob = result.logprobs.get(chunk.slot)
             sequence.tokens.append(output.token)
+            self.waiting.charge(sequence, 1)
         if output.token in request.end_tokens:
             output.finish = "stop"
         elif len(sequence.tokens) == sequence.limit:
@@ -258,20 +300,21 @@ class Scheduler:
         if sequence.in_flight:
             return
         if sequence.slot < 0:
-            self.waiting.remove(sequence)
+            self.waiting.take(sequence)
         else:
-            for block in reversed(sequence.blocks):  # so that a prefix is reclaimed from its end
+            # In reverse, so that a prefix is reclaimed from its end.
+            for block in (*reversed(sequence.blocks), *sequence.held):
                 self.pool.release(block)
-            if sequence.adapter:
-                self.pool.release(sequence.adapter)
             del self.running[sequence.slot]
             self._slots.append(sequence.slot)
             sequence.slot, sequence.blocks, sequence.pages = -1, [], b""
-            sequence.adapter = sequence.resident = None
+            sequence.held, sequence.residents = [], ()
         if not sequence.ended:
             sequence.preempted, sequence.computed = False, 0
             if sequence.scores:
                 sequence.scores = []
-            self.waiting.appendleft(sequence)
-        elif sequence.request.adapter:
-            self.adapters.unwant(sequence.request.adapter)
+            self.waiting.put_back(sequence)
+        else:
+            self.waiting.leave(sequence)
+            for digest in sequence.digests:
+                self.adapters.unwant(digest)

@@ -38,8 +38,9 @@ class Sequence:
     blocks: list[Block] = field(default_factory=list)
     pages: bytes = b""  # the blocks' page numbers, as int32
     published: int = 0  # how many of the blocks were offered to the prefix cache
-    adapter: Block | None = None
-    resident: Resident | None = None
+    held: list[Block] = field(default_factory=list)  # its adapters
+    residents: tuple[Resident, ...] = ()
+    rank: int = 0  # theirs, added up
 
     _keys: list[bytes] = field(default_factory=list)
 
@@ -51,6 +52,10 @@ class Sequence:
         scores: list[Logprob] | None = None if sampling.prompt_logprobs is None else []
         limit = min(wanted, max_length)
         return cls(request, list(request.prompt), length, limit, seed, scores=scores)
+
+    @property
+    def digests(self) -> list[str]:
+        return [digest for digest, _ in self.request.adapters]
 
     @property
     def gap(self) -> int:
@@ -71,6 +76,9 @@ class Sequence:
         while (index := len(self._keys)) <= page:
             tokens = self.tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS]
             parent = self._keys[-1] if index else b""
-            fields = parent, tokens, self.request.adapter, self.request.salt, self.long
+            request = self.request
+            active = request.adapters and (index + 1) * PAGE_TOKENS > request.adapters_from
+            adapters = (request.adapters, request.adapters_from) if active else None
+            fields = parent, tokens, adapters, request.salt, self.long
             self._keys.append(hashlib.sha256(msgspec.msgpack.encode(fields)).digest())
         return self._keys[page]

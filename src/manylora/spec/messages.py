@@ -26,10 +26,6 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     end_tokens: tuple[int, ...] = ()  # all ids that end it, `stop_token_ids` included
     salt: str | None = None
 
-    @property
-    def adapter(self) -> str | None:
-        return self.adapters[0][0] if self.adapters else None
-
 
 class Logprob(msgspec.Struct, array_like=True, gc=False):
     """One position: its token's log-probability, and the likeliest tokens with theirs."""

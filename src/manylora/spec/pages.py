@@ -4,8 +4,8 @@ KV is laid out as [layer, kv head, key or value, token, dimension].
 
 An adapter is stored as *rank rows*: rows of A, and rows of B transposed. No row crosses a page,
 so its pages may lie anywhere. Rows as long as the vocabulary are cut into pieces. Its first page
-starts with a directory, one entry for each site, that points at lists of row addresses. An address
-is an int32 that counts `UNIT` bytes from the start of the pool.
+starts with a directory, one entry for each site and norm, that points at lists of row addresses. An
+address is an int32 that counts `UNIT` bytes from the start of the pool.
 """
 
 from dataclasses import dataclass
@@ -26,7 +26,11 @@ A_ROWS = 0  # the address of [piece, row] addresses
 B_ROWS = 1  # likewise
 SCALES = 2  # the address of [row] float32
 RANK_BOUNDS = 3  # slice s has the rows from field RANK_BOUNDS + s up to the next field
-ENTRY_WORDS = RANK_BOUNDS + MAX_SLICES + 2
+# Each of the next three is -1, or the address of a list of a vector's pieces' addresses.
+GAINS = RANK_BOUNDS + MAX_SLICES + 1  # float32 for each output. In a norm's entry, its weight
+SHIFTS = GAINS + 1  # float32 for each output
+OWN_ROWS = GAINS + 2  # for each token, the address of the adapter's own row, or -1
+ENTRY_WORDS = 16
 
 
 @dataclass(frozen=True)
@@ -49,9 +53,8 @@ def page_layout(model: ModelSpec, sites: Sites, item_bytes: int) -> PageLayout:
     kv_items = model.layers * sites.kv_heads * 2 * PAGE_TOKENS * model.head_dim
     piece = max(MIN_PIECE, 1 << (kv_items // 8).bit_length() - 1)
     # Only on a toy model is a row or the directory larger than the KV.
-    widest = max(piece, model.hidden, model.intermediate, model.heads * model.head_dim)
-    directory = (sites.head.index + 1) * ENTRY_WORDS * 4
-    size = max(max(kv_items, widest) * item_bytes, directory)
+    widest = max(piece, model.hidden, *(site.bounds[-1] for site in list(sites)[:-1]))
+    size = max(kv_items * item_bytes, widest * 4, sites.entries * ENTRY_WORDS * 4)
     kv_shape = (model.layers, sites.kv_heads, 2, PAGE_TOKENS, model.head_dim)
     return PageLayout(ceil_div(size, UNIT) * UNIT, item_bytes, piece, kv_shape)
 

@@ -14,19 +14,22 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     length: int  # of one sequence
 
 
-class Footprint(msgspec.Struct, frozen=True):
+class Footprint(msgspec.Struct, frozen=True, order=True):
     """What an adapter costs."""
 
     pages: int
     rank: int  # its largest, filled up to RANK_STEP
     head: bool  # whether it changes the head
+    special: bool = False  # whether it has more than A and B
+    vocab: int = 0  # how many tokens it has, if not the base's
 
 
-class Resident(msgspec.Struct, frozen=True, gc=False):
-    """An adapter in the pool."""
+class Resident(msgspec.Struct, frozen=True, order=True, gc=False):
+    """An adapter in the pool, as one sequence uses it."""
 
     page: int  # its first, which holds its directory
     footprint: Footprint
+    weight: float = 1.0
 
 
 class Chunk(msgspec.Struct, gc=False):
@@ -37,7 +40,7 @@ class Chunk(msgspec.Struct, gc=False):
     count: int
     tokens: list[int]  # empty: the token that this slot sampled last, still on the device
     pages: bytes  # the sequence's page numbers, as int32
-    adapter: Resident | None
+    adapters: tuple[Resident, ...]
     long: bool  # LongRoPE's second set of frequencies
     sample: bool  # whether a new token follows the last one
     targets: list[int]  # prompt tokens to score, one for each row from the first

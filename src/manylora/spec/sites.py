@@ -34,7 +34,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class Slice:
-    """A run of one checkpoint module's outputs."""
+    """A run of one checkpoint module's outputs. Outputs and inputs past its shape are zeros."""
 
     module: str
     shape: tuple[int, int]  # the whole module's outputs and inputs
@@ -90,6 +90,11 @@ class Sites:
             yield from (layer.qkv, layer.o, layer.gate_up, layer.down)
         yield self.head
 
+    @property
+    def entries(self) -> int:
+        """In an adapter's directory."""
+        return self.head.index + 1 + len(self.norms)
+
     @cached_property
     def modules(self) -> dict[str, tuple[int, int]]:
         """The outputs and inputs of every module that an adapter may change."""
@@ -101,7 +106,7 @@ def model_sites(model: ModelSpec, shard: Shard = Shard()) -> Sites:
         raise ModelError(f"{model.heads} heads cannot be divided over {shard.size} ranks.")
     indices, hidden = count(), range(model.hidden)
     queries, keys = (model.heads, model.head_dim), (model.kv_heads, model.head_dim)
-    inner, vocab = (model.intermediate, 1), (model.vocab, 1)
+    inner, vocab = (model.intermediate, 1), _with_reserve(model.vocab)
 
     def column(parts: dict[str, tuple[int, int]], bias: bool = False, fused: str = "") -> Site:
         sizes = [units * unit for units, unit in parts.values()]
@@ -130,9 +135,11 @@ def model_sites(model: ModelSpec, shard: Shard = Shard()) -> Sites:
             row(f"{mlp}down_proj", inner, model.mlp_bias),
         )
 
-    embedding = row(EMBEDDING, vocab)
+    table = Slice(EMBEDDING, (model.hidden, model.vocab), hidden)
+    embedding = Site(next(indices), (table,), shard.part(vocab))
     layers = tuple(layer(f"model.layers.{i}") for i in range(model.layers))
-    head = column({HEAD: vocab})
+    scores = Slice(HEAD, (model.vocab, model.hidden), shard.part(vocab))
+    head = Site(next(indices), (scores,), hidden)
     sizes = dict.fromkeys(("input_layernorm", "post_attention_layernorm"), model.hidden)
     if model.qk_norm:  # in this order: kernels take the key's entry to follow the query's
         sizes |= dict.fromkeys(("self_attn.q_norm", "self_attn.k_norm"), model.head_dim)
@@ -143,7 +150,7 @@ def model_sites(model: ModelSpec, shard: Shard = Shard()) -> Sites:
     }
     norms[FINAL_NORM] = Norm(next(indices), model.hidden)
     heads = len(shard.part(model.heads)), len(shard.part(model.kv_heads))
-    return Sites(embedding, layers, head, *heads, norms, _with_reserve(model.vocab))
+    return Sites(embedding, layers, head, *heads, norms, vocab)
 
 
 def _with_reserve(vocab: int) -> int:

@@ -20,6 +20,7 @@ from manylora.ops.cpu.vectors import CONVERTS_FLOAT16, LANES
 from manylora.ops.plain import Ops
 from manylora.ops.types import Batch, Ints, Pending, Rotation, Shape, Spans
 from manylora.spec.errors import ModelError
+from manylora.spec.messages import MAX_MIX
 from manylora.spec.pages import UNIT, PageLayout, ceil_div
 from manylora.spec.plan import Limits
 from manylora.spec.sites import Site, Sites
@@ -77,7 +78,8 @@ class CpuOps(Ops):
         return len(self._kernels)
 
     def capacity(self, shape: Shape) -> dict[str, int]:
-        return {"runs": 4 * shape.rows, "tiles": 3 * shape.rows * shape.adapted}
+        members = MAX_MIX if shape.special else shape.adapted
+        return {"runs": 4 * shape.rows, "tiles": 4 * shape.rows * members}
 
     def work(self, shape: Shape, spans: Spans) -> dict[str, Ints]:
         runs = [
@@ -87,12 +89,16 @@ class CpuOps(Ops):
         ]
         lists = {"runs": _padded(runs, shape.rows, 4)}
         if shape.adapted:
-            tiles = [
-                (adapter, row + at, min(products.TERM_ROWS, size - at))
-                for adapter, row, size, *_ in spans.segments().tolist()
-                for at in range(0, size, products.TERM_ROWS)
-            ]
-            lists["tiles"] = _padded(tiles, shape.rows, 3)
+            # A list for each place in a mix, since tasks of one launch must not share rows.
+            tiles: list[list[tuple[int, ...]]] = [[] for _ in range(_most_members(spans))]
+            for adapter, _, weight, member, row, size, *_ in np.transpose(
+                spans.segments()
+            ).tolist():
+                tiles[member] += [
+                    (adapter, row + at, min(products.TERM_ROWS, size - at), weight)
+                    for at in range(0, size, products.TERM_ROWS)
+                ]
+            lists["tiles"] = np.concatenate([_padded(each, shape.rows, 4) for each in tiles])
         return lists
 
     def pack(self, matrix: Tensor) -> Packed:
@@ -124,23 +130,30 @@ class CpuOps(Ops):
         batch: Batch,
     ) -> Pending:
         """Nothing runs beside the base product here, so its output gets all terms at once."""
-        y = base(x).float()
-        if batch.shape.adapted:
+        y, special = base(x).float(), batch.shape.special
+        if special:
+            self._use_own_rows(x, site, batch, y)
+        for member in range(_most_members(batch.spans) if special else batch.shape.adapted):
+            tiles = batch.work["tiles"][4 * len(y) * member :] if member else batch.work["tiles"]
             bounds, slices, piece = site.bounds, len(site.slices), self.layout.piece
             lookup = site is self.sites.embedding
             self._add_terms(
                 _most_tiles(batch, products.TERM_ROWS) * slices,
                 y, None if lookup else x.float(), x if lookup else None,
-                self.items, self.words, batch.work["tiles"], site.index, slices,
+                self.items, self.words, tiles, site.index, slices,
                 len(site.inputs), bounds[-1], bounds[1], bounds[-1] - bounds[-2],
                 piece * lookup, piece if site is self.sites.head else bounds[-1],
                 UNIT // self.layout.item_bytes,
             )  # fmt: skip
+        if special:
+            self._use_own_vectors(y, site, batch)
         return Pending(y if bias is None else y.add_(bias), site, batch)
 
     def add_norm(
-        self, pending: Pending, residual: Tensor | None, weight: Tensor, eps: float
+        self, pending: Pending, residual: Tensor | None, weight: Tensor, eps: float, entry: int = 0
     ) -> tuple[Tensor, Tensor]:
+        if pending.batch.shape.special:  # each row may have its own weight
+            return super().add_norm(pending, residual, weight, eps, entry)
         x = self.resolve(pending)
         rows, width = x.shape
         out, total = self._empty(rows, width), x if residual is None else residual
@@ -155,6 +168,8 @@ class CpuOps(Ops):
         return out
 
     def rotate_store(self, pending: Pending, rotation: Rotation, layer: int) -> Tensor:
+        if pending.batch.shape.special and rotation.norms is not None:
+            return super().rotate_store(pending, rotation, layer).contiguous()
         batch, sites, dim = pending.batch, self.sites, self.layout.kv_shape[-1]
         queries = self._empty(batch.shape.rows, sites.heads, dim)
         self._rotate_store(
@@ -179,7 +194,13 @@ class CpuOps(Ops):
         rows, vocab = logits.shape
         out, padded = torch.empty(rows, dtype=torch.int32), ceil_div(vocab, LANES) * LANES
         self._sample(
-            rows, out, logits.float(), choices, self._empty(rows, 2, padded), vocab, padded
+            rows,
+            out,
+            logits.float().contiguous(),
+            choices,
+            self._empty(rows, 2, padded),
+            vocab,
+            padded,
         )
         return out
 
@@ -204,6 +225,10 @@ def _padded(entries: Sequence[tuple[int, ...]], rows: int, words: int) -> Ints:
     padded = np.zeros((rows, words), np.int32)
     padded[: len(entries)] = np.reshape(entries, (-1, words))
     return padded.ravel()
+
+
+def _most_members(spans: Spans) -> int:
+    return int(np.bincount(spans.members[:, 0], minlength=1).max(initial=1))
 
 
 def _most_tiles(batch: Batch, size: int) -> int:

@@ -79,7 +79,7 @@ def add_terms(
     The first slice has `first` outputs, and each later one has `other`. With `lookup`, the input
     is `tokens` and A's rows are in pieces of that size. B's are in pieces of `piece`.
     """
-    tile, part = tiles + task // slices * 3, task % slices
+    tile, part = tiles + task // slices * 4, task % slices
     adapter, row, count = tile[0], tile[1], tile[2]
     if not count:
         return
@@ -104,7 +104,7 @@ def add_terms(
             dots(low, _RANKS, source, inputs, count, pool, offsets, listed, inputs, DOTS * inputs)
         for m in range(count):
             for r in range(listed):
-                low[m * _RANKS + r] *= scales[rank + r]
+                low[m * _RANKS + r] *= scales[rank + r] * view(tile, float32)[3]
         for n in range(0, width, piece):
             for r in range(listed):
                 offsets[r] = b[n // piece * joined + rank + r] * unit_items

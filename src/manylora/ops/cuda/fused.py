@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from manylora.ops.cuda import work
+from manylora.ops.cuda import own, work
 from manylora.ops.cuda.common import Value, follow
 from manylora.ops.cuda.lora import HEADER, TILE_WORDS, Pool, add_term
 from manylora.spec import pages
@@ -23,6 +23,7 @@ class Source(NamedTuple):
     low: Value
     long_tiles: Value
     long_index: Value  # for each block of rows, its first long tile
+    owners: Value
     items: Value
     words: Value
 
@@ -46,10 +47,13 @@ def read(source: Source, rows: Value, columns: Value, ok: Value, WIDTH: tl.const
 
 @triton.jit
 def finish(
-    y: Value, source: Source, site: Value, block: Value, part: Value, start: Value,
-    columns: Value, ok: Value, WIDTH: tl.constexpr, BR: tl.constexpr,
+    y: Value, source: Source, site: Value, block: Value, live: Value, part: Value, start: Value,
+    columns: Value, ok: Value, WIDTH: tl.constexpr, BR: tl.constexpr, PIECE: tl.constexpr = 0,
 ) -> Value:  # fmt: skip
-    """`y` + term + bias in float32, for a block of rows and `columns` of the slice at `start`."""
+    """`gain * (y + term) + shift + bias` for a block of rows and `columns` of a slice, in float32.
+
+    The slice starts at `start`. With a PIECE, the columns lie in one piece of the vocabulary.
+    """
     rows, total = block * y.shape[0] + tl.arange(0, y.shape[0]), y
     if source.low is not None:
         index = source.long_index + block * y.shape[0] // LONG_TOKENS
@@ -62,6 +66,12 @@ def finish(
     if source.delta is not None:
         short = (rows < tl.load(source.short_tiles + 1))[:, None] & ok[None, :]
         total += tl.load(_at(source.delta, rows, start + columns, WIDTH), short, 0.0)
+    if source.owners is not None:
+        pool, owners = Pool(source.items, source.words), tl.load(source.owners + rows, live, -1)
+        piece = tl.min(columns) // PIECE if PIECE else 0
+        within = start + columns - piece * PIECE
+        total *= own.vector(pool, owners, site, own.GAINS, piece, within, ok, 1.0)
+        total += own.vector(pool, owners, site, own.SHIFTS, piece, within, ok, 0.0)
     if source.bias is not None:
         total += tl.load(source.bias + start + columns, ok, 0.0)[None, :]
     return total
@@ -71,7 +81,7 @@ def finish(
 def resolve(
     source: Source, site: Value, count: Value, addend: Value, out: Value,
     PART: tl.constexpr, START: tl.constexpr, N: tl.constexpr, WIDTH: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BR: tl.constexpr, EARLY: tl.constexpr,
+    PIECE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BR: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     follow(EARLY)
     n, block = tl.program_id(0) * BN + tl.arange(0, BN), tl.program_id(1)
@@ -79,21 +89,26 @@ def resolve(
     ok = live[:, None] & (n < N)[None, :]
     other = 0.0 if addend is None else tl.load(_at(addend, rows, START + n, WIDTH), ok, 0.0)
     y = read(source, rows, START + n, ok, WIDTH)
-    y = finish(y, source, site, block, PART, START, n, n < N, WIDTH, BR)
+    y = finish(y, source, site, block, live, PART, START, n, n < N, WIDTH, BR, PIECE)
     tl.store(_at(out, rows, START + n, WIDTH), y + other, ok)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["site", "entry"])
 def add_norm(
-    source: Source, residual: Value, total: Value, weight: Value, out: Value, eps: Value,
+    source: Source, site: Value, residual: Value, total: Value, weight: Value, eps: Value,
+    owners: Value, entry: Value, out: Value,
     N: tl.constexpr, BN: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     n, block = tl.arange(0, BN), tl.program_id(0)
     rows, ok = block + tl.arange(0, 1), (n < N)[None, :]
     gain = tl.load(weight + n[None, :], ok, 0.0).to(tl.float32)
+    if owners is not None:
+        pool = Pool(source.items, source.words)
+        gain = own.vector(pool, tl.load(owners + rows), entry, own.GAINS, 0, n, n < N, gain)
     follow(EARLY)
     other = 0.0 if residual is None else tl.load(_at(residual, rows, n, N), ok, 0.0)
-    y = finish(read(source, rows, n, ok, N), source, 0, block, 0, 0, n, n < N, N, 0) + other
+    y = read(source, rows, n, ok, N)
+    y = finish(y, source, site, block, rows >= 0, 0, 0, n, n < N, N, 0) + other
     if total is not None:
         tl.store(_at(total, rows, n, N), y, ok)
     tl.store(_at(out, rows, n, N), y * tl.rsqrt(tl.sum(y * y) / N + eps) * gain, ok)
@@ -109,16 +124,27 @@ def silu_mul(
     rows, live = _rows(block, count, BM)
     ok = live[:, None] & (n < N)[None, :]
     gate, up = read(source, rows, n, ok, 2 * N), read(source, rows, N + n, ok, 2 * N)
-    gate = finish(gate, source, site, block, 0, 0, n, n < N, 2 * N, BR)
+    gate = finish(gate, source, site, block, live, 0, 0, n, n < N, 2 * N, BR)
     gate = (gate * tl.sigmoid(gate)).to(up.dtype)
-    up = finish(up, source, site, block, 1, N, n, n < N, 2 * N, BR)
+    up = finish(up, source, site, block, live, 1, N, n, n < N, 2 * N, BR)
     tl.store(_at(out, rows, n, N), gate * up, ok)
 
 
-@triton.jit(do_not_specialize=["site", "count"])
+@triton.jit
+def _head_gain(
+    source: Source, norm: Value, entry: Value, rows: Value, live: Value, columns: Value, ok: Value
+) -> Value:
+    gain = tl.load(norm + columns, ok, 0.0).to(tl.float32)[None, :]
+    if source.owners is not None:
+        pool, owners = Pool(source.items, source.words), tl.load(source.owners + rows, live, -1)
+        gain = own.vector(pool, owners, entry, own.GAINS, 0, columns, ok, gain)
+    return gain
+
+
+@triton.jit(do_not_specialize=["site", "count", "entry"])
 def rotate_store(
     source: Source, site: Value, count: Value, table: Value, positions: Value, norms: Value,
-    eps: Value, queries: Value, kv: Value, cells: Value,
+    eps: Value, entry: Value, queries: Value, kv: Value, cells: Value,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr, PAGE_ITEMS: tl.constexpr,
     BM: tl.constexpr, BP: tl.constexpr, BREST: tl.constexpr, BR: tl.constexpr, EARLY: tl.constexpr,
@@ -139,22 +165,22 @@ def rotate_store(
     second = first + (1 if INTERLEAVED else PAIRS)
     a = read(source, rows, unit * D + first, paired, width)
     b = read(source, rows, unit * D + second, paired, width)
-    a = finish(a, source, site, block, part, start, head * D + first, i < PAIRS, width, BR)
-    b = finish(b, source, site, block, part, start, head * D + second, i < PAIRS, width, BR)
+    a = finish(a, source, site, block, live, part, start, head * D + first, i < PAIRS, width, BR)
+    b = finish(b, source, site, block, live, part, start, head * D + second, i < PAIRS, width, BR)
     if BREST:
         rest = 2 * PAIRS + tl.arange(0, BREST)
         c = read(source, rows, unit * D + rest, live[:, None] & (rest < D)[None, :], width)
-        c = finish(c, source, site, block, part, start, head * D + rest, rest < D, width, BR)
+        c = finish(c, source, site, block, live, part, start, head * D + rest, rest < D, width, BR)
 
     if norms is not None and part < 2:
         squares = tl.sum(a * a + b * b, 1)
         if BREST:
             squares += tl.sum(c * c, 1)
         scale, gains = tl.rsqrt(squares / D + eps)[:, None], norms + part * D
-        a *= scale * tl.load(gains + first, i < PAIRS, 0.0)[None, :]
-        b *= scale * tl.load(gains + second, i < PAIRS, 0.0)[None, :]
+        a *= scale * _head_gain(source, gains, entry + part, rows, live, first, i < PAIRS)
+        b *= scale * _head_gain(source, gains, entry + part, rows, live, second, i < PAIRS)
         if BREST:
-            c *= scale * tl.load(gains + rest, rest < D, 0.0)[None, :]
+            c *= scale * _head_gain(source, gains, entry + part, rows, live, rest, rest < D)
 
     angles = _at(table, position, i, 2 * PAIRS)
     cos = tl.load(angles, paired & (part < 2), 1.0)

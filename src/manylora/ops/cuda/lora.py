@@ -29,12 +29,12 @@ class Pool(NamedTuple):
 
 
 @triton.jit
-def _words(pool: Pool, address: Value) -> Value:
+def words_at(pool: Pool, address: Value) -> Value:
     return pool.words + address.to(tl.int64) * UNIT_WORDS
 
 
 @triton.jit
-def _rank_rows(pool: Pool, addresses: Value, ok: Value) -> Value:
+def rank_rows(pool: Pool, addresses: Value, ok: Value) -> Value:
     per_unit: tl.constexpr = UNIT_WORDS * 32 // pool.items.dtype.element_ty.primitive_bitwidth
     return pool.items + tl.load(addresses, ok, 0).to(tl.int64) * per_unit
 
@@ -63,21 +63,22 @@ def shrink(
     for job in range(tl.program_id(0), count * parts, tl.num_programs(0)):
         index, start = job // parts, job % parts * span
         item = records + index * ITEM_WORDS
-        entry = _words(pool, tl.load(item)) + site * ENTRY_WORDS
+        entry = words_at(pool, tl.load(item)) + site * ENTRY_WORDS
         rows, live = (tl.load(item + 1) + m).to(tl.int64), m < tl.load(item + 2)
         out = low + tl.multiple_of(tl.load(item + 3), RANK_STEP)
-        total, a_list = _rank(entry, TOTAL_RANK), _words(pool, tl.load(entry + A_ROWS))
-        scales, first = _words(pool, tl.load(entry + SCALES)), tl.load(item + 4) * BR
+        total, a_list = _rank(entry, TOTAL_RANK), words_at(pool, tl.load(entry + A_ROWS))
+        scales, first = words_at(pool, tl.load(entry + SCALES)), tl.load(item + 5) * BR
         if first < total:
             r = first + tl.arange(0, BR)
             ok = live[:, None] & (r < total)[None, :]
             scale = tl.load(scales + r, r < total, 0).to(tl.float32, bitcast=True)[None, :]
+            scale *= tl.load(item + 4).to(tl.float32, bitcast=True)
             if PIECE:
                 token = tl.load(x + rows, live, 0)[:, None]
-                a = _rank_rows(pool, a_list + token // PIECE * total + r[None, :], ok)
+                a = rank_rows(pool, a_list + token // PIECE * total + r[None, :], ok)
                 acc = tl.load(a + token % PIECE, ok, 0.0).to(tl.float32)
             else:
-                a = _rank_rows(pool, a_list + r, r < total)
+                a = rank_rows(pool, a_list + r, r < total)
                 acc = tl.zeros((BM, BR), tl.float32)
                 for k0 in range(start, tl.minimum(start + span, K), BK):
                     k = (tl.multiple_of(k0, BK) + tl.arange(0, BK))[None, :]
@@ -107,7 +108,7 @@ def _add_ranks(
 ) -> Value:  # fmt: skip
     for r0 in range(start, end, BR):
         r = tl.multiple_of(r0, RANK_STEP) + tl.arange(0, BR)
-        b = _rank_rows(pool, b_list + r, r < end)
+        b = rank_rows(pool, b_list + r, r < end)
         ws = tl.load(b[:, None] + columns[None, :], (r < end)[:, None] & ok[None, :], 0.0)
         acc = dot(tl.load(lows + r[None, :], live[:, None] & (r < end)[None, :], 0.0), ws, acc)
     return acc
@@ -122,13 +123,13 @@ def add_term(
 
     Each step waits for its loads, so steps are BR ranks long while that many are left.
     """
-    entry = _words(pool, tl.load(tile)) + site * ENTRY_WORDS
+    entry = words_at(pool, tl.load(tile)) + site * ENTRY_WORDS
     m = rows - tl.load(tile + 1)
     live = (m >= 0) & (m < tl.load(tile + 2))
     start, end = _rank(entry, RANK_BOUNDS + part), _rank(entry, RANK_BOUNDS + part + 1)
     total = _rank(entry, TOTAL_RANK)
     lows = low + tl.multiple_of(tl.load(tile + 3), RANK_STEP) + m[:, None] * total
-    b_list = _words(pool, tl.load(entry + B_ROWS)) + piece * total
+    b_list = words_at(pool, tl.load(entry + B_ROWS)) + piece * total
     if BR > 16:
         whole = start + (end - start) // BR * BR
         acc = _add_ranks(acc, pool, lows, live, b_list, start, whole, columns, ok, BR)
@@ -140,7 +141,7 @@ def add_term(
 def expand(
     low: Value, pool: Pool, tiles: Value, delta: Value, site: Value,
     FIRST: tl.constexpr, OTHER: tl.constexpr, SLICES: tl.constexpr, PIECE: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, EARLY: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, MIXED: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write the short tiles' terms. The first slice is FIRST wide, and each other one OTHER."""
     follow(EARLY)
@@ -159,6 +160,14 @@ def expand(
         rows = tl.load(tile + 1) + tl.arange(0, BM)
         live = tl.arange(0, BM) < tl.load(tile + 2)
         acc = tl.zeros((BM, BN), tl.float32)
-        acc = add_term(acc, pool, low, tile, site, part, piece, rows, n - piece * PIECE, ok, 16)
+        within = n - piece * PIECE
+        if MIXED:  # the first tile of a mix adds up all of them
+            members = tl.load(tile + 5)
+            for member in range(members):
+                record = tile + member * TILE_WORDS
+                acc = add_term(acc, pool, low, record, site, part, piece, rows, within, ok, 16)
+            live &= members > 0
+        else:
+            acc = add_term(acc, pool, low, tile, site, part, piece, rows, within, ok, 16)
         out = delta + tl.where(later, FIRST + (part - 1) * OTHER, 0) + n[None, :]
         tl.store(out + rows.to(tl.int64)[:, None] * width, acc, live[:, None] & ok[None, :])

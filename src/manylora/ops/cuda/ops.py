@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from manylora.ops.cuda import attention, fused, lora, matmul, sampling
+from manylora.ops.cuda import attention, fused, lora, matmul, own, sampling
 from manylora.ops.cuda.tuning import Tile, Tuning
 from manylora.ops.cuda.work import LONG, QUERY_WORDS, SHORT, Plan, Work
 from manylora.ops.plain import Ops
@@ -20,6 +20,8 @@ KERNELS = (
     matmul.matmul,
     lora.shrink,
     lora.expand,
+    own.embed,
+    own.score,
     fused.resolve,
     fused.add_norm,
     fused.silu_mul,
@@ -108,9 +110,22 @@ class CudaOps(Ops):
                 if plan is SHORT:
                     self._expand(low, site, batch, delta)
         y = base(x)
+        if shape.special:
+            self._use_own_rows(x, site, batch, y)
         for stream in streams:
             torch.cuda.current_stream().wait_stream(stream)
-        return Pending(y, site, batch, bias, delta, low if shape.prefill else None)
+        return Pending(y, site, batch, bias, delta, low if shape.prefill else None, shape.special)
+
+    def _use_own_rows(self, x: Tensor, site: Site, batch: Batch, y: Tensor) -> None:
+        pool, width = lora.Pool(self.items, self.words), y.shape[1]
+        sizes = {"SITE": site.index, "N": width, "PIECE": self.layout.piece}
+        if site is self.sites.embedding:
+            own.embed[(len(y),)](x, batch.owners, pool, y, BN=next_power_of_2(width), **sizes)
+        elif site is self.sites.head:
+            own.score[(ceil_div(width, 64),)](
+                x, batch.work["short_tiles"], pool, y,
+                K=x.shape[1], BM=SHORT.tokens, BN=64, BK=256 // self.dtype.itemsize, **sizes,
+            )  # fmt: skip
 
     def _shrink(
         self, x: Tensor, site: Site, batch: Batch, plan: Plan, low: Tensor, partial: Tensor
@@ -134,7 +149,7 @@ class CudaOps(Ops):
             low, lora.Pool(self.items, self.words), batch.work["short_tiles"], delta, site.index,
             FIRST=widths[0], OTHER=widths[-1], SLICES=len(widths),
             PIECE=self.layout.piece if site is self.sites.head else 0,
-            BM=SHORT.tokens, BN=tuned.columns,
+            BM=SHORT.tokens, BN=tuned.columns, MIXED=batch.shape.special,
             num_warps=tuned.warps, num_stages=tuned.stages, **self._early,
         )  # fmt: skip
 
@@ -153,13 +168,13 @@ class CudaOps(Ops):
             width = bounds[part + 1] - start
             fused.resolve[ceil_div(width, tile.columns), ceil_div(len(out), tile.rows)](
                 *self._source(pending), addend, out, PART=part, START=start, N=width,
-                WIDTH=bounds[-1], BM=tile.rows, BN=tile.columns, BR=tile.ranks,
-                **self._options(tile),
+                WIDTH=bounds[-1], PIECE=self.layout.piece if pending.site is self.sites.head else 0,
+                BM=tile.rows, BN=tile.columns, BR=tile.ranks, **self._options(tile),
             )  # fmt: skip
         return out
 
     def add_norm(
-        self, pending: Pending, residual: Tensor | None, weight: Tensor, eps: float
+        self, pending: Pending, residual: Tensor | None, weight: Tensor, eps: float, entry: int = 0
     ) -> tuple[Tensor, Tensor]:
         total = pending.base if residual is None else residual
         store: Tensor | None = total
@@ -167,10 +182,11 @@ class CudaOps(Ops):
             # A product with B wants blocks of rows and a norm wants whole rows: one launch each.
             pending = Pending(self._resolve(pending, residual), pending.site, pending.batch)
             residual = store = None
-        source, _, rows = self._source(pending)
+        source, site, rows = self._source(pending)
+        owners = pending.batch.owners if pending.batch.shape.special else None
         out, tile = torch.empty_like(total), self._tuning.norm(len(weight))
         fused.add_norm[(rows,)](
-            source, residual, store, weight, out, eps,
+            source, site, residual, store, weight, eps, owners, entry, out,
             N=len(weight), BN=tile.columns, **self._options(tile),
         )  # fmt: skip
         return out, total
@@ -191,7 +207,7 @@ class CudaOps(Ops):
         rest = self._dim - 2 * pairs
         fused.rotate_store[heads + 2 * kv_heads, ceil_div(rows, tile.rows)](
             *self._source(pending), rotation.table, batch.positions, rotation.norms, rotation.eps,
-            queries, self.kv[0, layer], batch.cells,
+            rotation.entry, queries, self.kv[0, layer], batch.cells,
             HEADS=heads, KV_HEADS=kv_heads, D=self._dim, PAIRS=pairs,
             INTERLEAVED=rotation.interleaved, PAGE_ITEMS=self.layout.page_items,
             BM=tile.rows, BP=_block(pairs), BREST=rest and _block(rest), BR=tile.ranks,
@@ -202,10 +218,12 @@ class CudaOps(Ops):
     def _source(self, pending: Pending) -> tuple[fused.Source, int, int]:
         work = pending.batch.work
         short = None if pending.delta is None else work["short_tiles"]
-        long: tuple[Tensor | None, ...] = (None,) * 5
+        long: tuple[Tensor | None, ...] = (None,) * 3
         if pending.low is not None:
-            long = pending.low, work["long_tiles"], work["long_index"], self.items, self.words
-        source = fused.Source(pending.base, pending.bias, pending.delta, short, *long)
+            long = pending.low, work["long_tiles"], work["long_index"]
+        owners = pending.batch.owners if pending.own else None
+        terms = pending.delta, short, *long, owners, self.items, self.words
+        source = fused.Source(pending.base, pending.bias, *terms)
         return source, pending.site.index, len(pending.base)
 
     # Attention and sampling
@@ -232,7 +250,9 @@ class CudaOps(Ops):
         rows, vocab = logits.shape
         out, block = self._empty(rows, dtype=torch.int32), min(next_power_of_2(vocab), 8192)
         warps = max(block // 256, 1)
-        sampling.sample[(rows,)](logits, choices, out, V=vocab, BN=block, num_warps=warps)
+        sampling.sample[(rows,)](
+            logits, choices, out, V=vocab, STRIDE=logits.stride(0), BN=block, num_warps=warps
+        )
         return out
 
     def _empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:

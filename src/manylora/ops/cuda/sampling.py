@@ -67,8 +67,11 @@ def _kth(row: Value, k: Value, top: Value, V: tl.constexpr, BN: tl.constexpr) ->
 
 
 @triton.jit
-def sample(logits: Value, choices: Value, out: Value, V: tl.constexpr, BN: tl.constexpr) -> None:
-    row = logits + tl.program_id(0).to(tl.int64) * V
+def sample(
+    logits: Value, choices: Value, out: Value,
+    V: tl.constexpr, STRIDE: tl.constexpr, BN: tl.constexpr,
+) -> None:  # fmt: skip
+    row = logits + tl.program_id(0).to(tl.int64) * STRIDE
     choice = choices + tl.program_id(0) * CHOICE_WORDS
     scores, places = tl.full((BN,), -INF, tl.float32), tl.zeros((BN,), tl.int32)
     for start in range(0, V, BN):

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from manylora.ops.types import Ints, Shape, Spans
+from manylora.ops.types import Ints, Segments, Shape, Spans, spread
+from manylora.spec.messages import MAX_MIX
 from manylora.spec.pages import ceil_div
 from manylora.spec.plan import Limits
 from manylora.spec.sites import MAX_SLICES
@@ -17,8 +18,8 @@ from manylora.spec.sites import MAX_SLICES
 # A list of tiles starts with their number and their rows' number. The list of items starts with a
 # header for each plan: where its records start, then the counts from `_items`.
 HEADER = 4
-TILE_WORDS = 4  # adapter, row, size, offset in `low`
-ITEM_WORDS = 5  # a tile's words, and a block of its rank rows
+TILE_WORDS = 6  # adapter, row, size, offset in `low`, weight, a mix's members (0 in later ones)
+ITEM_WORDS = 6  # a tile's first five words, and a block of its rank rows
 QUERY_WORDS = 8  # row, size, start, table, part, parts
 _LEAST_PART = 128  # tokens of context
 
@@ -55,12 +56,13 @@ class Work:
         if shape.prefill:
             words["prefill"] = self._runs(shape, self._query_tokens) * QUERY_WORDS
         if shape.adapted:
+            most = MAX_MIX if shape.special else 1
             words |= {
-                f"{plan.name}_tiles": HEADER + self.tiles(shape, plan) * TILE_WORDS
+                f"{plan.name}_tiles": HEADER + most * self.tiles(shape, plan) * TILE_WORDS
                 for plan in (SHORT, LONG)
             }
             words["long_index"] = ceil_div(shape.rows, LONG.tokens) + 1
-            items = 2 * shape.rows + self._limits.rank_tokens * MAX_SLICES // SHORT.ranks
+            items = most * 2 * shape.rows + self._limits.rank_tokens * MAX_SLICES // SHORT.ranks
             words["items"] = 2 * HEADER + items * ITEM_WORDS
         return words
 
@@ -80,11 +82,11 @@ class Work:
         lengths = runs[:, 2] + 1
         per_part = max(_LEAST_PART, ceil_div(int(lengths.sum()), self._spare_parts))
         parts = np.maximum((lengths + per_part // 2) // per_part, 1)
-        owner, part = _spread(parts)
+        owner, part = spread(parts)
         return _records(QUERY_WORDS, *runs[owner].T, part, parts[owner])
 
     def _prefill(self, runs: Ints) -> Ints:
-        owner, tile = _spread(-(-runs[:, 1] // self._query_tokens))
+        owner, tile = spread(-(-runs[:, 1] // self._query_tokens))
         row, size, start, table = runs[owner].T
         skip = tile * self._query_tokens
         size = np.minimum(size - skip, self._query_tokens)
@@ -92,21 +94,27 @@ class Work:
         return records[np.argsort(-records[:, 2], kind="stable")]
 
 
-def _adapter_lists(shape: Shape, segments: Ints) -> dict[str, Ints]:
+def _adapter_lists(shape: Shape, segments: Segments) -> dict[str, Ints]:
     lists, used = {}, 0
     headers, items = np.zeros((2, HEADER), np.int32), [np.zeros(0, np.int32)]
     for header, plan in zip(headers, (SHORT, LONG)[: 1 + shape.prefill], strict=False):
-        adapter, row, size, rank, _ = segments[segments[:, 4] == (plan is LONG)].T
+        mine = segments.prefill == (plan is LONG)
+        adapter, rank, weight, member, row, size, _, members = (each[mine] for each in segments)
         # Long tiles keep within the blocks of rows that the fused kernels take.
         origin = row - row % plan.tokens if plan is LONG else row
-        owner, tile = _spread(-(-(row + size - origin) // plan.tokens))
+        owner, tile = spread(-(-(row + size - origin) // plan.tokens))
+        if shape.special:  # a mix's tiles for the same rows must be neighbours
+            order = np.argsort(row[owner] + tile, kind="stable")
+            owner, tile = owner[order], tile[order]
         edge = origin[owner] + tile * plan.tokens
         first = np.maximum(edge, row[owner])
         count = np.minimum(edge + plan.tokens, (row + size)[owner]) - first
         needs = count * rank[owner] * MAX_SLICES
-        tiles = _records(TILE_WORDS, adapter[owner], first, count, used + needs.cumsum() - needs)
+        leads = np.where(member == 0, members, 0)[owner]
+        low = used + needs.cumsum() - needs
+        tiles = _records(TILE_WORDS, adapter[owner], first, count, low, weight[owner], leads)
         used += int(needs.sum())
-        lists[f"{plan.name}_tiles"] = np.append([len(tiles), count.sum(), 0, 0], tiles)
+        lists[f"{plan.name}_tiles"] = np.append([len(tiles), count[leads > 0].sum(), 0, 0], tiles)
         header[0] = headers.size + len(items[-1])
         header[1:], records = _items(plan, tiles, rank[owner])
         items.append(records.ravel())
@@ -118,17 +126,11 @@ def _adapter_lists(shape: Shape, segments: Ints) -> dict[str, Ints]:
 
 def _items(plan: Plan, tiles: Ints, rank: Ints) -> tuple[Ints, Ints]:
     """How many items a site of 1, 2 and 3 slices can need, and the items, those for 1 first."""
-    owner, block = _spread(-(-rank * MAX_SLICES // plan.ranks))
+    owner, block = spread(-(-rank * MAX_SLICES // plan.ranks))
     level = block * plan.ranks // rank[owner]
     order = np.argsort(level, kind="stable")
     counts = np.bincount(level, minlength=MAX_SLICES).cumsum(dtype=np.int32)
-    return counts, _records(ITEM_WORDS, *tiles[owner].T, block)[order]
-
-
-def _spread(counts: Ints) -> tuple[Ints, Ints]:
-    """For [2, 1]: the owners [0, 0, 1], and the indices [0, 1, 0] within them."""
-    owner = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
-    return owner, np.arange(len(owner), dtype=np.int32) - (counts.cumsum() - counts)[owner]
+    return counts, _records(ITEM_WORDS, *tiles[owner, :-1].T, block)[order]
 
 
 def _records(words: int, *fields: Ints) -> Ints:
