@@ -102,7 +102,7 @@ class Case:
         self.limits = Limits(
             tokens=budget, sequences=max(len(runs), 256), rank_tokens=budget * 64, length=1024
         )
-        # As the rivals keep them: [adapter, highest rank, inputs] and [adapter, outputs, that rank].
+        # As the rivals keep them: [adapter, top rank, inputs] and [adapter, outputs, top rank].
         real = (torch.arange(max(ranks)) < torch.tensor(ranks)[:, None]).to(DEVICE)
         self.factors = {
             site: (

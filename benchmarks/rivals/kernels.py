@@ -98,8 +98,12 @@ class Vllm:
     """The default shrink and expand."""
 
     def __init__(self, token_slots: list[int], ranks: list[int], decode: bool) -> None:
+        from vllm.lora.ops.triton_ops import utils
         from vllm.lora.ops.triton_ops.lora_kernel_metadata import LoRAKernelMeta
 
+        # It remembers weights' strides by their address, which an earlier case may have used.
+        utils._LORA_A_PTR_DICT.clear()
+        utils._LORA_B_PTR_DICT.clear()
         routes = LoRAKernelMeta.make(len(ranks), len(token_slots), "cuda")
         routes.prepare_tensors(_ints(token_slots))
         self._routes = routes.meta_args(len(token_slots), True)

@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
+from peft.tuners.lora import LoraLayer
 
 from manylora.runner import startup
 from tests.support.checks import assert_matches, expected, prompt
 from tests.support.local import Local
 from tests.support.tiny import Oracle, save_adapter, save_model
-from tests.support.zoo import save_family, save_forms
+from tests.support.zoo import ACTIVATED, INVOCATION, save_family, save_forms, save_special_forms
 
 SIZES = {"vocab_size": 9000, "intermediate_size": 1408, "num_hidden_layers": 3}
 REAL_HEADS = {
@@ -33,19 +35,21 @@ def rms(errors):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", REAL_HEADS)
-def test_bfloat16_is_at_most_twice_as_far_from_float32_as_peft_is(family, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "special"),
+    [*((family, False) for family in REAL_HEADS), ("qwen2", True), ("qwen3-yarn", True)],
+)
+def test_bfloat16_is_at_most_twice_as_far_from_float32_as_peft_is(family, special, tmp_path):
     base = save_real(tmp_path, family)
-    adapters = save_forms(tmp_path, base) | {
-        "rank 256": save_adapter(tmp_path / "big", base, r=256)
-    }
+    adapters = (save_special_forms if special else save_forms)(tmp_path, base)
+    adapters["rank 256"] = save_adapter(tmp_path / "big", base, r=256)
     local = Local(base, dtype="bfloat16", host_pages=8192, **GPU)
     assert local.engine.runner.graphs  # so every adapter is loaded after the capture
     digests = {name: local.load(path) for name, path in adapters.items()} | {None: None}
     answers = {name: [] for name in digests}
     for length in (300, 1, 45, 300):  # the last finds its prompt cached
         for name, digest in digests.items():
-            tokens = prompt(length, vocab=9000)
+            tokens = prompt(length, vocab=8900)
             answers[name].append(local.submit(tokens, digest, max_tokens=24, logprobs=8))
             local.step()
     local.run()
@@ -62,11 +66,43 @@ def test_bfloat16_is_at_most_twice_as_far_from_float32_as_peft_is(family, tmp_pa
                 torch.tensor([o.logprob.top_values for o in answer.outputs]) - wanted
             )
             errors["peft"].append(expected(answer, peft).gather(1, ids) - wanted)
-            errors["no adapter"].append(expected(answer, plain).gather(1, ids) - wanted)
+            first = F.pad(plain.distributions(answer.request.prompt)[-1:], (0, 100), value=-20)
+            errors["no adapter"].append(first.gather(1, ids[:1]) - wanted[:1])
         ours, theirs, without = map(rms, errors.values())
         print(f"{family}, {name}: {ours / theirs:.2f} of PEFT's error")
         assert ours <= 2 * theirs, name
         assert name is None or without > 3 * theirs, name
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "llama-tied-linear", "qwen3-yarn", "phi3-partial"])
+def test_all_forms_in_one_batch_in_float32(family, tmp_path):
+    base = save_family(tmp_path, family)
+    plain = save_forms(tmp_path, base, ["all-linear", "patterns", "both ends"])
+    paths = plain | save_special_forms(tmp_path, base)
+    paths["activated"] = save_adapter(tmp_path / "activated", base, **ACTIVATED)
+    local = Local(base, host_pages=8192, **GPU | {"max_num_batched_tokens": 100})
+    digests = {name: local.load(path) for name, path in paths.items()} | {None: None}
+    oracles = {name: Oracle(base, paths.get(name)) for name in digests}
+    weights = {"patterns": 0.7, "both ends": -0.4}
+    digests["mix"] = {digests[name]: weight for name, weight in weights.items()}
+    oracles["mix"] = Oracle(base, paths["patterns"])
+    (model := oracles["mix"].model).load_adapter(paths["both ends"], "other")
+    model.base_model.set_adapter(["default", "other"])
+    for module in model.modules():
+        for name, weight in zip(("default", "other"), weights.values(), strict=True):
+            if isinstance(module, LoraLayer) and name in module.scaling:
+                module.scaling[name] *= weight
+    answers = []
+    for length in (70, 2, 70):
+        tokens = [token + 10 for token in prompt(length, vocab=260)] + INVOCATION + [20, 30]
+        for name, digest in digests.items():
+            start = length if name == "activated" else 0
+            answers.append((name, local.submit(tokens, digest, adapters_from=start, max_tokens=5)))
+    local.run()
+    assert local.engine.stats().late_compiles == 0
+    for name, answer in answers:
+        assert_matches(answer, oracles[name])
 
 
 @pytest.mark.gpu

@@ -18,7 +18,7 @@ LIMITS = Limits(tokens=512, sequences=48, rank_tokens=2**15, length=4096)
 
 
 class Rig:
-    """All that nothing wrote is NaN. Two rigs of equal arguments hold the same in the same places."""
+    """All that nothing wrote is NaN. Rigs of equal arguments hold the same values."""
 
     def __init__(self, backend, device, dtype, pages=512, first_page=0, limits=LIMITS, **config):
         self.model = parse_config({"model_type": "llama"} | SIZES | config)

@@ -145,7 +145,7 @@ class Packing:
             self._place_vector(self._sites.norms[path].index, GAINS, weight.numpy(), False)
 
     def _place_rows(self, rows: Rows, tokens: range) -> Addresses:
-        """Each of the tokens' own row, or -1. Tied ends have the same rows, which are placed once."""
+        """Each token's own row, or -1. Tied ends have the same rows, which are placed once."""
         key = id(rows.values), tokens.start, tokens.stop
         if key not in self._placed:
             ids = rows.ids.numpy()

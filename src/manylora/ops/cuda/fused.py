@@ -64,8 +64,10 @@ def finish(
         total = y.to(tl.float32) + term.to(y.dtype)  # rounded, it changes layout in half the time
     total = total.to(tl.float32)
     if source.delta is not None:
-        short = (rows < tl.load(source.short_tiles + 1))[:, None] & ok[None, :]
-        total += tl.load(_at(source.delta, rows, start + columns, WIDTH), short, 0.0)
+        singles = tl.load(source.short_tiles + 1)
+        if source.low is None or block * y.shape[0] < singles:  # few blocks of a prefill step
+            short = (rows < singles)[:, None] & ok[None, :]
+            total += tl.load(_at(source.delta, rows, start + columns, WIDTH), short, 0.0)
     if source.owners is not None:
         pool, owners = Pool(source.items, source.words), tl.load(source.owners + rows, live, -1)
         piece = tl.min(columns) // PIECE if PIECE else 0

@@ -86,11 +86,13 @@ class Tuning:
         return Expand(256, 32 * self.processors, 2, 3)
 
     def silu(self, shape: Shape) -> Tile:
-        return self.resolve(shape)
+        if shape.adapted and shape.prefill:
+            return Tile(32, 64, 4, ranks=32)
+        return Tile(1, 1024, 4)
 
     def resolve(self, shape: Shape) -> Tile:
         if shape.adapted and shape.prefill:
-            return Tile(32, 64, 4, ranks=64)
+            return Tile(64, 64, 4, ranks=64)
         return Tile(1, 1024, 4)
 
     def rotary(self, shape: Shape) -> Tile:
