@@ -35,6 +35,19 @@ def test_generated_adapters_start_off_the_device():
     assert "first token" in log
 
 
+@pytest.mark.slow
+def test_replacing_cuts_the_streams_off_and_fails_if_they_end_first():
+    flags = "tiny --replace 3 --requests 2 --input-len 8"
+    command = [*MANYLORA, "bench", "serve", *flags.split()]
+    long = subprocess.run([*command, "--output-len=4000", "--json=-"], capture_output=True)
+    report = json.loads(long.stdout)
+    assert report["completed"] == 2 and 2 * 48 < report["output_tokens"] < 8000
+    swaps = report["replacing"]
+    assert swaps["gap_ratio"] == swaps["gap_meanwhile_ms"]["max"] / swaps["gap_before_ms"]["p50"]
+    short = subprocess.run([*command, "--output-len=3"], capture_output=True, text=True)
+    assert short.returncode == 1 and "Raise --output-len" in short.stderr
+
+
 def test_a_server_by_url_with_an_adapter_that_it_lacks(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(SHAPES["tiny"]))
     with serving(tmp_path, "--load-format", "dummy", "--served-model-name", "base") as server:
@@ -47,11 +60,15 @@ def test_a_server_by_url_with_an_adapter_that_it_lacks(tmp_path):
 def test_targets_and_their_plot(tmp_path):
     results, picture = tmp_path / "targets.json", tmp_path / "plot.svg"
     rows = ["batch*", "adapters-1000", "sweep-10", "same-bits", "first-token*", "*idle*"]
+    rows += ["replace*", "rate-*", "stream-dora"]
     script = [sys.executable, BENCHMARKS / "targets.py"]
     subprocess.run([*script, "--tiny", "--json", results, *rows], check=True)
     figures = json.loads(results.read_text())
     assert figures["same-bits"]["met"] and figures["late-compiles:llama-3.1-8b"]["met"]
     assert figures["batch-sampled"]["target"] == pytest.approx(0.95 * figures["batch"]["value"])
+    assert figures["rate-400"]["target"] == pytest.approx(1.6 * figures["rate-8"]["value"])
+    assert figures["replace"]["report"] == figures["replace-gap"]["report"]
+    assert figures["stream-dora"]["report"]["counters"]["adapter_loads"] == 1
     assert "long-prompt" not in figures
     plot = [sys.executable, BENCHMARKS / "plot.py", results, "--output", picture]
     subprocess.run(plot, check=True)
@@ -65,6 +82,8 @@ def test_targets_and_their_plot(tmp_path):
         ("--rank 8", "generated adapters only"),
         ("--adapters 2 --lora a=x", "choose it or --lora"),
         ("--adapter-name a", "needs --url"),
+        ("--dora", "generated adapters only"),
+        ("--replace 2 --adapters 2", "Leave out"),
         ("--rate 0", "above 0"),
         ("--top-p 2", "top_p must be"),
         ("--json missing/report.json", "No such file"),

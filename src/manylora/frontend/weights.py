@@ -25,12 +25,9 @@ def from_trainer(source: Any, config: Any, vocab: int) -> Weights:
         source, config = _from_model(source, vocab)
     if not isinstance(source, Mapping):
         raise AdapterError(
-            "an adapter is a folder, a hub id, a PeftModel or a dict of tensors, not a "
+            "an adapter is a folder, a hub id, a PeftModel or a dict of tensors, not "
             f"{type(source).__name__}."
         )
-    for key, tensor in source.items():
-        if not isinstance(key, str) or not isinstance(tensor, Tensor) or tensor.is_meta:
-            raise AdapterError(f"{key!r:.200} is not the name of a tensor that holds values.")
     fields = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(fields, Mapping):
         raise AdapterError(
