@@ -91,7 +91,7 @@ DAMAGE = {
     "is 4 x 64 .* rank 8": lambda t: t | {A: t[A][:4]},
     "name one tensor": lambda t: t | {f"_orig_mod.{A}": t[A].clone()},
     "DoRA": lambda t: t | {f"{Q}.lora_magnitude_vector": torch.ones(64)},
-    "v_head.weight.*other than a LoRA": lambda t: t | {"v_head.weight": torch.ones(1, 64)},
+    "v_head.weight.*neither a LoRA": lambda t: t | {"v_head.weight": torch.ones(1, 64)},
     "lora_embedding_A.*fits no module": lambda t: t | {f"{Q}.lora_embedding_A": t[A].clone()},
 }
 

@@ -125,9 +125,10 @@ def test_large_file_is_not_downloaded(hub, monkeypatch):
 
 
 def test_added_tokens_are_not_left_behind(hub):
-    hub.commits[OLD][NEW_EMBEDDINGS] = b"rows"
-    with pytest.raises(AdapterError, match=NEW_EMBEDDINGS):
-        locate("org/lora")
+    beside = {NEW_EMBEDDINGS: b"rows", "tokenizer.json": b"{}"}
+    hub.commits[OLD] |= beside | {"tokenization_mine.py": b"code"}
+    folder = locate("org/lora").config.parent
+    assert {path.name for path in folder.iterdir()} == {CONFIG, SAFE, *beside}
 
 
 @pytest.mark.parametrize("source", ["", "none", "./a/b", "a/b/c", "a\0", "x" * 5000, "a/b--c"])

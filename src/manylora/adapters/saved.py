@@ -85,9 +85,9 @@ class Saved:
         for (path, _), key in (*roles.base.items(), *roles.own.items()):
             if path in ENDS:
                 sizes[key] = len(self.matrix(key))
-        for key, axis in ((roles.a.get(EMBEDDING), 1), (roles.b.get(HEAD), 0)):
-            if key:
-                sizes[key] = self.matrix(key).shape[axis]
+        for factor, axis in ((roles.a.get(EMBEDDING), 1), (roles.b.get(HEAD), 0)):
+            if factor:
+                sizes[factor] = self.matrix(factor).shape[axis]
         last = max((i for path in ENDS for i in self.config.token_indices(path)), default=0)
         vocab = max(sizes.values(), default=max(known, last + 1))
         if odd := [key for key, size in sizes.items() if size != vocab]:

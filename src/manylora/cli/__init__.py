@@ -3,6 +3,7 @@
 import typer
 
 from manylora.cli.bench import make_bench
+from manylora.cli.check import check
 from manylora.cli.generate import generate
 from manylora.cli.serve import serve
 
@@ -18,6 +19,7 @@ def make_app() -> typer.Typer:
     )
     app.command()(serve)
     app.command()(generate)
+    app.command()(check)
     app.add_typer(make_bench())
     return app
 

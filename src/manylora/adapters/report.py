@@ -1,0 +1,74 @@
+"""What an adapter holds and will cost, in words, from its files and the base's config."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from manylora.adapters.canonical import Adapter
+from manylora.adapters.keys import ENDS
+from manylora.adapters.packing import Packing
+from manylora.adapters.peft import outline
+from manylora.adapters.saved import Saved
+from manylora.spec.pages import PAGE_TOKENS, page_layout
+from manylora.spec.settings import ITEM_BYTES, format_size
+
+
+def report(saved: Saved, text: Iterable[str], dtype: str) -> Iterator[tuple[str, str]]:
+    """Labelled lines. Raises `AdapterError` where converting or packing would."""
+    model, adapter = saved.model, outline(saved, dtype)
+    for index, line in enumerate(_holdings(saved, adapter, text)):
+        yield "" if index else "Holds", line
+
+    layout = page_layout(model, saved.sites, ITEM_BYTES[dtype])
+
+    def cost(adapter: Adapter) -> str:
+        pages = Packing(adapter, saved.sites, layout).footprint.pages
+        size, tokens = format_size(pages * layout.page_bytes), pages * PAGE_TOKENS
+        return f"{size} in {dtype}: {pages} of the pool's pages, as much as {tokens} tokens of KV"
+
+    compared = saved.roles.own or saved.roles.whole("bias")  # what equals the base's is dropped
+    yield "Costs", f"at most {cost(adapter)}" if compared else cost(adapter)
+    conditions = []
+    if any((path, "weight") in saved.roles.base for path in ENDS):
+        most = cost(outline(saved, dtype, at_most=True))
+        if most != cost(adapter):
+            yield "", f"if the saved embedding or head was trained, at most {most}"
+            if adapter.invocation:
+                conditions.append("embedding or head")
+    if saved.roles.whole("weight").keys() & (saved.sites.modules.keys() - set(ENDS)):
+        conditions.append("projections")
+    unless = f", unless its saved {' or '.join(conditions)} and the base's differ"
+    yield "Loads", "yes" + unless * bool(conditions)
+
+
+def _holdings(saved: Saved, adapter: Adapter, text: Iterable[str]) -> Iterator[str]:
+    config, roles, loras = saved.config, saved.roles, saved.loras()
+    ranks = _span(len(lora.a) for lora in loras.values())
+    scales = _span(lora.scale for lora in loras.values())
+    yield f"{'DoRA' if adapter.gains else 'LoRA'} of rank {ranks} and scale {scales}"
+    yield f"on {_counted(loras)}"
+    if config.residual:
+        yield f"unconverted {config.residual}: twice that rank, and a slow first load"
+    if adapter.invocation:
+        yield f"activated by the tokens {list(adapter.invocation)}"
+    for what, paths in (
+        ("LoRA biases", roles.lora_biases),
+        ("saved biases", roles.whole("bias")),
+        ("saved weights", roles.whole("weight")),
+        ("retrained tokens", roles.tokens),
+    ):
+        if paths:
+            yield f"{what} of {_counted(paths)}"
+    if adapter.vocab:
+        yield f"a vocabulary of {adapter.vocab} tokens, where the base has {saved.model.vocab}"
+    if text:
+        yield f"its own {', '.join(text)}"
+
+
+def _span(values: Iterable[float]) -> str:
+    least, *others = sorted(set(values))
+    return f"{least:g} to {others[-1]:g}" if others else f"{least:g}"
+
+
+def _counted(paths: Iterable[str]) -> str:
+    counts = Counter(path.rpartition(".")[2] for path in paths)
+    return ", ".join(f"{name} x {n}" if n > 1 else name for name, n in sorted(counts.items()))

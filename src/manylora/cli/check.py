@@ -1,0 +1,49 @@
+"""`manylora check`."""
+
+from contextlib import closing
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from manylora.spec.errors import ManyloraError
+from manylora.spec.settings import ITEM_BYTES, Settings
+
+
+def check(
+    model: Annotated[str, Argument(metavar="MODEL", help="The base model: a folder or a hub id.")],
+    adapter: Annotated[str, Argument(metavar="ADAPTER", help="A folder or a hub id.")],
+    dtype: Annotated[
+        str, Option(help="auto (as on a GPU), float32, bfloat16 or float16.")
+    ] = "auto",
+) -> None:
+    """Say what an adapter holds and costs, without the base's weights. Exits with 1 if refused."""
+    if dtype not in ("auto", *ITEM_BYTES):
+        raise typer.BadParameter(f"choose auto, {', '.join(ITEM_BYTES)}.", param_hint="--dtype")
+    try:
+        lines = _examine(model, adapter, dtype)
+    except ManyloraError as error:
+        print(f"{'Loads':<7}no: {error}")
+        raise typer.Exit(1) from error
+    for label, line in lines:
+        print(f"{label:<7}{line}")
+
+
+def _examine(model: str, source: str, dtype: str) -> list[tuple[str, str]]:
+    from manylora.adapters.peft import read_files
+    from manylora.adapters.report import report
+    from manylora.adapters.saved import Saved
+    from manylora.frontend.base import Base
+    from manylora.frontend.lexicon import Lexicons
+    from manylora.frontend.tokenizer import load_tokenizer
+
+    base = Base(Settings(model=model))
+    if dtype == "auto":
+        dtype = "float16" if base.spec.dtype == "float16" else "bfloat16"
+    config, tensors, text = read_files(source)
+    lines = list(report(Saved(config, tensors, base.spec), text, dtype))
+    if text:
+        tokenizer = load_tokenizer(base.folder)
+        with closing(Lexicons(base.folder, tokenizer, base.spec.vocab, base.end_tokens)) as known:
+            known.check(text)
+    return lines
