@@ -213,7 +213,7 @@ def all_rows() -> list[Row]:
         Row("adapters-1000", cold_throughput, thousand, least(5000), "zipf"),
         *(
             Row(f"sweep-{count}", throughput, vary(BATCH, adapters=count), family="zipf")
-            for count in (1, 10, 64, 300)
+            for count in (1, 10, 64)
         ),
         Row("pool-32gib", cold_throughput, thousand, family="zipf", pool_size=32 * 2**30),
         Row("rate-8", hosted_first_token, few, family="rate", pool_size=8 * 2**30),

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -107,7 +108,8 @@ def _in_one_buffer(tensors: list[Tensor]) -> tuple[Tensor, dict[int, int]]:
         starts[id(tensor)], gap = end, -tensor.nbytes % _ALIGN
         parts += [tensor.reshape(-1).view(torch.uint8), parts[0][:gap]]
         end += tensor.nbytes + gap
-    return torch.cat(parts), starts
+    # numpy asks for huge pages, which are much quicker to touch first.
+    return torch.from_numpy(np.concatenate([part.numpy() for part in parts])), starts
 
 
 def decode(frames: Sequence[memoryview]) -> Adapter:

@@ -25,6 +25,8 @@ from manylora.spec.settings import Settings
 
 logger = logging.getLogger("manylora")
 _TRANSFERS = 4  # adapters on their way to the engine at once, which bounds their memory
+# Each adapter arrives in a new buffer, and touching that in small pages takes longer than the copy.
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 class EngineClient:
@@ -71,7 +73,11 @@ class EngineClient:
             stdin=subprocess.PIPE,
             stdout=2,
             start_new_session=True,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            env={
+                **_HUGE_PAGES,
+                **os.environ,
+                "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+            },
         )
         self._spawn(self._receive(self._process))
         try:

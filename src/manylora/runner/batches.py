@@ -1,7 +1,9 @@
 """From a plan's chunks to the tensors that a step reads."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +20,7 @@ _COLUMNS = ("tokens", "positions", "cells", "owners")
 _NOTHING = np.zeros(0, np.int32)
 
 Adapters = tuple[Resident, ...]
+T = TypeVar("T")
 
 
 def upload(values: NDArray[np.generic], device: torch.device) -> Tensor:
@@ -28,7 +31,16 @@ def upload(values: NDArray[np.generic], device: torch.device) -> Tensor:
 
 def in_row_order(chunks: Sequence[Chunk]) -> list[Chunk]:
     """The order that `Spans` asks for."""
-    return sorted(chunks, key=lambda c: (c.count > 1, not c.adapters, c.adapters))
+    return sorted(by_adapters(chunks, lambda chunk: chunk.adapters), key=lambda c: c.count > 1)
+
+
+def by_adapters(items: Sequence[T], adapters: Callable[[T], Adapters]) -> list[T]:
+    """Those of equal adapters together, and those without any last."""
+    groups: dict[Adapters, list[T]] = {}
+    for item in items:
+        groups.setdefault(adapters(item), []).append(item)
+    bare = groups.pop((), [])
+    return [*chain(*groups.values()), *bare]
 
 
 class Shapes:

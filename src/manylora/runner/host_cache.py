@@ -5,6 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -60,7 +61,8 @@ class HostCache:
         return self._slabs[index][offset]
 
     def _slab(self) -> Tensor:
-        slab = torch.empty(self._slab_pages, self._page_bytes, dtype=torch.uint8)
+        # numpy asks for huge pages, which are much quicker to touch and to pin.
+        slab = torch.from_numpy(np.empty((self._slab_pages, self._page_bytes), np.uint8))
         if self._stream:
             # Most of the cost of pinning is page faults. Taken here, they hold no driver lock.
             slab.numpy().reshape(-1)[::4096] = 0

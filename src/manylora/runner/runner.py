@@ -10,7 +10,7 @@ from torch import Tensor
 from manylora.models.llama import Llama
 from manylora.ops.plain import Ops
 from manylora.ops.types import Batch, Shape
-from manylora.runner.batches import Adapters, Batches, Shapes, in_row_order, upload
+from manylora.runner.batches import Adapters, Batches, Shapes, by_adapters, in_row_order, upload
 from manylora.runner.graphs import Graphs
 from manylora.runner.host_cache import HostCache
 from manylora.runner.sampler import Logprobs, Sampler, download
@@ -63,7 +63,7 @@ class Runner:
         (self.graphs.replay if self.graphs else self._layers)(batch)
 
         last = [(end - 1, chunk) for end, chunk in zip(ends, chunks, strict=True) if chunk.sample]
-        last.sort(key=lambda pair: (not (adapters := _of_head(pair[1])), adapters))
+        last = by_adapters(last, lambda pair: _of_head(pair[1]))
         if last:
             step.sampled = [chunk for _, chunk in last]
             step.logits = self.logits([row for row, _ in last], list(map(_of_head, step.sampled)))

@@ -14,7 +14,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     length: int  # of one sequence
 
 
-class Footprint(msgspec.Struct, frozen=True, order=True):
+class Footprint(msgspec.Struct, frozen=True):
     """What an adapter costs."""
 
     pages: int
@@ -24,7 +24,7 @@ class Footprint(msgspec.Struct, frozen=True, order=True):
     vocab: int = 0  # how many tokens it has, if not the base's
 
 
-class Resident(msgspec.Struct, frozen=True, order=True, gc=False):
+class Resident(msgspec.Struct, frozen=True, gc=False):
     """An adapter in the pool, as one sequence uses it."""
 
     page: int  # its first, which holds its directory

@@ -74,13 +74,22 @@ class Tuning:
             )
         if waves > 4:
             return Matmul(columns, 128, 2, 3, parts)
-        return Matmul(columns, 256, 4, 5 if waves <= 1 else 3, parts)
+        return Matmul(
+            columns, 256, 4, 6 if waves <= 1 and inputs > 8192 else 4 if waves <= 2 else 3, parts
+        )
 
     def shrink(self, shape: Shape, plan: Plan) -> Shrink:
         if plan is LONG:
             return Shrink(128 // self.item_bytes, self.processors, 8, 2 * self.processors, 4, 6)
-        programs = (2 if shape.rows <= 128 else 4) * self.processors
-        return Shrink(512 // self.item_bytes, programs, 16, 2 * programs, 2, 3)
+        programs = (3 if shape.rows <= 16 else 2 if shape.rows <= 128 else 4) * self.processors
+        return Shrink(
+            512 // self.item_bytes,
+            programs,
+            16,
+            (4 if shape.rows <= 128 else 8) * self.processors,
+            2,
+            3,
+        )
 
     def expand(self, shape: Shape) -> Expand:
         return Expand(256, 32 * self.processors, 2, 3)
