@@ -5,7 +5,7 @@ import random
 import shutil
 import threading
 import weakref
-from functools import wraps
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -15,42 +15,7 @@ from manylora.adapters.canonical import Lora
 from manylora.adapters.peft import make_adapter
 from manylora.adapters.registry import Registry
 from manylora.spec.errors import AdapterError, AdapterNotFoundError
-
-
-def in_a_loop(test):
-    @wraps(test)
-    def run(*args, **kwargs):
-        asyncio.run(test(*args, **kwargs))
-
-    return run
-
-
-class Store:
-    """Like an engine, it keeps what was sent to it even if the sender stops waiting."""
-
-    def __init__(self):
-        self.digests = set()
-        self.refusal = None
-        self.called = asyncio.Event()
-        self.open = asyncio.Event()
-        self.open.set()
-
-    async def stage(self, adapter):
-        self.called.set()
-        await asyncio.shield(self._arrive(adapter.digest))
-
-    async def _arrive(self, digest):
-        await self.open.wait()
-        if self.refusal:
-            raise AdapterError(self.refusal)
-        self.digests.add(digest)
-
-    def forget(self, digest):
-        self.digests.discard(digest)
-
-    def stall(self):
-        self.called.clear()
-        self.open.clear()
+from tests.support.registry import Store, in_a_loop, settle
 
 
 @pytest.fixture
@@ -65,13 +30,6 @@ def registry(store, llama):
 
 def version(number):
     return lambda: make_adapter({"x": Lora(torch.ones(2, 4), torch.ones(2, 4), number)})
-
-
-async def settle():
-    """Wait for what cancelled loads have left running."""
-    while others := asyncio.all_tasks() - {asyncio.current_task()}:
-        await asyncio.wait(others)
-    await asyncio.sleep(0)
 
 
 @in_a_loop
@@ -260,3 +218,47 @@ async def test_rounds_leave_nothing_behind(registry, plain):
     assert not any(reference() for reference in made)
     assert not registry._turns
     assert psutil.Process().num_fds() <= files
+
+
+@in_a_loop
+async def test_a_pin_lasts_while_any_name_wants_it(registry, store):
+    digest = (await registry.load("a", version(1), pinned=True)).digest
+    await registry.load("b", version(1), pinned=True)
+    await registry.load("c", version(1))
+    await registry.remove("a")
+    await settle()
+    assert store.pins == {digest}
+    await registry.load("b", version(1), replace=True)
+    await settle()
+    assert (store.pins, store.digests) == (set(), {digest})
+
+
+@in_a_loop
+async def test_room_for_one_pin(registry, store):
+    store.most_pins = 1
+    await registry.load("a", version(1), pinned=True)
+    running = registry.acquire("a")
+    new = await registry.load("a", version(2), replace=True, pinned=True)
+    with pytest.raises(AdapterError, match="too many pins"):
+        await registry.load("b", version(3), pinned=True)
+    await settle()
+    assert "b" not in registry
+    assert (store.pins, store.digests) == ({new.digest}, {new.digest, running.digest})
+
+
+@in_a_loop
+async def test_equal_tokenizer_files_are_held_once(registry):
+    def with_text(template):
+        return lambda: replace(version(1)(), text={"big": bytes(1000), "template": template})
+
+    a, b, c = [
+        await registry.load(*each)
+        for each in zip("abc", map(with_text, (b"x", b"x", b"y")), strict=True)
+    ]
+    assert a.text is b.text and a.text["big"] is c.text["big"] and c.text["template"] == b"y"
+    text = weakref.ref(c.text)
+    registry.unload("c")
+    del c
+    await registry.load("d", version(2))  # a worker may refer to its last result
+    gc.collect()
+    assert text() is None

@@ -17,6 +17,10 @@ from manylora.adapters.threads import mark_seen
 from manylora.spec.errors import AdapterError
 
 
+class PinError(AdapterError):
+    """The pool has no room for this pin."""
+
+
 class Store(Protocol):
     """Where the weights go: an engine."""
 
@@ -150,9 +154,9 @@ class Holds:
                 self._holds[replacing.digest][replacing].pinning = False
                 await self._unpin(replacing.digest)
                 await self._store.pin(entry.digest, True)
-        except AdapterError:
+        except AdapterError as error:
             hold.pinning = False
-            raise
+            raise PinError(str(error)) from error
 
     async def _unpin(self, digest: str) -> None:
         holds = self._holds.get(digest, {}).values()

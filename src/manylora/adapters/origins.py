@@ -16,7 +16,7 @@ from torch import Tensor
 from manylora.adapters import s3
 from manylora.adapters.blobs import Blobs, Hashes, hash_files
 from manylora.adapters.canonical import Adapter
-from manylora.adapters.sources import CONFIG, NEW_EMBEDDINGS, TEXT_FILES, WEIGHTS, locate, pin
+from manylora.adapters.sources import CONFIG, NEW_EMBEDDINGS, S3, TEXT_FILES, WEIGHTS, locate, pin
 from manylora.adapters.spill import Pushed, Upload, write_pushed, write_upload
 from manylora.adapters.state import Origin
 from manylora.adapters.threads import in_own_thread, mark_seen, to_the_end
@@ -61,7 +61,7 @@ class Origins:
         """Downloads come before the queue of loads, where they would keep others waiting."""
         if callable(source):
             yield Arrival(source, lambda: source)
-        elif isinstance(source, str) and not source.startswith(s3.SCHEME):
+        elif isinstance(source, str) and not source.startswith(S3):
             yield self._by_reference(await in_own_thread(pin, source), saved)
         else:
             with self._blobs.draft() as draft:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from manylora.adapters.canonical import Adapter
 from manylora.adapters.catalog import Catalog, check_directories
-from manylora.adapters.entries import Entry, Holds, Store, Texts, Unread
+from manylora.adapters.entries import Entry, Holds, PinError, Store, Texts, Unread
 from manylora.adapters.names import Directory, check_name, shown
 from manylora.adapters.origins import LOADS, Converter, Origins, Reader, describe
 from manylora.adapters.spill import Pushed, Upload, check_pushed
@@ -199,16 +199,21 @@ class Registry:
                 if name in self._names:
                     return
                 if record := self._catalog.saved.get(name):
-                    read = await self._origins.reader(record.origin, verify=True)
-                    entry = await self._admit(
-                        name, read, record.source, record.pinned, record.created
-                    )
-                    self._catalog.blobs.retain(record.origin.blob)
-                    await to_the_end(self._commit(entry, lambda: record.origin, save=False))
+                    try:
+                        await self._restore(name, record, record.pinned)
+                    except PinError as error:  # a smaller pool must not put it out of service
+                        logger.warning("Adapter %r is served without its pin: %s", name, error)
+                        await self._restore(name, record, pinned=False)
                 elif folder := self._catalog.subfolders.find(name):
                     await self._load(name, folder, pinned=False, save=False)
         finally:
             del self._readings[name]
+
+    async def _restore(self, name: str, record: Record, pinned: bool) -> None:
+        read = await self._origins.reader(record.origin, verify=True)
+        entry = await self._admit(name, read, record.source, pinned, record.created)
+        self._catalog.blobs.retain(record.origin.blob)
+        await to_the_end(self._commit(entry, lambda: record.origin, save=False))
 
     async def _load(self, name: str, source: Source | Pushed, pinned: bool, save: bool) -> Entry:
         async with self._origins.receive(source, save) as arrival:

@@ -4,10 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from manylora.adapters.blobs import writing
-from manylora.adapters.sources import CONFIG, NEW_EMBEDDINGS, TEXT_FILES, WEIGHTS, check_size
+from manylora.adapters.sources import CONFIG, NEW_EMBEDDINGS, S3, TEXT_FILES, WEIGHTS, check_size
 from manylora.spec.errors import AdapterError, AdapterNotFoundError
 
-SCHEME = "s3://"
 _CHUNK = 32 * 2**20
 
 
@@ -16,12 +15,12 @@ def download(url: str, folder: Path) -> None:
     try:
         from s3fs import S3FileSystem
     except ImportError as error:
-        raise AdapterError(f"to read {SCHEME}, run `pip install 'manylora[s3]'`.") from error
-    prefix = url.removeprefix(SCHEME).strip("/")
+        raise AdapterError(f"to read {S3}, run `pip install 'manylora[s3]'`.") from error
+    prefix = url.removeprefix(S3).strip("/")
     if not prefix:
         raise AdapterNotFoundError(f"{url} names no bucket.")
     try:
-        bucket = S3FileSystem(use_listings_cache=False)  # or a replace would see the old files
+        bucket = S3FileSystem(skip_instance_cache=True)  # a kept one lists stale files
         listed = (each for each in bucket.ls(prefix, detail=True) if each["type"] == "file")
         sizes = {each["name"].removeprefix(f"{prefix}/"): each["size"] for each in listed}
         if CONFIG not in sizes:

@@ -1,7 +1,10 @@
-"""Where an adapter's files are: in a folder, or in a repository on the Hugging Face Hub."""
+"""Where an adapter's files are: in a folder, on the Hugging Face Hub, or in S3."""
 
 import os
 import re
+import shutil
+import tempfile
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +23,7 @@ TEXT_FILES = (
     *("special_tokens_map.json", "added_tokens.json", "generation_config.json"),
     *("chat_template.jinja", "chat_template.json"),
 )
+S3 = "s3://"
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w./-]*))?", re.ASCII)
 
 
@@ -30,7 +34,9 @@ class Files:
 
 
 def locate(source: str) -> Files:
-    """Find the files of a folder, or download those of `org/name` or `org/name@revision`."""
+    """Find the files of a folder, or download those of `org/name[@revision]` or `s3://...`."""
+    if source.startswith(S3):
+        return _from_s3(source)
     path = os.path.expanduser(source)
     if os.path.isdir(path):
         return _in_folder(Path(path))
@@ -81,6 +87,21 @@ def _in_folder(folder: Path) -> Files:
         f"{folder} has {CONFIG} but neither {' nor '.join(WEIGHTS)}. "
         "If it is still being written, load it again later."
     )
+
+
+def _from_s3(url: str) -> Files:
+    """For one look, as a check takes: the copy lasts as long as the result."""
+    from manylora.adapters import s3  # which needs this module's names
+
+    folder = Path(tempfile.mkdtemp(prefix="manylora-s3-"))
+    try:
+        s3.download(url, folder)
+        files = _in_folder(folder)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    weakref.finalize(files, shutil.rmtree, folder, ignore_errors=True)
+    return files
 
 
 def _download(repo: str, revision: str | None) -> Path:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from manylora.adapters.blobs import writing
 from manylora.adapters.sources import CONFIG, WEIGHTS, check_size
-from manylora.adapters.tensors import FLOATS, wrong_type
+from manylora.adapters.tensors import FLOATS, SAVE_AGAIN, is_dense, wrong_type
 from manylora.spec.errors import AdapterError
 
 _KINDS = {dtype: kind for kind, dtype in FLOATS.items()}
@@ -36,8 +36,8 @@ def check_pushed(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Pu
     for key, tensor in tensors.items():
         if not isinstance(key, str) or not isinstance(tensor, Tensor):
             raise AdapterError(f"{key!r:.200} is not the name of a tensor.")
-        if tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided:
-            raise AdapterError(f"{key!r:.200} is not a dense tensor with values.")
+        if not is_dense(tensor):
+            raise AdapterError(f"{key!r:.200} is sharded, sparse or without values. {SAVE_AGAIN}")
         if tensor.dtype not in _KINDS:
             raise wrong_type(key, str(tensor.dtype))
     check_size("the state dict", sum(tensor.nbytes for tensor in tensors.values()))

@@ -9,7 +9,7 @@ from typing import Annotated, BinaryIO
 import typer
 from typer import Option
 
-from manylora.cli.launch import Launch, with_launch_flags
+from manylora.cli.launch import Launch, LoraDirs, with_launch_flags
 from manylora.cli.process import run
 from manylora.spec.errors import ManyloraError
 
@@ -31,21 +31,22 @@ def generate(
         Path,
         Option("--output", metavar="FILE", help="A reply on each line; - is standard output."),
     ] = _STANDARD,
+    lora_dir: LoraDirs = None,
 ) -> None:
     """Answer a JSONL file of requests, in order. Exits with 1 if any line got an error."""
     data = _read(source)
     if target != _STANDARD:
         _check_target(target, source)
-    if run(_answer(launch, data, target)):
+    if run(_answer(launch, lora_dir or [], data, target)):
         raise typer.Exit(1)
 
 
-async def _answer(launch: Launch, data: bytes, target: Path) -> int:
+async def _answer(launch: Launch, lora_dirs: list[Path], data: bytes, target: Path) -> int:
     from manylora.frontend.frontend import Frontend
     from manylora.server.openai.lines import answer_lines, split_lines
 
     lines = split_lines(data)
-    async with Frontend(launch.settings, launch.adapters, launch.names) as frontend:
+    async with Frontend(launch.settings, launch.adapters, launch.names, lora_dirs) as frontend:
         with _writing(target) as output:  # only now, so that a failed start keeps older answers
             return await answer_lines(lines, frontend, output)
 

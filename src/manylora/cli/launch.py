@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
@@ -11,6 +12,11 @@ from typer import Argument, Option
 
 from manylora.spec.errors import ModelError
 from manylora.spec.settings import Settings, parse_size
+
+LoraDirs = Annotated[
+    list[Path] | None,
+    Option(metavar="DIR", help="Each subfolder is an adapter, read on first use. Repeatable."),
+]
 
 
 class Launch(msgspec.Struct, frozen=True):
@@ -42,7 +48,7 @@ def _read_flags(
     model: Annotated[str, Argument(metavar="MODEL", help="The base model: a folder or a hub id.")],
     lora: Annotated[
         list[str] | None,
-        Option(metavar="NAME=PATH", help="A PEFT adapter: a folder or a hub id. Repeatable."),
+        Option(metavar="NAME=PATH", help="An adapter: a folder, a hub id or s3://. Repeatable."),
     ] = None,
     served_model_name: Annotated[
         list[str] | None,

@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from manylora.frontend.frontend import Frontend
-from manylora.server import vllm
+from manylora.server import adapters, vllm
 from manylora.server.access import LOOPBACK_ONLY, is_loopback
 from manylora.server.bodies import MAX_BODY_BYTES
 from manylora.server.http import FRONTEND, json_response
@@ -29,6 +29,7 @@ def make_app(frontend: Frontend, loopback_only: bool) -> web.Application:
     app[LOOPBACK_ONLY] = loopback_only
     app.router.add_get("/health", _health)
     openai.add_routes(app)
+    adapters.add_routes(app)
     vllm.add_routes(app)
     return app
 
@@ -36,7 +37,7 @@ def make_app(frontend: Frontend, loopback_only: bool) -> web.Application:
 async def serve(frontend: Frontend, host: str, port: int) -> None:
     """Start the frontend and serve until cancelled. Raises `EngineError` if the engine dies."""
     async with listening(frontend, host, port) as url, frontend:
-        count = len(frontend.registry.entries())
+        count = len(await frontend.registry.listing())
         logger.info("Serving %r and %d adapters at %s", frontend.names[0], count, url)
         raise EngineError(await asyncio.shield(frontend.engine.ended))
 

@@ -1,7 +1,7 @@
 """What every route needs of aiohttp: the frontend, JSON in, and JSON or events out."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -22,9 +22,19 @@ async def read_fields(request: web.Request) -> dict[str, Any]:
     return read_object(data)
 
 
+def printable(path: str) -> str:
+    """A path may be any bytes, and JSON may not."""
+    return path.encode(errors="backslashreplace").decode()
+
+
 def json_response(body: dict[str, Any], status: int = 200) -> web.Response:
     data = msgspec.json.encode(body)
     return web.Response(body=data, status=status, content_type="application/json")
+
+
+async def json_list(items: Iterable[dict[str, Any]]) -> web.Response:
+    """In a thread: thousands of items would delay the running streams."""
+    return json_response({"object": "list", "data": await asyncio.to_thread(lambda: [*items])})
 
 
 async def send_events(request: web.Request, events: AsyncIterator[Any]) -> web.StreamResponse:

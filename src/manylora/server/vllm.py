@@ -6,6 +6,7 @@ from typing import Annotated
 import msgspec
 from aiohttp import web
 
+from manylora.adapters.blobs import StorageError
 from manylora.server.access import require_admin
 from manylora.server.bodies import convert
 from manylora.server.http import FRONTEND, json_response, read_fields
@@ -53,6 +54,8 @@ async def _unload(request: web.Request) -> web.Response:
 
 
 def _refusal(error: AdapterError, missing: str) -> web.Response:
+    if isinstance(error, StorageError):  # the server's fault, and not the user's input
+        raise error
     if isinstance(error, AdapterNotFoundError):
         return json_response(error_body(404, "NotFoundError", str(error), missing), 404)
     return json_response(error_body(400, "InvalidUserInput", str(error)), 400)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from manylora.adapters.blobs import StorageError
 from manylora.spec.errors import (
     AdapterNotFoundError,
     EngineError,
@@ -24,6 +25,8 @@ def describe(error: ManyloraError) -> dict[str, Any]:
             return error_body(404, "NotFoundError", str(error), "model")
         case GenerationError():  # not a 5xx: clients would try again, and fail again
             return error_body(424, "GenerationError", str(error))
+        case StorageError():
+            return error_body(507, "InsufficientStorageError", str(error))
         case EngineError():
             return error_body(503, "ServiceUnavailableError", str(error))
     param = error.param if isinstance(error, RequestError) else None

@@ -5,13 +5,21 @@ from collections.abc import AsyncIterator
 
 from aiohttp import web
 
-from manylora.server.http import FRONTEND, json_response, read_fields, send_events
+from manylora.adapters.registry import Entry, Unread
+from manylora.server.http import (
+    FRONTEND,
+    json_list,
+    json_response,
+    printable,
+    read_fields,
+    send_events,
+)
 from manylora.server.names import resolve
 from manylora.server.openai.errors import describe
 from manylora.server.openai.reply import Json, Reply, answer
 from manylora.server.openai.request import read_call
 from manylora.server.openai.schema import Body, ChatBody, CompletionBody
-from manylora.spec.errors import ManyloraError
+from manylora.spec.errors import AdapterNotFoundError, ManyloraError
 
 _STARTED = web.AppKey("started", int)
 
@@ -50,33 +58,34 @@ async def _events(reply: Reply) -> AsyncIterator[Json]:
 
 
 async def _models(request: web.Request) -> web.Response:
-    return json_response({"object": "list", "data": _cards(request.app)})
+    frontend = request.app[FRONTEND]
+    models: list[str | Entry | Unread] = [*frontend.names, *await frontend.registry.listing()]
+    return await json_list(_card(request.app, model) for model in models)
 
 
 async def _model(request: web.Request) -> web.Response:
     frontend, given = request.app[FRONTEND], request.match_info["name"]
-    name = resolve(given, None, frontend.names, frontend.registry) or given
-    return json_response(next(card for card in _cards(request.app) if card["id"] == name))
+    name = resolve(given, None, frontend.names, frontend.registry)
+    model = given if name is None else frontend.registry.get(name)
+    if model is None:  # its folder went away just now
+        raise AdapterNotFoundError(f"the model {name!r:.300} does not exist.")
+    return json_response(_card(request.app, model))
 
 
-def _cards(app: web.Application) -> list[Json]:
-    frontend = app[FRONTEND]
-
-    def card(name: str, created: int, root: str, parent: str | None) -> Json:
-        return {
-            "id": name,
-            "object": "model",
-            "created": created,
-            "owned_by": "manylora",
-            "root": root,
-            "parent": parent,
-            "max_model_len": None if parent else frontend.engine.info.max_model_len,
-        }
-
-    return [
-        *(card(name, app[_STARTED], frontend.settings.model, None) for name in frontend.names),
-        *(
-            card(e.name, e.created, e.source, frontend.names[0])
-            for e in frontend.registry.entries()
-        ),
-    ]
+def _card(app: web.Application, model: str | Entry | Unread) -> Json:
+    """A string is one of the base model's names."""
+    frontend, parent = app[FRONTEND], None
+    if isinstance(model, str):
+        name, created, root = model, app[_STARTED], frontend.settings.model
+    else:
+        name, created, root = model.name, model.created or app[_STARTED], model.source
+        parent = frontend.names[0]
+    return {
+        "id": name,
+        "object": "model",
+        "created": created,
+        "owned_by": "manylora",
+        "root": printable(root),
+        "parent": parent,
+        "max_model_len": None if parent else frontend.engine.info.max_model_len,
+    }

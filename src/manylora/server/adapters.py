@@ -1,0 +1,83 @@
+"""`/v1/adapters`: list, create, replace and delete."""
+
+import asyncio
+import logging
+from typing import Annotated, Any
+
+import msgspec
+from aiohttp import web
+
+from manylora.adapters.registry import Entry, Unread
+from manylora.server.access import require_admin
+from manylora.server.bodies import convert
+from manylora.server.http import FRONTEND, json_list, json_response, printable, read_fields
+from manylora.server.uploads import receive_upload
+from manylora.spec.errors import AdapterNotFoundError
+from manylora.spec.messages import Place
+
+logger = logging.getLogger("manylora")
+
+
+class _Put(msgspec.Struct):
+    source: Annotated[str, msgspec.Meta(min_length=1, max_length=4096)]
+    pinned: bool = False
+
+
+def add_routes(app: web.Application) -> None:
+    app.router.add_get("/v1/adapters", _list)
+    one = app.router.add_resource("/v1/adapters/{name:.+}")
+    for method, handler in (("GET", _get), ("PUT", _put), ("DELETE", _delete)):
+        one.add_route(method, handler)
+
+
+async def _list(request: web.Request) -> web.Response:
+    frontend = request.app[FRONTEND]
+    listing, places = await asyncio.gather(frontend.registry.listing(), frontend.engine.places())
+    return await json_list(_card(each, places) for each in listing)
+
+
+async def _get(request: web.Request) -> web.Response:
+    frontend, name = request.app[FRONTEND], request.match_info["name"]
+    if (found := frontend.registry.get(name)) is None:
+        raise AdapterNotFoundError(f"no adapter has the name {name!r:.300}.")
+    return json_response(_card(found, await frontend.engine.places()))
+
+
+async def _put(request: web.Request) -> web.Response:
+    require_admin(request)
+    frontend, name = request.app[FRONTEND], request.match_info["name"]
+    registry = frontend.registry
+    if request.content_type == "multipart/form-data":
+        with registry.scratch() as folder:
+            upload, pinned = await receive_upload(request, folder)
+            entry = await registry.load(name, upload, replace=True, pinned=pinned)
+    else:
+        body = convert(await read_fields(request), _Put)
+        entry = await registry.load(name, body.source, replace=True, pinned=body.pinned)
+    logger.info("Loaded adapter %r from %r", name, entry.source)
+    return json_response(_card(entry, await frontend.engine.places()))
+
+
+async def _delete(request: web.Request) -> web.Response:
+    require_admin(request)
+    registry, name = request.app[FRONTEND].registry, request.match_info["name"]
+    await registry.remove(name)
+    logger.info("Unloaded adapter %r", name)
+    # A subfolder of --lora-dir keeps its name for as long as it exists.
+    return json_response({"id": name, "object": "adapter", "deleted": name not in registry})
+
+
+def _card(adapter: Entry | Unread, places: dict[str, Place]) -> dict[str, Any]:
+    entry = adapter if isinstance(adapter, Entry) else None
+    place = places.get(entry.digest) if entry else None
+    return {
+        "id": adapter.name,
+        "object": "adapter",
+        "source": printable(adapter.source),
+        "created": adapter.created,
+        "pinned": adapter.pinned,
+        "digest": entry.digest if entry else None,
+        "rank": entry.rank if entry else None,
+        "bytes": place.bytes if place else None,
+        "place": place.tier if place else "source",
+    }
