@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from manylora.adapters.pacing import paced
+
 _ALIGN = 16  # bytes
 
 
@@ -103,13 +105,13 @@ def _in_one_buffer(tensors: list[Tensor]) -> tuple[Tensor, dict[int, int]]:
         if shared and end - first <= sum(t.nbytes + 4 * _ALIGN for t in tensors):
             whole = torch.empty(0, dtype=torch.uint8).set_(storage)
             return whole[first:end], {key: start - first for key, start in starts.items()}
-    parts, starts, end = [torch.zeros(_ALIGN, dtype=torch.uint8)], {}, _ALIGN
-    for tensor in tensors:
+    parts, starts, end = [np.zeros(_ALIGN, np.uint8)], {}, _ALIGN
+    for tensor in paced(tensors):
         starts[id(tensor)], gap = end, -tensor.nbytes % _ALIGN
-        parts += [tensor.reshape(-1).view(torch.uint8), parts[0][:gap]]
+        parts += [tensor.reshape(-1).view(torch.uint8).numpy(), parts[0][:gap]]
         end += tensor.nbytes + gap
     # numpy asks for huge pages, which are much quicker to touch first.
-    return torch.from_numpy(np.concatenate([part.numpy() for part in parts])), starts
+    return torch.from_numpy(np.concatenate(parts)), starts
 
 
 def decode(frames: Sequence[memoryview]) -> Adapter:
@@ -122,7 +124,7 @@ def decode(frames: Sequence[memoryview]) -> Adapter:
         view = torch.frombuffer(frames[1], dtype=dtype, count=count, offset=start).view(shape)
         return made.setdefault((start, kind, *shape), view)
 
-    tensors = (tensor(*each) for each in header.tensors)
+    tensors = (tensor(*each) for each in paced(header.tensors))
     modules = {path: Lora(next(tensors), next(tensors), s) for path, s in header.scales.items()}
     gains, shifts, norms = ({path: next(tensors) for path in paths} for paths in header.paths[:3])
     rows = {path: Rows(next(tensors), next(tensors)) for path in header.paths[3]}

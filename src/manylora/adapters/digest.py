@@ -13,6 +13,7 @@ from torch import Tensor
 
 from manylora.adapters.canonical import Adapter, Lora, Rows
 from manylora.adapters.keys import describe
+from manylora.adapters.pacing import paced
 from manylora.spec.errors import AdapterError
 
 _PIECE = 4 * 2**20  # bytes that are hashed as one; changing it changes every digest
@@ -48,7 +49,7 @@ def seal(draft: Adapter, dtype: torch.dtype) -> Adapter:
     parts = torch.from_numpy(buffer).split(sizes)
     flats = [part.view(kind) for part, (kind, _) in zip(parts, groups, strict=True)]
     ids, floats, matrices = (
-        map(_copy, flat.split([t.numel() for t in given]), given)
+        map(_copy, flat.split([t.numel() for t in given]), paced(given))
         for flat, (_, given) in zip(flats, groups, strict=True)
     )
     copies = {key: Rows(next(ids), next(matrices)) for key in distinct}

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from manylora.adapters.config import MERGE, Config
+from manylora.adapters.pacing import paced
 from manylora.adapters.tensors import SAVE_AGAIN
 from manylora.spec.errors import AdapterError
 from manylora.spec.sites import EMBEDDING, HEAD, Sites
@@ -53,7 +54,7 @@ class Roles:
 def assign_roles(tensors: Mapping[str, Tensor], sites: Sites, tied: bool, config: Config) -> Roles:
     roles = Roles()
     copied_together = tied and config.ensure_weight_tying and any(map(config.saves_whole, ENDS))
-    for key in sorted(tensors):
+    for key in paced(sorted(tensors)):
         name = _ADAPTER_NAME.sub("", _PREFIXES.sub("", _WRAPPERS.sub("", key)))
         if _TRAINING_ONLY.search(name):  # VeLoRA's and MonteCLoRA's, which PEFT too leaves unused
             continue

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from manylora.adapters.canonical import Adapter, Rows
+from manylora.adapters.pacing import paced
 from manylora.spec.errors import AdapterError
 from manylora.spec.pages import (
     A_ROWS,
@@ -61,8 +62,8 @@ class Packing:
         if adapter.special:
             self._place_own(adapter)
         # These tables follow all weights, so that few pages need relocating.
-        tables = [(site, self._place_weights(adapter, site)) for site in sites]
-        for site, lists in tables:
+        tables = [(site, self._place_weights(adapter, site)) for site in paced(sites)]
+        for site, lists in paced(tables):
             if lists:
                 self._place_lists(site, *lists)
         ranks = np.diff(self._directory[:, RANK_BOUNDS : RANK_BOUNDS + MAX_SLICES + 1])
@@ -76,7 +77,7 @@ class Packing:
     def write(self, image: Sequence[Page]) -> Relocation:
         """Fill `footprint.pages` pages, but for the addresses."""
         units = self._layout.page_units
-        for address, rows in self._copies:
+        for address, rows in paced(self._copies):
             stride, start = ceil_div(rows.shape[1], UNIT) * UNIT, address % units * UNIT
             room = image[address // units][start : start + len(rows) * stride]
             room.reshape(len(rows), stride)[:, : rows.shape[1]] = rows
@@ -129,7 +130,7 @@ class Packing:
         self._link(site.index, SCALES, self._place(scales[None].view(np.uint8)))
 
     def _place_own(self, adapter: Adapter) -> None:
-        for site in self._sites:
+        for site in paced(self._sites):
             for field, vectors, neutral in ((GAINS, adapter.gains, 1), (SHIFTS, adapter.shifts, 0)):
                 if any(part.module in vectors for part in site.slices):
                     values = np.full(site.bounds[-1], neutral, np.float32)

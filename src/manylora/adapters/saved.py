@@ -7,6 +7,7 @@ from torch import Tensor
 from manylora.adapters.canonical import Lora
 from manylora.adapters.config import MERGE, Config
 from manylora.adapters.keys import ENDS, assign_roles, describe
+from manylora.adapters.pacing import paced
 from manylora.adapters.tensors import FLOATS, SAVE_AGAIN, is_dense, wrong_type
 from manylora.spec.errors import AdapterError
 from manylora.spec.model import ModelSpec
@@ -53,7 +54,7 @@ class Saved:
 
     def loras(self) -> dict[str, Lora]:
         modules = {}
-        for path, (rank, scale) in self.config.ranks_and_scales(list(self.roles.a)).items():
+        for path, (rank, scale) in paced(self.config.ranks_and_scales(list(self.roles.a)).items()):
             a, b = self.matrix(self.roles.a[path]), self.matrix(self.roles.b[path])
             self._check_factors(path, a, b, rank)
             modules[path] = Lora(a, b.T, scale)
