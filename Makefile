@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The versions that the tests run on. Set TORCH=torch for the newest build.
 TORCH ?= torch==2.13.0 $(if $(filter Linux,$(shell uname -s)),$(if $(shell command -v nvidia-smi),,'triton==3.6.*'))
 
-.PHONY: setup demo lint test test-full
+.PHONY: setup demo lint test test-full test-gpu
 
 setup: .venv/installed
 
@@ -27,3 +27,7 @@ test: lint
 
 test-full: lint
 	$(BIN)/pytest
+
+test-gpu: setup
+	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "no CUDA device"'
+	$(BIN)/pytest -n 4 tests/ops/test_cuda.py tests/ops/test_sampling.py tests/engine/test_gpu.py
