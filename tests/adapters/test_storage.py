@@ -21,7 +21,7 @@ from safetensors.torch import load
 from manylora.adapters import origins
 from manylora.adapters.blobs import StorageError
 from manylora.adapters.config import parse_config
-from manylora.adapters.peft import convert
+from manylora.adapters.peft import convert, make_adapter
 from manylora.adapters.registry import Registry, Unread, Upload, check_directories
 from manylora.adapters.sources import CONFIG, WEIGHTS
 from manylora.spec.errors import AdapterError, AdapterNotFoundError
@@ -152,13 +152,16 @@ async def test_stalled_downloads_delay_nothing_else(opened, plain, monkeypatch):
         await asyncio.gather(*slow)
 
 
+@pytest.mark.parametrize("saved", [False, True])
 @in_a_loop
-async def test_pushed_tensors_spill_and_are_deleted(opened, llama, plain, tmp_path, monkeypatch):
+async def test_pushed_tensors_spill_and_are_deleted(
+    opened, state, llama, plain, tmp_path, monkeypatch, saved
+):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     config, tensors = weights(plain)
     config["target_modules"] = set(config["target_modules"])  # as PEFT's `to_dict` has them
     tensors = {key: each.T.contiguous().T.requires_grad_() for key, each in tensors.items()}
-    with opened() as registry:
+    with opened(state_dir=state if saved else None) as registry:
         await registry.push("a", config, tensors)
         for tensor in tensors.values():
             tensor.data.mul_(2)
@@ -171,16 +174,35 @@ async def test_pushed_tensors_spill_and_are_deleted(opened, llama, plain, tmp_pa
             with pytest.raises(AdapterError, match=r"^adapter \"a\": .*'x'"):
                 await registry.push("a", config, tensors | bad)
         registry.release(running)
+        await registry.remove("a")
+        wait_until(lambda: any(tmp_path.iterdir()))
         [root] = tmp_path.iterdir()
+        wait_until(lambda: stored(root) == (0, 0))
+        last = await registry.push("a", config, tensors)
         wait_until(lambda: stored(root) == (1, 0))
-    assert not root.exists()
+        await asyncio.sleep(0.05)  # for the writer to let go of the tensors
+        again = await registry.fetch(last.digest)
+        assert make_adapter(again.modules).digest == last.digest
+        largest = max(root.glob("blobs/*/*"), key=os.path.getsize)
+        largest.write_bytes(largest.read_bytes()[:-4] + bytes(4))
+        with pytest.raises(AdapterError, match="has changed"):
+            await registry.fetch(last.digest)
+    assert root.exists() == saved
 
 
 @in_a_loop
-async def test_a_cancelled_push_outlasts_its_spill(opened, store, plain, monkeypatch):
+async def test_a_push_that_cannot_spill_stays_in_memory(opened, plain, caplog):
+    with opened() as registry, files_end_at(2000):
+        entry = await registry.push("a", *weights(plain))
+        wait_until(lambda: "stays in memory" in caplog.text)
+        assert await digest_of(registry, "a") == entry.digest
+
+
+@in_a_loop
+async def test_a_cancelled_push_outlasts_its_spill(opened, store, state, plain, monkeypatch):
     go = threading.Event()
     monkeypatch.setattr(origins, "write_pushed", lambda *_: go.wait())
-    with opened() as registry:
+    with opened(state_dir=state) as registry:
         store.stall()
         pushing = asyncio.create_task(registry.push("a", *weights(plain)))
         await store.called.wait()

@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 from manylora.adapters.blobs import Blobs
 from manylora.adapters.canonical import Adapter
 from manylora.adapters.origins import Reader
+from manylora.adapters.parked import Parked
 from manylora.adapters.state import Origin
 from manylora.adapters.threads import mark_seen
 from manylora.spec.errors import AdapterError
@@ -127,8 +128,12 @@ class Holds:
     def release(self, entry: Entry) -> None:
         holds = self._holds[entry.digest]
         holds[entry].users -= 1
-        if not holds[entry].users and isinstance(origin := holds.pop(entry).origin, Origin):
-            self._blobs.release(origin.blob)
+        if not holds[entry].users:
+            origin = holds.pop(entry).origin
+            if isinstance(origin, Origin):
+                self._blobs.release(origin.blob)
+            elif isinstance(origin, Parked):
+                origin.discard()
         if not holds:
             del self._holds[entry.digest]
             self._store.forget(entry.digest)

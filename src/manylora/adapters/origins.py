@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mappin
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ from torch import Tensor
 from manylora.adapters import s3
 from manylora.adapters.blobs import Blobs, Hashes, hash_files
 from manylora.adapters.canonical import Adapter
+from manylora.adapters.parked import Parking
 from manylora.adapters.sources import CONFIG, NEW_EMBEDDINGS, S3, TEXT_FILES, WEIGHTS, locate, pin
 from manylora.adapters.spill import Pushed, Upload, write_pushed, write_upload
 from manylora.adapters.state import Origin
@@ -45,6 +46,7 @@ class Origins:
         self._read = read
         self._convert = convert
         self._blobs = blobs
+        self._parking = Parking(blobs)
         # Not asyncio's pool: a burst of loads would keep prompts from being tokenized.
         self._pool = ThreadPoolExecutor(LOADS)
 
@@ -53,6 +55,7 @@ class Origins:
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
+        self._parking.close()
 
     @asynccontextmanager
     async def receive(
@@ -61,6 +64,10 @@ class Origins:
         """Downloads come before the queue of loads, where they would keep others waiting."""
         if callable(source):
             yield Arrival(source, lambda: source)
+        elif isinstance(source, Pushed) and not saved:
+            await self._parking.room()
+            converted = cache(partial(self._from_tensors, source))
+            yield Arrival(converted, lambda: self._parking.park(converted()))
         elif isinstance(source, str) and not source.startswith(S3):
             yield self._by_reference(await in_own_thread(pin, source), saved)
         else:
@@ -117,8 +124,6 @@ class Origins:
     @asynccontextmanager
     async def _spilling(self, pushed: Pushed, draft: Path) -> AsyncIterator[Arrival]:
         """The files are written while the adapter is converted and staged."""
-        if (convert := self._convert) is None:
-            raise AdapterError("this registry was given no way to convert tensors.")
         with ThreadPoolExecutor(1) as writer:
             spill = writer.submit(write_pushed, pushed, draft)
 
@@ -126,14 +131,17 @@ class Origins:
                 spill.result()
                 return self._keep(draft)
 
-            def read() -> Adapter:  # through JSON, so that it is what the files will give
-                return convert(msgspec.json.decode(pushed.config), pushed.tensors)
-
             try:
-                yield Arrival(read, settle)
+                yield Arrival(partial(self._from_tensors, pushed), settle)
             finally:  # the caller may change the tensors as soon as we return
                 (written := asyncio.wrap_future(spill)).add_done_callback(mark_seen)
                 await to_the_end(asyncio.wait([written]))
+
+    def _from_tensors(self, pushed: Pushed) -> Adapter:
+        if self._convert is None:
+            raise AdapterError("this registry was given no way to convert tensors.")
+        # Through JSON, so that it is what the files will give.
+        return self._convert(msgspec.json.decode(pushed.config), pushed.tensors)
 
     def _read_draft(self, draft: Path, shown: str) -> Adapter:
         try:

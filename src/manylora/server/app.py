@@ -1,6 +1,7 @@
 """The routes together, and a server's life from its port to its end."""
 
 import asyncio
+import gc
 import logging
 import socket
 from collections.abc import AsyncIterator
@@ -37,6 +38,7 @@ def make_app(frontend: Frontend, loopback_only: bool) -> web.Application:
 async def serve(frontend: Frontend, host: str, port: int) -> None:
     """Start the frontend and serve until cancelled. Raises `EngineError` if the engine dies."""
     async with listening(frontend, host, port) as url, frontend:
+        gc.freeze()  # or each full collection walks all of torch, and streams pause for it
         count = len(await frontend.registry.listing())
         logger.info("Serving %r and %d adapters at %s", frontend.names[0], count, url)
         raise EngineError(await asyncio.shield(frontend.engine.ended))
