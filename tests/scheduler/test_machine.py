@@ -253,7 +253,9 @@ class World:
         tiers = scheduler.pool, scheduler.adapters.host
         for sequence in scheduler.waiting:
             missing = {d for d in sequence.digests if not any(tier.find(d) for tier in tiers)}
-            assert missing and (missing & asked or len(asked) >= FETCHES)
+            assert missing and (
+                missing & asked or len(asked) >= (1 if sequence.digests[1:] else FETCHES)
+            )
 
     def check_empty(self):
         """Once all adapters are unloaded, nothing is left but cached prefixes."""
@@ -468,17 +470,24 @@ def steps_until_ended(world, request, meanwhile=lambda: None):
     raise AssertionError("it starves")
 
 
-@pytest.mark.parametrize(("pages", "sequences"), [(40, 4), (16, 8)])
-def test_a_cold_adapter_is_served_soon_behind_a_flood_of_long_answers(pages, sequences):
+@pytest.mark.parametrize(
+    ("pages", "sequences", "floods"),
+    [(40, 4, ["a"]), (16, 8, ["a"]), (40, 4, ["a", None]), (60, 8, ["d"])],
+    ids=["slots", "pages", "two floods", "ranks"],
+)
+def test_a_cold_adapter_is_served_soon_behind_floods_of_long_answers(pages, sequences, floods):
     with closing(World(pages, host_pages=3, sequences=sequences)) as world:
-        for digest in "ca":  # the second pushes the first out of the host cache
+        for digest in ("c", floods[0]):  # the second pushes the first out of the host cache
             world.load(digest)
             world.settle()
-        for _ in range(200):
-            world.add("a", 17, max_tokens=None)
+        for flood in floods * 100:
+            world.add(flood, 17, max_tokens=None)
         for _ in range(5):
             world.step()
-        assert steps_until_ended(world, world.add("c", 17), lambda: world.add("a", 17)) < 40
+            while world.host_cache.copies:
+                world.host_cache.finish()
+        steps = steps_until_ended(world, world.add("c", 17), lambda: world.add(floods[0], 17))
+        assert steps < 16 * len(floods) + 16  # the flood's answers have 73 tokens
         assert world.seen["fetches"] == 1
 
 

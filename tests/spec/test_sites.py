@@ -27,7 +27,8 @@ def test_each_weight_is_held_once_but_for_repeated_kv_heads(family, kv_heads, ra
         assert [site.index for site in sites] == list(range(2 + 4 * spec.layers))
         for site in sites:
             for part in site.slices:
-                held[part.module][np.ix_(part.outputs, site.inputs)] += 1
+                rows, columns = part.outputs, site.inputs  # the vocabulary's go past its end
+                held[part.module][rows.start : rows.stop, columns.start : columns.stop] += 1
     repeats = max(ranks // kv_heads, 1)
     for module, counts in held.items():
         expected = np.ones_like(counts)
@@ -71,7 +72,7 @@ def test_a_bias_before_a_sum_over_ranks_is_added_once():
     [
         ({"num_attention_heads": 2}, "2 heads"),
         ({"num_attention_heads": 12, "kv_heads": 3}, "3 rows or heads"),
-        ({"vocab_size": 21}, "21 rows"),
+        ({"intermediate_size": 21}, "21 rows"),
     ],
 )
 def test_what_cannot_be_divided_is_refused(changes, cause):

@@ -54,10 +54,16 @@ class Residency:
     def pinned_pages(self) -> int:
         return sum(self.footprints[digest].pages for digest in self.pins)
 
+    def room(self, digests: list[str]) -> int:
+        """The pages that one request on these adapters can have for its KV."""
+        taken = (self.footprints.get(digest) for digest in {*digests, *self.pins})
+        return max(self.pool.size - sum(each.pages for each in taken if each), 0)
+
     def place_pins(self) -> bool:
         """False while a pinned adapter waits for pages, which requests must then leave to it."""
         for digest, block in self.pins.items():
-            if not block and self.reachable(digest):
+            self.ask([digest])
+            if not block and self.at_hand(digest):
                 if self.cost(digest) > self.pool.available:
                     return False
                 self.pins[digest] = self.hold(digest)
@@ -76,24 +82,26 @@ class Residency:
 
     # From the source to the host cache
 
-    def reachable(self, digest: str, alone: bool = True) -> bool:
-        """Whether it is in the pool or the host cache. If not, it is asked for.
+    def at_hand(self, digest: str) -> bool:
+        return bool(self.pool.find(digest) or self.host.find(digest))
 
-        A member of a mix is not held for its request: two mixes could each hold what keeps the
-        other's last member out.
+    def ask(self, digests: list[str]) -> None:
+        """Have those of one request's adapters read again that are not at hand.
+
+        One alone is then held until its load starts. The members of a mix are not, since what
+        they held could keep out all other adapters while the last one is awaited.
         """
-        if self.pool.find(digest):
-            return True
-        if block := self.host.find(digest):
-            if not alone:
+        alone = len(digests) == 1
+        for digest in digests:
+            if not alone and (block := self.host.find(digest)):
                 self.host.hold(block)  # only to make it the youngest
                 self.host.release(block)
                 self._drop_fetched(digest)
-            return True
-        if digest not in self._asked and len(self._asked) + len(self._fetched) < _FETCHES:
-            self._asked[digest] = alone
-            self._to_fetch.append(digest)
-        return False
+            elif not self.at_hand(digest) and digest not in self._asked:
+                awaited = sum(each in self._requests for each in self._asked)
+                if awaited + len(self._fetched) < _FETCHES:
+                    self._asked[digest] = alone
+                    self._to_fetch.append(digest)
 
     def take_fetches(self) -> list[str]:
         fetches, self._to_fetch = self._to_fetch, []
@@ -130,12 +138,12 @@ class Residency:
         return 0 if block and block.users else self.footprints[digest].pages
 
     def hold(self, digest: str) -> Block:
-        """Keep a reachable adapter in the pool, and start its load if it is not there."""
+        """Keep an adapter that is at hand in the pool, and start its load if it is not there."""
         if block := self.pool.find(digest):
             self.pool.hold(block)
             return block
         source = self.host.find(digest)
-        assert source, "not reachable"
+        assert source, "not at hand"
         block = self.pool.allocate(len(source.pages), Worth.ADAPTER)
         self.pool.publish(block, digest)
         self.pool.hold(block)  # the copy is a user at both ends

@@ -12,7 +12,7 @@ from manylora.spec.plan import Chunk, Limits, Resident, Start, StepPlan, StepRes
 
 _PREFETCH = 8  # waiting requests whose adapters are loaded ahead
 _GROWTH = 64  # tokens that each running sequence has room for when another is admitted
-_PATIENCE = 16  # plans for which an adapter that gets nothing waits for one that has most
+_PATIENCE = 16  # plans for which an adapter that gets nothing waits for one that has everything
 
 
 class Scheduler:
@@ -47,7 +47,7 @@ class Scheduler:
     def unavailable(self, digest: str, message: str) -> None:
         """An adapter could not be read again: the requests that wait for it fail."""
         self.adapters.unavailable(digest)
-        if not (self.pool.find(digest) or self.adapters.host.find(digest)):
+        if not self.adapters.at_hand(digest):
             for sequence in [s for s in self.waiting if digest in s.digests]:
                 self._fail(sequence, Failure("adapter", message))
 
@@ -101,13 +101,17 @@ class Scheduler:
             return starts
         backlog = sum(s.gap for s in self.running.values())
         reserve = sum(map(self._growth, self.running.values()))
-        while sequence := next(filter(self._reachable, self.waiting), None):
+        ranks = sum(s.rank for s in self.running.values())
+        while sequence := self._next():
             if not self._fit(sequence):
                 continue
             # Prompts are computed oldest first, so more of them would only hold pages.
             if backlog >= self.limits.tokens and self._slots:
                 break
-            if not (self._slots and self._place(sequence, reserve)):
+            # Half of the scratch is kept for prompts, which would else crawl behind the streams.
+            ranks += sum(self.adapters.footprints[digest].rank for digest in sequence.digests)
+            crowded = self.running and sequence.digests and ranks > self.limits.rank_tokens // 2
+            if crowded or not (self._slots and self._place(sequence, reserve)):
                 self._make_way(sequence)
                 break
             self._stalled = 0
@@ -119,20 +123,35 @@ class Scheduler:
             reserve += self._growth(sequence)
         return starts
 
-    def _reachable(self, sequence: Sequence) -> bool:
-        digests = sequence.digests
-        return all([self.adapters.reachable(d, len(digests) == 1) for d in digests])  # noqa: C419
+    def _next(self) -> Sequence | None:
+        """The first request whose adapters are at hand, or that can never run.
+
+        Those that it passes ask for theirs. Only one mix does, or two could take turns at pushing
+        each other's members out of the host cache.
+        """
+        adapters, mix_asks = self.adapters, True
+        for sequence in self.waiting:
+            digests = sequence.digests
+            if all(map(adapters.at_hand, digests)) or (digests[1:] and self._refusal(sequence)):
+                return sequence
+            if len(digests) == 1 or mix_asks:
+                adapters.ask(digests)
+                mix_asks &= len(digests) == 1
+        return None
 
     def _make_way(self, head: Sequence) -> None:
-        """A flood of long answers on one adapter would else shut out another until they end."""
+        """Floods of long answers would else shut out another adapter until they end.
+
+        The adapter with the most running requests gives one up: the sooner, the larger its part.
+        """
         self._stalled = 0 if self.waiting.running(head) else self._stalled + 1
-        if self._stalled > _PATIENCE:
-            for sequence in reversed(self.running.values()):
-                if self.waiting.running(sequence) > max(len(self.running) // 2, 1):
-                    if not sequence.ended:
-                        self.preemptions += 1
-                        self._preempt(sequence)
-                    return
+        if self._stalled > _PATIENCE and self.running:
+            youngest = max(reversed(self.running.values()), key=self.waiting.running)
+            most = self.waiting.running(youngest)
+            overdue = self._stalled * most > _PATIENCE * len(self.running)
+            if most > 1 and overdue and not youngest.ended:
+                self.preemptions += 1
+                self._preempt(youngest)
 
     @staticmethod
     def _growth(sequence: Sequence) -> int:
@@ -140,25 +159,25 @@ class Scheduler:
         return max(ceil_div(soon, PAGE_TOKENS) - len(sequence.blocks), 0)
 
     def _fit(self, sequence: Sequence) -> bool:
-        """Shorten the output to what the pool can hold. If that is nothing, fail the request."""
-        footprints, pins = self.adapters.footprints, self.adapters.pins
-        known = {d: footprints[d] for d in sequence.digests if d in footprints}
-        taken = sum(each.pages for digest, each in known.items() if digest not in pins)
-        room = max(self.pool.size - self.adapters.pinned_pages() - taken, 0) * PAGE_TOKENS
-        sequence.limit = min(sequence.limit, room + 1)
+        """Shorten the output to what the pool can hold, or fail a request that can never run."""
+        sequence.limit = min(sequence.limit, self.adapters.room(sequence.digests) * PAGE_TOKENS + 1)
+        if refusal := self._refusal(sequence):
+            self._fail(sequence, Failure("request", refusal))
+        return not refusal
+
+    def _refusal(self, sequence: Sequence) -> str | None:
+        room = self.adapters.room(sequence.digests) * PAGE_TOKENS
+        known = [each for d in sequence.digests if (each := self.adapters.footprints.get(d))]
         if sequence.known > room:
-            message = (
+            return (
                 f"the prompt has {sequence.known} tokens, but the pool has room for {room} beside "
                 "its adapters. Shorten the prompt, or raise --pool-size."
             )
-            self._fail(sequence, Failure("request", message))
-        elif sum(each.pages for each in known.values()) > self.adapters.host.size:
-            message = "the adapters of this mix do not fit the host cache. Raise --host-cache."
-            self._fail(sequence, Failure("request", message))
-        elif sum(each.rank for each in known.values()) > self.limits.rank_tokens:
-            message = f"the ranks of this mix add up to more than {self.limits.rank_tokens}."
-            self._fail(sequence, Failure("request", message))
-        return not sequence.ended
+        if sum(each.pages for each in known) > self.adapters.host.size:
+            return "the adapters of this mix do not fit the host cache. Raise --host-cache."
+        if sum(each.rank for each in known) > self.limits.rank_tokens:
+            return f"the ranks of this mix add up to more than {self.limits.rank_tokens}."
+        return None
 
     def _place(self, sequence: Sequence, reserve: int) -> bool:
         """Give a sequence a slot, its adapter, and pages for all it knows; or nothing."""
@@ -206,12 +225,13 @@ class Scheduler:
         room = self.pool.available - len(self.running) * (_GROWTH // PAGE_TOKENS)
         for sequence in islice(self.waiting, _PREFETCH):
             room -= ceil_div(sequence.known, PAGE_TOKENS)
-            for digest in sequence.digests:
-                if self.adapters.reachable(digest, len(sequence.digests) == 1):
-                    room -= self.adapters.cost(digest)
-                    if room < 0:
-                        return
-                    self.pool.release(self.adapters.hold(digest))
+            if len(sequence.digests) == 1:
+                self.adapters.ask(sequence.digests)
+            for digest in filter(self.adapters.at_hand, sequence.digests):
+                room -= self.adapters.cost(digest)
+                if room < 0:
+                    return
+                self.pool.release(self.adapters.hold(digest))
 
     def _chunks(self) -> list[Chunk]:
         """Single tokens first, so that no stream waits for a prompt."""
