@@ -6,8 +6,10 @@
 Each contender runs eight layers without attention as one CUDA graph: four GEMMs, and our norm,
 rotary and SiLU kernels between them. Ours goes through the engine's own packing, scattered pages,
 work lists, fixed grids and launch sizes. The rivals get exact launch sizes and rows that are
-already grouped by adapter. The limit is reading the adapters once at 3 TB/s, or their FLOPs at
-the base's rate if that takes longer.
+already grouped by adapter. Their base is cuBLAS. Ours is the engine's, which is faster up to 64
+tokens, and our added time counts from the faster of the two. Flags are the defaults, except where a
+case has more tokens or sequences than those allow. The limit is reading the adapters once at
+3 TB/s, or their FLOPs at the base's rate if that takes longer.
 """
 
 import argparse
@@ -29,9 +31,11 @@ from manylora.layers.weights import DenseWeight
 from manylora.ops.cuda.ops import CudaOps
 from manylora.ops.types import Pending, Rotation
 from manylora.runner.batches import Batches, Shapes, in_row_order
+from manylora.runner.startup import step_limits
 from manylora.spec.model import parse_config
 from manylora.spec.pages import PAGE_TOKENS, ceil_div, page_layout
-from manylora.spec.plan import Chunk, Limits, Resident
+from manylora.spec.plan import Chunk, Resident
+from manylora.spec.settings import Settings
 from manylora.spec.sites import model_sites
 
 LAYERS, DTYPE, DEVICE = 8, torch.bfloat16, torch.device("cuda")
@@ -98,10 +102,9 @@ class Case:
     def __init__(self, layers, ranks, runs):
         self.layers, self.ranks = layers, ranks
         tokens = sum(count for _, count in runs)
-        budget = max(tokens, 2048)
-        self.limits = Limits(
-            tokens=budget, sequences=max(len(runs), 256), rank_tokens=budget * 64, length=1024
-        )
+        flags = {"max_num_batched_tokens": max(tokens, 2048), "max_num_seqs": max(len(runs), 256)}
+        settings = Settings(model="", max_model_len=1024, **flags)
+        self.limits = step_limits(settings, layers.model, DEVICE)
         # As the rivals keep them: [adapter, top rank, inputs] and [adapter, outputs, top rank].
         real = (torch.arange(max(ranks)) < torch.tensor(ranks)[:, None]).to(DEVICE)
         self.factors = {
@@ -259,7 +262,7 @@ def measure(case, rivals, stream):
     assert errors["ours"] < TOLERANCE < errors["base"] / 4, errors
     base, our_base = times.pop("base"), times.pop("our base")
     added = {name: time - base for name, time in times.items() if errors[name] < TOLERANCE}
-    added["ours"] = times["ours"] - our_base
+    added["ours"] = times["ours"] - min(base, our_base)
     best = min(time for name, time in added.items() if name != "ours")
     figures = {"base": base, "our base": our_base, "limit": case.limit(base), "added": added}
     return figures | {"errors": errors, "adapters": len(case.ranks), "ratio": added["ours"] / best}

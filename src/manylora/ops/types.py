@@ -61,7 +61,7 @@ class Spans(NamedTuple):
         start, end = (np.searchsorted(self.members[:, 0], self.group[first] + i) for i in (0, 1))
         owner, member = spread(end - start)
         _, adapter, rank, weight = self.members[start[owner] + member].T
-        joined = self.row[first], sizes, prefill[first], end - start
+        joined: tuple[NDArray[Any], ...] = (self.row[first], sizes, prefill[first], end - start)
         return Segments(adapter, rank, weight, member, *(each[owner] for each in joined))
 
 

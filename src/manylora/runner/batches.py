@@ -47,7 +47,10 @@ class Shapes:
     """The sizes that steps are padded to. Without graphs, they are not padded."""
 
     def __init__(self, limits: Limits, padded: bool) -> None:
-        self.decode = _sizes(1, min(limits.sequences, limits.tokens)) if padded else []
+        self._sequences = limits.sequences
+        #: The most rows that the head takes at once. Scoring a prompt uses it up in any case.
+        self.head_rows = min(max(limits.sequences, 64), limits.tokens)
+        self.decode = _sizes(1, self.head_rows) if padded else []
         self.prefill = _sizes(16, limits.tokens) if padded else []
 
     def fit(self, rows: int, prefill: bool, adapters: Sequence[Adapters]) -> Shape:
@@ -58,7 +61,10 @@ class Shapes:
 
     def all(self) -> list[Shape]:
         """Largest first, so that the others' graphs reuse its memory."""
-        kinds = (True, self.prefill), (False, self.decode)
+        kinds = (
+            (True, self.prefill),
+            (False, self.decode[: bisect_left(self.decode, self._sequences) + 1]),
+        )
         shapes = [
             Shape(rows, adapted, prefill, special)
             for prefill, sizes in kinds

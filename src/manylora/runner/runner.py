@@ -41,7 +41,6 @@ class Runner:
         self.graphs: Graphs | None = None
         self._batches = Batches(ops)
         self._sampler = Sampler(ops, ops.sites.vocab)
-        self._head_rows = min(ops.limits.sequences, ops.limits.tokens)
         width = len(ops.sites.head.inputs)
         self._hidden = torch.zeros(ops.limits.tokens, width, dtype=ops.dtype, device=ops.device)
 
@@ -138,8 +137,8 @@ class Runner:
     def _score(self, step: Step, chunk: Chunk, row: int) -> None:
         """In pieces, since a whole chunk's logits would not fit."""
         top = self._sampler.requests[chunk.slot].sampling.prompt_logprobs or 0
-        for at in range(0, len(chunk.targets), self._head_rows):
-            targets = np.array(chunk.targets[at : at + self._head_rows])
+        for at in range(0, len(chunk.targets), self.shapes.head_rows):
+            targets = np.array(chunk.targets[at : at + self.shapes.head_rows])
             rows = range(row + at, row + at + len(targets))
             logits = self.logits(rows, [_of_head(chunk)] * len(rows))
             found = Logprobs.of(logits, upload(targets, self.ops.device), top)

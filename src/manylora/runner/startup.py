@@ -27,6 +27,7 @@ logger = logging.getLogger("manylora")
 T = TypeVar("T")
 
 _CPU_POOL_BYTES = 8 * 2**30
+_MOST_TOKENS = 2**15  # a kernel's grid has at most 65,535 rows
 _RANKS_PER_TOKEN = 64  # a step of higher ranks than this on average holds fewer tokens
 _LEAST_RANK_TOKENS = 2**16
 
@@ -34,7 +35,7 @@ _LEAST_RANK_TOKENS = 2**16
 def start_runner(settings: Settings, model: ModelSpec, folder: Path) -> tuple[Runner, EngineInfo]:
     device = _device(settings.device)
     dtype = _dtype(settings.dtype, model, device)
-    sites, limits = model_sites(model), _limits(settings, model, device)
+    sites, limits = model_sites(model), step_limits(settings, model, device)
     layout = page_layout(model, sites, dtype.itemsize)
     if settings.pool_size:  # refuse it before the weights are read
         _length(settings, model, settings.pool_size // layout.page_bytes, layout.page_bytes)
@@ -111,7 +112,7 @@ def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _limits(settings: Settings, model: ModelSpec, device: torch.device) -> Limits:
+def step_limits(settings: Settings, model: ModelSpec, device: torch.device) -> Limits:
     if (settings.max_model_len or 0) > model.context:
         raise ModelError(
             f"max_model_len is {settings.max_model_len}, but the model's context is "
@@ -119,9 +120,14 @@ def _limits(settings: Settings, model: ModelSpec, device: torch.device) -> Limit
         )
     tokens, sequences = (2048, 256) if device.type == "cuda" else (512, 64)
     tokens = settings.max_num_batched_tokens or max(tokens, settings.max_num_seqs or 0)
+    if tokens > _MOST_TOKENS:
+        raise ModelError(
+            f"steps of {tokens} tokens are above the limit of {_MOST_TOKENS}. Lower "
+            "--max-num-batched-tokens or --max-num-seqs."
+        )
     return Limits(
         tokens=tokens,
-        sequences=settings.max_num_seqs or sequences,
+        sequences=min(settings.max_num_seqs or sequences, tokens),  # each needs a token a step
         rank_tokens=max(tokens * _RANKS_PER_TOKEN, _LEAST_RANK_TOKENS),
         length=settings.max_model_len or model.context,
     )

@@ -22,12 +22,13 @@ def warm_up(runner: Runner) -> None:
         top_k=2, top_p=0.5, presence_penalty=1, logit_bias={0: 1}, logprobs=MAX_LOGPROBS
     )
     for rows in reversed(runner.shapes.decode or [1]):
+        slots = range(min(rows, runner.ops.limits.sequences))
         for sampling, adapters in product((everything, Sampling()), ((special,), (plain,), ())):
             request = Request(id=0, prompt=[0], sampling=sampling)
-            chunks = [Chunk(slot, 0, 1, [0], bytes(4), (), False, True, []) for slot in range(rows)]
-            plan = StepPlan(starts=[Start(slot, request, 0, []) for slot in range(rows)])
+            chunks = [Chunk(slot, 0, 1, [0], bytes(4), (), False, True, []) for slot in slots]
+            plan = StepPlan(starts=[Start(slot, request, 0, []) for slot in slots])
             runner.forward(plan)
-            step = Step(plan, chunks, runner.logits([0] * rows, [adapters] * rows))
+            step = Step(plan, chunks, runner.logits([0] * rows, [adapters] * rows)[: len(slots)])
             runner.sample(step)
             runner.result(step)
 

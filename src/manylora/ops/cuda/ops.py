@@ -143,7 +143,7 @@ class CudaOps(Ops):
         )  # fmt: skip
 
     def _expand(self, low: Tensor, site: Site, batch: Batch, delta: Tensor) -> None:
-        tuned, widths = self._tuning.expand(batch.shape), [len(s.outputs) for s in site.slices]
+        tuned, widths = self._tuning.expand(), [len(s.outputs) for s in site.slices]
         blocks = sum(ceil_div(width, tuned.columns) for width in widths)
         lora.expand[(min(tuned.grid, len(delta) * blocks),)](
             low, lora.Pool(self.items, self.words), batch.work["short_tiles"], delta, site.index,

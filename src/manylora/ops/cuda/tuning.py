@@ -91,7 +91,7 @@ class Tuning:
             3,
         )
 
-    def expand(self, shape: Shape) -> Expand:
+    def expand(self) -> Expand:
         return Expand(256, 32 * self.processors, 2, 3)
 
     def silu(self, shape: Shape) -> Tile:
