@@ -23,11 +23,6 @@ class Base:
         return read_adapter(str(source), read_model(self.folder), dtype, self.weight)
 
 
-@pytest.fixture(autouse=True)
-def private_cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
-
-
 @pytest.fixture(scope="session")
 def bases(tmp_path_factory):
     """Tiny base models by their family and config, each saved once."""

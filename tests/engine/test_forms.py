@@ -29,10 +29,8 @@ def zoo(request, tmp_path_factory):
     base = save_family(folder, request.param)
     paths = save_special_forms(folder, base, **FAMILIES[request.param])
     paths |= save_forms(folder, base, PLAIN)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(folder))
-        read = Local(base).read
-        adapters = {name: read(path) for name, path in paths.items()}
+    read = Local(base).read
+    adapters = {name: read(path) for name, path in paths.items()}
     oracles = {name: Oracle(base, path) for name, path in paths.items()} | {None: Oracle(base)}
     return SimpleNamespace(base=base, paths=paths, adapters=adapters, oracles=oracles)
 
