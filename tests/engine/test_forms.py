@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.support.checks import TOLERANCE, assert_matches, prompt
+from tests.support.checks import TOLERANCE, assert_matches, error, prompt
 from tests.support.local import Local
 from tests.support.tiny import Oracle, save_adapter
 from tests.support.zoo import ACTIVATED, INVOCATION, save_family, save_forms, save_special_forms
@@ -144,3 +144,15 @@ def test_mixes_equal_pefts_concatenation(zoo):
         oracle.model.add_weighted_adapter(names[: len(weights)], weights, f"mix{index}", "cat")
         oracle.model.set_adapter(f"mix{index}")
         assert_matches(answer, oracle, unlike=zoo.oracles[PLAIN[0]])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_sixteen_bits_on_a_cpu(dtype, tmp_path):
+    base = save_family(tmp_path, "qwen3-yarn")
+    paths = save_special_forms(tmp_path, base, ["dora", "norms", "larger vocabulary"])
+    local, plain = Local(base, dtype=dtype), Oracle(base)
+    answers = [local.submit(prompt(40), local.load(path), max_tokens=1) for path in paths.values()]
+    local.run()
+    for answer, path in zip(answers, paths.values(), strict=True):
+        without = plain.distributions(prompt(40))[-1].max() - answer.logprobs[0]
+        assert error(answer, Oracle(base, path)) < 0.05 < without.abs()

@@ -204,7 +204,8 @@ class Ops:
         elif site is self.sites.head:
             for rows, addresses in self._own(batch, site.index, OWN_ROWS, y.shape[1], True):
                 for own in (addresses >= 0).nonzero()[:, 0].split(4096):  # to bound the copy
-                    y[rows, own] = x[rows] @ self._gather(addresses[own], x.shape[1]).to(x.dtype).T
+                    lines = self._gather(addresses[own], x.shape[1]).to(y.dtype)
+                    y[rows, own] = x[rows].to(y.dtype) @ lines.T
 
     def _use_own_vectors(self, y: Tensor, site: Site, batch: Batch) -> Tensor:
         for field, use in ((GAINS, Tensor.mul_), (SHIFTS, Tensor.add_)):

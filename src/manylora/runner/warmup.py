@@ -6,7 +6,7 @@ import torch
 
 from manylora.runner.runner import Runner, Step
 from manylora.spec.messages import Request
-from manylora.spec.pages import RANK_STEP
+from manylora.spec.pages import ENTRY_WORDS, GAINS, RANK_STEP
 from manylora.spec.plan import Chunk, Footprint, Resident, Start, StepPlan
 from manylora.spec.sampling import MAX_LOGPROBS, Sampling
 
@@ -15,7 +15,8 @@ _MARGIN = 512 * 2**20  # for the allocator's rounding, and kernels that torch lo
 
 def warm_up(runner: Runner) -> None:
     """Use the head and the sampler in each of their forms. Page 0 must be free."""
-    runner.ops.pool[0] = 0  # a directory of rank 0, whose addresses all lead back to it
+    directory = runner.ops.words[: runner.ops.sites.entries * ENTRY_WORDS].view(-1, ENTRY_WORDS)
+    directory[:, :GAINS], directory[:, GAINS:] = 0, -1  # of an adapter that changes nothing
     plain = Resident(0, Footprint(1, RANK_STEP, True))
     special = Resident(0, Footprint(1, RANK_STEP, True, True, runner.ops.sites.vocab))
     everything = Sampling(
