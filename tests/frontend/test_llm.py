@@ -68,6 +68,8 @@ def test_one_prompt_or_many_in_every_form(llm):
     ids = one.prompt_token_ids
     for same in (ids, [ids], tuple(ids), torch.tensor(ids), torch.tensor([ids]), ["in the"]):
         assert [result.token_ids for result in llm.generate(same, GREEDY)] == [one.token_ids]
+    for scalars in (list(torch.tensor(ids)), list(torch.tensor(ids).numpy())):
+        assert llm.generate(scalars, GREEDY)[0].token_ids == one.token_ids
     assert llm.generate([]) == llm.chat([]) == []
     assert [r.text for r in llm.chat([HELLO, HELLO], GREEDY)] == [
         llm.chat(HELLO, GREEDY)[0].text
@@ -145,6 +147,10 @@ def test_load_replace_and_unload_while_a_stream_keeps_its_version(llm, files):
         (lambda llm: llm.generate("a", cache_salt="\ud800"), "cache_salt"),
         (lambda llm: llm.chat("hello"), "a conversation is a list"),
         (lambda llm: llm.chat(["hello"]), "list of at least one message"),
+        (lambda llm: llm.load_adapter(3, "folder"), "name must be a string, not int"),
+        (lambda llm: llm.unload_adapter(3), "name must be a string, not int"),
+        (lambda _: LLM("base", ["folder"]), "adapters is a dict"),
+        (lambda _: LLM("base", {"a": None}), "folder or a hub id, not NoneType"),
     ],
 )
 def test_wrong_arguments(llm, call, cause):
@@ -218,7 +224,7 @@ def test_a_failed_start_leaves_no_process(files):
     with pytest.raises(AdapterNotFoundError, match='adapter "x"'):
         LLM(files / "base", {"x": files / "nothing"}, **SMALL)
     with pytest.raises(ModelError, match="is an adapter"):
-        LLM(files / "a", **SMALL)
+        LLM(files / "a", lora_dir=None, **SMALL)
     assert psutil.Process().children() == before
 
 

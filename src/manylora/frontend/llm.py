@@ -34,7 +34,7 @@ class LLM:
         model: Location,
         adapters: Mapping[str, Location] | None = None,
         *,
-        lora_dir: Location | Sequence[Location] = (),
+        lora_dir: Location | Sequence[Location] | None = None,
         state_dir: Location | None = None,
         device: str = "auto",
         dtype: str = "auto",
@@ -56,8 +56,10 @@ class LLM:
             host_cache=None if host_cache is None else parse_size(host_cache),
             load_format=load_format,
         )
-        lora_dirs = [lora_dir] if isinstance(lora_dir, str | os.PathLike) else lora_dir
-        self._frontend = Frontend(settings, adapters, lora_dirs=lora_dirs, state_dir=state_dir)
+        lora_dirs = [lora_dir] if isinstance(lora_dir, str | os.PathLike) else list(lora_dir or ())
+        self._frontend = Frontend(
+            settings, _sources(adapters), lora_dirs=lora_dirs, state_dir=state_dir
+        )
         self._background = Background(self._frontend)
         weakref.finalize(self, self._background.close)
         try:
@@ -144,6 +146,7 @@ class LLM:
         need `config`: a `LoraConfig` or its dict. Running calls keep their version.
         """
         self._frontend.check_health()
+        _check_name(name)
         if not isinstance(source, str | os.PathLike):
             source = from_trainer(source, config, self._frontend.base.spec.vocab)
         elif config is not None:
@@ -153,6 +156,7 @@ class LLM:
 
     def unload_adapter(self, name: str) -> None:
         """Remove an adapter. Running calls finish on it."""
+        _check_name(name)
         self._background.run(self._frontend.unload(name))
 
     def _complete(self, queries: list[Query]) -> list[Result]:
@@ -176,6 +180,25 @@ async def _next(generation: Generation) -> Delta | None:
     return await anext(generation, None)
 
 
+def _check_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise RequestError(f"an adapter's name must be a string, not {type(name).__name__}.")
+
+
+def _sources(adapters: Mapping[str, Location] | None) -> Mapping[str, Location]:
+    if not isinstance(adapters, Mapping | None):
+        raise RequestError('adapters is a dict like {"sql": "path/to/sql"}.', "adapters")
+    for name, source in (adapters or {}).items():
+        _check_name(name)
+        if not isinstance(source, str | os.PathLike):
+            raise RequestError(
+                f"adapters[{name!r}] must be a folder or a hub id, not {type(source).__name__}. "
+                "Give weights in memory to load_adapter.",
+                "adapters",
+            )
+    return adapters or {}
+
+
 def _as_list(value: Any, what: str) -> str | list[Any]:
     """A copy, so that the caller may change the original. Arrays and tensors count as lists."""
     if hasattr(value, "tolist"):
@@ -184,7 +207,12 @@ def _as_list(value: Any, what: str) -> str | list[Any]:
         return value
     if not isinstance(value, Sequence) or isinstance(value, bytes):
         raise RequestError(f"{what} must be a string or a list, not {type(value).__name__}.")
-    return list(value)
+    return [item if type(item) is int else _unboxed(item) for item in value]
+
+
+def _unboxed(item: Any) -> Any:
+    """Iterating over an array or a tensor gives its own scalars, and not Python's."""
+    return item.item() if getattr(item, "ndim", None) == 0 else item
 
 
 def _queries(
