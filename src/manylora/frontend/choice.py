@@ -72,13 +72,13 @@ class Choice:
         """All that is new since the last call."""
         start, self._taken = self._taken, len(self.token_ids)
         return Delta(
-            self.index,
-            "".join(self._texts[start:]),
-            self.token_ids[start:],
-            None if self._logprobs is None else self._logprobs[start:],
-            self.finish_reason,
-            self.stop_reason,
-            self.adapter_digest,
+            index=self.index,
+            text="".join(self._texts[start:]),
+            token_ids=self.token_ids[start:],
+            logprobs=None if self._logprobs is None else self._logprobs[start:],
+            finish_reason=self.finish_reason,
+            stop_reason=self.stop_reason,
+            adapter_digest=self.adapter_digest,
         )
 
     def result(self) -> Result:

@@ -13,7 +13,7 @@ class TokenLogprob(msgspec.Struct, frozen=True, gc=False):
     top: dict[int, float]  # the likeliest token ids, best first
 
 
-class Delta(msgspec.Struct, frozen=True, gc=False):
+class Delta(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     """What one sequence has gained since its last delta. Joined, its deltas equal its result."""
 
     index: int  # prompt * n + sample
