@@ -36,7 +36,7 @@ def test_load_replace_and_unload(tiny):
     assert tiny.client.models.retrieve("é/x").root == str(tiny.files / "a")
     status, reply = load(tiny, "é/x", tiny.files / "head")
     assert (status, reply["type"]) == (400, "InvalidUserInput")
-    assert "has already been loaded" in reply["message"]
+    assert "has already been loaded" in reply["message"] and "load_inplace" in reply["message"]
     assert load(tiny, "é/x", tiny.files / "head", load_inplace=True)[0] == 200
     assert tiny.tokens(model="é/x") == tiny.tokens(model="head") != tiny.tokens(model="a")
     assert unload(tiny, "é/x") == (200, "Success: LoRA adapter 'é/x' removed successfully.")

@@ -96,7 +96,7 @@ class Registry:
         async with self._turn(name):
             if not replace and (name in self._names or name in self._catalog.saved):
                 raise AdapterError(
-                    "this name has already been loaded. Unload it first, or ask to replace it."
+                    "this name has already been loaded. Unload it first, or set load_inplace."
                 )
             return await self._load(name, source, pinned, save=self._catalog.durable)
 
