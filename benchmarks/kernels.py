@@ -256,7 +256,7 @@ def measure(case, rivals, stream):
     forwards = {"base": case.base(), "our base": case.ours(adapted=False), "ours": case.ours()}
     forwards |= {name: case.rival(kernels) for name, kernels in rivals.items()}
     replays = {name: Replay(forward, stream) for name, forward in forwards.items()}
-    times = medians(replays, *((11, 1) if len(case.slots) > 2048 else (9, 8)))
+    times = medians(replays, *((15, 1) if len(case.slots) > 2048 else (9, 8)))
     wanted = case.reference().float()
     errors = {n: ((r.output - wanted).norm() / wanted.norm()).item() for n, r in replays.items()}
     assert errors["ours"] < TOLERANCE < errors["base"] / 4, errors

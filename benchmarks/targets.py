@@ -213,13 +213,13 @@ def all_rows() -> list[Row]:
         Row("adapters-1000", cold_throughput, thousand, least(5000), "zipf"),
         *(
             Row(f"sweep-{count}", throughput, vary(BATCH, adapters=count), family="zipf")
-            for count in (1, 10, 64)
+            for count in (8, 64)
         ),
         Row("pool-32gib", cold_throughput, thousand, family="zipf", pool_size=32 * 2**30),
         Row("rate-8", hosted_first_token, few, family="rate", pool_size=8 * 2**30),
         Row("rate-400", hosted_first_token, many, cliff, "rate", pool_size=8 * 2**30),
         *other_shape("0.6b", "qwen3-0.6b", STREAM, thousand),
-        *other_shape("32b", "qwen2.5-32b", vary(STREAM, output_len=256), narrow),
+        *other_shape("32b", "qwen2.5-32b", vary(STREAM, output_len=128), narrow),
     ]
 
 

@@ -119,6 +119,21 @@ def test_silu_mul(kind):
     compare(run, **WIDE)
 
 
+def test_silu_mul_on_long_prompts():
+    """Blocks of 64 rows with one adapter of a low, middle or high rank, with two, and with none."""
+
+    def run(rig):
+        ranks = [{"gate": 5, "up_p": 16}, {"gate": 40}, {"up_p": 64, "gate": 8}, {"gate": 72}]
+        adapters = [rig.adapter(lambda path, r=r: r.get(path.split(".")[-1][:4])) for r in ranks]
+        runs = [(0, n, adapter) for n, adapter in zip((125, 70, 122, 70), adapters, strict=True)]
+        batch, rows = rig.batch([(4, 1, adapters[0])] * 3 + runs + [(0, 100, None)])
+        assert batch.shape.rows == 512
+        pending = project(rig, rig.sites.layers[1].gate_up, batch, bias=False)
+        return [rig.ops.silu_mul(pending)[:rows]]
+
+    compare(run, torch.bfloat16 if GPU else torch.float16, intermediate_size=600, pages=1024)
+
+
 @pytest.mark.parametrize(
     ("kind", "dim", "pairs", "interleaved", "normed"),
     [

@@ -11,6 +11,7 @@ from manylora.spec.plan import Chunk, Footprint, Resident, Start, StepPlan
 from manylora.spec.sampling import MAX_LOGPROBS, Sampling
 
 _MARGIN = 512 * 2**20  # for the allocator's rounding, and kernels that torch loads late
+_MOST_PER_GRAPH = 64 * 2**20  # more than this was taken by another process meanwhile
 
 
 def warm_up(runner: Runner) -> None:
@@ -53,4 +54,4 @@ def room_for_pool(runner: Runner) -> int:
     runner.graphs = None
     del kept
     torch.cuda.empty_cache()
-    return left - max(per_graph, 0) * len(others) - _MARGIN
+    return left - min(max(per_graph, 0), _MOST_PER_GRAPH) * len(others) - _MARGIN

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 
 from manylora.ops.cuda import own, work
-from manylora.ops.cuda.common import Value, follow
-from manylora.ops.cuda.lora import HEADER, TILE_WORDS, Pool, add_term
+from manylora.ops.cuda.common import Value, dot, follow
+from manylora.ops.cuda.lora import HEADER, TILE_WORDS, Pool, add_term, factors, slice_rank
 from manylora.spec import pages
 
 LONG_TOKENS, PAGE_TOKENS = tl.constexpr(work.LONG.tokens), tl.constexpr(pages.PAGE_TOKENS)
@@ -116,20 +116,57 @@ def add_norm(
     tl.store(_at(out, rows, n, N), y * tl.rsqrt(tl.sum(y * y) / N + eps) * gain, ok)
 
 
+@triton.jit
+def _stream_silu(
+    source: Source, site: Value, tile: Value, rows: Value, live: Value, out: Value, left: Value,
+    N: tl.constexpr, BN: tl.constexpr, BR: tl.constexpr, SPAN: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    """With one adapter, `low` is read once, and the loads of later columns are under way early."""
+    pool = Pool(source.items, source.words)
+    gate_low, gate_b, gate_ok = factors(pool, source.low, tile, site, 0, rows, BR)
+    up_low, up_b, up_ok = factors(pool, source.low, tile, site, 1, rows, BR)
+    for step in tl.range(SPAN, num_stages=STAGES):
+        n = left + step * BN + tl.arange(0, BN)
+        there = (n < N)[None, :]
+        ok = live[:, None] & there
+        gate = read(source, rows, n, ok, 2 * N).to(tl.float32)
+        up = read(source, rows, N + n, ok, 2 * N).to(tl.float32)
+        gate = dot(gate_low, tl.load(gate_b + n[None, :], gate_ok & there, 0.0), gate)
+        up = dot(up_low, tl.load(up_b + n[None, :], up_ok & there, 0.0), up)
+        tl.store(_at(out, rows, n, N), gate * tl.sigmoid(gate) * up, ok)
+
+
 @triton.jit(do_not_specialize=["site", "count"])
 def silu_mul(
-    source: Source, site: Value, count: Value, out: Value,
-    N: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BR: tl.constexpr, EARLY: tl.constexpr,
+    source: Source, site: Value, count: Value, out: Value, N: tl.constexpr, BM: tl.constexpr,
+    BN: tl.constexpr, BR: tl.constexpr, SPAN: tl.constexpr, STAGES: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A program takes SPAN blocks of columns."""
     follow(EARLY)
-    n, block = tl.program_id(0) * BN + tl.arange(0, BN), tl.program_id(1)
+    left, block = tl.program_id(0) * (SPAN * BN), tl.program_id(1)
     rows, live = _rows(block, count, BM)
-    ok = live[:, None] & (n < N)[None, :]
-    gate, up = read(source, rows, n, ok, 2 * N), read(source, rows, N + n, ok, 2 * N)
-    gate = finish(gate, source, site, block, live, 0, 0, n, n < N, 2 * N, BR)
-    gate = (gate * tl.sigmoid(gate)).to(up.dtype)
-    up = finish(up, source, site, block, live, 1, N, n, n < N, 2 * N, BR)
-    tl.store(_at(out, rows, n, N), gate * up, ok)
+    if SPAN > 1 and source.low is not None and source.bias is None and source.owners is None:
+        index = source.long_index + block * BM // LONG_TOKENS
+        tile = source.long_tiles + HEADER + tl.load(index) * TILE_WORDS
+        prompts = block * BM >= tl.load(source.short_tiles + 1)
+        if prompts & (tl.load(index + 1) - tl.load(index) == 1):
+            pool = Pool(source.items, source.words)
+            rank = tl.maximum(slice_rank(pool, tile, site, 0), slice_rank(pool, tile, site, 1))
+            if rank <= 16:
+                _stream_silu(source, site, tile, rows, live, out, left, N, BN, 16, SPAN, STAGES)
+                return
+            if rank <= 64:
+                _stream_silu(source, site, tile, rows, live, out, left, N, BN, 64, SPAN, STAGES)
+                return
+    for step in range(SPAN):
+        n = left + step * BN + tl.arange(0, BN)
+        ok = live[:, None] & (n < N)[None, :]
+        gate, up = read(source, rows, n, ok, 2 * N), read(source, rows, N + n, ok, 2 * N)
+        gate = finish(gate, source, site, block, live, 0, 0, n, n < N, 2 * N, BR)
+        gate = (gate * tl.sigmoid(gate)).to(up.dtype)
+        up = finish(up, source, site, block, live, 1, N, n, n < N, 2 * N, BR)
+        tl.store(_at(out, rows, n, N), gate * up, ok)
 
 
 @triton.jit

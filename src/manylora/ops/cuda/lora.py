@@ -102,6 +102,37 @@ def shrink(
 
 
 @triton.jit
+def slice_rank(pool: Pool, tile: Value, site: Value, part: Value) -> Value:
+    entry = words_at(pool, tl.load(tile)) + site * ENTRY_WORDS
+    return _rank(entry, RANK_BOUNDS + part + 1) - _rank(entry, RANK_BOUNDS + part)
+
+
+@triton.jit
+def _locate(
+    pool: Pool, low: Value, tile: Value, site: Value, part: Value, piece: Value, rows: Value
+) -> tuple[Value, Value, Value, Value, Value]:
+    """The rows in `low`, which of them the tile holds, the list of B's rows, and the slice's."""
+    entry = words_at(pool, tl.load(tile)) + site * ENTRY_WORDS
+    m = rows - tl.load(tile + 1)
+    live = (m >= 0) & (m < tl.load(tile + 2))
+    start, end = _rank(entry, RANK_BOUNDS + part), _rank(entry, RANK_BOUNDS + part + 1)
+    total = _rank(entry, TOTAL_RANK)
+    lows = low + tl.multiple_of(tl.load(tile + 3), RANK_STEP) + m[:, None] * total
+    return lows, live, words_at(pool, tl.load(entry + B_ROWS)) + piece * total, start, end
+
+
+@triton.jit
+def factors(
+    pool: Pool, low: Value, tile: Value, site: Value, part: Value, rows: Value, BR: tl.constexpr
+) -> tuple[Value, Value, Value]:
+    """For a slice of rank BR at most: its `low`, where its rows of B are, and which exist."""
+    lows, live, b_list, start, end = _locate(pool, low, tile, site, part, 0, rows)
+    r = start + tl.arange(0, BR)
+    values = tl.load(lows + r[None, :], live[:, None] & (r < end)[None, :], 0.0)
+    return values, rank_rows(pool, b_list + r, r < end)[:, None], (r < end)[:, None]
+
+
+@triton.jit
 def _add_ranks(
     acc: Value, pool: Pool, lows: Value, live: Value, b_list: Value, start: Value, end: Value,
     columns: Value, ok: Value, BR: tl.constexpr,
@@ -123,13 +154,7 @@ def add_term(
 
     Each step waits for its loads, so steps are BR ranks long while that many are left.
     """
-    entry = words_at(pool, tl.load(tile)) + site * ENTRY_WORDS
-    m = rows - tl.load(tile + 1)
-    live = (m >= 0) & (m < tl.load(tile + 2))
-    start, end = _rank(entry, RANK_BOUNDS + part), _rank(entry, RANK_BOUNDS + part + 1)
-    total = _rank(entry, TOTAL_RANK)
-    lows = low + tl.multiple_of(tl.load(tile + 3), RANK_STEP) + m[:, None] * total
-    b_list = words_at(pool, tl.load(entry + B_ROWS)) + piece * total
+    lows, live, b_list, start, end = _locate(pool, low, tile, site, part, piece, rows)
     if BR > 16:
         whole = start + (end - start) // BR * BR
         acc = _add_ranks(acc, pool, lows, live, b_list, start, whole, columns, ok, BR)

@@ -194,9 +194,9 @@ class CudaOps(Ops):
     def silu_mul(self, pending: Pending) -> Tensor:
         rows, width = len(pending.base), pending.site.bounds[1]
         out, tile = self._empty(rows, width), self._tuning.silu(pending.batch.shape)
-        fused.silu_mul[ceil_div(width, tile.columns), ceil_div(rows, tile.rows)](
-            *self._source(pending), out,
-            N=width, BM=tile.rows, BN=tile.columns, BR=tile.ranks, **self._options(tile),
+        fused.silu_mul[ceil_div(width, tile.columns * tile.span), ceil_div(rows, tile.rows)](
+            *self._source(pending), out, N=width, BM=tile.rows, BN=tile.columns, BR=tile.ranks,
+            SPAN=tile.span, STAGES=tile.stages, **self._options(tile._replace(stages=1)),
         )  # fmt: skip
         return out
 

@@ -17,6 +17,7 @@ class Tile(NamedTuple):
     warps: int
     stages: int = 1
     ranks: int = 16  # rank rows in one step of a fused expand
+    span: int = 1  # blocks of columns that one program takes
 
 
 class Matmul(NamedTuple):
@@ -58,12 +59,17 @@ class Tuning:
         shared = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
         return cls(card.multi_processor_count, shared, dtype.itemsize, card.major >= 9)
 
+    @property
+    def _roomy(self) -> bool:
+        """Whether two programs with deep pipelines fit in a multiprocessor's shared memory."""
+        return self.item_bytes == 2 and self.shared_bytes > 220 * 1024
+
     def matmul(self, rows: int, outputs: int, inputs: int) -> Matmul | None:
         """None leaves the product to cuBLAS, which is better once arithmetic counts.
 
         All programs should run at once, with 5 to 15 MB of loads in flight between them.
         """
-        if rows > 64 or self.item_bytes != 2 or self.shared_bytes < 200 * 1024:
+        if rows > 64 or not self._roomy:
             return None
         columns = 64 if rows > 16 else 32 if outputs >= 24 * self.processors else 16
         waves = ceil_div(outputs, columns) / self.processors
@@ -95,6 +101,9 @@ class Tuning:
         return Expand(256, 32 * self.processors, 2, 3)
 
     def silu(self, shape: Shape) -> Tile:
+        long = shape.prefill and shape.rows >= 512 and self._roomy
+        if long and shape.adapted and not shape.special:
+            return Tile(64, 64, 8, stages=3, ranks=32, span=8)
         if shape.adapted and shape.prefill:
             return Tile(32, 64, 4, ranks=32)
         return Tile(1, 1024, 4)
