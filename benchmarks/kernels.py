@@ -1,6 +1,6 @@
 """The time that LoRA adds to one Llama-3.1-8B layer: ours beside SGLang's and vLLM's kernels.
 
-    python -m benchmarks.rivals.fetch
+    python benchmarks/rivals/fetch.py
     python -m benchmarks.kernels [--json FILE]
 
 Each contender runs eight layers without attention as one CUDA graph: four GEMMs, and our norm,
