@@ -74,6 +74,7 @@ def test_bad_puts_change_nothing(tiny, monkeypatch):
     monkeypatch.setattr(uploads, "MAX_WEIGHTS_BYTES", len(weights[1]))
     for body, headers, status, cause in [
         ({}, {}, 400, "source"),
+        ({"source": str(tiny.files / "head"), "pin": True}, {}, 400, "pin"),
         ({"source": "/none/here/at/all"}, {}, 404, "neither a folder"),
         (form(config), MULTIPART, 400, "one part"),
         (form(config, config, weights), MULTIPART, 400, "one part"),

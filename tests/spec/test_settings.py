@@ -1,6 +1,7 @@
 """What users may choose, at launch and for each request."""
 
 import msgspec
+import numpy as np
 import pytest
 
 from manylora.spec.errors import ModelError, RequestError
@@ -84,3 +85,8 @@ def test_the_extremes_survive_the_way_to_the_engine(seed):
         max_tokens=None, top_k=2**63 - 1, seed=seed, logit_bias={0: -1e30}, stop=["x"], top_p=1
     )
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(sampling), type=Sampling) == sampling
+
+
+def test_numpy_numbers_become_plain_ones():
+    sampling = Sampling(seed=np.int64(7), temperature=np.float32(0.5))
+    assert msgspec.json.encode(sampling) == b'{"temperature":0.5,"seed":7}'

@@ -1,6 +1,7 @@
 """From what the user typed to a folder."""
 
 from pathlib import Path
+from typing import Any
 
 from manylora.spec.errors import ModelError
 from manylora.spec.model import read_json
@@ -45,11 +46,22 @@ def weight_files(folder: Path) -> list[str]:
 
 def _download(model: str, files: list[str], commit: str | None = None) -> Path:
     from huggingface_hub import errors, snapshot_download  # slow to import, and often not needed
+    from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
+
+    class Patient(tqdm):
+        """No bar for files that are cached already."""
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"delay": 1})
 
     repository, _, revision = model.partition("@")
     try:
         revision = commit or revision or "main"
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=files))
+        return Path(
+            snapshot_download(
+                repository, revision=revision, allow_patterns=files, tqdm_class=Patient
+            )
+        )
     except errors.HFValidationError as error:
         raise ModelError(f"{model} is neither a folder nor a hub id.") from error
     except errors.GatedRepoError as error:

@@ -1,11 +1,29 @@
 """The command line. Commands import their machinery when they run, so that `--help` is quick."""
 
+from importlib.metadata import version
+from typing import Annotated
+
 import typer
 
 from manylora.cli.bench import make_bench
 from manylora.cli.check import check
 from manylora.cli.generate import generate
 from manylora.cli.serve import serve
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print("manylora", version("manylora"))
+        raise typer.Exit
+
+
+def _options(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
 
 
 def make_app() -> typer.Typer:
@@ -17,6 +35,7 @@ def make_app() -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
+    app.callback()(_options)
     app.command()(serve)
     app.command()(generate)
     app.command()(check)

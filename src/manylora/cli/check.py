@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from manylora.spec.errors import ManyloraError
+from manylora.spec.errors import ManyloraError, ModelError
 from manylora.spec.settings import ITEM_BYTES, Settings
 
 
@@ -22,6 +22,9 @@ def check(
         raise typer.BadParameter(f"choose auto, {', '.join(ITEM_BYTES)}.", param_hint="--dtype")
     try:
         lines = _examine(model, adapter, dtype)
+    except ModelError as error:
+        print(f"{'Model':<7}cannot be served: {error}")
+        raise typer.Exit(1) from error
     except ManyloraError as error:
         print(f"{'Loads':<7}no: {error}")
         raise typer.Exit(1) from error

@@ -25,8 +25,12 @@ from manylora.spec.settings import Settings
 
 logger = logging.getLogger("manylora")
 _TRANSFERS = 4  # adapters on their way to the engine at once, which bounds their memory
-# Each adapter arrives in a new buffer, and touching that in small pages takes longer than the copy.
-_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+_ENVIRONMENT = {  # of the engine, where the user has not set them
+    # Each adapter arrives in a new buffer, and touching that in small pages outlasts the copy.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    # Idle threads that spin for long make a CPU that has other work several times slower.
+    "GOMP_SPINCOUNT": "3000",
+}
 
 
 class EngineClient:
@@ -74,7 +78,7 @@ class EngineClient:
             stdout=2,
             start_new_session=True,
             env={
-                **_HUGE_PAGES,
+                **_ENVIRONMENT,
                 **os.environ,
                 "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
             },

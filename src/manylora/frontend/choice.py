@@ -98,4 +98,5 @@ class Choice:
 
 
 def _logprob(token: int, found: Logprob) -> TokenLogprob:
-    return TokenLogprob(token, found.value, dict(zip(found.top_ids, found.top_values, strict=True)))
+    top = dict(zip(found.top_ids, found.top_values, strict=True))
+    return TokenLogprob(token_id=token, logprob=found.value, top=top)

@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 
-class TokenLogprob(msgspec.Struct, frozen=True, gc=False):
+class TokenLogprob(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     """One position, in the model's raw distribution: before bias, penalties and temperature."""
 
     token_id: int

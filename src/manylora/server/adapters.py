@@ -18,7 +18,7 @@ from manylora.spec.messages import Place
 logger = logging.getLogger("manylora")
 
 
-class _Put(msgspec.Struct):
+class _Put(msgspec.Struct, forbid_unknown_fields=True):  # or a misspelt pin would do nothing
     source: Annotated[str, msgspec.Meta(min_length=1, max_length=4096)]
     pinned: bool = False
 
@@ -60,11 +60,13 @@ async def _put(request: web.Request) -> web.Response:
 
 async def _delete(request: web.Request) -> web.Response:
     require_admin(request)
-    registry, name = request.app[FRONTEND].registry, request.match_info["name"]
-    await registry.remove(name)
+    frontend, name = request.app[FRONTEND], request.match_info["name"]
+    await frontend.unload(name)
     logger.info("Unloaded adapter %r", name)
     # A subfolder of --lora-dir keeps its name for as long as it exists.
-    return json_response({"id": name, "object": "adapter", "deleted": name not in registry})
+    return json_response(
+        {"id": name, "object": "adapter", "deleted": name not in frontend.registry}
+    )
 
 
 def _card(adapter: Entry | Unread, places: dict[str, Place]) -> dict[str, Any]:

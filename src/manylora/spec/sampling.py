@@ -58,6 +58,9 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     prompt_logprobs: int | None = None  # the same for each prompt token
 
     def __post_init__(self) -> None:
+        for name in (*_INTEGERS, *_REALS):
+            if getattr(value := getattr(self, name), "shape", None) == ():  # numpy's or torch's
+                msgspec.structs.force_setattr(self, name, value.item())
         for name, (low, high) in _INTEGERS.items():
             if getattr(self, name) is not None or name not in _OPTIONAL:
                 _check(name, getattr(self, name), (int,), low, high)
