@@ -59,7 +59,7 @@ def test_a_server_by_url_with_an_adapter_that_it_lacks(tmp_path):
 
 def test_targets_and_their_plot(tmp_path):
     results, picture = tmp_path / "targets.json", tmp_path / "plot.svg"
-    rows = ["batch*", "adapters-1000", "sweep-10", "same-bits", "first-token*", "*idle*"]
+    rows = ["batch*", "adapters-1000", "sweep-8", "same-bits", "first-token*", "*idle*"]
     rows += ["replace*", "rate-*", "stream-dora"]
     script = [sys.executable, BENCHMARKS / "targets.py"]
     subprocess.run([*script, "--tiny", "--json", results, *rows], check=True)

@@ -175,7 +175,7 @@ def test_only_what_is_needed_is_downloaded_and_from_one_commit(
     (snapshot := tmp_path / "c0ffee").mkdir()
     revisions = []
 
-    def download(repository, revision, allow_patterns):
+    def download(repository, revision, allow_patterns, tqdm_class):
         assert repository == "someone/model"
         revisions.append(revision)
         for path in (path for pattern in allow_patterns for path in remote.glob(pattern)):

@@ -54,12 +54,13 @@ def answer(server, name, tokens=6):
     return reply["adapter_digest"], reply["choices"][0]["token_ids"]
 
 
-def test_put_get_and_delete(tiny):
-    name, folder = "org/é x", tiny.files / "a"
+def test_put_get_and_delete(tiny, tmp_path):
+    # New weights, which no other test can have brought onto the device.
+    name, folder = "org/é x", save_adapter(tmp_path / "new", tiny.files / "base", seed=77)
     status, card = call(tiny, "PUT", name, {"source": str(folder)})
     assert (status, card["source"], card["rank"], card["place"]) == (200, str(folder), 8, "host")
     assert card["bytes"] >= (folder / WEIGHTS[0]).stat().st_size * 0.9
-    assert answer(tiny, name) == answer(tiny, "a") and answer(tiny, name)[0] == card["digest"]
+    assert answer(tiny, name)[0] == card["digest"]
     assert call(tiny, "GET", name) == (200, card | {"place": "device"})
     status, card = upload(tiny, name, tiny.files / "head", ("pinned", b"true"))
     assert (status, card["source"], card["pinned"]) == (200, "<upload>", True)
