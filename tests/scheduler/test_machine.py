@@ -266,7 +266,7 @@ class World:
         assert stats.free_pages + stats.cached_pages == self.scheduler.pool.size
         assert adapters.host.free == adapters.host.size
         books = adapters.footprints, adapters._requests, adapters._forgotten, adapters._asked
-        assert not any(books) and not self.scheduler._open
+        assert not any(books) and not self.scheduler.open
         assert sorted(self.scheduler._slots) == list(range(self.scheduler.limits.sequences))
 
 

@@ -126,6 +126,10 @@ class EngineClient:
     async def stats(self) -> Stats:
         return await self._ask(messages.GetStats())
 
+    def flush(self) -> None:
+        """Drop the cached prefixes that no request uses, before any later request starts."""
+        self._send(messages.Flush())
+
     async def close(self) -> None:
         """End the process, which frees its device. Open requests fail."""
         self._end("the engine was closed.")

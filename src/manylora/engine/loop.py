@@ -1,5 +1,7 @@
 """The loop: plan a step, launch it, and commit the one before."""
 
+from collections import defaultdict
+
 import msgspec
 
 from manylora.engine.intake import Intake
@@ -37,6 +39,8 @@ class Engine:
                 self.scheduler.unavailable(digest, reason)
             case messages.GetStats():
                 self._news.append(self.stats())
+            case messages.Flush():
+                self.scheduler.pool.drop_prefixes()
             case messages.GetPlaces():
                 self._news.append(self._places())
             case messages.Pin(digest, pinned):
@@ -68,6 +72,7 @@ class Engine:
         scheduler, pool, adapters = self.scheduler, self.scheduler.pool, self.scheduler.adapters
         resident = [block for digest in adapters.footprints if (block := pool.find(digest))]
         return messages.Stats(
+            pool_pages=pool.size,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             free_pages=pool.free,
@@ -80,7 +85,19 @@ class Engine:
             adapter_loads=adapters.loads,
             adapter_evictions=pool.evicted_adapters,
             late_compiles=self.runner.ops.compiled() - self._compiled,
+            adapters=self._activity(),
         )
+
+    def _activity(self) -> dict[str, messages.Activity]:
+        scheduler = self.scheduler
+        found: dict[str, messages.Activity] = defaultdict(messages.Activity)
+        for digest, loads in scheduler.adapters.loads_of.items():
+            found[digest].loads, found[digest].evictions = loads, scheduler.pool.evictions[digest]
+        for sequence in scheduler.open.values():
+            for digest in sequence.digests:
+                found[digest].running += sequence.slot >= 0
+                found[digest].waiting += sequence.slot < 0
+        return dict(found)
 
     def _places(self) -> messages.Places:
         adapters, places = self.scheduler.adapters, {}

@@ -44,13 +44,13 @@ class Choice:
         if output.cached_tokens is not None:
             self.cached_tokens = output.cached_tokens
         if output.prompt_logprobs is not None:
-            self.prompt_logprobs = list(map(_logprob, self.prompt[1:], output.prompt_logprobs))
+            self.prompt_logprobs = list(map(self._logprob, self.prompt[1:], output.prompt_logprobs))
         self.finish_reason = output.finish
         if (token := output.token) is None:
             return
         self.token_ids.append(token)
         if self._logprobs is not None and output.logprob is not None:
-            self._logprobs.append(_logprob(token, output.logprob))
+            self._logprobs.append(self._logprob(token, output.logprob))
         if output.finish == "stop" and token in self._sampling.stop_token_ids:
             self.stop_reason = token
         if self._detokenizer is not None:
@@ -96,7 +96,11 @@ class Choice:
             prompt_logprobs=self.prompt_logprobs,
         )
 
-
-def _logprob(token: int, found: Logprob) -> TokenLogprob:
-    top = dict(zip(found.top_ids, found.top_values, strict=True))
-    return TokenLogprob(token_id=token, logprob=found.value, top=top)
+    def _logprob(self, token: int, found: Logprob) -> TokenLogprob:
+        return TokenLogprob(
+            token_id=token,
+            logprob=found.value,
+            top=dict(zip(found.top_ids, found.top_values, strict=True)),
+            rank=found.rank,
+            listed=dict(zip(self._sampling.logprob_token_ids, found.listed, strict=True)),
+        )

@@ -27,6 +27,7 @@ from manylora.frontend.tokenizer import Tokenizer, load_tokenizer
 from manylora.frontend.weights import Weights
 from manylora.spec.errors import AdapterError, EngineError, RequestError
 from manylora.spec.messages import Request
+from manylora.spec.options import Quotas, TextOptions
 from manylora.spec.settings import Settings
 
 logger = logging.getLogger("manylora")
@@ -54,9 +55,11 @@ class Frontend:
         names: Sequence[str] = (),
         lora_dirs: Sequence[Location] = (),
         state_dir: Location | None = None,
+        quotas: Quotas = Quotas(),
+        text: TextOptions = TextOptions(),
     ) -> None:
         """`adapters` are loaded at the start. `names` are the base model's, if not its source."""
-        self.settings = settings
+        self.settings, self.quotas, self.text = settings, quotas, text
         self.names = tuple(names) or (settings.model,)
         self._first_adapters = dict(adapters or {})
         self._lora_dirs = lora_dirs
@@ -168,6 +171,7 @@ class Frontend:
                 sample=sample,
                 end_tokens=tuple({*ends, *sampling.stop_token_ids}),
                 salt=query.cache_salt,
+                priority=query.priority,
             )
             for sample in range(sampling.n)
         ]

@@ -27,6 +27,7 @@ class Prompts:
     async def encode(self, query: Query, lexicon: Lexicon) -> list[int]:
         sampling, prompt = query.sampling, query.prompt
         check_ids(sampling.logit_bias.keys(), lexicon.vocab, "logit_bias")
+        check_ids(sampling.logprob_token_ids, lexicon.vocab, "logprob_token_ids")
         check_ids(sampling.stop_token_ids, lexicon.vocab, "stop_token_ids")
         if sampling.stops:
             _need_tokenizer(lexicon, "stop")

@@ -42,6 +42,7 @@ class Query(msgspec.Struct, frozen=True):
     adapter: str | dict[str, float] | None = None  # a name, a mix, or None for the base model
     cache_salt: str | None = None
     add_special_tokens: bool | None = None  # None: yes for text, no for a chat
+    priority: int = 0  # lower values start first
 
     def __post_init__(self) -> None:
         if (salt := self.cache_salt) is not None:

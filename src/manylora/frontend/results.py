@@ -11,6 +11,8 @@ class TokenLogprob(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     token_id: int
     logprob: float
     top: dict[int, float]  # the likeliest token ids, best first
+    rank: int  # of this token; the likeliest has 1
+    listed: dict[int, float]  # of `Sampling.logprob_token_ids`
 
 
 class Delta(msgspec.Struct, frozen=True, kw_only=True, gc=False):

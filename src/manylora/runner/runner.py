@@ -25,8 +25,8 @@ class Step:
     sampled: list[Chunk] = field(default_factory=list)  # in the order of the logits' rows
     logits: Tensor | None = None
     tokens: Tensor | None = None
-    logprobs: tuple[dict[int, int], Logprobs] | None = None  # slots, with their alternatives
-    scores: list[tuple[int, int, Logprobs]] = field(default_factory=list)  # slot, alternatives
+    logprobs: tuple[list[int], Logprobs] | None = None  # with each row's slot
+    scores: list[tuple[int, Logprobs]] = field(default_factory=list)  # by slot
     prompts: list[Chunk] = field(default_factory=list)  # those of several tokens
     sums: Tensor | None = None  # of their hidden states, to see whether these are finite
     done: torch.cuda.Event | None = None
@@ -80,16 +80,16 @@ class Runner:
         if (logits := step.logits) is not None:
             tokens = self._sampler.sample(logits, step.sampled)
             step.tokens, step.logits = download(tokens), None
-            requests = self._sampler.requests
+            samplings = (self._sampler.requests[chunk.slot].sampling for chunk in step.sampled)
             asked = {
-                row: top
-                for row, chunk in enumerate(step.sampled)
-                if (top := requests[chunk.slot].sampling.logprobs) is not None
+                row: (sampling.logprobs, sampling.logprob_token_ids)
+                for row, sampling in enumerate(samplings)
+                if sampling.logprobs is not None
             }
             if asked:
                 rows = upload(np.array(list(asked)), self.ops.device)
-                found = Logprobs.of(logits[rows], tokens[rows].clamp(0), max(asked.values()))
-                step.logprobs = {step.sampled[row].slot: n for row, n in asked.items()}, found
+                found = Logprobs.of(logits[rows], tokens[rows].clamp(0), list(asked.values()))
+                step.logprobs = [step.sampled[row].slot for row in asked], found
         if self.on_gpu:
             step.done = torch.cuda.current_stream().record_event()
 
@@ -106,10 +106,10 @@ class Runner:
             slots = np.repeat([c.slot for c in step.prompts], [c.count for c in step.prompts])
             result.broken.update(slots[~np.isfinite(step.sums.numpy())].tolist())
         if step.logprobs:
-            tops, found = step.logprobs
-            result.logprobs = dict(zip(tops, found.read(list(tops.values())), strict=True))
-        for slot, top, found in step.scores:
-            result.scores.setdefault(slot, []).extend(found.read([top] * len(found.ids)))
+            asking, found = step.logprobs
+            result.logprobs = dict(zip(asking, found.read(), strict=True))
+        for slot, found in step.scores:
+            result.scores.setdefault(slot, []).extend(found.read())
             if found.values.isnan().any():
                 result.broken.add(slot)
         return result
@@ -136,13 +136,14 @@ class Runner:
 
     def _score(self, step: Step, chunk: Chunk, row: int) -> None:
         """In pieces, since a whole chunk's logits would not fit."""
-        top = self._sampler.requests[chunk.slot].sampling.prompt_logprobs or 0
+        sampling = self._sampler.requests[chunk.slot].sampling
+        asked = sampling.prompt_logprobs or 0, sampling.logprob_token_ids
         for at in range(0, len(chunk.targets), self.shapes.head_rows):
             targets = np.array(chunk.targets[at : at + self.shapes.head_rows])
             rows = range(row + at, row + at + len(targets))
             logits = self.logits(rows, [_of_head(chunk)] * len(rows))
-            found = Logprobs.of(logits, upload(targets, self.ops.device), top)
-            step.scores.append((chunk.slot, top, found))
+            found = Logprobs.of(logits, upload(targets, self.ops.device), [asked] * len(rows))
+            step.scores.append((chunk.slot, found))
 
 
 def _of_head(chunk: Chunk) -> Adapters:

@@ -20,21 +20,33 @@ _LOGPROB_FLOOR = -9999.0  # JSON has no -Infinity
 
 @dataclass(frozen=True)
 class Logprobs:
-    """On their way to the host: each row's token, then its likeliest tokens."""
+    """On their way to the host: each row's token, its likeliest tokens, then the listed ones."""
 
+    asked: Sequence[tuple[int, Sequence[int]]]  # for each row: how many alternatives, which ids
     ids: Tensor
     values: Tensor
+    ranks: Tensor
 
     @classmethod
-    def of(cls, logits: Tensor, tokens: Tensor, top: int) -> "Logprobs":
+    def of(
+        cls, logits: Tensor, tokens: Tensor, asked: Sequence[tuple[int, Sequence[int]]]
+    ) -> "Logprobs":
         logprobs = logits.log_softmax(1, dtype=torch.float32)
-        likeliest = logprobs.topk(min(top, logits.shape[1])).indices
-        ids = torch.cat([tokens.long()[:, None], likeliest], 1)
-        return cls(download(ids), download(logprobs.gather(1, ids).clamp(_LOGPROB_FLOOR)))
+        likeliest = logprobs.topk(min(max(top for top, _ in asked), logits.shape[1])).indices
+        ids = wanted = torch.cat([tokens.long()[:, None], likeliest], 1)
+        if most := max(len(listed) for _, listed in asked):
+            padded = np.array([[*listed, *[0] * (most - len(listed))] for _, listed in asked])
+            wanted = torch.cat([ids, upload(padded, ids.device)], 1)
+        values = logprobs.gather(1, wanted)
+        ranks = (logprobs > values[:, :1]).sum(1, dtype=torch.int32) + 1
+        return cls(asked, *map(download, (ids, values.clamp(_LOGPROB_FLOOR), ranks)))
 
-    def read(self, tops: Sequence[int]) -> list[Logprob]:
-        rows = zip(self.ids.tolist(), self.values.tolist(), tops, strict=True)
-        return [Logprob(values[0], ids[1 : n + 1], values[1 : n + 1]) for ids, values, n in rows]
+    def read(self) -> list[Logprob]:
+        width, lists = self.ids.shape[1], (t.tolist() for t in (self.ids, self.values, self.ranks))
+        return [
+            Logprob(v[0], ids[1 : n + 1], v[1:width][:n], rank, v[width:][: len(listed)])
+            for (n, listed), ids, v, rank in zip(self.asked, *lists, strict=True)
+        ]
 
 
 def download(tensor: Tensor) -> Tensor:
@@ -65,7 +77,7 @@ class Sampler:
         choice[[types.KEY_LOW, types.KEY_HIGH]] = np.frombuffer(key, np.int32, 2)
         if sampling.penalized:
             seen = 2 * np.bincount(np.array(start.output, np.int64), minlength=self._vocab)
-            seen[request.prompt] |= 1
+            seen[request.prompt] |= sampling.penalize_prompt
             self._seen[slot] = upload(seen.astype(np.int32), self._ops.device)
 
     def sample(self, logits: Tensor, chunks: Sequence[Chunk]) -> Tensor:

@@ -1,6 +1,6 @@
 """Pages, handed out in blocks. A block with a key outlives its users until its pages are needed."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
@@ -29,6 +29,7 @@ class Pool:
         self.size = size
         self.available = size  # pages that are free, or in idle blocks
         self.evicted_adapters = 0
+        self.evictions: Counter[bytes | str | None] = Counter()  # by digest
         self._untouched = 0  # pages from here on were never used, and may have no memory yet
         self._free: list[int] = []
         self._keyed: dict[bytes | str, Block] = {}
@@ -88,8 +89,14 @@ class Pool:
                 del self._idle[block.worth][block]
                 self._free += block.pages
 
+    def drop_prefixes(self) -> None:
+        for block in [*self._idle[Worth.PREFIX], *self._idle[Worth.REUSED_PREFIX]]:
+            self.withdraw(block)
+
     def _reclaim(self) -> None:
         oldest = (next(iter(blocks.items())) for blocks in self._idle.values() if blocks)
         block, _ = max(oldest, key=lambda entry: (self._clock - entry[1] + 1) / entry[0].worth)
-        self.evicted_adapters += block.worth is Worth.ADAPTER
+        if block.worth is Worth.ADAPTER:
+            self.evicted_adapters += 1
+            self.evictions[block.key] += 1
         self.withdraw(block)

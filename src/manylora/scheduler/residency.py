@@ -14,6 +14,7 @@ class Residency:
         self.pool, self.host = pool, Pool(host_pages)
         self.footprints: dict[str, Footprint] = {}
         self.loads = 0
+        self.loads_of: Counter[str] = Counter()
         self._requests: Counter[str] = Counter()
         self._forgotten: set[str] = set()
         self._asked: dict[str, bool] = {}  # and whether to hold it in the host cache when it comes
@@ -76,7 +77,9 @@ class Residency:
             return
         self._forgotten.discard(digest)
         self.footprints.pop(digest, None)
+        del self.loads_of[digest]
         for tier in (self.pool, self.host):
+            del tier.evictions[digest]
             if block := tier.find(digest):
                 tier.withdraw(block)
 
@@ -152,6 +155,7 @@ class Residency:
         self._loading[digest] = source, block
         self._to_load.append(Load(digest, source.pages, block.pages))
         self.loads += 1
+        self.loads_of[digest] += 1
         return block
 
     def take_loads(self) -> list[Load]:

@@ -28,20 +28,20 @@ class Scheduler:
         self.running: dict[int, Sequence] = {}  # by slot, oldest first
         self.preemptions = 0
         self._long_after = limits.length if long_after is None else long_after
-        self._open: dict[int, Sequence] = {}  # by request id
+        self.open: dict[int, Sequence] = {}  # by request id
         self._slots = list(reversed(range(limits.sequences)))
         self._outputs: list[Output] = []
         self._stalled = 0  # plans in a row in which the head of the queue was shut out
 
     def add(self, request: Request) -> None:
-        sequence = self._open[request.id] = Sequence.of(request, self.limits.length)
+        sequence = self.open[request.id] = Sequence.of(request, self.limits.length)
         self.waiting.join(sequence)
         for digest in sequence.digests:
             self.adapters.want(digest)
         self._fit(sequence)
 
     def cancel(self, request_id: int) -> None:
-        if sequence := self._open.get(request_id):
+        if sequence := self.open.get(request_id):
             self._end(sequence)
 
     def unavailable(self, digest: str, message: str) -> None:
@@ -308,7 +308,7 @@ class Scheduler:
 
     def _end(self, sequence: Sequence) -> None:
         sequence.ended = True
-        del self._open[sequence.request.id]
+        del self.open[sequence.request.id]
         self._release(sequence)
 
     def _preempt(self, sequence: Sequence) -> None:

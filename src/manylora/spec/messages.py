@@ -9,6 +9,14 @@ from manylora.spec.sampling import Sampling
 MAX_MIX = 8
 
 
+class Grammar(msgspec.Struct, frozen=True):
+    """What an answer must follow. The front has seen it compile in bounded time."""
+
+    text: str  # as llguidance's matcher takes it
+    tokenizer: str  # the path of a tokenizer.json, whose content never changes
+    vocab: int
+
+
 class Request(msgspec.Struct, frozen=True, kw_only=True):
     """One sequence to generate. The front has checked its ids and its length.
 
@@ -25,6 +33,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     sample: int = 0  # which of the `n`; with the seed it names the random stream
     end_tokens: tuple[int, ...] = ()  # all ids that end it, `stop_token_ids` included
     salt: str | None = None
+    priority: int = 0  # lower values are admitted first
+    grammar: Grammar | None = None  # `end_tokens` are allowed only where it may end
 
 
 class Logprob(msgspec.Struct, array_like=True, gc=False):
@@ -33,6 +43,8 @@ class Logprob(msgspec.Struct, array_like=True, gc=False):
     value: float
     top_ids: list[int]
     top_values: list[float]
+    rank: int = 1  # of its token; the likeliest has 1
+    listed: list[float] = []  # of `Sampling.logprob_token_ids`
 
 
 class Failure(msgspec.Struct, array_like=True):
@@ -52,10 +64,11 @@ class Output(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     cached_tokens: int | None = None  # in the first output only
     prompt_logprobs: list[Logprob] | None = None  # likewise; from the second prompt token on
     failure: Failure | None = None
+    queued: float | None = None  # in the first output: seconds from arrival to the first step
 
 
 class EngineInfo(msgspec.Struct, frozen=True, tag=True):
-    """The settings in force. The engine sends it when it is ready."""
+    """The settings in force, on each replica. The engine sends it when it is ready."""
 
     device: str
     device_name: str
@@ -68,7 +81,19 @@ class EngineInfo(msgspec.Struct, frozen=True, tag=True):
     host_pages: int
 
 
+class Activity(msgspec.Struct, array_like=True):
+    """Of one adapter. The counts start when it is staged."""
+
+    running: int = 0
+    waiting: int = 0
+    loads: int = 0
+    evictions: int = 0
+
+
 class Stats(msgspec.Struct, frozen=True, tag=True):
+    """Summed over the replicas."""
+
+    pool_pages: int
     running: int
     waiting: int
     free_pages: int
@@ -81,6 +106,7 @@ class Stats(msgspec.Struct, frozen=True, tag=True):
     adapter_loads: int  # copies from the host cache to the pool
     adapter_evictions: int
     late_compiles: int = 0  # kernels compiled since the engine said that it was ready
+    adapters: dict[str, Activity] = {}  # by digest, where any is above 0
 
 
 class Add(msgspec.Struct, tag=True):
@@ -106,6 +132,10 @@ class Unavailable(msgspec.Struct, tag=True):
 
 class GetStats(msgspec.Struct, tag=True):
     pass
+
+
+class Flush(msgspec.Struct, tag=True):
+    """Drop the cached prefixes that no request uses."""
 
 
 class GetPlaces(msgspec.Struct, tag=True):
@@ -160,5 +190,5 @@ class Refused(msgspec.Struct, tag=True):
     message: str
 
 
-ToEngine = Add | Cancel | Forget | Unavailable | GetStats | GetPlaces | Pin
+ToEngine = Add | Cancel | Forget | Unavailable | GetStats | Flush | GetPlaces | Pin
 FromEngine = EngineInfo | Refused | Outputs | Staged | Fetch | Stats | Places | Pinned | Log

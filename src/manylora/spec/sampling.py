@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import msgspec
 
@@ -11,7 +12,7 @@ MAX_N = 128
 MAX_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
-MAX_LISTED_IDS = 1024  # in `logit_bias`, and in `stop_token_ids`
+MAX_LISTED_IDS = 1024  # in each field that lists token ids
 
 _INTEGERS = {
     "max_tokens": (0, 2**31 - 1),
@@ -31,7 +32,13 @@ _REALS = {
     "frequency_penalty": (-2, 2),
     "repetition_penalty": (1e-6, 1e6),
 }
-_FLAGS = ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens")
+_FLAGS = ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "penalize_prompt")
+_CONSTRAINTS = {
+    "json_schema": (dict, str),
+    "regex": (str,),
+    "choice": (tuple, list),
+    "grammar": (str,),
+}
 
 
 class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -46,7 +53,8 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     min_p: float = 0.0
     presence_penalty: float = 0.0  # these two count the output only
     frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0  # counts prompt and output
+    repetition_penalty: float = 1.0  # counts the output
+    penalize_prompt: bool = True  # and the prompt
     logit_bias: Mapping[int, float] = {}
     seed: int | None = None
     stop: str | Sequence[str] = ()
@@ -56,6 +64,12 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     skip_special_tokens: bool = True
     logprobs: int | None = None  # alternatives for each new token, from the raw distribution
     prompt_logprobs: int | None = None  # the same for each prompt token
+    logprob_token_ids: Sequence[int] = ()  # reported wherever those two report
+    # The answer follows one of these four at most.
+    json_schema: Mapping[str, Any] | str | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None  # Lark as llguidance reads it, or GBNF
 
     def __post_init__(self) -> None:
         for name in (*_INTEGERS, *_REALS):
@@ -77,11 +91,23 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
                 "min_tokens",
             )
         self._check_collections()
+        self._check_constraint()
+
+    def _check_constraint(self) -> None:
+        given = [name for name in _CONSTRAINTS if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise RequestError(f"give {given[0]} or {given[1]}, not both.", given[1])
+        for name in given:
+            if not isinstance(getattr(self, name), kinds := _CONSTRAINTS[name]):
+                raise RequestError(f"{name} must be a {kinds[-1].__name__}.", name)
+        if self.choice is not None and {*map(type, self.choice)} != {str}:
+            raise RequestError("choice must hold one or more strings.", "choice")
 
     def _check_collections(self) -> None:
         for name, kinds, most in (
             ("logit_bias", (dict,), MAX_LISTED_IDS),
             ("stop_token_ids", (list, tuple), MAX_LISTED_IDS),
+            ("logprob_token_ids", (list, tuple), MAX_LISTED_IDS),
             ("stop", (str, list, tuple), MAX_STOPS),
         ):
             value = getattr(self, name)
@@ -89,7 +115,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
                 raise RequestError(f"{name} must be a {kinds[-1].__name__}.", name)
             if not isinstance(value, str) and len(value) > most:
                 raise RequestError(f"{name} has {len(value)} entries; the limit is {most}.", name)
-        for name in ("logit_bias", "stop_token_ids"):
+        for name in ("logit_bias", "stop_token_ids", "logprob_token_ids"):
             for token in getattr(self, name):
                 _check(name, token, (int,), 0, 2**31 - 1, f"a token id in {name}")
         for bias in self.logit_bias.values():
@@ -103,6 +129,11 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def stops(self) -> tuple[str, ...]:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+
+    @property
+    def constraint(self) -> str | None:
+        """The name of the field that the answer must follow."""
+        return next((name for name in _CONSTRAINTS if getattr(self, name) is not None), None)
 
     @property
     def penalized(self) -> bool:

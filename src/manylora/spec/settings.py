@@ -26,17 +26,26 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     pool_size: int | None = None  # bytes, for KV and adapters together
     host_cache: int | None = None  # bytes
     load_format: str = "auto"
+    tp: int = 1  # ranks that one engine's matrices are divided over
+    dp: int = 1  # engines
+    memory_fraction: float | None = None  # of a GPU's memory, for weights, pool and all else
+    pool_tokens: int | None = None  # another way to give the pool's size
+    prefix_caching: bool = True
+    graphs: bool = True
+    seed: int | None = None  # from which the seeds of requests that name none are drawn
 
     def __post_init__(self) -> None:
         choices = {"dtype": ("auto", *ITEM_BYTES), "load_format": ("auto", "dummy")}
         for name, allowed in choices.items():
             if (value := getattr(self, name)) not in allowed:
                 raise ModelError(f"{name} is {value!r}; choose one of {', '.join(allowed)}.")
-        counts = "max_model_len", "max_num_seqs", "max_num_batched_tokens"
-        for name in (*counts, "pool_size", "host_cache"):
+        counts = "max_model_len", "max_num_seqs", "max_num_batched_tokens", "tp", "dp"
+        for name in (*counts, "pool_size", "pool_tokens", "host_cache"):
             value = getattr(self, name)
             if value is not None and (type(value) is not int or not 0 < value < 2**62):
                 raise ModelError(f"{name} is {value!r}; it must be a positive whole number.")
+        if self.memory_fraction is not None and not 0 < self.memory_fraction <= 1:
+            raise ModelError(f"memory_fraction is {self.memory_fraction}; it must be in (0, 1].")
 
 
 def parse_size(size: str | int) -> int:

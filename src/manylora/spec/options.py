@@ -1,0 +1,52 @@
+"""What an operator may choose about requests and replies. `settings` has the engine's choices."""
+
+from typing import Any, Literal
+
+import msgspec
+
+
+class Quotas(msgspec.Struct, frozen=True, kw_only=True):
+    """The most that clients may ask for. Each field has a flag of the same name."""
+
+    max_body_size: int = 16 * 2**20  # bytes
+    max_upload_size: int = 16 * 2**30
+    max_json_depth: int = 64
+    max_n: int = 128
+    max_prompts: int = 2048  # in one request over HTTP
+    max_stops: int = 64
+    max_logprobs: int = 100
+    max_prompt_len: int | None = None  # tokens; None: what the context holds
+    max_schema_size: int = 2**18  # characters of a schema, regex, grammar or list of choices
+    max_compile_seconds: float = 5.0  # for one of those
+    max_template_seconds: float = 2.0
+    max_queued: int = 8192  # sequences that wait for their first token, over HTTP
+
+
+class TextOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """How text becomes tokens, and answers become messages."""
+
+    tokenizer: str | None = None  # a folder or a hub id, if not the model's
+    chat_template: str | None = None  # the template itself, in place of the base model's
+    chat_template_kwargs: dict[str, Any] = {}  # a request's own win over these
+    tool_format: Literal["auto", "hermes", "llama3", "mistral"] = "auto"
+    reasoning: Literal["auto", "think", "none"] = "auto"
+    truncate_prompts: bool = False  # cut a prompt that is too long, and do not refuse it
+
+
+class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_keys: tuple[str, ...] = ()
+    admin_api_key: str | None = None
+    open_admin: bool = False  # without an admin key, whoever may generate may change adapters
+    lora_roots: tuple[str, ...] = ()  # the folders from which a request may load by path
+    fetch_adapters: bool = False  # LoRAX's routes load an unknown `adapter_id` on first use
+    default_adapter: str | None = None  # for LoRAX's routes, when a request names none
+    model_sampling: bool = True  # OpenAI's routes start from generation_config.json
+    default_sampling: dict[str, Any] = {}  # fields of `Sampling` that win over that file
+    priority: Literal["low_first", "high_first"] | None = None  # None: requests' have no effect
+    incremental_streaming: bool = False  # SGLang's /generate streams only what is new
+    tokens_as_ids: bool = False
+    always_usage: bool = False
+    log_requests: bool = True
+    drain_seconds: float = 30.0  # how long running requests may go on after SIGTERM
