@@ -20,8 +20,8 @@ from manylora.frontend.generation import Generation
 from manylora.frontend.lexicon import Lexicon, Lexicons
 from manylora.frontend.progress import Progress
 from manylora.frontend.prompts import Prompts
-from manylora.frontend.query import Query
-from manylora.frontend.results import Result
+from manylora.frontend.query import Chat, Query
+from manylora.frontend.results import Result, Tokens
 from manylora.frontend.selection import Selection, select
 from manylora.frontend.tokenizer import Tokenizer, load_tokenizer
 from manylora.frontend.weights import Weights
@@ -113,6 +113,29 @@ class Frontend:
         self.check_health()
         await self.registry.remove(name)
 
+    async def tokenize(
+        self,
+        prompt: str | Chat,
+        adapter: str | None = None,
+        add_special_tokens: bool | None = None,
+        detail: bool = False,
+    ) -> Tokens:
+        """As a query's prompt would be, but of any length. `detail` adds spans and names."""
+        lexicon = await self.lexicon(adapter)
+        return await self.prompts.tokenize(prompt, lexicon, add_special_tokens, detail)
+
+    async def detokenize(
+        self, ids: list[int], adapter: str | None = None, skip_special_tokens: bool = False
+    ) -> str:
+        return await self.prompts.detokenize(ids, await self.lexicon(adapter), skip_special_tokens)
+
+    async def lexicon(self, adapter: str | None) -> Lexicon:
+        self.check_health()
+        if adapter is None:
+            return self.lexicons.base
+        with ExitStack() as stack:
+            return (await self._hold([adapter], stack))[adapter][1]
+
     async def generate(self, queries: Sequence[Query]) -> list[Result]:
         """Each query's `n` results, in order."""
         async with self.stream(queries) as generation:
@@ -123,7 +146,7 @@ class Frontend:
         """Start all the queries, or none if one is wrong. Leaving cancels what still runs."""
         self.check_health()
         with ExitStack() as stack:
-            held = await self._hold(queries, stack)
+            held = await self._hold([name for query in queries for name in query.names], stack)
             requests: list[Request] = []
             choices: dict[int, Choice] = {}
             for index, query in enumerate(queries):
@@ -146,11 +169,11 @@ class Frontend:
             yield generation
 
     async def _hold(
-        self, queries: Sequence[Query], stack: ExitStack
+        self, names: Sequence[str], stack: ExitStack
     ) -> dict[str, tuple[Entry, Lexicon]]:
-        """One version of each name, for all the queries, until `stack` closes."""
+        """One version of each name, until `stack` closes."""
         held = {}
-        for name in dict.fromkeys(name for query in queries for name in query.names):
+        for name in dict.fromkeys(names):
             entry = await self.registry.resolve(name)
             stack.callback(self.registry.release, entry)
             held[name] = entry, await self.lexicons.find(entry)
@@ -213,7 +236,9 @@ class Frontend:
         base, info = self.base, self.engine.info
         if tokenizer is None:
             logger.warning("The model has no tokenizer: prompts and answers are token ids only")
-        self.prompts = Prompts(info.max_model_len)
+        self.prompts = Prompts(
+            info.max_model_len, self.quotas.max_prompt_len, self.text.truncate_prompts
+        )
         self.lexicons = Lexicons(base.folder, tokenizer, base.spec.vocab, base.end_tokens)
 
         def read(source: str) -> Adapter:

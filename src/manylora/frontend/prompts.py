@@ -8,17 +8,21 @@ from typing import Any, TypeVar
 
 from manylora.frontend.lexicon import Lexicon
 from manylora.frontend.query import Chat, Query
+from manylora.frontend.results import Tokens
 from manylora.frontend.tokenizer import Tokenizer
 from manylora.spec.errors import RequestError
 
 T = TypeVar("T")
+MAX_TOKENS = 2**19  # in a text that is tokenized whole, unless the context holds more
 _THREADS = 4
 _LONG = 65_536  # characters or tokens; long prompts get half of the threads at most
 
 
 class Prompts:
-    def __init__(self, max_model_len: int) -> None:
-        self._context = max_model_len
+    def __init__(self, max_model_len: int, longest: int | None = None, cut: bool = False) -> None:
+        """A prompt has `longest` tokens at most. With `cut`, a longer one is truncated."""
+        self._context, self._longest, self._cut = max_model_len, longest or max_model_len, cut
+        self._most = max(max_model_len, MAX_TOKENS)
         # Not the loop's own threads, which slow downloads may fill.
         self._threads = ThreadPoolExecutor(_THREADS, "manylora-text")
         self._long = asyncio.Semaphore(_THREADS // 2)
@@ -32,38 +36,90 @@ class Prompts:
         if sampling.stops:
             _need_tokenizer(lexicon, "stop")
         param = "messages" if isinstance(prompt, Chat) else "prompt"
-        special = _adds_special_tokens(query)
+        keep = -1 if query.truncate is None and self._cut else query.truncate
+        special = _adds_special_tokens(prompt, query.add_special_tokens)
+        limit = self._context if keep is None else self._most
         if isinstance(prompt, Chat):
-            tokenizer = _need_tokenizer(lexicon, param)
-            async with self._untrusted if tokenizer.sandboxed else nullcontext():
-                prompt = await self._run(0, tokenizer.render, prompt)
+            prompt = await self._render(prompt, _need_tokenizer(lexicon, param))
         if isinstance(prompt, str):
             encode = _need_tokenizer(lexicon, param).encode
-            ids = await self._run(len(prompt), encode, prompt, special, self._context)
+            ids = await self._run(len(prompt), encode, prompt, special, limit)
         else:
             ids = prompt
-        if ids is None or len(ids) + (sampling.max_tokens != 0) > self._context:
-            count = f"more than {2 * self._context}" if ids is None else len(ids)
-            raise RequestError(
-                f"the prompt has {count} tokens, but this model's maximum context length is "
-                f"{self._context} tokens, for prompt and answer together. Shorten the prompt.",
-                param,
-            )
-        if not ids:
-            raise RequestError("the prompt is empty; it needs at least one token.", param)
+        if ids is None:
+            raise self._too_long(f"more than {2 * limit}", param)
+        if keep is not None:
+            ids = self._truncated(ids, keep, query)
+        self._check_length(len(ids), query, param)
         check_ids(ids, lexicon.vocab, param)
         return ids
+
+    async def tokenize(
+        self, prompt: str | Chat, lexicon: Lexicon, special: bool | None, detail: bool
+    ) -> Tokens:
+        param = "messages" if isinstance(prompt, Chat) else "prompt"
+        tokenizer, special = _need_tokenizer(lexicon, param), _adds_special_tokens(prompt, special)
+        text = await self._render(prompt, tokenizer) if isinstance(prompt, Chat) else prompt
+        ids = await self._run(len(text), tokenizer.encode, text, special, self._most)
+        if ids is None or len(ids) > self._most:
+            raise RequestError(f"the text has more than {self._most} tokens; split it.", param)
+        if detail:
+            return await self._run(len(text), tokenizer.describe, text, special)
+        return Tokens(text, ids)
+
+    async def detokenize(self, ids: list[int], lexicon: Lexicon, skip_special: bool) -> str:
+        if len(ids) > self._most:
+            raise RequestError(f"{len(ids)} tokens are over the limit, {self._most}.", "tokens")
+        check_ids(ids, lexicon.vocab, "tokens")
+        if lexicon.tokenizer is None:
+            raise RequestError("this model's folder has no tokenizer.", "tokens")
+        return await self._run(len(ids), lexicon.tokenizer.decode, ids, skip_special)
 
     async def spell(self, query: Query, tokenizer: Tokenizer | None) -> tuple[str, list[int]]:
         """The text of a prompt that `encode` took, and where each of its tokens starts."""
         assert not isinstance(query.prompt, Chat)
         if tokenizer is None:
             return "", [0] * len(query.prompt)
-        special = _adds_special_tokens(query)
+        special = _adds_special_tokens(query.prompt, query.add_special_tokens)
         return await self._run(len(query.prompt), tokenizer.spell, query.prompt, special)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)
+
+    async def _render(self, chat: Chat, tokenizer: Tokenizer) -> str:
+        async with self._untrusted if tokenizer.sandboxed else nullcontext():
+            return await self._run(0, tokenizer.render, chat)
+
+    def _truncated(self, ids: list[int], keep: int, query: Query) -> list[int]:
+        if keep == -1:  # the answer keeps its room, up to half of the context
+            wanted = query.sampling.max_tokens
+            room = 1 if wanted is None else min(wanted, max(self._context // 2, 1))
+            keep = max(min(self._context - room, self._longest), 1)
+        return ids[-keep:] if query.truncate_side == "left" else ids[:keep]
+
+    def _check_length(self, count: int, query: Query, param: str) -> None:
+        wanted = query.sampling.max_tokens
+        if not count:
+            raise RequestError("the prompt is empty; it needs at least one token.", param)
+        if count + (wanted != 0) > self._context:
+            raise self._too_long(str(count), param)
+        if count > self._longest:
+            raise RequestError(
+                f"the prompt has {count} tokens; this server's limit is {self._longest}.", param
+            )
+        if query.must_fit and count + (wanted or 0) > self._context:
+            raise RequestError(
+                f"the prompt has {count} tokens and {wanted} more are asked for, but this "
+                f"model's maximum context length is {self._context} tokens.",
+                "max_tokens",
+            )
+
+    def _too_long(self, count: str, param: str) -> RequestError:
+        return RequestError(
+            f"the prompt has {count} tokens, but this model's maximum context length is "
+            f"{self._context} tokens, for prompt and answer together. Shorten the prompt.",
+            param,
+        )
 
     async def _run(self, size: int, work: Callable[..., T], *args: Any) -> T:
         async with self._long if size > _LONG else nullcontext():
@@ -88,7 +144,5 @@ def check_ids(ids: Collection[int], vocab: int, param: str) -> None:
         )
 
 
-def _adds_special_tokens(query: Query) -> bool:
-    if query.add_special_tokens is None:
-        return not isinstance(query.prompt, Chat)  # a template writes its own
-    return query.add_special_tokens
+def _adds_special_tokens(prompt: object, asked: bool | None) -> bool:
+    return not isinstance(prompt, Chat) if asked is None else asked  # a template writes its own

@@ -3,7 +3,7 @@
 import unicodedata
 from collections.abc import Mapping, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -24,6 +24,7 @@ class Chat(msgspec.Struct, frozen=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     variables: Mapping[str, Any] = {}
+    tools: Sequence[Mapping[str, Any]] = ()  # in OpenAI's form
 
     def plain_messages(self) -> list[dict[str, Any]]:
         """The messages as text templates expect them: each one's content is a string."""
@@ -43,8 +44,16 @@ class Query(msgspec.Struct, frozen=True):
     cache_salt: str | None = None
     add_special_tokens: bool | None = None  # None: yes for text, no for a chat
     priority: int = 0  # lower values start first
+    truncate: int | None = None  # keep this many of the prompt's tokens; -1: what fits
+    truncate_side: Literal["left", "right"] = "left"  # the side that is cut off
+    must_fit: bool = False  # refuse a `max_tokens` that overruns the context, and do not shorten it
 
     def __post_init__(self) -> None:
+        if self.truncate is not None and self.truncate < 1 and self.truncate != -1:
+            raise RequestError(
+                "a prompt can be truncated to 1 or more tokens, or with -1 to what fits.",
+                "truncate_prompt_tokens",
+            )
         if (salt := self.cache_salt) is not None:
             if not isinstance(salt, str) or not 0 < len(salt) <= MAX_SALT_CHARS:
                 raise RequestError(

@@ -15,6 +15,15 @@ class TokenLogprob(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     listed: dict[int, float]  # of `Sampling.logprob_token_ids`
 
 
+class Tokens(msgspec.Struct, frozen=True):
+    """A tokenized text. The two last lists are empty unless they were asked for."""
+
+    text: str  # of a chat, what the template wrote
+    ids: list[int]
+    spans: list[tuple[int, int]] = []  # each token's characters; (0, 0) if the tokenizer added it
+    names: list[str] = []  # as the vocabulary spells them
+
+
 class Delta(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     """What one sequence has gained since its last delta. Joined, its deltas equal its result."""
 

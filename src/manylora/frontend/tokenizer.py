@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from manylora.frontend.query import Chat, check_unicode
+from manylora.frontend.results import Tokens
 from manylora.frontend.sandbox import Sandbox
 from manylora.frontend.text import Detokenizer, Pieces
 from manylora.spec.errors import ModelError, RequestError
@@ -81,6 +82,14 @@ class Tokenizer:
         # Only the batch calls release the GIL.
         return self._backend.encode_batch_fast([text], add_special_tokens=special)[0].ids
 
+    def describe(self, text: str, add_special_tokens: bool) -> Tokens:
+        [found] = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        return Tokens(text, found.ids, found.offsets, [*map(self._backend.id_to_token, found.ids)])
+
+    def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
+        """As a whole text, so without the space that some tokenizers put before its first word."""
+        return self._backend.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0]
+
     def spell(self, prompt: str | list[int], add_special_tokens: bool) -> tuple[str, list[int]]:
         """A prompt's text, and the character at which each of its tokens starts."""
         offsets = []
@@ -117,6 +126,7 @@ class Tokenizer:
                 messages,
                 add_generation_prompt=chat.add_generation_prompt,
                 continue_final_message=chat.continue_final_message,
+                tools=list(chat.tools) or None,
                 **chat.variables,
             )
         except Exception as error:  # a template is a program, and may raise anything
