@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 
 from manylora.adapters.blobs import Blobs
 from manylora.adapters.canonical import Adapter
+from manylora.adapters.merging import Recipe
 from manylora.adapters.origins import Reader
 from manylora.adapters.parked import Parked
 from manylora.adapters.state import Origin
@@ -86,7 +87,7 @@ class Texts:
 
 @dataclass
 class _Hold:
-    origin: Origin | Reader | None = None  # None until its files are in their place
+    origin: Origin | Reader | Recipe | None = None  # None until its files are in their place
     users: int = 1  # its load and then its name, and each request
     pinning: bool = False
 
@@ -100,7 +101,7 @@ class Holds:
         self._holds: dict[str, dict[Entry, _Hold]] = {}  # by digest
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def origins(self, digest: str) -> dict[Entry, Origin | Reader]:
+    def origins(self, digest: str) -> dict[Entry, Origin | Reader | Recipe]:
         holds = self._holds.get(digest, {})
         return {entry: hold.origin for entry, hold in holds.items() if hold.origin}
 
@@ -118,7 +119,7 @@ class Holds:
                 staging.add_done_callback(partial(self._abandon, entry))
             raise
 
-    def settle(self, entry: Entry, origin: Origin | Reader) -> None:
+    def settle(self, entry: Entry, origin: Origin | Reader | Recipe) -> None:
         """Say where an entry's files have come to lie, and hand over a reference to its blob."""
         self._holds[entry.digest][entry].origin = origin
 

@@ -4,7 +4,14 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, suppress
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    asynccontextmanager,
+    contextmanager,
+    suppress,
+)
+from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -14,8 +21,10 @@ from torch import Tensor
 from manylora.adapters.canonical import Adapter
 from manylora.adapters.catalog import Catalog, check_directories
 from manylora.adapters.entries import Entry, Holds, PinError, Store, Texts, Unread
+from manylora.adapters.merges import Merges
+from manylora.adapters.merging import Method, Recipe
 from manylora.adapters.names import Directory, check_name, shown
-from manylora.adapters.origins import LOADS, Converter, Origins, Reader, describe
+from manylora.adapters.origins import IN_MEMORY, LOADS, Converter, Origins, Reader, describe
 from manylora.adapters.spill import Pushed, Upload, check_pushed
 from manylora.adapters.state import Origin, Record
 from manylora.adapters.threads import in_own_thread, mark_seen, to_the_end
@@ -48,6 +57,8 @@ class Registry:
         self._origins = Origins(read, convert, self._catalog.blobs)
         self._holds = Holds(store, self._catalog.blobs)
         self._texts = Texts()
+        admit = partial(self._admit, source=IN_MEMORY, pinned=False, created=0)
+        self._merges = Merges(self._holds, self.fetch, admit)
         self._names: dict[str, Entry] = {}  # those that have been read
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # by name
         self._loads = asyncio.Semaphore(LOADS)
@@ -150,6 +161,9 @@ class Registry:
 
     async def resolve(self, name: str) -> Entry:
         """`acquire`, after reading the name if this is its first use."""
+        if merged := self._merges.entries.get(name):
+            self._holds.acquire(merged)
+            return merged
         while name not in self._names:
             if name not in self:
                 raise _unknown(name)
@@ -159,12 +173,27 @@ class Registry:
     def release(self, entry: Entry) -> None:
         self._holds.release(entry)
 
+    @asynccontextmanager
+    async def merged(self, names: Iterable[str], method: Method) -> AsyncIterator[str]:
+        """A name for the merge of these names' present versions, which only `resolve` knows."""
+        with ExitStack() as stack:
+            members = []
+            for name in names:
+                members.append(await self.resolve(name))
+                stack.callback(self.release, members[-1])
+            async with self._merges.hold(members, method) as merged:
+                yield merged
+
     async def fetch(self, digest: str) -> Adapter:
         """Read an adapter again, from any source that still has the very same weights."""
         failures = []
         for entry, origin in self._holds.origins(digest).items():
             try:
-                adapter = await self._origins.run(await self._origins.reader(origin))
+                if isinstance(origin, Recipe):
+                    read = await self._merges.reader(origin)
+                else:
+                    read = await self._origins.reader(origin)
+                adapter = await self._origins.run(read)
             except AdapterError as error:
                 failures.append(f'adapter "{entry.name}": cannot read it again: {error}')
                 continue
