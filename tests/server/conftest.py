@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from manylora.frontend.background import Background
 from manylora.frontend.frontend import Frontend
 from manylora.server.app import listening
+from manylora.spec.options import ServerOptions
 from manylora.spec.settings import Settings
 from tests.support.launcher import fetch
 from tests.support.text import save_tokenizer
@@ -29,7 +30,7 @@ class TinyServer:
         self.frontend = Frontend(settings, adapters, ["tiny", "org/tiny:v1"])
         self.background = Background(self.frontend)
         self._stack = AsyncExitStack()
-        listener = listening(self.frontend, "127.0.0.1", 0)
+        listener = listening(self.frontend, ServerOptions(port=0))
         self.url = self.background.run(self._stack.enter_async_context(listener))
         self.health_while_starting = self.fetch("/health")
         self.background.run(self.frontend.start())

@@ -8,6 +8,7 @@ from aiohttp import test_utils
 
 from manylora.server.access import is_loopback
 from manylora.server.app import make_app
+from manylora.spec.options import ServerOptions
 from tests.support.launcher import COMPLETIONS_ARE_FINE
 from tests.support.tiny import save_adapter, save_model
 
@@ -56,7 +57,7 @@ def test_bad_adapters_are_refused_while_a_stream_goes_on(tiny, tmp_path):
         ("a", tmp_path / "cut", 400, "cut off"),
         ("x", tmp_path / "nothing", 404, "nothing"),
         ("x", tmp_path / "other", 404, "no adapter_config.json"),
-        ("x", "/a\0b", 404, "neither a folder"),
+        ("x", "/a\0b", 400, "null character"),
         ("x", "", 400, "lora_path"),
         ("", tiny.files / "a", 400, "lora_name"),
         ("tiny", tiny.files / "a", 400, "base model's name"),
@@ -92,7 +93,7 @@ def test_a_page_of_the_same_origin_may(tiny):
 
 def test_nobody_may_on_a_server_that_listens_beyond_loopback(tiny):
     async def statuses():
-        app = make_app(tiny.frontend, loopback_only=is_loopback("0.0.0.0"))
+        app = make_app(tiny.frontend, ServerOptions(), loopback_only=is_loopback("0.0.0.0"))
         async with test_utils.TestClient(test_utils.TestServer(app)) as client:
             body = {"lora_name": "a", "lora_path": str(tiny.files / "a"), "load_inplace": True}
             routes = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")

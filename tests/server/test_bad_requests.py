@@ -6,7 +6,7 @@ import json
 import openai
 import pytest
 
-from manylora.server.bodies import MAX_BODY_BYTES
+from manylora.spec.options import Quotas
 from tests.support.launcher import COMPLETIONS_ARE_FINE, wait_until
 
 GOOD = {"model": "a", "prompt": "on the", "temperature": 0, "max_tokens": 40}
@@ -132,7 +132,7 @@ def test_errors_of_http_itself_are_json_too(tiny):
     refused(tiny, "/v1/nothing", None, 404, "Not Found")
     refused(tiny, "/v1/models/nothing", None, 404, "does not exist")
     refused(tiny, "/v1/completions", None, 405, "Not Allowed")
-    refused(tiny, "/v1/completions", b" " * (MAX_BODY_BYTES + 1), 413, str(MAX_BODY_BYTES))
+    refused(tiny, "/v1/completions", b" " * (2**24 + 1), 413, str(Quotas().max_body_size))
 
 
 def test_an_adapter_that_overflows_fails_alone_and_leaves_no_dirty_page(tiny):

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from manylora.adapters.sources import CONFIG, WEIGHTS
-from manylora.server import uploads
+from manylora.spec.options import Quotas
 from tests.support.launcher import COMPLETIONS_ARE_FINE, fetch, serving, wait_until
 from tests.support.tiny import save_adapter
 
@@ -72,7 +72,7 @@ def test_put_get_and_delete(tiny, tmp_path):
 
 def test_bad_puts_change_nothing(tiny, monkeypatch):
     before, (config, weights) = answer(tiny, "a"), parts(tiny.files / "head")
-    monkeypatch.setattr(uploads, "MAX_WEIGHTS_BYTES", len(weights[1]))
+    monkeypatch.setattr(tiny.frontend, "quotas", Quotas(max_upload_size=len(weights[1])))
     for body, headers, status, cause in [
         ({}, {}, 400, "source"),
         ({"source": str(tiny.files / "head"), "pin": True}, {}, 400, "pin"),

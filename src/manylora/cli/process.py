@@ -15,28 +15,35 @@ from manylora.spec.errors import ManyloraError
 T = TypeVar("T")
 
 
-def run(work: Coroutine[Any, Any, T], status_on_sigterm: int = 128 + signal.SIGTERM) -> T:
-    """Return what `work` returns. An error or a signal ends the process, once `work` has tidied."""
+def run(
+    work: Coroutine[Any, Any, T],
+    status_on_sigterm: int = 128 + signal.SIGTERM,
+    log_level: int | str = logging.INFO,
+) -> T:
+    """Return what `work` returns. An error or a signal ends the process, once `work` has tidied.
+
+    A signal cancels `work`, and is the argument of that `CancelledError`.
+    """
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
     logger = logging.getLogger("manylora")
     logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
+    logger.setLevel(log_level)
     logger.propagate = False
     sys.setswitchinterval(0.0005)  # how long a thread that reads an adapter can hold up the loop
     statuses: list[int] = []
 
-    def stop(status: int) -> None:
+    def stop(cause: signal.Signals, status: int) -> None:
         if statuses:  # asked twice; the engine ends when this process does
             _exit(status)
         statuses.append(status)
-        task.cancel()
+        task.cancel(cause)
 
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         loop = runner.get_loop()
         task = loop.create_task(work)
-        loop.add_signal_handler(signal.SIGINT, stop, 128 + signal.SIGINT)
-        loop.add_signal_handler(signal.SIGTERM, stop, status_on_sigterm)
+        loop.add_signal_handler(signal.SIGINT, stop, signal.SIGINT, 128 + signal.SIGINT)
+        loop.add_signal_handler(signal.SIGTERM, stop, signal.SIGTERM, status_on_sigterm)
         try:
             return loop.run_until_complete(task)
         except asyncio.CancelledError:

@@ -7,6 +7,7 @@ from typer import Option
 
 from manylora.cli.launch import Launch, LoraDirs, with_launch_flags
 from manylora.cli.process import run
+from manylora.spec.options import ServerOptions
 
 
 @with_launch_flags
@@ -25,4 +26,4 @@ def serve(
     from manylora.server import app
 
     frontend = Frontend(launch.settings, launch.adapters, launch.names, lora_dir or (), state_dir)
-    run(app.serve(frontend, host, port), status_on_sigterm=0)
+    run(app.serve(frontend, ServerOptions(host=host, port=port)), status_on_sigterm=0)

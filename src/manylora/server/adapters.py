@@ -1,33 +1,24 @@
 """`/v1/adapters`: list, create, replace and delete."""
 
 import asyncio
-import logging
 from typing import Annotated, Any
 
 import msgspec
 from aiohttp import web
 
 from manylora.adapters.registry import Entry, Unread
-from manylora.server.access import require_admin
 from manylora.server.bodies import convert
 from manylora.server.http import FRONTEND, json_list, json_response, printable, read_fields
+from manylora.server.routes import Route
+from manylora.server.serving import load_adapter, unload_adapter
 from manylora.server.uploads import receive_upload
 from manylora.spec.errors import AdapterNotFoundError
 from manylora.spec.messages import Place
-
-logger = logging.getLogger("manylora")
 
 
 class _Put(msgspec.Struct, forbid_unknown_fields=True):  # or a misspelt pin would do nothing
     source: Annotated[str, msgspec.Meta(min_length=1, max_length=4096)]
     pinned: bool = False
-
-
-def add_routes(app: web.Application) -> None:
-    app.router.add_get("/v1/adapters", _list)
-    one = app.router.add_resource("/v1/adapters/{name:.+}")
-    for method, handler in (("GET", _get), ("PUT", _put), ("DELETE", _delete)):
-        one.add_route(method, handler)
 
 
 async def _list(request: web.Request) -> web.Response:
@@ -44,25 +35,20 @@ async def _get(request: web.Request) -> web.Response:
 
 
 async def _put(request: web.Request) -> web.Response:
-    require_admin(request)
     frontend, name = request.app[FRONTEND], request.match_info["name"]
-    registry = frontend.registry
     if request.content_type == "multipart/form-data":
-        with registry.scratch() as folder:
+        with frontend.registry.scratch() as folder:
             upload, pinned = await receive_upload(request, folder)
-            entry = await registry.load(name, upload, replace=True, pinned=pinned)
+            entry = await load_adapter(request, name, upload, replace=True, pinned=pinned)
     else:
         body = convert(await read_fields(request), _Put)
-        entry = await registry.load(name, body.source, replace=True, pinned=body.pinned)
-    logger.info("Loaded adapter %r from %r", name, entry.source)
+        entry = await load_adapter(request, name, body.source, replace=True, pinned=body.pinned)
     return json_response(_card(entry, await frontend.engine.places()))
 
 
 async def _delete(request: web.Request) -> web.Response:
-    require_admin(request)
     frontend, name = request.app[FRONTEND], request.match_info["name"]
-    await frontend.unload(name)
-    logger.info("Unloaded adapter %r", name)
+    await unload_adapter(request, name)
     # A subfolder of --lora-dir keeps its name for as long as it exists.
     return json_response(
         {"id": name, "object": "adapter", "deleted": name not in frontend.registry}
@@ -83,3 +69,12 @@ def _card(adapter: Entry | Unread, places: dict[str, Place]) -> dict[str, Any]:
         "bytes": place.bytes if place else None,
         "place": place.tier if place else "source",
     }
+
+
+_ONE = "/v1/adapters/{name:.+}"
+ROUTES = [
+    Route("GET", "/v1/adapters", _list, "api", "List the adapters, and the pool's use"),
+    Route("GET", _ONE, _get, "api", "Describe an adapter"),
+    Route("PUT", _ONE, _put, "admin", "Create or replace an adapter, also by multipart", _Put),
+    Route("DELETE", _ONE, _delete, "admin", "Remove an adapter"),
+]

@@ -4,40 +4,51 @@ import asyncio
 import gc
 import logging
 import socket
+import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from manylora.frontend.frontend import Frontend
 from manylora.server import adapters, vllm
-from manylora.server.access import LOOPBACK_ONLY, is_loopback
-from manylora.server.bodies import MAX_BODY_BYTES
-from manylora.server.http import FRONTEND, json_response
+from manylora.server.access import LOOPBACK_ONLY, is_loopback, require
+from manylora.server.faults import Fault, fault_of, openai_error
+from manylora.server.http import FRONTEND, OPTIONS, STARTED, json_response
 from manylora.server.openai import routes as openai
-from manylora.server.openai.errors import describe, error_body
+from manylora.server.roots import Roots
+from manylora.server.routes import RENDER, Route
+from manylora.server.serving import ROOTS
 from manylora.spec.errors import EngineError, ManyloraError
+from manylora.spec.options import ServerOptions
 
+ROUTES = [
+    *openai.ROUTES,
+    *adapters.ROUTES,
+    *vllm.ROUTES,
+]
 logger = logging.getLogger("manylora")
 _BACKLOG = 2048  # load generators connect all at once
 _FAREWELL_SECONDS = 2  # for open requests to hear that the engine has ended
 
 
-def make_app(frontend: Frontend, loopback_only: bool) -> web.Application:
-    app = web.Application(middlewares=[_errors_as_json], client_max_size=MAX_BODY_BYTES)
-    app[FRONTEND] = frontend
+def make_app(frontend: Frontend, options: ServerOptions, loopback_only: bool) -> web.Application:
+    app = web.Application(middlewares=[_errors_as_json])
+    app[FRONTEND], app[OPTIONS], app[STARTED] = frontend, options, int(time.time())
     app[LOOPBACK_ONLY] = loopback_only
-    app.router.add_get("/health", _health)
-    openai.add_routes(app)
-    adapters.add_routes(app)
-    vllm.add_routes(app)
+    app[ROOTS] = Roots(options.lora_roots, required=not loopback_only)
+    for route in ROUTES:
+        app.router.add_route(route.method, route.path, partial(_enter, route))
+        if route.method == "GET":
+            app.router.add_head(route.path, partial(_enter, route))
     return app
 
 
-async def serve(frontend: Frontend, host: str, port: int) -> None:
+async def serve(frontend: Frontend, options: ServerOptions) -> None:
     """Start the frontend and serve until cancelled. Raises `EngineError` if the engine dies."""
-    async with listening(frontend, host, port) as url, frontend:
+    async with listening(frontend, options) as url, frontend:
         gc.freeze()  # or each full collection walks all of torch, and streams pause for it
         count = len(await frontend.registry.listing())
         logger.info("Serving %r and %d adapters at %s", frontend.names[0], count, url)
@@ -45,13 +56,13 @@ async def serve(frontend: Frontend, host: str, port: int) -> None:
 
 
 @asynccontextmanager
-async def listening(frontend: Frontend, host: str, port: int) -> AsyncIterator[str]:
+async def listening(frontend: Frontend, options: ServerOptions) -> AsyncIterator[str]:
     """It comes before the model, so that a port in use shows at once and probes get a 503."""
     async with AsyncExitStack() as stack:
-        listener = stack.enter_context(_bind(host, port))
+        listener = stack.enter_context(_bind(options.host, options.port))
         address, port = listener.getsockname()[:2]
         runner = web.AppRunner(
-            make_app(frontend, is_loopback(address)),
+            make_app(frontend, options, is_loopback(address)),
             handler_cancellation=True,  # a client that leaves ends its request
             access_log=None,
             shutdown_timeout=_FAREWELL_SECONDS,
@@ -75,29 +86,32 @@ def _bind(host: str, port: int) -> socket.socket:
         ) from error
 
 
-async def _health(request: web.Request) -> web.Response:
-    return web.Response()
+async def _enter(route: Route, request: web.Request) -> web.StreamResponse:
+    """While the model loads, and once the engine has ended, every route gives a 503."""
+    request[RENDER] = route.render
+    require(request, route.access)
+    request.app[FRONTEND].check_health()
+    return await route.handler(request)
 
 
 @web.middleware
 async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """While the model loads, and once the engine has ended, every route gives a 503."""
+    headers = {}
     try:
-        request.app[FRONTEND].check_health()
         return await handler(request)
     except ManyloraError as error:
-        body = describe(error)
+        fault = fault_of(error)
     except web.HTTPError as error:
-        kind = error.reason.replace(" ", "") + "Error"
-        response = json_response(error_body(error.status, kind, error.text or ""), error.status)
-        if "Allow" in error.headers:
-            response.headers["Allow"] = error.headers["Allow"]
-        return response
+        fault = fault_of(error)
+        headers = {name: value for name, value in error.headers.items() if name != "Content-Type"}
     except web.RequestPayloadError as error:
-        body = error_body(400, "BadRequestError", f"cannot read the request's body: {error}")
+        fault = Fault(400, "BadRequestError", f"cannot read the request's body: {error}")
     except Exception:
         if request.writer.output_size:  # a reply has begun, and aiohttp can only break it off
             raise
         logger.exception("Cannot answer %s %r", request.method, request.path)
-        body = error_body(500, "InternalServerError", "the server failed; see its log.")
-    return json_response(body, body["code"])
+        fault = Fault(500, "InternalServerError", "the server failed; see its log.")
+    status, body = request.get(RENDER, openai_error)(fault)
+    response = json_response(body, status)
+    response.headers.update(headers)
+    return response

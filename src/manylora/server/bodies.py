@@ -1,34 +1,31 @@
 """JSON from a stranger, to a checked struct."""
 
 import re
+from codecs import BOM_UTF8
 from typing import Any, TypeVar
 
 import msgspec
 
 from manylora.spec.errors import RequestError
+from manylora.spec.options import Quotas
 
 T = TypeVar("T")
-MAX_BODY_BYTES = 16 * 2**20
-MAX_DEPTH = 64
-_TOO_DEEP = f"the JSON is nested more than {MAX_DEPTH} levels deep."
 _CONTAINERS = frozenset((dict, list))
 
 
-def read_object(data: bytes) -> dict[str, Any]:
+def read_object(data: bytes | bytearray, quotas: Quotas = Quotas()) -> dict[str, Any]:
     """A body's fields, without those that are null: clients send null for "not set"."""
-    if len(data) > MAX_BODY_BYTES:
-        raise RequestError(f"the request has {len(data)} bytes; the limit is {MAX_BODY_BYTES}.")
     try:
-        fields = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"))
+        fields = msgspec.json.decode(memoryview(data)[3 * data.startswith(BOM_UTF8) :])
     except RecursionError:
-        raise RequestError(_TOO_DEEP) from None
+        raise _too_deep(quotas.max_json_depth) from None
     except UnicodeDecodeError:
         raise RequestError("the request is not valid UTF-8.") from None
     except (msgspec.DecodeError, ValueError) as error:
         raise RequestError(f"the request is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise RequestError("the request must be a JSON object.")
-    _check_depth(fields)
+    _check_depth(fields, quotas.max_json_depth)
     return {name: value for name, value in fields.items() if value is not None}
 
 
@@ -43,9 +40,9 @@ def convert(fields: dict[str, Any], kind: type[T]) -> T:
         raise RequestError("a number in the request is out of range.") from None
 
 
-def _check_depth(fields: dict[str, Any]) -> None:
+def _check_depth(fields: dict[str, Any], limit: int) -> None:
     level: list[Any] = [fields]
-    for _ in range(MAX_DEPTH):
+    for _ in range(limit):
         inner: list[Any] = []
         for container in level:
             values = container.values() if type(container) is dict else container
@@ -53,4 +50,8 @@ def _check_depth(fields: dict[str, Any]) -> None:
                 inner += (value for value in values if type(value) in _CONTAINERS)
         if not (level := inner):
             return
-    raise RequestError(_TOO_DEEP)
+    raise _too_deep(limit)
+
+
+def _too_deep(limit: int) -> RequestError:
+    return RequestError(f"the JSON is nested more than {limit} levels deep (--max-json-depth).")

@@ -1,7 +1,7 @@
 """What every route needs of aiohttp: the frontend, JSON in, and JSON or events out."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -10,16 +10,27 @@ from aiohttp import web
 
 from manylora.frontend.frontend import Frontend
 from manylora.server.bodies import read_object
+from manylora.spec.options import ServerOptions
 
 FRONTEND = web.AppKey("frontend", Frontend)
+OPTIONS = web.AppKey("options", ServerOptions)
+STARTED = web.AppKey("started", int)  # Unix time
 _LARGE_BODY = 2**18  # checking more bytes than this would delay the running streams
 
 
-async def read_fields(request: web.Request) -> dict[str, Any]:
-    data = await request.read()
+async def read_fields(request: web.Request, upload: bool = False) -> dict[str, Any]:
+    """An `upload` carries weights, and has their limit."""
+    quotas, data = request.app[FRONTEND].quotas, bytearray()
+    limit = quotas.max_upload_size if upload else quotas.max_body_size
+    while chunk := await request.content.readany():
+        data += chunk
+        if (size := max(len(data), request.content_length or 0)) > limit:
+            flag = "--max-upload-size" if upload else "--max-body-size"
+            text = f"the body is larger than its limit of {limit} bytes ({flag})."
+            raise web.HTTPRequestEntityTooLarge(limit, size, text=text)
     if len(data) > _LARGE_BODY:
-        return await asyncio.to_thread(read_object, data)
-    return read_object(data)
+        return await asyncio.to_thread(read_object, data, quotas)
+    return read_object(data, quotas)
 
 
 def printable(path: str) -> str:
@@ -27,7 +38,7 @@ def printable(path: str) -> str:
     return path.encode(errors="backslashreplace").decode()
 
 
-def json_response(body: dict[str, Any], status: int = 200) -> web.Response:
+def json_response(body: Any, status: int = 200) -> web.Response:
     data = msgspec.json.encode(body)
     return web.Response(body=data, status=status, content_type="application/json")
 
@@ -37,18 +48,24 @@ async def json_list(items: Iterable[dict[str, Any]]) -> web.Response:
     return json_response({"object": "list", "data": await asyncio.to_thread(lambda: [*items])})
 
 
-async def send_events(request: web.Request, events: AsyncIterator[Any]) -> web.StreamResponse:
-    """Server-sent events, one line of JSON each, and then `[DONE]`."""
+async def send_events(
+    request: web.Request,
+    events: AsyncIterator[Any],
+    done: bool = True,
+    headers: Mapping[str, str] | None = None,
+) -> web.StreamResponse:
+    """Server-sent events, one line of JSON each, and then `[DONE]` if `done`."""
     response = web.StreamResponse(
         headers={
             "Content-Type": "text/event-stream",
             "Cache-Control": "no-cache",
             "X-Accel-Buffering": "no",  # or nginx holds the tokens back
+            **(headers or {}),
         }
     )
     with suppress(ConnectionError):  # the client has left
         await response.prepare(request)
         async for event in events:
             await response.write(b"data: %b\n\n" % msgspec.json.encode(event))
-        await response.write_eof(b"data: [DONE]\n\n")
+        await response.write_eof(b"data: [DONE]\n\n" if done else b"")
     return response

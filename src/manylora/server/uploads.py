@@ -10,17 +10,18 @@ from aiohttp.http import HttpProcessingError
 from manylora.adapters.blobs import writing
 from manylora.adapters.config import MAX_CONFIG_BYTES
 from manylora.adapters.registry import Upload
+from manylora.server.http import FRONTEND
 from manylora.spec.errors import RequestError
 from manylora.spec.settings import format_size
 
-MAX_WEIGHTS_BYTES = 8 * 2**30
 _CHUNK = 2**20
 _PARTS = 'an upload has one part "config", one "weights" (safetensors), and at most one "pinned".'
 
 
 async def receive_upload(request: web.Request, folder: Path) -> tuple[Upload, bool]:
     """Also whether it is to be pinned."""
-    limits = {"config": MAX_CONFIG_BYTES, "weights": MAX_WEIGHTS_BYTES, "pinned": 16}
+    most = request.app[FRONTEND].quotas.max_upload_size
+    limits = {"config": MAX_CONFIG_BYTES, "weights": most, "pinned": 16}
     parts: dict[str, bytes] = {}
     weights = folder / "weights"
     try:

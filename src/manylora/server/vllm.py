@@ -1,61 +1,73 @@
-"""vLLM's routes for loading and unloading adapters."""
+"""vLLM's own routes."""
 
-import logging
+from importlib.metadata import version
 from typing import Annotated
 
 import msgspec
 from aiohttp import web
 
-from manylora.adapters.blobs import StorageError
-from manylora.server.access import require_admin
 from manylora.server.bodies import convert
+from manylora.server.faults import Fault, Render, openai_error
 from manylora.server.http import FRONTEND, json_response, read_fields
-from manylora.server.openai.errors import error_body
-from manylora.spec.errors import AdapterError, AdapterNotFoundError
+from manylora.server.routes import Route
+from manylora.server.serving import load_adapter, unload_adapter
 
-logger = logging.getLogger("manylora")
 _Text = Annotated[str, msgspec.Meta(min_length=1, max_length=4096)]
 
 
 class _Unload(msgspec.Struct):
     lora_name: _Text
+    lora_int_id: int | None = None  # no effect: the name decides
 
 
-class _Load(_Unload):
+class _Load(msgspec.Struct):
+    lora_name: _Text
     lora_path: _Text
     load_inplace: bool = False
-
-
-def add_routes(app: web.Application) -> None:
-    app.router.add_post("/v1/load_lora_adapter", _load)
-    app.router.add_post("/v1/unload_lora_adapter", _unload)
+    is_3d_lora_weight: bool = False  # no effect: the tensors tell their layout
 
 
 async def _load(request: web.Request) -> web.Response:
-    require_admin(request)
     body = convert(await read_fields(request), _Load)
-    try:
-        await request.app[FRONTEND].load(body.lora_name, body.lora_path, body.load_inplace)
-    except AdapterError as error:
-        return _refusal(error, "lora_path")
-    logger.info("Loaded adapter %r from %r", body.lora_name, body.lora_path)
+    await load_adapter(request, body.lora_name, body.lora_path, body.load_inplace)
     return web.Response(text=f"Success: LoRA adapter '{body.lora_name}' added successfully.")
 
 
 async def _unload(request: web.Request) -> web.Response:
-    require_admin(request)
     body = convert(await read_fields(request), _Unload)
-    try:
-        await request.app[FRONTEND].unload(body.lora_name)
-    except AdapterError as error:
-        return _refusal(error, "lora_name")
-    logger.info("Unloaded adapter %r", body.lora_name)
+    await unload_adapter(request, body.lora_name)
     return web.Response(text=f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 
 
-def _refusal(error: AdapterError, missing: str) -> web.Response:
-    if isinstance(error, StorageError):  # the server's fault, and not the user's input
-        raise error
-    if isinstance(error, AdapterNotFoundError):
-        return json_response(error_body(404, "NotFoundError", str(error), missing), 404)
-    return json_response(error_body(400, "InvalidUserInput", str(error)), 400)
+async def _health(request: web.Request) -> web.Response:
+    return web.Response()
+
+
+async def _version(request: web.Request) -> web.Response:
+    return json_response({"version": version("manylora")})
+
+
+async def _reset(request: web.Request) -> web.Response:
+    request.app[FRONTEND].engine.flush()
+    return web.Response()
+
+
+def _errors(missing: str) -> Render:
+    """`missing` is the field that a 404 is about."""
+
+    def render(fault: Fault) -> tuple[int, dict[str, object]]:
+        changes = {400: {"kind": "InvalidUserInput"}, 404: {"param": missing}}
+        return openai_error(msgspec.structs.replace(fault, **changes.get(fault.status, {})))
+
+    return render
+
+
+_NO_PATH, _NO_NAME = _errors("lora_path"), _errors("lora_name")
+ROUTES = [
+    Route("POST", "/v1/load_lora_adapter", _load, "admin", "Load an adapter", _Load, _NO_PATH),
+    Route("POST", "/v1/unload_lora_adapter", _unload, "admin", "Unload one", _Unload, _NO_NAME),
+    Route("POST", "/reset_prefix_cache", _reset, "control", "Drop the cached prefixes"),
+    Route("GET", "/version", _version, "api", "manylora's version"),
+    Route("GET", "/health", _health, "open", "200 while the server takes requests, else 503"),
+    Route("GET", "/health_generate", _health, "open", "The same as /health"),
+]

@@ -1,6 +1,5 @@
 """Completions, chat and the list of models."""
 
-import time
 from collections.abc import AsyncIterator
 
 from aiohttp import web
@@ -8,6 +7,7 @@ from aiohttp import web
 from manylora.adapters.registry import Entry, Unread
 from manylora.server.http import (
     FRONTEND,
+    STARTED,
     json_list,
     json_response,
     printable,
@@ -19,17 +19,8 @@ from manylora.server.openai.errors import describe
 from manylora.server.openai.reply import Json, Reply, answer
 from manylora.server.openai.request import read_call
 from manylora.server.openai.schema import Body, ChatBody, CompletionBody
+from manylora.server.routes import Route
 from manylora.spec.errors import AdapterNotFoundError, ManyloraError
-
-_STARTED = web.AppKey("started", int)
-
-
-def add_routes(app: web.Application) -> None:
-    app[_STARTED] = int(time.time())
-    app.router.add_post("/v1/completions", _completions)
-    app.router.add_post("/v1/chat/completions", _chat)
-    app.router.add_get("/v1/models", _models)
-    app.router.add_get("/v1/models/{name:.+}", _model)
 
 
 async def _completions(request: web.Request) -> web.StreamResponse:
@@ -76,9 +67,9 @@ def _card(app: web.Application, model: str | Entry | Unread) -> Json:
     """A string is one of the base model's names."""
     frontend, parent = app[FRONTEND], None
     if isinstance(model, str):
-        name, created, root = model, app[_STARTED], frontend.settings.model
+        name, created, root = model, app[STARTED], frontend.settings.model
     else:
-        name, created, root = model.name, model.created or app[_STARTED], model.source
+        name, created, root = model.name, model.created or app[STARTED], model.source
         parent = frontend.names[0]
     return {
         "id": name,
@@ -89,3 +80,11 @@ def _card(app: web.Application, model: str | Entry | Unread) -> Json:
         "parent": parent,
         "max_model_len": None if parent else frontend.engine.info.max_model_len,
     }
+
+
+ROUTES = [
+    Route("POST", "/v1/completions", _completions, "api", "Continue prompts", CompletionBody),
+    Route("POST", "/v1/chat/completions", _chat, "api", "Answer a conversation", ChatBody),
+    Route("GET", "/v1/models", _models, "api", "List the base model's names and the adapters"),
+    Route("GET", "/v1/models/{name:.+}", _model, "api", "Describe one of those"),
+]

@@ -1,0 +1,51 @@
+"""What went wrong with a request, before a dialect puts it in its own shape."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from manylora.adapters.blobs import StorageError
+from manylora.spec.errors import (
+    AdapterNotFoundError,
+    EngineError,
+    GenerationError,
+    ManyloraError,
+    RequestError,
+)
+
+
+class Fault(msgspec.Struct, frozen=True):
+    status: int  # as OpenAI's routes give it
+    kind: str
+    message: str
+    param: str | None = None
+
+
+#: A dialect's status and body for a fault.
+Render = Callable[[Fault], tuple[int, dict[str, Any]]]
+
+
+def fault_of(error: ManyloraError | web.HTTPError) -> Fault:
+    if isinstance(error, web.HTTPError):
+        return Fault(error.status, error.reason.replace(" ", "") + "Error", error.text or "")
+    message = str(error).encode(errors="backslashreplace").decode()  # a path may be any bytes
+    match error:
+        case AdapterNotFoundError():
+            return Fault(404, "NotFoundError", message, "model")
+        case GenerationError():  # not a 5xx: clients would try again, and fail again
+            return Fault(424, "GenerationError", message)
+        case StorageError():
+            return Fault(507, "InsufficientStorageError", message)
+        case EngineError():
+            return Fault(503, "ServiceUnavailableError", message)
+    param = error.param if isinstance(error, RequestError) else None
+    return Fault(400, "BadRequestError", message, param)
+
+
+def openai_error(fault: Fault) -> tuple[int, dict[str, Any]]:
+    """vLLM's nested form, with SGLang's flat one beside it."""
+    status = fault.status
+    error = {"message": fault.message, "type": fault.kind, "param": fault.param, "code": status}
+    return status, {"error": error, "object": "error", **error}
