@@ -1,17 +1,14 @@
 """The flags of every command that starts an engine."""
 
-import functools
-import inspect
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
-import typer
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
-from manylora.spec.errors import ModelError
-from manylora.spec.settings import Settings, parse_size
+from manylora.cli.flags import flags_of, json_object, size, with_flags
+from manylora.spec.options import Quotas, TextOptions
+from manylora.spec.settings import Settings
 
 LoraDirs = Annotated[
     list[Path] | None,
@@ -23,29 +20,36 @@ class Launch(msgspec.Struct, frozen=True):
     settings: Settings
     adapters: dict[str, str]
     names: list[str]
+    pinned: frozenset[str]
 
 
-def with_launch_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Give typer the flags below in place of a command's first parameter, a `Launch`."""
-    shared = inspect.signature(_read_flags).parameters
-    _, *own = inspect.signature(command).parameters.values()
+class Item(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """What `--lora` takes as JSON."""
 
-    @functools.wraps(command)
-    def run(**flags: Any) -> None:
-        try:
-            launch = _read_flags(**{name: flags.pop(name) for name in shared})
-        except ModelError as error:
-            raise typer.BadParameter(str(error)) from error
-        command(launch, **flags)
-
-    flags = [flag.replace(kind=flag.KEYWORD_ONLY) for flag in (*own, *shared.values())]
-    run.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
-    run.__annotations__ = {flag.name: flag.annotation for flag in flags}
-    return run
+    name: str
+    path: str
+    pinned: bool = False
 
 
-def _read_flags(
-    model: Annotated[str, Argument(metavar="MODEL", help="The base model: a folder or a hub id.")],
+_settings = flags_of(
+    Settings,
+    model=Argument(metavar="MODEL", help="The base model: a folder or a hub id."),
+    device=Option(help="auto, cpu, cuda, cuda:1 or any torch device."),
+    dtype=Option(help="auto, float32, bfloat16 or float16."),
+    max_model_len=Option(metavar="N", help="Most tokens in a prompt and its answer."),
+    max_num_seqs=Option(metavar="N", help="Most sequences that run at once."),
+    max_num_batched_tokens=Option(metavar="N", help="Most tokens in one step."),
+    pool_size=Option(metavar="SIZE", parser=size, help="Memory for KV and adapters, like 8GiB."),
+    host_cache=Option(metavar="SIZE", parser=size, help="Host memory for adapters."),
+    load_format=Option(help="auto, or dummy for random weights."),
+    tp=Option(metavar="N", help="Devices to divide the model over."),
+    dp=Option(metavar="N", help="Copies of the model."),
+    memory_fraction=Option(metavar="F", help="The share of each GPU's memory to use."),
+)
+
+
+@with_flags("settings", _settings)
+def _launch(
     lora: Annotated[
         list[str] | None,
         Option(metavar="NAME=PATH", help="An adapter: a folder, a hub id or s3://. Repeatable."),
@@ -54,57 +58,65 @@ def _read_flags(
         list[str] | None,
         Option(metavar="NAME", help="What requests call the base model, if not MODEL. Repeatable."),
     ] = None,
-    device: Annotated[str, Option(help="auto, cpu, cuda, cuda:1 or any torch device.")] = "auto",
-    dtype: Annotated[str, Option(help="auto, float32, bfloat16 or float16.")] = "auto",
-    max_model_len: Annotated[
-        int | None,
-        Option(metavar="N", help="Most tokens in a prompt and its answer. Default: what fits."),
-    ] = None,
-    max_num_seqs: Annotated[
-        int | None, Option(metavar="N", help="Most sequences that run at once.")
-    ] = None,
-    max_num_batched_tokens: Annotated[
-        int | None, Option(metavar="N", help="Most tokens in one step.")
-    ] = None,
-    pool_size: Annotated[
-        str | None,
-        Option(metavar="SIZE", help="Device memory for KV and adapters together, such as 512MiB."),
-    ] = None,
-    host_cache: Annotated[
-        str | None,
-        Option(metavar="SIZE", help="Host memory for adapters. Default: half of what is free."),
-    ] = None,
-    load_format: Annotated[
-        str, Option(help="auto, or dummy for random weights from config.json alone.")
-    ] = "auto",
+    *,
+    settings: Settings,
 ) -> Launch:
-    settings = Settings(
-        model=model,
-        device=device,
-        dtype=dtype,
-        max_model_len=max_model_len,
-        max_num_seqs=max_num_seqs,
-        max_num_batched_tokens=max_num_batched_tokens,
-        pool_size=None if pool_size is None else parse_size(pool_size),
-        host_cache=None if host_cache is None else parse_size(host_cache),
-        load_format=load_format,
-    )
-    names = list(dict.fromkeys(served_model_name or [model]))
+    names = list(dict.fromkeys(served_model_name or [settings.model]))
     if not all(names):
-        raise typer.BadParameter("the model's name is empty.")
-    return Launch(settings, _adapters(lora or [], names), names)
-
-
-def _adapters(items: list[str], base_names: list[str]) -> dict[str, str]:
+        raise BadParameter("the model's name is empty.")
     adapters: dict[str, str] = {}
+    items = list(dict.fromkeys(map(_item, lora or [])))
     for item in items:
-        name, _, source = item.partition("=")
-        if not name or not source:
-            problem = f"{item!r} is not like NAME=PATH."
-        elif name in adapters or name in base_names:
-            problem = f"the name {name!r} is taken already."
-        else:
-            adapters[name] = source
-            continue
-        raise typer.BadParameter(problem, param_hint="--lora")
-    return adapters
+        if item.name in adapters or item.name in names:
+            raise BadParameter(f"the name {item.name!r} is taken already.", param_hint="--lora")
+        adapters[item.name] = item.path
+    return Launch(settings, adapters, names, frozenset(item.name for item in items if item.pinned))
+
+
+def _item(text: str) -> Item:
+    name, _, path = text.partition("=")
+    item = msgspec.convert(json_object(text), Item) if text.startswith("{") else Item(name, path)
+    if not item.name or not item.path:
+        raise BadParameter(f"{text!r} is not like NAME=PATH.", param_hint="--lora")
+    return item
+
+
+def _template(text: str) -> str:
+    def is_jinja(text: str) -> bool:
+        return "{{" in text or "{%" in text
+
+    if is_jinja(text):
+        return text
+    try:
+        template = Path(text).expanduser().read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise BadParameter(f"it is neither a Jinja template nor a UTF-8 file: {error}.") from error
+    if not is_jinja(template):
+        raise BadParameter(f"{text} holds no Jinja template.")
+    return template
+
+
+_text = flags_of(
+    TextOptions,
+    tokenizer=Option(metavar="PATH", help="A folder or a hub id, if not the model's."),
+    chat_template=Option(metavar="FILE", parser=_template, help="In place of the model's."),
+    tool_format=Option(metavar="NAME", help="auto, hermes, llama3 or mistral."),
+    reasoning=Option(metavar="NAME", help="auto, think or none."),
+)
+_SIZES = {name: Option(parser=size, hidden=True) for name in ("max_body_size", "max_upload_size")}
+
+
+@with_flags("quotas", flags_of(Quotas, **_SIZES))
+def _quotas(quotas: Quotas) -> Quotas:
+    for name, value in msgspec.structs.asdict(quotas).items():
+        may_be_zero = name in ("max_stops", "max_logprobs")
+        if value is not None and not (0 < value < 2**62 or (value == 0 and may_be_zero)):
+            flag = "--" + name.replace("_", "-")
+            raise BadParameter(f"{value} is not a positive limit.", param_hint=flag)
+    return quotas
+
+
+#: Each stands for a command's parameter: `launch: Launch`, `text: TextOptions`, `quotas: Quotas`.
+with_launch_flags = with_flags("launch", _launch)
+with_text_flags = with_flags("text", _text)
+with_quota_flags = with_flags("quotas", _quotas)
