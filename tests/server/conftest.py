@@ -1,5 +1,6 @@
+import copy
 import json
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, contextmanager
 
 import openai
 import pytest
@@ -29,17 +30,33 @@ class TinyServer:
         adapters = {name: files / name for name in ("a", "head", "nan", "big")}
         self.frontend = Frontend(settings, adapters, ["tiny", "org/tiny:v1"])
         self.background = Background(self.frontend)
-        self._stack = AsyncExitStack()
-        listener = listening(self.frontend, ServerOptions(port=0))
-        self.url = self.background.run(self._stack.enter_async_context(listener))
+        self._open(ServerOptions(port=0))
         self.health_while_starting = self.fetch("/health")
         self.background.run(self.frontend.start())
+
+    def _open(self, options):
+        self._stack = AsyncExitStack()
+        listener = listening(self.frontend, options)
+        self.url, self.app = self.background.run(self._stack.enter_async_context(listener))
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
-    def close(self):
+    def _shut(self):
         self.client.close()
         self.background.run(self._stack.aclose())
+
+    def close(self):
+        self._shut()
         self.background.close()
+
+    @contextmanager
+    def listen(self, **options):
+        """Another server with these `ServerOptions`, on the same engine and adapters."""
+        other = copy.copy(self)
+        other._open(ServerOptions(port=0, **options))
+        try:
+            yield other
+        finally:
+            other._shut()
 
     def fetch(self, path, body=None, headers=()):
         return fetch(self.url + path, body, headers)

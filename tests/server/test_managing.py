@@ -8,6 +8,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from itertools import cycle
+from unittest.mock import ANY
 from urllib.parse import quote
 
 import psutil
@@ -65,7 +66,7 @@ def test_put_get_and_delete(tiny, tmp_path):
     status, card = upload(tiny, name, tiny.files / "head", ("pinned", b"true"))
     assert (status, card["source"], card["pinned"]) == (200, "<upload>", True)
     assert answer(tiny, name) == answer(tiny, "head") != answer(tiny, "a")
-    assert card | {"place": "device"} in tiny.fetch("/v1/adapters")[1]["data"]
+    assert card | {"place": "device", "traffic": ANY} in tiny.fetch("/v1/adapters")[1]["data"]
     assert call(tiny, "DELETE", name) == (200, {"id": name, "object": "adapter", "deleted": True})
     assert call(tiny, "GET", name)[0] == call(tiny, "DELETE", name)[0] == 404
 

@@ -1,7 +1,7 @@
 """The sequences of one call, while they run."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Self
 
 from manylora.frontend.choice import Choice
@@ -32,6 +32,9 @@ class Generation:
     def __init__(self, choices: dict[int, Choice], cancel: Callable[[int], None]) -> None:
         """`choices` are by their request's id, which is what `cancel` takes."""
         self.choices = list(choices.values())
+        #: Hears of each output once its choice has taken it in.
+        self.watch: Callable[[Choice, Output], None] | None = None
+        self.failed = False
         self._running = choices
         self._cancel = cancel
         self._unread: dict[int, Choice] = {}
@@ -47,18 +50,25 @@ class Generation:
         choice = self._running[output.id]
         if failure := output.failure:
             del self._running[output.id]
+            self.failed = True
             where = f"sequence {choice.index}: " if len(self.choices) > 1 else ""
             self._error = self._error or _ERRORS[failure.kind](where + failure.message)
             if failure.kind != "engine":  # then the others are about to hear the same
                 self.cancel()
         else:
             choice.add(output)
-            self._started = True
-            self._unread[choice.index] = choice
-            if choice.finish_reason:
-                del self._running[output.id]
-                self._cancel(output.id)  # in case that a stop string ended it
+            if self.watch:
+                self.watch(choice, output)
+            self._publish(output.id, choice)
         self._news.set()
+
+    def abort(self, indices: Container[int]) -> None:
+        """Finish these choices with the reason "abort", if they still run."""
+        for request_id, choice in [*self._running.items()]:
+            if choice.index in indices:
+                choice.abort()
+                self._publish(request_id, choice)
+                self._news.set()
 
     def cancel(self) -> None:
         """End the sequences that still run."""
@@ -91,6 +101,13 @@ class Generation:
             self._news.clear()
             await self._news.wait()
         return self._unread.pop(next(iter(self._unread))).take()
+
+    def _publish(self, request_id: int, choice: Choice) -> None:
+        self._started = True
+        self._unread[choice.index] = choice
+        if choice.finish_reason:
+            del self._running[request_id]
+            self._cancel(request_id)  # in case that the engine does not know it
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not (self._error or condition()):

@@ -12,6 +12,13 @@ from manylora.server.routes import Access
 
 #: Whether every socket that the server listens on is a loopback one.
 LOOPBACK_ONLY = web.AppKey("loopback_only", bool)
+#: Of a cluster's replica, which passes outside clients on to this server, and manages it itself.
+RELAY_KEY = web.AppKey("relay_key", str)
+
+
+def is_relay(request: web.Request) -> bool:
+    key = request.app[RELAY_KEY]
+    return bool(key) and _is_one_of(request.headers.get("X-Manylora-Relay", ""), [key])
 
 
 def is_loopback(host: str) -> bool:
@@ -19,7 +26,7 @@ def is_loopback(host: str) -> bool:
 
 
 def require(request: web.Request, access: Access) -> None:
-    if access == "open":
+    if access == "open" or is_relay(request):
         return
     options = request.app[OPTIONS]
     admin = (options.admin_api_key,) if options.admin_api_key else ()
@@ -35,13 +42,16 @@ def require(request: web.Request, access: Access) -> None:
 
 def _require_key(request: web.Request, keys: Iterable[str], what: str) -> None:
     scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-    # Digests are equally long, and all are compared, so the time tells nothing of any key.
-    matches = sum(hmac.compare_digest(_digest(given.strip()), _digest(key)) for key in keys)
-    if not matches or scheme.lower() != "bearer":
+    if not _is_one_of(given.strip(), keys) or scheme.lower() != "bearer":
         raise web.HTTPUnauthorized(
             text=f'Unauthorized: this route needs {what}, as "Authorization: Bearer KEY".',
             headers={"WWW-Authenticate": "Bearer"},
         )
+
+
+def _is_one_of(given: str, keys: Iterable[str]) -> bool:
+    """Digests are equally long, and all are compared, so the time tells nothing of any key."""
+    return sum(hmac.compare_digest(_digest(given), _digest(key)) for key in keys) > 0
 
 
 def _digest(key: str) -> bytes:
@@ -69,11 +79,8 @@ def _require_open_admin(request: web.Request) -> None:
         )
     # A page can point its own host name at this server, and is then of the same origin.
     host = _without_port(request.host)
-    if options.open_admin:
-        trusted = bool(options.api_keys) or "Origin" not in request.headers or _is_address(host)
-    else:
-        trusted = False
-    if not (trusted or is_loopback(host)):
+    no_page = options.api_keys or "Origin" not in request.headers or _is_address(host)
+    if not (is_loopback(host) or (options.open_admin and no_page)):
         raise web.HTTPForbidden(
             text="to change adapters without a key, address the server as localhost or 127.0.0.1."
         )

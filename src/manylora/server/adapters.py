@@ -9,11 +9,13 @@ from aiohttp import web
 from manylora.adapters.registry import Entry, Unread
 from manylora.server.bodies import convert
 from manylora.server.http import FRONTEND, json_list, json_response, printable, read_fields
+from manylora.server.metrics import pool_bytes
 from manylora.server.routes import Route
 from manylora.server.serving import load_adapter, unload_adapter
+from manylora.server.traffic import TRAFFIC, Traffic, Usage
 from manylora.server.uploads import receive_upload
 from manylora.spec.errors import AdapterNotFoundError
-from manylora.spec.messages import Place
+from manylora.spec.messages import Activity, Place, Stats
 
 
 class _Put(msgspec.Struct, forbid_unknown_fields=True):  # or a misspelt pin would do nothing
@@ -22,9 +24,17 @@ class _Put(msgspec.Struct, forbid_unknown_fields=True):  # or a misspelt pin wou
 
 
 async def _list(request: web.Request) -> web.Response:
-    frontend = request.app[FRONTEND]
-    listing, places = await asyncio.gather(frontend.registry.listing(), frontend.engine.places())
-    return await json_list(_card(each, places) for each in listing)
+    frontend, traffic = request.app[FRONTEND], request.app[TRAFFIC]
+    engine = frontend.engine
+    listing, places, stats = await asyncio.gather(
+        frontend.registry.listing(), engine.places(), engine.stats()
+    )
+    pool = pool_bytes(stats, engine.info)
+    return await json_list(
+        (_card(each, places) | {"traffic": _traffic(each, traffic, stats)} for each in listing),
+        base={"id": printable(frontend.names[0]), "traffic": _counts(traffic.base)},
+        pool={"bytes": sum(pool.values()), **pool},
+    )
 
 
 async def _get(request: web.Request) -> web.Response:
@@ -69,6 +79,17 @@ def _card(adapter: Entry | Unread, places: dict[str, Place]) -> dict[str, Any]:
         "bytes": place.bytes if place else None,
         "place": place.tier if place else "source",
     }
+
+
+def _traffic(adapter: Entry | Unread, traffic: Traffic, stats: Stats) -> dict[str, int]:
+    activity = stats.adapters.get(adapter.digest) if isinstance(adapter, Entry) else None
+    counts = _counts(traffic.adapters.get(adapter.name))
+    return counts | msgspec.structs.asdict(activity or Activity())
+
+
+def _counts(usage: Usage | None) -> dict[str, int]:
+    fields = "requests", "prompt_tokens", "generated_tokens"
+    return {field: getattr(usage, field) if usage else 0 for field in fields}
 
 
 _ONE = "/v1/adapters/{name:.+}"

@@ -43,9 +43,10 @@ def json_response(body: Any, status: int = 200) -> web.Response:
     return web.Response(body=data, status=status, content_type="application/json")
 
 
-async def json_list(items: Iterable[dict[str, Any]]) -> web.Response:
+async def json_list(items: Iterable[dict[str, Any]], **more: Any) -> web.Response:
     """In a thread: thousands of items would delay the running streams."""
-    return json_response({"object": "list", "data": await asyncio.to_thread(lambda: [*items])})
+    data = await asyncio.to_thread(lambda: [*items])
+    return json_response({"object": "list", "data": data, **more})
 
 
 async def send_events(

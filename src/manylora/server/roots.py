@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from aiohttp import web
 
-from manylora.adapters.sources import _HUB_ID, CONFIG, NEW_EMBEDDINGS, S3, TEXT_FILES, WEIGHTS
+from manylora.adapters.sources import HUB_ID, CONFIG, NEW_EMBEDDINGS, S3, TEXT_FILES, WEIGHTS
 from manylora.spec.errors import ManyloraError, RequestError
 
 _READ = (CONFIG, NEW_EMBEDDINGS, *WEIGHTS, *TEXT_FILES)
@@ -26,7 +26,7 @@ class Roots:
             raise RequestError("a path or id holds no null character.")
         if not self._confined or source.startswith(S3):
             return source
-        folder, hub = _real(source), _HUB_ID.fullmatch(source)
+        folder, hub = _real(source), HUB_ID.fullmatch(source)
         if hub and not (self._holds(folder) and os.path.exists(folder)):
             # With its revision, an id is not mistaken for a folder in the working directory.
             if not os.path.lexists(revised := source if hub[2] else f"{source}@main"):

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 
 import msgspec
 from aiohttp import web
@@ -11,8 +11,10 @@ from aiohttp import web
 from manylora.adapters.registry import Entry, Upload
 from manylora.frontend.generation import Generation
 from manylora.frontend.query import Chat, Query
+from manylora.server.access import is_relay
 from manylora.server.http import FRONTEND, OPTIONS
 from manylora.server.roots import Roots
+from manylora.server.traffic import FLIGHT, TRAFFIC, Flight
 from manylora.spec.errors import RequestError
 from manylora.spec.options import Quotas
 
@@ -30,10 +32,28 @@ async def generating(
 
     `ids` are for `abort` and the log: one for the whole request, or one for each query.
     """
-    frontend = request.app[FRONTEND]
+    frontend, traffic = request.app[FRONTEND], request.app[TRAFFIC]
     _check_quotas(queries, frontend.quotas)
-    async with frontend.stream(_prioritized(queries, request.app[OPTIONS].priority)) as generation:
-        yield generation
+    queries = _prioritized(queries, request.app[OPTIONS].priority)
+    limit = frontend.quotas.max_queued
+    # An empty queue takes any request, or a large one could be told to retry for ever.
+    if traffic.queued and traffic.queued + sum(query.sampling.n for query in queries) > limit:
+        raise web.HTTPTooManyRequests(
+            text=f"{traffic.queued} sequences are waiting, and the limit is {limit} "
+            "(--max-queued). Try again shortly.",
+            headers={"Retry-After": "1"},
+        )
+    request[FLIGHT] = flight = Flight(traffic, queries, ids)
+    with closing(flight):
+        async with frontend.stream(queries) as generation:
+            flight.follow(generation)
+            yield generation
+
+
+def abort(request: web.Request, id: str | None) -> None:
+    """Finish the sequences that have this id, or all, with the reason "abort"."""
+    for flight in request.app[TRAFFIC].flights:
+        flight.abort(id)
 
 
 async def load_adapter(
@@ -44,7 +64,7 @@ async def load_adapter(
     pinned: bool = False,
 ) -> Entry:
     """A path outside `--lora-root` raises `web.HTTPForbidden`."""
-    if isinstance(source, str):
+    if isinstance(source, str) and not is_relay(request):
         source = await asyncio.to_thread(request.app[ROOTS].confine, source)
     entry = await request.app[FRONTEND].registry.load(name, source, replace, pinned)
     logger.info("Loaded adapter %r from %r", name, entry.source)
@@ -53,6 +73,7 @@ async def load_adapter(
 
 async def unload_adapter(request: web.Request, name: str) -> None:
     await request.app[FRONTEND].unload(name)
+    request.app[TRAFFIC].adapters.pop(name, None)
     logger.info("Unloaded adapter %r", name)
 
 

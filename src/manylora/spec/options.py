@@ -4,6 +4,17 @@ from typing import Any, Literal
 
 import msgspec
 
+from manylora.spec.errors import ManyloraError
+from manylora.spec.sampling import MAX_LOGPROBS, MAX_N, MAX_STOPS
+
+_CEILINGS = {
+    "max_n": MAX_N,
+    "max_logprobs": MAX_LOGPROBS,
+    "max_stops": MAX_STOPS,
+    "max_json_depth": 256,  # what walks a body recursively must not run out of stack
+}
+_MAY_BE_ZERO = ("max_stops", "max_logprobs", "max_queued")
+
 
 class Quotas(msgspec.Struct, frozen=True, kw_only=True):
     """The most that clients may ask for. Each field has a flag of the same name."""
@@ -20,6 +31,15 @@ class Quotas(msgspec.Struct, frozen=True, kw_only=True):
     max_compile_seconds: float = 5.0  # for one of those
     max_template_seconds: float = 2.0
     max_queued: int = 8192  # sequences that wait for their first token, over HTTP
+
+    def __post_init__(self) -> None:
+        for name, value in msgspec.structs.asdict(self).items():
+            zero, most = name in _MAY_BE_ZERO, _CEILINGS.get(name, 2**62)
+            if value is not None and not (0 < value <= most or (zero and value == 0)):
+                raise ManyloraError(
+                    f"--{name.replace('_', '-')} is {value}; it must be "
+                    f"{'at least' if zero else 'above'} 0 and at most {most}."
+                )
 
 
 class TextOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -50,3 +70,9 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
     always_usage: bool = False
     log_requests: bool = True
     drain_seconds: float = 30.0  # how long running requests may go on after SIGTERM
+
+    def __post_init__(self) -> None:
+        for key in (*self.api_keys, self.admin_api_key):
+            # An unset shell variable gives an empty key, which must not open the server.
+            if key is not None and not (key and key == key.strip() and key.isprintable()):
+                raise ManyloraError("a key is empty, or has a control character or outer spaces.")

@@ -8,9 +8,10 @@ import msgspec
 
 from manylora.spec.errors import RequestError
 
-MAX_N = 128
-MAX_LOGPROBS = 20
-MAX_STOPS = 64
+# Ceilings. A server applies its own, lower `Quotas`.
+MAX_N = 4096
+MAX_LOGPROBS = 1024
+MAX_STOPS = 1024
 MAX_STOP_CHARS = 1024
 MAX_LISTED_IDS = 1024  # in each field that lists token ids
 
