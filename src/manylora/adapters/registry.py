@@ -107,17 +107,18 @@ class Registry:
         async with self._turn(name):
             if not replace and (name in self._names or name in self._catalog.saved):
                 raise AdapterError(
-                    "this name has already been loaded. Unload it first, or set load_inplace."
+                    "this name has already been loaded. Unload it first, or set load_inplace on "
+                    "/v1/load_lora_adapter."
                 )
             return await self._load(name, source, pinned, save=self._catalog.durable)
 
-    async def preload(self, name: str, source: Source) -> None:
+    async def preload(self, name: str, source: Source, pinned: bool = False) -> None:
         """Load a name given at launch. It is not saved, and gives way to a saved one."""
         async with self._turn(name):
             if record := self._catalog.saved.get(name):
                 logger.warning("Adapter %r stays %r, as saved while serving", name, record.source)
             else:
-                await self._load(name, source, pinned=False, save=False)
+                await self._load(name, source, pinned, save=False)
 
     async def push(
         self,

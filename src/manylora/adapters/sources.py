@@ -24,7 +24,7 @@ TEXT_FILES = (
     *("chat_template.jinja", "chat_template.json"),
 )
 S3 = "s3://"
-_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w./-]*))?", re.ASCII)
+HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w./-]*))?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def locate(source: str) -> Files:
         return _in_folder(Path(path))
     if os.path.exists(path):
         raise AdapterError(f"{source} is a file; give the folder that holds {CONFIG}.")
-    if match := _HUB_ID.fullmatch(source):
+    if match := HUB_ID.fullmatch(source):
         return _in_folder(_download(match[1], match[2]))
     raise AdapterNotFoundError(
         f"{source!r:.300} is neither a folder nor a hub id (org/name or org/name@revision)."
@@ -56,7 +56,7 @@ def pin(source: str) -> str:
     """
     if os.path.exists(path := os.path.expanduser(source)):
         return os.path.realpath(path)
-    if match := _HUB_ID.fullmatch(source):
+    if match := HUB_ID.fullmatch(source):
         return f"{match[1]}@{_download(match[1], match[2]).name}"
     return source
 

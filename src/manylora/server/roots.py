@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from aiohttp import web
 
-from manylora.adapters.sources import HUB_ID, CONFIG, NEW_EMBEDDINGS, S3, TEXT_FILES, WEIGHTS
+from manylora.adapters.sources import CONFIG, HUB_ID, NEW_EMBEDDINGS, S3, TEXT_FILES, WEIGHTS
 from manylora.spec.errors import ManyloraError, RequestError
 
 _READ = (CONFIG, NEW_EMBEDDINGS, *WEIGHTS, *TEXT_FILES)

@@ -1,0 +1,1 @@
+"""SGLang's own dialect: `/generate` and the control routes."""
