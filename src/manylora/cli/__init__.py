@@ -8,7 +8,8 @@ import typer
 from manylora.cli.bench import make_bench
 from manylora.cli.check import check
 from manylora.cli.generate import generate
-from manylora.cli.serve import serve
+from manylora.cli.rivals.command import Translating
+from manylora.cli.serve import EPILOG, serve
 
 
 def _print_version(asked: bool) -> None:
@@ -36,7 +37,7 @@ def make_app() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_options)
-    app.command()(serve)
+    app.command(cls=Translating, epilog=EPILOG)(serve)
     app.command()(generate)
     app.command()(check)
     app.add_typer(make_bench())

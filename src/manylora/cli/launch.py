@@ -34,14 +34,14 @@ class Item(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 _settings = flags_of(
     Settings,
     model=Argument(metavar="MODEL", help="The base model: a folder or a hub id."),
-    device=Option(help="auto, cpu, cuda, cuda:1 or any torch device."),
-    dtype=Option(help="auto, float32, bfloat16 or float16."),
+    device=Option(metavar="NAME", help="auto, cpu, cuda, cuda:1 or any torch device."),
+    dtype=Option(metavar="NAME", help="auto, float32, bfloat16 or float16."),
     max_model_len=Option(metavar="N", help="Most tokens in a prompt and its answer."),
     max_num_seqs=Option(metavar="N", help="Most sequences that run at once."),
     max_num_batched_tokens=Option(metavar="N", help="Most tokens in one step."),
     pool_size=Option(metavar="SIZE", parser=size, help="Memory for KV and adapters, like 8GiB."),
     host_cache=Option(metavar="SIZE", parser=size, help="Host memory for adapters."),
-    load_format=Option(help="auto, or dummy for random weights."),
+    load_format=Option(metavar="NAME", help="auto, or dummy for random weights."),
     tp=Option(metavar="N", help="Devices to divide the model over."),
     dp=Option(metavar="N", help="Copies of the model."),
     memory_fraction=Option(metavar="F", help="The share of each GPU's memory to use."),
@@ -105,18 +105,7 @@ _text = flags_of(
 )
 _SIZES = {name: Option(parser=size, hidden=True) for name in ("max_body_size", "max_upload_size")}
 
-
-@with_flags("quotas", flags_of(Quotas, **_SIZES))
-def _quotas(quotas: Quotas) -> Quotas:
-    for name, value in msgspec.structs.asdict(quotas).items():
-        may_be_zero = name in ("max_stops", "max_logprobs")
-        if value is not None and not (0 < value < 2**62 or (value == 0 and may_be_zero)):
-            flag = "--" + name.replace("_", "-")
-            raise BadParameter(f"{value} is not a positive limit.", param_hint=flag)
-    return quotas
-
-
 #: Each stands for a command's parameter: `launch: Launch`, `text: TextOptions`, `quotas: Quotas`.
 with_launch_flags = with_flags("launch", _launch)
 with_text_flags = with_flags("text", _text)
-with_quota_flags = with_flags("quotas", _quotas)
+with_quota_flags = with_flags("quotas", flags_of(Quotas, **_SIZES))

@@ -1,0 +1,308 @@
+"""The rivals' launch lines, with only the launcher changed."""
+
+# ruff: noqa: C408
+import asyncio
+import json
+import logging
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import asdict
+from typer.testing import CliRunner
+
+from manylora.cli import make_app
+from manylora.cli.rivals.table import TABLE
+from manylora.spec.options import Quotas, ServerOptions, TextOptions
+from manylora.spec.settings import Settings
+from tests.support.launcher import fetch, serving
+
+DEFAULTS = {"adapters": {}, "pinned": set(), "lora_dirs": [], "names": ["org/m"]}
+for each in (Settings(model="org/m"), ServerOptions(), Quotas(), TextOptions()):
+    DEFAULTS |= asdict(each)
+
+
+@pytest.fixture
+def launch(monkeypatch, tmp_path, caplog):
+    """Runs a line up to where the server would start, and says what is not at its default."""
+    chosen = {}
+
+    def frontend(settings, adapters, names, lora_dirs, state_dir, quotas, text, pinned=frozenset()):
+        chosen.update(asdict(settings) | asdict(quotas) | asdict(text))
+        chosen.update(adapters=adapters, names=names, pinned=pinned)
+        chosen.update(lora_dirs=list(map(str, lora_dirs)))
+
+    async def serve(_, options):
+        chosen.update(asdict(options))
+
+    def launch(line, **env):
+        chosen.clear()
+        caplog.clear()
+        with caplog.at_level(logging.INFO, "manylora"):
+            result = CliRunner().invoke(make_app(), ["serve", *shlex.split(line)], env=env)
+            level = logging.getLogger("manylora").level
+        assert result.exit_code == (0 if chosen else 2), result.output or result.exception
+        changed = {key: value for key, value in chosen.items() if value != DEFAULTS[key]}
+        return SimpleNamespace(changed=changed, error=result.output, log=caplog.text, level=level)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("manylora.frontend.frontend.Frontend", frontend)
+    monkeypatch.setattr("manylora.server.app.serve", serve)
+    command = sys.modules["manylora.cli.serve"]
+    monkeypatch.setattr(command, "run", lambda work, **_: asyncio.run(work))
+    return launch
+
+
+# The flags of the first lines of each rival are those of its documentation.
+LINES = {
+    # vLLM
+    "org/m --enable-lora --lora-modules sql-lora=org/sql": {"adapters": {"sql-lora": "org/sql"}},
+    """org/m --enable-lora --lora-modules
+       '{"name": "sql=1", "path": "org/sql", "base_model_name": "org/m"}' b=/x=y""": {
+        "adapters": {"sql=1": "org/sql", "b": "/x=y"}
+    },
+    "org/m --max-model-len 2048 --enable-lora --max-lora-rank 64": {"max_model_len": 2048},
+    """--model org/m --max_model_len=32K -tp 2 --gpu_memory_utilization .8 --dtype half
+       --no-enable-prefix-caching --enforce-eager --kv-cache-memory-bytes 2G --seed -3""": {
+        **dict(max_model_len=32768, tp=2, memory_fraction=0.8, dtype="float16", seed=-3),
+        **dict(prefix_caching=False, graphs=False, pool_size=2**31),
+    },
+    "org/m --max-model-len 25.6k --max-num-batched-tokens 8k --no-enforce-eager": dict(
+        max_model_len=25600, max_num_batched_tokens=8000
+    ),
+    "org/m --max-model-len -1 --pipeline-parallel-size 1 --no-enable-expert-parallel": {},
+    "org/m --served-model-name x y --api-key k1 k2 --scheduling-policy priority": dict(
+        names=["x", "y"], api_keys=("k1", "k2"), priority="low_first"
+    ),
+    """org/m --enable-auto-tool-choice --tool-call-parser llama3_json --generation-config vllm
+       --reasoning-parser deepseek_r1 --override-generation-config '{"max_new_tokens": 9}'
+       --default-chat-template-kwargs '{"enable_thinking": false}' --uvicorn-log-level warning
+       --return-tokens-as-token-ids --enable-force-include-usage --max-logprobs 5""": {
+        **dict(tool_format="llama3", reasoning="think", model_sampling=False, max_logprobs=5),
+        **dict(default_sampling={"max_tokens": 9}, log_requests=False, tokens_as_ids=True),
+        **dict(chat_template_kwargs={"enable_thinking": False}, always_usage=True),
+    },
+    "--revision v2 org/m": {"model": "org/m@v2"},
+    # SGLang
+    """--model-path org/m --enable-lora --lora-paths lora0=org/a lora1=org/b
+       --max-loras-per-batch 2 --log-level warning""": dict(
+        adapters={"lora0": "org/a", "lora1": "org/b"}, port=30000
+    ),
+    """--model-path org/m --enable-lora --cuda-graph-max-bs 8 --max-loras-per-batch 3
+       --max-lora-rank 256 --lora-target-modules all --lora-paths
+       '{"lora_name":"lora0","lora_path":"org/a","pinned":true}' org/b lora2=org/c""": dict(
+        adapters={"lora0": "org/a", "org/b": "org/b", "lora2": "org/c"},
+        pinned={"lora0"},
+        port=30000,
+    ),
+    """--lora-paths a=x b=y --enable-lora-overlap-loading --max-loaded-loras 4
+       --lora-backend csgmv --model-path org/m --port 1""": dict(
+        adapters={"a": "x", "b": "y"}, port=1
+    ),
+    """org/m --tp 2 --dp-size 3 --mem-frac 0.7 --context 999 --max-total-tokens 5000
+       --chunked-prefill-size 512 --max-prefill-tokens 4096 --disable-radix-cache
+       --disable-cuda-graph --max-running-requests 7 --max-queued-requests 8""": {
+        **dict(tp=2, dp=3, memory_fraction=0.7, max_model_len=999, pool_tokens=5000),
+        **dict(max_num_batched_tokens=512, prefix_caching=False, graphs=False),
+        **dict(max_num_seqs=7, max_queued=8),
+    },
+    "org/m --enable-priority-scheduling --allow-auto-truncate --incremental-streaming-output": dict(
+        priority="high_first", truncate_prompts=True, incremental_streaming=True
+    ),
+    "org/m --schedule-low-priority-values-first --enable-priority-scheduling": dict(
+        priority="low_first"
+    ),
+    "org/m --schedule-low-priority-values-first --chunked-prefill-size -1": {},
+    # LoRAX
+    "--model-id org/m": {"port": 3000},
+    """--model-id org/m --adapter-id org/a --preloaded-adapter-ids org/a s3://b/run=1 --compile
+       --max-input-length=40 --max-total-tokens=50 --max-batch-total-tokens 600 -p 80
+       --hostname=::1 --prefix-caching false --num-shard 2 --max-concurrent-requests 9""": {
+        "adapters": {"org/a": "org/a", "s3://b/run=1": "s3://b/run=1"},
+        **dict(default_adapter="org/a", max_prompt_len=40, max_model_len=50, pool_tokens=600),
+        **dict(port=80, host="::1", prefix_caching=False, tp=2, max_num_seqs=9, max_queued=9),
+    },
+    # Ours
+    "--served-model-name x --api-key -k --lora a=b org/m": dict(
+        names=["x"], api_keys=("-k",), adapters={"a": "b"}
+    ),
+    "org/m --lora-root a --lora-root b --max-body-size 1MiB --max-compile-seconds .5": dict(
+        lora_roots=("a", "b"), max_body_size=2**20, max_compile_seconds=0.5
+    ),
+    "org/m --host a --hostname b --tp-size 4 --host c --tp 2": dict(host="c", tp=2),
+}
+
+
+@pytest.mark.parametrize("line", LINES, ids=range(len(LINES)))
+def test_a_line_sets_what_it_says_and_nothing_else(launch, line):
+    result = launch(line)
+    assert (result.changed, result.error) == (LINES[line], "")
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("org/m --swap-space 4", "--swap-space: there is no such flag"),
+        ("org/m --max-lora-rnak 4", "Did you mean --max-lora-rank?"),
+        ("org/m --max-lora 4", "it could be --max-lora-chunk-size or --max-lora-rank"),
+        ("org/m --no-max-loras", "no such flag"),
+        ("org/m --max-loras", "--max-loras: it needs a value"),
+        ("org/m --max-loras 1 2", "--max-loras: it has a value too many"),
+        ("org/m --model-path org/n", "named twice"),
+        ("--enable-lora", "MODEL"),
+        ("org/m --pp-size 2", "--pp-size: pipeline parallelism"),
+        ("org/m --enable-expert-parallel", "expert parallelism"),
+        ("org/m --enable-tower-connector-lora", "text only"),
+        ("org/m -q bitsandbytes", "-q"),
+        ("org/m --load-format gguf", "'gguf' is not supported"),
+        ("org/m --tool-call-parser pythonic", "--tool-call-parser: 'pythonic'"),
+        ("org/m --max-model-len 3x", "not a count"),
+        ("org/m --lora-paths {lora_name:a}", "single quotes"),
+        ("""org/m --lora-paths '{"lora_name": "a"}'""", "missing required field `path`"),
+        ("""org/m --lora-modules '{"name": "a", "path": "b", "pined": true}'""", "`pined`"),
+        ("""org/m --override-generation-config '{"top_p": 7}'""", "top_p must be"),
+        ("""org/m --override-generation-config '{"heat": 7}'""", "'heat' is not"),
+        ("org/m --chat-template chatml", "neither a Jinja template nor"),
+        ("org/m --api-key ''", "key is empty"),
+        ("org/m --max-n 0", "--max-n"),
+        ("org/m --config absent.yaml", "absent.yaml: No such file"),
+    ],
+)
+def test_what_cannot_be_honoured_stops_the_launch(launch, line, cause):
+    assert cause in launch(line).error
+
+
+def test_the_log_says_what_had_no_effect_and_what_differs(launch):
+    assert launch("org/m --tp 1 --port 1 --api-key k --dtype auto").log == ""
+    vllm = launch("org/m --max-loras 4 --lora-target-modules a b --speculative-config {}").log
+    assert vllm.count("has no effect") == 3 and vllm.count("WARNING") == 2
+    assert "Unlike vLLM, the server listens on 127.0.0.1" in vllm and "SGLang" not in vllm
+    assert "127.0.0.1" not in launch("org/m --max-loras 4 --host ::1").log
+    quiet = launch("org/m --lora-paths a=b --log-level WARNING")
+    assert "Unlike SGLang, the port is 8000" in quiet.log and quiet.level == logging.WARNING
+    assert "--fetch-adapters" in launch("--model-id org/m").log
+    assert "--fetch-adapters" not in launch("--model-id org/m --fetch-adapters").log
+
+
+def test_variables(launch, monkeypatch):
+    theirs = {"VLLM_API_KEY": "v w", "SGLANG_ADMIN_API_KEY": "s"}
+    assert launch("org/m", **theirs).changed == dict(api_keys=("v w",), admin_api_key="s")
+    ours = theirs | {"MANYLORA_API_KEY": "m", "MANYLORA_ADMIN_API_KEY": "a"}
+    assert launch("org/m", **ours).changed == dict(api_keys=("m",), admin_api_key="a")
+    assert launch("org/m --api-key f", **ours).changed["api_keys"] == ("f",)
+    assert "key is empty" in launch("org/m", MANYLORA_API_KEY="").error
+    resolver = {"VLLM_LORA_RESOLVER_CACHE_DIR": "dir"}
+    assert launch("org/m", VLLM_ALLOW_RUNTIME_LORA_UPDATING="0", **resolver).changed == {}
+    result = launch("org/m", VLLM_ALLOW_RUNTIME_LORA_UPDATING="True", **resolver)
+    assert result.changed == dict(open_admin=True, lora_dirs=["dir"])
+    monkeypatch.setenv("HF_HUB_CACHE", "before")
+    launch("org/m --download-dir there")
+    assert os.environ["HF_HUB_CACHE"] == "there"
+
+
+CONFIG = """\
+# A comment, and a blank line.
+
+model: org/m
+served_model_name: [1.10, café]
+api-key: 0123
+tp-size: 2
+port: 1
+max-model-len: 32K
+enable-prefix-caching: false
+enforce-eager: True
+quantization: null
+lora-modules:
+  - a=b
+  - {name: c, path: d}
+default-chat-template-kwargs:
+  enable_thinking: false
+"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_file_gives_way_to_the_line(launch, encoding):
+    Path("c.yaml").write_text(CONFIG, encoding, newline="\r\n")
+    expected = dict(names=["1.10", "café"], api_keys=("0123",), tp=2, port=1, max_model_len=32768)
+    expected |= dict(prefix_caching=False, graphs=False, adapters={"a": "b", "c": "d"})
+    expected |= dict(chat_template_kwargs={"enable_thinking": False})
+    assert launch("--config c.yaml").changed == expected
+    line = "org/n --tp 4 --config=c.yaml --api-key k --lora-modules e=f"
+    wins = dict(model="org/n", tp=4, api_keys=("k",), adapters={"e": "f"})
+    assert launch(line).changed == expected | wins
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("- port", "lines like"),
+        ("port: [1", "line 1"),
+        ("port: 1\nport: 2", "line 2 sets --port again"),
+        ("port: [1, 2]", "--port: it takes one value"),
+        ("swap-space: 4", "c.yaml: --swap-space: there is no such flag"),
+        ("enforce-eager: maybe", "true or false"),
+        ("config: c.yaml", "cannot name another"),
+        ("compilation-config: &a {b: *a}", "Circular"),
+        ("compilation-config: {a: !!python/name:os.getcwd ''}", "constructor"),
+    ],
+)
+def test_a_wrong_config_file(launch, text, cause):
+    Path("c.yaml").write_text(text)
+    assert cause in launch("org/m --config c.yaml").error
+
+
+def test_a_chat_template_is_a_file_or_itself(launch):
+    Path("t.jinja").write_text("{{ a }}\n{{ b }}", "utf-8-sig", newline="\r\n")
+    assert launch("org/m --chat-template t.jinja").changed == {"chat_template": "{{ a }}\n{{ b }}"}
+    assert launch("org/m --chat-template '{{ a }}'").changed == {"chat_template": "{{ a }}"}
+
+
+def test_each_flag_has_one_row_and_is_in_the_docs_but_not_in_the_help():
+    names = [name for row in TABLE for name in row.names()]
+    assert len(names) == len(set(names))
+    page = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
+    assert set(names) - set(re.findall(r"`(-[\w*-]+)", page)) == set()
+    shown = CliRunner().invoke(make_app(), ["serve", "--help"]).output
+    assert "--tp" in shown and not re.search("--tp-size|--enable-lora|--fetch-adapters", shown)
+
+
+def started(line):
+    return serving(*shlex.split(line), "--pool-size", "8MiB")
+
+
+@pytest.mark.slow
+def test_vllm(files):
+    with started(f"{files}/base --enable-lora --lora-modules sql-lora={files}/a") as server:
+        body = {"model": "sql-lora", "prompt": "a", "max_tokens": 7, "temperature": 0}
+        status, reply = fetch(f"{server.url}/v1/completions", body)
+        assert status == 200 and reply["adapter_digest"]
+        assert "--enable-lora has no effect" in "".join(server.log)
+
+
+def test_sglang(files):
+    item = json.dumps({"lora_name": "lora0", "lora_path": f"{files}/a", "pinned": True})
+    flags = "--enable-lora --cuda-graph-max-bs 8 --max-loras-per-batch 3 --lora-target-modules all"
+    with started(f"--model-path {files}/base {flags} --lora-paths '{item}'") as server:
+        [card] = fetch(f"{server.url}/v1/adapters")[1]["data"]
+        assert (card["id"], card["pinned"]) == ("lora0", True)
+        sampling = {"max_new_tokens": 8, "temperature": 0}
+        body = {"text": ["a", "a"], "sampling_params": sampling, "lora_path": ["lora0", None]}
+        status, (adapted, base) = fetch(f"{server.url}/generate", body)
+        assert status == 200 and adapted["output_ids"] != base["output_ids"]
+
+
+@pytest.mark.slow
+def test_lorax(files):
+    with started(f"--model-id {files}/base --adapter-id {files}/a --hostname 127.0.0.1") as server:
+        body = {"inputs": "a", "parameters": {"max_new_tokens": 8}}
+        status, reply = fetch(f"{server.url}/generate", body)
+        body = {"prompt": "a", "max_tokens": 8, "temperature": 0}
+        adapted, base = (
+            fetch(f"{server.url}/v1/completions", body | {"model": name})[1]["choices"][0]["text"]
+            for name in (f"{files}/a", "")
+        )
+        assert status == 200 and reply["generated_text"] == adapted != base
