@@ -1,0 +1,1 @@
+"""Several machines, on Ray Serve: ingress -> replica -> the ordinary server, as a child."""

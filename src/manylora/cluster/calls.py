@@ -1,0 +1,107 @@
+"""A request and a reply as they cross Ray, and the little that a cluster reads of them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from manylora.server.faults import Fault, openai_error
+
+Headers = list[tuple[str, str]]
+ADAPTERS = "/v1/adapters/"
+#: The routes that take `lora_name`, and whether each one loads.
+BY_LORA_NAME = {
+    "/v1/load_lora_adapter": True,
+    "/v1/unload_lora_adapter": False,
+    "/load_lora_adapter": True,
+    "/load_lora_adapter_from_tensors": True,
+    "/unload_lora_adapter": False,
+}
+RELAY_HEADER = "X-Manylora-Relay"
+_NOT_RELAYED = {
+    *("connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "expect"),
+    *("content-length", "content-encoding", "accept-encoding", "date", "server"),
+    RELAY_HEADER.lower(),
+}
+_LORAX_KINDS = {400: "validation", 404: "not_found", 413: "validation", 429: "overloaded"}
+
+
+class Call(msgspec.Struct, frozen=True):
+    method: str
+    path: str  # decoded, so that the server cannot read it otherwise than we do
+    query: str = ""
+    headers: Headers = []
+    body: bytes = b""
+    spooled: str | None = None  # a blob whose one file is the body
+    named: tuple[str, ...] = ()  # what may be adapters' names, the likeliest first
+    lorax: bool = False
+
+    @property
+    def loads(self) -> bool | None:
+        """True for a load, False for an unload, and None for any other call."""
+        if self.path.startswith(ADAPTERS) and self.path != ADAPTERS:
+            return {"PUT": True, "DELETE": False}.get(self.method)
+        return BY_LORA_NAME.get(self.path) if self.method == "POST" else None
+
+    @property
+    def sglang_change(self) -> bool:
+        return self.path in BY_LORA_NAME and not self.path.startswith("/v1/")
+
+
+class Reply(msgspec.Struct, frozen=True):
+    status: int
+    headers: Headers
+    body: bytes = b""
+    streams: bool = False  # whole events follow
+
+    def json(self) -> Any:
+        return msgspec.json.decode(self.body)
+
+    def holding(self, body: Any) -> "Reply":
+        data = body if isinstance(body, bytes) else msgspec.json.encode(body)
+        return msgspec.structs.replace(self, body=data)
+
+
+def relayed(headers: Iterable[tuple[str, str]]) -> Headers:
+    return [(name, value) for name, value in headers if name.lower() not in _NOT_RELAYED]
+
+
+def json_reply(body: Any, status: int = 200) -> Reply:
+    return Reply(status, [("Content-Type", "application/json")]).holding(body)
+
+
+def failure(call: Call, fault: Fault) -> Reply:
+    """An error of the cluster's own, in the call's dialect."""
+    status, body = openai_error(fault)
+    if call.lorax:
+        body = {"error": fault.message, "error_type": _LORAX_KINDS.get(status, "generation")}
+    elif call.sglang_change:
+        body = {"success": False, "error_message": fault.message, "loaded_adapters": {}}
+    return json_reply(body, 422 if call.lorax and status == 400 else status)
+
+
+def fields(body: bytes) -> dict[str, msgspec.Raw]:
+    """A body's fields, unread. The server refuses a body that has none."""
+    try:
+        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, msgspec.Raw])
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return {}
+
+
+def field(found: dict[str, msgspec.Raw], name: str) -> Any:
+    try:
+        return msgspec.json.decode(found.get(name, b"null"))
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return None
+
+
+def with_names(call: Call) -> Call:
+    """Find every name that any dialect could take for an adapter's."""
+    found = fields(call.body)
+    parameters = fields(bytes(found.get("parameters", b"")))
+    merged = fields(bytes(parameters.get("merged_adapters", b"")))
+    values = [field(found, "adapters"), field(found, "lora_path")]
+    values += [field(parameters, "adapter_id"), field(merged, "ids"), field(found, "model")]
+    names = (n for each in values for n in (each if isinstance(each, dict | list) else [each]))
+    named = tuple(dict.fromkeys(name for name in names if name and isinstance(name, str)))
+    return msgspec.structs.replace(call, named=named, lorax="inputs" in found)

@@ -1,0 +1,144 @@
+"""Loads and unloads, by any dialect's route, for the whole cluster.
+
+The child first gets the caller's own request, but under a name that nobody uses. So it checks the
+key, the path and the adapter as ever, and words the reply, while no name in service is touched.
+"""
+
+import asyncio
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import IO
+from uuid import uuid4
+
+import msgspec
+
+from manylora.adapters.names import check_name
+from manylora.cluster.calls import ADAPTERS, Call, Reply, failure, field, fields, json_reply
+from manylora.cluster.child import Child
+from manylora.cluster.mirror import Mirror
+from manylora.cluster.names import Authority
+from manylora.cluster.store import Store, checksum
+from manylora.cluster.table import Record, new_id
+from manylora.server.faults import Fault
+from manylora.spec.errors import AdapterError
+
+logger = logging.getLogger("ray.serve")
+#: What the names start with that adapters have while they are checked.
+TRIAL = f"trial-{uuid4().hex}-"
+SPOOLED = "body"
+
+
+class Manager:
+    def __init__(self, child: Child, mirror: Mirror, names: Authority, store: Store) -> None:
+        self._child, self._mirror, self._names, self._store = child, mirror, names, store
+        self._trials: set[str] = set()
+
+    async def change(self, call: Call) -> Reply:
+        if call.spooled is None:
+            return await self._change(call, None)
+        with tempfile.TemporaryDirectory(dir=self._child.folder) as folder:
+            await asyncio.to_thread(self._store.fetch, call.spooled, Path(folder, "blob"))
+            with Path(folder, "blob", SPOOLED).open("rb") as file:
+                if call.path.startswith(ADAPTERS):
+                    return await self._change(call, file)
+                body = await asyncio.to_thread(file.read)
+        return await self._change(msgspec.structs.replace(call, body=body), None)
+
+    async def _change(self, call: Call, file: IO[bytes] | None) -> Reply:
+        with self._trial() as trial:
+            name, replace, renamed = await asyncio.to_thread(_rename, call, trial)
+            if name is None or not self._is_valid(name):
+                return await self._child.ask(call, file)  # which refuses it
+            if not call.loads:
+                unknown = _restore(await self._child.ask(renamed), trial, name)
+                return await self._unload(call, name, unknown)
+            try:
+                reply = _restore(await self._child.ask(renamed, file), trial, name)
+                if reply.status == 200 and not await self._load(name, trial, replace):
+                    message = (
+                        f'adapter "{name}": this name has already been loaded. '
+                        "Unload it first, or set load_inplace."
+                    )
+                    return failure(call, Fault(400, "InvalidUserInput", message))
+                return reply
+            finally:
+                await self._child.order("DELETE", ADAPTERS + trial)
+
+    async def _load(self, name: str, trial: str, replace: bool) -> bool:
+        await self._mirror.settle(pins=False)
+        if not replace and (self._mirror.table.live(name) or await self._child.has(name)):
+            return False
+        card, blob = (await self._child.order("GET", ADAPTERS + trial)).json(), new_id()
+        try:
+            folder, files = await asyncio.to_thread(self._child.files, trial)
+            copied = await asyncio.to_thread(self._store.publish, blob, folder, files)
+            if copied != checksum(files):
+                raise AdapterError("its files changed while they were read. Try again.")
+        except AdapterError as error:
+            await asyncio.to_thread(self._store.discard, blob)
+            raise type(error)(f'adapter "{name}": {error}') from error
+        facts = {key: card[key] for key in ("source", "created", "pinned", "digest", "rank")}
+        record = Record(name, blob, copied, **facts)
+        if loaded := await self._names.commit(record, None if replace else False):
+            logger.info("Loaded adapter %r from %r", name, record.source)
+        return loaded
+
+    async def _unload(self, call: Call, name: str, unknown: Reply) -> Reply:
+        """`unknown` is the child's reply to this caller about a name that it does not have."""
+        if unknown.status != (400 if call.sglang_change else 404):
+            return unknown
+        await self._mirror.settle(pins=False)
+        own = await self._child.has(name) and not self._mirror.table.live(name)
+        record = Record(name, new_id(), masks=own or name in self._child.launched)
+        if not await self._names.commit(record, None if own else True):
+            return unknown
+        logger.info("Unloaded adapter %r", name)
+        await self._mirror.settle(pins=False)
+        if call.sglang_change:
+            return json_reply({"success": True, "error_message": "", "loaded_adapters": {}})
+        if call.path.startswith(ADAPTERS):
+            deleted = not await self._child.has(name)
+            return json_reply({"id": name, "object": "adapter", "deleted": deleted})
+        text = f"Success: LoRA adapter '{name}' removed successfully."
+        return Reply(200, [("Content-Type", "text/plain; charset=utf-8")], text.encode())
+
+    def _is_valid(self, name: str) -> bool:
+        try:
+            check_name(name, self._child.bases)
+        except AdapterError:
+            return False
+        return True
+
+    @contextmanager
+    def _trial(self) -> Iterator[str]:
+        """They are used again, or each would take one of the labels of the child's metrics."""
+        name = next(each for n in count() if (each := f"{TRIAL}{n}-") not in self._trials)
+        self._trials.add(name)
+        try:
+            yield name
+        finally:
+            self._trials.remove(name)
+
+
+def _rename(call: Call, trial: str) -> tuple[str | None, bool, Call]:
+    """The name that a call is about, whether it may replace, and the call about `trial`."""
+    if call.path.startswith(ADAPTERS):
+        name = call.path.removeprefix(ADAPTERS)
+        return name, True, msgspec.structs.replace(call, path=ADAPTERS + trial)
+    found = fields(call.body)
+    name = field(found, "lora_name")
+    try:
+        replace = msgspec.convert(field(found, "load_inplace"), bool, strict=False)
+    except msgspec.ValidationError:
+        replace = False
+    renamed = msgspec.structs.replace(call, body=msgspec.json.encode(found | {"lora_name": trial}))
+    return name if isinstance(name, str) else None, replace and not call.sglang_change, renamed
+
+
+def _restore(reply: Reply, trial: str, name: str) -> Reply:
+    written = msgspec.json.encode(name)[1:-1] if reply.body.startswith(b"{") else name.encode()
+    return reply.holding(reply.body.replace(trial.encode(), written))

@@ -1,0 +1,93 @@
+"""A Ray cluster that stays on loopback, with `deploy/ray.yaml` running on it."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import yaml
+
+from tests.support.launcher import has_ended
+
+CONFIG = Path(__file__).parents[2] / "deploy/ray.yaml"
+# `serve run` joins a Ray that is up already. One from `ray.init`, unlike one from `ray start`, does
+# not report that its usage reports are off.
+_DRIVER = """
+import sys, ray
+from ray.serve.scripts import cli
+ray.init(
+    address="local", namespace="serve", num_cpus=4, num_gpus=0, include_dashboard=False,
+    object_store_memory=100 * 2**20, _temp_dir=sys.argv[1], _node_ip_address="127.0.0.1",
+)
+cli(["run", sys.argv[2]])
+"""
+
+
+class Cluster:
+    def __init__(self, driver, port, log):
+        self._driver, self._seen, self.log = psutil.Process(driver.pid), set(), log
+        self.url = f"http://127.0.0.1:{port}"
+
+    def processes(self, title=""):
+        """Those that this cluster has started, and no others."""
+        with suppress(psutil.NoSuchProcess):
+            self._seen.update(self._driver.children(recursive=True))
+        found = []
+        for process in self._seen:
+            with suppress(psutil.NoSuchProcess):
+                if not has_ended(process) and title in " ".join(process.cmdline()):
+                    found.append(process)
+        return found
+
+    def check(self):
+        assert not has_ended(self._driver), self.log.read_text()
+
+
+@contextmanager
+def running(args, environment):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    config = yaml.safe_load(CONFIG.read_text())
+    config["http_options"] |= {"host": "127.0.0.1", "port": port}
+    [application] = config["applications"]
+    application["args"] = args
+    application["deployments"][0] |= {"num_replicas": 2, "ray_actor_options": {"num_cpus": 1}}
+    with tempfile.TemporaryDirectory(prefix="ray") as home:  # a socket's path must be short
+        Path(home, "serve.yaml").write_text(yaml.safe_dump(config))
+        # Without this file, Ray asks the clouds' metadata addresses even with its reports off.
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        quiet = {
+            "HOME": home,
+            "TMPDIR": home,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "nowhere",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, it then uses loopback alone
+            "HF_HUB_OFFLINE": "1",
+        }
+        inherited = {key: each for key, each in os.environ.items() if not key.startswith("RAY_")}
+        with (log := Path(home, "log")).open("w") as output:
+            driver = subprocess.Popen(
+                [sys.executable, "-c", _DRIVER, home, Path(home, "serve.yaml")],
+                env=inherited | quiet | environment,
+                stdout=output,
+                stderr=output,
+            )
+        cluster = Cluster(driver, port, log)
+        try:
+            yield cluster
+        finally:
+            cluster.processes()
+            driver.send_signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                driver.wait(60)
+            for process in cluster.processes():
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            driver.kill()
+            driver.wait()
+            print(log.read_text())  # which pytest shows after a failure
