@@ -161,3 +161,36 @@ def test_twenty_solo_runs_give_the_same_bits(tiny, local):
     runs = [local.generate(prompt(37), digest, salt=str(run), **sampling) for run in range(20)]
     first, *others = ([(o.token, o.logprob) for o in run.outputs] for run in runs)
     assert len(first) == 8 and others == [first] * 19
+
+
+def test_ranks_and_listed_tokens(local, tiny):
+    options = {"temperature": 1, "seed": 1, "prompt_logprobs": 1, "logprobs": 2}
+    other = local.submit(prompt(4), logprobs=5)
+    answer = local.generate(prompt(6), logprob_token_ids=[9, 4], **options)
+    tokens = answer.request.prompt + answer.tokens
+    found = answer.outputs[0].prompt_logprobs + [output.logprob for output in answer.outputs]
+    rows = tiny.oracles[None].distributions(tokens[:-1])
+    for row, token, logprob in zip(rows, tokens[1:], found, strict=True):
+        assert logprob.rank == row.argsort(descending=True).tolist().index(token) + 1
+        assert logprob.listed == pytest.approx(row[[9, 4]].tolist(), abs=TOLERANCE)
+    assert [len(each.top_values) for each in found] == [1] * 5 + [2] * 8
+    assert not other.outputs[0].logprob.listed
+
+
+def test_the_prompt_can_be_left_out_of_the_repetition_penalty(local):
+    given = prompt(40)
+    given[0] = 7
+    options = {"logit_bias": {7: 50.0}, "repetition_penalty": 1e3, "max_tokens": 2}
+    assert 7 not in local.generate(given, **options).tokens
+    first, second = local.generate(given, penalize_prompt=False, **options).tokens
+    assert first == 7 != second
+
+
+def test_a_launch_seed_makes_unseeded_requests_repeat(tiny):
+    def answers(seed):
+        local = Local(tiny.base, seed=seed)
+        return [local.generate(prompt(4), temperature=1).tokens for _ in range(2)]
+
+    first, second = answers(1)
+    assert [first, second] == answers(1) != answers(2)
+    assert first != second

@@ -310,3 +310,24 @@ def test_nan_in_a_prefill_spoils_no_prefix_for_others(tiny, overflowing, monkeyp
     if how != "at once":
         local.run()
     check(tiny, local.generate(prompt(20), digest), None)
+
+
+def test_lower_priorities_start_first_across_adapters(tiny):
+    local = Local(tiny.base, max_num_seqs=1)
+    a, order = local.load(tiny.adapters["a"]), []
+    given = [(None, 2), (a, 0), (None, -1), (a, 3), (None, 1), (a, -2)]
+    answers = {p: local.submit(prompt(5), adapter, priority=p) for adapter, p in given}
+    while len(order) < len(given):
+        local.step()
+        order += [p for p, answer in answers.items() if answer.ended and p not in order]
+    assert order == sorted(answers)
+    assert answers[-2].outputs[0].queued < answers[3].outputs[0].queued
+
+
+@pytest.mark.parametrize(("caching", "flush", "hit"), [(True, 0, 32), (True, 1, 0), (False, 0, 0)])
+def test_the_prefix_cache_can_be_flushed_or_off(tiny, caching, flush, hit):
+    local = Local(tiny.base, prefix_caching=caching)
+    local.generate(prompt(40))
+    if flush:
+        local.engine.handle(messages.Flush())
+    assert local.generate(prompt(40)).outputs[0].cached_tokens == hit

@@ -107,7 +107,7 @@ class Device:
             self.steps.append(step)
         return step
 
-    def sample(self, step):
+    def sample(self, step, masks):
         for slot, token in step.result.tokens.items():
             self._slots[slot][1].append(token)
 

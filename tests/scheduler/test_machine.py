@@ -24,6 +24,7 @@ from manylora.spec import messages
 from manylora.spec.pages import PAGE_TOKENS
 from manylora.spec.plan import Footprint, Limits
 from manylora.spec.sampling import Sampling
+from manylora.spec.settings import Settings
 from tests.scheduler.simulation import VOCAB, Device, Threads, choose, named_pages
 
 LENGTH, FETCHES = 90, 2
@@ -68,7 +69,7 @@ class World:
         info = SimpleNamespace(max_model_len=LENGTH, pool_pages=pages, host_pages=host_pages)
         self.long_after = long_after or LENGTH
         self.device, self.threads = Device(limits, long_after), Threads()
-        self.engine = Engine(self.device, info, long_after)
+        self.engine = Engine(self.device, info, long_after, Settings(model=""))
         self.engine.ahead, self.engine.intake._threads = ahead, self.threads
         self.scheduler, self.host_cache = self.engine.scheduler, self.device.host_cache
         self.open = {}  # by id: a request, and its outputs

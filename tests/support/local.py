@@ -52,7 +52,7 @@ class Local:
         runner.ops.pool.fill_(
             255
         )  # NaN in every float type: nothing may read what it did not write
-        self.engine = Engine(runner, self.info, self.model.rope.long_after)
+        self.engine = Engine(runner, self.info, self.model.rope.long_after, settings)
         self.engine.ahead = True  # as on a GPU
         self.fetches = 0
         self._adapters, self._answers, self._staged = {}, {}, {}
@@ -74,7 +74,16 @@ class Local:
         return adapter.digest
 
     def submit(
-        self, prompt, adapter=None, salt=None, sample=0, end_tokens=(), adapters_from=0, **sampling
+        self,
+        prompt,
+        adapter=None,
+        salt=None,
+        sample=0,
+        end_tokens=(),
+        adapters_from=0,
+        priority=0,
+        guide=None,
+        **sampling,
     ):
         """`adapter` is a digest, or a mix of {digest: weight}."""
         sampling = Sampling(**{"temperature": 0, "max_tokens": 8, "logprobs": 0} | sampling)
@@ -87,6 +96,8 @@ class Local:
             salt=salt,
             sample=sample,
             end_tokens=end_tokens,
+            priority=priority,
+            grammar=guide,
         )
         self._answers[request.id] = Answer(request)
         self.engine.handle(messages.Add([request]))

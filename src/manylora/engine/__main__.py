@@ -88,7 +88,7 @@ def main(launch: Launch) -> None:
         send(messages.Refused(str(error)))
         front.join()
         return
-    engine = Engine(runner, info, model.rope.long_after)
+    engine = Engine(runner, info, model.rope.long_after, launch.settings)
     gc.freeze()  # or each full collection walks all of torch, for longer than a step takes
     sys.setswitchinterval(0.0005)  # how long a thread that packs an adapter can hold up the loop
     send(info)

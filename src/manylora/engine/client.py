@@ -126,6 +126,10 @@ class EngineClient:
     async def stats(self) -> Stats:
         return await self._ask(messages.GetStats())
 
+    def prepare(self, tokenizer: str, vocab: int) -> None:
+        """Load a tokenizer for grammars now, which else holds up the step that first needs it."""
+        self._send(messages.Prepare(tokenizer, vocab))
+
     def flush(self) -> None:
         """Drop the cached prefixes that no request uses, before any later request starts."""
         self._send(messages.Flush())

@@ -31,6 +31,9 @@ class Intake:
     def offer(self, adapter: Callable[[], Adapter]) -> None:
         self._offered.append(self._submit(lambda: self._lay_out(adapter())))
 
+    def ring(self) -> None:
+        os.write(self._ring, b".")
+
     def silence(self) -> None:
         """Reset the doorbell, once it has rung."""
         os.read(self.doorbell, 4096)
@@ -59,7 +62,7 @@ class Intake:
                 # The pages are held by writes, which ring when they end, or for loads, which the
                 # loop is busy with. Its last step before it sleeps may be the one that frees them.
                 if not self._writing:
-                    os.write(self._ring, b".")
+                    self.ring()
                 break
             self._offered.popleft()
         return news
@@ -99,5 +102,5 @@ class Intake:
 
     def _submit(self, job: Callable[[], T]) -> Future[T]:
         future = self._threads.submit(job)
-        future.add_done_callback(lambda _: os.write(self._ring, b"."))
+        future.add_done_callback(lambda _: self.ring())
         return future

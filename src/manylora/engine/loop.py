@@ -1,24 +1,36 @@
 """The loop: plan a step, launch it, and commit the one before."""
 
 from collections import defaultdict
+from contextlib import suppress
 
 import msgspec
 
+from manylora.engine.guides import Guides
 from manylora.engine.intake import Intake
 from manylora.runner.runner import Runner, Step
 from manylora.scheduler.pool import Worth
 from manylora.scheduler.scheduler import Scheduler
 from manylora.spec import messages
 from manylora.spec.messages import EngineInfo, FromEngine, ToEngine
-from manylora.spec.settings import format_size
+from manylora.spec.settings import Settings, format_size
 
 
 class Engine:
-    def __init__(self, runner: Runner, info: EngineInfo, long_after: int | None) -> None:
+    def __init__(
+        self, runner: Runner, info: EngineInfo, long_after: int | None, settings: Settings
+    ) -> None:
         limits = msgspec.structs.replace(runner.ops.limits, length=info.max_model_len)
         self.runner = runner
-        self.scheduler = Scheduler(limits, info.pool_pages, info.host_pages, long_after)
+        self.scheduler = Scheduler(
+            limits,
+            info.pool_pages,
+            info.host_pages,
+            long_after,
+            settings.prefix_caching,
+            settings.seed,
+        )
         self.intake = Intake(runner, self.scheduler)
+        self.guides = Guides(self.scheduler, self.intake.ring)
         #: Whether a step is launched before the last one's tokens are read. A CPU computes while
         #: it launches, so there this would only delay them.
         self.ahead = runner.on_gpu
@@ -39,6 +51,9 @@ class Engine:
                 self.scheduler.unavailable(digest, reason)
             case messages.GetStats():
                 self._news.append(self.stats())
+            case messages.Prepare(tokenizer, vocab):
+                with suppress(Exception):  # the first request that needs it is told why
+                    self.guides.tokenizer(tokenizer, vocab)
             case messages.Flush():
                 self.scheduler.pool.drop_prefixes()
             case messages.GetPlaces():
@@ -52,11 +67,13 @@ class Engine:
         self._news += self.intake.advance()
         for digest in runner.host_cache.arrived():
             scheduler.adapters.loaded(digest)
+        self.guides.resume()
         plan = scheduler.plan()
+        self.guides.ask(plan)
         step, previous = runner.forward(plan), self._in_flight
         self._commit()
         if plan.chunks:
-            runner.sample(step)
+            runner.sample(step, self.guides.masks(plan))
             self._in_flight, self._steps = step, self._steps + 1
             if not self.ahead:
                 self._commit()

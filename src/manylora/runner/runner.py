@@ -1,6 +1,6 @@
 """Launches a step and reads its result. Launching never waits for the device."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -76,9 +76,10 @@ class Runner:
             step.sums = download(rows.sum(1, dtype=torch.float32))
         return step
 
-    def sample(self, step: Step) -> None:
+    def sample(self, step: Step, masks: Mapping[int, bytes]) -> None:
+        """`masks` are by slot, and have a bit for each token that may be chosen."""
         if (logits := step.logits) is not None:
-            tokens = self._sampler.sample(logits, step.sampled)
+            tokens = self._sampler.sample(logits, step.sampled, masks)
             step.tokens, step.logits = download(tokens), None
             samplings = (self._sampler.requests[chunk.slot].sampling for chunk in step.sampled)
             asked = {

@@ -1,7 +1,7 @@
 """From logits to tokens. What each sequence needs for that is kept by slot, on the device."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,9 +12,11 @@ from manylora.ops import types
 from manylora.ops.plain import Ops
 from manylora.runner.batches import upload
 from manylora.spec.messages import Logprob, Request
+from manylora.spec.pages import ceil_div
 from manylora.spec.plan import Chunk, Start
 
 _GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow
+_LAST_RESORT = -1e32  # finite, since a grammar may leave no other token
 _LOGPROB_FLOOR = -9999.0  # JSON has no -Infinity
 
 
@@ -80,7 +82,7 @@ class Sampler:
             seen[request.prompt] |= sampling.penalize_prompt
             self._seen[slot] = upload(seen.astype(np.int32), self._ops.device)
 
-    def sample(self, logits: Tensor, chunks: Sequence[Chunk]) -> Tensor:
+    def sample(self, logits: Tensor, chunks: Sequence[Chunk], masks: Mapping[int, bytes]) -> Tensor:
         """Each row's token, or -1. Randomness depends on seed, sample and position alone."""
         slots, ends = np.array([(c.slot, c.start + c.count) for c in chunks], np.int32).T
         choices = self._choices[slots]
@@ -89,25 +91,26 @@ class Sampler:
         choices[:, types.KEY_HIGH] ^= ends * np.int32(0x27D4EB2F)
         words = upload(np.concatenate([choices.ravel(), slots]), logits.device)
         edited = [(int(row), chunks[row]) for row in np.flatnonzero(self._edited[slots])]
-        if edited:
-            logits = self._edit(
-                logits.new_empty(logits.shape, dtype=torch.float32).copy_(logits), edited
-            )
+        if edited or masks:
+            logits = logits.new_empty(logits.shape, dtype=torch.float32).copy_(logits)
+            self._edit(logits, edited)
+            _mask(logits, {row: masks[c.slot] for row, c in enumerate(chunks) if c.slot in masks})
         tokens = self._ops.sample(logits, words[: choices.size].view(choices.shape))
         where, valid = words[choices.size :], tokens.clamp(0)
         self.last[where] = valid
-        if edited:
-            self._seen[where, valid] += 2  # a slot without penalties never reads its counts
+        if edited:  # a slot without penalties never reads its counts
+            counted = np.array([2 * chunk.sample for chunk in chunks], np.int32)
+            self._seen[where, valid] += upload(counted, logits.device)
         return tokens
 
-    def _edit(self, logits: Tensor, edited: list[tuple[int, Chunk]]) -> Tensor:
+    def _edit(self, logits: Tensor, edited: list[tuple[int, Chunk]]) -> None:
         cells, rows, penalties = [], [], []
         addends: list[float] = []
         for row, chunk in edited:
             request = self.requests[chunk.slot]
             sampling, changes = request.sampling, dict(request.sampling.logit_bias)
             if chunk.start + chunk.count - len(request.prompt) < sampling.min_tokens:
-                changes |= dict.fromkeys(request.end_tokens, -np.inf)
+                changes |= dict.fromkeys(request.end_tokens, _LAST_RESORT)
             cells += [row * logits.shape[1] + token for token in changes]
             addends += changes.values()
             if sampling.penalized:
@@ -131,4 +134,16 @@ class Sampler:
             x, seen = logits[where], self._seen[slots, : logits.shape[1]]
             x = x.where(seen == 0, torch.where(x > 0, x / repetition, x * repetition))
             logits[where] = x - (seen >> 1) * frequency - (seen > 1) * presence
-        return logits
+
+
+def _mask(logits: Tensor, masks: Mapping[int, bytes]) -> None:
+    """`masks` are by row."""
+    if not masks:
+        return
+    vocab, device = logits.shape[1], logits.device
+    packed = np.zeros((len(masks), ceil_div(vocab, 8)), np.uint8)
+    for row, mask in zip(packed, masks.values(), strict=True):
+        row[: len(mask)] = np.frombuffer(mask, np.uint8)[: len(row)]
+    bits = upload(packed, device)[..., None] >> torch.arange(8, dtype=torch.uint8, device=device)
+    rows = upload(np.array(list(masks)), device)
+    logits[rows] = logits[rows].masked_fill_((bits & 1).flatten(1)[:, :vocab] == 0, -torch.inf)

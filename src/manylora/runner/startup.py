@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import TypeVar
 
+import msgspec
 import psutil
 import torch
 
@@ -18,7 +19,7 @@ from manylora.runner.warmup import room_for_pool, warm_up
 from manylora.spec.errors import ModelError
 from manylora.spec.messages import EngineInfo
 from manylora.spec.model import ModelSpec
-from manylora.spec.pages import MAX_POOL_BYTES, PAGE_TOKENS, page_layout
+from manylora.spec.pages import MAX_POOL_BYTES, PAGE_TOKENS, ceil_div, page_layout
 from manylora.spec.plan import Limits
 from manylora.spec.settings import Settings, format_size
 from manylora.spec.sites import model_sites
@@ -37,6 +38,9 @@ def start_runner(settings: Settings, model: ModelSpec, folder: Path) -> tuple[Ru
     dtype = _dtype(settings.dtype, model, device)
     sites, limits = model_sites(model), step_limits(settings, model, device)
     layout = page_layout(model, sites, dtype.itemsize)
+    if settings.pool_tokens and not settings.pool_size:
+        size = ceil_div(settings.pool_tokens, PAGE_TOKENS) * layout.page_bytes
+        settings = msgspec.structs.replace(settings, pool_size=size)
     if settings.pool_size:  # refuse it before the weights are read
         _length(settings, model, settings.pool_size // layout.page_bytes, layout.page_bytes)
     dummy = settings.load_format == "dummy"
@@ -52,6 +56,8 @@ def start_runner(settings: Settings, model: ModelSpec, folder: Path) -> tuple[Ru
         ops.attach(torch.empty(pages, layout.page_bytes, dtype=torch.uint8, device=device))
         for shape in _track(runner.shapes.all(), "CUDA graphs captured"):
             runner.capture(shape)
+        if not settings.graphs:  # capturing has compiled every kernel
+            runner.graphs = None
         warm_up(runner)
     except torch.OutOfMemoryError as error:
         raise ModelError(f"the model does not fit in the memory of {name}: {error}") from error
@@ -137,6 +143,10 @@ def _pool_bytes(settings: Settings, runner: Runner) -> int:
     if runner.on_gpu:
         logger.info("compiling kernels and measuring memory; the first start is the slowest")
         room = default = room_for_pool(runner)
+        if settings.memory_fraction:
+            free, total = torch.cuda.mem_get_info()
+            ours = torch.cuda.memory_reserved() + free - room  # but for the pool
+            default = min(int(settings.memory_fraction * total) - ours, room)
     else:
         room = psutil.virtual_memory().total
         default = min(psutil.virtual_memory().available // 4, _CPU_POOL_BYTES)

@@ -21,7 +21,12 @@ def warm_up(runner: Runner) -> None:
     plain = Resident(0, Footprint(1, RANK_STEP, True))
     special = Resident(0, Footprint(1, RANK_STEP, True, True, runner.ops.sites.vocab))
     everything = Sampling(
-        top_k=2, top_p=0.5, presence_penalty=1, logit_bias={0: 1}, logprobs=MAX_LOGPROBS
+        top_k=2,
+        top_p=0.5,
+        presence_penalty=1,
+        logit_bias={0: 1},
+        logprobs=MAX_LOGPROBS,
+        logprob_token_ids=[0],
     )
     for rows in reversed(runner.shapes.decode or [1]):
         slots = range(min(rows, runner.ops.limits.sequences))
@@ -31,7 +36,7 @@ def warm_up(runner: Runner) -> None:
             plan = StepPlan(starts=[Start(slot, request, 0, []) for slot in slots])
             runner.forward(plan)
             step = Step(plan, chunks, runner.logits([0] * rows, [adapters] * rows)[: len(slots)])
-            runner.sample(step)
+            runner.sample(step, dict.fromkeys(slots, b"\xff") if sampling is everything else {})
             runner.result(step)
 
 

@@ -1,6 +1,7 @@
 """The requests that wait, in an order that is fair between adapters by tokens served."""
 
 import heapq
+from bisect import insort_left, insort_right
 from collections import deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
@@ -17,8 +18,12 @@ class _Share:
     waiting: deque[Sequence] = field(default_factory=deque)
 
 
+def _priority(sequence: Sequence) -> int:
+    return sequence.request.priority
+
+
 class FairQueue:
-    """The share that was served least goes first, and within a share the oldest request.
+    """Lower priorities go first; then the share that was served least; then its oldest request.
 
     A newcomer starts at what each share would have had if all tokens had been divided evenly. So
     it cannot bank credit by staying away, and no stream of newcomers holds up an old share.
@@ -35,22 +40,23 @@ class FairQueue:
     def __iter__(self) -> Iterator[Sequence]:
         """In the order in which they would be admitted. The queue must not change meanwhile."""
         shares = (share for share in self._shares.values() if share.waiting)
-        heap = [(s.served, age, iter(s.waiting)) for age, s in enumerate(shares)]
+        heap = [(_priority(s.waiting[0]), s.served, age, 0, s) for age, s in enumerate(shares)]
         heapq.heapify(heap)
         while heap:
-            served, age, rest = heapq.heappop(heap)
-            if sequence := next(rest, None):
-                yield sequence
-                heapq.heappush(heap, (served + sequence.known, age, rest))
+            _, served, age, index, share = heapq.heappop(heap)
+            yield (sequence := share.waiting[index])
+            if (index := index + 1) < len(share.waiting):
+                priority = _priority(share.waiting[index])
+                heapq.heappush(heap, (priority, served + sequence.known, age, index, share))
 
     def join(self, sequence: Sequence) -> None:
         share = self._shares.setdefault(sequence.request.adapters, _Share(self._even))
         share.open += 1
-        share.waiting.append(sequence)
+        insort_right(share.waiting, sequence, key=_priority)
         self._length += 1
 
     def put_back(self, sequence: Sequence) -> None:
-        self._shares[sequence.request.adapters].waiting.appendleft(sequence)
+        insort_left(self._shares[sequence.request.adapters].waiting, sequence, key=_priority)
         self._length += 1
 
     def take(self, sequence: Sequence) -> None:

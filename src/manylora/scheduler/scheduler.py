@@ -1,5 +1,7 @@
 """Plans steps and takes in their results. Plain data in, plain data out."""
 
+import random
+import time
 from itertools import islice
 
 from manylora.scheduler.pool import Block, Pool, Worth
@@ -19,7 +21,13 @@ class Scheduler:
     """Plans may run ahead of their results, which are committed in the same order."""
 
     def __init__(
-        self, limits: Limits, pool_pages: int, host_pages: int, long_after: int | None = None
+        self,
+        limits: Limits,
+        pool_pages: int,
+        host_pages: int,
+        long_after: int | None = None,
+        prefix_caching: bool = True,
+        seed: int | None = None,
     ) -> None:
         self.limits = limits
         self.pool = Pool(pool_pages)
@@ -27,6 +35,7 @@ class Scheduler:
         self.waiting = FairQueue()
         self.running: dict[int, Sequence] = {}  # by slot, oldest first
         self.preemptions = 0
+        self._prefix_caching, self._seeds = prefix_caching, random.Random(seed)
         self._long_after = limits.length if long_after is None else long_after
         self.open: dict[int, Sequence] = {}  # by request id
         self._slots = list(reversed(range(limits.sequences)))
@@ -34,7 +43,8 @@ class Scheduler:
         self._stalled = 0  # plans in a row in which the head of the queue was shut out
 
     def add(self, request: Request) -> None:
-        sequence = self.open[request.id] = Sequence.of(request, self.limits.length)
+        sequence = Sequence.of(request, self.limits.length, self._seeds.getrandbits(64))
+        self.open[request.id] = sequence
         self.waiting.join(sequence)
         for digest in sequence.digests:
             self.adapters.want(digest)
@@ -49,7 +59,18 @@ class Scheduler:
         self.adapters.unavailable(digest)
         if not self.adapters.at_hand(digest):
             for sequence in [s for s in self.waiting if digest in s.digests]:
-                self._fail(sequence, Failure("adapter", message))
+                self.fail(sequence, Failure("adapter", message))
+
+    def pause(self, chunk: Chunk) -> None:
+        """Take back the sampling of a chunk of the last plan, until `paused` is cleared."""
+        sequence = self.running[chunk.slot]
+        sequence.known -= 1
+        sequence.computed -= 1  # its logits are not kept, so the last token runs again
+        sequence.paused, chunk.sample = True, False
+
+    def fail(self, sequence: Sequence, failure: Failure) -> None:
+        self._outputs.append(Output(sequence.request.id, failure=failure))
+        self._end(sequence)
 
     def take_outputs(self) -> list[Output]:
         outputs, self._outputs = self._outputs, []
@@ -162,7 +183,7 @@ class Scheduler:
         """Shorten the output to what the pool can hold, or fail a request that can never run."""
         sequence.limit = min(sequence.limit, self.adapters.room(sequence.digests) * PAGE_TOKENS + 1)
         if refusal := self._refusal(sequence):
-            self._fail(sequence, Failure("request", refusal))
+            self.fail(sequence, Failure("request", refusal))
         return not refusal
 
     def _refusal(self, sequence: Sequence) -> str | None:
@@ -195,6 +216,7 @@ class Scheduler:
         sequence.published, sequence.computed = len(hits), len(hits) * PAGE_TOKENS
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
+            sequence.queued = time.monotonic() - sequence.arrived
         sequence.slot = self._slots.pop()
         self.running[sequence.slot] = sequence
         return True
@@ -276,9 +298,10 @@ class Scheduler:
             for block in sequence.blocks:
                 self.pool.withdraw(block)
             message = "the logits are not finite: the model or its adapter overflows in this dtype."
-            self._fail(sequence, Failure("generation", message))
+            self.fail(sequence, Failure("generation", message))
             return
-        while sequence.published < end // PAGE_TOKENS:
+        final = min(end, sequence.computed)  # a paused sequence writes its last token again
+        while self._prefix_caching and sequence.published < final // PAGE_TOKENS:
             self.pool.publish(sequence.blocks[sequence.published], sequence.key(sequence.published))
             sequence.published += 1
         if sequence.scores is not None:
@@ -287,7 +310,7 @@ class Scheduler:
             return
         output = Output(request.id)
         if end == len(request.prompt):
-            output.cached_tokens = sequence.cached_tokens
+            output.cached_tokens, output.queued = sequence.cached_tokens, sequence.queued
             output.prompt_logprobs, sequence.scores = sequence.scores, None
         if chunk.sample:
             output.token = result.tokens[chunk.slot]
@@ -301,10 +324,6 @@ class Scheduler:
         self._outputs.append(output)
         if output.finish:
             self._end(sequence)
-
-    def _fail(self, sequence: Sequence, failure: Failure) -> None:
-        self._outputs.append(Output(sequence.request.id, failure=failure))
-        self._end(sequence)
 
     def _end(self, sequence: Sequence) -> None:
         sequence.ended = True

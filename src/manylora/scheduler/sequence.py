@@ -1,7 +1,7 @@
 """One request's progress, and the keys under which its pages are cached."""
 
 import hashlib
-import secrets
+import time
 from array import array
 from dataclasses import dataclass, field
 
@@ -13,7 +13,7 @@ from manylora.spec.pages import PAGE_TOKENS
 from manylora.spec.plan import Resident
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     """A step closes some of the gap between `computed` and `known`.
 
@@ -29,7 +29,10 @@ class Sequence:
     in_flight: int = 0
     ended: bool = False
     preempted: bool = False  # it gives up its pages once no step in flight names it
+    paused: bool = False  # its next token may not be sampled yet
     long: bool = False
+    arrived: float = field(default_factory=time.monotonic)
+    queued: float | None = None  # seconds until it first ran
     cached_tokens: int | None = None
     scores: list[Logprob] | None = None  # of the prompt, until they are sent
 
@@ -45,10 +48,10 @@ class Sequence:
     _keys: list[bytes] = field(default_factory=list)
 
     @classmethod
-    def of(cls, request: Request, max_length: int) -> "Sequence":
+    def of(cls, request: Request, max_length: int, seed: int) -> "Sequence":
         sampling, length = request.sampling, len(request.prompt)
         wanted = max_length if sampling.max_tokens is None else length + sampling.max_tokens
-        seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
+        seed = seed if sampling.seed is None else sampling.seed
         scores: list[Logprob] | None = None if sampling.prompt_logprobs is None else []
         limit = min(wanted, max_length)
         return cls(request, list(request.prompt), length, limit, seed, scores=scores)
@@ -61,7 +64,8 @@ class Sequence:
     def gap(self) -> int:
         """The tokens that are left to compute now. The last one generated never is."""
         done = self.known == self.limit > len(self.request.prompt)
-        return 0 if done or self.ended or self.preempted else self.known - self.computed
+        idle = done or self.ended or self.preempted or self.paused
+        return 0 if idle else self.known - self.computed
 
     def extend(self, blocks: list[Block]) -> None:
         self.blocks += blocks

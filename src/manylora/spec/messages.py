@@ -134,6 +134,13 @@ class GetStats(msgspec.Struct, tag=True):
     pass
 
 
+class Prepare(msgspec.Struct, tag=True):
+    """Grammars will name this tokenizer."""
+
+    tokenizer: str
+    vocab: int
+
+
 class Flush(msgspec.Struct, tag=True):
     """Drop the cached prefixes that no request uses."""
 
@@ -190,5 +197,5 @@ class Refused(msgspec.Struct, tag=True):
     message: str
 
 
-ToEngine = Add | Cancel | Forget | Unavailable | GetStats | Flush | GetPlaces | Pin
+ToEngine = Add | Cancel | Forget | Unavailable | GetStats | Prepare | Flush | GetPlaces | Pin
 FromEngine = EngineInfo | Refused | Outputs | Staged | Fetch | Stats | Places | Pinned | Log
