@@ -55,7 +55,7 @@ def test_bad_settings_are_named(name, value):
     {
         "max_tokens": [-1, 2**31, 1.0, True],
         "min_tokens": [-1, 257, None],
-        "n": [0, 129],
+        "n": [0, 4097],
         "temperature": [NAN, INF, -0.1, "1", None, 10**400],
         "top_k": [-2, 2**63],
         "top_p": [0, 1.1],
@@ -64,11 +64,11 @@ def test_bad_settings_are_named(name, value):
         "frequency_penalty": [-2.1],
         "repetition_penalty": [0, INF],
         "seed": [2**64, 0.5],
-        "logprobs": [21, True],
+        "logprobs": [1025, True],
         "prompt_logprobs": [-1],
         "logit_bias": [{-1: 1}, {2**63: 1}, {"5": 1}, {5: NAN}, {5: -INF}, [5]],
         "stop_token_ids": [[-1], [2**63], "5", list(range(1025))],
-        "stop": ["", [""], [5], "x" * 1025, ["x"] * 65, None],
+        "stop": ["", [""], [5], "x" * 1025, ["x"] * 1025, None],
         "ignore_eos": [1],
     }.items(),
 )
