@@ -4,7 +4,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --durations 10
 # The versions that the tests run on. Set TORCH=torch for the newest build.
 TORCH ?= torch==2.13.0 $(if $(filter Linux,$(shell uname -s)),$(if $(shell command -v nvidia-smi),,'triton==3.6.*'))
 
-.PHONY: setup demo lint test test-full test-gpu
+.PHONY: setup demo lint test test-full test-gpu test-clients
 
 setup: .venv/installed
 
@@ -32,3 +32,19 @@ test-full: lint
 test-gpu: setup
 	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "no CUDA device"'
 	$(BIN)/pytest -n 4 tests/ops/test_cuda.py tests/ops/test_sampling.py tests/engine/test_gpu.py
+
+# Other people's clients, against a real server. Their pins clash, so each has its own environment.
+CLIENTS := lorax-client lm-eval guidellm
+.venv/clients/lorax-client/installed: PACKAGES = lorax-client==0.6.3 'huggingface-hub<1'
+.venv/clients/lm-eval/installed: PACKAGES = 'lm-eval[api]==0.4.13' transformers
+.venv/clients/guidellm/installed: PACKAGES = guidellm==0.8.1
+.venv/clients/guidellm/installed: FIRST = $(TORCH)
+
+.venv/clients/%/installed:
+	$(PYTHON) -m venv $(@D)
+	$(if $(FIRST),$(@D)/bin/pip install --quiet $(FIRST))
+	$(@D)/bin/pip install --quiet $(PACKAGES)
+	touch $@
+
+test-clients: setup $(CLIENTS:%=.venv/clients/%/installed)
+	$(BIN)/pytest -v tests/clients/check_clients.py

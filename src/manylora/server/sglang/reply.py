@@ -1,5 +1,6 @@
 """Answers to SGLang's `/generate`, whole or as a stream."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
@@ -37,7 +38,9 @@ async def generate(request: web.Request, fields: Json) -> web.StreamResponse:
             events = _events(generation, answers, cumulative, call.is_list)
             return await send_events(request, events)
         await generation.finish()
-        replies = [answer.add(answer.choice.take(), cumulative=False) for answer in answers]
+        made = (answer.add(answer.choice.take(), cumulative=False) for answer in answers)
+        # Spelling out the logprobs of many prompts would delay the running streams.
+        replies = await asyncio.to_thread(list, made) if call.body.return_logprob else [*made]
         return json_response(replies if call.is_list else replies[0])
 
 
@@ -77,7 +80,7 @@ class _Answer:
             self._add_logprobs("input", self._of_prompt() if self._first else [])
             self._add_logprobs("output", delta.logprobs)
         self._first = False
-        meta = {
+        meta: Json = {
             "id": self._rid,
             "finish_reason": self._finish_reason(delta),
             "prompt_tokens": len(choice.prompt),
@@ -91,7 +94,7 @@ class _Answer:
         }
         if delta.finish_reason:
             meta["e2e_latency"] = time.monotonic() - self._began
-        reply = {"text": self._text, "output_ids": choice.token_ids[since : self._reported]}
+        reply: Json = {"text": self._text, "output_ids": choice.token_ids[since : self._reported]}
         if self._body.return_prompt_token_ids:
             reply["prompt_token_ids"] = choice.prompt
         return reply | {"meta_info": meta}

@@ -151,7 +151,7 @@ def _prompts(body: Body) -> tuple[list[str | list[int]], bool]:
 
 
 def _listed(body: Body, count: int) -> list[Any]:
-    given = body.token_ids_logprob
+    given: Any = body.token_ids_logprob
     if set(map(type, given)) <= {int}:
         return [given] * count
     return [[] if ids is None else ids for ids in for_each(given, count, "token_ids_logprob")]
