@@ -2,7 +2,6 @@ import copy
 import json
 from contextlib import AsyncExitStack, contextmanager
 
-import openai
 import pytest
 from safetensors.torch import load_file, save_file
 
@@ -19,13 +18,14 @@ from tests.support.tiny import PROJECTIONS, save_adapter, save_model
 class TinyServer:
     """A real server on loopback, but in this process, so that tests can ask its engine."""
 
-    def __init__(self, files):
+    def __init__(self, files, **more):
         self.files = files
         settings = Settings(
             model=str(files / "base"),
             device="cpu",
             max_num_batched_tokens=64,
             pool_size=300 * 8192,  # a full context takes 256 of these 300 pages
+            **more,
         )
         adapters = {name: files / name for name in ("a", "head", "nan", "big")}
         self.frontend = Frontend(settings, adapters, ["tiny", "org/tiny:v1"])
@@ -35,6 +35,8 @@ class TinyServer:
         self.background.run(self.frontend.start())
 
     def _open(self, options):
+        import openai  # the soak also runs where that is not installed
+
         self._stack = AsyncExitStack()
         listener = listening(self.frontend, options)
         self.url, self.app = self.background.run(self._stack.enter_async_context(listener))
@@ -87,5 +89,13 @@ def tiny(tmp_path_factory):
     weights = save_adapter(files / "nan", base, seed=4) / "adapter_model.safetensors"
     save_file({key: tensor * 1e30 for key, tensor in load_file(weights).items()}, weights)
     server = TinyServer(files)
+    yield server
+    server.close()
+
+
+@pytest.fixture(scope="module")
+def short(tiny):
+    """A server with its own adapters, on which every answer is short."""
+    server = TinyServer(tiny.files, max_model_len=40)
     yield server
     server.close()

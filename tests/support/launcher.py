@@ -40,8 +40,8 @@ class Server:
 
 
 @contextmanager
-def serving(*arguments, program=MANYLORA, **options):
-    command = [*program, "serve", *map(str, arguments), "--device", "cpu", "--port", "0"]
+def serving(*arguments, program=MANYLORA, device="cpu", **options):
+    command = [*program, "serve", *map(str, arguments), "--device", device, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
         try:
             yield Server(process)
@@ -50,12 +50,12 @@ def serving(*arguments, program=MANYLORA, **options):
             process.wait()
 
 
-def open_url(url, body=None, headers=()):
+def open_url(url, body=None, headers=(), method=None):
     """The response, whatever its status. A body that is not bytes goes as JSON."""
     data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        return opener.open(urllib.request.Request(url, data, dict(headers)))
+        return opener.open(urllib.request.Request(url, data, dict(headers), method=method))
     except urllib.error.HTTPError as response:
         return response
 

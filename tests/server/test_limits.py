@@ -1,0 +1,130 @@
+"""The quotas, the queue, abort and priority."""
+
+import gzip
+import http.client
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+
+from manylora.server import gate, serving
+from manylora.server.traffic import TRAFFIC
+from manylora.spec.errors import ManyloraError
+from manylora.spec.options import Quotas
+from tests.support.launcher import open_url, wait_until
+
+COMPLETIONS = "/v1/completions"
+ENDLESS = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True}
+
+
+@pytest.fixture
+def quotas(tiny, monkeypatch):
+    return lambda **limits: monkeypatch.setattr(tiny.frontend, "quotas", Quotas(**limits))
+
+
+def abort(server, id):
+    async def call():
+        serving.abort(SimpleNamespace(app=server.app), id)
+
+    server.background.run(call())
+
+
+@pytest.mark.parametrize(
+    ("quota", "limit", "fields"),
+    [
+        ("max_n", 200, lambda count: {"n": count}),
+        ("max_prompts", 3, lambda count: {"prompt": ["a"] * count}),
+        ("max_stops", 70, lambda count: {"stop": ["x"] * count}),
+        ("max_stops", 0, lambda count: {"stop": ["x"] * count}),
+        ("max_logprobs", 500, lambda count: {"logprobs": count}),
+        ("max_logprobs", 2, lambda count: {"prompt_logprobs": count}),
+        ("max_json_depth", 200, lambda n: {"x": json.loads("[" * (n - 1) + "]" * (n - 1))}),
+    ],
+)
+def test_a_quota_admits_its_limit_and_names_its_flag_beyond(tiny, quotas, quota, limit, fields):
+    quotas(**{quota: limit})
+    tiny.complete(max_tokens=1, **fields(limit))
+    status, reply = tiny.fetch(COMPLETIONS, {"prompt": "a"} | fields(limit + 1))
+    assert status == 400 and f"--{quota.replace('_', '-')}" in reply["message"]
+
+
+@pytest.mark.parametrize(
+    "limit", [{"max_n": 4097}, {"max_logprobs": 1025}, {"max_stops": -1}, {"max_body_size": 0}]
+)
+def test_a_quota_out_of_range_stops_the_launch(limit):
+    with pytest.raises(ManyloraError, match="--max-"):
+        Quotas(**limit)
+
+
+def test_the_body_limit_holds_in_chunks_and_under_compression(tiny, quotas):
+    quotas(max_body_size=1000)
+    for size, status in ((1000, 200), (1001, 413), (10**7, 413)):
+        body = b'{"prompt": "a"}'.ljust(size)
+        forms = [
+            (gzip.compress(body), {"Content-Encoding": "gzip"}),
+            (body, {}),
+            (iter([body]), {}),
+        ]
+        for data, headers in forms[: 1 if size > 1001 else 3]:
+            with closing(http.client.HTTPConnection(tiny.url.removeprefix("http://"))) as client:
+                client.request("POST", COMPLETIONS, data, headers)
+                assert client.getresponse().status == status
+    assert tiny.fetch(COMPLETIONS, b"not gzip", {"Content-Encoding": "gzip"})[0] == 400
+
+
+def test_a_full_queue_gives_429_until_it_has_room(tiny, quotas):
+    quotas(max_queued=4)
+    seats = tiny.frontend.engine.info.max_num_seqs
+    with tiny.listen() as server, ThreadPoolExecutor(1) as pool:
+        crowd = pool.submit(server.complete, **ENDLESS, n=2 * seats)  # an empty queue takes it
+        wait_until(lambda: 4 < server.app[TRAFFIC].queued < 2 * seats)
+        with open_url(server.url + COMPLETIONS, {"prompt": "a", "stream": True}) as response:
+            assert (response.status, response.headers["Retry-After"]) == (429, "1")
+        abort(server, None)
+        choices = crowd.result()["choices"]
+        assert {choice["finish_reason"] for choice in choices} == {"abort"}
+        assert {bool(choice["token_ids"]) for choice in choices} == {True, False}
+        assert server.app[TRAFFIC].queued == 0
+        server.complete()
+
+
+def test_abort_finishes_only_the_request_with_that_id(tiny):
+    with tiny.listen() as server, ThreadPoolExecutor(2) as pool:
+        one, other = (pool.submit(server.complete, **ENDLESS, rid=id) for id in ("one", "one2"))
+        wait_until(lambda: server.app[TRAFFIC].total.requests == 2)
+        abort(server, "one")
+        [choice] = one.result()["choices"]
+        assert choice["finish_reason"] == "abort" and not other.done()
+        abort(server, "one2")
+        assert other.result()["choices"][0]["token_ids"][0] == choice["token_ids"][0]
+        wait_until(lambda: not tiny.stats().running)
+
+
+@pytest.mark.parametrize(("order", "sent"), [(None, 0), ("low_first", 5), ("high_first", -5)])
+def test_the_flag_gives_priority_its_direction(tiny, monkeypatch, order, sent):
+    engine, seen = tiny.frontend.engine, []
+    submit = engine.submit
+    monkeypatch.setattr(engine, "submit", lambda *both: (seen.extend(both[0]), submit(*both)))
+    with tiny.listen(priority=order) as server:
+        server.complete(priority=5)
+        assert server.fetch(COMPLETIONS, {"prompt": "a", "priority": 2**64})[0] == 400
+    assert [request.priority for request in seen] == [sent]
+
+
+def test_a_client_that_stops_reading_has_little_of_its_reply_buffered(tiny, monkeypatch):
+    served, require = [], gate.require
+    monkeypatch.setattr(gate, "require", lambda *both: (served.append(both[0]), require(*both)))
+    fields = {"prompt": [5] * 200, "n": 64, "max_tokens": 1, "echo": True, "logprobs": 40}
+    body = json.dumps(fields | {"stream": True, "return_tokens_as_token_ids": True})
+    with tiny.listen() as server, closing(http.client.HTTPConnection(server.url[7:])) as client:
+        client.connect()
+        client.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
+        client.request("POST", COMPLETIONS, body)
+        response = client.getresponse()
+        wait_until(lambda: sum(server.app[TRAFFIC].total.whole.counts) == 64)
+        server.complete()
+        unsent = served[0].transport.get_write_buffer_size()
+        assert 0 < unsent < 2**20 and len(response.read()) > 2**24
