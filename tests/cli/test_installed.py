@@ -30,6 +30,7 @@ def test_the_wheel_works_outside_the_checkout(files, tmp_path):
     flags = [files / "base", "--lora", f"a={files / 'a'}", "--pool-size", "8MiB"]
     body = {"model": "a", "prompt": "a", "temperature": 0}
     with serving(*flags, program=[site / "bin/manylora"], **options) as server:
+        assert fetch(f"{server.url}/")[0] == fetch(f"{server.url}/page/main.js")[0] == 200
         _, served = fetch(f"{server.url}/v1/completions", body)
     command = [site / "bin/manylora", "generate", *flags, "--device", "cpu", "--input", "-"]
     line = subprocess.check_output(command, input=json.dumps(body), text=True, **options)

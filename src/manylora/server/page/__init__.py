@@ -1,0 +1,41 @@
+"""The page at `/`. Its files hold no data, so they need no key; the page asks for one."""
+
+from importlib.resources import files
+from pathlib import PurePath
+
+from aiohttp import web
+
+from manylora.server.routes import Route
+
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_HEADERS = {
+    # With Trusted Types and no policy, the browser lets no script turn a string into markup.
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'; trusted-types 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-cache",
+}
+
+
+async def _file(request: web.Request) -> web.Response:
+    name = request.match_info.get("file", "index.html")
+    for file in files(__name__).iterdir():  # so that a request's text never becomes a path
+        if file.name == name and (kind := _TYPES.get(PurePath(name).suffix)):
+            body = file.read_bytes()
+            return web.Response(body=body, content_type=kind, charset="utf-8", headers=_HEADERS)
+    raise web.HTTPNotFound(text="the page has no such file.")
+
+
+ROUTES = [
+    Route("GET", "/", _file, "open", "A page to compare, watch, load and unload adapters"),
+    Route("GET", "/page/{file}", _file, "open", "A file of that page"),
+]

@@ -1,0 +1,183 @@
+"""The page at `/`, in headless Chromium."""
+
+import json
+import os
+import shutil
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from manylora.spec.settings import format_size
+from tests.support.launcher import open_url
+
+FLAGS = [
+    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
+    *("--disable-component-update", "--disable-sync"),
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+MARKUP = "<script>window.ran=1</script><img src=x onerror=window.ran=1>"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    if program is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium on PATH")
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=FLAGS)
+
+
+@contextmanager
+def visit(browser, server, listing=None, **options):
+    """The page may ask nothing of another origin, throw nothing and break no policy."""
+    with browser.new_context(**options) as context:
+        page, problems, urls = context.new_page(), [], []
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("console", lambda line: "Failed to load" in line.text or problems.append(line.text))
+        page.on("request", lambda request: urls.append(request.url))
+        page.on("dialog", lambda dialog: dialog.accept())
+        if listing:
+            page.route("**/v1/adapters", lambda route: route.fulfill(body=json.dumps(listing)))
+        page.goto(server.url)
+        yield page
+        assert problems == [] and all(url.startswith(f"{server.url}/") for url in urls)
+
+
+def named(page, selector, name):
+    return page.locator(selector).filter(has=page.get_by_text(name, exact=True))
+
+
+def run(page, prompt, mode="text", tokens=8):
+    page.select_option("[name=mode]", mode)
+    page.fill("[name=tokens]", str(tokens))
+    page.fill("[name=prompt]", prompt)
+    page.press("[name=prompt]", "Enter")
+
+
+def load(page, name, source):
+    page.click("#open-load")
+    page.fill("[name=adapter]", name)
+    page.fill("[name=source]", str(source))
+    page.click("[name=go]")
+
+
+def enter_key(page, field, key):
+    page.fill(f"#keys [name={field}]", key)
+    page.press(f"#keys [name={field}]", "Enter")
+
+
+def test_only_the_pages_files_are_served_and_they_need_no_key(tiny):
+    with tiny.listen(api_keys=("k",)) as server:
+        for path, kind in (("/", "text/html"), ("/page/main.js", "text/javascript")):
+            with open_url(server.url + path) as response:
+                assert (response.status, response.headers.get_content_type()) == (200, kind)
+                policy = response.headers["Content-Security-Policy"]
+                assert "default-src 'none'" in policy and "unsafe" not in policy
+        for name in ("__init__.py", "..%2Fapp.py", "absent.js", "%00.js"):
+            assert server.fetch(f"/page/{name}")[0] == 404
+
+
+def test_each_column_has_its_own_models_answer_and_the_figures_follow(browser, tiny):
+    with tiny.listen() as server, visit(browser, server) as page:
+        for name in ("a", "head", "nan"):
+            page.get_by_label(f"Compare {name}", exact=True).check()
+        run(page, "in the night")
+        expect(named(page, "article", "nan").locator(".error")).to_contain_text("not finite")
+        expect(page.locator("#run")).to_be_visible()
+        expect(named(page, "tbody tr", "a").locator(".requests")).to_have_text("1")
+        listing = server.fetch("/v1/adapters")[1]
+        [card] = [each for each in listing["data"] if each["id"] == "a"]
+        cells = ["rank", "bytes", "place", "tokens"]
+        shown = [named(page, "tbody tr", "a").locator(f".{cell}").inner_text() for cell in cells]
+        assert shown == [str(card["rank"]), format_size(card["bytes"]), "In the pool", "8"]
+        pool = format_size(listing["pool"]["adapters"])
+        expect(page.locator("#pool .adapters dd")).to_have_text(pool)
+
+        def answers():
+            titles = "Base model", "a", "head"
+            return [named(page, "article", t).locator(".content").text_content() for t in titles]
+
+        replies = [server.complete(model=model, max_tokens=8) for model in ("", "a", "head")]
+        assert answers() == [reply["choices"][0]["text"] for reply in replies]
+        assert len(set(answers())) == 3
+        run(page, "on", "chat")
+        expect(page.locator("#run")).to_be_visible()
+        body = {"messages": [{"role": "user", "content": "on"}], "max_tokens": 8, "temperature": 0}
+        reply = server.fetch("/v1/chat/completions", body | {"model": "a"})[1]
+        assert answers()[1] == reply["choices"][0]["message"]["content"]
+
+
+def change_requests(page, **fields):
+    def changed(route):
+        route.continue_(post_data=json.dumps(route.request.post_data_json | fields))
+
+    page.route("**/v1/completions", changed)
+
+
+def test_answers_show_while_they_stream_and_stop_cancels_them(browser, tiny):
+    with tiny.listen() as server, visit(browser, server) as page:
+        expect(page.locator("article")).to_have_count(4)
+        change_requests(page, ignore_eos=True, n=32)  # so that they run for long
+        run(page, "in", tokens=4000)
+        expect(page.locator("article[aria-busy=true] .content").first).not_to_be_empty()
+        page.click("#stop")
+        expect(page.locator("#run")).to_be_visible()
+        while tiny.stats().running:
+            page.wait_for_timeout(10)
+        expect(page.locator("article .error:visible")).to_have_count(0)
+
+
+def test_keys_and_markup_in_a_name_an_error_and_an_answer(browser, tiny):
+    name = f"{MARKUP}/?#%"
+    with tiny.listen(api_keys=("clé",), admin_api_key="root") as server:  # noqa: SIM117
+        with visit(browser, server) as page:
+            expect(page.locator("#keys .error")).to_have_text("This needs the API key.")
+            enter_key(page, "api", "wrong")
+            expect(page.locator("#keys .error")).to_have_text("The server refused that key.")
+            enter_key(page, "api", "clé")
+            expect(page.locator("#base")).to_have_text("tiny")
+
+            load(page, name, MARKUP)
+            expect(page.locator("#keys .error")).to_have_text("This needs the admin key.")
+            enter_key(page, "admin", "root")
+            expect(page.locator("#load .error")).to_contain_text(MARKUP)
+            page.click("#load .close")
+            load(page, name, tiny.files / "a")
+            expect(named(page, "tbody tr", name)).to_be_visible()
+            assert name in tiny.frontend.registry
+
+            change_requests(page, echo=True)  # the only way to make a random model say it
+            run(page, MARKUP)
+            expect(named(page, "article", name).locator(".content")).to_contain_text(MARKUP)
+            expect(page.locator("#run")).to_be_visible()
+            assert page.locator("main :is(script, img), dialog :is(script, img)").count() == 0
+
+            page.get_by_label(f"Unload {name}").click()
+            expect(page.locator("#outcome")).to_contain_text(f"Unloaded “{name}”")
+            expect(named(page, "tbody tr, article", name)).to_have_count(0)
+            assert name not in tiny.frontend.registry
+            assert page.evaluate("window.ran") is None
+
+
+def test_ten_thousand_adapters_on_a_phone(browser, tiny):
+    listing = tiny.fetch("/v1/adapters")[1]
+    card = listing["data"][0]
+    listing["data"] = [
+        card | {"id": f"user-{i}", "traffic": card["traffic"] | {"requests": int(i == 7777)}}
+        for i in range(9999)
+    ] + [card | {"id": "a" * 256, "rank": None, "bytes": None, "place": "source"}]
+    listing["data"][-1]["traffic"] = card["traffic"] | {"requests": 0}
+    with visit(browser, tiny, listing, viewport={"width": 360, "height": 700}) as page:
+        names = page.locator("tbody .name")
+        expect(page.locator("#range")).to_contain_text("25 of 10,000")
+        assert names.count() == 25 and page.evaluate("document.documentElement.scrollWidth") == 360
+        page.get_by_label("Compare user-5", exact=True).check()
+        expect(page.get_by_label("Compare user-6", exact=True)).to_be_disabled()
+        page.click("#next")
+        expect(names.first).to_have_text("user-24")
+        page.click("[data-sort=requests]")
+        expect(names.first).to_have_text("user-7777")
+        page.fill("#filter", "USER-999")
+        expect(names).to_have_count(10)
