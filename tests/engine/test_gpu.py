@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from peft.tuners.lora import LoraLayer
 
 from manylora.runner import startup
 from tests.support.checks import assert_matches, expected, prompt
 from tests.support.local import Local
+from tests.support.remote import engines
 from tests.support.tiny import Oracle, save_adapter, save_model
 from tests.support.zoo import ACTIVATED, INVOCATION, save_family, save_forms, save_special_forms
 
@@ -155,13 +157,60 @@ def test_a_batch_without_adapters_launches_no_adapter_kernel(tmp_path):
     assert launched(None) == {"attend"}
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama-3", "qwen2", "phi3-partial"])
+def test_two_ranks_that_share_the_gpu_run_the_sharded_kernels(family, tmp_path):
+    base = save_real(tmp_path, family)
+    paths = save_forms(tmp_path, base, ["all-linear", "patterns", "both ends"])
+    paths |= save_special_forms(tmp_path, base, ["dora", "lora_bias", "norms", "new tokens"])
+    sizes = {"max_num_batched_tokens": 64, "max_num_seqs": 16, "pool_size": 2**30}
+    with engines(base, device="cuda:0,cuda:0", tp=2, **sizes) as remote:
+        digests = {name: remote.load(path) for name, path in paths.items()} | {None: None}
+        answers = {n: remote.submit(prompt(70, vocab=8900), d) for n, d in digests.items()}
+        remote.finish(*answers.values())
+        assert remote.wait(remote.client.stats()).late_compiles == 0
+    for name, answer in answers.items():
+        assert_matches(answer, Oracle(base, paths.get(name)))
+
+
+@pytest.fixture
+def store():
+    """For a group of one rank."""
+    yield dist.HashStore()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@pytest.mark.gpu
+def test_an_nccl_group_is_captured_in_the_graphs(tmp_path, store, monkeypatch):
+    base = save_family(tmp_path, "llama")
+    paths = save_forms(tmp_path, base, ["both ends"]) | save_special_forms(tmp_path, base, ["dora"])
+    captured, all_reduce = [], dist.all_reduce
+
+    def record(*given):
+        captured.append(torch.cuda.is_current_stream_capturing())
+        all_reduce(*given)
+
+    monkeypatch.setattr(dist, "all_reduce", record)
+    local = Local(base, store=store, **GPU)
+    assert dist.get_backend() == "nccl" and any(captured)
+    captured.clear()
+    answers = [local.submit(prompt(40), local.load(path)) for path in paths.values()]
+    local.run()
+    assert not captured  # steps only replay
+    for answer, path in zip(answers, paths.values(), strict=True):
+        assert_matches(answer, Oracle(base, path), unlike=Oracle(base))
+    local.engine.runner.graphs = None  # or NCCL waits for them when the group ends
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the kernels run on it")
-def test_in_the_interpreter(tmp_path, monkeypatch):
+@pytest.mark.parametrize("grouped", [False, True])
+def test_in_the_interpreter(tmp_path, monkeypatch, store, grouped):
     backend = pytest.importorskip("manylora.ops.cuda.ops").CudaOps
     monkeypatch.setattr(startup, "ops_for", lambda device: backend)
     base = save_family(tmp_path, "qwen2")
     adapters = save_forms(tmp_path, base, ["patterns", "both ends"]) | {None: None}
-    local = Local(base, max_num_batched_tokens=40)
+    local = Local(base, max_num_batched_tokens=40, store=store if grouped else None)
     answers = [
         local.submit(prompt(30), path and local.load(path), max_tokens=3)
         for path in adapters.values()

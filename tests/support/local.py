@@ -43,12 +43,21 @@ class Answer:
 
 
 class Local:
-    def __init__(self, folder, pages=256, host_pages=2048, dtype="float32", device="cpu", **limits):
+    def __init__(
+        self,
+        folder,
+        pages=256,
+        host_pages=2048,
+        dtype="float32",
+        device="cpu",
+        store=None,
+        **limits,
+    ):
         self.folder, self.model = folder, read_model(folder)
         page = page_layout(self.model, model_sites(self.model), ITEM_BYTES[dtype]).page_bytes
         sizes = {"pool_size": pages * page, "host_cache": host_pages * page}
         settings = Settings(model=str(folder), device=device, dtype=dtype, **sizes, **limits)
-        runner, self.info = start_runner(settings, self.model, folder)
+        runner, self.info = start_runner(settings, self.model, folder, store=store)
         runner.ops.pool.fill_(
             255
         )  # NaN in every float type: nothing may read what it did not write

@@ -30,7 +30,9 @@ class NoWeights:
         return False
 
     def read(self, name, shape, *part):
-        return torch.empty([*map(len, part), *shape[len(part) :]], device="meta")
+        return torch.empty(
+            [*(run.stop - run.start for run in part), *shape[len(part) :]], device="meta"
+        )
 
     def unread(self):
         return []

@@ -121,6 +121,8 @@ def decode(frames: Sequence[memoryview]) -> Adapter:
 
     def tensor(start: int, kind: str, shape: list[int]) -> Tensor:
         dtype, count = getattr(torch, kind), torch.Size(shape).numel()
+        if not count:  # a rank's share can be empty
+            return torch.empty(shape, dtype=dtype)
         view = torch.frombuffer(frames[1], dtype=dtype, count=count, offset=start).view(shape)
         return made.setdefault((start, kind, *shape), view)
 

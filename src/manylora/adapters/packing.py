@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -28,7 +27,7 @@ from manylora.spec.pages import (
     ceil_div,
 )
 from manylora.spec.plan import Footprint
-from manylora.spec.sites import HEAD, MAX_SLICES, Site, Sites
+from manylora.spec.sites import HEAD, MAX_SLICES, Run, Site, Sites
 
 Page = NDArray[np.uint8]
 Addresses = NDArray[np.int64]
@@ -102,15 +101,15 @@ class Packing:
                 bounds[index + 1 :] += len(rows)
         return (np.hstack(a), np.hstack(b), np.hstack(scales)) if scales else None
 
-    def _share(self, matrix: Tensor, columns: range, in_pieces: bool) -> Addresses:
+    def _share(self, matrix: Tensor, columns: Run, in_pieces: bool) -> Addresses:
         """Place some columns of a matrix, once: a fused module's slices have one A."""
         key = id(matrix), columns.start, columns.stop
         if key not in self._placed:
             size = self._layout.item_bytes
-            if missing := max(columns.stop - matrix.shape[1], 0):
-                matrix = F.pad(matrix, (0, missing))
             rows = matrix.contiguous().view(torch.uint8).numpy()
             rows = rows[:, columns.start * size : columns.stop * size]
+            if missing := len(columns) * size - rows.shape[1]:
+                rows = np.pad(rows, ((0, 0), (0, missing)))
             width = self._layout.piece * size if in_pieces else rows.shape[1]
             pieces = [rows[:, at : at + width] for at in range(0, rows.shape[1], width)]
             self._placed[key] = np.stack([self._place(piece) for piece in pieces])
@@ -132,7 +131,8 @@ class Packing:
     def _place_own(self, adapter: Adapter) -> None:
         for site in paced(self._sites):
             for field, vectors, neutral in ((GAINS, adapter.gains, 1), (SHIFTS, adapter.shifts, 0)):
-                if any(part.module in vectors for part in site.slices):
+                applies = field == GAINS or site.shifts
+                if applies and any(part.module in vectors for part in site.slices):
                     values = np.full(site.bounds[-1], neutral, np.float32)
                     for start, part in zip(site.bounds, site.slices, strict=False):
                         if part.module in vectors:
@@ -145,7 +145,7 @@ class Packing:
         for path, weight in adapter.norms.items():
             self._place_vector(self._sites.norms[path].index, GAINS, weight.numpy(), False)
 
-    def _place_rows(self, rows: Rows, tokens: range) -> Addresses:
+    def _place_rows(self, rows: Rows, tokens: Run) -> Addresses:
         """Each token's own row, or -1. Tied ends have the same rows, which are placed once."""
         key = id(rows.values), tokens.start, tokens.stop
         if key not in self._placed:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from manylora.checkpoint.source import weight_files
 from manylora.spec.errors import ModelError
-from manylora.spec.sites import EMBEDDING, HEAD
+from manylora.spec.sites import EMBEDDING, HEAD, Run
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 
@@ -18,8 +18,8 @@ _FLOATS = ("F64", "F32", "F16", "BF16")
 class Tensors(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
-    def read(self, name: str, shape: tuple[int, ...], *part: range) -> Tensor:
-        """A part of a tensor, which must have `shape` as a whole. It may be a view of a file."""
+    def read(self, name: str, shape: tuple[int, ...], *part: Run) -> Tensor:
+        """A part of a tensor of this `shape`, without any padding. It may be a view of a file."""
 
     def unread(self) -> list[str]: ...
 
@@ -47,7 +47,7 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def read(self, name: str, shape: tuple[int, ...], *part: range) -> Tensor:
+    def read(self, name: str, shape: tuple[int, ...], *part: Run) -> Tensor:
         if name not in self:
             raise ModelError(f"the checkpoint has no {name}, which its config.json calls for.")
         stored = self._files[name].get_slice(name)
@@ -57,7 +57,7 @@ class Checkpoint:
         if stored.get_dtype() not in _FLOATS:
             raise ModelError(f"{name} is {stored.get_dtype()}; quantized weights are unsupported.")
         self._unread.discard(name)
-        return stored[tuple(slice(run.start, run.stop) for run in part) or slice(None)]
+        return stored[_slices(shape, part)]
 
     def unread(self) -> list[str]:
         return sorted(self._unread)
@@ -80,11 +80,16 @@ class RandomTensors:
     def __contains__(self, name: str) -> bool:
         return False
 
-    def read(self, name: str, shape: tuple[int, ...], *part: range) -> Tensor:
-        sizes = [*map(len, part), *shape[len(part) :]]
+    def read(self, name: str, shape: tuple[int, ...], *part: Run) -> Tensor:
+        sizes = [each.stop - each.start for each in _slices(shape, part)]
         tensor = torch.empty(sizes, device=self._device, dtype=self._dtype)
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         return tensor.normal_(float("norm" in name), shape[-1] ** -0.5, generator=generator)
 
     def unread(self) -> list[str]:
         return []
+
+
+def _slices(shape: tuple[int, ...], part: tuple[Run, ...]) -> tuple[slice, ...]:
+    runs = *part, *map(Run.whole, shape[len(part) :])
+    return tuple(slice(min(r.start, n), min(r.stop, n)) for r, n in zip(runs, shape, strict=True))

@@ -70,6 +70,10 @@ def _launch(
         if item.name in adapters or item.name in names:
             raise BadParameter(f"the name {item.name!r} is taken already.", param_hint="--lora")
         adapters[item.name] = item.path
+    if settings.tp > 1:
+        from manylora.engine.follower import follow_if_asked  # it brings torch
+
+        settings = follow_if_asked(settings)
     return Launch(settings, adapters, names, frozenset(item.name for item in items if item.pinned))
 
 

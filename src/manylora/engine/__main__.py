@@ -1,4 +1,4 @@
-"""The engine's process: start, then pass messages to and from the loop until the front is gone."""
+"""A rank's process. Rank 0 passes messages to and from the loop until the front is gone."""
 
 import gc
 import logging
@@ -6,19 +6,24 @@ import os
 import shutil
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 import torch
 import zmq
 
 from manylora.adapters.canonical import decode
+from manylora.engine.follower import follow
+from manylora.engine.followers import Followers, watch, watch_steps
 from manylora.engine.loop import Engine
-from manylora.engine.wire import Launch, open_socket
+from manylora.engine.wire import BEAT_SECONDS, Launch, open_socket
+from manylora.parallel.lines import Lines
+from manylora.runner.placement import Placement
 from manylora.runner.startup import start_runner
 from manylora.spec import messages
 from manylora.spec.errors import ModelError
@@ -45,6 +50,12 @@ def _end_with_front(launch: Launch) -> None:
     os._exit(0)
 
 
+def _beat(send: Send) -> None:
+    while True:
+        time.sleep(BEAT_SECONDS)
+        send(messages.Beat())
+
+
 def _serve(engine: Engine, commands: Any, adapters: Any, send: Send) -> None:
     poller, decoder = zmq.Poller(), msgspec.msgpack.Decoder(messages.ToEngine)
     for source in (commands, adapters, engine.intake.doorbell):
@@ -69,29 +80,48 @@ def _serve(engine: Engine, commands: Any, adapters: Any, send: Send) -> None:
 def main(launch: Launch) -> None:
     front = threading.Thread(target=_end_with_front, args=(launch,), daemon=True)
     front.start()
-    context = zmq.Context()
-    commands = open_socket(context, launch.sockets, "commands", front=False)
-    adapters = open_socket(context, launch.sockets, "adapters", front=False)
+    context, lock = zmq.Context(), threading.Lock()
     events = open_socket(context, launch.sockets, "events", front=False)
 
     def send(message: messages.FromEngine) -> None:
-        events.send(msgspec.msgpack.encode(message))
+        with lock:
+            events.send(msgspec.msgpack.encode(message))
 
-    logger = logging.getLogger("manylora")
-    logger.setLevel(logging.INFO)
-    logger.addHandler(_Forward(send))
+    def end(reason: str) -> NoReturn:
+        send(messages.Ended(reason))
+        front.join()  # which kills every rank, and must hear why first
+        raise SystemExit
+
     torch.set_grad_enabled(False)
+    settings, folder = launch.settings, Path(launch.folder)
     try:
-        model = read_model(Path(launch.folder))
-        runner, info = start_runner(launch.settings, model, Path(launch.folder))
+        placement = Placement.of(settings, launch.replica, launch.rank)
+        lines = None
+        if settings.tp > 1:
+            lines = Lines(placement.shard, None if settings.torchrun else launch.sockets)
+            if launch.rank:
+                follow(settings, placement, lines, folder)
+            watch(lines, end)
+        logger = logging.getLogger("manylora")
+        logger.setLevel(logging.INFO)
+        logger.addHandler(_Forward(send))
+        model = read_model(folder)
+        runner, info = start_runner(
+            settings, model, folder, placement, lines.store if lines else None
+        )
     except ModelError as error:
         send(messages.Refused(str(error)))
         front.join()
         return
-    engine = Engine(runner, info, model.rope.long_after, launch.settings)
+    if runner.ops.group:
+        watch_steps(runner.ops.group, end)
+    engine = Engine(runner, info, model.rope.long_after, settings, Followers(lines, model))
     gc.freeze()  # or each full collection walks all of torch, for longer than a step takes
     sys.setswitchinterval(0.0005)  # how long a thread that packs an adapter can hold up the loop
+    commands = open_socket(context, launch.sockets, "commands", front=False)
+    adapters = open_socket(context, launch.sockets, "adapters", front=False)
     send(info)
+    threading.Thread(target=_beat, args=(send,), daemon=True).start()
     _serve(engine, commands, adapters, send)
 
 

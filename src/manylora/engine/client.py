@@ -17,13 +17,14 @@ import zmq
 import zmq.asyncio
 
 from manylora.adapters.canonical import Adapter, encode
-from manylora.engine.wire import Launch, open_socket
+from manylora.engine.wire import SILENCE_SECONDS, Launch, open_socket
 from manylora.spec import messages
 from manylora.spec.errors import AdapterError, EngineError, ManyloraError, ModelError
 from manylora.spec.messages import EngineInfo, Failure, Output, Request, Stats
 from manylora.spec.settings import Settings
 
 logger = logging.getLogger("manylora")
+_POLL_SECONDS = 0.2
 _TRANSFERS = 4  # adapters on their way to the engine at once, which bounds their memory
 _ENVIRONMENT = {  # of the engine, where the user has not set them
     # Each adapter arrives in a new buffer, and touching that in small pages outlasts the copy.
@@ -31,6 +32,9 @@ _ENVIRONMENT = {  # of the engine, where the user has not set them
     # Idle threads that spin for long make a CPU that has other work several times slower.
     "GOMP_SPINCOUNT": "3000",
 }
+
+
+Fetch = Callable[[str], Awaitable[Adapter]]
 
 
 class EngineClient:
@@ -42,20 +46,19 @@ class EngineClient:
 
     info: EngineInfo
 
-    def __init__(
-        self, settings: Settings, folder: Path, fetch: Callable[[str], Awaitable[Adapter]]
-    ) -> None:
+    def __init__(self, settings: Settings, folder: Path, fetch: Fetch, replica: int = 0) -> None:
         self._fetch = fetch
         self._sockets = tempfile.mkdtemp(prefix="manylora-")  # only this user may enter it
-        self._launch = Launch(settings, str(folder), self._sockets)
+        self._launch = Launch(settings, str(folder), self._sockets, replica)
         self._context = zmq.asyncio.Context()
         self._commands = open_socket(zmq.Context(self._context), self._sockets, "commands", True)
         self._adapters = open_socket(zmq.Context(self._context), self._sockets, "adapters", True)
         self._events = open_socket(self._context, self._sockets, "events", True)
-        self._process: subprocess.Popen[bytes] | None = None
+        self._processes: list[subprocess.Popen[bytes]] = []
         self._listeners: dict[int, Callable[[Output], None]] = {}
         self._staging: dict[str, asyncio.Future[Any]] = {}
-        self._kept: set[str] = set()  # staged, and not forgotten since
+        self.kept: set[str] = set()  # staged, and not forgotten since
+        self.on_eviction: Callable[[list[str]], None] = lambda digests: None
         self._replies: deque[asyncio.Future[Any]] = deque()  # they come in the order of asking
         self._transfers = asyncio.Semaphore(_TRANSFERS)
         self._tasks: set[asyncio.Task[None]] = set()
@@ -65,25 +68,15 @@ class EngineClient:
 
     @property
     def pid(self) -> int:
-        assert self._process, "not started"
-        return self._process.pid
+        """Of rank 0."""
+        return self._processes[0].pid
 
     async def start(self) -> None:
         """Return once the engine is ready. Raises `ModelError` or `EngineError`."""
-        # A fresh interpreter imports nothing of the caller's, so scripts need no `__main__` guard.
-        # It has its own session so that Ctrl-C reaches only the front, and ends with its stdin.
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "manylora.engine", msgspec.json.encode(self._launch)],
-            stdin=subprocess.PIPE,
-            stdout=2,
-            start_new_session=True,
-            env={
-                **_ENVIRONMENT,
-                **os.environ,
-                "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-            },
-        )
-        self._spawn(self._receive(self._process))
+        settings = self._launch.settings
+        for rank in range(1 if settings.torchrun else settings.tp):
+            self._processes.append(_start(msgspec.structs.replace(self._launch, rank=rank)))
+        self._spawn(self._receive())
         try:
             self.info = await self._wait(self._ready)
         except BaseException:
@@ -102,12 +95,12 @@ class EngineClient:
 
     async def stage(self, adapter: Adapter) -> None:
         """Put an adapter in the host cache. Raises `AdapterError` if it can never be served."""
-        self._kept.add(adapter.digest)
+        self.kept.add(adapter.digest)
         await self._transfer(adapter)
 
     def forget(self, digest: str) -> None:
         """Free an adapter's memory once its requests have ended."""
-        self._kept.discard(digest)
+        self.kept.discard(digest)
         if not self.ended.done():
             self._send(messages.Forget(digest))
 
@@ -139,10 +132,9 @@ class EngineClient:
         self._end("the engine was closed.")
         for task in self._tasks:
             task.cancel()
-        if self._process and self._process.stdin:
-            self._process.kill()  # it holds nothing that needs saving
-            self._process.stdin.close()
-            self._process.wait()
+        for process in self._processes:
+            with process:  # closes its stdin, and waits
+                pass
         for socket in (self._commands, self._adapters, self._events):
             socket.close()
         self._context.term()
@@ -171,13 +163,17 @@ class EngineClient:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
 
-    async def _receive(self, process: subprocess.Popen[bytes]) -> None:
-        decoder = msgspec.msgpack.Decoder(messages.FromEngine)
+    async def _receive(self) -> None:
+        decoder, silent = msgspec.msgpack.Decoder(messages.FromEngine), 0.0
         try:
-            while (ready := await self._events.poll(200)) or process.poll() is None:
-                if ready:
+            while not self.ended.done():
+                if await self._events.poll(_POLL_SECONDS * 1000):
                     self._handle(decoder.decode(await self._events.recv()))
-            self._end(f"the engine died with exit status {process.returncode}; see its log.")
+                    silent = 0
+                elif statuses := [s for p in self._processes if (s := p.poll()) is not None]:
+                    self._end(f"the engine died with exit status {min(statuses)}; see its log.")
+                elif self._ready.done() and (silent := silent + _POLL_SECONDS) > SILENCE_SECONDS:
+                    self._end(f"the engine has been frozen for {SILENCE_SECONDS} seconds.")
         except Exception as error:
             logger.exception("cannot follow the engine")
             self._end(f"the line to the engine broke: {error!r}")
@@ -190,10 +186,14 @@ class EngineClient:
             case messages.Staged(digest, refusal):
                 self._staging.pop(digest).set_result(refusal)
             case messages.Fetch(digest):
-                self._spawn(self._restage(digest))
+                self._spawn(self.restage(digest))
             case messages.Log(level, text):
                 logger.log(level, "%s", text)
-            case messages.Refused(text):
+            case messages.Evicted(digests):
+                self.on_eviction(digests)
+            case messages.Ended(reason):
+                self._end(f"the engine has ended: {reason}")
+            case messages.Refused(text) if not self._ready.done():  # each rank may say so
                 self._ready.set_exception(ModelError(text))
             case Stats() | messages.Places() | messages.Pinned():
                 self._replies.popleft().set_result(message)
@@ -216,10 +216,11 @@ class EngineClient:
             if refusal := await self._wait(staged):
                 raise AdapterError(refusal)
 
-    async def _restage(self, digest: str) -> None:
+    async def restage(self, digest: str) -> None:
+        """Read an adapter again and stage it. If that fails, so do the requests for it."""
         try:
             await self._transfer(await self._fetch(digest))
-            if digest not in self._kept:  # its `Forget` may have overtaken the weights
+            if digest not in self.kept:  # its `Forget` may have overtaken the weights
                 self.forget(digest)
         except Exception as error:
             if not isinstance(error, ManyloraError):
@@ -230,6 +231,20 @@ class EngineClient:
     def _end(self, reason: str) -> None:
         if not self.ended.done():
             self.ended.set_result(reason)
+            for process in self._processes:
+                process.kill()  # it holds nothing that needs saving
             listeners, self._listeners = self._listeners, {}
             for request_id, listener in listeners.items():
                 listener(Output(request_id, failure=Failure("engine", reason)))
+
+
+def _start(launch: Launch) -> subprocess.Popen[bytes]:
+    # A fresh interpreter imports nothing of the caller's, so scripts need no `__main__` guard.
+    # It has its own session so that Ctrl-C reaches only the front, and ends with its stdin.
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "manylora.engine", msgspec.json.encode(launch)],
+        stdin=subprocess.PIPE,
+        stdout=2,
+        start_new_session=True,
+        env={**_ENVIRONMENT, **os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+    )

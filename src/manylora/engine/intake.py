@@ -4,10 +4,14 @@ import os
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import msgspec
 
 from manylora.adapters.canonical import Adapter
 from manylora.adapters.packing import Packing
+from manylora.engine.followers import Followers, Offer
 from manylora.runner.runner import Runner
 from manylora.scheduler.pool import Block
 from manylora.scheduler.scheduler import Scheduler
@@ -19,11 +23,17 @@ from manylora.spec.settings import format_size
 T = TypeVar("T")
 
 
+class _Laid(NamedTuple):
+    footprint: Footprint  # on the rank that needs most
+    packing: Packing
+    offer: Offer
+
+
 class Intake:
-    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
-        self._runner, self._adapters = runner, scheduler.adapters
+    def __init__(self, runner: Runner, scheduler: Scheduler, followers: Followers) -> None:
+        self._runner, self._adapters, self._followers = runner, scheduler.adapters, followers
         self._threads = ThreadPoolExecutor(4, "intake")
-        self._offered: deque[Future[tuple[str, Packing | AdapterError]]] = deque()
+        self._offered: deque[Future[tuple[str, _Laid | AdapterError]]] = deque()
         self._writing: deque[tuple[str, Footprint, Block, Future[None]]] = deque()
         #: Becomes readable when a thread has finished something for `advance` to pick up.
         self.doorbell, self._ring = os.pipe()
@@ -44,21 +54,21 @@ class Intake:
             digest, footprint, block, written = self._writing.popleft()
             try:
                 written.result()
-            except (MemoryError, RuntimeError) as error:
+            except (AdapterError, MemoryError, RuntimeError) as error:
                 self._adapters.host.release(block)
                 news.append(Staged(digest, f"the host has no memory for it: {error}"))
             else:
                 self._adapters.staged(digest, footprint, block)
                 news.append(Staged(digest))
         while self._offered and self._offered[0].done():
-            digest, packing = self._offered[0].result()
-            if isinstance(packing, AdapterError):
-                news.append(Staged(digest, str(packing)))
+            digest, laid = self._offered[0].result()
+            if isinstance(laid, AdapterError):
+                news.append(Staged(digest, str(laid)))
             elif held := self._adapters.host.find(digest):
                 self._adapters.host.hold(held)
-                self._adapters.staged(digest, packing.footprint, held)
+                self._adapters.staged(digest, laid.footprint, held)
                 news.append(Staged(digest))
-            elif not self._write(digest, packing):
+            elif not self._write(digest, laid):
                 # The pages are held by writes, which ring when they end, or for loads, which the
                 # loop is busy with. Its last step before it sleeps may be the one that frees them.
                 if not self._writing:
@@ -67,14 +77,17 @@ class Intake:
             self._offered.popleft()
         return news
 
-    def _lay_out(self, adapter: Adapter) -> tuple[str, Packing | AdapterError]:
+    def _lay_out(self, adapter: Adapter) -> tuple[str, _Laid | AdapterError]:
         ops = self._runner.ops
         try:
             packing = Packing(adapter, ops.sites, ops.layout)
-            self._check(packing.footprint)
+            offer = self._followers.offer(adapter)
+            pages = max(packing.footprint.pages, offer.pages)
+            footprint = msgspec.structs.replace(packing.footprint, pages=pages)
+            self._check(footprint)
         except AdapterError as error:
             return adapter.digest, error
-        return adapter.digest, packing
+        return adapter.digest, _Laid(footprint, packing, offer)
 
     def _check(self, footprint: Footprint) -> None:
         ops = self._runner.ops
@@ -93,11 +106,12 @@ class Intake:
         if footprint.rank > ops.limits.rank_tokens:
             raise AdapterError(f"its rank is above the limit of {ops.limits.rank_tokens}.")
 
-    def _write(self, digest: str, packing: Packing) -> bool:
-        if (block := self._adapters.reserve(packing.footprint)) is None:
+    def _write(self, digest: str, laid: _Laid) -> bool:
+        if (block := self._adapters.reserve(laid.footprint)) is None:
             return False
-        written = self._submit(lambda: self._runner.host_cache.write(packing, block.pages))
-        self._writing.append((digest, packing.footprint, block, written))
+        own = partial(self._runner.host_cache.write, laid.packing, block.pages)
+        written = self._submit(partial(laid.offer.write, block.pages, own))
+        self._writing.append((digest, laid.footprint, block, written))
         return True
 
     def _submit(self, job: Callable[[], T]) -> Future[T]:

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import msgspec
 
+from manylora.engine.followers import Followers
 from manylora.engine.guides import Guides
 from manylora.engine.intake import Intake
 from manylora.runner.runner import Runner, Step
@@ -17,10 +18,15 @@ from manylora.spec.settings import Settings, format_size
 
 class Engine:
     def __init__(
-        self, runner: Runner, info: EngineInfo, long_after: int | None, settings: Settings
+        self,
+        runner: Runner,
+        info: EngineInfo,
+        long_after: int | None,
+        settings: Settings,
+        followers: Followers | None = None,
     ) -> None:
         limits = msgspec.structs.replace(runner.ops.limits, length=info.max_model_len)
-        self.runner = runner
+        self.runner, self._followers = runner, followers or Followers()
         self.scheduler = Scheduler(
             limits,
             info.pool_pages,
@@ -29,7 +35,7 @@ class Engine:
             settings.prefix_caching,
             settings.seed,
         )
-        self.intake = Intake(runner, self.scheduler)
+        self.intake = Intake(runner, self.scheduler, self._followers)
         self.guides = Guides(self.scheduler, self.intake.ring)
         #: Whether a step is launched before the last one's tokens are read. A CPU computes while
         #: it launches, so there this would only delay them.
@@ -65,10 +71,11 @@ class Engine:
         """Returns whether there may be more to do before the next message."""
         scheduler, runner = self.scheduler, self.runner
         self._news += self.intake.advance()
-        for digest in runner.host_cache.arrived():
+        for digest in self._followers.arrived(runner.host_cache.arrived()):
             scheduler.adapters.loaded(digest)
         self.guides.resume()
         plan = scheduler.plan()
+        self._followers.send(plan)
         self.guides.ask(plan)
         step, previous = runner.forward(plan), self._in_flight
         self._commit()
@@ -77,12 +84,15 @@ class Engine:
             self._in_flight, self._steps = step, self._steps + 1
             if not self.ahead:
                 self._commit()
-        return bool(plan.chunks or previous or runner.host_cache.copying)
+        copying = runner.host_cache.copying or self._followers.copying
+        return bool(plan.chunks or previous or copying)
 
     def take_news(self) -> list[FromEngine]:
         news, self._news = self._news, []
         if outputs := self.scheduler.take_outputs():
             news.append(messages.Outputs(outputs))
+        if evicted := self.scheduler.adapters.take_evictions():
+            news.append(messages.Evicted(evicted))
         return news + [messages.Fetch(d) for d in self.scheduler.adapters.take_fetches()]
 
     def stats(self) -> messages.Stats:
@@ -100,7 +110,7 @@ class Engine:
             steps=self._steps,
             preemptions=scheduler.preemptions,
             adapter_loads=adapters.loads,
-            adapter_evictions=pool.evicted_adapters,
+            adapter_evictions=adapters.evictions,
             late_compiles=self.runner.ops.compiled() - self._compiled,
             adapters=self._activity(),
         )
@@ -109,7 +119,7 @@ class Engine:
         scheduler = self.scheduler
         found: dict[str, messages.Activity] = defaultdict(messages.Activity)
         for digest, loads in scheduler.adapters.loads_of.items():
-            found[digest].loads, found[digest].evictions = loads, scheduler.pool.evictions[digest]
+            found[digest] = messages.Activity(0, 0, loads, scheduler.adapters.evictions_of[digest])
         for sequence in scheduler.open.values():
             for digest in sequence.digests:
                 found[digest].running += sequence.slot >= 0

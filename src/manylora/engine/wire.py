@@ -10,6 +10,9 @@ import zmq
 
 from manylora.spec.settings import Settings
 
+BEAT_SECONDS = 0.5
+SILENCE_SECONDS = 20  # after which a process, or a step that waits for other ranks, is given up
+
 
 class Launch(msgspec.Struct):
     """The engine process's one argument."""
@@ -17,6 +20,8 @@ class Launch(msgspec.Struct):
     settings: Settings
     folder: str  # the model's files
     sockets: str  # a private directory
+    replica: int = 0
+    rank: int = 0
 
 
 def open_socket(

@@ -44,6 +44,10 @@ class LLM:
         pool_size: int | str | None = None,
         host_cache: int | str | None = None,
         load_format: str = "auto",
+        quantization: str | None = None,
+        kv_cache_dtype: str = "auto",
+        tp: int = 1,
+        dp: int = 1,
     ) -> None:
         settings = Settings(
             model=os.fspath(model),
@@ -55,6 +59,10 @@ class LLM:
             pool_size=None if pool_size is None else parse_size(pool_size),
             host_cache=None if host_cache is None else parse_size(host_cache),
             load_format=load_format,
+            quantization=quantization,
+            kv_cache_dtype=kv_cache_dtype,
+            tp=tp,
+            dp=dp,
         )
         lora_dirs = [lora_dir] if isinstance(lora_dir, str | os.PathLike) else list(lora_dir or ())
         self._frontend = Frontend(

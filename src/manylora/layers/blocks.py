@@ -21,6 +21,14 @@ class Linear:
         return self.ops.project(x, self.weight, self.site, self.bias, batch)
 
 
+class Embedding(Linear):
+    def __call__(self, x: Tensor, batch: Batch) -> Pending:
+        """Other ranks' tokens become the last of this rank's padding, which gives zeros."""
+        if (mine := self.site.inputs).stop - mine.start < len(mine):
+            x = (x - mine.start).where((x >= mine.start) & (x < mine.stop), len(mine) - 1)
+        return super().__call__(x, batch)
+
+
 @dataclass(frozen=True)
 class AddNorm:
     """Adds a layer's output to the residual stream. Returns its RMSNorm, and the stream."""

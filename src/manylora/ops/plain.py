@@ -10,6 +10,7 @@ from torch import Tensor
 
 from manylora.ops import plain_sampling
 from manylora.ops.types import Batch, Ints, Pending, Rotation, Shape, Spans
+from manylora.parallel.group import Group
 from manylora.spec.pages import (
     A_ROWS,
     B_ROWS,
@@ -30,6 +31,8 @@ from manylora.spec.sites import Site, Sites
 
 class Ops:
     """A faster backend is a subclass that overrides what it has kernels for."""
+
+    group: Group | None = None  # the ranks, if this is one of several
 
     def __init__(
         self,
@@ -97,10 +100,17 @@ class Ops:
     def add_norm(
         self, pending: Pending, residual: Tensor | None, weight: Tensor, eps: float, entry: int = 0
     ) -> tuple[Tensor, Tensor]:
-        """The normed sum, and the sum, which may take the place of `residual`.
+        """The normed sum, of all ranks, and the sum, which may take the place of `residual`.
 
         `entry` is the norm's, in the directories of adapters that have their own weight for it.
         """
+        if self.group:
+            pending = Pending(self.group.sum(self.resolve(pending)), pending.site, pending.batch)
+        return self._add_norm(pending, residual, weight, eps, entry)
+
+    def _add_norm(
+        self, pending: Pending, residual: Tensor | None, weight: Tensor, eps: float, entry: int
+    ) -> tuple[Tensor, Tensor]:
         total = self.resolve(pending) if residual is None else self.resolve(pending) + residual
         return _norm(total, self._norm_weights(weight, entry, pending.batch), eps), total
 

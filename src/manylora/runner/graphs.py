@@ -20,7 +20,7 @@ class Graphs:
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             self._forward(batch)
-            graph.capture_begin(self._memory)
+            graph.capture_begin(self._memory, "thread_local")  # NCCL has threads that poll
             self._forward(batch)
             graph.capture_end()
             graph.replay()  # the first launch uploads the graph, which takes milliseconds

@@ -42,6 +42,11 @@ class HostCache:
                 pool[page].copy_(source, non_blocking=self._stream is not None)
         self._copying.append((load.digest, self._stream.record_event() if self._stream else None))
 
+    def wait_for_steps(self) -> None:
+        """Later copies start only when the steps launched so far have ended."""
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream())
+
     @property
     def copying(self) -> bool:
         return bool(self._copying)

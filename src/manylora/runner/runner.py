@@ -1,6 +1,7 @@
 """Launches a step and reads its result. Launching never waits for the device."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,6 +16,7 @@ from manylora.runner.graphs import Graphs
 from manylora.runner.host_cache import HostCache
 from manylora.runner.sampler import Logprobs, Sampler, download
 from manylora.spec.plan import Chunk, StepPlan, StepResult
+from manylora.spec.sites import VOCAB_STEP
 
 
 @dataclass
@@ -33,8 +35,8 @@ class Step:
 
 
 class Runner:
-    def __init__(self, model: Llama, ops: Ops) -> None:
-        self.model, self.ops = model, ops
+    def __init__(self, model: Llama, ops: Ops, graphs: bool = True) -> None:
+        self.model, self.ops, self._records = model, ops, graphs
         self.on_gpu = ops.device.type == "cuda"
         self.shapes = Shapes(ops.limits, padded=self.on_gpu)
         self.host_cache = HostCache(ops.layout.page_bytes, ops.device)
@@ -45,6 +47,9 @@ class Runner:
         self._hidden = torch.zeros(ops.limits.tokens, width, dtype=ops.dtype, device=ops.device)
 
     def capture(self, shape: Shape) -> None:
+        """Without graphs, this only compiles the shape's kernels."""
+        if not self._records:
+            return self._layers(self._batches.step(shape, []))
         self.graphs = self.graphs or Graphs(self._layers, self.ops.device)
         self.graphs.capture(self._batches.step(shape, []))
 
@@ -97,7 +102,8 @@ class Runner:
     def result(self, step: Step) -> StepResult:
         """Waits for the step."""
         if step.done:
-            step.done.synchronize()
+            with self.ops.group.waiting() if self.ops.group else nullcontext():
+                step.done.synchronize()
         result = StepResult()
         if step.tokens is not None:
             sampled = (chunk.slot for chunk in step.sampled)
@@ -123,6 +129,9 @@ class Runner:
         hidden = self._hidden.index_select(0, upload(padded, self.ops.device))
         batch = self._batches.rows(shape, adapters if shape.adapted else ())
         logits = self.ops.resolve(self.model.head(hidden, batch))[: len(rows)]
+        if group := self.ops.group:
+            each = len(group.shard.part(self.ops.sites.vocab, VOCAB_STEP))
+            logits = group.join_columns(logits[:, :each])[:, : self.ops.sites.vocab]
         vocab = self.ops.sites.head.slices[0].shape[0]
         sizes = [(each and each[0].footprint.vocab) or vocab for each in adapters]
         if set(sizes) == {vocab}:

@@ -96,6 +96,8 @@ class Sampler:
             self._edit(logits, edited)
             _mask(logits, {row: masks[c.slot] for row, c in enumerate(chunks) if c.slot in masks})
         tokens = self._ops.sample(logits, words[: choices.size].view(choices.shape))
+        if self._ops.group:
+            self._ops.group.from_leader(tokens)
         where, valid = words[choices.size :], tokens.clamp(0)
         self.last[where] = valid
         if edited:  # a slot without penalties never reads its counts

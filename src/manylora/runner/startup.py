@@ -9,11 +9,14 @@ from typing import TypeVar
 import msgspec
 import psutil
 import torch
+from torch.distributed import Store
 
 from manylora.checkpoint.files import Checkpoint, RandomTensors
 from manylora.layers.builder import Builder
 from manylora.models.llama import Llama
 from manylora.ops.backends import ops_for
+from manylora.parallel.group import Group
+from manylora.runner.placement import Placement
 from manylora.runner.runner import Runner
 from manylora.runner.warmup import room_for_pool, warm_up
 from manylora.spec.errors import ModelError
@@ -33,10 +36,19 @@ _RANKS_PER_TOKEN = 64  # a step of higher ranks than this on average holds fewer
 _LEAST_RANK_TOKENS = 2**16
 
 
-def start_runner(settings: Settings, model: ModelSpec, folder: Path) -> tuple[Runner, EngineInfo]:
-    device = _device(settings.device)
+def start_runner(
+    settings: Settings,
+    model: ModelSpec,
+    folder: Path,
+    placement: Placement | None = None,
+    store: Store | None = None,
+) -> tuple[Runner, EngineInfo]:
+    """With a `store` in which they meet, all ranks make this call together."""
+    placement = placement or Placement.of(settings)
+    placement.claim()
+    device = placement.device
     dtype = _dtype(settings.dtype, model, device)
-    sites, limits = model_sites(model), step_limits(settings, model, device)
+    sites, limits = model_sites(model, placement.shard), step_limits(settings, model, device)
     layout = page_layout(model, sites, dtype.itemsize)
     if settings.pool_tokens and not settings.pool_size:
         size = ceil_div(settings.pool_tokens, PAGE_TOKENS) * layout.page_bytes
@@ -47,17 +59,21 @@ def start_runner(settings: Settings, model: ModelSpec, folder: Path) -> tuple[Ru
     tensors = RandomTensors(device, dtype) if dummy else Checkpoint(folder)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     logger.info("loading a %s model as %s on %s", model.family, _name(dtype), name)
+    if placement.shared:
+        logger.warning("ranks that share a GPU use gloo and no CUDA graphs, which is slow")
     try:
         ops = ops_for(device)(sites, layout, limits, device, dtype)
+        ops.group = group = (
+            Group(placement.shard, store, device, placement.shared) if store else None
+        )
+        least = group.least if group else int
         weights = Llama(Builder(model, tensors, ops), lambda layers: _track(layers, "layers read"))
-        runner = Runner(weights, ops)
-        pages = _pool_bytes(settings, runner) // layout.page_bytes
+        runner = Runner(weights, ops, settings.graphs and not placement.shared)
+        pages = least(_pool_bytes(settings, runner, placement.neighbours)) // layout.page_bytes
         length = _length(settings, model, pages, layout.page_bytes)
         ops.attach(torch.empty(pages, layout.page_bytes, dtype=torch.uint8, device=device))
         for shape in _track(runner.shapes.all(), "CUDA graphs captured"):
             runner.capture(shape)
-        if not settings.graphs:  # capturing has compiled every kernel
-            runner.graphs = None
         warm_up(runner)
     except torch.OutOfMemoryError as error:
         raise ModelError(f"the model does not fit in the memory of {name}: {error}") from error
@@ -67,7 +83,9 @@ def start_runner(settings: Settings, model: ModelSpec, folder: Path) -> tuple[Ru
             "--pool-size and --max-model-len change that",
             model.context, length,
         )  # fmt: skip
-    host_bytes = settings.host_cache or psutil.virtual_memory().available // 2
+    host_bytes = least(
+        settings.host_cache or psutil.virtual_memory().available // 2 // placement.neighbours
+    )
     logger.info(
         "pool: %s, which is %d tokens without adapters; host cache: up to %s",
         format_size(pages * layout.page_bytes), pages * PAGE_TOKENS, format_size(host_bytes),
@@ -83,22 +101,6 @@ def start_runner(settings: Settings, model: ModelSpec, folder: Path) -> tuple[Ru
         pool_pages=pages,
         host_pages=host_bytes // layout.page_bytes,
     )
-
-
-def _device(name: str) -> torch.device:
-    try:
-        device = torch.device(
-            ("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name
-        )
-        torch.ones(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).partition("\n")[0][:200]
-        raise ModelError(f"device {name!r} cannot be used: {reason}") from error
-    if device.type == "cuda":
-        torch.cuda.set_device(device := torch.device("cuda", device.index or 0))
-        if torch.cuda.get_device_capability(device) < (8, 0):
-            raise ModelError("this GPU is older than Ampere, which Triton needs; use --device cpu.")
-    return device
 
 
 def _dtype(name: str, model: ModelSpec, device: torch.device) -> torch.dtype:
@@ -127,10 +129,8 @@ def step_limits(settings: Settings, model: ModelSpec, device: torch.device) -> L
     tokens, sequences = (2048, 256) if device.type == "cuda" else (512, 64)
     tokens = settings.max_num_batched_tokens or max(tokens, settings.max_num_seqs or 0)
     if tokens > _MOST_TOKENS:
-        raise ModelError(
-            f"steps of {tokens} tokens are above the limit of {_MOST_TOKENS}. Lower "
-            "--max-num-batched-tokens or --max-num-seqs."
-        )
+        logger.warning("steps hold %d tokens, which is the limit, and not %d", _MOST_TOKENS, tokens)
+        tokens = _MOST_TOKENS
     return Limits(
         tokens=tokens,
         sequences=min(settings.max_num_seqs or sequences, tokens),  # each needs a token a step
@@ -139,7 +139,7 @@ def step_limits(settings: Settings, model: ModelSpec, device: torch.device) -> L
     )
 
 
-def _pool_bytes(settings: Settings, runner: Runner) -> int:
+def _pool_bytes(settings: Settings, runner: Runner, neighbours: int) -> int:
     if runner.on_gpu:
         logger.info("compiling kernels and measuring memory; the first start is the slowest")
         room = default = room_for_pool(runner)
@@ -149,7 +149,7 @@ def _pool_bytes(settings: Settings, runner: Runner) -> int:
             default = min(int(settings.memory_fraction * total) - ours, room)
     else:
         room = psutil.virtual_memory().total
-        default = min(psutil.virtual_memory().available // 4, _CPU_POOL_BYTES)
+        default = min(psutil.virtual_memory().available // 4 // neighbours, _CPU_POOL_BYTES)
     if (settings.pool_size or 0) > room:
         raise ModelError(
             f"pool_size is {format_size(settings.pool_size or 0)}, but the device has room for "

@@ -6,9 +6,10 @@ import torch
 
 from manylora.runner.runner import Runner, Step
 from manylora.spec.messages import Request
+from manylora.spec.options import Quotas
 from manylora.spec.pages import ENTRY_WORDS, GAINS, RANK_STEP
 from manylora.spec.plan import Chunk, Footprint, Resident, Start, StepPlan
-from manylora.spec.sampling import MAX_LOGPROBS, Sampling
+from manylora.spec.sampling import Sampling
 
 _MARGIN = 512 * 2**20  # for the allocator's rounding, and kernels that torch loads late
 _MOST_PER_GRAPH = 64 * 2**20  # more than this was taken by another process meanwhile
@@ -25,7 +26,7 @@ def warm_up(runner: Runner) -> None:
         top_p=0.5,
         presence_penalty=1,
         logit_bias={0: 1},
-        logprobs=MAX_LOGPROBS,
+        logprobs=Quotas().max_logprobs,
         logprob_token_ids=[0],
     )
     for rows in reversed(runner.shapes.decode or [1]):

@@ -1,7 +1,7 @@
 """Pages, handed out in blocks. A block with a key outlives its users until its pages are needed."""
 
-from collections import Counter, OrderedDict
-from collections.abc import Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -28,8 +28,7 @@ class Pool:
     def __init__(self, size: int) -> None:
         self.size = size
         self.available = size  # pages that are free, or in idle blocks
-        self.evicted_adapters = 0
-        self.evictions: Counter[bytes | str | None] = Counter()  # by digest
+        self.on_eviction: Callable[[str], None] = lambda digest: None
         self._untouched = 0  # pages from here on were never used, and may have no memory yet
         self._free: list[int] = []
         self._keyed: dict[bytes | str, Block] = {}
@@ -96,7 +95,6 @@ class Pool:
     def _reclaim(self) -> None:
         oldest = (next(iter(blocks.items())) for blocks in self._idle.values() if blocks)
         block, _ = max(oldest, key=lambda entry: (self._clock - entry[1] + 1) / entry[0].worth)
-        if block.worth is Worth.ADAPTER:
-            self.evicted_adapters += 1
-            self.evictions[block.key] += 1
+        if isinstance(block.key, str):
+            self.on_eviction(block.key)
         self.withdraw(block)

@@ -13,8 +13,11 @@ class Residency:
     def __init__(self, pool: Pool, host_pages: int) -> None:
         self.pool, self.host = pool, Pool(host_pages)
         self.footprints: dict[str, Footprint] = {}
-        self.loads = 0
+        self.loads = self.evictions = 0
         self.loads_of: Counter[str] = Counter()
+        self.evictions_of: Counter[str] = Counter()
+        pool.on_eviction = self._count_eviction
+        self._evicted: list[str] = []
         self._requests: Counter[str] = Counter()
         self._forgotten: set[str] = set()
         self._asked: dict[str, bool] = {}  # and whether to hold it in the host cache when it comes
@@ -77,9 +80,8 @@ class Residency:
             return
         self._forgotten.discard(digest)
         self.footprints.pop(digest, None)
-        del self.loads_of[digest]
+        del self.loads_of[digest], self.evictions_of[digest]
         for tier in (self.pool, self.host):
-            del tier.evictions[digest]
             if block := tier.find(digest):
                 tier.withdraw(block)
 
@@ -171,6 +173,15 @@ class Residency:
         self.pool.release(block)
         if digest in self._forgotten:
             self.forget(digest)
+
+    def take_evictions(self) -> list[str]:
+        evicted, self._evicted = self._evicted, []
+        return evicted
+
+    def _count_eviction(self, digest: str) -> None:
+        self.evictions += 1
+        self.evictions_of[digest] += 1
+        self._evicted.append(digest)
 
     def _drop_fetched(self, digest: str) -> None:
         if block := self._fetched.pop(digest, None):

@@ -191,6 +191,22 @@ class Log(msgspec.Struct, tag=True):
     message: str
 
 
+class Evicted(msgspec.Struct, tag=True):
+    """These adapters have had to leave the pool."""
+
+    digests: list[str]
+
+
+class Beat(msgspec.Struct, tag=True):
+    """The process is not frozen."""
+
+
+class Ended(msgspec.Struct, tag=True):
+    """The engine cannot go on."""
+
+    reason: str
+
+
 class Refused(msgspec.Struct, tag=True):
     """The engine cannot start."""
 
@@ -198,4 +214,17 @@ class Refused(msgspec.Struct, tag=True):
 
 
 ToEngine = Add | Cancel | Forget | Unavailable | GetStats | Prepare | Flush | GetPlaces | Pin
-FromEngine = EngineInfo | Refused | Outputs | Staged | Fetch | Stats | Places | Pinned | Log
+FromEngine = (
+    EngineInfo
+    | Refused
+    | Ended
+    | Beat
+    | Log
+    | Outputs
+    | Staged
+    | Fetch
+    | Evicted
+    | Stats
+    | Places
+    | Pinned
+)

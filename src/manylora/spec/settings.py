@@ -26,8 +26,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     pool_size: int | None = None  # bytes, for KV and adapters together
     host_cache: int | None = None  # bytes
     load_format: str = "auto"
+    quantization: str | None = None  # "fp8" converts a 16-bit checkpoint; others must be its own
+    kv_cache_dtype: str = "auto"
+    emulate_rounding: bool = False  # round activations as FP8 kernels do, where there are none
     tp: int = 1  # ranks that one engine's matrices are divided over
     dp: int = 1  # engines
+    torchrun: bool = False  # it has started the ranks, perhaps on several machines
     memory_fraction: float | None = None  # of a GPU's memory, for weights, pool and all else
     pool_tokens: int | None = None  # another way to give the pool's size
     prefix_caching: bool = True
@@ -35,7 +39,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     seed: int | None = None  # from which the seeds of requests that name none are drawn
 
     def __post_init__(self) -> None:
-        choices = {"dtype": ("auto", *ITEM_BYTES), "load_format": ("auto", "dummy")}
+        choices = {
+            "dtype": ("auto", *ITEM_BYTES),
+            "load_format": ("auto", "dummy"),
+            "kv_cache_dtype": ("auto", "fp8"),
+        }
         for name, allowed in choices.items():
             if (value := getattr(self, name)) not in allowed:
                 raise ModelError(f"{name} is {value!r}; choose one of {', '.join(allowed)}.")

@@ -3,10 +3,11 @@
 Base weights are loaded and adapters are packed by the same sites, so the two cannot disagree.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, count
+from math import gcd
 
 from manylora.spec.errors import ModelError
 from manylora.spec.model import ModelSpec
@@ -15,21 +16,54 @@ EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
 FINAL_NORM = "model.norm"
 MAX_SLICES = 3
+VOCAB_STEP = 64
+_BLOCK = 128  # the MLP is divided at multiples of this, which suits tiles and quantized groups
+
+
+@dataclass(frozen=True)
+class Run:
+    """A matrix's rows or columns from `start` to `stop`, and zeros up to a length of `size`."""
+
+    start: int
+    stop: int
+    size: int
+
+    @classmethod
+    def whole(cls, size: int) -> "Run":
+        return cls(0, size, size)
+
+    def __len__(self) -> int:
+        return self.size
+
+    def at(self, start: int) -> "Run":
+        return Run(start, start + self.stop - self.start, self.size)
+
+    def times(self, unit: int) -> "Run":
+        return Run(self.start * unit, self.stop * unit, self.size * unit)
 
 
 @dataclass(frozen=True)
 class Shard:
-    """One of the ranks that a model's matrices are divided over."""
+    """One of the ranks that a model's matrices are divided over. All get parts of one size."""
 
     rank: int = 0
     size: int = 1
 
-    def part(self, units: int, unit: int = 1, start: int = 0) -> range:
-        """This rank's indices among `units` runs of `unit`. Fewer runs than ranks are repeated."""
-        if units % self.size and self.size % units:
-            raise ModelError(f"{units} rows or heads cannot be divided over {self.size} ranks.")
-        first = start + self.rank * units // self.size * unit
-        return range(first, first + max(units // self.size, 1) * unit)
+    def part(self, total: int, unit: int = 1) -> Run:
+        each = -(-total // (unit * self.size)) * unit
+        return Run(min(self.rank * each, total), min((self.rank + 1) * each, total), each)
+
+    def heads(self, heads: int, kv_heads: int) -> tuple[Run, Run]:
+        """Whole groups of query heads. With more ranks than groups, several ranks divide one."""
+        group, sharing = heads // kv_heads, max(self.size // kv_heads, 1)
+        if sharing == 1:
+            keys = self.part(kv_heads)
+            return keys.times(group), keys
+        index, place = divmod(self.rank, sharing)
+        queries = Shard(place, sharing).part(group)
+        if index >= kv_heads:
+            return Run(0, 0, len(queries)), Run(0, 0, 1)
+        return queries.at(index * group + queries.start), Run(index, index + 1, 1)
 
 
 @dataclass(frozen=True)
@@ -38,7 +72,7 @@ class Slice:
 
     module: str
     shape: tuple[int, int]  # the whole module's outputs and inputs
-    outputs: range
+    outputs: Run
 
 
 @dataclass(frozen=True)
@@ -50,8 +84,9 @@ class Site:
 
     index: int  # its entry in each adapter's directory
     slices: tuple[Slice, ...]
-    inputs: range
+    inputs: Run
     bias: bool = False
+    shifts: bool = True  # whether biases, adapters' too, apply: to a sum, only one rank adds them
 
     @cached_property
     def bounds(self) -> tuple[int, ...]:
@@ -90,6 +125,15 @@ class Sites:
             yield from (layer.qkv, layer.o, layer.gate_up, layer.down)
         yield self.head
 
+    def map(self, change: Callable[[Site], Site]) -> "Sites":
+        layers = tuple(
+            LayerSites(each.path, *map(change, (each.qkv, each.o, each.gate_up, each.down)))
+            for each in self.layers
+        )
+        return replace(
+            self, embedding=change(self.embedding), layers=layers, head=change(self.head)
+        )
+
     @property
     def entries(self) -> int:
         """In an adapter's directory."""
@@ -102,26 +146,37 @@ class Sites:
 
 
 def model_sites(model: ModelSpec, shard: Shard = Shard()) -> Sites:
-    if model.heads % shard.size:  # repeated ones would each add their share of o_proj
-        raise ModelError(f"{model.heads} heads cannot be divided over {shard.size} ranks.")
-    indices, hidden = count(), range(model.hidden)
-    queries, keys = (model.heads, model.head_dim), (model.kv_heads, model.head_dim)
-    inner, vocab = (model.intermediate, 1), _with_reserve(model.vocab)
+    if shard.size > model.heads:
+        raise ModelError(
+            f"this model's {model.heads} heads cannot be divided over {shard.size} ranks. "
+            "Lower --tp."
+        )
+    indices, hidden, dim = count(), Run.whole(model.hidden), model.head_dim
+    heads, kv_heads = shard.heads(model.heads, model.kv_heads)
+    # Each is a module's whole size, and this rank's part of it.
+    queries, keys = (
+        (model.heads * dim, heads.times(dim)),
+        (model.kv_heads * dim, kv_heads.times(dim)),
+    )
+    inner = model.intermediate, shard.part(model.intermediate, gcd(model.intermediate, _BLOCK))
+    vocab = _with_reserve(model.vocab)
+    tokens = shard.part(vocab, VOCAB_STEP)
+    if shard.size > 1:  # other ranks' tokens are looked up past the end, where all is zero
+        tokens = replace(tokens, size=len(tokens) + VOCAB_STEP)
 
-    def column(parts: dict[str, tuple[int, int]], bias: bool = False, fused: str = "") -> Site:
-        sizes = [units * unit for units, unit in parts.values()]
-        slices = []
-        for i, (module, runs) in enumerate(parts.items()):
+    def column(parts: dict[str, tuple[int, Run]], bias: bool = False, fused: str = "") -> Site:
+        slices, before, whole = [], 0, sum(size for size, _ in parts.values())
+        for module, (size, run) in parts.items():
             if fused and model.fused_checkpoint:
-                outputs = shard.part(*runs, start=sum(sizes[:i]))
-                slices.append(Slice(fused, (sum(sizes), model.hidden), outputs))
+                slices.append(Slice(fused, (whole, model.hidden), run.at(before + run.start)))
             else:
-                slices.append(Slice(module, (sizes[i], model.hidden), shard.part(*runs)))
+                slices.append(Slice(module, (size, model.hidden), run))
+            before += size
         return Site(next(indices), tuple(slices), hidden, bias)
 
-    def row(module: str, runs: tuple[int, int], bias: bool = False) -> Site:
-        whole = Slice(module, (model.hidden, runs[0] * runs[1]), hidden)
-        return Site(next(indices), (whole,), shard.part(*runs), bias and shard.rank == 0)
+    def row(module: str, inputs: tuple[int, Run], bias: bool = False) -> Site:
+        whole = Slice(module, (model.hidden, inputs[0]), hidden)
+        return Site(next(indices), (whole,), inputs[1], bias, shifts=shard.rank == 0)
 
     def layer(path: str) -> LayerSites:
         attention, mlp = f"{path}.self_attn.", f"{path}.mlp."
@@ -135,11 +190,9 @@ def model_sites(model: ModelSpec, shard: Shard = Shard()) -> Sites:
             row(f"{mlp}down_proj", inner, model.mlp_bias),
         )
 
-    table = Slice(EMBEDDING, (model.hidden, model.vocab), hidden)
-    embedding = Site(next(indices), (table,), shard.part(vocab))
+    embedding = row(EMBEDDING, (model.vocab, tokens))
     layers = tuple(layer(f"model.layers.{i}") for i in range(model.layers))
-    scores = Slice(HEAD, (model.vocab, model.hidden), shard.part(vocab))
-    head = Site(next(indices), (scores,), hidden)
+    head = column({HEAD: (model.vocab, tokens)})
     sizes = dict.fromkeys(("input_layernorm", "post_attention_layernorm"), model.hidden)
     if model.qk_norm:  # in this order: kernels take the key's entry to follow the query's
         sizes |= dict.fromkeys(("self_attn.q_norm", "self_attn.k_norm"), model.head_dim)
@@ -149,10 +202,9 @@ def model_sites(model: ModelSpec, shard: Shard = Shard()) -> Sites:
         for name, size in sizes.items()
     }
     norms[FINAL_NORM] = Norm(next(indices), model.hidden)
-    heads = len(shard.part(model.heads)), len(shard.part(model.kv_heads))
-    return Sites(embedding, layers, head, *heads, norms, vocab)
+    return Sites(embedding, layers, head, len(heads), len(kv_heads), norms, vocab)
 
 
 def _with_reserve(vocab: int) -> int:
     """Room for a 64th more tokens, and at least 256, costs a step well under 1%."""
-    return (vocab + max(vocab // 64, 256) + 63) // 64 * 64
+    return -(-(vocab + max(vocab // 64, 256)) // VOCAB_STEP) * VOCAB_STEP

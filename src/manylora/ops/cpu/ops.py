@@ -60,7 +60,7 @@ class CpuOps(Ops):
         self._threads = max(len(s.inputs) * s.bounds[-1] for s in sites) > _TOY_MATRIX
         self._kernels: dict[tuple[Callable[..., None], torch.dtype], Kernel] = {}
         self._add_terms = self._kernel(products.add_terms, dtype)
-        self._add_norm = self._kernel(fused.add_norm, dtype)
+        self._norm = self._kernel(fused.add_norm, dtype)
         self._silu_mul = self._kernel(fused.silu_mul, torch.float32)
         self._rotate_store = self._kernel(fused.rotate_store, dtype)
         self._attend = self._kernel(fused.attend, dtype)
@@ -149,16 +149,16 @@ class CpuOps(Ops):
             self._use_own_vectors(y, site, batch)
         return Pending(y if bias is None else y.add_(bias), site, batch)
 
-    def add_norm(
-        self, pending: Pending, residual: Tensor | None, weight: Tensor, eps: float, entry: int = 0
+    def _add_norm(
+        self, pending: Pending, residual: Tensor | None, weight: Tensor, eps: float, entry: int
     ) -> tuple[Tensor, Tensor]:
         if pending.batch.shape.special:  # each row may have its own weight
-            return super().add_norm(pending, residual, weight, eps, entry)
+            return super()._add_norm(pending, residual, weight, eps, entry)
         x = self.resolve(pending)
         rows, width = x.shape
         out, total = self._empty(rows, width), x if residual is None else residual
         tasks = ceil_div(rows, fused.ROWS)
-        self._add_norm(tasks, out, x, total, weight, rows, width, residual is not None, eps)
+        self._norm(tasks, out, x, total, weight, rows, width, residual is not None, eps)
         return out, total
 
     def silu_mul(self, pending: Pending) -> Tensor:

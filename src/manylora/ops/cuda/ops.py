@@ -173,8 +173,8 @@ class CudaOps(Ops):
             )  # fmt: skip
         return out
 
-    def add_norm(
-        self, pending: Pending, residual: Tensor | None, weight: Tensor, eps: float, entry: int = 0
+    def _add_norm(
+        self, pending: Pending, residual: Tensor | None, weight: Tensor, eps: float, entry: int
     ) -> tuple[Tensor, Tensor]:
         total = pending.base if residual is None else residual
         store: Tensor | None = total

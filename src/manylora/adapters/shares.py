@@ -1,0 +1,55 @@
+"""Cuts out one rank's share of an adapter, so that a rank is sent no more than it keeps."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from manylora.adapters.canonical import Adapter, Lora, Rows
+from manylora.adapters.pacing import paced
+from manylora.spec.sites import Run, Site, Sites, Slice
+
+
+def share(adapter: Adapter, sites: Sites) -> Adapter:
+    """`Packing` makes of it, with `within_share(sites)`, what it makes of the whole."""
+
+    @cache  # tied ends have the same rows
+    def own_rows(ids: Tensor, values: Tensor, tokens: Run) -> Rows:
+        first, end = torch.searchsorted(ids, torch.tensor([tokens.start, tokens.stop])).tolist()
+        return Rows(ids[first:end] - tokens.start, values[first:end])
+
+    part = Adapter(adapter.digest, {}, norms=adapter.norms, vocab=adapter.vocab)
+    for site in paced(sites):
+        for module in dict.fromkeys(each.module for each in site.slices):
+            outputs = [each.outputs for each in site.slices if each.module == module]
+            if lora := adapter.modules.get(module):
+                a, b = _columns(lora.a, [site.inputs]), _columns(lora.b, outputs)
+                part.modules[module] = Lora(a, b, lora.scale)
+            for whole, cut in ((adapter.gains, part.gains), (adapter.shifts, part.shifts)):
+                if module in whole:
+                    cut[module] = _columns(whole[module], outputs)
+            if rows := adapter.rows.get(module):
+                tokens = outputs[0] if site is sites.head else site.inputs
+                part.rows[module] = own_rows(rows.ids, rows.values, tokens)
+    return part
+
+
+def within_share(sites: Sites) -> Sites:
+    """The same sites, with their runs counted in a share."""
+
+    def move(site: Site) -> Site:
+        return replace(site, slices=tuple(slices(site)), inputs=site.inputs.at(0))
+
+    def slices(site: Site) -> Iterator[Slice]:
+        starts: dict[str, int] = {}
+        for each in site.slices:
+            yield replace(each, outputs=(run := each.outputs.at(starts.get(each.module, 0))))
+            starts[each.module] = run.stop
+
+    return sites.map(move)
+
+
+def _columns(tensor: Tensor, runs: list[Run]) -> Tensor:
+    return torch.cat([tensor[..., run.start : run.stop] for run in runs], -1)

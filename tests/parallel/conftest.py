@@ -1,0 +1,1 @@
+from tests.engine.conftest import one_thread, tiny  # noqa: F401

@@ -1,0 +1,110 @@
+"""`--dp`: where requests go, and what a replica's death costs."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from manylora.engine.router import Router
+from manylora.spec.messages import Request
+from manylora.spec.sampling import Sampling
+from tests.support.checks import assert_matches, prompt
+from tests.support.local import Local
+from tests.support.remote import engines
+
+BOTH = (0, 1)
+
+
+def request(tokens, adapter=None, salt=None):
+    adapters = ((adapter, 1.0),) if adapter else ()
+    return Request(id=0, prompt=tokens, sampling=Sampling(), adapters=adapters, salt=salt)
+
+
+def test_a_conversation_returns_to_its_prefix_unless_that_replica_is_overloaded():
+    router, first, second = Router(2), prompt(600), prompt(600, 1)
+    assert [router.route(request(tokens), BOTH) for tokens in (first, second)] == [0, 1]
+    router.done(request(first), 0)
+    assert router.route(request(second + prompt(50)), BOTH) == 1
+    assert router.route(request(second, salt="x"), BOTH) == 0
+    assert 0 in {router.route(request(second), BOTH) for _ in range(6)}
+
+
+def test_an_adapter_stays_at_home_until_it_is_evicted_or_its_replica_is_gone():
+    router = Router(2)
+    assert [router.route(request([1], name), BOTH) for name in "abcd"] == [0, 1, 0, 1]
+    for name in "ac":
+        router.done(request([1], name), 0)
+    assert router.route(request([1], "b"), BOTH) == 1
+    router.evicted(0, "ac")
+    assert router.route(request([1], "e"), BOTH) == 0
+    assert router.route(request([1], "b"), [0]) == 0
+
+
+@pytest.fixture(scope="module")
+def remote(tiny):
+    """Each replica has room for 40 adapters, beside the KV of all the requests below."""
+    local = Local(tiny.base)
+    pages = local.engine.scheduler.adapters.footprints
+    local.load(tiny.adapters["a"])
+    size = (40 * pages[tiny.adapters["a"].digest].pages + 8) * local.info.page_bytes
+    with engines(tiny.base, dp=2, pool_size=size) as remote:
+        yield remote
+
+
+def closed_loop(remote, digests, clients=16):
+    """Each replica's requests, and the loads into a pool that they caused."""
+    routed, route = Counter(), remote.client._router.route
+    remote.client._router.route = lambda *a: routed.update([index := route(*a)]) or index
+    before, running = remote.wait(remote.client.stats()).adapter_loads, []
+    for seed, digest in enumerate(digests):
+        remote.until(lambda: sum(not answer.ended for answer in running[-200:]) < clients)
+        running.append(remote.submit(prompt(8, seed), digest, max_tokens=4))
+    remote.finish(*running)
+    del remote.client._router.route
+    assert not any(answer.outputs[-1].failure for answer in running)
+    return routed, remote.wait(remote.client.stats()).adapter_loads - before
+
+
+def test_64_adapters_are_found_resident_and_the_load_is_even(tiny, remote):
+    digests = [remote.load(replace(tiny.adapters["a"], digest=f"{i:064x}")) for i in range(64)]
+    draw = random.Random(0).choices
+    closed_loop(remote, draw(digests, k=300))
+    routed, loads = closed_loop(remote, draw(digests, k=1000))
+    print(f"resident: {1 - loads / 1000:.1%}; requests: {sorted(routed.values())}")
+    assert loads <= 100
+    assert max(routed[0], routed[1]) <= 1.25 * min(routed[0], routed[1])
+    for digest in digests:
+        remote.client.forget(digest)
+
+
+def test_one_hot_adapter_uses_both(tiny, remote):
+    routed, loads = closed_loop(remote, [remote.load(tiny.adapters["b"])] * 200, clients=8)
+    assert loads == 2 and min(routed[0], routed[1]) > 40
+
+
+def test_a_replica_that_dies_fails_only_its_own_requests_and_comes_back(tiny, remote):
+    client, a, q = remote.client, remote.load(tiny.adapters["a"]), remote.load(tiny.adapters["q"])
+    remote.wait(client.pin(q, True))
+    steps, first = remote.wait(client.stats()).steps, client.engines[0]
+    psutil.Process(first.pid).suspend()
+    answers = [remote.submit(prompt(9, seed), max_tokens=20) for seed in range(4)]
+    doomed = [client._open[answer.request.id][1] == 0 for answer in answers]
+    psutil.Process(first.pid).kill()
+    remote.finish(*answers)
+    assert [bool(answer.outputs[-1].failure) for answer in answers] == doomed
+    assert sum(doomed) == 2
+    b = remote.load(replace(tiny.adapters["b"], digest="f" * 64))  # while it is away
+    assert_matches(remote.finish(remote.submit(prompt(9), a)), tiny.oracles["a"])
+    remote.until(lambda: client.engines.get(0, first) is not first)
+    answers = [remote.submit(prompt(9, seed), b) for seed in range(12)]
+    remote.finish(*answers)
+    for answer in answers:
+        assert_matches(answer, tiny.oracles["b"], tiny.oracles[None])
+    while {d: p.tier for d, p in remote.wait(client.engines[0].places()).items()} != {
+        b: "device",
+        q: "device",
+    }:
+        pass
+    assert remote.wait(client.stats()).steps > steps
