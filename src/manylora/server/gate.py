@@ -21,9 +21,10 @@ _CLIENT_LEFT = 499  # as nginx logs it
 async def enter(route: Route, request: web.Request) -> web.StreamResponse:
     request[_ROUTE], request[RENDER] = route, route.render
     require(request, route.access)
-    request.app[FRONTEND].check_health()
-    if request.app[TRAFFIC].draining and route.path != "/metrics":
-        raise EngineError("the server is shutting down.")
+    if not route.always:
+        request.app[FRONTEND].check_health()
+        if request.app[TRAFFIC].draining:
+            raise EngineError("the server is shutting down.")
     return await route.handler(request)
 
 

@@ -43,6 +43,7 @@ def pool_bytes(stats: Stats, info: EngineInfo) -> dict[str, int]:
 
 async def _metrics(request: web.Request) -> web.Response:
     frontend, traffic = request.app[FRONTEND], request.app[TRAFFIC]
+    frontend.check_health()
     stats, series = await frontend.engine.stats(), request.app[ADAPTER_SERIES]
     digests = {entry.name: entry.digest for entry in frontend.registry.entries()}
     active = {
@@ -162,4 +163,4 @@ class _Scrape:
         return self.families
 
 
-ROUTES = [Route("GET", "/metrics", _metrics, "open", "Metrics in Prometheus's text format")]
+ROUTES = [Route("GET", "/metrics", _metrics, "open", "Metrics in Prometheus's format", always=True)]

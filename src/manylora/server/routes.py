@@ -25,3 +25,4 @@ class Route:
     summary: str
     body: Any = None  # the msgspec type of its JSON, or a union of several
     render: Render = openai_error
+    always: bool = False  # no 503 while the model loads or the server drains

@@ -26,11 +26,15 @@ MAX_PROMPT_SIZE = 2**25  # characters or token ids of all prompts, times n
 
 @asynccontextmanager
 async def generating(
-    request: web.Request, queries: Sequence[Query], ids: Sequence[str] = ()
+    request: web.Request,
+    queries: Sequence[Query],
+    ids: Sequence[str] = (),
+    members: Sequence[str] = (),
 ) -> AsyncIterator[Generation]:
     """`Frontend.stream` under the server's rules. Each `priority` is as the client sent it.
 
     `ids` are for `abort` and the log: one for the whole request, or one for each query.
+    The metrics and the log name `members`, if given, in place of the queries' adapters.
     """
     frontend, traffic = request.app[FRONTEND], request.app[TRAFFIC]
     _check_quotas(queries, frontend.quotas)
@@ -43,7 +47,7 @@ async def generating(
             "(--max-queued). Try again shortly.",
             headers={"Retry-After": "1"},
         )
-    request[FLIGHT] = flight = Flight(traffic, queries, ids)
+    request[FLIGHT] = flight = Flight(traffic, queries, ids, members)
     with closing(flight):
         async with frontend.stream(queries) as generation:
             flight.follow(generation)

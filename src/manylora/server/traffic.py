@@ -45,11 +45,11 @@ class Traffic:
         self.finishes: Counter[str] = Counter(stop=0, length=0, abort=0, error=0)
         self.replies: Counter[tuple[str, int]] = Counter()  # by route and status
 
-    def usages(self, query: Query) -> list[Usage]:
+    def usages(self, names: Sequence[str]) -> list[Usage]:
         """Those that a query counts for. A mix counts for each member."""
-        for name in query.names:
+        for name in names:
             self.adapters[name] = self.adapters.pop(name, None) or Usage()
-        return [self.total, *([self.adapters[name] for name in query.names] or [self.base])]
+        return [self.total, *([self.adapters[name] for name in names] or [self.base])]
 
     def keep(self, names: Iterable[str]) -> None:
         for name in self.adapters.keys() - names:
@@ -59,8 +59,11 @@ class Traffic:
 class Flight:
     """One request's sequences, from their admission to `close`."""
 
-    def __init__(self, traffic: Traffic, queries: Sequence[Query], ids: Sequence[str]) -> None:
-        self._traffic, self._queries, self._ids = traffic, queries, ids
+    def __init__(
+        self, traffic: Traffic, queries: Sequence[Query], ids: Sequence[str], members: Sequence[str]
+    ) -> None:
+        self._traffic, self._ids = traffic, ids
+        self._names = [[*dict.fromkeys(members)] or query.names for query in queries]
         self._arrived = monotonic()
         self._owners = [i for i, query in enumerate(queries) for _ in range(query.sampling.n)]
         self._latest: dict[int, float] = {}  # when each sequence had its last token
@@ -72,17 +75,17 @@ class Flight:
         traffic.queued += len(self._owners)
 
     def follow(self, generation: Generation) -> None:
-        usages = [*map(self._traffic.usages, self._queries)]
+        usages = [*map(self._traffic.usages, self._names)]
         self._usages = [usages[owner] for owner in self._owners]
         self._generation, generation.watch = generation, self._note
         generation.abort(self._aborted)
 
     def abort(self, id: str | None) -> None:
-        if id is None or id in self._ids:
-            whole = id is None or len(self._ids) != len(self._queries)
-            self._aborted |= {
-                i for i, at in enumerate(self._owners) if whole or self._ids[at] == id
-            }
+        """As in SGLang, "x" also stands for the "x_0", "x_1", ... of a batch."""
+        hit = {at for at, own in enumerate(self._ids) if id == own or own == f"{id}_{at}"}
+        if id is None or hit:
+            whole = id is None or len(self._ids) != len(self._names)
+            self._aborted |= {i for i, owner in enumerate(self._owners) if whole or owner in hit}
             if self._generation:
                 self._generation.abort(self._aborted)
 
@@ -94,7 +97,7 @@ class Flight:
             choices, otherwise = generation.choices, "error" if generation.failed else "abort"
             finishes = Counter(choice.finish_reason or otherwise for choice in choices)
             self._traffic.finishes.update(finishes)
-            names = [*dict.fromkeys(name for query in self._queries for name in query.names)]
+            names = [*dict.fromkeys(name for names in self._names for name in names)]
             self.summary = (
                 f"{f' id={self._ids[0]!r:.100}' if self._ids else ''} adapters={names!r:.300}"
                 f" prompt_tokens={sum(len(choice.prompt) for choice in choices)}"
