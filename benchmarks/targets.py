@@ -29,6 +29,10 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
+# In place of this folder, whose kernels.py transformers would take for the package of that name.
+sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+from benchmarks import through_http
 from manylora.bench.local import Local
 from manylora.bench.report import Report
 from manylora.bench.serve import check_warm_up
@@ -53,6 +57,7 @@ class Figure:
     value: float
     unit: str
     report: Report | None = None
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -74,13 +79,17 @@ class Row:
     family: str = RESIDENT
     shape: str = "llama-3.1-8b"
     pool_size: int | None = None
+    tokenizer: bool = False
 
 
 # How rows are measured
 
 
 async def checked(local: Local, workload: Workload, adapters: list[str]) -> Report:
-    report = await local.measure(workload, adapters)
+    return sound(await local.measure(workload, adapters))
+
+
+def sound(report: Report) -> Report:
     require(not report.failed, f"requests failed: {report.errors}")
     require(not report.cached_tokens, "prompts hit the prefix cache")
     return report
@@ -109,6 +118,23 @@ async def hosted_first_token(local: Local, workload: Workload, adapters: list[st
     hosted = (await local.frontend.engine.stats()).host_adapters
     require(hosted >= len(local.frontend.registry.entries()), "the host cache is too small")
     return figure
+
+
+async def warm_throughput(local: Local, workload: Workload, adapters: list[str]) -> Figure:
+    await checked(local, vary(workload, input_len=1, output_len=1), adapters)
+    return await throughput(local, workload, adapters)
+
+
+async def http_throughput(local: Local, workload: Workload, adapters: list[str]) -> Figure:
+    await checked(local, vary(workload, input_len=1, output_len=1), adapters)
+    served = await through_http.measure(local.frontend, workload, adapters)
+    report = sound(served.report)
+    notes = (
+        f"server CPU {1e6 * served.cpu_seconds / report.output_tokens:.0f} us a token",
+        f"{1e6 * served.loop_seconds / report.output_tokens:.0f} of them in its loop",
+        f"{report.output_tokens / served.chunks:.2f} tokens a chunk",
+    )
+    return Figure(report.output_tokens_per_s, "tokens/s", report, notes)
 
 
 async def replace_time(local: Local, workload: Workload, adapters: list[str]) -> Figure:
@@ -183,6 +209,10 @@ def all_rows() -> list[Row]:
             Row(f"{name}-adapters", cold_throughput, batch, family="zipf", shape=shape),
         ]
 
+    def over_http(name: str, workload: Workload) -> list[Row]:
+        direct = Row(f"{name}-direct", warm_throughput, workload, family="zipf", tokenizer=True)
+        return [direct, replace(direct, name=name, measure=http_throughput, goal=near(direct.name))]
+
     first = vary(STREAM_R16, requests=21, output_len=1)
     cold = vary(first, adapters=first.requests, popularity=Popularity.CYCLE)
     long = vary(STREAM, requests=3, input_len=32768, output_len=1)
@@ -218,6 +248,8 @@ def all_rows() -> list[Row]:
         Row("pool-32gib", cold_throughput, thousand, family="zipf", pool_size=32 * 2**30),
         Row("rate-8", hosted_first_token, few, family="rate", pool_size=8 * 2**30),
         Row("rate-400", hosted_first_token, many, cliff, "rate", pool_size=8 * 2**30),
+        *over_http("http", BATCH),
+        *over_http("http-adapters", vary(BATCH, adapters=64)),
         *other_shape("0.6b", "qwen3-0.6b", STREAM, thousand),
         *other_shape("32b", "qwen2.5-32b", vary(STREAM, output_len=128), narrow),
     ]
@@ -252,11 +284,15 @@ class Results:
             verdict = f"{'>=' if goal.at_least else '<='} {bound:,.1f} {'ok' if met else 'MISSED'}"
         elif goal:
             verdict = f"(needs {goal.of})"
-        notes = describe(figure.report) if figure.report else []
+        notes = [*figure.notes, *(describe(figure.report) if figure.report else [])]
         notes += [f"{what} {took:.1f} s" for what, took in seconds.items() if took >= 0.05]
         line = f"{figure.value:>9,.1f} {figure.unit:<9} {verdict:<18} {'; '.join(notes)}"
         record = {"value": figure.value, "unit": figure.unit, "target": bound, "met": met}
-        self._record(name, line, record | {"seconds": seconds, "report": figure.report})
+        self._record(
+            name,
+            line,
+            record | {"seconds": seconds, "report": figure.report, "notes": figure.notes},
+        )
 
     def fail(self, name: str, error: Exception) -> None:
         if not isinstance(error, ManyloraError | TimeoutError):
@@ -327,12 +363,15 @@ async def run_engine(
 
 async def run_all(rows: list[Row], results: Results, tiny: bool, patience: float) -> None:
     logging.getLogger("manylora").addFilter(lambda line: "no tokenizer" not in line.getMessage())
-    for (shape, pool_size), group in groupby(rows, lambda row: (row.shape, row.pool_size)):
+    engines = groupby(rows, lambda row: (row.shape, row.pool_size, row.tokenizer))
+    for (shape, pool_size, tokenizer), group in engines:
         shared = list(group)
-        label = f"{shape}-{shared[0].name.partition('-')[0]}" if pool_size else shape
+        label = f"{shape}-{shared[0].name.partition('-')[0]}" if pool_size or tokenizer else shape
         results.shape = "tiny" if tiny else shape
         try:
             with with_shape(Settings(model=results.shape, pool_size=pool_size)) as settings:
+                if tokenizer:
+                    through_http.save_tokenizer(Path(settings.model))
                 await run_engine(label, settings, shared, results, patience)
         except Exception as error:
             results.fail(f"engine:{label}", error)

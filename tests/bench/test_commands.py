@@ -60,7 +60,7 @@ def test_a_server_by_url_with_an_adapter_that_it_lacks(tmp_path):
 def test_targets_and_their_plot(tmp_path):
     results, picture = tmp_path / "targets.json", tmp_path / "plot.svg"
     rows = ["batch*", "adapters-1000", "sweep-8", "same-bits", "first-token*", "*idle*"]
-    rows += ["replace*", "rate-*", "stream-dora"]
+    rows += ["replace*", "rate-*", "stream-dora", "http-adapters*"]
     script = [sys.executable, BENCHMARKS / "targets.py"]
     subprocess.run([*script, "--tiny", "--json", results, *rows], check=True)
     figures = json.loads(results.read_text())
@@ -69,6 +69,10 @@ def test_targets_and_their_plot(tmp_path):
     assert figures["rate-400"]["target"] == pytest.approx(1.6 * figures["rate-8"]["value"])
     assert figures["replace"]["report"] == figures["replace-gap"]["report"]
     assert figures["stream-dora"]["report"]["counters"]["adapter_loads"] == 1
+    served, direct = figures["http-adapters"], figures["http-adapters-direct"]
+    assert served["target"] == pytest.approx(0.95 * direct["value"])
+    for key in ("completed", "output_tokens", "adapters_used"):
+        assert served["report"][key] == direct["report"][key] > 1
     assert "long-prompt" not in figures
     plot = [sys.executable, BENCHMARKS / "plot.py", results, "--output", picture]
     subprocess.run(plot, check=True)

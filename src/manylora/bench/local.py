@@ -71,8 +71,7 @@ class Local:
             report = summarize(workload, await drive(self, workload, adapters))
         report.engine = engine.info
         if not engine.ended.done():
-            after, fields = await engine.stats(), Counters.__struct_fields__
-            report.counters = Counters(*(getattr(after, f) - getattr(before, f) for f in fields))
+            report.counters = Counters.between(before, await engine.stats())
         return report
 
     async def send(self, prompt: list[int], sampling: Sampling, trace: Trace) -> None:

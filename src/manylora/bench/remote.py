@@ -60,7 +60,7 @@ class Remote:
     async def measure(self, workload: Workload, adapters: Sequence[str]) -> Report:
         return summarize(workload, await drive(self, workload, adapters))
 
-    async def send(self, prompt: list[int], sampling: Sampling, trace: Trace) -> None:
+    async def send(self, prompt: list[int] | str, sampling: Sampling, trace: Trace) -> None:
         body = {
             "model": trace.adapter or self._model,
             "prompt": prompt,

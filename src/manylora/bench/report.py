@@ -9,7 +9,7 @@ import numpy as np
 
 from manylora.bench.load import Trace
 from manylora.bench.workload import Workload
-from manylora.spec.messages import EngineInfo
+from manylora.spec.messages import EngineInfo, Stats
 
 _ERRORS_SHOWN = 5
 
@@ -32,6 +32,10 @@ class Counters(msgspec.Struct, frozen=True):
     adapter_loads: int
     adapter_evictions: int
     late_compiles: int
+
+    @classmethod
+    def between(cls, before: Stats, after: Stats) -> "Counters":
+        return cls(*(getattr(after, f) - getattr(before, f) for f in cls.__struct_fields__))
 
 
 class Replacing(msgspec.Struct, frozen=True):
