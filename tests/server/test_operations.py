@@ -180,6 +180,7 @@ def test_draining_ends_at_its_deadline(tiny):
     with tiny.listen(drain_seconds=0) as server, open_url(f"{server.url}/v1/completions", ENDLESS):
         server.background.run(drain(server.app))
         assert server.app[TRAFFIC].handlers == 1
+        assert Scrape(server)("vllm:num_requests_running") == 1
 
 
 def test_sigterm_lets_open_requests_finish_and_refuses_new_ones(tiny):
