@@ -79,6 +79,19 @@ def test_an_own_template_wins_wherever_it_is(lexicons, files):
     assert own.encode("in the", True, 99) == lexicons.base.tokenizer.encode("in the", True, 99)
 
 
+@pytest.mark.parametrize(
+    "files",
+    [
+        {JINJA: b"own", "additional_chat_templates/tool_use.jinja": b"tools"},
+        {CONFIG: as_json(chat_template={"default": "own", "tool_use": "tools"})},
+    ],
+)
+def test_an_own_template_for_tools(lexicons, files):
+    own = find(lexicons, files).tokenizer
+    chat = Chat(HELLO.messages, tools=[{"function": {"name": "f"}}])
+    assert (own.render(HELLO), own.render(chat)) == ("own", "tools")
+
+
 def test_a_lone_vocabulary_gets_the_rest_from_the_base(lexicons, base, tmp_path):
     own = find(lexicons, {"tokenizer.json": grown(base, tmp_path)["tokenizer.json"]})
     assert own.tokenizer.encode("<go>", False, 99)[-1] == NEW

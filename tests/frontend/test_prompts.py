@@ -1,8 +1,10 @@
 """Tokenizing, chat templates and a model's defaults, with no engine."""
 
 import asyncio
+import copy
 import json
 import threading
+from contextlib import closing
 
 import pytest
 from transformers import AutoConfig, AutoTokenizer
@@ -13,6 +15,7 @@ from manylora.frontend.lexicon import Lexicon
 from manylora.frontend.prompts import Prompts
 from manylora.frontend.query import Chat, Query
 from manylora.frontend.tokenizer import load_tokenizer
+from manylora.spec.options import Quotas, TextOptions
 from manylora.spec.settings import Settings
 from tests.support.text import ID, make_backend, save_tokenizer
 
@@ -91,6 +94,88 @@ def test_a_huge_text_is_refused_from_its_start(tokenizer):
 def test_refusals_name_the_cause(tokenizer, prompt, cause):
     with pytest.raises(RequestError, match=cause):
         encode(tokenizer, prompt)
+
+
+def prepare(tokenizer, query, quotas=Quotas(), **options):
+    with closing(Prompts(64, quotas, TextOptions(**options))) as prompts:
+        return asyncio.run(prompts.encode(query, Lexicon(tokenizer, 300)))
+
+
+def with_templates(tokenizer, **named):
+    other = copy.copy(tokenizer)
+    other.templates = named
+    return other
+
+
+def test_prompts_are_cut_or_refused_as_query_and_options_say(tokenizer):
+    ids, four, short = list(range(100)), Sampling(max_tokens=4), Quotas(max_prompt_len=10)
+    assert prepare(tokenizer, Query(ids, four, truncate=3)) == ids[-3:]
+    assert prepare(tokenizer, Query(ids, four, truncate=-1, truncate_side="right")) == ids[:60]
+    assert len(prepare(tokenizer, Query("word " * 9999, four, truncate=5))) == 5
+    assert prepare(tokenizer, Query(ids, four), truncate_prompts=True) == ids[:60]
+    assert prepare(tokenizer, Query(ids, four), short, truncate_prompts=True) == ids[:10]
+    tight = Query(ids[:61], four, must_fit=True)
+    assert prepare(tokenizer, tight, truncate_prompts=True) == ids[:61]
+    with pytest.raises(RequestError, match="61 tokens and 4 more"):
+        prepare(tokenizer, tight)
+    with pytest.raises(RequestError, match=r"11 tokens; .* limit is 10"):
+        prepare(tokenizer, Query(ids[:11], four), short)
+
+
+def test_a_request_overrides_the_default_variables(tokenizer):
+    tokenizer = with_templates(tokenizer, default="{{ a }}{{ b }}")
+    query = Query(Chat(HELLO, variables={"b": "n"}), Sampling())
+    assert prepare(tokenizer, query, chat_template_kwargs={"a": "i", "b": "x"}) == [ID["▁in"]]
+
+
+def test_tools_pick_their_template_and_earlier_calls_reach_it_as_objects(tokenizer):
+    shown = "{{ tools | tojson }}{{ messages | tojson }}"
+    tokenizer = with_templates(
+        tokenizer, default="plain", tool_use=f"[{shown}]".replace("}{", "},{")
+    )
+    calls = [
+        {"id": f"call_{i}", "function": {"name": "f", "arguments": text}}
+        for i, text in enumerate(['{"a": 1}', "", '{"cut'])
+    ]
+    messages = [
+        {"role": "assistant", "content": None, "tool_calls": calls},
+        {"role": "tool", "content": "1", "tool_call_id": "call_0"},
+        {"role": "assistant", "content": "so", "tool_calls": []},
+    ]
+    assert tokenizer.render(Chat(messages)) == "plain"
+    chat = Chat(messages, tools=[{"function": {"name": "f", "description": None}}])
+    tools, [first, answer, last] = json.loads(tokenizer.render(chat))
+    assert tools == [{"type": "function", "function": {"name": "f"}}]
+    assert [call["function"]["arguments"] for call in first["tool_calls"]] == [
+        {"a": 1},
+        {},
+        '{"cut',
+    ]
+    assert answer["tool_call_id"] == "call_0" and "tool_calls" not in last
+    tokenizer.templates["tool_use"] += "{# [TOOL_CALLS] #}"
+    _, [first, answer, _] = json.loads(tokenizer.render(chat))
+    ids = [call["id"] for call in first["tool_calls"]]
+    assert len(set(ids)) == 3 and all(len(i) == 9 and i.isalnum() for i in ids)
+    assert answer["tool_call_id"] == ids[0]
+
+
+def test_the_base_template_is_bounded_on_a_huge_chat(tokenizer):
+    cubic = "{% for m in messages %}" * 3 + "{% endfor %}" * 3 + "in"
+    tokenizer = with_templates(tokenizer, default=cubic)
+
+    async def chats(prompts):
+        def encode(chat):
+            return prompts.encode(Query(chat, Sampling()), Lexicon(tokenizer, 300))
+
+        huge = asyncio.create_task(encode(Chat(HELLO * 10_000)))
+        await asyncio.sleep(0)
+        assert await encode(Chat(HELLO)) == [ID["▁in"]]
+        assert await encode(Chat([{"role": "user", "content": "x" * 10**6}])) == [ID["▁in"]]
+        with pytest.raises(RequestError, match=r"more than 0\.5 seconds"):
+            await huge
+
+    with closing(Prompts(64, Quotas(max_template_seconds=0.5))) as prompts:
+        asyncio.run(chats(prompts))
 
 
 def test_a_chat_needs_a_template(tmp_path):

@@ -65,15 +65,31 @@ def test_ids_outside_the_vocabulary(tiny, field, token):
         ({"top_p": 0}, "top_p"),
         ({"n": 0}, "n must"),
         ({"seed": 2**64}, "seed"),
-        ({"logprobs": 21}, "logprobs"),
+        ({"logprobs": 101}, "logprobs"),
         ({"stop": [""]}, "stop"),
         ({"logit_bias": {"the": 1}}, "logit_bias"),
         ({"cache_salt": ""}, "cache_salt"),
         ({"lora_path": ["a", "a"]}, "2 entries"),
         ({"model": "a", "lora_path": "head"}, "give only one"),
         ({"best_of": 3}, "best_of is not supported"),
-        ({"guided_regex": "("}, "guided_regex is not supported"),
-        ({"response_format": {"type": "json_object"}}, "response_format is not supported"),
+        ({"bad_words": ["a"]}, "bad_words is not supported"),
+        ({"guided_regex": "("}, "unclosed group"),
+        ({"guided_grammar": "root ::= missing"}, "missing"),
+        ({"guided_choice": []}, "one or more strings"),
+        ({"json_schema": "{"}, "not valid JSON"),
+        ({"guided_json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"regex": "a" * (2**18 + 1)}, "--max-schema-size"),
+        ({"regex": "a", "ebnf": 'root ::= "a"'}, "not both"),
+        ({"regex": "a", "min_tokens": 3}, "min_tokens"),
+        ({"response_format": {"type": "json_schema"}}, "needs json_schema.schema"),
+        ({"response_format": {"type": "yaml"}}, "response_format"),
+        ({"response_format": {"type": "structural_tag", "format": {}}}, "structures"),
+        ({"structured_outputs": {"json": {}, "whitespace_pattern": " "}}, "whitespace_pattern"),
+        ({"truncate_prompt_tokens": 0}, "truncated to 1 or more"),
+        ({"prompt_logprobs": -1}, "prompt_logprobs"),
+        ({"rid": "x" * 257}, "256 characters"),
+        ({"rid": ["x", "y"]}, "2 entries"),
+        ({"priority": 2**63}, "priority"),
     ],
 )
 def test_wrong_completions(tiny, fields, cause):
@@ -88,13 +104,22 @@ def test_wrong_completions(tiny, fields, cause):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         ({"chat_template": "x"}, "chat_template is not supported"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, "may not set"),
-        ({"tools": [{"type": "function"}]}, "tools is not supported"),
+        ({"tools": [{"type": "function"}]}, "tools[0] must be like"),
+        ({"tools": [{"function": {"name": "f"}}]}, "writes no tool calls"),
+        ({"tool_choice": "required"}, "there are no tools"),
+        ({"messages": [{"role": "assistant", "tool_calls": [1]}]}, "function.name"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"add_generation_prompt": True, "continue_final_message": True}, "both"),
     ],
 )
 def test_wrong_chats(tiny, fields, cause):
     refused(tiny, "/v1/chat/completions", {"messages": HELLO} | fields, 400, cause)
+
+
+def test_an_invalid_schema_straight_after_a_valid_one(tiny):
+    for _ in range(2):  # the second time, both are cached
+        assert tiny.complete(guided_json={"const": 7})["choices"][0]["text"] == "7"
+        refused(tiny, "/v1/completions", {"prompt": "a", "guided_json": {"type": "7"}}, 400, "7")
 
 
 def test_unsupported_fields_pass_at_their_defaults(tiny):
@@ -130,7 +155,8 @@ def test_an_unknown_name_is_never_the_base(tiny, model):
 
 def test_errors_of_http_itself_are_json_too(tiny):
     refused(tiny, "/v1/nothing", None, 404, "Not Found")
-    refused(tiny, "/v1/models/nothing", None, 404, "does not exist")
+    status, reply = tiny.fetch("/v1/models/nothing")
+    assert (status, reply["error"]["code"]) == (404, "model_not_found")
     refused(tiny, "/v1/completions", None, 405, "Not Allowed")
     refused(tiny, "/v1/completions", b" " * (2**24 + 1), 413, str(Quotas().max_body_size))
 

@@ -1,13 +1,15 @@
 """The fields and shapes of OpenAI's routes, on a tiny model."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
-from tests.support.launcher import open_url, strict_json
+from tests.support.launcher import COMPLETIONS_ARE_FINE, open_url, strict_json
 from tests.support.text import ID, byte_ids
 from tests.support.tiny import Oracle
 
+pytestmark = COMPLETIONS_ARE_FINE
 HELLO = [{"role": "user", "content": "hello"}]
 
 
@@ -201,3 +203,86 @@ def test_numbers_may_come_as_floats_or_text_but_a_prompt_of_digits_stays_text(ti
     assert tiny.tokens(prompt=["12"], max_tokens=3.0, temperature="0") == tiny.tokens(
         prompt="12", max_tokens=3
     )
+
+
+def test_prompt_logprobs_have_ranks_and_agree_with_echo(tiny):
+    prompt = [1, 270, 271, 272]
+    [choice] = tiny.complete(prompt=prompt, prompt_logprobs=3, echo=True, logprobs=1)["choices"]
+    first, *rest = choice["prompt_logprobs"]
+    assert first is None and len(rest) == 3
+    echoed = choice["logprobs"]
+    for at, (token, entries) in enumerate(zip(prompt[1:], rest, strict=True), 1):
+        own = entries[str(token)]
+        assert own["logprob"] == echoed["token_logprobs"][at]
+        assert own["decoded_token"] == echoed["tokens"][at]
+        best = sorted(entries.values(), key=lambda entry: -entry["logprob"])
+        assert [entry["rank"] for entry in best] == sorted({1, 2, 3, own["rank"]})
+        assert len(echoed["top_logprobs"][at]) <= 2
+    fields = {"model": "a", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 2}
+    create = partial(tiny.client.chat.completions.create, extra_body={"prompt_logprobs": 0})
+    reply = create(**fields)
+    assert len(reply.prompt_logprobs) == reply.usage.prompt_tokens
+    chunks = [chunk.model_extra.get("prompt_logprobs") for chunk in create(**fields, stream=True)]
+    assert [len(found) for found in chunks if found] == [reply.usage.prompt_tokens]
+
+
+def test_listed_ids_are_reported_beside_the_likeliest(tiny):
+    fields = {"logprobs": 0, "logprob_token_ids": [7], "return_tokens_as_token_ids": True}
+    [choice] = tiny.complete(max_tokens=1, **fields)["choices"]
+    [top] = choice["logprobs"]["top_logprobs"]
+    assert set(top) == {"token_id:7", f"token_id:{choice['token_ids'][0]}"}
+
+
+def test_a_truncated_prompt_is_what_runs_and_what_is_echoed(tiny):
+    fields = {"prompt": "in the a", "echo": True, "logprobs": 0, "max_tokens": 0}
+    [left] = tiny.complete(truncate_prompt_tokens=2, **fields)["choices"]
+    assert (left["text"], left["logprobs"]["text_offset"]) == (" the a", [0, 4])
+    [right] = tiny.complete(truncate_prompt_tokens=2, truncation_side="right", **fields)["choices"]
+    assert right["logprobs"]["tokens"] == ["<s>", " in"]
+
+
+def test_a_chat_echoes_the_message_that_it_continues(tiny):
+    messages = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "so"}]
+    extra = {"continue_final_message": True, "echo": True, "regex": "on"}
+    reply = tiny.client.chat.completions.create(model="a", messages=messages, extra_body=extra)
+    assert reply.choices[0].message.content == "soon"
+
+
+def test_a_callers_id_names_the_reply_and_aborts_it(tiny):
+    assert tiny.complete(rid="r1")["id"] == "r1"
+    assert tiny.complete(request_id="r2")["id"] == "cmpl-r2"
+    fields = {"model": "a", "prompt": "a", "max_tokens": 4000, "extra_body": {"ignore_eos": True}}
+    headers = {"X-Request-Id": "r3"}
+    with tiny.client.completions.create(**fields, stream=True, extra_headers=headers) as stream:
+        assert tiny.fetch("/abort_request", {"rid": "r3"})[0] == 200
+        *_, last = stream
+    assert (last.id, last.choices[0].finish_reason) == ("cmpl-r3", "abort")
+
+
+def test_priority_reaches_the_engine_from_body_or_header(tiny, monkeypatch):
+    seen, submit = [], tiny.frontend.engine.submit
+
+    def spy(requests, receive):
+        seen.append(requests[0].priority)
+        submit(requests, receive)
+
+    monkeypatch.setattr(tiny.frontend.engine, "submit", spy)
+    tiny.complete(priority=3)
+    with tiny.listen(priority="low_first") as other:
+        other.complete(priority=3)
+        other.fetch("/v1/completions", {"prompt": "a"}, {"X-Vllm-Priority": "-2"})
+    assert seen == [0, 3, -2]
+
+
+def test_the_operators_defaults(tiny):
+    sampled = {"temperature": None, "seed": 1, "ignore_eos": True}
+    with tiny.listen(model_sampling=False) as other:
+        assert other.tokens(**sampled) == tiny.tokens(**sampled, top_k=0) != tiny.tokens(**sampled)
+    defaults = {"max_tokens": 3, "n": 2, "ignore_eos": True}
+    with tiny.listen(default_sampling=defaults, tokens_as_ids=True, always_usage=True) as other:
+        reply = other.complete(logprobs=0)
+        assert reply["usage"]["completion_tokens"] == 6
+        assert reply["choices"][1]["logprobs"]["tokens"][0].startswith("token_id:")
+        assert other.complete(max_tokens=5, n=1)["usage"]["completion_tokens"] == 5
+        chunks = list(other.client.completions.create(model="a", prompt="a", stream=True))
+        assert all(chunk.usage for chunk in chunks) and not chunks[-1].choices

@@ -9,14 +9,23 @@ from typing import Annotated, BinaryIO
 import typer
 from typer import Option
 
-from manylora.cli.launch import Launch, LoraDirs, with_launch_flags
+from manylora.cli.launch import (
+    Launch,
+    LoraDirs,
+    with_launch_flags,
+    with_quota_flags,
+    with_text_flags,
+)
 from manylora.cli.process import run
 from manylora.spec.errors import ManyloraError
+from manylora.spec.options import Quotas, TextOptions
 
 _STANDARD = Path("-")
 
 
 @with_launch_flags
+@with_text_flags
+@with_quota_flags
 def generate(
     launch: Launch,
     source: Annotated[
@@ -32,23 +41,26 @@ def generate(
         Option("--output", metavar="FILE", help="A reply on each line; - is standard output."),
     ] = _STANDARD,
     lora_dir: LoraDirs = None,
+    *,
+    text: TextOptions,
+    quotas: Quotas,
 ) -> None:
     """Answer a JSONL file of requests, in order. Exits with 1 if any line got an error."""
     data = _read(source)
     if target != _STANDARD:
         _check_target(target, source)
-    if run(_answer(launch, lora_dir or [], data, target)):
+
+    async def work() -> int:
+        from manylora.frontend.frontend import Frontend
+        from manylora.server.openai.lines import answer_lines, split_lines
+
+        lines, model = split_lines(data), (launch.settings, launch.adapters, launch.names)
+        async with Frontend(*model, lora_dir or (), None, quotas, text, launch.pinned) as frontend:
+            with _writing(target) as output:  # only now, so that a failed start keeps older answers
+                return await answer_lines(lines, frontend, output)
+
+    if run(work()):
         raise typer.Exit(1)
-
-
-async def _answer(launch: Launch, lora_dirs: list[Path], data: bytes, target: Path) -> int:
-    from manylora.frontend.frontend import Frontend
-    from manylora.server.openai.lines import answer_lines, split_lines
-
-    lines = split_lines(data)
-    async with Frontend(launch.settings, launch.adapters, launch.names, lora_dirs) as frontend:
-        with _writing(target) as output:  # only now, so that a failed start keeps older answers
-            return await answer_lines(lines, frontend, output)
 
 
 def _read(source: Path) -> bytes:

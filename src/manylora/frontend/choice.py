@@ -1,9 +1,11 @@
 """One sequence, as the engine's outputs build it up."""
 
-from typing import Literal
+from msgspec.structs import replace
 
+from manylora.frontend.layout import Layout
 from manylora.frontend.query import Query
-from manylora.frontend.results import Delta, Result, TokenLogprob
+from manylora.frontend.reader import Reader, join_parts
+from manylora.frontend.results import Delta, Finish, Result, TokenLogprob
 from manylora.frontend.text import Detokenizer, StopStrings
 from manylora.frontend.tokenizer import Tokenizer
 from manylora.spec.messages import Logprob, Output
@@ -17,6 +19,7 @@ class Choice:
         prompt: list[int],
         tokenizer: Tokenizer | None,
         adapter_digest: str | None = None,
+        layout: Layout | None = None,
     ) -> None:
         self.index = index
         self.query = query
@@ -27,14 +30,17 @@ class Choice:
         self.token_ids: list[int] = []
         self.cached_tokens = 0
         self.prompt_logprobs: list[TokenLogprob] | None = None
-        self.finish_reason: Literal["stop", "length"] | None = None
+        self.finish_reason: Finish | None = None
         self.stop_reason: str | int | None = None
         self._sampling = sampling = query.sampling
         self._logprobs: list[TokenLogprob] | None = None if sampling.logprobs is None else []
         self._texts: list[str] = []  # one for each token
         self._taken = 0
+        self._reader = Reader(layout) if layout else None
+        self._thoughts_taken = self._parts_taken = 0
+        markers = layout.markers if layout else ()
         self._detokenizer = (
-            None if pieces is None else Detokenizer(pieces, sampling.skip_special_tokens)
+            None if pieces is None else Detokenizer(pieces, sampling.skip_special_tokens, markers)
         )
         keep_match = sampling.include_stop_str_in_output
         self._stops = StopStrings(sampling.stops, keep_match) if sampling.stops else None
@@ -54,7 +60,19 @@ class Choice:
         if output.finish == "stop" and token in self._sampling.stop_token_ids:
             self.stop_reason = token
         if self._detokenizer is not None:
-            self._texts.append(self._text(self._detokenizer, token))
+            text = self._text(self._detokenizer, token)
+            if reader := self._reader:
+                text = reader.add(text, last=bool(self.finish_reason))
+                if reader.done:
+                    self.finish_reason = self.finish_reason or "stop"
+            self._texts.append(text)
+
+    def abort(self) -> None:
+        """Finish now, and release the text that was held back."""
+        self.finish_reason = "abort"
+        text = self._detokenizer.flush() if self._detokenizer else ""
+        text = self._stops.flush() + text if self._stops else text
+        self._texts.append(self._reader.add(text, last=True) if self._reader else text)
 
     def _text(self, detokenizer: Detokenizer, token: int) -> str:
         hidden = self.finish_reason == "stop" and not self._sampling.include_stop_str_in_output
@@ -71,7 +89,7 @@ class Choice:
     def take(self) -> Delta:
         """All that is new since the last call."""
         start, self._taken = self._taken, len(self.token_ids)
-        return Delta(
+        delta = Delta(
             index=self.index,
             text="".join(self._texts[start:]),
             token_ids=self.token_ids[start:],
@@ -80,6 +98,11 @@ class Choice:
             stop_reason=self.stop_reason,
             adapter_digest=self.adapter_digest,
         )
+        if (reader := self._reader) is None:
+            return delta
+        thoughts, parts = reader.thoughts[self._thoughts_taken :], reader.parts[self._parts_taken :]
+        self._thoughts_taken, self._parts_taken = len(reader.thoughts), len(reader.parts)
+        return replace(delta, reasoning="".join(thoughts), tool_calls=join_parts(parts))
 
     def result(self) -> Result:
         assert self.finish_reason, "not finished"
@@ -94,6 +117,8 @@ class Choice:
             cached_tokens=self.cached_tokens,
             logprobs=self._logprobs,
             prompt_logprobs=self.prompt_logprobs,
+            reasoning="".join(self._reader.thoughts) if self._reader else "",
+            tool_calls=join_parts(self._reader.parts) if self._reader else (),
         )
 
     def _logprob(self, token: int, found: Logprob) -> TokenLogprob:

@@ -3,34 +3,40 @@
 import asyncio
 import logging
 import os
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from itertools import count
+from pathlib import Path
 from typing import Any, Self
 
 import msgspec
 
 from manylora.adapters.canonical import Adapter
 from manylora.adapters.registry import Entry, Registry, check_directories
+from manylora.checkpoint.source import locate
 from manylora.engine.client import EngineClient
 from manylora.frontend.base import Base
 from manylora.frontend.choice import Choice
 from manylora.frontend.generation import Generation
+from manylora.frontend.grammars import Grammars
+from manylora.frontend.layout import lay_out
 from manylora.frontend.lexicon import Lexicon, Lexicons
 from manylora.frontend.progress import Progress
 from manylora.frontend.prompts import Prompts
 from manylora.frontend.query import Chat, Query
 from manylora.frontend.results import Result, Tokens
 from manylora.frontend.selection import Selection, select
+from manylora.frontend.templates import check_syntax
 from manylora.frontend.tokenizer import Tokenizer, load_tokenizer
 from manylora.frontend.weights import Weights
-from manylora.spec.errors import AdapterError, EngineError, RequestError
-from manylora.spec.messages import Request
+from manylora.spec.errors import AdapterError, EngineError, ModelError, RequestError
+from manylora.spec.messages import Grammar, Request
 from manylora.spec.options import Quotas, TextOptions
 from manylora.spec.settings import Settings
 
 logger = logging.getLogger("manylora")
+MAX_GRAMMARS = 2**27  # characters in one call; each sequence brings the engine its own
 Location = str | os.PathLike[str]
 #: A folder, a hub id, or a function that makes the adapter, in the engine's dtype.
 Source = Location | Callable[[], Adapter]
@@ -47,6 +53,7 @@ class Frontend:
     registry: Registry
     prompts: Prompts
     lexicons: Lexicons
+    grammars: Grammars
 
     def __init__(
         self,
@@ -57,11 +64,13 @@ class Frontend:
         state_dir: Location | None = None,
         quotas: Quotas = Quotas(),
         text: TextOptions = TextOptions(),
+        pinned: Collection[str] = (),
     ) -> None:
         """`adapters` are loaded at the start. `names` are the base model's, if not its source."""
         self.settings, self.quotas, self.text = settings, quotas, text
         self.names = tuple(names) or (settings.model,)
         self._first_adapters = dict(adapters or {})
+        self._pinned = pinned  # of those
         self._lora_dirs = lora_dirs
         self._state_dir = state_dir
         self._ids = count()
@@ -79,6 +88,8 @@ class Frontend:
             check_directories(self._lora_dirs, self._state_dir)  # before the long wait, not after
             self.base = await asyncio.to_thread(Base, self.settings)
             self._adopt(await self._start_parts())
+            if tokenizer := self.lexicons.base.tokenizer:
+                self.engine.prepare(await self.grammars.file(tokenizer), self.base.spec.vocab)
             await self._load_first_adapters()
         except BaseException:
             await self.close()
@@ -89,7 +100,7 @@ class Frontend:
         """End the engine's process. Open requests fail."""
         if hasattr(self, "engine"):
             await self.engine.close()
-        for part in ("prompts", "lexicons", "registry"):
+        for part in ("prompts", "lexicons", "grammars", "registry"):
             if hasattr(self, part):
                 getattr(self, part).close()
 
@@ -149,19 +160,30 @@ class Frontend:
             held = await self._hold([name for query in queries for name in query.names], stack)
             requests: list[Request] = []
             choices: dict[int, Choice] = {}
+            grammar_size = 0
             for index, query in enumerate(queries):
                 self.check_health()
                 try:
                     selection = select(query.adapter, held, self.lexicons.base)
                     prompt = await self.prompts.encode(query, selection.lexicon)
                     selection = selection.invoked_by(prompt, self.base.spec.vocab)
+                    tokenizer, digest = selection.lexicon.tokenizer, selection.digest
+                    layout = lay_out(query, prompt, tokenizer, self.text)
+                    grammar = await self.grammars.find(query, selection.lexicon, layout)
                 except RequestError as error:
                     if len(queries) == 1:
                         raise
                     raise RequestError(f"prompt {index}: {error}", error.param) from None
-                tokenizer, digest = selection.lexicon.tokenizer, selection.digest
-                for request in self._requests(query, prompt, selection):
-                    choices[request.id] = Choice(len(requests), query, prompt, tokenizer, digest)
+                grammar_size += len(grammar.text) * query.sampling.n if grammar else 0
+                if grammar_size > MAX_GRAMMARS:
+                    raise RequestError(
+                        f"the constraints of all sequences have over {MAX_GRAMMARS} characters; "
+                        "ask for fewer at once."
+                    )
+                for request in self._requests(query, prompt, selection, grammar):
+                    choices[request.id] = Choice(
+                        len(requests), query, prompt, tokenizer, digest, layout
+                    )
                     requests.append(request)
             generation = Generation(choices, self.engine.cancel)
             self.engine.submit(requests, generation.receive)
@@ -179,11 +201,15 @@ class Frontend:
             held[name] = entry, await self.lexicons.find(entry)
         return held
 
-    def _requests(self, query: Query, prompt: list[int], selection: Selection) -> list[Request]:
+    def _requests(
+        self, query: Query, prompt: list[int], selection: Selection, grammar: Grammar | None
+    ) -> list[Request]:
         sampling = query.sampling
-        ends = () if sampling.ignore_eos else selection.lexicon.end_tokens
+        ends = () if sampling.ignore_eos and not grammar else selection.lexicon.end_tokens
         if sampling.stop:  # they can be long, and the engine has no use for them
             sampling = msgspec.structs.replace(sampling, stop=())
+        if constraint := sampling.constraint:  # likewise
+            sampling = msgspec.structs.replace(sampling, **{constraint: None})
         return [
             Request(
                 id=next(self._ids),
@@ -195,6 +221,7 @@ class Frontend:
                 end_tokens=tuple({*ends, *sampling.stop_token_ids}),
                 salt=query.cache_salt,
                 priority=query.priority,
+                grammar=grammar,
             )
             for sample in range(sampling.n)
         ]
@@ -202,7 +229,7 @@ class Frontend:
     async def _start_parts(self) -> Tokenizer | None:
         """Start the engine and load the tokenizer, side by side. The first failure ends both."""
         engine = asyncio.create_task(self._start_engine())
-        tokenizer = asyncio.create_task(asyncio.to_thread(load_tokenizer, self.base.folder))
+        tokenizer = asyncio.create_task(asyncio.to_thread(self._load_tokenizer))
         tasks: set[asyncio.Task[Any]] = {engine, tokenizer, asyncio.create_task(self._rehearse())}
         pending = tasks
         try:
@@ -215,6 +242,19 @@ class Frontend:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
         return tokenizer.result()
+
+    def _load_tokenizer(self) -> Tokenizer | None:
+        source, template = self.text.tokenizer, self.text.chat_template
+        self._text_folder = Path(source).expanduser() if source else self.base.folder
+        if source and not self._text_folder.is_dir():
+            self._text_folder = locate(source, weights=False)
+        tokenizer = load_tokenizer(self._text_folder)
+        if tokenizer is None and (source or template):
+            raise ModelError(f"{source or self.settings.model} holds no tokenizer.")
+        if tokenizer and template:
+            check_syntax(template)
+            tokenizer.templates = {"default": template}
+        return tokenizer
 
     async def _start_engine(self) -> None:
         await asyncio.to_thread(self.base.fetch_weights)
@@ -236,10 +276,11 @@ class Frontend:
         base, info = self.base, self.engine.info
         if tokenizer is None:
             logger.warning("The model has no tokenizer: prompts and answers are token ids only")
-        self.prompts = Prompts(
-            info.max_model_len, self.quotas.max_prompt_len, self.text.truncate_prompts
+        self.prompts = Prompts(info.max_model_len, self.quotas, self.text)
+        self.grammars = Grammars(self.quotas)
+        self.lexicons = Lexicons(
+            self._text_folder, tokenizer, base.spec.vocab, base.end_tokens, self.quotas
         )
-        self.lexicons = Lexicons(base.folder, tokenizer, base.spec.vocab, base.end_tokens)
 
         def read(source: str) -> Adapter:
             adapter = base.read_adapter(source, info.dtype)
@@ -259,7 +300,7 @@ class Frontend:
         with Progress("Loading adapters", len(self._first_adapters)) as progress:
             for done, (name, source) in enumerate(self._first_adapters.items()):
                 progress.update(done)
-                await self.registry.preload(name, _plain(source))
+                await self.registry.preload(name, _plain(source), name in self._pinned)
 
 
 def _plain(source: Source) -> str | Callable[[], Adapter]:

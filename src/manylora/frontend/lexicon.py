@@ -4,26 +4,29 @@ import asyncio
 import hashlib
 import json
 import tempfile
-import threading
-from collections import OrderedDict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from manylora.adapters.registry import Entry
-from manylora.frontend.sandbox import Sandbox, TemplateError
+from manylora.frontend.recent import Recent
+from manylora.frontend.sandbox import Sandbox
 from manylora.frontend.tokenizer import VOCABULARY_FILES, Tokenizer, load_tokenizer
 from manylora.spec.errors import AdapterError, ModelError
+from manylora.spec.options import Quotas
 
-T = TypeVar("T")
 Files = Mapping[str, bytes]
 MAX_TOKENIZERS = 16  # loaded at once, beside the base's and those of running requests
 _CONFIG = "tokenizer_config.json"
 _VOCABULARY = (*VOCABULARY_FILES, "merges.txt")
 _SETTINGS = (_CONFIG, "special_tokens_map.json", "added_tokens.json")
+_TEMPLATE_FILES = {
+    "default": "chat_template.jinja",
+    "tool_use": "additional_chat_templates/tool_use.jinja",
+}
 
 
 @dataclass(frozen=True)
@@ -46,47 +49,25 @@ class _Recipe:
     """What an adapter's files say, but for the tokenizer itself, which is large."""
 
     tokenizer: str | None  # the digest of its files
-    template: str | None
+    templates: dict[str, str]
     end_tokens: Collection[int]
-
-
-class _Recent(Generic[T]):
-    """A bounded cache for threads. Those that want the same missing value make it once."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._values: OrderedDict[str, T] = OrderedDict()
-        self._books, self._making = threading.Lock(), threading.Lock()
-
-    def find(self, key: str) -> T | None:
-        with self._books:
-            if key in self._values:
-                self._values.move_to_end(key)
-            return self._values.get(key)
-
-    def get(self, key: str, make: Callable[[], T]) -> T:
-        if (value := self.find(key)) is not None:
-            return value
-        with self._making:
-            if (value := self.find(key)) is None:
-                value = make()
-            with self._books:
-                self._values[key] = value
-                if len(self._values) > self._size:
-                    self._values.popitem(last=False)
-            return value
 
 
 class Lexicons:
     def __init__(
-        self, folder: Path, tokenizer: Tokenizer | None, vocab: int, end_tokens: Collection[int]
+        self,
+        folder: Path,
+        tokenizer: Tokenizer | None,
+        vocab: int,
+        end_tokens: Collection[int],
+        quotas: Quotas = Quotas(),
     ) -> None:
-        """The arguments describe the base model."""
+        """The first four describe the base model."""
         self.base = Lexicon.of(tokenizer, vocab, end_tokens)
         self._folder, self._end_tokens = folder, end_tokens
         self._recipes: WeakKeyDictionary[Entry, _Recipe] = WeakKeyDictionary()
-        self._tokenizers: _Recent[Tokenizer] = _Recent(MAX_TOKENIZERS)
-        self._sandbox = Sandbox()
+        self._tokenizers: Recent[Tokenizer] = Recent(MAX_TOKENIZERS)
+        self._sandbox = Sandbox("manylora.frontend.templates", quotas.max_template_seconds)
         # Not the threads that encode prompts: loading takes up to seconds.
         self._threads = ThreadPoolExecutor(2, "manylora-lexicon")
 
@@ -96,13 +77,8 @@ class Lexicons:
             return
         recipe, tokenizer = self._read(files)
         tokenizer = self._with_template(tokenizer, recipe)
-        if tokenizer and tokenizer.sandboxed and tokenizer.template:
-            hello = [{"role": "user", "content": "Hello"}]
-            try:
-                self._sandbox.render(tokenizer.template, hello, tokenizer.variables)
-            except TemplateError as error:
-                if error.broken:
-                    raise AdapterError(f"its chat template is broken: {error}") from error
+        if tokenizer and tokenizer.sandbox and (problem := tokenizer.flaw(self._sandbox)):
+            raise AdapterError(f"its chat template is broken: {problem}")
 
     async def find(self, entry: Entry) -> Lexicon:
         """Equal to `base` if the adapter's files change nothing."""
@@ -130,8 +106,10 @@ class Lexicons:
         if tokenizer is None:
             return None
         base = self.base.tokenizer
-        template = recipe.template or (base.template if base else None)
-        own = tokenizer.with_template(template, self._sandbox)
+        templates = (base.templates if base else {}) | recipe.templates
+        if recipe.templates.get("default") not in (None, base and base.templates.get("default")):
+            templates = recipe.templates  # the base's for tools does not go with another default
+        own = tokenizer.with_templates(templates, self._sandbox)
         return base if base and own.acts_like(base) else own
 
     def _read(self, files: Files) -> tuple[_Recipe, Tokenizer | None]:
@@ -139,7 +117,7 @@ class Lexicons:
         hashes = [(name, hashlib.sha256(content).hexdigest()) for name, content in own.items()]
         key = hashlib.sha256(repr(hashes).encode()).hexdigest() if own else None
         ends = _end_tokens(files)
-        recipe = _Recipe(key, _template(files), self._end_tokens if ends is None else ends)
+        recipe = _Recipe(key, _templates(files), self._end_tokens if ends is None else ends)
         if key is None:
             return recipe, self.base.tokenizer
         return recipe, self._tokenizers.get(key, lambda: self._load(own))
@@ -186,25 +164,29 @@ class Lexicons:
         return path.read_bytes() if path.is_file() else None
 
 
-def _template(files: Files) -> str | None:
-    if "chat_template.jinja" in files:
-        try:
-            return files["chat_template.jinja"].decode("utf-8-sig").replace("\r\n", "\n")
-        except UnicodeDecodeError as error:
-            raise AdapterError(f"its chat_template.jinja is not UTF-8: {error}.") from error
+def _templates(files: Files) -> dict[str, str]:
+    """By name. Only "default" and "tool_use" are ever picked."""
+    found = {} if "chat_template.jinja" in files else _templates_in_json(files)
+    for name, path in _TEMPLATE_FILES.items():
+        if path in files:
+            try:
+                found[name] = files[path].decode("utf-8-sig").replace("\r\n", "\n")
+            except UnicodeDecodeError as error:
+                raise AdapterError(f"its {path} is not UTF-8: {error}.") from error
+    return {name: found[name] for name in _TEMPLATE_FILES if found.get(name)}
+
+
+def _templates_in_json(files: Files) -> dict[str, str]:
     for name in ("chat_template.json", _CONFIG):
-        match _object(files, name).get("chat_template"):
-            case None:
-                continue
-            case str(template) | {"default": str(template)}:
-                return template
-            case list(named):
-                for each in named:
-                    match each:
-                        case {"name": "default", "template": str(template)}:
-                            return template
-        raise AdapterError(f"chat_template in its {name} is no text, and has no default.")
-    return None
+        if (given := _object(files, name).get("chat_template")) is None:
+            continue
+        if isinstance(given, list):
+            given = {str(x.get("name")): x.get("template") for x in given if isinstance(x, dict)}
+        named = given if isinstance(given, dict) else {"default": given}
+        if not isinstance(named.get("default"), str):
+            raise AdapterError(f"chat_template in its {name} is no text, and has no default.")
+        return {key: value for key, value in named.items() if isinstance(value, str)}
+    return {}
 
 
 def _end_tokens(files: Files) -> list[int] | None:

@@ -6,27 +6,36 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from manylora.frontend.lexicon import Lexicon
 from manylora.frontend.query import Chat, Query
 from manylora.frontend.results import Tokens
+from manylora.frontend.sandbox import Sandbox
 from manylora.frontend.tokenizer import Tokenizer
 from manylora.spec.errors import RequestError
+from manylora.spec.options import Quotas, TextOptions
 
 T = TypeVar("T")
 MAX_TOKENS = 2**19  # in a text that is tokenized whole, unless the context holds more
 _THREADS = 4
 _LONG = 65_536  # characters or tokens; long prompts get half of the threads at most
+_LARGE_CHAT = 2**19  # characters, with `_VALUE` for each JSON value
+_VALUE = 256
 
 
 class Prompts:
-    def __init__(self, max_model_len: int, longest: int | None = None, cut: bool = False) -> None:
-        """A prompt has `longest` tokens at most. With `cut`, a longer one is truncated."""
-        self._context, self._longest, self._cut = max_model_len, longest or max_model_len, cut
+    def __init__(
+        self, max_model_len: int, quotas: Quotas = Quotas(), options: TextOptions = TextOptions()
+    ) -> None:
+        self._context, self._options = max_model_len, options
+        self._longest = quotas.max_prompt_len or max_model_len
         self._most = max(max_model_len, MAX_TOKENS)
         # Not the loop's own threads, which slow downloads may fill.
         self._threads = ThreadPoolExecutor(_THREADS, "manylora-text")
         self._long = asyncio.Semaphore(_THREADS // 2)
-        self._untrusted = asyncio.Semaphore(_THREADS // 2)  # an adapter's template may be slow
+        # For large chats on the base's template. Adapters' have their own, and may be slow.
+        self.sandbox = Sandbox("manylora.frontend.templates", quotas.max_template_seconds)
 
     async def encode(self, query: Query, lexicon: Lexicon) -> list[int]:
         sampling, prompt = query.sampling, query.prompt
@@ -36,9 +45,9 @@ class Prompts:
         if sampling.stops:
             _need_tokenizer(lexicon, "stop")
         param = "messages" if isinstance(prompt, Chat) else "prompt"
-        keep = -1 if query.truncate is None and self._cut else query.truncate
+        cuts = query.truncate is not None or self._options.truncate_prompts
         special = _adds_special_tokens(prompt, query.add_special_tokens)
-        limit = self._context if keep is None else self._most
+        limit = self._most if cuts else self._context
         if isinstance(prompt, Chat):
             prompt = await self._render(prompt, _need_tokenizer(lexicon, param))
         if isinstance(prompt, str):
@@ -48,8 +57,11 @@ class Prompts:
             ids = prompt
         if ids is None:
             raise self._too_long(f"more than {2 * limit}", param)
-        if keep is not None:
-            ids = self._truncated(ids, keep, query)
+        if query.truncate is not None:
+            keep = self._fitting(query) if query.truncate == -1 else query.truncate
+            ids = ids[-keep:] if query.truncate_side == "left" else ids[:keep]
+        if self._options.truncate_prompts and len(ids) > min(self._context - 1, self._longest):
+            ids = ids[: self._fitting(query)]
         self._check_length(len(ids), query, param)
         check_ids(ids, lexicon.vocab, param)
         return ids
@@ -85,17 +97,21 @@ class Prompts:
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)
+        self.sandbox.close()
 
     async def _render(self, chat: Chat, tokenizer: Tokenizer) -> str:
-        async with self._untrusted if tokenizer.sandboxed else nullcontext():
-            return await self._run(0, tokenizer.render, chat)
+        if defaults := self._options.chat_template_kwargs:
+            chat = replace(chat, variables={**defaults, **chat.variables})
+        sandbox = tokenizer.sandbox or (self.sandbox if _is_large(chat) else None)
+        threads = sandbox.threads if sandbox else self._threads
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(threads, tokenizer.render, chat, sandbox)
 
-    def _truncated(self, ids: list[int], keep: int, query: Query) -> list[int]:
-        if keep == -1:  # the answer keeps its room, up to half of the context
-            wanted = query.sampling.max_tokens
-            room = 1 if wanted is None else min(wanted, max(self._context // 2, 1))
-            keep = max(min(self._context - room, self._longest), 1)
-        return ids[-keep:] if query.truncate_side == "left" else ids[:keep]
+    def _fitting(self, query: Query) -> int:
+        """The longest prompt that leaves the answer its room, up to half of the context."""
+        wanted = query.sampling.max_tokens
+        room = self._context // 2 if wanted is None else min(wanted, self._context // 2)
+        return min(self._context - room, self._longest)
 
     def _check_length(self, count: int, query: Query, param: str) -> None:
         wanted = query.sampling.max_tokens
@@ -107,7 +123,8 @@ class Prompts:
             raise RequestError(
                 f"the prompt has {count} tokens; this server's limit is {self._longest}.", param
             )
-        if query.must_fit and count + (wanted or 0) > self._context:
+        must_fit = query.must_fit and not self._options.truncate_prompts
+        if must_fit and count + (wanted or 0) > self._context:
             raise RequestError(
                 f"the prompt has {count} tokens and {wanted} more are asked for, but this "
                 f"model's maximum context length is {self._context} tokens.",
@@ -124,6 +141,22 @@ class Prompts:
     async def _run(self, size: int, work: Callable[..., T], *args: Any) -> T:
         async with self._long if size > _LONG else nullcontext():
             return await asyncio.get_running_loop().run_in_executor(self._threads, work, *args)
+
+
+def _is_large(chat: Chat) -> bool:
+    """Honest templates loop over messages within loops, and cannot be stopped in a thread."""
+    size = 0
+    unseen: list[Any] = [chat.messages, chat.tools, chat.variables]
+    while unseen:
+        if isinstance(value := unseen.pop(), str):
+            size += len(value)
+        elif isinstance(value, dict | list | tuple):
+            size += _VALUE * len(value)
+            if size <= _LARGE_CHAT:
+                unseen += value.values() if isinstance(value, dict) else value
+        if size > _LARGE_CHAT:
+            return True
+    return False
 
 
 def _need_tokenizer(lexicon: Lexicon, param: str) -> Tokenizer:

@@ -1,7 +1,9 @@
 """The one request type that every dialect, and `LLM`, translates into."""
 
+import hashlib
 import unicodedata
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from numbers import Real
 from typing import Any, Literal
 
@@ -25,14 +27,32 @@ class Chat(msgspec.Struct, frozen=True):
     continue_final_message: bool = False
     variables: Mapping[str, Any] = {}
     tools: Sequence[Mapping[str, Any]] = ()  # in OpenAI's form
+    tool_choice: Literal["none", "auto", "required"] = "auto"
+    callable_tools: Sequence[str] | None = None  # the names that it may call, if not all
+    parallel_tool_calls: bool = True
+    separate_reasoning: bool = True
 
-    def plain_messages(self) -> list[dict[str, Any]]:
-        """The messages as text templates expect them: each one's content is a string."""
+    def plain_tools(self) -> list[dict[str, Any]]:
+        return [_plain_tool(tool, f"tools[{i}]") for i, tool in enumerate(self.tools)]
+
+    def functions(self) -> dict[str, dict[str, Any]]:
+        """Those that the answer may call, by name."""
+        listed = {tool["function"]["name"]: tool["function"] for tool in self.plain_tools()}
+        names = listed if self.callable_tools is None else self.callable_tools
+        if unknown := [name for name in names if name not in listed]:
+            raise RequestError(f"{unknown[0]!r:.300} is not among the tools.", "tool_choice")
+        return {name: listed[name] for name in names}
+
+    def plain_messages(self, short_ids: bool = False) -> list[dict[str, Any]]:
+        """The messages as text templates expect them: contents are strings, arguments objects.
+
+        Mistral's templates need `short_ids`: every call's id is nine letters and digits.
+        """
         if not isinstance(self.messages, list | tuple) or not self.messages:
             raise RequestError("messages must be a list of at least one message.", "messages")
         if (count := len(self.messages)) > MAX_MESSAGES:
             raise RequestError(f"{count} messages are over the limit, {MAX_MESSAGES}.", "messages")
-        return [_plain(message, f"messages[{i}]") for i, message in enumerate(self.messages)]
+        return [_plain(m, f"messages[{i}]", short_ids) for i, m in enumerate(self.messages)]
 
 
 class Query(msgspec.Struct, frozen=True):
@@ -92,7 +112,7 @@ def check_unicode(text: str, param: str) -> None:
         ) from None
 
 
-def _plain(message: object, where: str) -> dict[str, Any]:
+def _plain(message: object, where: str, short_ids: bool) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError(f"{where} must be an object with a role and content.", "messages")
     role, content = message["role"], message.get("content")
@@ -106,14 +126,60 @@ def _plain(message: object, where: str) -> dict[str, Any]:
         content = ""
     elif not isinstance(content, str):
         raise RequestError(f"{where}.content must be a string or a list of parts.", "messages")
-    return {key: value for key, value in message.items() if value is not None} | {
-        "content": content
-    }
+    plain = _without_nulls(message) | {"content": content}
+    if calls := plain.pop("tool_calls", None):  # templates take an empty list for a call
+        if not isinstance(calls, list | tuple):
+            raise RequestError(f"{where}.tool_calls must be a list.", "messages")
+        plain["tool_calls"] = [_plain_call(call, where, short_ids) for call in calls]
+    if short_ids and "tool_call_id" in plain:
+        plain["tool_call_id"] = _short(plain["tool_call_id"])
+    return plain
+
+
+def _plain_call(call: object, where: str, short_ids: bool) -> dict[str, Any]:
+    match call:
+        case {"function": {"name": str(), **rest} as function}:
+            arguments = rest.get("arguments") or {}
+        case _:
+            raise RequestError(f"each of {where}.tool_calls needs function.name.", "messages")
+    if isinstance(arguments, str):
+        # What a model wrote may be cut off, and must not end the conversation for good.
+        with suppress(ValueError, RecursionError):
+            arguments = msgspec.json.decode(arguments)
+    plain = _without_nulls(call) | {"function": {**function, "arguments": arguments}}
+    return plain | {"id": _short(plain.get("id"))} if short_ids else plain
+
+
+def _plain_tool(tool: object, where: str) -> dict[str, Any]:
+    match tool:
+        case {"function": {"name": str(name), **rest} as function} if (
+            name
+            and tool.get("type") in ("function", None)
+            and isinstance(rest.get("parameters"), dict | None)
+        ):
+            return {"type": "function", "function": _without_nulls(function)}
+    raise RequestError(
+        f'{where} must be like {{"type": "function", "function": {{"name": "...", '
+        '"parameters": {...}}}.',
+        "tools",
+    )
+
+
+def _without_nulls(fields: Any) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _short(call_id: object) -> str:
+    if isinstance(call_id, str) and len(call_id) == 9 and call_id.isalnum():
+        return call_id
+    return hashlib.sha256(ascii(call_id).encode()).hexdigest()[:9]
 
 
 def _part_text(part: object, where: str) -> str:
     match part:
         case {"type": "text", "text": str(text)}:
+            return text
+        case {"type": "refusal", "refusal": str(text)}:
             return text
         case {"type": str(kind)} if kind != "text":
             problem = f"has a part of type {kind!r:.40}; only text is supported"

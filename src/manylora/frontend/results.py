@@ -1,8 +1,11 @@
 """What a generation gives back."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
+
+Finish = Literal["stop", "length", "abort"]
 
 
 class TokenLogprob(msgspec.Struct, frozen=True, kw_only=True, gc=False):
@@ -24,6 +27,14 @@ class Tokens(msgspec.Struct, frozen=True):
     names: list[str] = []  # as the vocabulary spells them
 
 
+class CallPart(msgspec.Struct, frozen=True, gc=False):
+    """A call of a tool, or in a delta what is new of one."""
+
+    index: int  # among the answer's calls
+    name: str | None  # in its first part only
+    arguments: str  # JSON
+
+
 class Delta(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     """What one sequence has gained since its last delta. Joined, its deltas equal its result."""
 
@@ -31,9 +42,11 @@ class Delta(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     text: str  # lags behind the tokens while it may be half a character or a stop string
     token_ids: list[int]
     logprobs: list[TokenLogprob] | None
-    finish_reason: Literal["stop", "length"] | None  # set in the last delta only
+    finish_reason: Finish | None  # set in the last delta only
     stop_reason: str | int | None
     adapter_digest: str | None  # as in `Result`
+    reasoning: str = ""
+    tool_calls: Sequence[CallPart] = ()
 
 
 class Result(msgspec.Struct, frozen=True, kw_only=True):
@@ -41,7 +54,7 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
 
     text: str
     token_ids: list[int]  # with the end token, or the tokens of the stop string
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Finish
     stop_reason: str | int | None  # the entry of `stop` or `stop_token_ids` that ended it
     adapter: str | dict[str, float] | None  # as it was asked for
     adapter_digest: str | None  # of the version or the mix that made it; None for the base model
@@ -49,3 +62,5 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     cached_tokens: int  # prompt tokens that came from the prefix cache
     logprobs: list[TokenLogprob] | None
     prompt_logprobs: list[TokenLogprob] | None  # from the prompt's second token on
+    reasoning: str = ""  # what a chat's answer thought before its text
+    tool_calls: Sequence[CallPart] = ()

@@ -3,7 +3,7 @@
 import json
 import re
 from codecs import utf_8_decode
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -25,6 +25,10 @@ class Pieces(dict[int, bytes]):
         decoder = tokenizer.decoder
         self._steps = set(_steps(json.loads(decoder.__getstate__()))) if decoder else set()
         self._alphabet = _byte_alphabet()
+
+    def ids_of(self, words: Iterable[str]) -> set[int]:
+        """Of those words that are single tokens."""
+        return {i for word in words if (i := self._tokenizer.token_to_id(word)) is not None}
 
     def __missing__(self, token_id: int) -> bytes:
         piece = self[token_id] = self._spell(token_id)
@@ -61,9 +65,11 @@ def _byte_alphabet() -> dict[str, int]:
 class Detokenizer:
     """One sequence's text. The bytes of an unfinished character wait for the rest of it."""
 
-    def __init__(self, pieces: Pieces, skip_special_tokens: bool) -> None:
+    def __init__(self, pieces: Pieces, skip_special_tokens: bool, keep: Sequence[str] = ()) -> None:
         self._pieces = pieces
         self._skipped = pieces.special if skip_special_tokens else frozenset()
+        if keep:
+            self._skipped -= pieces.ids_of(keep)
         self._unfinished = b""
 
     def add(self, token_id: int) -> str:

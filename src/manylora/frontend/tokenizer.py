@@ -3,13 +3,14 @@
 import copy
 import hashlib
 import inspect
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from manylora.frontend import templates
 from manylora.frontend.query import Chat, check_unicode
 from manylora.frontend.results import Tokens
-from manylora.frontend.sandbox import Sandbox
+from manylora.frontend.sandbox import Sandbox, SandboxError
 from manylora.frontend.text import Detokenizer, Pieces
 from manylora.spec.errors import ModelError, RequestError
 
@@ -19,54 +20,50 @@ VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.j
 class Tokenizer:
     def __init__(self, loaded: Any) -> None:
         """`loaded` comes from transformers."""
-        self._render: Any = partial(loaded.apply_chat_template, tokenize=False)
         # transformers reconfigures its backend on each call, which threads cannot share.
         self._backend = loaded.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
         self._backend.encode_special_tokens = loaded.split_special_tokens
         self._not_variables = {*inspect.signature(loaded.apply_chat_template).parameters}
-        self.sandboxed = False
+        self.sandbox: Sandbox | None = None  # where an adapter's templates run
         self.pieces = Pieces(self._backend)
         self.eos: int | None = loaded.eos_token_id
         self.variables: dict[str, Any] = dict(loaded.special_tokens_map)  # for templates
-        named = loaded.chat_template
-        self.template: str | None = named.get("default") if isinstance(named, dict) else named
+        given = loaded.chat_template
+        named = given if isinstance(given, dict) else {"default": given}
+        self.templates: dict[str, str] = {
+            name: named[name] for name in ("default", "tool_use") if named.get(name)
+        }
 
     @cached_property
     def _fingerprint(self) -> tuple[bytes, bool]:
-        described = self._backend.to_str().encode()
+        described = self.to_json().encode()
         return hashlib.sha256(described).digest(), self._backend.encode_special_tokens
 
     def share(self, base: "Tokenizer | None") -> None:
-        """Make this an adapter's, which renders through `with_template` only.
-
-        Trainers save the base's tokenizer again in other bytes, and then one in memory is enough.
-        """
-        self._render = None
+        """Trainers save the base's tokenizer again in other bytes, and one in memory is enough."""
         same_size = base and base._backend.get_vocab_size() == self._backend.get_vocab_size()
         if base and same_size and base._fingerprint == self._fingerprint:
             self._backend, self.pieces = base._backend, base.pieces
 
-    def with_template(self, template: str | None, sandbox: Sandbox) -> "Tokenizer":
+    def with_templates(self, named: dict[str, str], sandbox: Sandbox) -> "Tokenizer":
         other = copy.copy(self)
-        other.template, other.sandboxed = template, True
-
-        def render(messages: list[dict[str, Any]], **options: Any) -> str:
-            assert template
-            return sandbox.render(template, messages, self.variables | options)
-
-        other._render = render
+        other.templates, other.sandbox = named, sandbox
         return other
 
     def acts_like(self, other: "Tokenizer") -> bool:
-        """A special token that the template does not name, such as a trainer's pad, is nothing."""
-        named = [name for name in self.variables | other.variables if name in (self.template or "")]
+        """A special token that no template names, such as a trainer's pad, is nothing."""
+        source = "".join(self.templates.values())
+        named = [name for name in self.variables | other.variables if name in source]
         return (
             self._backend is other._backend
-            and (self.eos, self.template) == (other.eos, other.template)
+            and (self.eos, self.templates) == (other.eos, other.templates)
             and all(self.variables.get(name) == other.variables.get(name) for name in named)
         )
+
+    def to_json(self) -> str:
+        return self._backend.to_str()
 
     def encode(self, text: str, add_special_tokens: bool, limit: int) -> list[int] | None:
         """The text's tokens, or None as soon as it is clear that they are far above `limit`."""
@@ -108,29 +105,49 @@ class Tokenizer:
             reached += len(parts[-1])
         return "".join(parts) + detokenizer.flush(), offsets
 
-    def render(self, chat: Chat) -> str:
-        if not self.template:
-            raise RequestError(
-                "this model has no chat template; send a text prompt, or put a "
-                "chat_template.jinja in its folder.",
-                "messages",
-            )
+    def template_for(self, chat: Chat) -> str:
+        named = self.templates
+        if template := (named.get("tool_use") if chat.tools else None) or named.get("default"):
+            return template
+        raise RequestError(
+            "this model has no chat template; send a text prompt, or put a "
+            "chat_template.jinja in its folder.",
+            "messages",
+        )
+
+    def render(self, chat: Chat, sandbox: Sandbox | None = None) -> str:
+        """In the sandbox, if it is given or the template is an adapter's."""
         # One of these names would let a request bring its own template.
         if taken := self._not_variables.intersection(chat.variables):
             raise RequestError(
                 f"chat_template_kwargs may not set {min(taken)}.", "chat_template_kwargs"
             )
-        messages = chat.plain_messages()
+        job, sandbox = self._job(self.template_for(chat), chat), self.sandbox or sandbox
         try:
-            return self._render(
-                messages,
-                add_generation_prompt=chat.add_generation_prompt,
-                continue_final_message=chat.continue_final_message,
-                tools=list(chat.tools) or None,
-                **chat.variables,
-            )
+            return sandbox.run(job) if sandbox else templates.render(job)
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError(f"the chat template failed: {error!s:.500}", "messages") from error
+
+    def flaw(self, sandbox: Sandbox) -> str | None:
+        """What shows, on a short chat, that one of the templates can serve no request."""
+        for template in self.templates.values():
+            try:
+                sandbox.run(self._job(template, Chat([{"role": "user", "content": "Hello"}])))
+            except SandboxError as error:
+                if error.broken:
+                    return str(error)
+        return None
+
+    def _job(self, template: str, chat: Chat) -> dict[str, Any]:
+        return {
+            **self.variables,
+            **chat.variables,
+            "chat_template": template,
+            "conversations": [chat.plain_messages(short_ids="[TOOL_CALLS]" in template)],
+            "tools": chat.plain_tools() or None,
+            "add_generation_prompt": chat.add_generation_prompt,
+            "continue_final_message": chat.continue_final_message,
+        }
 
 
 def load_tokenizer(folder: Path) -> Tokenizer | None:

@@ -12,11 +12,12 @@ import msgspec
 from manylora.frontend.frontend import Frontend
 from manylora.frontend.progress import Progress
 from manylora.server.bodies import read_object
-from manylora.server.openai.errors import describe
+from manylora.server.faults import fault_of, openai_error
 from manylora.server.openai.reply import Json, answer
 from manylora.server.openai.request import read_call
 from manylora.server.openai.schema import ChatBody, CompletionBody
 from manylora.spec.errors import EngineError, ManyloraError, RequestError
+from manylora.spec.options import ServerOptions
 
 logger = logging.getLogger("manylora")
 Line = tuple[int, bytes]  # its number, from 1, and its content
@@ -63,13 +64,14 @@ async def answer_lines(lines: list[Line], frontend: Frontend, output: BinaryIO) 
 
 async def _answer_line(number: int, line: bytes, frontend: Frontend) -> Json:
     try:
-        fields = read_object(line)
+        fields = read_object(line, frontend.quotas)
         if ("messages" in fields) == ("prompt" in fields):
             raise RequestError("a request has either prompt or messages.")
-        call = read_call(fields, ChatBody if "messages" in fields else CompletionBody, frontend)
-        async with answer(call, frontend) as reply:
-            return await reply.whole()
+        kind = ChatBody if "messages" in fields else CompletionBody
+        call = read_call(fields, kind, frontend, ServerOptions())
+        async with frontend.stream(call.queries) as generation:
+            return await (await answer(call, generation, frontend)).whole()
     except EngineError:
         raise
     except ManyloraError as error:
-        return describe(error) | {"line": number}
+        return openai_error(fault_of(error))[1] | {"line": number}

@@ -1,6 +1,7 @@
-"""Log-probabilities in OpenAI's two shapes."""
+"""Log-probabilities in OpenAI's two shapes, and in vLLM's for a prompt."""
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 from manylora.frontend.results import TokenLogprob
@@ -47,7 +48,8 @@ def chat_logprobs(positions: Sequence[TokenLogprob], spelling: Spelling) -> dict
 
     return {
         "content": [
-            entry(at.token_id, at.logprob) | {"top_logprobs": [entry(*x) for x in at.top.items()]}
+            entry(at.token_id, at.logprob)
+            | {"top_logprobs": [entry(*x) for x in _others(at).items()]}
             for at in positions
         ]
     }
@@ -58,12 +60,13 @@ def completion_logprobs(
     positions: Sequence[TokenLogprob | None],
     offsets: list[int],
     spelling: Spelling,
+    count: int,
 ) -> dict[str, Any]:
     """A position is None for a prompt's first token, which nothing predicts."""
 
     def top(at: TokenLogprob) -> dict[str, float]:
         named: dict[str, float] = {}
-        for token_id, logprob in (*at.top.items(), (at.token_id, at.logprob)):
+        for token_id, logprob in (*_others(at, count).items(), (at.token_id, at.logprob)):
             named.setdefault(spelling.name(token_id), logprob)  # of two with one name, the best
         return named
 
@@ -73,3 +76,22 @@ def completion_logprobs(
         "top_logprobs": [top(at) if at else None for at in positions],
         "text_offset": offsets,
     }
+
+
+def prompt_logprobs(
+    positions: Sequence[TokenLogprob], spelling: Spelling, count: int
+) -> list[dict[int, Any] | None]:
+    def entries(at: TokenLogprob) -> dict[int, Any]:
+        top = enumerate(islice(at.top.items(), count), 1)
+        ranked = [(at.rank, (at.token_id, at.logprob)), *top]
+        return {
+            token_id: {"logprob": logprob, "rank": rank, "decoded_token": spelling.name(token_id)}
+            for rank, (token_id, logprob) in ranked
+        }
+
+    return [None, *map(entries, positions)]
+
+
+def _others(at: TokenLogprob, count: int | None = None) -> dict[int, float]:
+    """The likeliest tokens, and then those of `logprob_token_ids`."""
+    return dict(islice(at.top.items(), count)) | at.listed

@@ -1,44 +1,59 @@
 """A completions or chat body, to the frontend's queries."""
 
+import uuid
 from typing import Any
 
 import msgspec
 
 from manylora.frontend.frontend import Frontend
-from manylora.frontend.query import Chat, Query, read_mix
+from manylora.frontend.query import Chat, Query, check_unicode, read_mix
+from manylora.server.batches import for_each, joint_salt
 from manylora.server.bodies import convert
 from manylora.server.names import resolve
-from manylora.server.openai.schema import UNSUPPORTED, Body, ChatBody, CompletionBody
+from manylora.server.openai.constraints import read_constraint
+from manylora.server.openai.schema import UNSUPPORTED, Body, ChatBody, CompletionBody, NamedTool
+from manylora.server.serving import check_prompt_count
 from manylora.spec.errors import RequestError
-from manylora.spec.sampling import MAX_LOGPROBS, Sampling
+from manylora.spec.options import ServerOptions
+from manylora.spec.sampling import Sampling
 
-MAX_CHOICES = 4096  # prompts times n
-MAX_PROMPT_SIZE = 2**25  # characters or token ids of all prompts, times n
+MAX_ID_CHARS = 256
 _COMPLETION_TOKENS = 16
+_SHARED = [name for name in Sampling.__struct_fields__ if name in Body.__struct_fields__]
 
 
 class Call(msgspec.Struct, frozen=True):
     body: Body
     queries: list[Query]
+    id: str  # the reply's
+    ids: list[str]  # by which it can be aborted: one, or one for each prompt
 
 
-def read_call(fields: dict[str, Any], kind: type[Body], frontend: Frontend) -> Call:
+def read_call(
+    fields: dict[str, Any], kind: type[Body], frontend: Frontend, options: ServerOptions
+) -> Call:
     for name, value in fields.items():
         if name in UNSUPPORTED and value not in UNSUPPORTED[name]:
             raise RequestError(f"{name} is not supported; leave it out.", name)
     body = convert(fields, kind)
-    if body.best_of not in (None, 1, body.n):
-        raise RequestError("best_of is not supported; use n, and choose among them.", "best_of")
+    if body.return_tokens_as_token_ids is None:
+        body.return_tokens_as_token_ids = options.tokens_as_ids
+    if options.always_usage:
+        body.stream_options.include_usage = body.stream_options.continuous_usage_stats = True
     prompts: list[str | list[int] | Chat]
     if isinstance(body, ChatBody):
-        prompts, options = [_chat(body)], _chat_options(body)
+        prompts, length, own = [_chat(body)], None, _chat_options(body)
     else:
         assert isinstance(body, CompletionBody)
-        prompts, options = [*_prompts(body)], _completion_options(body)
-    sampling = Sampling(**frontend.base.sampling | _shared_options(body) | options)
-    _check_size(prompts, sampling.n)
+        prompts, length, own = [*_prompts(body)], _COMPLETION_TOKENS, _completion_options(body)
+    check_prompt_count(len(prompts), frontend.quotas)
+    given = {name: value for name, value in (_options(body) | own).items() if value is not None}
+    defaults = (frontend.base.sampling if options.model_sampling else {}) | options.default_sampling
+    sampling = Sampling(**{"max_tokens": length} | defaults | given)
+    if body.best_of not in (None, 1, sampling.n):
+        raise RequestError("best_of is not supported; use n, and choose among them.", "best_of")
     per_prompt = [
-        _for_each(getattr(body, name), len(prompts), name)
+        for_each(getattr(body, name), len(prompts), name)
         for name in ("lora_path", "cache_salt", "extra_key")
     ]
     queries = [
@@ -46,12 +61,30 @@ def read_call(fields: dict[str, Any], kind: type[Body], frontend: Frontend) -> C
             prompt,
             sampling,
             _adapter(body, lora_path, frontend),
-            _salt(salt, extra_key),
+            joint_salt(salt, extra_key),
             body.add_special_tokens,
+            priority=body.priority,
+            truncate=body.truncate_prompt_tokens,
+            truncate_side=body.truncation_side,
         )
         for prompt, lora_path, salt, extra_key in zip(prompts, *per_prompt, strict=True)
     ]
-    return Call(body, queries)
+    return Call(body, queries, *_ids(body, len(queries)))
+
+
+def _ids(body: Body, prompts: int) -> tuple[str, list[str]]:
+    """SGLang's reply repeats `rid` as it is, and vLLM's has `request_id` behind its prefix."""
+    prefix = "chatcmpl" if isinstance(body, ChatBody) else "cmpl"
+    made = f"{prefix}-{body.request_id or uuid.uuid4().hex}"
+    param, given = ("rid", body.rid) if body.rid else ("request_id", body.request_id or made)
+    ids = [given] if isinstance(given, str) else given
+    if len(ids) not in (1, prompts):
+        raise RequestError(f"rid has {len(ids)} entries, but there are {prompts} prompts.", param)
+    for each in ids:
+        check_unicode(each, param)
+        if len(each) > MAX_ID_CHARS:
+            raise RequestError(f"{param} has more than {MAX_ID_CHARS} characters.", param)
+    return ids[0] if body.rid else made, ids
 
 
 def _adapter(
@@ -69,30 +102,24 @@ def _adapter(
     return read_mix(body.adapters)
 
 
-def _shared_options(body: Body) -> dict[str, Any]:
-    options = {
-        name: value
-        for name in Sampling.__struct_fields__
-        if name in Body.__struct_fields__ and (value := getattr(body, name)) is not None
-    }
-    return options | {
-        "ignore_eos": body.ignore_eos or body.ignore_eos_token,
-        "include_stop_str_in_output": body.include_stop_str_in_output or body.no_stop_trim,
-        "stop": body.stop or (),
-    }
+def _options(body: Body) -> dict[str, Any]:
+    """Fields of `Sampling`, here and below. None leaves one to its default."""
+    options = {name: getattr(body, name) for name in _SHARED} | read_constraint(body)
+    if body.ignore_eos_token:
+        options["ignore_eos"] = True
+    if body.no_stop_trim:
+        options["include_stop_str_in_output"] = True
+    return options | {"stop": () if body.stop == "" else body.stop}
 
 
 def _completion_options(body: CompletionBody) -> dict[str, Any]:
-    return {
-        "max_tokens": _COMPLETION_TOKENS if body.max_tokens is None else body.max_tokens,
-        "logprobs": body.logprobs,
-        "prompt_logprobs": body.logprobs if body.echo else None,
-    }
+    if not body.echo or body.logprobs is None:
+        return {"logprobs": body.logprobs}
+    both = max(body.logprobs, body.prompt_logprobs or 0)
+    return {"logprobs": body.logprobs, "prompt_logprobs": both}
 
 
 def _chat_options(body: ChatBody) -> dict[str, Any]:
-    if not 0 <= body.top_logprobs <= MAX_LOGPROBS:
-        raise RequestError(f"top_logprobs must be from 0 to {MAX_LOGPROBS}.", "top_logprobs")
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
     newer = body.max_completion_tokens
@@ -103,16 +130,29 @@ def _chat_options(body: ChatBody) -> dict[str, Any]:
 
 
 def _chat(body: ChatBody) -> Chat:
-    if body.echo:
-        raise RequestError("echo is not supported in a chat; leave it out.", "echo")
     opens_turn, continues = body.add_generation_prompt, body.continue_final_message
     if opens_turn and continues:
         raise RequestError(
             "add_generation_prompt and continue_final_message cannot both be true.",
             "continue_final_message",
         )
-    opens_turn = not continues if opens_turn is None else opens_turn
-    return Chat(body.messages, opens_turn, continues, body.chat_template_kwargs)
+    choice, variables = body.tool_choice, body.chat_template_kwargs
+    if choice not in ("none", "auto") and not body.tools:
+        raise RequestError("tool_choice asks for a call, but there are no tools.", "tool_choice")
+    if effort := body.reasoning_effort:
+        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
+    names = [choice.function.name] if isinstance(choice, NamedTool) else None
+    return Chat(
+        body.messages,
+        not continues if opens_turn is None else opens_turn,
+        continues,
+        variables,
+        body.tools,
+        tool_choice="required" if isinstance(choice, NamedTool) else choice,
+        callable_tools=names,
+        parallel_tool_calls=body.parallel_tool_calls and not names,
+        separate_reasoning=body.separate_reasoning,
+    )
 
 
 def _prompts(body: CompletionBody) -> list[str | list[int]]:
@@ -121,26 +161,3 @@ def _prompts(body: CompletionBody) -> list[str | list[int]]:
     if int in kinds and len(kinds) > 1:
         raise RequestError("prompt mixes token ids with whole prompts.", "prompt")
     return [given] if kinds <= {int} else given
-
-
-def _check_size(prompts: list[str | list[int] | Chat], n: int) -> None:
-    if (choices := len(prompts) * n) > MAX_CHOICES:
-        raise RequestError(f"prompts times n is {choices}; the limit is {MAX_CHOICES}.", "prompt")
-    size = n * sum(len(prompt) for prompt in prompts if not isinstance(prompt, Chat))
-    if size > MAX_PROMPT_SIZE:
-        raise RequestError(
-            f"the prompts' length times n is {size}; the limit is {MAX_PROMPT_SIZE}.", "prompt"
-        )
-
-
-def _for_each(value: str | list[str | None] | None, count: int, name: str) -> list[str | None]:
-    if not isinstance(value, list):
-        return [value] * count
-    if len(value) != count:
-        raise RequestError(f"{name} has {len(value)} entries, but there are {count} prompts.", name)
-    return value
-
-
-def _salt(salt: str | None, extra_key: str | None) -> str | None:
-    """SGLang has two fields that divide the cache. The length keeps their border apart."""
-    return f"{len(salt or '')}:{salt or ''}{extra_key}" if extra_key else salt

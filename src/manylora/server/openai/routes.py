@@ -5,8 +5,10 @@ from collections.abc import AsyncIterator
 from aiohttp import web
 
 from manylora.adapters.registry import Entry, Unread
+from manylora.server.faults import Fault, fault_of, openai_error
 from manylora.server.http import (
     FRONTEND,
+    OPTIONS,
     STARTED,
     json_list,
     json_response,
@@ -15,12 +17,14 @@ from manylora.server.http import (
     send_events,
 )
 from manylora.server.names import resolve
-from manylora.server.openai.errors import describe
 from manylora.server.openai.reply import Json, Reply, answer
 from manylora.server.openai.request import read_call
 from manylora.server.openai.schema import Body, ChatBody, CompletionBody
 from manylora.server.routes import Route
+from manylora.server.serving import generating
 from manylora.spec.errors import AdapterNotFoundError, ManyloraError
+
+_HEADERS = {"X-Request-Id": "request_id", "X-Vllm-Priority": "priority"}  # they win over the body
 
 
 async def _completions(request: web.Request) -> web.StreamResponse:
@@ -32,9 +36,11 @@ async def _chat(request: web.Request) -> web.StreamResponse:
 
 
 async def _generate(request: web.Request, kind: type[Body]) -> web.StreamResponse:
-    frontend = request.app[FRONTEND]
-    call = read_call(await read_fields(request), kind, frontend)
-    async with answer(call, frontend) as reply:
+    frontend, fields = request.app[FRONTEND], await read_fields(request)
+    fields |= {name: value for key, name in _HEADERS.items() if (value := request.headers.get(key))}
+    call = read_call(fields, kind, frontend, request.app[OPTIONS])
+    async with generating(request, call.queries, call.ids) as generation:
+        reply = await answer(call, generation, frontend)
         if call.body.stream:
             return await send_events(request, _events(reply))
         return json_response(await reply.whole())
@@ -45,7 +51,7 @@ async def _events(reply: Reply) -> AsyncIterator[Json]:
         async for chunk in reply.chunks():
             yield chunk
     except ManyloraError as error:  # the status has gone out already
-        yield describe(error)
+        yield openai_error(fault_of(error))[1]
 
 
 async def _models(request: web.Request) -> web.Response:
@@ -63,6 +69,13 @@ async def _model(request: web.Request) -> web.Response:
     return json_response(_card(request.app, model))
 
 
+def _model_error(fault: Fault) -> tuple[int, Json]:
+    status, body = openai_error(fault)
+    if status == 404:
+        body["error"]["code"] = "model_not_found"
+    return status, body
+
+
 def _card(app: web.Application, model: str | Entry | Unread) -> Json:
     """A string is one of the base model's names."""
     frontend, parent = app[FRONTEND], None
@@ -78,6 +91,7 @@ def _card(app: web.Application, model: str | Entry | Unread) -> Json:
         "owned_by": "manylora",
         "root": printable(root),
         "parent": parent,
+        "permission": [],
         "max_model_len": None if parent else frontend.engine.info.max_model_len,
     }
 
@@ -86,5 +100,7 @@ ROUTES = [
     Route("POST", "/v1/completions", _completions, "api", "Continue prompts", CompletionBody),
     Route("POST", "/v1/chat/completions", _chat, "api", "Answer a conversation", ChatBody),
     Route("GET", "/v1/models", _models, "api", "List the base model's names and the adapters"),
-    Route("GET", "/v1/models/{name:.+}", _model, "api", "Describe one of those"),
+    Route(
+        "GET", "/v1/models/{name:.+}", _model, "api", "Describe one of those", render=_model_error
+    ),
 ]

@@ -1,38 +1,24 @@
 """The fields of completions and chat requests. Others are ignored, as OpenAI's clients expect."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
+Schema = dict[str, Any] | str | None
 #: Fields of other servers that would change the answer, with the values at which they do not.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "response_format": ({"type": "text"},),
-    "structured_outputs": ({},),
-    "regex": (),
-    "ebnf": (),
-    "json_schema": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "structural_tag": (),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
+    "guided_whitespace_pattern": (),
     "functions": ([],),
     "function_call": ("none", "auto"),
     "documents": ([],),
-    "reasoning_effort": (),
     "audio": (),
     "modalities": (["text"],),
     "chat_template": (),
     "suffix": ("",),
     "use_beam_search": (False,),
-    "prompt_logprobs": (),
     "prompt_embeds": (),
-    "truncate_prompt_tokens": (),
     "allowed_token_ids": (),
     "bad_words": ([],),
-    "logprob_token_ids": ([],),
     "stop_regex": ([], ""),
     "custom_logit_processor": (),
     "logits_processors": ([],),
@@ -45,6 +31,38 @@ class StreamOptions(msgspec.Struct):
     continuous_usage_stats: bool | None = None
 
 
+class NamedSchema(msgspec.Struct):
+    schema: Schema = None
+
+
+class ResponseFormat(msgspec.Struct):
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    json_schema: NamedSchema | None = None
+    schema: Schema = None  # where LoRAX has it
+    structures: list[dict[str, Any]] | None = None
+    triggers: list[str] | None = None
+
+
+class StructuredOutputs(msgspec.Struct, frozen=True):
+    json: Schema = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    structural_tag: str | None = None
+    whitespace_pattern: str | None = None  # these three are refused
+    disable_any_whitespace: bool | None = None
+    disable_additional_properties: bool | None = None
+
+
+class Function(msgspec.Struct):
+    name: str
+
+
+class NamedTool(msgspec.Struct):
+    function: Function
+
+
 class Body(msgspec.Struct, kw_only=True):
     """What both routes take. None means that the model's or the route's default applies."""
 
@@ -53,7 +71,7 @@ class Body(msgspec.Struct, kw_only=True):
     adapters: dict[str, Any] = {}  # a mix, whose weights `read_mix` checks
     max_tokens: int | None = None
     min_tokens: int | None = None
-    n: int = 1
+    n: int | None = None
     best_of: int | None = None
     temperature: float | None = None
     top_k: int | None = None
@@ -66,11 +84,28 @@ class Body(msgspec.Struct, kw_only=True):
     seed: int | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
-    include_stop_str_in_output: bool = False
+    include_stop_str_in_output: bool | None = None
     no_stop_trim: bool = False
-    ignore_eos: bool = False
+    ignore_eos: bool | None = None
     ignore_eos_token: bool = False
-    skip_special_tokens: bool = True
+    skip_special_tokens: bool | None = None
+    prompt_logprobs: int | None = None
+    logprob_token_ids: list[int] | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: Schema = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    json_schema: Schema = None
+    regex: str | None = None
+    ebnf: str | None = None
+    structural_tag: str | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    priority: int = 0
+    rid: str | list[str] | None = None
+    request_id: str | None = None
     add_special_tokens: bool | None = None
     echo: bool = False
     cache_salt: str | list[str | None] | None = None
@@ -78,7 +113,7 @@ class Body(msgspec.Struct, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None
 
 
 class CompletionBody(Body, kw_only=True):
@@ -94,3 +129,9 @@ class ChatBody(Body, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    tools: list[dict[str, Any]] = []
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    separate_reasoning: bool = True
+    include_reasoning: bool = True
