@@ -6,8 +6,8 @@ from importlib.metadata import version
 from typing import Any
 from urllib.parse import quote
 
-import msgspec
 from aiohttp import web
+from msgspec.structs import replace
 
 from manylora.frontend.choice import Choice
 from manylora.server.http import FRONTEND, json_response, read_fields, send_events
@@ -39,7 +39,7 @@ async def _answer(
     try:
         async with (
             selected(request, body.parameters) as (name, members),
-            generating(request, [msgspec.structs.replace(query, adapter=name)]) as generation,
+            generating(request, [replace(query, adapter=name)], members=members) as generation,
         ):
             headers = _headers(request, members, generation.choices[0])
             if stream:
