@@ -129,7 +129,7 @@ def test_the_files_may_change_once_they_are_read(single, originals):
 def test_dummy_weights_need_only_the_config_and_repeat(single):
     (single / SINGLE).unlink()
     first, second = (Local(single, load_format="dummy").generate(prompt(20)) for _ in range(2))
-    assert first.outputs == second.outputs
+    assert first.tokens == second.tokens and torch.equal(first.logprobs, second.logprobs)
     assert len(set(first.tokens)) > 1 and (first.logprobs < -0.1).all()
 
 

@@ -162,7 +162,7 @@ def test_the_new_name_for_the_dtype_wins():
     [
         (LLAMA | {"model_type": "gemma2"}, "'gemma2' is not supported; llama, mistral"),
         (LLAMA | {"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
-        (LLAMA | {"quantization_config": {"quant_method": "awq"}}, "awq"),
+        (LLAMA | {"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         (LLAMA | {"hidden_act": "gelu"}, "gelu"),
         (LLAMA | {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
         (LLAMA | {"rope_parameters": {"full_attention": {}}}, "differ by layer type"),

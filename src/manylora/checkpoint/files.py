@@ -1,93 +1,152 @@
 """A base model's tensors, from its safetensors files or made up."""
 
 import zlib
+from dataclasses import replace
+from math import gcd
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from manylora.checkpoint.source import weight_files
-from manylora.spec.errors import ModelError
+from manylora.checkpoint.formats import FORMATS, Format, Shape, group_inputs
+from manylora.checkpoint.stored import FLOATS, Stored
+from manylora.ops.quantized import FP8, Quantized, Rounding
+from manylora.spec.quantization import Quantization, Scheme
 from manylora.spec.sites import EMBEDDING, HEAD, Run
 
-_FLOATS = ("F64", "F32", "F16", "BF16")
+_CPU = torch.device("cpu")
 
 
 class Tensors(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
+    def has_matrix(self, module: str) -> bool:
+        """Whether a module's weight is stored, quantized or not."""
+
     def read(self, name: str, shape: tuple[int, ...], *part: Run) -> Tensor:
         """A part of a tensor of this `shape`, without any padding. It may be a view of a file."""
+
+    def matrix(self, module: str, shape: Shape, rows: Run, columns: Run) -> Tensor | Quantized:
+        """As `read` gives a module's weight, or if it is quantized, a copy on the device."""
 
     def unread(self) -> list[str]: ...
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self._files: dict[str, Any] = {}
-        for name in weight_files(folder):
-            if not (folder / name).is_file():
-                raise ModelError(
-                    f"{folder} has no {name}. Weights are read from safetensors files only; "
-                    "transformers' save_pretrained writes them."
-                )
-            try:
-                file = safe_open(folder / name, "pt")
-            except (SafetensorError, OSError) as error:
-                raise ModelError(
-                    f"{folder / name} is cut off, a Git LFS pointer or otherwise damaged "
-                    f"({error}). Download it again."
-                ) from error
-            self._files |= dict.fromkeys(file.keys(), file)
-        # Old checkpoints store the rotary frequencies, which transformers too computes anew.
-        self._unread = {name for name in self._files if not name.endswith(".inv_freq")}
+    def __init__(
+        self, folder: Path, quantization: Quantization | None = None, device: torch.device = _CPU
+    ) -> None:
+        self._stored, self._quantization, self._device = Stored(folder), quantization, device
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._stored
+
+    def has_matrix(self, module: str) -> bool:
+        return f"{module}.weight" in self or self._format(module) is not None
 
     def read(self, name: str, shape: tuple[int, ...], *part: Run) -> Tensor:
-        if name not in self:
-            raise ModelError(f"the checkpoint has no {name}, which its config.json calls for.")
-        stored = self._files[name].get_slice(name)
-        if tuple(stored.get_shape()) != shape:
-            found = tuple(stored.get_shape())
-            raise ModelError(f"{name} has shape {found}, but config.json calls for {shape}.")
-        if stored.get_dtype() not in _FLOATS:
-            raise ModelError(f"{name} is {stored.get_dtype()}; quantized weights are unsupported.")
-        self._unread.discard(name)
-        return stored[_slices(shape, part)]
+        return self._stored.take(name, FLOATS, shape)[_slices(shape, part)]
+
+    def matrix(self, module: str, shape: Shape, rows: Run, columns: Run) -> Tensor | Quantized:
+        down, across = _slices(shape, (rows, columns))
+        if stored := self._format(module):
+            return stored.read(shape, down, across)
+        if not self._converts(module):
+            return self.read(f"{module}.weight", shape, rows, columns)
+        # Scales come from whole rows, so that the weights do not depend on the number of ranks.
+        whole = Quantized.as_fp8(self.read(f"{module}.weight", shape, rows).to(self._device))
+        codes = whole.codes.view(torch.uint8)[:, across].contiguous().view(FP8)
+        return replace(whole, codes=codes, groups=whole.groups[across])
 
     def unread(self) -> list[str]:
-        return sorted(self._unread)
+        return sorted(self._stored.unread)
 
     def module_weight(self, path: str, kind: str = "weight") -> Tensor:
-        """A module's whole weight or bias, as stored. A tied head's is the embedding's."""
-        if path == HEAD and f"{HEAD}.weight" not in self:
+        """A module's whole bias or weight, dequantized. A tied head's is the embedding's."""
+        if path == HEAD and not self.has_matrix(HEAD):
             path = EMBEDDING
-        if (name := f"{path}.{kind}") not in self:
-            raise ModelError(f"the checkpoint has no {name}, which its config.json calls for.")
-        return self._files[name].get_tensor(name)
+        if kind == "weight" and (stored := self._format(path)):
+            shape = stored.shape()
+            return stored.read(shape, *_slices(shape, ())).dequantize()
+        found = self._stored.take(f"{path}.{kind}", FLOATS)
+        if kind == "weight" and self._converts(path):
+            return Quantized.as_fp8(found).dequantize()
+        return found
+
+    def _converts(self, module: str) -> bool:
+        quantization = self._quantization
+        return quantization is not None and quantization.converted and quantization.covers(module)
+
+    def _format(self, module: str) -> Format | None:
+        quantization = self._quantization
+        if not quantization or quantization.converted or not (how := quantization.scheme(module)):
+            return None
+        found = FORMATS[how.layout](self._stored, module, how, self._device)
+        return found if found.present() else None
 
 
 class RandomTensors:
     """Weights that keep activations near unit size, the same on every run."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self._device, self._dtype = device, dtype
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, quantization: Quantization | None = None
+    ) -> None:
+        self._device, self._dtype, self._quantization = device, dtype, quantization
 
     def __contains__(self, name: str) -> bool:
         return False
 
+    def has_matrix(self, module: str) -> bool:
+        return False
+
     def read(self, name: str, shape: tuple[int, ...], *part: Run) -> Tensor:
-        sizes = [each.stop - each.start for each in _slices(shape, part)]
-        tensor = torch.empty(sizes, device=self._device, dtype=self._dtype)
-        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        tensor = self._empty(_slices(shape, part), self._dtype)
+        generator = _seeded(name, self._device)
         return tensor.normal_(float("norm" in name), shape[-1] ** -0.5, generator=generator)
+
+    def matrix(self, module: str, shape: Shape, rows: Run, columns: Run) -> Tensor | Quantized:
+        quantization = self._quantization
+        if quantization and quantization.covers(module) and (how := quantization.scheme(module)):
+            return self._quantized(module, how, shape[1], *_slices(shape, (rows, columns)))
+        return self.read(f"{module}.weight", shape, rows, columns)
 
     def unread(self) -> list[str]:
         return []
+
+    def _quantized(
+        self, module: str, scheme: Scheme, inputs: int, rows: slice, columns: slice
+    ) -> Quantized:
+        generator, half = _seeded(module, self._device), 2 ** (scheme.bits - 1)
+        width = scheme.block[1] or inputs
+        order = torch.arange(inputs)
+        if scheme.shuffled:  # as in real files, modules with the same input have the same order
+            order = torch.randperm(inputs, generator=_seeded(module.rpartition(".")[0], _CPU))
+        if scheme.layout == "bitsandbytes":
+            width = gcd(width, inputs)
+        groups, kept = group_inputs(order // width, columns)
+        groups = groups.to(self._device)
+        scales = self._empty((rows, kept), torch.float32).uniform_(0.8, 1.2, generator=generator)
+        scales *= inputs**-0.5
+        if scheme.layout == "fp8":
+            values = self._empty((rows, columns), self._dtype).normal_(0, 32, generator=generator)
+            rounding = {"dynamic": Rounding(scheme.input_group), "static": Rounding(scale=1 / 16)}
+            return Quantized(
+                values.to(FP8), 8, scales / 32, groups, rounding=rounding.get(scheme.inputs)
+            )
+        codes = self._empty((rows, columns), torch.uint8).random_(1, 2 * half, generator=generator)
+        scales *= 3**0.5  # values that are even between -1 and 1 have a variance of a third
+        if scheme.layout == "bitsandbytes":
+            table = torch.arange(-half, half, device=self._device) / half
+            return Quantized(codes, scheme.bits, scales, groups, table=table)
+        return Quantized(codes, scheme.bits, scales / half, groups, torch.full_like(scales, half))
+
+    def _empty(self, part: tuple[slice, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty([x.stop - x.start for x in part], device=self._device, dtype=dtype)
+
+
+def _seeded(name: str, device: torch.device) -> torch.Generator:
+    return torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
 
 
 def _slices(shape: tuple[int, ...], part: tuple[Run, ...]) -> tuple[slice, ...]:

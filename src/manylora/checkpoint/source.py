@@ -4,11 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from manylora.spec.errors import ModelError
-from manylora.spec.model import read_json
+from manylora.spec.model import QUANTIZATION_FILES, read_json
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 _TEXT_FILES = [
     "config.json",
+    *QUANTIZATION_FILES,
     "generation_config.json",
     "tokenizer*",
     "special_tokens_map.json",

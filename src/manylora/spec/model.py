@@ -8,9 +8,11 @@ from typing import Any
 import msgspec
 
 from manylora.spec.errors import ModelError
+from manylora.spec.quantization import Quantization, choose_quantization, parse_quantization
 from manylora.spec.rope import Rope, read_rope
 
 MAX_HEAD_DIM = 256
+QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json")  # older GPTQ and AWQ saves
 
 
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -32,6 +34,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     qk_norm: bool
     fused_checkpoint: bool  # qkv_proj and gate_up_proj are stored as one module each
     dtype: str | None  # what the checkpoint says that it holds
+    quantization: Quantization | None = None
 
     @property
     def layers(self) -> int:
@@ -103,8 +106,15 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_model(folder: Path) -> ModelSpec:
-    return parse_config(read_json(folder / "config.json"))
+def read_model(folder: Path, quantization: str | None = None) -> ModelSpec:
+    """`quantization` is "fp8" to convert a 16-bit checkpoint, or else names its own format."""
+    config = read_json(folder / "config.json")
+    for name in QUANTIZATION_FILES:
+        if not config.get("quantization_config") and (folder / name).is_file():
+            config["quantization_config"] = read_json(folder / name)
+    model = parse_config(config)
+    chosen = choose_quantization(model.quantization, quantization)
+    return msgspec.structs.replace(model, quantization=chosen)
 
 
 def parse_config(config: Mapping[str, Any]) -> ModelSpec:
@@ -123,9 +133,6 @@ def _parse(config: Mapping[str, Any]) -> ModelSpec:
     config = {**family.defaults, **config}
     if family.architecture not in (found := config.get("architectures") or [family.architecture]):
         raise ModelError(f"architecture {found[0]!r} is not supported; {family.architecture} is.")
-    if quantization := config.get("quantization_config"):
-        method = dict(quantization).get("quant_method")
-        raise ModelError(f"quantized checkpoints ({method}) are not supported; use the 16-bit one.")
     if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
         raise ModelError(f"activation {activation!r} is not supported; silu is.")
 
@@ -146,6 +153,7 @@ def _parse(config: Mapping[str, Any]) -> ModelSpec:
         raise ModelError(f"heads of size {head_dim} are not supported; {MAX_HEAD_DIM} is the most.")
     size("max_position_embeddings")
     rope, context = read_rope(config, head_dim, family.partial_rotary)
+    quantized = config.get("quantization_config") or config.get("compression_config")
     return ModelSpec(
         family=name,
         vocab=size("vocab_size"),
@@ -165,6 +173,7 @@ def _parse(config: Mapping[str, Any]) -> ModelSpec:
         qk_norm=family.qk_norm,
         fused_checkpoint=family.fused_checkpoint,
         dtype=config.get("dtype") or config.get("torch_dtype"),
+        quantization=parse_quantization(quantized) if quantized else None,
     )
 
 
