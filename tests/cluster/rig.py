@@ -26,6 +26,13 @@ ray.init(
 )
 cli(["run", sys.argv[2]])
 """
+# Every replica opens a gRPC port on all interfaces, and Ray Serve has no setting for that.
+_LOOPBACK = """
+def confine():
+    from ray.serve._private import replica
+    add = replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, address: add(server, "127.0.0.1:0")
+"""
 
 
 class Cluster:
@@ -56,12 +63,15 @@ def running(args, environment):
     config["http_options"] |= {"host": "127.0.0.1", "port": port}
     [application] = config["applications"]
     application["args"] = args
+    application["runtime_env"] = {"worker_process_setup_hook": "loopback.confine"}
     application["deployments"][0] |= {"num_replicas": 2, "ray_actor_options": {"num_cpus": 1}}
     with tempfile.TemporaryDirectory(prefix="ray") as home:  # a socket's path must be short
         Path(home, "serve.yaml").write_text(yaml.safe_dump(config))
         # Without this file, Ray asks the clouds' metadata addresses even with its reports off.
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        Path(home, "loopback.py").write_text(_LOOPBACK)
         quiet = {
+            "PYTHONPATH": home,
             "HOME": home,
             "TMPDIR": home,
             "RAY_USAGE_STATS_ENABLED": "0",

@@ -5,7 +5,9 @@ from typing import Any
 
 import msgspec
 
+from manylora.adapters.sources import S3
 from manylora.server.faults import Fault, openai_error
+from manylora.spec.messages import MAX_MIX
 
 Headers = list[tuple[str, str]]
 ADAPTERS = "/v1/adapters/"
@@ -17,13 +19,14 @@ BY_LORA_NAME = {
     "/load_lora_adapter_from_tensors": True,
     "/unload_lora_adapter": False,
 }
+MAX_NAMED = 8192  # different names in one call
 RELAY_HEADER = "X-Manylora-Relay"
 _NOT_RELAYED = {
     *("connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "expect"),
     *("content-length", "content-encoding", "accept-encoding", "date", "server"),
     RELAY_HEADER.lower(),
 }
-_LORAX_KINDS = {400: "validation", 404: "not_found", 413: "validation", 429: "overloaded"}
+_LORAX_KINDS = {400: "generation", 413: "validation", 429: "overloaded"}
 
 
 class Call(msgspec.Struct, frozen=True):
@@ -35,6 +38,7 @@ class Call(msgspec.Struct, frozen=True):
     spooled: str | None = None  # a blob whose one file is the body
     named: tuple[str, ...] = ()  # what may be adapters' names, the likeliest first
     lorax: bool = False
+    fetchable: tuple[str, ...] = ()  # those that `--fetch-adapters` takes for sources
 
     @property
     def loads(self) -> bool | None:
@@ -74,10 +78,11 @@ def failure(call: Call, fault: Fault) -> Reply:
     """An error of the cluster's own, in the call's dialect."""
     status, body = openai_error(fault)
     if call.lorax:
-        body = {"error": fault.message, "error_type": _LORAX_KINDS.get(status, "generation")}
+        kind = _LORAX_KINDS.get(status, "incomplete_generation")
+        body = {"error": fault.message, "error_type": kind}
     elif call.sglang_change:
         body = {"success": False, "error_message": fault.message, "loaded_adapters": {}}
-    return json_reply(body, 422 if call.lorax and status == 400 else status)
+    return json_reply(body, 424 if call.lorax and status == 400 else status)
 
 
 def fields(body: bytes) -> dict[str, msgspec.Raw]:
@@ -100,8 +105,14 @@ def with_names(call: Call) -> Call:
     found = fields(call.body)
     parameters = fields(bytes(found.get("parameters", b"")))
     merged = fields(bytes(parameters.get("merged_adapters", b"")))
-    values = [field(found, "adapters"), field(found, "lora_path")]
-    values += [field(parameters, "adapter_id"), field(merged, "ids"), field(found, "model")]
-    names = (n for each in values for n in (each if isinstance(each, dict | list) else [each]))
-    named = tuple(dict.fromkeys(name for name in names if name and isinstance(name, str)))
-    return msgspec.structs.replace(call, named=named, lorax="inputs" in found)
+    ids = _texts(field(parameters, "adapter_id"), field(merged, "ids"))
+    named = _texts(field(found, "adapters"), field(found, "lora_path"), ids, field(found, "model"))
+    lorax, source = "inputs" in found, field(parameters, "adapter_source")
+    may_fetch = lorax and source != "pbase"
+    fetchable = tuple(id for id in ids[:MAX_MIX] if may_fetch and (source != "s3" or id.startswith(S3)))
+    return msgspec.structs.replace(call, named=named[: MAX_NAMED + 1], lorax=lorax, fetchable=fetchable)
+
+
+def _texts(*values: Any) -> tuple[str, ...]:
+    found = (x for each in values for x in (each if type(each) in (dict, list, tuple) else [each]))
+    return tuple(dict.fromkeys(text for text in found if text and isinstance(text, str)))

@@ -32,8 +32,9 @@ class Child:
     folder: Path  # removed when the child ends
     ended: asyncio.Task[str]  # with the end of its log
     bases: list[str]
+    base_card: dict[str, Any]  # in /v1/models
     launched: frozenset[str]  # the adapters that its flags gave it
-    default_adapter: str | None
+    settings: dict[str, Any]  # as it reports them
 
     def __init__(self, arguments: Sequence[str]) -> None:
         self._arguments = arguments
@@ -65,9 +66,9 @@ class Child:
                     raise EngineError(f"`manylora serve` did not start: {self.ended.result()}")
             cards = (await self.order("GET", "/v1/models")).json()["data"]
             self.bases = [card["id"] for card in cards if card["parent"] is None]
+            self.base_card = cards[0]
             self.launched = frozenset(card["id"] for card in cards if card["parent"])
-            info = await self.order("GET", "/get_server_info")
-            self.default_adapter = info.json()["default_adapter"]
+            self.settings = (await self.order("GET", "/server_info")).json()
         except BaseException:
             await self.close()
             raise

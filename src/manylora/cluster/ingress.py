@@ -25,8 +25,7 @@ from manylora.server.faults import Fault, fault_of
 from manylora.spec.settings import format_size
 
 _FOR_ALL = {"/metrics", "/flush_cache", "/reset_prefix_cache", "/abort_request"}
-_HEALTH = {"/health", "/health_generate", "/ready"}
-_HEALTH_SECONDS, _ALL_SECONDS = 5, 30
+_PATIENCE = dict.fromkeys(("/health", "/health_generate", "/ready", "/metrics"), 5)  # seconds
 _LARGE_BODY = 2**18  # reading more bytes than this would delay the running streams
 _GONE = Fault(503, "ServiceUnavailableError", "this request's replica has ended. Try again.")
 _SILENT = Fault(503, "ServiceUnavailableError", "no replica answers.")
@@ -53,9 +52,9 @@ class Ingress:
             call = msgspec.structs.replace(call, body=bytes(body))
             large = len(body) > _LARGE_BODY
             call = await asyncio.to_thread(with_names, call) if large else with_names(call)
-            if call.path in _FOR_ALL:
-                return _response(await self._ask_all(call))
-            async with asyncio.timeout(_HEALTH_SECONDS if call.path in _HEALTH else None):
+            async with asyncio.timeout(_PATIENCE.get(call.path)):
+                if call.path in _FOR_ALL:
+                    return _response(await self._ask_all(call))
                 return await self._ask_one(call)
         except BackPressureError:
             response = _response(failure(call, _FULL))
@@ -83,7 +82,7 @@ class Ingress:
 
     async def _ask_all(self, call: Call) -> Reply:
         asked = self._replicas.broadcast("ask", call)
-        results = await asked.results_async(timeout_s=_ALL_SECONDS, return_exceptions=True)
+        results = await asked.results_async(return_exceptions=True)
         if not (replies := dict(each for each in results if not isinstance(each, BaseException))):
             return failure(call, _GONE)
         worst: Reply = max(replies.values(), key=lambda reply: reply.status)

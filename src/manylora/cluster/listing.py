@@ -46,6 +46,7 @@ class Lister:
         cards = (await self._child.order("GET", ADAPTERS.rstrip("/"))).json()["data"]
         loaded = {card["id"]: card["source"] for card in cards if not card["id"].startswith(TRIAL)}
         loaded |= {each.name: each.source for each in self._records()}
+        loaded |= {name: "__tensor__" for name, source in loaded.items() if source == "<upload>"}
         return reply.holding(body | {"loaded_adapters": loaded})
 
     def _records(self) -> list[Record]:
@@ -65,8 +66,8 @@ class Lister:
     def _card(self, record: Record, local: Card, models: bool) -> Card:
         card = {"id": record.name, "created": record.created}
         if models:
-            card |= {"object": "model", "owned_by": "manylora", "root": record.source}
-            return card | {"parent": self._child.bases[0], "max_model_len": None}
+            card |= {"root": record.source, "parent": self._child.bases[0], "max_model_len": None}
+            return self._child.base_card | card
         local = local if self._mirror.holds(record.name) == record else {}
         card |= {"object": "adapter", "source": record.source, "pinned": record.pinned}
         card |= {"digest": record.digest, "rank": record.rank}

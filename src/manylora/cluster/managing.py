@@ -7,14 +7,14 @@ key, the path and the adapter as ever, and words the reply, while no name in ser
 import asyncio
 import logging
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import count
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import IO
 from uuid import uuid4
 
 import msgspec
+from aiohttp import web
 
 from manylora.adapters.names import check_name
 from manylora.cluster.calls import ADAPTERS, Call, Reply, failure, field, fields, json_reply
@@ -24,7 +24,8 @@ from manylora.cluster.names import Authority
 from manylora.cluster.store import Store, checksum
 from manylora.cluster.table import Record, new_id
 from manylora.server.faults import Fault
-from manylora.spec.errors import AdapterError
+from manylora.server.roots import Roots
+from manylora.spec.errors import AdapterError, RequestError
 
 logger = logging.getLogger("ray.serve")
 #: What the names start with that adapters have while they are checked.
@@ -35,7 +36,6 @@ SPOOLED = "body"
 class Manager:
     def __init__(self, child: Child, mirror: Mirror, names: Authority, store: Store) -> None:
         self._child, self._mirror, self._names, self._store = child, mirror, names, store
-        self._trials: set[str] = set()
 
     async def change(self, call: Call) -> Reply:
         if call.spooled is None:
@@ -48,25 +48,40 @@ class Manager:
                 body = await asyncio.to_thread(file.read)
         return await self._change(msgspec.structs.replace(call, body=body), None)
 
+    async def fetch(self, name: str) -> None:
+        """Load a name that is also its source, for `--fetch-adapters`."""
+        roots = Roots(self._child.settings["lora_roots"], required=True)
+        # After a failure the child tries too, and tells the caller what is wrong.
+        with suppress(RequestError, web.HTTPForbidden):
+            body = {"source": await asyncio.to_thread(roots.confine, name)}
+            async with self._trial() as trial:
+                if (await self._child.order("PUT", ADAPTERS + trial, body)).status == 200:
+                    await self._load(name, trial, replace=False)
+
+    def is_valid(self, name: str) -> bool:
+        try:
+            check_name(name, self._child.bases)
+        except AdapterError:
+            return False
+        return True
+
     async def _change(self, call: Call, file: IO[bytes] | None) -> Reply:
-        with self._trial() as trial:
+        async with self._trial() as trial:
             name, replace, renamed = await asyncio.to_thread(_rename, call, trial)
-            if name is None or not self._is_valid(name):
+            if name is None or not self.is_valid(name):
                 return await self._child.ask(call, file)  # which refuses it
-            if not call.loads:
-                unknown = _restore(await self._child.ask(renamed), trial, name)
-                return await self._unload(call, name, unknown)
-            try:
-                reply = _restore(await self._child.ask(renamed, file), trial, name)
-                if reply.status == 200 and not await self._load(name, trial, replace):
-                    message = (
-                        f'adapter "{name}": this name has already been loaded. '
-                        "Unload it first, or set load_inplace."
-                    )
-                    return failure(call, Fault(400, "InvalidUserInput", message))
-                return reply
-            finally:
-                await self._child.order("DELETE", ADAPTERS + trial)
+            tried = await self._child.ask(renamed, file)
+            reply = _restore(tried, trial, name)
+            if not call.loads:  # only a caller who may unload hears that the name is unknown
+                heard = trial.encode() in tried.body
+                return (await self._unload(call, name) if heard else None) or reply
+            if tried.status == 200 and not await self._load(name, trial, replace):
+                message = (
+                    f'adapter "{name}": this name has already been loaded. '
+                    "Unload it first, or set load_inplace on /v1/load_lora_adapter."
+                )
+                return failure(call, Fault(400, "InvalidUserInput", message))
+            return reply
 
     async def _load(self, name: str, trial: str, replace: bool) -> bool:
         await self._mirror.settle(pins=False)
@@ -87,15 +102,13 @@ class Manager:
             logger.info("Loaded adapter %r from %r", name, record.source)
         return loaded
 
-    async def _unload(self, call: Call, name: str, unknown: Reply) -> Reply:
-        """`unknown` is the child's reply to this caller about a name that it does not have."""
-        if unknown.status != (400 if call.sglang_change else 404):
-            return unknown
+    async def _unload(self, call: Call, name: str) -> Reply | None:
+        """None if there is no such name."""
         await self._mirror.settle(pins=False)
         own = await self._child.has(name) and not self._mirror.table.live(name)
         record = Record(name, new_id(), masks=own or name in self._child.launched)
         if not await self._names.commit(record, None if own else True):
-            return unknown
+            return None
         logger.info("Unloaded adapter %r", name)
         await self._mirror.settle(pins=False)
         if call.sglang_change:
@@ -106,22 +119,13 @@ class Manager:
         text = f"Success: LoRA adapter '{name}' removed successfully."
         return Reply(200, [("Content-Type", "text/plain; charset=utf-8")], text.encode())
 
-    def _is_valid(self, name: str) -> bool:
-        try:
-            check_name(name, self._child.bases)
-        except AdapterError:
-            return False
-        return True
-
-    @contextmanager
-    def _trial(self) -> Iterator[str]:
-        """They are used again, or each would take one of the labels of the child's metrics."""
-        name = next(each for n in count() if (each := f"{TRIAL}{n}-") not in self._trials)
-        self._trials.add(name)
+    @asynccontextmanager
+    async def _trial(self) -> AsyncIterator[str]:
+        name = TRIAL + uuid4().hex
         try:
             yield name
         finally:
-            self._trials.remove(name)
+            await self._child.order("DELETE", ADAPTERS + name)
 
 
 def _rename(call: Call, trial: str) -> tuple[str | None, bool, Call]:

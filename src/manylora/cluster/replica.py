@@ -5,7 +5,7 @@ import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from manylora.cluster.calls import Call, Reply, failure
+from manylora.cluster.calls import MAX_NAMED, Call, Reply, failure
 from manylora.cluster.child import Child
 from manylora.cluster.listing import Lister, is_listing
 from manylora.cluster.managing import Manager
@@ -13,7 +13,7 @@ from manylora.cluster.mirror import Mirror
 from manylora.cluster.names import Authority
 from manylora.cluster.store import Store
 from manylora.server.faults import fault_of
-from manylora.spec.errors import ManyloraError
+from manylora.spec.errors import ManyloraError, RequestError
 
 logger = logging.getLogger("ray.serve")
 _SETTLE_SECONDS = 1
@@ -43,10 +43,12 @@ class Replica:
                 yield await self._lister.with_loaded(reply) if call.sglang_change else reply
             elif is_listing(call):
                 yield await self._lister.answer(call)
+            elif len(call.named) > MAX_NAMED:
+                raise RequestError(f"a request to a cluster may name {MAX_NAMED} adapters at most.")
             else:
                 names = [name for given in call.named for name in self.child.adapters(given)]
-                if call.lorax and self.child.default_adapter:
-                    names.append(self.child.default_adapter)
+                if call.lorax and (default := self.child.settings["default_adapter"]):
+                    names.append(default)
                 with self.mirror.using(names):
                     await self._prepare(call, names)
                     async with aclosing(self.child.stream(call)) as parts:
@@ -59,8 +61,29 @@ class Replica:
         if not names:
             return
         await self.mirror.refresh()
-        if not all(map(self.mirror.is_aligned, names)):
+        missing = await self._missing(call)
+        if missing or not all(map(self.mirror.is_aligned, names)):
             probe = Call("GET", f"/v1/models/{self.child.bases[0]}", "", call.headers)
             if (await self.child.ask(probe)).status == 401:
                 return  # a stranger starts no download, and the child refuses the call too
+        for name in missing:
+            await asyncio.shield(self._manager.fetch(name))
+            await self.mirror.refresh()
         await asyncio.gather(*map(self.mirror.align, names))
+
+    async def _missing(self, call: Call) -> list[str]:
+        """What the child would fetch for itself alone."""
+        return [
+            given
+            for given in (call.fetchable if self.child.settings["fetch_adapters"] else ())
+            if self._manager.is_valid(given) and not await self._knows(given)
+        ]
+
+    async def _knows(self, given: str) -> bool:
+        for name in self.child.adapters(given):
+            if self.mirror.table.live(name):
+                return True
+            await self.mirror.align(name)
+            if await self.child.has(name):
+                return True
+        return False
