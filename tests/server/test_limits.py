@@ -3,9 +3,12 @@
 import gzip
 import http.client
 import json
+import re
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +17,9 @@ from manylora.server import gate, serving
 from manylora.server.traffic import TRAFFIC
 from manylora.spec.errors import ManyloraError
 from manylora.spec.options import Quotas
-from tests.support.launcher import open_url, wait_until
+from tests.support.launcher import fetch, open_url, wait_until
+from tests.support.launcher import serving as launched
+from tests.support.tiny import save_model
 
 COMPLETIONS = "/v1/completions"
 ENDLESS = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True}
@@ -128,3 +133,27 @@ def test_a_client_that_stops_reading_has_little_of_its_reply_buffered(tiny, monk
         server.complete()
         unsent = served[0].transport.get_write_buffer_size()
         assert 0 < unsent < 2**20 and len(response.read()) > 2**24
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_scoring_a_full_context_never_holds_all_its_logits(tmp_path):
+    """They would take 1 GiB, and one step has room for all the tokens."""
+    base = save_model(tmp_path, vocab_size=2**16, max_position_embeddings=4096)
+    with launched(base, "--pool-size", "8MiB", "--max-num-batched-tokens", 4096) as server:
+
+        def peak_after(**fields):
+            body = {"prompt": [5] * 4095, "max_tokens": 1} | fields
+            status, reply = fetch(server.url + COMPLETIONS, body)
+            assert status == 200, reply
+            memory = Path(f"/proc/{server.engine.pid}/status").read_text()
+            return int(re.search(r"VmHWM:\s*(\d+) kB", memory)[1]) * 1024
+
+        before = peak_after()
+        assert peak_after(prompt_logprobs=1) - before < 2**29
+
+
+@pytest.mark.parametrize("token", [-1, 300, 2**63])
+def test_ids_to_report_must_be_in_the_vocabulary(tiny, token):
+    body = {"prompt": "a", "logprobs": 0, "logprob_token_ids": [token]}
+    status, reply = tiny.fetch(COMPLETIONS, body)
+    assert (status, reply["param"]) == (400, "logprob_token_ids")

@@ -14,13 +14,15 @@ from functools import partial
 from aiohttp import web
 
 from manylora.frontend.frontend import Frontend
-from manylora.server import adapters, gate, metrics, openapi, vllm
+from manylora.server import adapters, gate, generate, metrics, openapi, page, tokens, vllm
 from manylora.server.access import LOOPBACK_ONLY, RELAY_KEY, is_loopback
 from manylora.server.http import FRONTEND, OPTIONS, STARTED, json_response
+from manylora.server.lorax import routes as lorax
 from manylora.server.openai import routes as openai
 from manylora.server.roots import Roots
 from manylora.server.routes import Route
 from manylora.server.serving import ROOTS
+from manylora.server.sglang import routes as sglang
 from manylora.server.traffic import TRAFFIC, Traffic
 from manylora.spec.errors import EngineError, ManyloraError
 from manylora.spec.options import ServerOptions
@@ -34,7 +36,12 @@ ROUTES = [
     *openai.ROUTES,
     *adapters.ROUTES,
     *vllm.ROUTES,
+    *sglang.ROUTES,
+    *lorax.ROUTES,
+    *generate.ROUTES,
+    *tokens.ROUTES,
     *metrics.ROUTES,
+    *page.ROUTES,
     Route("GET", "/openapi.json", _openapi, "api", "This document"),
 ]
 logger = logging.getLogger("manylora")

@@ -48,7 +48,8 @@ class Traffic:
     def usages(self, names: Sequence[str]) -> list[Usage]:
         """Those that a query counts for. A mix counts for each member."""
         for name in names:
-            self.adapters[name] = self.adapters.pop(name, None) or Usage()
+            self.adapters[name] = self.adapters.get(name) or Usage()
+            self.adapters.move_to_end(name)
         return [self.total, *([self.adapters[name] for name in names] or [self.base])]
 
     def keep(self, names: Iterable[str]) -> None:
