@@ -202,6 +202,15 @@ def test_a_slow_grammar_is_killed_off_the_loop_and_holds_up_no_other(marked):
         asyncio.run(race(grammars))
 
 
+def test_an_end_token_is_needed_but_may_lie_outside_the_tokenizer(marked, monkeypatch):
+    tokenizer = marked.lexicon.tokenizer
+    monkeypatch.setattr(marked, "lexicon", Lexicon(tokenizer, 320, frozenset([319])))
+    assert marked.find(regex="a").vocab == 320
+    monkeypatch.setattr(marked, "lexicon", Lexicon(tokenizer, 320))
+    with pytest.raises(RequestError, match="needs an end token"):
+        marked.find(regex="a")
+
+
 def test_a_compiler_that_died_is_replaced(marked):
     marked.find(regex="before")
     for process in marked.grammars._sandbox._idle:

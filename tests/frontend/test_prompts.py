@@ -86,6 +86,7 @@ def test_a_huge_text_is_refused_from_its_start(tokenizer):
         (Chat([{"role": "user"}]), r"messages\[0\].content"),
         (Chat([{"role": "user", "content": "\udfff"}]), "lone surrogate"),
         (Chat([{"role": "User", "content": "x"}]), "write 'user'"),
+        (Chat(HELLO, tools=[{}] * 2049), "2049 tools"),
         (Chat(HELLO * 10_001), "over the limit"),
         (Chat(HELLO, variables={"chat_template": "x"}), "may not set chat_template"),
         (Chat(HELLO, variables={"messages": []}), "messages"),

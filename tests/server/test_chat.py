@@ -149,6 +149,7 @@ def test_every_spelling_of_a_constraint_in_one_batch_beside_a_free_request(tiny)
         ({"structured_outputs": {"grammar": 'start: "6"'}}, "6"),
         ({"guided_json": {"const": 7}, "ignore_eos": True}, "7"),
         ({"guided_regex": " 8"}, " 8"),
+        ({"regex": "<think>8</think>", "model": "thinker"}, "<think>8</think>"),
         ({"guided_choice": ["9"]}, "9"),
         ({"guided_grammar": 'root ::= "10"'}, "10"),
         ({"json_schema": '{"const": 11}'}, "11"),

@@ -12,10 +12,12 @@ from manylora.adapters.config import decode_config, parse_config
 from manylora.adapters.peft import BaseWeight, convert, read_adapter
 from manylora.checkpoint.files import Checkpoint
 from manylora.checkpoint.source import locate
+from manylora.runner.placement import Placement
 from manylora.spec.errors import ModelError, RequestError
 from manylora.spec.model import read_json, read_model
 from manylora.spec.sampling import Sampling
 from manylora.spec.settings import Settings
+from manylora.spec.sites import Shard, model_sites
 
 _SAMPLING_KEYS = (
     "temperature",
@@ -36,6 +38,8 @@ class Base:
         self._has_weights = False
         self.folder = locate(settings.model, weights=False).absolute()
         self.spec = read_model(self.folder)
+        model_sites(self.spec, Shard(0, settings.tp))  # these two refuse before weights download
+        Placement.of(settings)
         path = self.folder / "generation_config.json"
         generation = read_json(path) if path.exists() else {}
         #: Fields of `Sampling`, for the dialects that start from the publisher's values.

@@ -3,12 +3,12 @@
 import json
 import re
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
+from tokenizers import Tokenizer
 
 from manylora.frontend import layout as marks
 from manylora.frontend.layout import Layout
@@ -17,6 +17,7 @@ from manylora.frontend.sandbox import Bounds
 # Room to indent, but none to run on. It replaces the schema's own options, which could lift that
 # bound or have keywords skipped.
 _JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,32}"}
+_END = "<|manylora-end|>"
 _ANY = "/(?s:.*)/"
 _PLAIN_WORDS = {
     "Unimplemented keys": "these keywords cannot be enforced",
@@ -29,7 +30,7 @@ _PLAIN_WORDS = {
 
 
 def work(job: dict[str, Any], bounds: Bounds) -> str:
-    tokenizer, specials = _load(job["tokenizer"], job["vocab"], job["end"])
+    tokenizer, specials = _load(job["tokenizer"], job["vocab"])
     with bounds:
         grammar = _Writer(specials).write(
             job["kind"], job["value"], msgspec.convert(job["layout"], Layout), job["tools"]
@@ -45,12 +46,13 @@ def work(job: dict[str, Any], bounds: Bounds) -> str:
 
 
 @lru_cache(4)
-def _load(path: str, vocab: int, end: int) -> tuple[LLTokenizer, dict[str, int]]:
+def _load(path: str, vocab: int) -> tuple[LLTokenizer, dict[str, int]]:
     """With the tokens that llguidance matches by id only: it counts `<think>` among them."""
-    text = Path(path).read_text("utf-8")
-    added = {token["content"]: token["id"] for token in json.loads(text)["added_tokens"]}
-    size = max(vocab, max(added.values(), default=0) + 1)  # some have tokens that the model lacks
-    tokenizer = LLTokenizer(text, n_vocab=size, eos_token=end)
+    source = Tokenizer.from_file(path)
+    added = {token.content: i for i, token in source.get_added_tokens_decoder().items()}
+    source.add_special_tokens([_END])  # as in the engine: the model's may be outside the tokenizer
+    size = max(vocab, source.get_vocab_size())
+    tokenizer = LLTokenizer(source.to_str(), n_vocab=size, eos_token=source.token_to_id(_END))
     return tokenizer, {name: i for name, i in added.items() if tokenizer.is_special_token(i)}
 
 
@@ -80,8 +82,12 @@ class _Writer:
             if layout.thinking == "optional":
                 thoughts = f"({self._word(marks.THINK)} {thoughts})?"
             start = f"{thoughts} ({start})"
-        outer = {"lark_grammar": "\n".join([f"start: {start}", *self._rules])}
-        alone = re.fullmatch(r"@\w+", start)
+        lines, inner = [f"start: {start}", *self._rules], json.dumps(self._inner)
+        # Forced text is tokenized, and a special token that it spells would then be refused.
+        if spells := any(_quoted(name)[1:-1] in inner for name in self._specials):
+            lines.append('%llguidance {"no_forcing": true}')
+        outer = {"lark_grammar": "\n".join(lines)}
+        alone = not spells and re.fullmatch(r"@\w+", start)
         return json.dumps({"grammars": self._inner if alone else [outer, *self._inner]})
 
     def _constraint(self, kind: str, value: Any) -> str:

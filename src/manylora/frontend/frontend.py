@@ -16,6 +16,7 @@ from manylora.adapters.canonical import Adapter
 from manylora.adapters.registry import Entry, Registry, check_directories
 from manylora.checkpoint.source import locate
 from manylora.engine.client import EngineClient
+from manylora.engine.replicas import Replicas, connect
 from manylora.frontend.base import Base
 from manylora.frontend.choice import Choice
 from manylora.frontend.generation import Generation
@@ -49,7 +50,7 @@ class Frontend:
     """
 
     base: Base
-    engine: EngineClient
+    engine: EngineClient | Replicas
     registry: Registry
     prompts: Prompts
     lexicons: Lexicons
@@ -258,7 +259,7 @@ class Frontend:
 
     async def _start_engine(self) -> None:
         await asyncio.to_thread(self.base.fetch_weights)
-        self.engine = EngineClient(
+        self.engine = connect(
             self.settings, self.base.folder, lambda digest: self.registry.fetch(digest)
         )
         await self.engine.start()

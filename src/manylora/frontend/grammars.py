@@ -55,7 +55,7 @@ class Grammars:
         await asyncio.sleep(0)  # a batch may bring thousands, and cached ones never wait
         path = await self.file(tokenizer)
         job = {"kind": kind, "value": value, "tools": tools, "layout": msgspec.to_builtins(layout)}
-        job |= {"tokenizer": path, "vocab": lexicon.vocab, "end": min(ends)}
+        job |= {"tokenizer": path, "vocab": lexicon.vocab}
         key = hashlib.sha256(msgspec.json.encode(job)).hexdigest()
         good, text = self._outcomes.find(key) or await self._run(self._compile, key, job)
         if not good:

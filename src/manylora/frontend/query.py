@@ -14,6 +14,7 @@ from manylora.spec.messages import MAX_MIX
 from manylora.spec.sampling import Sampling
 
 MAX_MESSAGES = 10_000
+MAX_TOOLS = 2048
 MAX_SALT_CHARS = 1024
 MAX_WEIGHT = 100
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -33,6 +34,8 @@ class Chat(msgspec.Struct, frozen=True):
     separate_reasoning: bool = True
 
     def plain_tools(self) -> list[dict[str, Any]]:
+        if (count := len(self.tools)) > MAX_TOOLS:
+            raise RequestError(f"{count} tools are over the limit, {MAX_TOOLS}.", "tools")
         return [_plain_tool(tool, f"tools[{i}]") for i, tool in enumerate(self.tools)]
 
     def functions(self) -> dict[str, dict[str, Any]]:
@@ -152,9 +155,9 @@ def _plain_call(call: object, where: str, short_ids: bool) -> dict[str, Any]:
 
 def _plain_tool(tool: object, where: str) -> dict[str, Any]:
     match tool:
-        case {"function": {"name": str(name), **rest} as function} if (
+        case {"function": {"name": str(name), **rest} as function, **others} if (
             name
-            and tool.get("type") in ("function", None)
+            and others.get("type") in ("function", None)
             and isinstance(rest.get("parameters"), dict | None)
         ):
             return {"type": "function", "function": _without_nulls(function)}

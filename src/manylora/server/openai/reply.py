@@ -153,7 +153,8 @@ class Reply:
         if delta.logprobs is not None:
             before: list[TokenLogprob | None] = []
             if echoed:
-                before = [None, *(choice.prompt_logprobs or [None] * (len(choice.prompt) - 1))]
+                before = [None, *(choice.prompt_logprobs or ())]
+                before += [None] * (len(choice.prompt) - len(before))  # if it was aborted early
             logprobs = completion_logprobs(
                 choice.prompt + delta.token_ids if echoed else delta.token_ids,
                 [*before, *delta.logprobs],

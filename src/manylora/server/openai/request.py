@@ -49,7 +49,7 @@ def read_call(
     check_prompt_count(len(prompts), frontend.quotas)
     given = {name: value for name, value in (_options(body) | own).items() if value is not None}
     defaults = (frontend.base.sampling if options.model_sampling else {}) | options.default_sampling
-    sampling = Sampling(**{"max_tokens": length} | defaults | given)
+    sampling = Sampling(**{"max_tokens": length, **defaults, **given})
     if body.best_of not in (None, 1, sampling.n):
         raise RequestError("best_of is not supported; use n, and choose among them.", "best_of")
     per_prompt = [
