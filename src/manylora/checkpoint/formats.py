@@ -63,8 +63,7 @@ class Format(ABC):
     def drop_zeros(self, *names: str) -> None:
         """Some writers store these whether or not they are of use."""
         for name in filter(self.has, names):
-            if self.take(name, [self.dtype(name)]).float().any():
-                self.stored.unread.add(f"{self.module}.{name}")
+            self.stored.drop_if_zero(f"{self.module}.{name}")
 
     def finite(self, name: str, values: Tensor) -> Tensor:
         values = values.to(self.device, copy=True).float().contiguous()
@@ -191,9 +190,11 @@ class Gptq(Format):
         return self.unpack(words.T[rows], columns)
 
     def zeros(self, words: Tensor, rows: slice) -> Tensor:
-        zeros = self.unpack(words, rows)
-        # The first convention stores each zero less one, so that 0 wraps around.
-        return (zeros + 1) & (2**self.scheme.bits - 1) if self.scheme.layout == "gptq" else zeros
+        # The first convention stores each zero less one. GPTQModel subtracts from whole words, so
+        # a zero of 0 has borrowed from its neighbour, and adding to whole words pays that back.
+        if self.scheme.layout == "gptq":
+            words = words + (0x11111111 if self.scheme.bits == 4 else 0x01010101)
+        return self.unpack(words, rows)
 
 
 class Awq(Gptq):

@@ -53,3 +53,7 @@ class Stored:
             raise ModelError(f"{name} has shape {found}, but config.json calls for {shapes[0]}.")
         self.unread.discard(name)
         return tensor
+
+    def drop_if_zero(self, name: str) -> None:
+        if not self._files[name].get_tensor(name).float().any():
+            self.unread.discard(name)
