@@ -57,7 +57,7 @@ def launch(monkeypatch, tmp_path, caplog):
     return launch
 
 
-# The flags of the first lines of each rival are those of its documentation.
+# Each rival's first lines have the flags of its documentation.
 LINES = {
     # vLLM
     "org/m --enable-lora --lora-modules sql-lora=org/sql": {"adapters": {"sql-lora": "org/sql"}},
@@ -86,6 +86,7 @@ LINES = {
         **dict(default_sampling={"max_tokens": 9}, log_requests=False, tokens_as_ids=True),
         **dict(chat_template_kwargs={"enable_thinking": False}, always_usage=True),
     },
+    "org/m -q awq_marlin --kv-cache-dtype fp8_e4m3": dict(quantization="awq", kv_cache_dtype="fp8"),
     "--revision v2 org/m": {"model": "org/m@v2"},
     # SGLang
     """--model-path org/m --enable-lora --lora-paths lora0=org/a lora1=org/b
@@ -118,6 +119,7 @@ LINES = {
     ),
     "org/m --schedule-low-priority-values-first --chunked-prefill-size -1": {},
     # LoRAX
+    "--model-id org/m --quantize bitsandbytes-nf4": dict(quantization="bitsandbytes", port=3000),
     "--model-id org/m": {"port": 3000},
     """--model-id org/m --adapter-id org/a --preloaded-adapter-ids org/a s3://b/run=1 --compile
        --max-input-length=40 --max-total-tokens=50 --max-batch-total-tokens 600 -p 80
@@ -157,7 +159,9 @@ def test_a_line_sets_what_it_says_and_nothing_else(launch, line):
         ("org/m --pp-size 2", "--pp-size: pipeline parallelism"),
         ("org/m --enable-expert-parallel", "expert parallelism"),
         ("org/m --enable-tower-connector-lora", "text only"),
-        ("org/m -q bitsandbytes", "-q"),
+        ("org/m --quantize eetq", "--quantize: 'eetq' is not"),
+        ("org/m --kv-cache-dtype fp8_e5m2", "'fp8_e5m2' is not"),
+        ("org/m --torchrun", "no such flag"),
         ("org/m --load-format gguf", "'gguf' is not supported"),
         ("org/m --tool-call-parser pythonic", "--tool-call-parser: 'pythonic'"),
         ("org/m --max-model-len 3x", "not a count"),

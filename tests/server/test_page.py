@@ -119,7 +119,8 @@ def change_requests(page, **fields):
 def test_answers_show_while_they_stream_and_stop_cancels_them(browser, tiny):
     with tiny.listen() as server, visit(browser, server) as page:
         expect(page.locator("article")).to_have_count(4)
-        change_requests(page, ignore_eos=True, n=32)  # so that they run for long
+        # They run for long, and have little to show.
+        change_requests(page, ignore_eos=True, n=16, echo=True, logit_bias={"2": 100})
         run(page, "in", tokens=4000)
         expect(page.locator("article[aria-busy=true] .content").first).not_to_be_empty()
         page.click("#stop")
@@ -127,6 +128,8 @@ def test_answers_show_while_they_stream_and_stop_cancels_them(browser, tiny):
         while tiny.stats().running:
             page.wait_for_timeout(10)
         expect(page.locator("article .error:visible")).to_have_count(0)
+        made = server.fetch("/v1/adapters")[1]["base"]["traffic"]["generated_tokens"]
+        assert 0 < made < 16 * 4000
 
 
 def test_keys_and_markup_in_a_name_an_error_and_an_answer(browser, tiny):

@@ -42,14 +42,16 @@ def with_flags(
     return decorate
 
 
-def flags_of(kind: type[S], **shown: Any) -> Callable[..., S]:
-    """Every field has a flag with its name and default. Only those in `shown` are in `--help`."""
+def flags_of(kind: type[S], without: Sequence[str] = (), **shown: Any) -> Callable[..., S]:
+    """Each field has a flag with its name and default. Only those in `shown` are in `--help`."""
 
     def read(**flags: Any) -> S:
         return msgspec.convert({key: v for key, v in flags.items() if v is not None}, kind)
 
     flags = []
     for field in msgspec.structs.fields(kind):
+        if field.name in without:
+            continue
         option = shown.get(field.name) or Option(hidden=True)
         form, default = field.type, Parameter.empty if field.required else field.default
         literals = [each for each in (form, *get_args(form)) if get_origin(each) is Literal]

@@ -33,8 +33,9 @@ class Item(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 _settings = flags_of(
     Settings,
+    without=("torchrun", "emulate_rounding"),
     model=Argument(metavar="MODEL", help="The base model: a folder or a hub id."),
-    device=Option(metavar="NAME", help="auto, cpu, cuda, cuda:1 or any torch device."),
+    device=Option(metavar="NAME", help="auto, any torch device, or a list with one a rank."),
     dtype=Option(metavar="NAME", help="auto, float32, bfloat16 or float16."),
     max_model_len=Option(metavar="N", help="Most tokens in a prompt and its answer."),
     max_num_seqs=Option(metavar="N", help="Most sequences that run at once."),
@@ -42,6 +43,8 @@ _settings = flags_of(
     pool_size=Option(metavar="SIZE", parser=size, help="Memory for KV and adapters, like 8GiB."),
     host_cache=Option(metavar="SIZE", parser=size, help="Host memory for adapters."),
     load_format=Option(metavar="NAME", help="auto, or dummy for random weights."),
+    quantization=Option(metavar="NAME", help="fp8 converts a 16-bit model as it loads."),
+    kv_cache_dtype=Option(metavar="NAME", help="auto or fp8."),
     tp=Option(metavar="N", help="Devices to divide the model over."),
     dp=Option(metavar="N", help="Copies of the model."),
     memory_fraction=Option(metavar="F", help="The share of each GPU's memory to use."),

@@ -101,6 +101,6 @@ def serve(
         state_dir,
         quotas,
         text,
-        **({"pinned": launch.pinned} if launch.pinned else {}),
+        pinned=launch.pinned,
     )
     run(work(), status_on_sigterm=0)

@@ -132,6 +132,7 @@ def generation_config(line: Line, _: str, value: str) -> None:
     fields = json_object(value)
     if "max_new_tokens" in fields:
         fields["max_tokens"] = fields.pop("max_new_tokens")
+        line.warnings.append("max_new_tokens is a default, and a request may ask for more")
     line.add("--default-sampling", msgspec.json.encode(fields).decode())
 
 

@@ -53,9 +53,14 @@ TABLE = (
     Row("value", choice({"auto": "--dtype=auto", "bfloat16": "--dtype=bfloat16",
                          "float16 half": "--dtype=float16", "float32 float": "--dtype=float32"}),
         both="dtype", lorax="dtype"),
-    Row("value", refused("quantized weights are not supported"),
+    Row("value", choice({"fp8 w8a8_fp8": "--quantization=fp8",
+                         "gptq gptq_marlin": "--quantization=gptq",
+                         "awq awq_marlin": "--quantization=awq",
+                         "compressed-tensors": "--quantization=compressed-tensors",
+                         "bitsandbytes bitsandbytes-nf4": "--quantization=bitsandbytes"}),
         both="quantization", vllm="-q", lorax="quantize"),
-    Row("value", refused("the KV cache has the model's dtype", "auto"), both="kv-cache-dtype"),
+    Row("value", choice({"auto": "--kv-cache-dtype=auto", "fp8 fp8_e4m3": "--kv-cache-dtype=fp8"}),
+        both="kv-cache-dtype"),
     Row("switch", no_effect("no code from a model's folder runs"),
         both="trust-remote-code", lorax="trust-remote-code"),
     Row("switch", _TEXT_ONLY, vllm="enable-tower-connector-lora"),
@@ -147,6 +152,10 @@ TABLE = (
 )
 # fmt: on
 
+_REASONING = (
+    "--reasoning --reasoning-parser",
+    "a model's thinking has its own field in a chat; --reasoning none keeps it in the content",
+)
 #: What a line in a rival's flags logs at the start, unless it has one of the flags in front.
 DIFFERENCES = {
     "SGLang": (
@@ -154,10 +163,12 @@ DIFFERENCES = {
         ("", "an adapter's name in `model` runs that adapter, and an unknown name is a 404; add "
              "placeholders such as 'default' to --served-model-name"),
         ("", "/load_lora_adapter_from_tensors takes safetensors, and never a pickle"),
+        _REASONING,
     ),
     "vLLM": (
         ("--host", "the server listens on 127.0.0.1 alone; --host 0.0.0.0 opens it"),
         ("", "an adapter's embedding and lm_head tensors always apply"),
+        _REASONING,
     ),
     "LoRAX": (
         ("--host --hostname", "the server listens on 127.0.0.1 alone; --hostname 0.0.0.0 opens it"),

@@ -36,6 +36,6 @@ async def _file(request: web.Request) -> web.Response:
 
 
 ROUTES = [
-    Route("GET", "/", _file, "open", "A page to compare, watch, load and unload adapters"),
-    Route("GET", "/page/{file}", _file, "open", "A file of that page"),
+    Route("GET", "/", _file, "open", "A page to compare and manage adapters", always=True),
+    Route("GET", "/page/{file}", _file, "open", "A file of that page", always=True),
 ]

@@ -37,7 +37,10 @@ async function answer(model, column) {
     stream: true,
     stream_options: { include_usage: true, continuous_usage_stats: true },
   };
-  for (const part of card.querySelectorAll(".text span, .error, footer")) part.replaceChildren();
+  const [reasoning, content] = [new Text(), new Text()];
+  $(".reasoning", card).replaceChildren(reasoning);
+  $(".content", card).replaceChildren(content);
+  for (const part of card.querySelectorAll(".error, footer")) part.replaceChildren();
   card.ariaBusy = "true";
   const { signal } = (column.request = new AbortController());
   const began = performance.now();
@@ -48,8 +51,8 @@ async function answer(model, column) {
       const now = performance.now();
       first ??= now;
       cut ||= choice?.finish_reason === "length";
-      $(".reasoning", card).append(choice?.delta?.reasoning ?? "");
-      $(".content", card).append(choice?.delta?.content ?? choice?.text ?? "");
+      reasoning.appendData(choice?.delta?.reasoning ?? "");
+      content.appendData(choice?.delta?.content ?? choice?.text ?? "");
       const made = usage?.completion_tokens ?? 0;
       const facts = [
         `${count(made)} ${made === 1 ? "token" : "tokens"}${cut ? " (the limit)" : ""}`,

@@ -18,7 +18,8 @@ export function arrange(parent, children) {
   if (parent.contains(focused)) focused.focus({ preventScroll: true });
 }
 
-export const count = (number) => number?.toLocaleString("en") ?? "–";
+const numbers = new Intl.NumberFormat("en");
+export const count = (number) => (number == null ? "–" : numbers.format(number));
 
 export function size(bytes) {
   if (bytes == null) return "–";
