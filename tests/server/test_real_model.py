@@ -115,3 +115,18 @@ def test_models_and_an_unknown_one(client):
     assert client.models.retrieve(SMOL).max_model_len == 8192
     with pytest.raises(openai.NotFoundError, match=f"'sqll' does not exist.*{SMOL}"):
         client.chat.completions.create(model="sqll", messages=TRAIN, stream=True)
+
+
+def test_a_schema_and_a_choice_on_a_real_vocabulary(client):
+    def ask(question, **constraint):
+        messages = [{"role": "user", "content": question}]
+        reply = client.chat.completions.create(
+            model=SMOL, messages=messages, temperature=0, max_tokens=60, extra_body=constraint
+        )
+        return reply.choices[0].message.content
+
+    city = {"properties": {"capital": {"type": "string"}}, "required": ["capital"]}
+    schema = city | {"type": "object", "additionalProperties": False}
+    answer = ask("What is the capital of France? Answer in JSON.", guided_json=schema)
+    assert json.loads(answer) == {"capital": "Paris"}
+    assert ask("Smile!", guided_choice=["🦩 é"]) == "🦩 é"
