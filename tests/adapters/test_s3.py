@@ -27,7 +27,9 @@ class Handler(BaseHTTPRequestHandler):
         elif not key:
             prefix = parse_qs(url.query).get("prefix", [""])[0]
             items = "".join(
-                f"<Contents><Key>{name}</Key><Size>{len(content)}</Size></Contents>"
+                f"<CommonPrefixes><Prefix>{name[: end + 1]}</Prefix></CommonPrefixes>"
+                if (end := name.find("/", len(prefix))) >= 0
+                else f"<Contents><Key>{name}</Key><Size>{len(content)}</Size></Contents>"
                 for name, content in objects.items()
                 if name.startswith(prefix)
             )
@@ -93,6 +95,19 @@ async def test_load_replace_and_restart(bucket, llama, plain, edit, tmp_path):
     bucket.objects.clear()
     with opened() as registry:
         assert await digest_of(registry, "a") == llama.read(other).digest
+
+
+@in_a_loop
+async def test_the_template_for_tools_comes_along(bucket, llama, plain, tmp_path):
+    put(bucket, plain)
+    name = "additional_chat_templates/tool_use.jinja"
+    for template in (b"one", b"two"):
+        bucket.objects[f"team/sql/{name}"] = template
+        with closing(Registry(Store(), llama.read, [], state_dir=tmp_path / "state")) as registry:
+            await registry.load(template.decode(), "s3://loras/team/sql")
+    with closing(Registry(Store(), llama.read, [], state_dir=tmp_path / "state")) as registry:
+        for template in (b"one", b"two"):
+            assert (await registry.resolve(template.decode())).text == {name: template}
 
 
 def test_one_look_leaves_no_copy(bucket, llama, plain, tmp_path, monkeypatch):

@@ -21,7 +21,7 @@ OLD, NEW = "a" * 40, "b" * 40
 class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         hub = self.server
-        _, org, name, _, revision, file = self.path.split("/")
+        _, org, name, _, revision, file = self.path.split("/", 5)
         commit = hub.branches.get(revision, revision)
         status, headers, content = 404, {}, b""
         if f"{org}/{name}" != "org/lora":

@@ -149,6 +149,13 @@ def test_constraints(tiny, params, pattern):
     assert re.fullmatch(pattern, generate(tiny, params | {"ignore_eos": False})["text"])
 
 
+def test_a_structural_tag(tiny):
+    tag = {"structures": [{"begin": "<a", "schema": {"const": 1}, "end": ">"}], "triggers": ["<"]}
+    params = {"structural_tag": json.dumps(tag), "logit_bias": {ID["<0x3C>"]: 100}}
+    assert re.match(r"<a\s*1\s*>", generate(tiny, params | {"ignore_eos": False})["text"])
+    assert tiny.fetch("/generate", body(params | {"ebnf": 'root ::= "a"'}))[0] == 400
+
+
 def test_a_stream_is_cumulative_unless_the_server_says_otherwise(tiny):
     fields = {"text": [TEXT, "on a"], "return_logprob": True, "logprob_start_len": 0}
     params, lists = {"max_new_tokens": 200}, ("input_token_logprobs", "output_token_logprobs")

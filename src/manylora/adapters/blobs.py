@@ -96,7 +96,8 @@ class Blobs:
     def keep(self, draft: Path) -> tuple[str, Hashes]:
         """Turn a draft into a blob with one reference. It blocks."""
         with writing():
-            hashes = hash_files(draft, os.listdir(draft)) if self._durable else {}
+            names = (str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file())
+            hashes = hash_files(draft, names) if self._durable else {}
             listing = "".join(f"{value}  {name}\n" for name, value in hashes.items())
             blob = hashlib.sha256(listing.encode()).hexdigest() if self._durable else draft.name
             self.retain(blob)
@@ -133,7 +134,7 @@ class Blobs:
     def _move(self, draft: Path, target: Path, hashes: Hashes) -> None:
         """Contents reach the disk before their name does, so a blob that exists is whole."""
         if self._durable:
-            for path in [*(draft / name for name in hashes), draft]:
+            for path in [*draft.rglob("*"), draft]:
                 flush(path)
         with self._moving:
             target.parent.mkdir(exist_ok=True)
@@ -142,6 +143,7 @@ class Blobs:
             else:  # the same files again, which mend any that were damaged
                 for name, found in hash_files(target, hashes).items():
                     if found != hashes[name]:
+                        (target / name).parent.mkdir(exist_ok=True)
                         (draft / name).replace(target / name)
         if self._durable:
             flush(target)

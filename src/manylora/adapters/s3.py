@@ -4,7 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from manylora.adapters.blobs import writing
-from manylora.adapters.sources import CONFIG, NEW_EMBEDDINGS, S3, TEXT_FILES, WEIGHTS, check_size
+from manylora.adapters.sources import (
+    CONFIG,
+    NEW_EMBEDDINGS,
+    S3,
+    TEMPLATES,
+    TEXT_FILES,
+    WEIGHTS,
+    check_size,
+)
 from manylora.spec.errors import AdapterError, AdapterNotFoundError
 
 _CHUNK = 32 * 2**20
@@ -21,7 +29,10 @@ def download(url: str, folder: Path) -> None:
         raise AdapterNotFoundError(f"{url} names no bucket.")
     try:
         bucket = S3FileSystem(skip_instance_cache=True)  # a kept one lists stale files
-        listed = (each for each in bucket.ls(prefix, detail=True) if each["type"] == "file")
+        found = bucket.ls(prefix, detail=True)
+        if any(each["name"] == f"{prefix}/{TEMPLATES}" for each in found):
+            found = [*found, *bucket.ls(f"{prefix}/{TEMPLATES}", detail=True)]
+        listed = (each for each in found if each["type"] == "file")
         sizes = {each["name"].removeprefix(f"{prefix}/"): each["size"] for each in listed}
         if CONFIG not in sizes:
             raise FileNotFoundError
@@ -42,6 +53,9 @@ def download(url: str, folder: Path) -> None:
 
 
 def _copy(bucket: Any, key: str, target: Path) -> None:
+    if target.parent.name == TEMPLATES:  # never the draft itself: its absence ends a download
+        with writing():
+            target.parent.mkdir(exist_ok=True)
     # s3fs asks for each range of the version that it opened, so two cannot get mixed.
     with bucket.open(key, "rb", cache_type="none") as remote:
         while True:

@@ -17,11 +17,12 @@ from manylora.spec.settings import format_size
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # in PEFT's order of preference
 NEW_EMBEDDINGS = "new_embeddings.safetensors"
+TEMPLATES = "additional_chat_templates"  # the one subfolder that is read
 # What says how an adapter reads and writes text. None of it is code.
 TEXT_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json", "generation_config.json"),
-    *("chat_template.jinja", "chat_template.json"),
+    *("chat_template.jinja", "chat_template.json", f"{TEMPLATES}/tool_use.jinja"),
 )
 S3 = "s3://"
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w./-]*))?", re.ASCII)

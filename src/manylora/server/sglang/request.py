@@ -20,7 +20,7 @@ _UNSUPPORTED = (
     *("return_hidden_states", "return_routed_experts", "adapters", "merged_adapters"),
 )
 _UNSUPPORTED_PARAMS = (
-    *("stop_regex", "structural_tag", "use_remaining_context"),
+    *("stop_regex", "use_remaining_context"),
     *("beam_width", "custom_params", "watermark"),
 )
 _Id = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
@@ -51,6 +51,7 @@ class Params(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = msgspec.field(default=None, name="ebnf")
+    structural_tag: str | None = None  # a grammar too
 
 
 class Body(msgspec.Struct, kw_only=True):
@@ -158,8 +159,13 @@ def _listed(body: Body, count: int) -> list[Any]:
 
 
 def _sampling(params: Params, logprobs: bool, top: int, start: int, listed: list[int]) -> Sampling:
+    fields = msgspec.structs.asdict(params)
+    if tag := fields.pop("structural_tag"):
+        if params.grammar:
+            raise RequestError("give ebnf or structural_tag, not both.", "structural_tag")
+        fields["grammar"] = tag
     return Sampling(
-        **msgspec.structs.asdict(params),
+        **fields,
         penalize_prompt=False,
         logprobs=top if logprobs else None,
         prompt_logprobs=top if start >= 0 else None,
