@@ -187,12 +187,14 @@ def _floats(weight, recipe, module):
     outputs, inputs = weight.shape
     height = outputs if recipe.height < 0 else recipe.height
     width = inputs if recipe.group < 0 else recipe.group
-    scales = F.max_pool2d(weight.abs()[None], (height, width), ceil_mode=True)[0].clamp(1e-9) / 448
+    scales = F.max_pool2d(weight.abs()[None], (height, width), ceil_mode=True)[0].clamp(1e-9)
+    inverse = recipe.method == "fp8" and recipe.inputs == "dynamic"  # as transformers writes them
+    scales = 1 / (448 / scales) if inverse else scales / 448
     each = scales.repeat_interleave(height, 0).repeat_interleave(width, 1)[:outputs, :inputs]
     codes = (weight / each).clamp(-448, 448).to(torch.float8_e4m3fn)
     one = (1,) if recipe.method == CT else ()
-    name = "weight_scale_inv" if recipe.method == "fp8" and recipe.group > 0 else "weight_scale"
-    stored = {"weight": codes, name: scales.reshape(one) if recipe.height < 0 else scales}
+    scales = scales.reshape(one) if recipe.height < 0 and not inverse else scales
+    stored = {"weight": codes, "weight_scale" + "_inv" * inverse: scales}
     if recipe.inputs == "static":
         stored["input_scale"] = torch.full(one, recipe.input_scale)
     return stored, codes.float() * each

@@ -266,7 +266,8 @@ class Bitsandbytes(Format):
 
 def _last_two(tensor: Tensor) -> Shape:
     """Other dimensions are refused when the tensor is read."""
-    return (1, 1, *tensor.shape)[-2:]
+    *_, rows, columns = 1, 1, *tensor.shape
+    return rows, columns
 
 
 def _mismatch(found: Shape, shape: Shape) -> str:

@@ -59,7 +59,7 @@ def choose_quantization(own: Quantization | None, asked: str | None) -> Quantiza
 
 def parse_quantization(config: Config) -> Quantization:
     # The oldest GPTQ and AWQ files name no method, nor do some from bitsandbytes.
-    marks = {"w_bit": "awq", "desc_act": "gptq", "load_in_4bit": "bitsandbytes"}
+    marks = {"w_bit": "awq", "bits": "gptq", "load_in_4bit": "bitsandbytes"}
     try:
         config = {key: value for key, value in config.items() if value is not None}
         implied = next((method for key, method in marks.items() if key in config), None)
