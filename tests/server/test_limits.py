@@ -157,3 +157,11 @@ def test_ids_to_report_must_be_in_the_vocabulary(tiny, token):
     body = {"prompt": "a", "logprobs": 0, "logprob_token_ids": [token]}
     status, reply = tiny.fetch(COMPLETIONS, body)
     assert (status, reply["param"]) == (400, "logprob_token_ids")
+
+
+def test_the_logprobs_of_all_prompts_have_a_limit(tiny):
+    body = {"prompt": [5] * 1000, "n": 128, "prompt_logprobs": 100}
+    status, reply = tiny.fetch(COMPLETIONS, body)
+    assert status == 400 and "is 12928000; the limit is 8388608" in reply["message"]
+    wait_until(lambda: not tiny.stats().waiting)
+    assert tiny.app[TRAFFIC].queued == 0

@@ -22,6 +22,7 @@ logger = logging.getLogger("manylora")
 ROOTS = web.AppKey("roots", Roots)
 MAX_SEQUENCES = 4096  # prompts times n, unless the quota for either is higher
 MAX_PROMPT_SIZE = 2**25  # characters or token ids of all prompts, times n
+MAX_SCORES = 2**23  # logprobs of prompts in one reply; each is an object, made on the event loop
 
 
 @asynccontextmanager
@@ -37,7 +38,7 @@ async def generating(
     The metrics and the log name `members`, if given, in place of the queries' adapters.
     """
     frontend, traffic = request.app[FRONTEND], request.app[TRAFFIC]
-    _check_quotas(queries, frontend.quotas)
+    check_quotas(queries, frontend.quotas)
     queries = _prioritized(queries, request.app[OPTIONS].priority)
     limit = frontend.quotas.max_queued
     # An empty queue takes any request, or a large one could be told to retry for ever.
@@ -50,6 +51,7 @@ async def generating(
     request[FLIGHT] = flight = Flight(traffic, queries, ids, members)
     with closing(flight):
         async with frontend.stream(queries) as generation:
+            _check_scores(generation)
             flight.follow(generation)
             yield generation
 
@@ -87,7 +89,7 @@ def check_prompt_count(count: int, quotas: Quotas) -> None:
     _at_most("the number of prompts", count, quotas.max_prompts, "prompt", "--max-prompts")
 
 
-def _check_quotas(queries: Sequence[Query], quotas: Quotas) -> None:
+def check_quotas(queries: Sequence[Query], quotas: Quotas) -> None:
     check_prompt_count(len(queries), quotas)
     for sampling in (query.sampling for query in queries):
         _at_most("n", sampling.n, quotas.max_n, "n", "--max-n")
@@ -101,6 +103,16 @@ def _check_quotas(queries: Sequence[Query], quotas: Quotas) -> None:
     _at_most("prompts times n", sum(query.sampling.n for query in queries), most, "prompt")
     size = sum(q.sampling.n * len(q.prompt) for q in queries if not isinstance(q.prompt, Chat))
     _at_most("the prompts' length times n", size, MAX_PROMPT_SIZE, "prompt")
+
+
+def _check_scores(generation: Generation) -> None:
+    """Only now are the prompts tokens."""
+    count = sum(
+        len(choice.prompt) * (1 + asked.prompt_logprobs + len(asked.logprob_token_ids))
+        for choice in generation.choices
+        if (asked := choice.query.sampling).prompt_logprobs is not None
+    )
+    _at_most("the prompts' tokens times n times logprobs", count, MAX_SCORES, "prompt_logprobs")
 
 
 def _at_most(what: str, value: int, limit: int, param: str, flag: str = "") -> None:
