@@ -80,6 +80,7 @@ class Row:
     shape: str = "llama-3.1-8b"
     pool_size: int | None = None
     tokenizer: bool = False
+    fp8: bool = False  # weights and KV
 
 
 # How rows are measured
@@ -183,6 +184,7 @@ def require(condition: bool, problem: str) -> None:
 
 # The rows
 
+GPTQ, LARGE = "llama-3.1-8b-gptq", "llama-3.1-70b-gptq"
 STREAM = Workload(requests=1, input_len=128, output_len=512, concurrency=1)
 STREAM_R16 = vary(STREAM, adapters=1)
 BATCH = Workload(requests=1024, input_len=512, output_len=128, concurrency=256, ranks=MIXED_RANKS)
@@ -224,6 +226,8 @@ def all_rows() -> list[Row]:
     many, cliff = vary(few, requests=400, adapters=400), Goal(False, of="rate-8", share=1.6)
     # 32B's weights leave about 12 GB: 5 for this batch's KV, and 5 for its adapters.
     narrow = vary(BATCH, requests=96, concurrency=32, adapters=16)
+    hundred = vary(BATCH, requests=200, concurrency=100, adapters=100, ranks=(8,))
+    hundred = vary(hundred, popularity=Popularity.CYCLE)
     return [
         Row("stream", throughput, STREAM, least(160)),
         Row("stream-sampled", throughput, sampled(STREAM), near("stream")),
@@ -250,6 +254,25 @@ def all_rows() -> list[Row]:
         Row("rate-400", hosted_first_token, many, cliff, "rate", pool_size=8 * 2**30),
         *over_http("http", BATCH),
         *over_http("http-adapters", vary(BATCH, adapters=64)),
+        Row("4bit-stream-r16", throughput, STREAM_R16, near("stream-r16", 1.8), shape=GPTQ),
+        Row("fp8-stream-r16", throughput, STREAM_R16, near("stream-r16", 1.35), fp8=True),
+        Row(
+            "fp8-adapters-1000",
+            cold_throughput,
+            thousand,
+            near("adapters-1000", 1.25),
+            "zipf",
+            fp8=True,
+        ),
+        Row(
+            "70b-stream-r8",
+            throughput,
+            vary(STREAM_R16, output_len=128, ranks=(8,)),
+            None,
+            "r8",
+            LARGE,
+        ),
+        Row("70b-adapters", throughput, hundred, None, "r8", LARGE),
         *other_shape("0.6b", "qwen3-0.6b", STREAM, thousand),
         *other_shape("32b", "qwen2.5-32b", vary(STREAM, output_len=128), narrow),
     ]
@@ -363,13 +386,20 @@ async def run_engine(
 
 async def run_all(rows: list[Row], results: Results, tiny: bool, patience: float) -> None:
     logging.getLogger("manylora").addFilter(lambda line: "no tokenizer" not in line.getMessage())
-    engines = groupby(rows, lambda row: (row.shape, row.pool_size, row.tokenizer))
-    for (shape, pool_size, tokenizer), group in engines:
+    engines = groupby(rows, lambda row: (row.shape, row.pool_size, row.tokenizer, row.fp8))
+    for (shape, pool_size, tokenizer, fp8), group in engines:
         shared = list(group)
-        label = f"{shape}-{shared[0].name.partition('-')[0]}" if pool_size or tokenizer else shape
+        label = (
+            f"{shape}-{shared[0].name.partition('-')[0]}"
+            if pool_size or tokenizer or fp8
+            else shape
+        )
         results.shape = "tiny" if tiny else shape
+        flags = {"quantization": "fp8", "kv_cache_dtype": "fp8"} if fp8 else {}
         try:
-            with with_shape(Settings(model=results.shape, pool_size=pool_size)) as settings:
+            with with_shape(
+                Settings(model=results.shape, pool_size=pool_size, **flags)
+            ) as settings:
                 if tokenizer:
                     through_http.save_tokenizer(Path(settings.model))
                 await run_engine(label, settings, shared, results, patience)

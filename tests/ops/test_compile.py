@@ -12,13 +12,31 @@ from manylora.bench.shapes import SHAPES
 pytest.importorskip("triton")
 
 
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+NF4 = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+SHUFFLED = {"quant_method": "gptq", "bits": 8, "group_size": 32, "desc_act": True}
+H100, A10 = ("bfloat16", 90, 227), ("float16", 86, 99)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("shape", "dtype", "capability", "shared_kib"),
-    [("llama-3.1-8b", "bfloat16", 90, 227), ("qwen3-0.6b", "float16", 86, 99)],
+    ("shape", "changes", "card"),
+    [
+        ("llama-3.1-8b", {}, H100),
+        ("qwen3-0.6b", {}, A10),
+        ("llama-3.1-70b-gptq", {}, H100),
+        ("llama-3.1-8b-gptq", {}, A10),
+        ("llama-3.1-8b", {"quantization_config": FP8, "kv": "fp8"}, H100),
+        ("qwen3-0.6b", {"quantization_config": FP8 | {"weight_block_size": [128, 128]}}, H100),
+        ("qwen3-0.6b", {"quantization_config": FP8, "kv": "fp8"}, ("bfloat16", 89, 99)),
+        ("qwen3-0.6b", {"quantization_config": FP8}, A10),
+        ("qwen3-0.6b", {"quantization_config": NF4}, H100),
+        ("qwen3-0.6b", {"quantization_config": SHUFFLED}, H100),
+    ],
 )
-def test_every_launch_compiles(shape, dtype, capability, shared_kib):
-    arguments = json.dumps(SHAPES[shape]), dtype, str(capability), str(shared_kib * 1024)
+def test_every_launch_compiles(shape, changes, card):
+    dtype, capability, shared_kib = card
+    arguments = json.dumps(SHAPES[shape] | changes), dtype, str(capability), str(shared_kib * 1024)
     printed = subprocess.check_output(
         [sys.executable, "-m", "tests.support.offline", *arguments],
         env=os.environ | {"TRITON_INTERPRET": "0"},

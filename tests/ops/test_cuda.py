@@ -28,14 +28,16 @@ WIDE = {
 }
 
 
-def compare(run, dtype=DTYPE, **config):
-    """`run(rig)` returns tensors; each row must be close to the twin's."""
+def compare(run, dtype=DTYPE, least=0, **config):
+    """`run(rig)` returns tensors; each row must be close to the twin's: by `least`, if that is more."""
     config = {"num_hidden_layers": 2} | config
     got = run(Rig(CudaOps, DEVICE, dtype, **config))
     config.pop("first_page", None)
     for mine, theirs in zip(got, run(Rig(Ops, "cpu", torch.float32, **config)), strict=True):
         error = (mine.float().cpu() - theirs).flatten(1).norm(dim=1)
-        assert (error <= TOLERANCES[dtype] * theirs.flatten(1).norm(dim=1)).all(), error.max()
+        assert (error <= max(TOLERANCES[dtype], least) * theirs.flatten(1).norm(dim=1)).all(), (
+            error.max()
+        )
 
 
 def batch_of(kind, rig, fill=False):

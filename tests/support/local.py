@@ -53,7 +53,7 @@ class Local:
         store=None,
         **limits,
     ):
-        self.folder, self.model = folder, read_model(folder)
+        self.folder, self.model = folder, read_model(folder, limits.get("quantization"))
         page = page_layout(self.model, model_sites(self.model), ITEM_BYTES[dtype]).page_bytes
         sizes = {"pool_size": pages * page, "host_cache": host_pages * page}
         settings = Settings(model=str(folder), device=device, dtype=dtype, **sizes, **limits)
@@ -68,7 +68,7 @@ class Local:
         self._ids = itertools.count()
 
     def read(self, source):
-        base = Checkpoint(self.folder).module_weight
+        base = Checkpoint(self.folder, self.model.quantization).module_weight
         return read_adapter(str(source), self.model, self.info.dtype, base_weight=base)
 
     def load(self, source):

@@ -7,17 +7,19 @@ Prints each kernel's name and the shared memory that it needs.
 
 import json
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from manylora.checkpoint.files import RandomTensors
 from manylora.layers.builder import Builder
 from manylora.models.llama import Llama
 from manylora.ops.cuda.ops import KERNELS, CudaOps
 from manylora.ops.cuda.tuning import Tuning
-from manylora.ops.types import CHOICE_WORDS
+from manylora.ops.types import CHOICE_WORDS, Activation
 from manylora.runner.batches import Batches, Shapes
 from manylora.spec.model import parse_config
 from manylora.spec.pages import page_layout
@@ -25,17 +27,22 @@ from manylora.spec.plan import Limits
 from manylora.spec.sites import model_sites
 
 
-class NoWeights:
-    def __contains__(self, name):
-        return False
+class NoWeights(RandomTensors):
+    """Real shapes, and no memory: each tensor's rows are one row."""
 
-    def read(self, name, shape, *part):
-        return torch.empty(
-            [*(run.stop - run.start for run in part), *shape[len(part) :]], device="meta"
-        )
+    def _empty(self, part, dtype):
+        return super()._empty((slice(0, 1), *part[1:]), dtype)
 
-    def unread(self):
-        return []
+    def matrix(self, module, shape, rows, columns):
+        found = super().matrix(module, shape, rows, columns)
+        if isinstance(found, torch.Tensor):
+            return found
+        tall = {
+            name: value.to("meta").expand(len(rows), -1)
+            for name in ("codes", "scales", "zeros")
+            if (value := getattr(found, name)) is not None
+        }
+        return replace(found, **tall)
 
 
 def compile_instead_of_launching(capability):
@@ -51,20 +58,26 @@ def compile_instead_of_launching(capability):
 
 
 def compile_model(config, dtype, tuning, shapes=None):
+    """A "kv" of "fp8" in the config stands for that flag."""
     model = parse_config(config | {"num_hidden_layers": 2, "tie_word_embeddings": True})
     sites, limits = (
         model_sites(model),
         Limits(tokens=2048, sequences=256, rank_tokens=2**17, length=64),
     )
-    layout = page_layout(parse_config(config), sites, dtype.itemsize)
+    layout = page_layout(parse_config(config), sites, dtype.itemsize, config.get("kv") == "fp8")
     ops = CudaOps(sites, layout, limits, torch.device("meta"), dtype, tuning)
-    llama, batches = Llama(Builder(model, NoWeights(), ops)), Batches(ops)
+    llama, batches = (
+        Llama(Builder(model, NoWeights(torch.device("cpu"), dtype, model.quantization), ops)),
+        Batches(ops),
+    )
     for shape in shapes or Shapes(limits, padded=True).all():
         batch = batches.step(shape, [])
         hidden = llama(batch.tokens, batch)
         if not shape.prefill:
             choices = torch.empty(shape.rows, CHOICE_WORDS, dtype=torch.int32, device="meta")
-            ops.sample(ops.resolve(llama.head(hidden, batch))[:, : model.vocab], choices)
+            ops.sample(
+                ops.resolve(llama.head(Activation(hidden), batch))[:, : model.vocab], choices
+            )
     return [each for kernel in KERNELS for each in kernel.device_caches[0][0].values()]
 
 
@@ -72,6 +85,8 @@ if __name__ == "__main__":
     config, dtype, capability, shared = sys.argv[1:]
     compile_instead_of_launching(int(capability))
     dtype = getattr(torch, dtype)
-    tuning = Tuning(132, int(shared), dtype.itemsize, early=int(capability) >= 90)
+    tuning = Tuning(
+        132, int(shared), dtype.itemsize, early=int(capability) >= 90, fp8=int(capability) >= 89
+    )
     kernels = compile_model(json.loads(config), dtype, tuning)
     print(json.dumps([(kernel.name, kernel.metadata.shared) for kernel in kernels]))

@@ -29,7 +29,8 @@ class Remote:
     def load(self, source):
         """Takes a folder or a canonical adapter, and returns its digest."""
         if not hasattr(adapter := source, "digest"):
-            model, weights = read_model(self.base), Checkpoint(self.base).module_weight
+            model = read_model(self.base)
+            weights = Checkpoint(self.base, model.quantization).module_weight
             adapter = read_adapter(str(source), model, self.client.info.dtype, weights)
         self.adapters[adapter.digest] = adapter
         self.wait(self.client.stage(adapter))

@@ -20,10 +20,12 @@ LIMITS = Limits(tokens=512, sequences=48, rank_tokens=2**15, length=4096)
 class Rig:
     """All that nothing wrote is NaN. Rigs of equal arguments hold the same values."""
 
-    def __init__(self, backend, device, dtype, pages=512, first_page=0, limits=LIMITS, **config):
+    def __init__(
+        self, backend, device, dtype, pages=512, first_page=0, limits=LIMITS, fp8=False, **config
+    ):
         self.model = parse_config({"model_type": "llama"} | SIZES | config)
         self.sites, self.device, self.dtype = model_sites(self.model), torch.device(device), dtype
-        self.layout = page_layout(self.model, self.sites, dtype.itemsize)
+        self.layout = page_layout(self.model, self.sites, dtype.itemsize, fp8)
         self.ops = backend(self.sites, self.layout, limits, self.device, dtype)
         shape = first_page + pages, self.layout.page_bytes
         self.ops.attach(torch.full(shape, 255, dtype=torch.uint8, device=device))
@@ -86,7 +88,7 @@ class Rig:
             if fill:
                 kv = self.randn(len(pages), *self.layout.kv_shape)
                 kv[-1, :, :, :, (start + count - 1) % PAGE_TOKENS + 1 :] = torch.nan
-                self.ops.kv[pages] = kv
+                self.ops.kv[pages] = kv.to(self.ops.kv.dtype)
             tokens = torch.randint(self.model.vocab, (count,), generator=self._generator).tolist()
             table = array("i", pages).tobytes()
             chunks.append(Chunk(0, start, count, tokens, table, adapter or (), False, True, []))

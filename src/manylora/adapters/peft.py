@@ -64,14 +64,14 @@ def convert(
     if not residual and not adapter.gains:
         return adapter
 
-    def weight(path: str) -> Tensor:
-        if (found := base_weight(path, "weight")) is None:
+    def weight(path: str, kind: str = "weight") -> Tensor:
+        if (found := base_weight(path, kind)) is None:
             form = "DoRA" if adapter.gains else f"init_lora_weights={config.residual!r}"
             raise AdapterError(f"{form} needs the base's real weights; drop --load-format dummy.")
         return found
 
     modules = adapter.modules | {
-        path: on_whole_base(adapter.modules[path], weight(path), config.residual)
+        path: on_whole_base(adapter.modules[path], weight(path, "original"), config.residual)
         for path in residual
     }
     gains = {
@@ -124,6 +124,11 @@ def _on_residual(saved: Saved, base_weight: BaseWeight) -> list[str]:
     """The modules whose matrix PiSSA or OLoRA changed, and which were saved without it."""
     if not saved.config.residual:
         return []
+    if (form := saved.model.quantization) and not form.converted:
+        raise AdapterError(
+            f"init_lora_weights={saved.config.residual!r} was computed from the unquantized "
+            f"weights, which this {form.method} checkpoint does not hold. {CONVERT}"
+        )
     paths = saved.roles.a.keys() - saved.roles.whole("weight").keys() - {EMBEDDING}
     if HEAD in paths:
         tied = is_tied(saved, base_weight)

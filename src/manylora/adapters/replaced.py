@@ -11,7 +11,7 @@ from manylora.adapters.keys import ENDS
 from manylora.adapters.saved import Saved
 from manylora.spec.errors import AdapterError
 
-#: A module's "weight" or "bias" in the base checkpoint, by its path; None if there is none to read.
+#: As `Checkpoint.module_weight`; None if there is none to read.
 BaseWeight = Callable[[str, str], Tensor | None]
 
 PIECE_ROWS = 2048  # at a time, so that casting a vocabulary takes little memory
@@ -33,7 +33,7 @@ def differing_rows(saved: Tensor, base: Tensor) -> Tensor:
 def check_projections(saved: Saved, base_weight: BaseWeight) -> None:
     for path, key in saved.roles.whole("weight").items():
         if path in saved.sites.modules and path not in ENDS:
-            matrix, base = saved.tensor(key, *saved.shape(path)), base_weight(path, "weight")
+            matrix, base = saved.tensor(key, *saved.shape(path)), base_weight(path, "original")
             if base is not None and differing_rows(matrix, base).any():
                 raise AdapterError(
                     f"{key!r} differs from this model's matrix, and only the embedding, the head, "

@@ -77,6 +77,14 @@ SHAPES: dict[str, dict[str, Any]] = {
         "max_position_embeddings": 4096,
     },
 }
+_GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
+SHAPES["llama-3.1-8b-gptq"] = SHAPES["llama-3.1-8b"] | {"quantization_config": _GPTQ}
+SHAPES["llama-3.1-70b-gptq"] = SHAPES["llama-3.1-8b-gptq"] | {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+}
 
 
 @contextmanager

@@ -63,16 +63,21 @@ class Checkpoint:
         return sorted(self._stored.unread)
 
     def module_weight(self, path: str, kind: str = "weight") -> Tensor:
-        """A module's whole bias or weight, dequantized. A tied head's is the embedding's."""
+        """A module's whole bias or weight, dequantized. A tied head's is the embedding's.
+
+        The "original" is the weight before any conversion while loading.
+        """
+        converts, kind = (
+            kind == "weight" and self._converts(path),
+            kind.replace("original", "weight"),
+        )
         if path == HEAD and not self.has_matrix(HEAD):
             path = EMBEDDING
         if kind == "weight" and (stored := self._format(path)):
             shape = stored.shape()
             return stored.read(shape, *_slices(shape, ())).dequantize()
         found = self._stored.take(f"{path}.{kind}", FLOATS)
-        if kind == "weight" and self._converts(path):
-            return Quantized.as_fp8(found).dequantize()
-        return found
+        return Quantized.as_fp8(found).dequantize() if converts else found
 
     def _converts(self, module: str) -> bool:
         quantization = self._quantization

@@ -105,7 +105,7 @@ def main(launch: Launch) -> None:
         logger = logging.getLogger("manylora")
         logger.setLevel(logging.INFO)
         logger.addHandler(_Forward(send))
-        model = read_model(folder)
+        model = read_model(folder, settings.quantization)
         runner, info = start_runner(
             settings, model, folder, placement, lines.store if lines else None
         )

@@ -43,7 +43,11 @@ def follow(settings: Settings, placement: Placement, lines: Lines, folder: Path 
         }
     )
     folder = folder or locate(settings.model, weights=settings.load_format != "dummy")
-    ready.set_result(start_runner(settings, read_model(folder), folder, placement, lines.store)[0])
+    ready.set_result(
+        start_runner(
+            settings, read_model(folder, settings.quantization), folder, placement, lines.store
+        )[0]
+    )
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # rank 0 may be draining; this ends with it
     gc.freeze()
     sys.setswitchinterval(0.0005)

@@ -37,7 +37,7 @@ class Base:
         self._settings = settings
         self._has_weights = False
         self.folder = locate(settings.model, weights=False).absolute()
-        self.spec = read_model(self.folder)
+        self.spec = read_model(self.folder, settings.quantization)
         model_sites(self.spec, Shard(0, settings.tp))  # these two refuse before weights download
         Placement.of(settings)
         path = self.folder / "generation_config.json"
@@ -63,7 +63,7 @@ class Base:
 
     def _weights(self) -> BaseWeight:
         """For one adapter: the files are opened only if it needs them, and closed after it."""
-        opened = cache(lambda: Checkpoint(self.folder))
+        opened = cache(lambda: Checkpoint(self.folder, self.spec.quantization))
         return lambda path, kind: opened().module_weight(path, kind) if self._has_weights else None
 
     def _end_tokens(self, generation: dict[str, Any], path: Path) -> set[int]:

@@ -1,12 +1,14 @@
 """The layers. None of them knows about adapters, ranks or graphs beyond its site."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
 from manylora.layers.weights import Weight
 from manylora.ops.plain import Ops
-from manylora.ops.types import Batch, Pending, Rotation
+from manylora.ops.quantized import Rounding
+from manylora.ops.types import Activation, Batch, Pending, Rotation
 from manylora.spec.sites import Site
 
 
@@ -17,16 +19,18 @@ class Linear:
     weight: Weight
     bias: Tensor | None = None
 
-    def __call__(self, x: Tensor, batch: Batch) -> Pending:
-        return self.ops.project(x, self.weight, self.site, self.bias, batch)
+    def __call__(self, x: Activation, batch: Batch) -> Pending:
+        base = partial(self.weight, rounded=x.rounded) if x.rounded else self.weight
+        return self.ops.project(x.value, base, self.site, self.bias, batch)
 
 
 class Embedding(Linear):
-    def __call__(self, x: Tensor, batch: Batch) -> Pending:
+    def __call__(self, tokens: Activation, batch: Batch) -> Pending:
         """Other ranks' tokens become the last of this rank's padding, which gives zeros."""
+        x = tokens.value
         if (mine := self.site.inputs).stop - mine.start < len(mine):
             x = (x - mine.start).where((x >= mine.start) & (x < mine.stop), len(mine) - 1)
-        return super().__call__(x, batch)
+        return super().__call__(Activation(x), batch)
 
 
 @dataclass(frozen=True)
@@ -37,9 +41,12 @@ class AddNorm:
     weight: Tensor
     eps: float
     entry: int
+    rounding: Rounding | None  # of the projection that follows
 
-    def __call__(self, x: Pending, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-        return self.ops.add_norm(x, residual, self.weight, self.eps, self.entry)
+    def __call__(self, x: Pending, residual: Tensor | None) -> tuple[Activation, Tensor]:
+        rounded = self.ops.room_to_round(x, len(self.weight), self.rounding)
+        h, residual = self.ops.add_norm(x, residual, self.weight, self.eps, self.entry, rounded)
+        return Activation(h, rounded), residual
 
 
 @dataclass(frozen=True)
@@ -51,9 +58,9 @@ class Attention:
     layer: int
     window: int | None
 
-    def __call__(self, x: Tensor, batch: Batch) -> Pending:
+    def __call__(self, x: Activation, batch: Batch) -> Pending:
         q = self.ops.rotate_store(self.qkv(x, batch), self.rotation, self.layer)
-        return self.out(self.ops.attend(q, self.layer, self.window, batch), batch)
+        return self.out(Activation(self.ops.attend(q, self.layer, self.window, batch)), batch)
 
 
 @dataclass(frozen=True)
@@ -62,5 +69,7 @@ class GatedMLP:
     gate_up: Linear
     down: Linear
 
-    def __call__(self, x: Tensor, batch: Batch) -> Pending:
-        return self.down(self.ops.silu_mul(self.gate_up(x, batch)), batch)
+    def __call__(self, x: Activation, batch: Batch) -> Pending:
+        both, width = self.gate_up(x, batch), len(self.down.site.inputs)
+        rounded = self.ops.room_to_round(both, width, self.down.weight.rounding)
+        return self.down(Activation(self.ops.silu_mul(both, rounded), rounded), batch)

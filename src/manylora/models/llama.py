@@ -6,14 +6,13 @@ from torch import Tensor
 
 from manylora.layers.blocks import Attention, GatedMLP
 from manylora.layers.builder import Builder
-from manylora.ops.types import Batch, Pending
+from manylora.ops.types import Activation, Batch, Pending
 from manylora.spec.sites import FINAL_NORM
 
 
 class DecoderLayer:
     def __init__(self, build: Builder, index: int) -> None:
         ops, sites = build.ops, build.ops.sites.layers[index]
-        self.attention_norm = build.norm(f"{sites.path}.input_layernorm")
         self.attention = Attention(
             ops,
             build.linear(sites.qkv),
@@ -22,8 +21,9 @@ class DecoderLayer:
             index,
             build.model.windows[index],
         )
-        self.mlp_norm = build.norm(f"{sites.path}.post_attention_layernorm")
         self.mlp = GatedMLP(ops, build.linear(sites.gate_up), build.linear(sites.down))
+        self.attention_norm = build.norm(f"{sites.path}.input_layernorm", self.attention.qkv)
+        self.mlp_norm = build.norm(f"{sites.path}.post_attention_layernorm", self.mlp.gate_up)
 
     def __call__(self, x: Pending, residual: Tensor | None, batch: Batch) -> tuple[Pending, Tensor]:
         h, residual = self.attention_norm(x, residual)
@@ -41,7 +41,7 @@ class Llama:
 
     def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
         """The hidden states that the head takes, [rows, hidden]."""
-        x, residual = self.embedding(tokens, batch), None
+        x, residual = self.embedding(Activation(tokens), batch), None
         for layer in self.layers:
             x, residual = layer(x, residual, batch)
-        return self.norm(x, residual)[0]
+        return self.norm(x, residual)[0].value

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from manylora.ops import plain_sampling
-from manylora.ops.types import Batch, Ints, Pending, Rotation, Shape, Spans
+from manylora.ops.quantized import FP8, Quantized, Rounding, to_fp8
+from manylora.ops.types import Batch, Ints, Pending, Rotation, Rounded, Shape, Spans
 from manylora.parallel.group import Group
 from manylora.spec.pages import (
     A_ROWS,
@@ -33,6 +34,7 @@ class Ops:
     """A faster backend is a subclass that overrides what it has kernels for."""
 
     group: Group | None = None  # the ranks, if this is one of several
+    emulates_rounding = False  # whether products without FP8 kernels round their inputs as those do
 
     def __init__(
         self,
@@ -51,7 +53,8 @@ class Ops:
         self.pool = pool
         self.items, self.words = pool.view(self.dtype).view(-1), pool.view(torch.int32).view(-1)
         used = torch.Size(self.layout.kv_shape).numel()
-        self.kv = pool.view(self.dtype)[:, :used].unflatten(1, self.layout.kv_shape)
+        kind = FP8 if self.layout.kv_bytes == 1 else self.dtype
+        self.kv = pool.view(kind)[:, :used].unflatten(1, self.layout.kv_shape)
 
     def compiled(self) -> int:
         """How many kernels have been compiled or loaded so far."""
@@ -71,6 +74,20 @@ class Ops:
 
     def matmul(self, x: Tensor, packed: Any) -> Tensor:
         return F.linear(x, packed)
+
+    def pack_quantized(self, matrix: Quantized) -> tuple[Any, Rounding | None]:
+        """The form that `matmul_quantized` wants, and how it will round its inputs."""
+        dense = matrix.dequantize().to(self.device, self.dtype)
+        return self.pack(dense), matrix.rounding if self.emulates_rounding else None
+
+    def matmul_quantized(
+        self, x: Tensor, packed: Any, rounding: Rounding | None, rounded: Rounded | None
+    ) -> Tensor:
+        return self.matmul(rounding(x) if rounding else x, packed)
+
+    def room_to_round(self, pending: Pending, width: int, how: Rounding | None) -> Rounded | None:
+        """If this is not None, the op that finishes `pending` fills it, when it is given it."""
+        return None
 
     def project(
         self,
@@ -98,7 +115,13 @@ class Ops:
         return y if pending.bias is None else y + pending.bias
 
     def add_norm(
-        self, pending: Pending, residual: Tensor | None, weight: Tensor, eps: float, entry: int = 0
+        self,
+        pending: Pending,
+        residual: Tensor | None,
+        weight: Tensor,
+        eps: float,
+        entry: int = 0,
+        rounded: Rounded | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The normed sum, of all ranks, and the sum, which may take the place of `residual`.
 
@@ -106,15 +129,21 @@ class Ops:
         """
         if self.group:
             pending = Pending(self.group.sum(self.resolve(pending)), pending.site, pending.batch)
-        return self._add_norm(pending, residual, weight, eps, entry)
+        return self._add_norm(pending, residual, weight, eps, entry, rounded)
 
     def _add_norm(
-        self, pending: Pending, residual: Tensor | None, weight: Tensor, eps: float, entry: int
+        self,
+        pending: Pending,
+        residual: Tensor | None,
+        weight: Tensor,
+        eps: float,
+        entry: int,
+        rounded: Rounded | None,
     ) -> tuple[Tensor, Tensor]:
         total = self.resolve(pending) if residual is None else self.resolve(pending) + residual
         return _norm(total, self._norm_weights(weight, entry, pending.batch), eps), total
 
-    def silu_mul(self, pending: Pending) -> Tensor:
+    def silu_mul(self, pending: Pending, rounded: Rounded | None = None) -> Tensor:
         gate, up = self.resolve(pending).chunk(2, 1)
         return F.silu(gate) * up
 
@@ -134,7 +163,9 @@ class Ops:
         q, k = (_turn(x, angles, rotation.interleaved) for x in (q, k))
         live = int(batch.spans.size.sum())
         pages, offsets = batch.cells[:live] // PAGE_TOKENS, batch.cells[:live] % PAGE_TOKENS
-        self.kv[:, layer][pages, :, :, offsets] = torch.stack([k, v], 2)[:live].to(self.dtype)
+        new = torch.stack([k, v], 2)[:live]
+        new = to_fp8(new) if self.kv.dtype == FP8 else new.to(self.dtype)
+        self.kv[:, layer][pages, :, :, offsets] = new
         return q
 
     def attend(self, q: Tensor, layer: int, window: int | None, batch: Batch) -> Tensor:
@@ -144,7 +175,7 @@ class Ops:
             end = start + size
             first = max(start + 1 - window, 0) // PAGE_TOKENS if window else 0
             pages = batch.pages[table + first : table + ceil_div(end, PAGE_TOKENS)]
-            cached = self.kv[:, layer][pages].permute(2, 1, 0, 3, 4).flatten(2, 3)
+            cached = self.kv[:, layer][pages].to(q.dtype).permute(2, 1, 0, 3, 4).flatten(2, 3)
             k, v = cached[:, None, :, : end - first * PAGE_TOKENS]  # [1, kv heads, tokens, dim]
             positions = torch.arange(first * PAGE_TOKENS, end, device=q.device)
             back = positions[-size:, None] - positions

@@ -23,8 +23,13 @@ class Rounding:
         width = x.shape[1]
         groups = F.pad(x.float(), (0, -width % (self.group or width)))
         groups = groups.unflatten(1, (-1, self.group or width))
-        scales = self.scale or (groups.abs().amax(2, True) / FP8_MAX).clamp(LEAST_SCALE)
-        return (to_fp8(groups / scales).float() * scales).flatten(1)[:, :width].to(x.dtype)
+        scales = (groups.abs().amax(2, True) * (1 / FP8_MAX)).clamp(LEAST_SCALE)
+        scales = torch.full_like(scales, self.scale) if self.scale else scales
+        return (
+            (to_fp8(groups * scales.reciprocal()).float() * scales)
+            .flatten(1)[:, :width]
+            .to(x.dtype)
+        )
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from manylora.ops.quantized import Rounding
 from manylora.spec.sites import Site
 
 Ints = NDArray[np.int32]
@@ -96,6 +97,21 @@ class Pending:
     delta: Tensor | None = None  # the terms of the first rows
     low: Tensor | None = None  # x @ A.T of the other rows, still to be multiplied by B
     own: bool = False  # whether adapters' gains and shifts are still to be applied
+
+
+class Rounded(NamedTuple):
+    """A product's inputs in FP8."""
+
+    codes: Tensor  # [rows, inputs]
+    scales: Tensor  # [rows, groups], float32
+    how: Rounding
+
+
+class Activation(NamedTuple):
+    """A projection's input. Adapters read the value, and the base weight perhaps its copy."""
+
+    value: Tensor
+    rounded: Rounded | None = None
 
 
 @dataclass(frozen=True)

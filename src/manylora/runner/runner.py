@@ -10,7 +10,7 @@ from torch import Tensor
 
 from manylora.models.llama import Llama
 from manylora.ops.plain import Ops
-from manylora.ops.types import Batch, Shape
+from manylora.ops.types import Activation, Batch, Shape
 from manylora.runner.batches import Adapters, Batches, Shapes, by_adapters, in_row_order, upload
 from manylora.runner.graphs import Graphs
 from manylora.runner.host_cache import HostCache
@@ -128,7 +128,7 @@ class Runner:
         padded[: len(rows)] = rows
         hidden = self._hidden.index_select(0, upload(padded, self.ops.device))
         batch = self._batches.rows(shape, adapters if shape.adapted else ())
-        logits = self.ops.resolve(self.model.head(hidden, batch))[: len(rows)]
+        logits = self.ops.resolve(self.model.head(Activation(hidden), batch))[: len(rows)]
         if group := self.ops.group:
             each = len(group.shard.part(self.ops.sites.vocab, VOCAB_STEP))
             logits = group.join_columns(logits[:, :each])[:, : self.ops.sites.vocab]

@@ -49,16 +49,19 @@ def start_runner(
     device = placement.device
     dtype = _dtype(settings.dtype, model, device)
     sites, limits = model_sites(model, placement.shard), step_limits(settings, model, device)
-    layout = page_layout(model, sites, dtype.itemsize)
+    layout = page_layout(model, sites, dtype.itemsize, settings.kv_cache_dtype == "fp8")
     if settings.pool_tokens and not settings.pool_size:
         size = ceil_div(settings.pool_tokens, PAGE_TOKENS) * layout.page_bytes
         settings = msgspec.structs.replace(settings, pool_size=size)
     if settings.pool_size:  # refuse it before the weights are read
         _length(settings, model, settings.pool_size // layout.page_bytes, layout.page_bytes)
     dummy = settings.load_format == "dummy"
-    tensors = RandomTensors(device, dtype) if dummy else Checkpoint(folder)
+    form = model.quantization
+    tensors = RandomTensors(device, dtype, form) if dummy else Checkpoint(folder, form, device)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     logger.info("loading a %s model as %s on %s", model.family, _name(dtype), name)
+    if form and device.type != "cuda":
+        logger.info("this device has no kernels for %s weights; they are dequantized", form.method)
     if placement.shared:
         logger.warning("ranks that share a GPU use gloo and no CUDA graphs, which is slow")
     try:
@@ -66,6 +69,7 @@ def start_runner(
         ops.group = group = (
             Group(placement.shard, store, device, placement.shared) if store else None
         )
+        ops.emulates_rounding = settings.emulate_rounding
         least = group.least if group else int
         weights = Llama(Builder(model, tensors, ops), lambda layers: _track(layers, "layers read"))
         runner = Runner(weights, ops, settings.graphs and not placement.shared)

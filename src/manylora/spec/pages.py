@@ -39,24 +39,27 @@ class PageLayout:
     item_bytes: int
     piece: int  # the elements in one piece of a vocabulary row
     kv_shape: tuple[int, int, int, int, int]
+    kv_bytes: int  # of one element of KV; 1 is FP8
 
     @property
     def page_items(self) -> int:
-        return self.page_bytes // self.item_bytes
+        """Of KV's type."""
+        return self.page_bytes // self.kv_bytes
 
     @property
     def page_units(self) -> int:
         return self.page_bytes // UNIT
 
 
-def page_layout(model: ModelSpec, sites: Sites, item_bytes: int) -> PageLayout:
+def page_layout(model: ModelSpec, sites: Sites, item_bytes: int, fp8: bool = False) -> PageLayout:
+    kv_bytes = 1 if fp8 else item_bytes
     kv_items = model.layers * sites.kv_heads * 2 * PAGE_TOKENS * model.head_dim
     piece = max(MIN_PIECE, 1 << (kv_items // 8).bit_length() - 1)
     # Only on a toy model is a row or the directory larger than the KV.
     widest = max(piece, model.hidden, *(site.bounds[-1] for site in list(sites)[:-1]))
-    size = max(kv_items * item_bytes, widest * 4, sites.entries * ENTRY_WORDS * 4)
+    size = max(kv_items * kv_bytes, widest * 4, sites.entries * ENTRY_WORDS * 4)
     kv_shape = (model.layers, sites.kv_heads, 2, PAGE_TOKENS, model.head_dim)
-    return PageLayout(ceil_div(size, UNIT) * UNIT, item_bytes, piece, kv_shape)
+    return PageLayout(ceil_div(size, UNIT) * UNIT, item_bytes, piece, kv_shape, kv_bytes)
 
 
 def ceil_div(count: int, per: int) -> int:

@@ -18,7 +18,7 @@ from manylora.ops.cpu.memory import Arena, prefer_huge_pages
 from manylora.ops.cpu.tiles import DOTS, PANEL, TILE_ROWS
 from manylora.ops.cpu.vectors import CONVERTS_FLOAT16, LANES
 from manylora.ops.plain import Ops
-from manylora.ops.types import Batch, Ints, Pending, Rotation, Shape, Spans
+from manylora.ops.types import Batch, Ints, Pending, Rotation, Rounded, Shape, Spans
 from manylora.spec.errors import ModelError
 from manylora.spec.messages import MAX_MIX
 from manylora.spec.pages import UNIT, PageLayout, ceil_div
@@ -150,10 +150,16 @@ class CpuOps(Ops):
         return Pending(y if bias is None else y.add_(bias), site, batch)
 
     def _add_norm(
-        self, pending: Pending, residual: Tensor | None, weight: Tensor, eps: float, entry: int
+        self,
+        pending: Pending,
+        residual: Tensor | None,
+        weight: Tensor,
+        eps: float,
+        entry: int,
+        rounded: Rounded | None,
     ) -> tuple[Tensor, Tensor]:
         if pending.batch.shape.special:  # each row may have its own weight
-            return super()._add_norm(pending, residual, weight, eps, entry)
+            return super()._add_norm(pending, residual, weight, eps, entry, rounded)
         x = self.resolve(pending)
         rows, width = x.shape
         out, total = self._empty(rows, width), x if residual is None else residual
@@ -161,14 +167,15 @@ class CpuOps(Ops):
         self._norm(tasks, out, x, total, weight, rows, width, residual is not None, eps)
         return out, total
 
-    def silu_mul(self, pending: Pending) -> Tensor:
+    def silu_mul(self, pending: Pending, rounded: Rounded | None = None) -> Tensor:
         rows, width = pending.batch.shape.rows, pending.site.bounds[1]
         out = self._empty(rows, width)
         self._silu_mul(rows, out, self.resolve(pending), width)
         return out
 
     def rotate_store(self, pending: Pending, rotation: Rotation, layer: int) -> Tensor:
-        if pending.batch.shape.special and rotation.norms is not None:
+        own_norms = pending.batch.shape.special and rotation.norms is not None
+        if own_norms or self.kv.dtype != self.dtype:
             return super().rotate_store(pending, rotation, layer).contiguous()
         batch, sites, dim = pending.batch, self.sites, self.layout.kv_shape[-1]
         queries = self._empty(batch.shape.rows, sites.heads, dim)
@@ -181,6 +188,8 @@ class CpuOps(Ops):
         return queries
 
     def attend(self, q: Tensor, layer: int, window: int | None, batch: Batch) -> Tensor:
+        if self.kv.dtype != self.dtype:  # no CPU has FP8 instructions
+            return super().attend(q, layer, window, batch)
         rows, heads, dim = q.shape
         out, kv_heads = self._empty(rows, heads * dim), self.sites.kv_heads
         self._attend(

@@ -31,14 +31,14 @@ def _scan(
         page = tl.load(table + n // PAGE_TOKENS, there, 0).to(tl.int64)
         keys = kv + (page * PAGE_ITEMS + n % PAGE_TOKENS * D)[:, None] + d
         ok = there[:, None] & (d < D) if BD != D else there[:, None]
-        scores = dot(q, tl.trans(tl.load(keys, ok, 0.0)), None)
+        scores = dot(q, tl.trans(tl.load(keys, ok, 0.0).to(q.dtype)), None)
         if MASKED:
             back = positions[:, None] - n[None, :]
             seen = (back >= 0) & there[None, :]
             scores = tl.where(seen & (back < WINDOW) if WINDOW else seen, scores, float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1) * scale)
         weights, kept = tl.exp2(scores * scale - higher[:, None]), tl.exp2(top - higher)
-        values = tl.load(keys + PAGE_TOKENS * D, ok, 0.0)
+        values = tl.load(keys + PAGE_TOKENS * D, ok, 0.0).to(q.dtype)
         acc = dot(weights.to(q.dtype), values, acc * kept[:, None])
         top, total = higher, total * kept + tl.sum(weights, 1)
     return top, total, acc

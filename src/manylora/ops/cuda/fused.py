@@ -8,6 +8,7 @@ import triton.language as tl
 from manylora.ops.cuda import own, work
 from manylora.ops.cuda.common import Value, dot, follow
 from manylora.ops.cuda.lora import HEADER, TILE_WORDS, Pool, add_term, factors, slice_rank
+from manylora.ops.cuda.rounding import Target, store_rounded, to_fp8
 from manylora.spec import pages
 
 LONG_TOKENS, PAGE_TOKENS = tl.constexpr(work.LONG.tokens), tl.constexpr(pages.PAGE_TOKENS)
@@ -98,8 +99,8 @@ def resolve(
 @triton.jit(do_not_specialize=["site", "entry"])
 def add_norm(
     source: Source, site: Value, residual: Value, total: Value, weight: Value, eps: Value,
-    owners: Value, entry: Value, out: Value,
-    N: tl.constexpr, BN: tl.constexpr, EARLY: tl.constexpr,
+    owners: Value, entry: Value, out: Value, target: Target,
+    GROUP: tl.constexpr, N: tl.constexpr, BN: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     n, block = tl.arange(0, BN), tl.program_id(0)
     rows, ok = block + tl.arange(0, 1), (n < N)[None, :]
@@ -113,7 +114,10 @@ def add_norm(
     y = finish(y, source, site, block, rows >= 0, 0, 0, n, n < N, N, 0) + other
     if total is not None:
         tl.store(_at(total, rows, n, N), y, ok)
-    tl.store(_at(out, rows, n, N), y * tl.rsqrt(tl.sum(y * y) / N + eps) * gain, ok)
+    y = y * tl.rsqrt(tl.sum(y * y) / N + eps) * gain
+    tl.store(_at(out, rows, n, N), y, ok)
+    if target is not None:
+        store_rounded(y, target, block, N, GROUP)
 
 
 @triton.jit
@@ -138,11 +142,11 @@ def _stream_silu(
 
 @triton.jit(do_not_specialize=["site", "count"])
 def silu_mul(
-    source: Source, site: Value, count: Value, out: Value, N: tl.constexpr, BM: tl.constexpr,
-    BN: tl.constexpr, BR: tl.constexpr, SPAN: tl.constexpr, STAGES: tl.constexpr,
-    EARLY: tl.constexpr,
+    source: Source, site: Value, count: Value, out: Value, target: Target, GROUP: tl.constexpr,
+    N: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BR: tl.constexpr, SPAN: tl.constexpr,
+    STAGES: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes SPAN blocks of columns."""
+    """A program takes SPAN blocks of columns. With a `target`, it must take one whole row."""
     follow(EARLY)
     left, block = tl.program_id(0) * (SPAN * BN), tl.program_id(1)
     rows, live = _rows(block, count, BM)
@@ -167,6 +171,20 @@ def silu_mul(
         gate = (gate * tl.sigmoid(gate)).to(up.dtype)
         up = finish(up, source, site, block, live, 1, N, n, n < N, 2 * N, BR)
         tl.store(_at(out, rows, n, N), gate * up, ok)
+        if target is not None:
+            store_rounded(gate * up, target, block, N, GROUP)
+
+
+@triton.jit
+def _put(
+    values: Value, columns: Value, ok: Value, query: Value, cached: Value, part: Value
+) -> None:
+    if query.dtype == cached.dtype:
+        tl.store(tl.where(part == 0, query, cached)[:, None] + columns[None, :], values, ok)
+    elif part == 0:
+        tl.store(query[:, None] + columns[None, :], values, ok)
+    else:
+        tl.store(cached[:, None] + columns[None, :], to_fp8(values), ok)
 
 
 @triton.jit
@@ -226,9 +244,8 @@ def rotate_store(
     sin = tl.load(angles + PAIRS, paired & (part < 2), 0.0)
     cached = (cell // PAGE_TOKENS).to(tl.int64) * PAGE_ITEMS
     cached += ((head * 2 + part - 1) * PAGE_TOKENS + cell % PAGE_TOKENS) * D
-    offsets = tl.where(part == 0, (rows.to(tl.int64) * HEADS + head) * D, cached)
-    out, real = tl.where(part == 0, queries, kv) + offsets[:, None], (cell >= 0)[:, None]
-    tl.store(out + first[None, :], a * cos - b * sin, paired & real)
-    tl.store(out + second[None, :], b * cos + a * sin, paired & real)
+    query, real = queries + (rows.to(tl.int64) * HEADS + head) * D, (cell >= 0)[:, None]
+    _put(a * cos - b * sin, first, paired & real, query, kv + cached, part)
+    _put(b * cos + a * sin, second, paired & real, query, kv + cached, part)
     if BREST:
-        tl.store(out + rest[None, :], c, real & (rest < D)[None, :])
+        _put(c, rest, real & (rest < D)[None, :], query, kv + cached, part)

@@ -7,17 +7,24 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from manylora.ops.cuda import attention, fused, lora, matmul, own, sampling
+from manylora.ops.cuda import attention, fused, lora, matmul, own, rounding, sampling
+from manylora.ops.cuda.packing import Packed, pack_codes, pack_dense, pack_fp8
+from manylora.ops.cuda.products import Products, into, room_for
 from manylora.ops.cuda.tuning import Tile, Tuning
 from manylora.ops.cuda.work import LONG, QUERY_WORDS, SHORT, Plan, Work
 from manylora.ops.plain import Ops
-from manylora.ops.types import Batch, Ints, Pending, Rotation, Shape, Spans
+from manylora.ops.quantized import Quantized, Rounding
+from manylora.ops.types import Batch, Ints, Pending, Rotation, Rounded, Shape, Spans
+from manylora.spec.errors import ModelError
 from manylora.spec.pages import PageLayout, ceil_div
 from manylora.spec.plan import Limits
 from manylora.spec.sites import MAX_SLICES, Site, Sites
 
 KERNELS = (
     matmul.matmul,
+    matmul.unpack,
+    matmul.reorder,
+    rounding.round_rows,
     lora.shrink,
     lora.expand,
     own.embed,
@@ -43,6 +50,8 @@ class CudaOps(Ops):
     ) -> None:
         super().__init__(sites, layout, limits, device, dtype)
         self._tuning = tuning = tuning or Tuning.of(device, dtype)
+        if layout.kv_bytes == 1 and not tuning.fp8:
+            raise ModelError("this GPU has no FP8, which came with Ada; drop --kv-cache-dtype fp8.")
         self._early = {"EARLY": tuning.early, "launch_pdl": tuning.early}
         self._group, self._dim = sites.heads // sites.kv_heads, layout.kv_shape[-1]
         tokens = tuning.prefill(self._group, self._dim).rows // self._group
@@ -54,6 +63,7 @@ class CudaOps(Ops):
             name: torch.zeros(programs + 64 * tuning.processors, dtype=torch.int32, device=device)
             for name in (SHORT, LONG, "attention", "matmul")
         }
+        self._multiply = Products(tuning, self._arrived["matmul"])
         on_gpu = device.type == "cuda"
         self._streams = {plan: torch.cuda.Stream(device) for plan in (SHORT, LONG) if on_gpu}
 
@@ -67,20 +77,24 @@ class CudaOps(Ops):
     def work(self, shape: Shape, spans: Spans) -> dict[str, Ints]:
         return self._work.build(shape, spans)
 
-    def matmul(self, x: Tensor, packed: Tensor) -> Tensor:
-        rows, (outputs, inputs) = len(x), packed.shape
-        if (tuned := self._tuning.matmul(rows, outputs, inputs)) is None:
-            return super().matmul(x, packed)
-        out, block = self._empty(rows, outputs), max(next_power_of_2(rows), 8)
-        partial = None
-        if tuned.parts > 1:
-            partial = self._empty(tuned.parts, block, outputs, dtype=torch.float32)
-        matmul.matmul[(ceil_div(outputs, tuned.columns) * tuned.parts,)](
-            x, packed, out, partial, self._arrived["matmul"], rows, N=outputs, K=inputs,
-            BM=block, BN=tuned.columns, BK=tuned.depth, PARTS=tuned.parts,
-            num_warps=tuned.warps, num_stages=tuned.stages, **self._early,
-        )  # fmt: skip
-        return out
+    def pack(self, matrix: Tensor) -> Packed:
+        return pack_dense(matrix)
+
+    def matmul(self, x: Tensor, packed: Packed) -> Tensor:
+        return self._multiply(x, packed, None)
+
+    def pack_quantized(self, matrix: Quantized) -> tuple[Packed, Rounding | None]:
+        if matrix.rounding and self._tuning.fp8:
+            return pack_fp8(matrix, self.device), matrix.rounding
+        return pack_codes(matrix, self.device, self.dtype), None
+
+    def matmul_quantized(
+        self, x: Tensor, packed: Packed, rounding: Rounding | None, rounded: Rounded | None
+    ) -> Tensor:
+        return self._multiply(x, packed, rounded)
+
+    def room_to_round(self, pending: Pending, width: int, how: Rounding | None) -> Rounded | None:
+        return room_for(pending.base, len(pending.base), width, how) if how else None
 
     # Adapters' terms
 
@@ -174,7 +188,13 @@ class CudaOps(Ops):
         return out
 
     def _add_norm(
-        self, pending: Pending, residual: Tensor | None, weight: Tensor, eps: float, entry: int
+        self,
+        pending: Pending,
+        residual: Tensor | None,
+        weight: Tensor,
+        eps: float,
+        entry: int,
+        rounded: Rounded | None,
     ) -> tuple[Tensor, Tensor]:
         total = pending.base if residual is None else residual
         store: Tensor | None = total
@@ -187,17 +207,22 @@ class CudaOps(Ops):
         out, tile = torch.empty_like(total), self._tuning.norm(len(weight))
         fused.add_norm[(rows,)](
             source, site, residual, store, weight, eps, owners, entry, out,
-            N=len(weight), BN=tile.columns, **self._options(tile),
+            **into(rounded), N=len(weight), BN=tile.columns, **self._options(tile),
         )  # fmt: skip
         return out, total
 
-    def silu_mul(self, pending: Pending) -> Tensor:
+    def silu_mul(self, pending: Pending, rounded: Rounded | None = None) -> Tensor:
         rows, width = len(pending.base), pending.site.bounds[1]
         out, tile = self._empty(rows, width), self._tuning.silu(pending.batch.shape)
+        whole = rounded if tile.rows == 1 else None  # a fused expand needs blocks of rows instead
+        tile = self._tuning.norm(width) if whole else tile
         fused.silu_mul[ceil_div(width, tile.columns * tile.span), ceil_div(rows, tile.rows)](
-            *self._source(pending), out, N=width, BM=tile.rows, BN=tile.columns, BR=tile.ranks,
+            *self._source(pending), out, **into(whole),
+            N=width, BM=tile.rows, BN=tile.columns, BR=tile.ranks,
             SPAN=tile.span, STAGES=tile.stages, **self._options(tile._replace(stages=1)),
         )  # fmt: skip
+        if rounded and not whole:
+            self._multiply.round(out, rounded)
         return out
 
     def rotate_store(self, pending: Pending, rotation: Rotation, layer: int) -> Tensor:

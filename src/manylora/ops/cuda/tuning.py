@@ -1,5 +1,8 @@
-"""Launch sizes, by rule from the shapes and the card. Measured on an H100."""
+"""Launch sizes, by rule from the shapes and the card. Measured on an H100, but for the quantized
+products', which follow from the dense ones'.
+"""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,6 +29,8 @@ class Matmul(NamedTuple):
     warps: int
     stages: int
     parts: int  # of the inputs
+    least_rows: int = 8
+    most_rows: int = 64  # of one program
 
 
 class Shrink(NamedTuple):
@@ -50,6 +55,7 @@ class Tuning:
     shared_bytes: int  # the most that one program may have
     item_bytes: int
     early: bool  # programmatic dependent launch
+    fp8: bool = True
 
     @classmethod
     def of(cls, device: torch.device, dtype: torch.dtype) -> "Tuning":
@@ -57,7 +63,8 @@ class Tuning:
             return cls(4, 227 * 1024, dtype.itemsize, False)
         card = torch.cuda.get_device_properties(device)
         shared = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
-        return cls(card.multi_processor_count, shared, dtype.itemsize, card.major >= 9)
+        fp8 = (card.major, card.minor) >= (8, 9)
+        return cls(card.multi_processor_count, shared, dtype.itemsize, card.major >= 9, fp8)
 
     @property
     def _roomy(self) -> bool:
@@ -83,6 +90,33 @@ class Tuning:
         return Matmul(
             columns, 256, 4, 6 if waves <= 1 and inputs > 8192 else 4 if waves <= 2 else 3, parts
         )
+
+    def matmul_codes(self, rows: int, outputs: int, inputs: int, depth: int) -> Matmul | None:
+        """None unpacks the matrix for cuBLAS, which costs about one 16-bit read."""
+        if rows > 256:
+            return None
+        steps, most_rows = ceil_div(inputs, depth), 128 if self._roomy else 32
+        parts = (
+            self._parts(ceil_div(outputs, 64), steps, 4 if rows <= 16 else 2)
+            if rows <= most_rows
+            else 1
+        )
+        parts = max(count for count in range(1, parts + 1) if not steps % count)
+        return Matmul(64, depth, 4, 4 if rows <= 32 else 3, parts, 16, most_rows)
+
+    def matmul_fp8(self, rows: int, outputs: int, inputs: int, *groups: int) -> Matmul | None:
+        """None leaves the product to torch, which takes a scale for each row of either side."""
+        depth = math.gcd(*groups, 128)
+        if rows <= 64:
+            parts = self._parts(ceil_div(outputs, 64), ceil_div(inputs, depth), 2)
+            return Matmul(64, depth, 4, 5 if self._roomy else 3, parts, 16)
+        if any(groups) or outputs % 16 or inputs % 16 or not (self.early and self.item_bytes == 2):
+            return Matmul(128, depth, 8, 4 if self._roomy else 2, 1, 16, 128)
+        return None
+
+    def _parts(self, blocks: int, steps: int, each: int) -> int:
+        """So many that a multiprocessor has about `each` programs, of at least four steps."""
+        return max(min(round(each * self.processors / blocks), steps // 4, 8), 1)
 
     def shrink(self, shape: Shape, plan: Plan) -> Shrink:
         if plan is LONG:
@@ -120,7 +154,7 @@ class Tuning:
 
     def norm(self, width: int) -> Tile:
         columns = next_power_of_2(width)
-        return Tile(1, columns, min(max(columns // 512, 1), 16))
+        return Tile(1, columns, min(max(columns // 512, 1), max(columns // 1024, 16), 32))
 
     def decode(self, group: int, dim: int) -> Tile:
         return Tile(max(16, next_power_of_2(group)), self._keys(64, dim, 3, 16), 4, 3)

@@ -1,0 +1,76 @@
+"""A Llama-3.1-8B layer's four products in each format, beside our own in bfloat16.
+
+    python -m benchmarks.products
+
+Each time covers all that the engine launches for a product that stands alone: rounding the inputs,
+and joining a split product. Every output is checked against the dequantized weights.
+"""
+
+import torch
+
+from benchmarks.kernels import DEVICE, DTYPE, LAYERS, Replay, medians, randn
+from manylora.bench.shapes import SHAPES
+from manylora.checkpoint.files import RandomTensors
+from manylora.layers.weights import DenseWeight, QuantizedWeight
+from manylora.ops.cuda.ops import CudaOps
+from manylora.runner.startup import step_limits
+from manylora.spec.model import parse_config
+from manylora.spec.pages import page_layout
+from manylora.spec.quantization import parse_quantization
+from manylora.spec.settings import Settings
+from manylora.spec.sites import Run, model_sites
+
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+FORMATS = {
+    "bf16": None,
+    "4 bits": SHAPES["llama-3.1-8b-gptq"]["quantization_config"],
+    "NF4": {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
+    "FP8": FP8,
+    "FP8 blocks": FP8 | {"weight_block_size": [128, 128]},
+}
+TARGETS = {1: 2.6, 16: 2.4, 64: 1.6, 256: None, 2048: None}  # for 4 bits, by tokens
+
+
+def matrices(sites, config):
+    made = RandomTensors(DEVICE, DTYPE, config and parse_quantization(config))
+    for site in list(sites)[1:-1]:
+        shape = site.bounds[-1], len(site.inputs)
+        yield made.matrix(site.slices[0].module, shape, *map(Run.whole, shape))
+
+
+def check(weight, matrix):
+    dense = matrix.dequantize()
+    for tokens in TARGETS:
+        x = randn(tokens, dense.shape[1], scale=1.0)
+        wanted = (weight.rounding(x.float()) if weight.rounding else x.float()) @ dense.T
+        assert (weight(x) - wanted).norm() < 0.01 * wanted.norm(), (dense.shape, tokens)
+
+
+def main():
+    model = parse_config(SHAPES["llama-3.1-8b"] | {"num_hidden_layers": LAYERS})
+    sites, limits = model_sites(model), step_limits(Settings(model=""), model, DEVICE)
+    ops = CudaOps(sites, page_layout(model, sites, DTYPE.itemsize), limits, DEVICE, DTYPE)
+    weights = {name: [] for name in FORMATS}
+    for name, config in FORMATS.items():
+        for index, matrix in enumerate(matrices(sites, config)):
+            weights[name].append(
+                weight := (QuantizedWeight if config else DenseWeight)(ops, matrix)
+            )
+            if config and index < 4:
+                check(weight, matrix)
+    print(f"{torch.cuda.get_device_name()}; microseconds a layer, and times as fast as bf16")
+    print("tokens", *(f"{name:>16}" for name in FORMATS), "  target for 4 bits")
+    stream = torch.cuda.Stream()
+    for tokens, target in TARGETS.items():
+        xs = [randn(tokens, len(site.inputs), scale=1.0) for site in list(sites)[1:-1]]
+        replays = {
+            name: Replay(lambda ws=ws, xs=xs: [w(x) for w, x in zip(ws, xs, strict=True)], stream)
+            for name, ws in weights.items()
+        }
+        times = medians(replays, 9, 4)
+        cells = (f"{time:10.1f} {times['bf16'] / time:5.2f}" for time in times.values())
+        print(f"{tokens:6}", *cells, f"  {target or ''}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
