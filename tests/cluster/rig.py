@@ -18,12 +18,14 @@ CONFIG = Path(__file__).parents[2] / "deploy/ray.yaml"
 # `serve run` joins a Ray that is up already. One from `ray.init`, unlike one from `ray start`, does
 # not report that its usage reports are off.
 _DRIVER = """
-import sys, ray
+import signal, sys, ray
 from ray.serve.scripts import cli
 ray.init(
     address="local", namespace="serve", num_cpus=4, num_gpus=0, include_dashboard=False,
     object_store_memory=100 * 2**20, _temp_dir=sys.argv[1], _node_ip_address="127.0.0.1",
+    runtime_env={"worker_process_setup_hook": "loopback.confine"},
 )
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
 cli(["run", sys.argv[2]])
 """
 # Every replica opens a gRPC port on all interfaces, and Ray Serve has no setting for that.
@@ -63,8 +65,8 @@ def running(args, environment):
     config["http_options"] |= {"host": "127.0.0.1", "port": port}
     [application] = config["applications"]
     application["args"] = args
-    application["runtime_env"] = {"worker_process_setup_hook": "loopback.confine"}
     application["deployments"][0] |= {"num_replicas": 2, "ray_actor_options": {"num_cpus": 1}}
+    application["deployments"][0] |= {"max_ongoing_requests": 24, "max_queued_requests": 24}
     with tempfile.TemporaryDirectory(prefix="ray") as home:  # a socket's path must be short
         Path(home, "serve.yaml").write_text(yaml.safe_dump(config))
         # Without this file, Ray asks the clouds' metadata addresses even with its reports off.
@@ -78,6 +80,7 @@ def running(args, environment):
             "RAY_USAGE_STATS_REPORT_URL": "nowhere",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, it then uses loopback alone
             "HF_HUB_OFFLINE": "1",
+            "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",  # or a busy machine never gets one up
         }
         inherited = {key: each for key, each in os.environ.items() if not key.startswith("RAY_")}
         with (log := Path(home, "log")).open("w") as output:

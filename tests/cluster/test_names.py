@@ -131,6 +131,18 @@ async def test_the_sweep_takes_only_old_blobs_without_a_name(url, publish, monke
         await names.commit(orphan, None)
 
 
+def test_a_blob_keeps_its_subfolders_and_cannot_write_elsewhere(url, tmp_path):
+    store, name = Store(url), "templates/tool_use.jinja"
+    (tmp_path / name).parent.mkdir()
+    (tmp_path / name).write_text("{{ tools }}")
+    assert store.publish("good", tmp_path, [name]) == store.fetch("good", tmp_path / "copy")
+    assert (tmp_path / "copy" / name).read_text() == "{{ tools }}"
+    store.publish("bad", tmp_path / "copy", [f"../{name}"])
+    with pytest.raises(StorageError, match="cannot fetch"):
+        store.fetch("bad", tmp_path / "deeper/copy")
+    assert not (tmp_path / "deeper" / name).exists()
+
+
 @in_a_loop
 async def test_a_gap_in_the_log_is_an_error(url, publish):
     Store(url).append(2, publish("a"))

@@ -3,9 +3,10 @@
 import gzip
 import http.client
 import json
+import select
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from ipaddress import ip_address
 
 import psutil
@@ -189,6 +190,22 @@ def test_a_large_upload_goes_by_the_store(client):
     assert client.ask(*request, key="admin", headers=headers)[0] == 200
     assert client.answers("uploaded") == {"three"}
     assert len({*(client.store / "blobs").iterdir()} - blobs) == 1
+
+
+def test_a_full_cluster_says_so_and_recovers(client):
+    question = json.dumps(client.files.question("tiny", max_tokens=8000))
+    with ExitStack() as stack:
+        links = {}
+        for _ in range(4 * 24 + 8):  # two replicas, and the queues of two ingresses
+            link = http.client.HTTPConnection(client.cluster.url.removeprefix("http://"))
+            stack.callback(link.close)
+            link.request("POST", "/v1/completions", question, {"Authorization": "Bearer user"})
+            links[link.sock] = link
+        [first, *_], _, _ = select.select(links, [], [])
+        with links[first].getresponse() as response:
+            assert (response.status, response.headers["Retry-After"]) == (429, "1")
+    client.wait(lambda: list(client.running().values()) == [0, 0])
+    assert client.answers("tiny") == {None}
 
 
 def test_names_outlive_their_actor(client):

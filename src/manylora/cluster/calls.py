@@ -109,8 +109,12 @@ def with_names(call: Call) -> Call:
     named = _texts(field(found, "adapters"), field(found, "lora_path"), ids, field(found, "model"))
     lorax, source = "inputs" in found, field(parameters, "adapter_source")
     may_fetch = lorax and source != "pbase"
-    fetchable = tuple(id for id in ids[:MAX_MIX] if may_fetch and (source != "s3" or id.startswith(S3)))
-    return msgspec.structs.replace(call, named=named[: MAX_NAMED + 1], lorax=lorax, fetchable=fetchable)
+    fetchable = tuple(
+        id for id in ids[:MAX_MIX] if may_fetch and (source != "s3" or id.startswith(S3))
+    )
+    return msgspec.structs.replace(
+        call, named=named[: MAX_NAMED + 1], lorax=lorax, fetchable=fetchable
+    )
 
 
 def _texts(*values: Any) -> tuple[str, ...]:

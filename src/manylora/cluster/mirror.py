@@ -154,7 +154,7 @@ class Mirror:
                 f'adapter "{copy.record.name}": its files in the cluster\'s store have changed '
                 "since it was loaded. Load it again."
             )
-        copy.size = sum(file.stat().st_size for file in copy.folder.iterdir())
+        copy.size = sum(file.stat().st_size for file in copy.folder.rglob("*"))
 
     async def _put(self, copy: _Copy) -> None:
         name, body = copy.record.name, {"source": str(copy.folder)}

@@ -2,7 +2,7 @@
 
     names/NUMBER.json       one change. It is created exclusively, which orders all writers
     names/NUMBER.all.json   every name after that change
-    blobs/ID/               PEFT's own files
+    blobs/ID/               PEFT's own files, with a / in a name written as %2F
 
 Every call blocks.
 """
@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
+from urllib.parse import quote, unquote
 from uuid import uuid4
 
 import fsspec
@@ -72,7 +73,8 @@ class Store:
                 self._fs.makedirs(home)
             for name in names:
                 with (folder / name).open("rb") as source:
-                    hashes[name] = _copy(source, self._fs.open(f"{home}/{name}", "wb"))
+                    target = self._fs.open(f"{home}/{quote(name, safe='')}", "wb")
+                    hashes[name] = _copy(source, target)
             if self._local:
                 for path in (*Path(home).iterdir(), Path(home), *Path(home).parents[:2]):
                     flush(path)
@@ -80,12 +82,15 @@ class Store:
 
     def fetch(self, blob: str, folder: Path) -> str:
         """Copy a blob into a new folder, and return its checksum."""
-        hashes, home = {}, f"{self._blobs}/{blob}"
+        hashes, home, folder = {}, f"{self._blobs}/{blob}", folder.resolve()
         with _doing("fetch from"):
             folder.mkdir(parents=True)
-            for name in self._list(home):
-                with self._fs.open(f"{home}/{name}", "rb") as source:
-                    hashes[name] = _copy(source, (folder / name).open("wb"))
+            for stored in self._list(home):
+                path = Path(os.path.normpath(folder / unquote(stored)))
+                name = str(path.relative_to(folder))  # which refuses one that leads out
+                path.parent.mkdir(exist_ok=True)
+                with self._fs.open(f"{home}/{stored}", "rb") as source:
+                    hashes[name] = _copy(source, path.open("wb"))
         return checksum(hashes)
 
     def blobs(self) -> list[str]:
