@@ -18,7 +18,8 @@ from manylora.spec.model import parse_config
 from manylora.spec.pages import page_layout
 from manylora.spec.quantization import parse_quantization
 from manylora.spec.settings import Settings
-from manylora.spec.sites import Run, model_sites
+from manylora.spec.shards import Run
+from manylora.spec.sites import model_sites
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 FORMATS = {

@@ -15,7 +15,8 @@ from manylora.checkpoint.source import SINGLE
 from manylora.ops.quantized import Quantized, Rounding
 from manylora.spec.errors import ModelError
 from manylora.spec.model import read_model
-from manylora.spec.sites import HEAD, Run, Shard, model_sites
+from manylora.spec.shards import Run, Shard
+from manylora.spec.sites import HEAD, model_sites
 from tests.support.quantized import FORMATS, quantize_model
 from tests.support.tiny import save_model
 

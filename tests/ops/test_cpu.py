@@ -101,7 +101,7 @@ def test_adapter_terms(dtype):
         yield ops.resolve(
             ops.project(batch.tokens, table.__getitem__, rig.sites.embedding, None, batch)
         )
-        for site in (layer.qkv, layer.o, layer.gate_up, layer.down, rig.sites.head):
+        for site in (layer["qkv"], layer["o"], layer["gate_up"], layer["down"], rig.sites.head):
             inputs, outputs = len(site.inputs), site.bounds[-1]
             base = partial(F.linear, weight=rig.randn(outputs, inputs, scale=inputs**-0.5).float())
             x = activations(rig, batch.shape.rows, inputs)
@@ -114,7 +114,7 @@ def test_adapter_terms(dtype):
 @pytest.mark.parametrize("first", [False, True])
 def test_add_norm(dtype, first):
     def run(rig):
-        x = pending(rig, rig.sites.layers[0].down, plain_batch(rig)[0])
+        x = pending(rig, rig.sites.layers[0]["down"], plain_batch(rig)[0])
         residual = None if first else rig.randn(*x.base.shape).float()
         return rig.ops.add_norm(x, residual, rig.randn(rig.model.hidden), 0.1)
 
@@ -124,7 +124,7 @@ def test_add_norm(dtype, first):
 @pytest.mark.parametrize("scale", [1, 100])
 def test_silu_mul(scale):
     def run(rig):
-        site = rig.sites.layers[1].gate_up
+        site = rig.sites.layers[1]["gate_up"]
         return [rig.ops.silu_mul(pending(rig, site, plain_batch(rig)[0], scale))]
 
     compare(run, torch.float32, 1e-6, **ODD)
@@ -140,7 +140,7 @@ def test_rotate_store(dtype, dim, pairs, interleaved, normed):
         batch, rows = plain_batch(rig)
         table = rotary_table(Rope(frequencies=tuple(0.9**i for i in range(pairs))), 128)
         rotation = Rotation(table, interleaved, rig.randn(2, dim) if normed else None, 0.1)
-        q = rig.ops.rotate_store(pending(rig, rig.sites.layers[1].qkv, batch), rotation, 1)
+        q = rig.ops.rotate_store(pending(rig, rig.sites.layers[1]["qkv"], batch), rotation, 1)
         cells = batch.cells[:rows]
         stored = rig.ops.kv[cells // 16, 1, :, :, cells % 16]
         rig.ops.kv.view(torch.uint8)[cells // 16, 1, :, :, cells % 16] = 255
@@ -188,7 +188,7 @@ def test_sample(vocab):
 
 def test_a_tensor_of_another_type_or_layout_is_refused():
     rig = Rig(cpu.CpuOps, "cpu", torch.float32)
-    x = pending(rig, rig.sites.layers[0].down, plain_batch(rig)[0])
+    x = pending(rig, rig.sites.layers[0]["down"], plain_batch(rig)[0])
     for weight in (rig.randn(64).half(), rig.randn(128)[::2]):
         with pytest.raises(TypeError, match=r"contiguous tensor of torch\.float32"):
             rig.ops.add_norm(x, None, weight, 0.1)

@@ -29,7 +29,7 @@ WIDE = {
 
 
 def compare(run, dtype=DTYPE, least=0, **config):
-    """`run(rig)` returns tensors; each row must be close to the twin's: by `least`, if that is more."""
+    """`run(rig)` returns tensors; each row must be close to the twin's, or within `least`."""
     config = {"num_hidden_layers": 2} | config
     got = run(Rig(CudaOps, DEVICE, dtype, **config))
     config.pop("first_page", None)
@@ -92,7 +92,7 @@ def test_shrink_and_expand(kind):
         embedded = rig.ops.project(
             batch.tokens, table.__getitem__, rig.sites.embedding, None, batch
         )
-        sites = [rig.sites.layers[1].qkv] + [rig.sites.head] * ("mixed" not in kind)
+        sites = [rig.sites.layers[1]["qkv"]] + [rig.sites.head] * ("mixed" not in kind)
         pending = [embedded] + [project(rig, site, batch) for site in sites]
         return [rig.ops.resolve(each)[:rows] for each in pending]
 
@@ -104,7 +104,7 @@ def test_shrink_and_expand(kind):
 def test_add_norm(kind, first):
     def run(rig):
         batch, rows = batch_of(kind, rig)
-        pending = project(rig, rig.sites.layers[0].down, batch, bias=not first)
+        pending = project(rig, rig.sites.layers[0]["down"], batch, bias=not first)
         entry = rig.sites.norms["model.norm"].index
         residual = None if first else rig.randn(*pending.base.shape)
         return [x[:rows] for x in rig.ops.add_norm(pending, residual, rig.randn(288), 0.1, entry)]
@@ -116,7 +116,7 @@ def test_add_norm(kind, first):
 def test_silu_mul(kind):
     def run(rig):
         batch, rows = batch_of(kind, rig)
-        return [rig.ops.silu_mul(project(rig, rig.sites.layers[1].gate_up, batch))[:rows]]
+        return [rig.ops.silu_mul(project(rig, rig.sites.layers[1]["gate_up"], batch))[:rows]]
 
     compare(run, **WIDE)
 
@@ -130,7 +130,7 @@ def test_silu_mul_on_long_prompts():
         runs = [(0, n, adapter) for n, adapter in zip((125, 70, 122, 70), adapters, strict=True)]
         batch, rows = rig.batch([(4, 1, adapters[0])] * 3 + runs + [(0, 100, None)])
         assert batch.shape.rows == 512
-        pending = project(rig, rig.sites.layers[1].gate_up, batch, bias=False)
+        pending = project(rig, rig.sites.layers[1]["gate_up"], batch, bias=False)
         return [rig.ops.silu_mul(pending)[:rows]]
 
     compare(run, torch.bfloat16 if GPU else torch.float16, intermediate_size=600, pages=1024)
@@ -154,7 +154,7 @@ def test_rotate_store(kind, dim, pairs, interleaved, normed):
         norms = rig.randn(2, dim) if normed else None
         rotation = Rotation(table.to(rig.device), interleaved, norms, 0.1, entry)
         before = rig.ops.pool.clone()
-        q = rig.ops.rotate_store(project(rig, rig.sites.layers[1].qkv, batch), rotation, 1)
+        q = rig.ops.rotate_store(project(rig, rig.sites.layers[1]["qkv"], batch), rotation, 1)
         cells = batch.cells[:rows]
         stored = rig.ops.kv[cells // 16, 1, :, :, cells % 16]
         rig.ops.kv.view(torch.uint8)[cells // 16, 1, :, :, cells % 16] = 255
@@ -192,7 +192,7 @@ def test_pages_past_two_to_the_32_elements(kind):
     def run(rig):
         batch, rows = batch_of(kind, rig, fill=True)
         table = rotary_table(rig.model.rope, 128).to(rig.device)
-        pending = project(rig, rig.sites.layers[1].qkv, batch)
+        pending = project(rig, rig.sites.layers[1]["qkv"], batch)
         q = rig.ops.rotate_store(pending, Rotation(table, False), 1)
         return q[:rows], rig.ops.attend(q / 8, 1, None, batch)[:rows]
 
@@ -202,7 +202,7 @@ def test_pages_past_two_to_the_32_elements(kind):
 def test_a_split_product_repeats_its_bits():
     rig = Rig(CudaOps, DEVICE, DTYPE, **WIDE | {"intermediate_size": 4096, "pages": 2048})
     batch, rows = batch_of("one token", rig)
-    site, x = rig.sites.layers[0].down, rig.randn(batch.shape.rows, 4096)
+    site, x = rig.sites.layers[0]["down"], rig.randn(batch.shape.rows, 4096)
     terms = [
         rig.ops.project(x, lambda x: x[:, :288] * 0, site, None, batch).delta[:rows]
         for _ in range(200 if GPU else 2)

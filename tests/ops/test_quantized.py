@@ -107,7 +107,7 @@ def test_norm_and_activation_round_what_they_make(count, how):
     rig = Rig(CudaOps, DEVICE, HALF, **WIDE)
     batch, rows = rig.batch([(3, 1, None), (0, count, rig.adapter(lambda path: 4))])
     sites, ops = rig.sites.layers[0], rig.ops
-    down, both = (project(rig, site, batch) for site in (sites.down, sites.gate_up))
+    down, both = (project(rig, site, batch) for site in (sites["down"], sites["gate_up"]))
     normed, gated = ops.room_to_round(down, 288, how), ops.room_to_round(both, 600, how)
     made = ops.add_norm(down, None, rig.randn(288), 0.1, 0, normed)[0], ops.silu_mul(both, gated)
     for value, (found, scales, _) in zip(made, (normed, gated), strict=True):
@@ -123,7 +123,7 @@ def test_the_cache_in_fp8(kind):
     def run(rig):
         batch, rows = batch_of(kind, rig, fill=True)
         table = rotary_table(rig.model.rope, 128).to(rig.device)
-        pending = project(rig, rig.sites.layers[1].qkv, batch)
+        pending = project(rig, rig.sites.layers[1]["qkv"], batch)
         pending.base[:, -1] = 1000  # which saturates
         q = rig.ops.rotate_store(pending, Rotation(table, False), 1)
         assert rig.ops.kv.itemsize == 1

@@ -14,7 +14,8 @@ from manylora.spec.errors import AdapterError, ModelError
 from manylora.spec.model import read_model
 from manylora.spec.pages import page_layout
 from manylora.spec.settings import Settings
-from manylora.spec.sites import Shard, model_sites
+from manylora.spec.shards import Shard
+from manylora.spec.sites import model_sites
 from tests.support.checks import TOLERANCE, assert_matches, error, prompt
 from tests.support.launcher import has_ended
 from tests.support.local import Local

@@ -118,7 +118,7 @@ def test_it_is_the_model_that_transformers_builds(name, tmp_path):
         model = AutoModelForCausalLM.from_config(small)
     layer = model.model.layers[0]
     attention, mlp = layer.self_attn, layer.mlp
-    qkv = attention.qkv_proj if spec.fused_checkpoint else attention.q_proj
+    qkv = attention.qkv_proj if spec.fused else attention.q_proj
     assert (spec.vocab, spec.hidden) == model.lm_head.weight.shape
     assert spec.tied == (model.lm_head.weight is model.model.embed_tokens.weight)
     assert spec.intermediate == mlp.down_proj.in_features

@@ -5,7 +5,8 @@ import pytest
 
 from manylora.spec.errors import ModelError
 from manylora.spec.model import parse_config
-from manylora.spec.sites import Shard, model_sites
+from manylora.spec.shards import Shard
+from manylora.spec.sites import model_sites
 
 DIM = 4
 LAYOUTS = [(8, 1), (8, 2), (8, 8), (9, 3), (10, 5), (14, 2)]  # heads, and KV heads
@@ -49,22 +50,24 @@ def test_a_rank_holds_the_parts_that_belong_together(heads, kv_heads, ranks):
     for rank in range(ranks):
         sites = model_sites(model("llama", heads, kv_heads), Shard(rank, ranks))
         layer = sites.layers[1]
-        q, k, v = (part.outputs for part in layer.qkv.slices)
+        q, k, v = (part.outputs for part in layer["qkv"].slices)
         assert (len(q), len(k)) == (sites.heads * DIM, sites.kv_heads * DIM)
         for place, head in enumerate(range(q.start // DIM, q.stop // DIM)):
             used = k.start // DIM + place // (sites.heads // sites.kv_heads)
             assert used == head // (heads // kv_heads) and used < k.stop // DIM
-        gate, up = (part.outputs for part in layer.gate_up.slices)
-        assert (layer.o.inputs, layer.down.inputs, up, v) == (q, gate, gate, k)
+        gate, up = (part.outputs for part in layer["gate_up"].slices)
+        assert (layer["o"].inputs, layer["down"].inputs, up, v) == (q, gate, gate, k)
         assert sites.embedding.inputs == sites.head.slices[0].outputs
 
 
 def test_a_bias_before_a_sum_over_ranks_is_added_once():
     spec = model(attention_bias=True, mlp_bias=True)
     layers = [model_sites(spec, Shard(rank, 4)).layers[0] for rank in range(4)]
-    assert all(layer.qkv.shifts and layer.gate_up.shifts for layer in layers)
+    assert all(layer["qkv"].shifts and layer["gate_up"].shifts for layer in layers)
     assert (
-        sum(layer.o.shifts for layer in layers) == sum(layer.down.shifts for layer in layers) == 1
+        sum(layer["o"].shifts for layer in layers)
+        == sum(layer["down"].shifts for layer in layers)
+        == 1
     )
 
 

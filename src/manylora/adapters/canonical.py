@@ -25,6 +25,15 @@ class Lora:
     a: Tensor  # [rank, inputs]
     b: Tensor  # [rank, outputs]: PEFT's B, transposed
     scale: float
+    ranks: tuple[int, ...] = ()  # for routed experts, each one's: their rows follow each other
+
+    @property
+    def rank(self) -> int:
+        return max(self.ranks, default=len(self.a))
+
+    def of_experts(self, first: int, end: int) -> "Lora":
+        rows = slice(sum(self.ranks[:first]), sum(self.ranks[:end]))
+        return Lora(self.a[rows], self.b[rows], self.scale, self.ranks[first:end])
 
 
 @dataclass(frozen=True)
@@ -56,7 +65,7 @@ class Adapter:
 
     @property
     def rank(self) -> int:
-        return max((len(lora.a) for lora in self.modules.values()), default=0)
+        return max((lora.rank for lora in self.modules.values()), default=0)
 
     @property
     def special(self) -> bool:
@@ -75,7 +84,7 @@ class Adapter:
 class _Header(msgspec.Struct):
     digest: str
     vocab: int | None
-    scales: dict[str, float]
+    scales: dict[str, tuple[float, tuple[int, ...]]]  # with the ranks
     paths: tuple[list[str], list[str], list[str], list[str]]  # gains, shifts, norms, rows
     tensors: list[tuple[int, str, list[int]]]  # as `Adapter.tensors` yields them: byte, type, shape
 
@@ -87,7 +96,7 @@ def encode(adapter: Adapter) -> list[memoryview]:
     header = _Header(
         adapter.digest,
         adapter.vocab,
-        {path: lora.scale for path, lora in adapter.modules.items()},
+        {path: (lora.scale, lora.ranks) for path, lora in adapter.modules.items()},
         (list(adapter.gains), list(adapter.shifts), list(adapter.norms), list(adapter.rows)),
         [(starts[id(t)], str(t.dtype).removeprefix("torch."), list(t.shape)) for t in tensors],
     )
@@ -127,7 +136,7 @@ def decode(frames: Sequence[memoryview]) -> Adapter:
         return made.setdefault((start, kind, *shape), view)
 
     tensors = (tensor(*each) for each in paced(header.tensors))
-    modules = {path: Lora(next(tensors), next(tensors), s) for path, s in header.scales.items()}
+    modules = {path: Lora(next(tensors), next(tensors), *s) for path, s in header.scales.items()}
     gains, shifts, norms = ({path: next(tensors) for path in paths} for paths in header.paths[:3])
     rows = {path: Rows(next(tensors), next(tensors)) for path in header.paths[3]}
     return Adapter(header.digest, modules, gains, shifts, norms, rows, header.vocab)

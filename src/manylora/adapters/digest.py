@@ -56,7 +56,9 @@ def seal(draft: Adapter, dtype: torch.dtype) -> Adapter:
     gains, shifts, norms = ({path: next(floats) for path, _ in each} for each in vectors)
     sealed = replace(
         draft,
-        modules={p: Lora(next(matrices), next(matrices), float(x.scale)) for p, x in modules},
+        modules={
+            p: Lora(next(matrices), next(matrices), float(x.scale), x.ranks) for p, x in modules
+        },
         gains=gains,
         shifts=shifts,
         norms=norms,
@@ -69,7 +71,7 @@ def seal(draft: Adapter, dtype: torch.dtype) -> Adapter:
     with ThreadPoolExecutor(_THREADS) as pool:
         hashes = [piece.digest() for piece in pool.map(hashlib.sha256, pieces)]
     layout = [(path, role, tuple(tensor.shape)) for path, role, tensor in _named(sealed)]
-    scales = [lora.scale for lora in sealed.modules.values()]
+    scales = [(lora.scale, *lora.ranks) for lora in sealed.modules.values()]
     text = [(name, hashlib.sha256(draft.text[name]).digest()) for name in sorted(draft.text)]
     content = str(dtype), layout, scales, hashes, draft.vocab, draft.invocation, text
     return replace(sealed, digest=hashlib.sha256(msgspec.msgpack.encode(content)).hexdigest())

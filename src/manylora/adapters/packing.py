@@ -27,7 +27,8 @@ from manylora.spec.pages import (
     ceil_div,
 )
 from manylora.spec.plan import Footprint
-from manylora.spec.sites import HEAD, MAX_SLICES, Run, Site, Sites
+from manylora.spec.shards import Run, Site
+from manylora.spec.sites import HEAD, MAX_SLICES, Sites
 
 Page = NDArray[np.uint8]
 Addresses = NDArray[np.int64]

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from manylora.adapters.canonical import Adapter, Lora, Rows
 from manylora.adapters.pacing import paced
-from manylora.spec.sites import Run, Site, Sites, Slice
+from manylora.spec.shards import Run, Site, Slice
+from manylora.spec.sites import Sites
 
 
 def share(adapter: Adapter, sites: Sites) -> Adapter:

@@ -13,7 +13,8 @@ from manylora.checkpoint.formats import FORMATS, Format, Shape, group_inputs
 from manylora.checkpoint.stored import FLOATS, Stored
 from manylora.ops.quantized import FP8, Quantized, Rounding
 from manylora.spec.quantization import Quantization, Scheme
-from manylora.spec.sites import EMBEDDING, HEAD, Run
+from manylora.spec.shards import Run
+from manylora.spec.sites import EMBEDDING, HEAD
 
 _CPU = torch.device("cpu")
 

@@ -18,7 +18,8 @@ from manylora.parallel.lines import Lines
 from manylora.spec.errors import AdapterError
 from manylora.spec.model import ModelSpec
 from manylora.spec.plan import StepPlan
-from manylora.spec.sites import Shard, model_sites
+from manylora.spec.shards import Shard
+from manylora.spec.sites import model_sites
 
 
 class Offer:

@@ -17,7 +17,8 @@ from manylora.spec.errors import ModelError, RequestError
 from manylora.spec.model import read_json, read_model
 from manylora.spec.sampling import Sampling
 from manylora.spec.settings import Settings
-from manylora.spec.sites import Shard, model_sites
+from manylora.spec.shards import Shard
+from manylora.spec.sites import model_sites
 
 _SAMPLING_KEYS = (
     "temperature",

@@ -9,7 +9,7 @@ from manylora.layers.weights import Weight
 from manylora.ops.plain import Ops
 from manylora.ops.quantized import Rounding
 from manylora.ops.types import Activation, Batch, Pending, Rotation
-from manylora.spec.sites import Site
+from manylora.spec.shards import Site
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from manylora.ops.quantized import Quantized
 from manylora.ops.types import Rotation
 from manylora.spec.errors import ModelError
 from manylora.spec.model import ModelSpec
-from manylora.spec.sites import EMBEDDING, HEAD, Run, Site
+from manylora.spec.shards import Run, Site
+from manylora.spec.sites import EMBEDDING, HEAD
 
 
 class Builder:

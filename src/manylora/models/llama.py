@@ -15,15 +15,19 @@ class DecoderLayer:
         ops, sites = build.ops, build.ops.sites.layers[index]
         self.attention = Attention(
             ops,
-            build.linear(sites.qkv),
-            build.linear(sites.o),
-            build.rotation(f"{sites.path}.self_attn"),
+            build.linear(sites["qkv"]),
+            build.linear(sites["o"]),
+            build.rotation(f"model.layers.{index}.self_attn"),
             index,
             build.model.windows[index],
         )
-        self.mlp = GatedMLP(ops, build.linear(sites.gate_up), build.linear(sites.down))
-        self.attention_norm = build.norm(f"{sites.path}.input_layernorm", self.attention.qkv)
-        self.mlp_norm = build.norm(f"{sites.path}.post_attention_layernorm", self.mlp.gate_up)
+        self.mlp = GatedMLP(ops, build.linear(sites["gate_up"]), build.linear(sites["down"]))
+        self.attention_norm = build.norm(
+            f"model.layers.{index}.input_layernorm", self.attention.qkv
+        )
+        self.mlp_norm = build.norm(
+            f"model.layers.{index}.post_attention_layernorm", self.mlp.gate_up
+        )
 
     def __call__(self, x: Pending, residual: Tensor | None, batch: Batch) -> tuple[Pending, Tensor]:
         h, residual = self.attention_norm(x, residual)

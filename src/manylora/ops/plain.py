@@ -27,7 +27,8 @@ from manylora.spec.pages import (
     ceil_div,
 )
 from manylora.spec.plan import Limits
-from manylora.spec.sites import Site, Sites
+from manylora.spec.shards import Site
+from manylora.spec.sites import Sites
 
 
 class Ops:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from manylora.ops.quantized import Rounding
-from manylora.spec.sites import Site
+from manylora.spec.shards import Site
 
 Ints = NDArray[np.int32]
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from manylora.spec.sites import Shard
+from manylora.spec.shards import Shard
 
 #: For the slowest rank's weights. Once the engine runs, `waiting_since` is watched instead.
 START_TIMEOUT = timedelta(hours=2)

@@ -13,7 +13,7 @@ import msgspec
 import torch.distributed as dist
 
 from manylora.parallel.group import START_TIMEOUT
-from manylora.spec.sites import Shard
+from manylora.spec.shards import Shard
 
 _GREETING_SECONDS = 10
 

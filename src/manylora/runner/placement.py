@@ -7,7 +7,7 @@ import torch
 
 from manylora.spec.errors import ModelError
 from manylora.spec.settings import Settings
-from manylora.spec.sites import Shard
+from manylora.spec.shards import Shard
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,16 @@ class Grammar(msgspec.Struct, frozen=True):
     vocab: int
 
 
+class Image(msgspec.Struct, frozen=True):
+    """What the vision tower turns into one run of tokens: a picture, a tile or frames."""
+
+    digest: str  # of the other fields but `start`
+    start: int
+    tokens: int
+    shape: tuple[int, int, int]  # frames, height and width
+    pixels: bytes  # RGB, resized already
+
+
 class Request(msgspec.Struct, frozen=True, kw_only=True):
     """One sequence to generate. The front has checked its ids and its length.
 
@@ -35,6 +45,9 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     salt: str | None = None
     priority: int = 0  # lower values are admitted first
     grammar: Grammar | None = None  # `end_tokens` are allowed only where it may end
+    images: tuple[Image, ...] = ()  # in order
+    # With rotary axes: int32 [time, row or column, token]. New tokens follow the highest.
+    positions: bytes = b""
 
 
 class Logprob(msgspec.Struct, array_like=True, gc=False):

@@ -10,9 +10,38 @@ import msgspec
 from manylora.spec.errors import ModelError
 from manylora.spec.quantization import Quantization, choose_quantization, parse_quantization
 from manylora.spec.rope import Rope, read_rope
+from manylora.spec.vision import Vision
 
 MAX_HEAD_DIM = 256
 QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json")  # older GPTQ and AWQ saves
+
+
+class Experts(msgspec.Struct, frozen=True, kw_only=True):
+    """A token takes the `per_token` best experts of the `kept_groups` best groups."""
+
+    count: int
+    per_token: int
+    intermediate: int
+    layers: frozenset[int]  # the others have a dense MLP
+    shared: int = 0  # the width of the shared experts together
+    sigmoid: bool = False  # else scores are a softmax over all experts
+    biased: bool = False  # a stored bias is added to scores to choose, and not to weigh
+    groups: int = 1
+    kept_groups: int = 1
+    group_best: int = 1  # a group's score is the sum of so many of its best: 1 or 2
+    normalized: bool = True  # the chosen scores are divided by their sum
+    scale: float = 1.0  # and then multiplied by this
+
+
+class Latent(msgspec.Struct, frozen=True, kw_only=True):
+    """Latent attention. As it is cached, it has one KV head of `rope + rank` dimensions."""
+
+    query_rank: int | None
+    rank: int
+    nope: int
+    rope: int
+    value: int
+    norm_eps: float = 1e-6
 
 
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -32,7 +61,19 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     o_bias: bool
     mlp_bias: bool
     qk_norm: bool
-    fused_checkpoint: bool  # qkv_proj and gate_up_proj are stored as one module each
+    fused: frozenset[str]  # which of qkv_proj and gate_up_proj are stored as one module
+    # A layer's norms, in order of use. With four, each block's output is normed too.
+    layer_norms: tuple[str, ...] = ("input_layernorm", "post_attention_layernorm")
+    norm_offset: float = 0.0  # added to the stored weights of every norm
+    gelu: bool = False  # with tanh, in place of SiLU
+    local_rope: Rope | None = None  # for layers with a window, if it differs
+    attention_scale: float | None = None  # if not head_dim ** -0.5
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # multiplies each block's output
+    logit_scale: float = 1.0
+    experts: Experts | None = None
+    latent: Latent | None = None
+    vision: Vision | None = None
     dtype: str | None  # what the checkpoint says that it holds
     quantization: Quantization | None = None
 
@@ -50,7 +91,7 @@ class _Family(msgspec.Struct, frozen=True):
     o_bias: bool | str = False
     mlp_bias: bool | str = False
     qk_norm: bool = False
-    fused_checkpoint: bool = False
+    fused: tuple[str, ...] = ()
     partial_rotary: bool = False
 
 
@@ -89,7 +130,7 @@ _FAMILIES = {
             "rms_norm_eps": 1e-5,
             "sliding_window": None,
         },
-        fused_checkpoint=True,
+        fused=("qkv_proj", "gate_up_proj"),
         partial_rotary=True,
     ),
 }
@@ -171,7 +212,7 @@ def _parse(config: Mapping[str, Any]) -> ModelSpec:
         o_bias=bias(family.o_bias),
         mlp_bias=bias(family.mlp_bias),
         qk_norm=family.qk_norm,
-        fused_checkpoint=family.fused_checkpoint,
+        fused=frozenset(family.fused),
         dtype=config.get("dtype") or config.get("torch_dtype"),
         quantization=parse_quantization(quantized) if quantized else None,
     )

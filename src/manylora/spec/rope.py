@@ -18,6 +18,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
     # LongRoPE: a sequence longer than `long_after` uses other frequencies at all its positions.
     long_after: int | None = None
     long_frequencies: tuple[float, ...] = ()
+    axes: tuple[int, ...] = ()  # with images: for each pair, whether time, row or column turns it
 
 
 def read_rope(config: Mapping[str, Any], head_dim: int, partial: bool) -> tuple[Rope, int]:

@@ -23,7 +23,8 @@ from manylora.spec.errors import ModelError
 from manylora.spec.messages import MAX_MIX
 from manylora.spec.pages import UNIT, PageLayout, ceil_div
 from manylora.spec.plan import Limits
-from manylora.spec.sites import Site, Sites
+from manylora.spec.shards import Site
+from manylora.spec.sites import Sites
 
 _FEW_ROWS = 8  # up to here a product waits for memory, and bfloat16 instructions gain nothing
 _X_ITEMS = 2**16  # of the rows that one task multiplies, which should stay in a core's own cache

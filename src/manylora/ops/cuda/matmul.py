@@ -94,8 +94,8 @@ def _words(w: Matrix, F: tl.constexpr, step: Value, n: Value) -> Value:
 
 @triton.jit
 def multiply(
-    x: Value, x_scales: Value, m: Value, live: Value, w: Matrix, F: tl.constexpr, n: Value, part: Value,
-    BK: tl.constexpr, PARTS: tl.constexpr, STAGES: tl.constexpr,
+    x: Value, x_scales: Value, m: Value, live: Value, w: Matrix, F: tl.constexpr, n: Value,
+    part: Value, BK: tl.constexpr, PARTS: tl.constexpr, STAGES: tl.constexpr,
 ) -> Value:  # fmt: skip
     """Rows `n` of W times rows `m` of x, over one part of the inputs: [n, m] in float32."""
     K: tl.constexpr = F.inputs

@@ -18,7 +18,8 @@ from manylora.ops.types import Batch, Ints, Pending, Rotation, Rounded, Shape, S
 from manylora.spec.errors import ModelError
 from manylora.spec.pages import PageLayout, ceil_div
 from manylora.spec.plan import Limits
-from manylora.spec.sites import MAX_SLICES, Site, Sites
+from manylora.spec.shards import Site
+from manylora.spec.sites import MAX_SLICES, Sites
 
 KERNELS = (
     matmul.matmul,
