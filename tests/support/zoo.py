@@ -1,5 +1,7 @@
 """The families and adapter forms that the engine claims to serve."""
 
+from copy import deepcopy
+
 from manylora.spec.model import read_model
 from tests.support.tiny import save_adapter, save_model
 
@@ -21,6 +23,64 @@ FAMILIES = {
     "qwen2": {"use_sliding_window": True, "sliding_window": 19, "max_window_layers": 1},
     "qwen3-yarn": {"head_dim": 32, **rope("yarn", factor=16.0, **SHORT_CONTEXT)},
     "phi3-partial": {"hidden_size": 96, **rope("default", partial_rotary_factor=0.75)},
+}
+
+_LATENT = {
+    "num_key_value_heads": 4,
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 20,
+    "moe_intermediate_size": 48,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+}
+_YARN = rope("yarn", factor=16.0, mscale=0.9, mscale_all_dim=0.7, **SHORT_CONTEXT)
+MORE_FAMILIES = {
+    "qwen3_moe": {  # the hidden size is twice an expert's width, so gate_up_proj is square
+        "moe_intermediate_size": 32,
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "norm_topk_prob": True,
+        "head_dim": 32,
+    },
+    "qwen3_moe-128": {
+        "moe_intermediate_size": 16,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "mlp_only_layers": [0],
+    },
+    "mixtral": {"num_local_experts": 4, "intermediate_size": 80, "sliding_window": 23},
+    "granitemoe": {
+        "num_local_experts": 5,
+        "num_experts_per_tok": 3,
+        "intermediate_size": 48,
+        "tie_word_embeddings": True,
+        "attention_bias": True,
+        "attention_multiplier": 0.15,
+        "embedding_multiplier": 6.0,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 1.5,
+    },
+    "deepseek_v2": _LATENT | _YARN | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
+    "deepseek_v3": _LATENT | _YARN | {"q_lora_rank": 48, "attention_bias": True},
+    "deepseek_v3-halves": _LATENT
+    | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False},
+    "gemma3_text": {
+        "head_dim": 32,
+        "query_pre_attn_scalar": 24,
+        "sliding_window": 19,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+            "full_attention": {"rope_type": "linear", "rope_theta": 5000.0, "factor": 8.0},
+        },
+    },
 }
 
 FORMS = {
@@ -90,7 +150,8 @@ def _new_tokens(model):
 
 
 def save_family(folder, name, **sizes):
-    return save_model(folder / "base", name.partition("-")[0], **FAMILIES[name] | sizes)
+    config = deepcopy((FAMILIES | MORE_FAMILIES)[name]) | sizes
+    return save_model(folder / "base", name.partition("-")[0], **config)
 
 
 def save_forms(folder, base, names=FORMS):

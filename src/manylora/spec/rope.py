@@ -21,12 +21,16 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
     axes: tuple[int, ...] = ()  # with images: for each pair, whether time, row or column turns it
 
 
-def read_rope(config: Mapping[str, Any], head_dim: int, partial: bool) -> tuple[Rope, int]:
-    """Return the embedding and the longest context that it reaches."""
+def rope_fields(config: Mapping[str, Any]) -> dict[str, Any]:
     given = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
     if any(isinstance(value, dict) for value in given.values()):
         raise ModelError("rope_parameters that differ by layer type are not supported.")
-    given = {key: value for key, value in given.items() if value is not None}
+    return {key: value for key, value in given.items() if value is not None}
+
+
+def read_rope(config: Mapping[str, Any], head_dim: int, partial: bool) -> tuple[Rope, int]:
+    """Return the embedding and the longest context that it reaches."""
+    given = rope_fields(config)
     kind = given.get("rope_type", given.get("type", "default"))
     theta = float(given.get("rope_theta", config.get("rope_theta", 10000.0)))
     if not 1 < theta < math.inf:
@@ -40,7 +44,7 @@ def read_rope(config: Mapping[str, Any], head_dim: int, partial: bool) -> tuple[
     trained = config.get(name) or given.get(name, context)
     plain = [theta ** (-i / dims) for i in range(0, dims, 2)]
 
-    if kind == "default":
+    if kind in ("default", "mrope"):
         return Rope(frequencies=tuple(plain)), context
     if kind == "linear":
         return Rope(frequencies=tuple(f / given["factor"] for f in plain)), context
@@ -58,6 +62,22 @@ def read_rope(config: Mapping[str, Any], head_dim: int, partial: bool) -> tuple[
     )
 
 
+def with_axes(rope: Rope, sections: list[int]) -> Rope:
+    """Runs of pairs follow time, row and column in turn."""
+    pairs = len(rope.frequencies)
+    if sum(sections) != pairs or min(sections) < 0:
+        raise ModelError(
+            f"config.json: mrope_section is {sections}, which does not add up to the {pairs} "
+            "rotary pairs of a head."
+        )
+    axes = (index % 3 for index, size in enumerate(sections) for _ in range(size))
+    return msgspec.structs.replace(rope, axes=tuple(axes))
+
+
+def yarn_gain(factor: float, weight: float) -> float:
+    return 0.1 * weight * math.log(factor) + 1 if factor > 1 else 1.0
+
+
 def _blend(plain: list[float], kept: list[float], factor: float) -> tuple[float, ...]:
     """Keep each frequency by its share of `kept`, and slow the rest of it by `factor`."""
     shares = (min(max(share, 0.0), 1.0) for share in kept)
@@ -70,17 +90,14 @@ def _yarn(
     def pair_with(turns: float) -> float:
         return len(plain) * math.log(trained / (turns * 2 * math.pi)) / math.log(theta)
 
-    def gain(weight: float) -> float:
-        return 0.1 * weight * math.log(factor) + 1 if factor > 1 else 1.0
-
     low, high = pair_with(given.get("beta_fast") or 32), pair_with(given.get("beta_slow") or 1)
     if given.get("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * len(plain) - 1)
     kept = [1 - (i - low) / (high - low or 0.001) for i in range(len(plain))]
-    magnitude = gain(1)
+    magnitude = yarn_gain(factor, 1)
     if given.get("mscale") and given.get("mscale_all_dim"):
-        magnitude = gain(given["mscale"]) / gain(given["mscale_all_dim"])
+        magnitude = yarn_gain(factor, given["mscale"]) / yarn_gain(factor, given["mscale_all_dim"])
     return Rope(
         frequencies=_blend(plain, kept, factor), magnitude=given.get("attention_factor", magnitude)
     )
