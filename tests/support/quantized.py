@@ -87,8 +87,9 @@ def quantize_model(base, out, name, **overrides):
     plain = {key: tensor.float() for key, tensor in tensors.items()}
     for module in [key.removesuffix(".weight") for key in tensors if key.endswith(".weight")]:
         last = module.rpartition(".")[2]
-        if recipe.head if last == "lm_head" else last.endswith("_proj") and last not in recipe.skip:
-            own = replace(recipe, **recipe.down or {}) if last == "down_proj" else recipe
+        projection = "_proj" in last or last in ("w1", "w2", "w3")
+        if recipe.head if last == "lm_head" else projection and last not in recipe.skip:
+            own = replace(recipe, **recipe.down or {}) if last in ("down_proj", "w2") else recipe
             stored, plain[f"{module}.weight"] = write(tensors.pop(f"{module}.weight"), own, module)
             tensors |= {f"{module}.{key}": tensor for key, tensor in stored.items()}
         if recipe.kv_scales and last == "o_proj":

@@ -12,6 +12,7 @@ from torch import Tensor
 from manylora.checkpoint.formats import FORMATS, Format, Shape, group_inputs
 from manylora.checkpoint.stored import FLOATS, Stored
 from manylora.ops.quantized import FP8, Quantized, Rounding
+from manylora.spec.names import ROUTER, TOWER
 from manylora.spec.quantization import Quantization, Scheme
 from manylora.spec.shards import Run
 from manylora.spec.sites import EMBEDDING, HEAD
@@ -29,7 +30,13 @@ class Tensors(Protocol):
         """A part of a tensor of this `shape`, without any padding. It may be a view of a file."""
 
     def matrix(self, module: str, shape: Shape, rows: Run, columns: Run) -> Tensor | Quantized:
-        """As `read` gives a module's weight, or if it is quantized, a copy on the device."""
+        """As `read` gives a module's weight, or if it is quantized, a copy on the device.
+
+        Routers and towers never are: if the files hold them so, they are dequantized.
+        """
+
+    def skip(self, module: str) -> None:
+        """Count all tensors in a module as read: they are another rank's."""
 
     def unread(self) -> list[str]: ...
 
@@ -52,7 +59,9 @@ class Checkpoint:
     def matrix(self, module: str, shape: Shape, rows: Run, columns: Run) -> Tensor | Quantized:
         down, across = _slices(shape, (rows, columns))
         if stored := self._format(module):
-            return stored.read(shape, down, across)
+            found = stored.read(shape, down, across)
+            plain = module.endswith(ROUTER) or module.startswith(TOWER)
+            return found.dequantize() if plain else found
         if not self._converts(module):
             return self.read(f"{module}.weight", shape, rows, columns)
         # Scales come from whole rows, so that the weights do not depend on the number of ranks.
@@ -60,8 +69,11 @@ class Checkpoint:
         codes = whole.codes.view(torch.uint8)[:, across].contiguous().view(FP8)
         return replace(whole, codes=codes, groups=whole.groups[across])
 
+    def skip(self, module: str) -> None:
+        self._stored.skip(module)
+
     def unread(self) -> list[str]:
-        return sorted(self._stored.unread)
+        return self._stored.unread()
 
     def module_weight(self, path: str, kind: str = "weight") -> Tensor:
         """A module's whole bias or weight, dequantized. A tied head's is the embedding's.
@@ -86,7 +98,9 @@ class Checkpoint:
 
     def _format(self, module: str) -> Format | None:
         quantization = self._quantization
-        if not quantization or quantization.converted or not (how := quantization.scheme(module)):
+        if not quantization or quantization.converted:
+            return None
+        if not (how := quantization.scheme(self._stored.spelled(module))):
             return None
         found = FORMATS[how.layout](self._stored, module, how, self._device)
         return found if found.present() else None
@@ -116,6 +130,9 @@ class RandomTensors:
         if quantization and quantization.covers(module) and (how := quantization.scheme(module)):
             return self._quantized(module, how, shape[1], *_slices(shape, (rows, columns)))
         return self.read(f"{module}.weight", shape, rows, columns)
+
+    def skip(self, module: str) -> None:
+        pass
 
     def unread(self) -> list[str]:
         return []

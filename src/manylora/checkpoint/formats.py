@@ -128,6 +128,10 @@ class Fp8(Format):
         codes = codes.to(self.device, copy=True).contiguous().view(FP8)
         groups, kept = self.groups(shape, columns)
         name = "weight_scale_inv" if self.has("weight_scale_inv") else "weight_scale"
+        straddles = self.stored.is_half(f"{self.module}.weight") and shape[0] % (
+            self.scheme.block[0] or 1
+        )
+        self.require(not straddles, name, "has blocks that span gate_proj and up_proj")
         scales = self.per_row(name, _SCALES, shape, rows, kept)
         self.drop_zeros("weight_zero_point", "input_zero_point")
         return Quantized(codes, 8, scales, groups, rounding=self._rounding())

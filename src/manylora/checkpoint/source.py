@@ -5,11 +5,13 @@ from typing import Any
 
 from manylora.spec.errors import ModelError
 from manylora.spec.model import QUANTIZATION_FILES, read_json
+from manylora.spec.vision import PROCESSOR_FILES
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 _TEXT_FILES = [
     "config.json",
     *QUANTIZATION_FILES,
+    *PROCESSOR_FILES,
     "generation_config.json",
     "tokenizer*",
     "special_tokens_map.json",

@@ -38,7 +38,8 @@ class Quantization(msgspec.Struct, frozen=True):
     def covers(self, module: str) -> bool:
         """Whether it is one of the layers' projections that the config means to be quantized."""
         skipped = any(re.match(pattern, module) for pattern in self.skipped)
-        return module.startswith("model.layers.") and module.endswith("_proj") and not skipped
+        projection = module.endswith(("_proj", "_proj_with_mqa"))
+        return module.startswith("model.layers.") and projection and not skipped
 
 
 def choose_quantization(own: Quantization | None, asked: str | None) -> Quantization | None:

@@ -12,7 +12,7 @@ from manylora.spec.model.families import FAMILIES, Family
 from manylora.spec.model.fields import Fields
 from manylora.spec.model.structure import ModelSpec
 from manylora.spec.quantization import choose_quantization, parse_quantization
-from manylora.spec.vision import read_vision
+from manylora.spec.vision import PROCESSOR_FILES, read_vision
 
 MAX_HEAD_DIM = 256
 QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json")  # older GPTQ and AWQ saves
@@ -35,6 +35,9 @@ def read_model(folder: Path, quantization: str | None = None) -> ModelSpec:
     for name in QUANTIZATION_FILES:
         if not config.get("quantization_config") and (folder / name).is_file():
             config["quantization_config"] = read_json(folder / name)
+    if "vision_config" in config:
+        present = (name for name in PROCESSOR_FILES if (folder / name).is_file())
+        config["processors"] = {name: read_json(folder / name) for name in present}
     model = parse_config(config)
     chosen = choose_quantization(model.quantization, quantization)
     return msgspec.structs.replace(model, quantization=chosen)
