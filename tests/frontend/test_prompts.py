@@ -34,7 +34,7 @@ def tokenizer(folder):
 
 def encode(tokenizer, prompt, context=64, special=None, **sampling):
     query = Query(prompt, Sampling(**sampling), add_special_tokens=special)
-    return asyncio.run(Prompts(context).encode(query, Lexicon(tokenizer, 300)))
+    return asyncio.run(Prompts(context).encode(query, Lexicon(tokenizer, 300)))[0]
 
 
 def test_ids_equal_those_of_transformers_with_one_bos(folder, tokenizer):
@@ -99,7 +99,7 @@ def test_refusals_name_the_cause(tokenizer, prompt, cause):
 
 def prepare(tokenizer, query, quotas=Quotas(), **options):
     with closing(Prompts(64, quotas, TextOptions(**options))) as prompts:
-        return asyncio.run(prompts.encode(query, Lexicon(tokenizer, 300)))
+        return asyncio.run(prompts.encode(query, Lexicon(tokenizer, 300)))[0]
 
 
 def with_templates(tokenizer, **named):
@@ -165,8 +165,8 @@ def test_the_base_template_is_bounded_on_a_huge_chat(tokenizer):
     tokenizer = with_templates(tokenizer, default=cubic)
 
     async def chats(prompts):
-        def encode(chat):
-            return prompts.encode(Query(chat, Sampling()), Lexicon(tokenizer, 300))
+        async def encode(chat):
+            return (await prompts.encode(Query(chat, Sampling()), Lexicon(tokenizer, 300)))[0]
 
         huge = asyncio.create_task(encode(Chat(HELLO * 10_000)))
         await asyncio.sleep(0)
@@ -205,7 +205,7 @@ def test_long_texts_hold_up_neither_the_loop_nor_a_short_text():
         huge = Query("a" * 10**6, Sampling())
         long = asyncio.gather(*(prompts.encode(huge, stuck) for _ in range(8)))
         await asyncio.sleep(0)
-        assert await prompts.encode(Query("a", Sampling()), stuck) == [7]
+        assert await prompts.encode(Query("a", Sampling()), stuck) == ([7], [])
         assert not long.done()
         release.set()
         await long

@@ -70,7 +70,8 @@ class Base:
     def _end_tokens(self, generation: dict[str, Any], path: Path) -> set[int]:
         if (ends := generation.get("eos_token_id")) is None:
             path = self.folder / "config.json"
-            ends = read_json(path).get("eos_token_id")
+            config = read_json(path)
+            ends = config.get("eos_token_id", (config.get("text_config") or {}).get("eos_token_id"))
         ends = [] if ends is None else ends if isinstance(ends, list) else [ends]
         if any(type(token) is not int for token in ends):
             raise ModelError(f"{path}: eos_token_id must be a token id or a list of them.")

@@ -23,6 +23,7 @@ from manylora.frontend.generation import Generation
 from manylora.frontend.grammars import Grammars
 from manylora.frontend.layout import lay_out
 from manylora.frontend.lexicon import Lexicon, Lexicons
+from manylora.frontend.media import Shown
 from manylora.frontend.progress import Progress
 from manylora.frontend.prompts import Prompts
 from manylora.frontend.query import Chat, Query
@@ -32,12 +33,13 @@ from manylora.frontend.templates import check_syntax
 from manylora.frontend.tokenizer import Tokenizer, load_tokenizer
 from manylora.frontend.weights import Weights
 from manylora.spec.errors import AdapterError, EngineError, ModelError, RequestError
-from manylora.spec.messages import Grammar, Request
+from manylora.spec.messages import Grammar, Image, Request
 from manylora.spec.options import Quotas, TextOptions
 from manylora.spec.settings import Settings
 
 logger = logging.getLogger("manylora")
 MAX_GRAMMARS = 2**27  # characters in one call; each sequence brings the engine its own
+MAX_COPIES = 2**30  # bytes of pixels in one call, for the samples after the first; likewise
 Location = str | os.PathLike[str]
 #: A folder, a hub id, or a function that makes the adapter, in the engine's dtype.
 Source = Location | Callable[[], Adapter]
@@ -161,16 +163,24 @@ class Frontend:
             held = await self._hold([name for query in queries for name in query.names], stack)
             requests: list[Request] = []
             choices: dict[int, Choice] = {}
-            grammar_size = 0
+            grammar_size = pixels = copies = 0
             for index, query in enumerate(queries):
                 self.check_health()
                 try:
                     selection = select(query.adapter, held, self.lexicons.base)
-                    prompt = await self.prompts.encode(query, selection.lexicon)
+                    prompt, shown = await self.prompts.encode(query, selection.lexicon)
                     selection = selection.invoked_by(prompt, self.base.spec.vocab)
                     tokenizer, digest = selection.lexicon.tokenizer, selection.digest
                     layout = lay_out(query, prompt, tokenizer, self.text)
                     grammar = await self.grammars.find(query, selection.lexicon, layout)
+                    size = sum(each.bytes for each in shown)
+                    if (copies := copies + size * (query.sampling.n - 1)) > MAX_COPIES:
+                        raise RequestError("n is too high for images this large; lower it.", "n")
+                    if size:
+                        hold = self.prompts.media.hold(size * query.sampling.n, waits=not pixels)
+                        stack.callback(await hold)
+                    pixels += size
+                    images = await self.prompts.media.decode(shown)
                 except RequestError as error:
                     if len(queries) == 1:
                         raise
@@ -181,7 +191,7 @@ class Frontend:
                         f"the constraints of all sequences have over {MAX_GRAMMARS} characters; "
                         "ask for fewer at once."
                     )
-                for request in self._requests(query, prompt, selection, grammar):
+                for request in self._requests(query, prompt, selection, grammar, shown, images):
                     choices[request.id] = Choice(
                         len(requests), query, prompt, tokenizer, digest, layout
                     )
@@ -203,7 +213,13 @@ class Frontend:
         return held
 
     def _requests(
-        self, query: Query, prompt: list[int], selection: Selection, grammar: Grammar | None
+        self,
+        query: Query,
+        prompt: list[int],
+        selection: Selection,
+        grammar: Grammar | None,
+        shown: list[Shown],
+        images: tuple[Image, ...],
     ) -> list[Request]:
         sampling = query.sampling
         ends = () if sampling.ignore_eos and not grammar else selection.lexicon.end_tokens
@@ -211,6 +227,8 @@ class Frontend:
             sampling = msgspec.structs.replace(sampling, stop=())
         if constraint := sampling.constraint:  # likewise
             sampling = msgspec.structs.replace(sampling, **{constraint: None})
+        turned = shown and self.base.spec.rope.axes
+        positions = self.prompts.media.positions(shown, len(prompt)) if turned else b""
         return [
             Request(
                 id=next(self._ids),
@@ -223,6 +241,8 @@ class Frontend:
                 salt=query.cache_salt,
                 priority=query.priority,
                 grammar=grammar,
+                images=images,
+                positions=positions,
             )
             for sample in range(sampling.n)
         ]
@@ -277,7 +297,7 @@ class Frontend:
         base, info = self.base, self.engine.info
         if tokenizer is None:
             logger.warning("The model has no tokenizer: prompts and answers are token ids only")
-        self.prompts = Prompts(info.max_model_len, self.quotas, self.text)
+        self.prompts = Prompts(info.max_model_len, self.quotas, self.text, base.spec.vision)
         self.grammars = Grammars(self.quotas)
         self.lexicons = Lexicons(
             self._text_folder, tokenizer, base.spec.vocab, base.end_tokens, self.quotas

@@ -66,7 +66,7 @@ def lay_out(
 
 def _thinking(chat: Chat, tail: bytes) -> Thinking | None:
     if chat.continue_final_message:
-        begun = Chat(chat.messages[-1:]).plain_messages()[0]["content"]
+        begun = chat.last_text()
         return "open" if begun.rfind(THINK) > begun.rfind(END_THINK) else None
     if (tail := tail.rstrip()).endswith(END_THINK.encode()):  # how templates turn thinking off
         return None

@@ -20,6 +20,7 @@ from manylora.spec.settings import Settings, parse_size
 Named = str | Mapping[str, float] | None  # an adapter, a mix with its weights, or the base model
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]]  # in OpenAI's form
 
 
 class LLM:
@@ -112,13 +113,14 @@ class LLM:
         adapter: Named | Sequence[Named] = None,
         cache_salt: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Tools | None = None,
     ) -> list[Result]:
         """Answer one conversation or many, each a list of messages. The rest is as `generate`."""
         if not isinstance(conversations, list | tuple):
             raise RequestError('a conversation is a list like [{"role": "user", "content": "Hi"}].')
         one = conversations and isinstance(conversations[0], Mapping)
         given: Sequence[Any] = [conversations] if one else conversations
-        chats = [Chat(messages, variables=chat_template_kwargs or {}) for messages in given]
+        chats = [_chat(messages, chat_template_kwargs, tools) for messages in given]
         return self._complete(_queries(chats, sampling, adapter, cache_salt))
 
     def stream(
@@ -129,13 +131,15 @@ class LLM:
         adapter: Named = None,
         cache_salt: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Tools | None = None,
     ) -> Iterator[Delta]:
         """Yield the answer to one prompt or conversation as it grows. Leaving cancels it."""
         given: Any = _as_list(prompt, "the prompt")
         if given and isinstance(given[0], Mapping):
-            given = Chat(given, variables=chat_template_kwargs or {})
-        elif chat_template_kwargs:
-            raise RequestError("chat_template_kwargs needs a conversation, not a plain prompt.")
+            given = _chat(given, chat_template_kwargs, tools)
+        elif chat_template_kwargs or tools:
+            name = "tools" if tools else "chat_template_kwargs"
+            raise RequestError(f"{name} needs a conversation, not a plain prompt.")
         stream = self._frontend.stream(_queries([given], sampling, adapter, cache_salt))
         stack = AsyncExitStack()
         try:
@@ -186,6 +190,12 @@ class LLM:
 
 async def _next(generation: Generation) -> Delta | None:
     return await anext(generation, None)
+
+
+def _chat(messages: Conversation, variables: Mapping[str, Any] | None, tools: Tools | None) -> Chat:
+    if not isinstance(tools, list | tuple | None):
+        raise RequestError(f"tools must be a list, not {type(tools).__name__}.", "tools")
+    return Chat(messages, variables=variables or {}, tools=tools or ())
 
 
 def _check_name(name: object) -> None:

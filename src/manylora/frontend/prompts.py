@@ -1,7 +1,7 @@
 """A query to token ids that the engine can trust, without holding up the event loop."""
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any, TypeVar
@@ -9,12 +9,14 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from manylora.frontend.lexicon import Lexicon
-from manylora.frontend.query import Chat, Query
+from manylora.frontend.media import Media, Shown, cut
+from manylora.frontend.query import Chat, Query, Visual
 from manylora.frontend.results import Tokens
 from manylora.frontend.sandbox import Sandbox
 from manylora.frontend.tokenizer import Tokenizer
 from manylora.spec.errors import RequestError
 from manylora.spec.options import Quotas, TextOptions
+from manylora.spec.vision import Vision
 
 T = TypeVar("T")
 MAX_TOKENS = 2**19  # in a text that is tokenized whole, unless the context holds more
@@ -26,7 +28,11 @@ _VALUE = 256
 
 class Prompts:
     def __init__(
-        self, max_model_len: int, quotas: Quotas = Quotas(), options: TextOptions = TextOptions()
+        self,
+        max_model_len: int,
+        quotas: Quotas = Quotas(),
+        options: TextOptions = TextOptions(),
+        vision: Vision | None = None,
     ) -> None:
         self._context, self._options = max_model_len, options
         self._longest = quotas.max_prompt_len or max_model_len
@@ -36,8 +42,9 @@ class Prompts:
         self._long = asyncio.Semaphore(_THREADS // 2)
         # For large chats on the base's template. Adapters' have their own, and may be slow.
         self.sandbox = Sandbox("manylora.frontend.templates", quotas.max_template_seconds)
+        self.media = Media(vision, quotas, options.image_hosts)
 
-    async def encode(self, query: Query, lexicon: Lexicon) -> list[int]:
+    async def encode(self, query: Query, lexicon: Lexicon) -> tuple[list[int], list[Shown]]:
         sampling, prompt = query.sampling, query.prompt
         check_ids(sampling.logit_bias.keys(), lexicon.vocab, "logit_bias")
         check_ids(sampling.logprob_token_ids, lexicon.vocab, "logprob_token_ids")
@@ -48,30 +55,31 @@ class Prompts:
         cuts = query.truncate is not None or self._options.truncate_prompts
         special = _adds_special_tokens(prompt, query.add_special_tokens)
         limit = self._most if cuts else self._context
-        if isinstance(prompt, Chat):
-            prompt = await self._render(prompt, _need_tokenizer(lexicon, param))
-        if isinstance(prompt, str):
-            encode = _need_tokenizer(lexicon, param).encode
-            ids = await self._run(len(prompt), encode, prompt, special, limit)
+        if isinstance(prompt, str | Chat):
+            tokenizer = _need_tokenizer(lexicon, param)
+            text, shown = await self._text(prompt, tokenizer, query.visuals)
+            ids = await self._run(len(text), tokenizer.encode, text, special, limit)
         else:
-            ids = prompt
+            ids, shown = prompt, []
         if ids is None:
             raise self._too_long(f"more than {2 * limit}", param)
+        shown = self.media.locate(shown, ids)
         if query.truncate is not None:
             keep = self._fitting(query) if query.truncate == -1 else query.truncate
-            ids = ids[-keep:] if query.truncate_side == "left" else ids[:keep]
+            first = max(len(ids) - keep, 0) if query.truncate_side == "left" else 0
+            ids, shown = cut(ids, shown, first, first + keep)
         if self._options.truncate_prompts and len(ids) > min(self._context - 1, self._longest):
-            ids = ids[: self._fitting(query)]
+            ids, shown = cut(ids, shown, 0, self._fitting(query))
         self._check_length(len(ids), query, param)
         check_ids(ids, lexicon.vocab, param)
-        return ids
+        return ids, shown
 
     async def tokenize(
         self, prompt: str | Chat, lexicon: Lexicon, special: bool | None, detail: bool
     ) -> Tokens:
         param = "messages" if isinstance(prompt, Chat) else "prompt"
         tokenizer, special = _need_tokenizer(lexicon, param), _adds_special_tokens(prompt, special)
-        text = await self._render(prompt, tokenizer) if isinstance(prompt, Chat) else prompt
+        text, _ = await self._text(prompt, tokenizer)
         ids = await self._run(len(text), tokenizer.encode, text, special, self._most)
         if ids is None or len(ids) > self._most:
             raise RequestError(f"the text has more than {self._most} tokens; split it.", param)
@@ -98,6 +106,16 @@ class Prompts:
     def close(self) -> None:
         self._threads.shutdown(wait=False)
         self.sandbox.close()
+        self.media.close()
+
+    async def _text(
+        self, prompt: str | Chat, tokenizer: Tokenizer, visuals: Sequence[Visual] = ()
+    ) -> tuple[str, list[Shown]]:
+        if isinstance(prompt, Chat):
+            visuals = await self._run(0, prompt.visuals)
+        self.media.check(visuals)
+        text = await self._render(prompt, tokenizer) if isinstance(prompt, Chat) else prompt
+        return await self.media.expand(text, visuals, tokenizer)
 
     async def _render(self, chat: Chat, tokenizer: Tokenizer) -> str:
         if defaults := self._options.chat_template_kwargs:

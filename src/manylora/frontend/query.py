@@ -17,7 +17,16 @@ MAX_MESSAGES = 10_000
 MAX_TOOLS = 2048
 MAX_SALT_CHARS = 1024
 MAX_WEIGHT = 100
+FPS = 2.0  # of a video that does not say
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+class Visual(msgspec.Struct, frozen=True):
+    """A picture, or with `fps` a video."""
+
+    where: str  # in the request
+    frames: Sequence[Any]  # URLs, files' bytes or Pillow's images
+    fps: float | None = None
 
 
 class Chat(msgspec.Struct, frozen=True):
@@ -46,16 +55,35 @@ class Chat(msgspec.Struct, frozen=True):
             raise RequestError(f"{unknown[0]!r:.300} is not among the tools.", "tool_choice")
         return {name: listed[name] for name in names}
 
-    def plain_messages(self, short_ids: bool = False) -> list[dict[str, Any]]:
-        """The messages as text templates expect them: contents are strings, arguments objects.
+    def plain_messages(self, short_ids: bool = False, parts: bool = False) -> list[dict[str, Any]]:
+        """The messages as templates expect them: contents are strings, arguments objects.
 
-        Mistral's templates need `short_ids`: every call's id is nine letters and digits.
+        A content with images is a list of parts, as with `parts` every one is. Mistral's templates
+        need `short_ids`: every call's id is nine letters and digits.
         """
+        plain = [_plain(message, where, short_ids) for where, message in self._numbered()]
+        for message in plain:
+            content = message["content"]
+            if parts or any(isinstance(part, Visual) for part in content):
+                message["content"] = [*map(_template_part, content)]
+            else:
+                message["content"] = "\n".join(content)
+        return plain
+
+    def visuals(self) -> list[Visual]:
+        contents = (_plain(message, where)["content"] for where, message in self._numbered())
+        return [part for content in contents for part in content if isinstance(part, Visual)]
+
+    def last_text(self) -> str:
+        content = _plain(self.messages[-1], "the last message")["content"]
+        return "\n".join(part for part in content if isinstance(part, str))
+
+    def _numbered(self) -> list[tuple[str, object]]:
         if not isinstance(self.messages, list | tuple) or not self.messages:
             raise RequestError("messages must be a list of at least one message.", "messages")
         if (count := len(self.messages)) > MAX_MESSAGES:
             raise RequestError(f"{count} messages are over the limit, {MAX_MESSAGES}.", "messages")
-        return [_plain(m, f"messages[{i}]", short_ids) for i, m in enumerate(self.messages)]
+        return [(f"messages[{i}]", message) for i, message in enumerate(self.messages)]
 
 
 class Query(msgspec.Struct, frozen=True):
@@ -70,6 +98,7 @@ class Query(msgspec.Struct, frozen=True):
     truncate: int | None = None  # keep this many of the prompt's tokens; -1: what fits
     truncate_side: Literal["left", "right"] = "left"  # the side that is cut off
     must_fit: bool = False  # refuse a `max_tokens` that overruns the context, and do not shorten it
+    visuals: Sequence[Visual] = ()  # for the placeholders in a text; a chat has its own
 
     def __post_init__(self) -> None:
         if self.truncate is not None and self.truncate < 1 and self.truncate != -1:
@@ -115,7 +144,8 @@ def check_unicode(text: str, param: str) -> None:
         ) from None
 
 
-def _plain(message: object, where: str, short_ids: bool) -> dict[str, Any]:
+def _plain(message: object, where: str, short_ids: bool = False) -> dict[str, Any]:
+    """Its content is a list of texts and visuals."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError(f"{where} must be an object with a role and content.", "messages")
     role, content = message["role"], message.get("content")
@@ -124,10 +154,12 @@ def _plain(message: object, where: str, short_ids: bool) -> dict[str, Any]:
     if meant in _ROLES and role != meant:
         raise RequestError(f"{where}.role is {role!r:.40}; write {meant!r}.", "messages")
     if isinstance(content, list | tuple):
-        content = "\n".join(_part_text(part, where) for part in content)
+        content = [_part(part, f"{where}.content[{i}]") for i, part in enumerate(content)]
     elif content is None and role == "assistant":  # a turn of tool calls only
-        content = ""
-    elif not isinstance(content, str):
+        content = [""]
+    elif isinstance(content, str):
+        content = [content]
+    else:
         raise RequestError(f"{where}.content must be a string or a list of parts.", "messages")
     plain = _without_nulls(message) | {"content": content}
     if calls := plain.pop("tool_calls", None):  # templates take an empty list for a call
@@ -178,14 +210,35 @@ def _short(call_id: object) -> str:
     return hashlib.sha256(ascii(call_id).encode()).hexdigest()[:9]
 
 
-def _part_text(part: object, where: str) -> str:
+def _part(part: object, where: str) -> str | Visual:
     match part:
         case {"type": "text", "text": str(text)}:
             return text
         case {"type": "refusal", "refusal": str(text)}:
             return text
+        case (
+            {"type": "image_url", "image_url": {"url": source} | source}
+            | {"type": "image", "image": source}
+            | {"type": "image", "url": source}
+        ):
+            return Visual(where, [source])
+        case {"type": "video", "video": [_, *_] as frames, **rest}:
+            fps = FPS if rest.get("fps") is None else rest["fps"]
+            if type(fps) in (int, float) and 0.01 <= fps <= 1000:
+                return Visual(where, frames, fps)
+            problem = "has an fps that is not a number from 0.01 to 1000"
+        case {"type": "video" | "video_url"}:
+            problem = 'must list its frames, like {"type": "video", "video": ["data:...", ...]}'
+        case {"type": "image" | "image_url"}:
+            problem = 'is not like {"type": "image_url", "image_url": {"url": "data:..."}}'
         case {"type": str(kind)} if kind != "text":
-            problem = f"has a part of type {kind!r:.40}; only text is supported"
+            problem = f"has the type {kind!r:.40}; text, image_url and video are supported"
         case _:
-            problem = 'has a part that is not like {"type": "text", "text": "..."}'
-    raise RequestError(f"{where}.content {problem}.", "messages")
+            problem = 'is not like {"type": "text", "text": "..."}'
+    raise RequestError(f"{where} {problem}.", "messages")
+
+
+def _template_part(part: str | Visual) -> dict[str, str]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    return {"type": "video" if part.fps else "image"}

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import inspect
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,10 @@ from manylora.frontend.results import Tokens
 from manylora.frontend.sandbox import Sandbox, SandboxError
 from manylora.frontend.text import Detokenizer, Pieces
 from manylora.spec.errors import ModelError, RequestError
+from manylora.spec.model import read_json
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_LOOPS_OVER_PARTS = re.compile(r"""\bin \w{1,40}(\.content|\[['"]content['"]\]) ?-?%""")
 
 
 class Tokenizer:
@@ -79,6 +82,11 @@ class Tokenizer:
         # Only the batch calls release the GIL.
         return self._backend.encode_batch_fast([text], add_special_tokens=special)[0].ids
 
+    def spelling(self, token: int) -> str:
+        if (text := self._backend.id_to_token(token)) is None:
+            raise RequestError(f"the tokenizer lacks token {token}, a placeholder.", "messages")
+        return text
+
     def describe(self, text: str, add_special_tokens: bool) -> Tokens:
         [found] = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
         return Tokens(text, found.ids, found.offsets, [*map(self._backend.id_to_token, found.ids)])
@@ -139,11 +147,13 @@ class Tokenizer:
         return None
 
     def _job(self, template: str, chat: Chat) -> dict[str, Any]:
+        # Some vision models' templates would write nothing for a plain string.
+        parts = "string" not in template and bool(_LOOPS_OVER_PARTS.search(template))
         return {
             **self.variables,
             **chat.variables,
             "chat_template": template,
-            "conversations": [chat.plain_messages(short_ids="[TOOL_CALLS]" in template)],
+            "conversations": [chat.plain_messages("[TOOL_CALLS]" in template, parts)],
             "tools": chat.plain_tools() or None,
             "add_generation_prompt": chat.add_generation_prompt,
             "continue_final_message": chat.continue_final_message,
@@ -165,4 +175,7 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
             f"the tokenizer in {folder} is a {type(loaded).__name__}, which is not supported; "
             "one that has a tokenizer.json is."
         )
+    # An older processor's file, which transformers prefers for a chat with images.
+    if (path := folder / "chat_template.json").exists() and not path.with_suffix(".jinja").exists():
+        loaded.chat_template = read_json(path).get("chat_template") or loaded.chat_template
     return Tokenizer(loaded)

@@ -1,5 +1,6 @@
 """What an operator may choose about requests and replies. `settings` has the engine's choices."""
 
+import re
 from typing import Any, Literal
 
 import msgspec
@@ -13,7 +14,7 @@ _CEILINGS = {
     "max_stops": MAX_STOPS,
     "max_json_depth": 256,  # what walks a body recursively must not run out of stack
 }
-_MAY_BE_ZERO = ("max_stops", "max_logprobs", "max_queued")
+_MAY_BE_ZERO = ("max_stops", "max_logprobs", "max_queued", "max_images", "max_image_redirects")
 
 
 class Quotas(msgspec.Struct, frozen=True, kw_only=True):
@@ -31,6 +32,14 @@ class Quotas(msgspec.Struct, frozen=True, kw_only=True):
     max_compile_seconds: float = 5.0  # for one of those
     max_template_seconds: float = 2.0
     max_queued: int = 8192  # sequences that wait for their first token, over HTTP
+    max_images: int = 64  # pictures and videos in one prompt
+    max_frames: int = 256  # of its videos together
+    max_image_size: int = 20 * 2**20  # bytes of one file
+    max_image_pixels: int = 2**26
+    max_prompt_pixels: int = 2**30  # of all its pictures and frames
+    max_fetch_size: int = 64 * 2**20  # bytes from all its URLs
+    max_fetch_seconds: float = 10.0  # likewise
+    max_image_redirects: int = 3
 
     def __post_init__(self) -> None:
         for name, value in msgspec.structs.asdict(self).items():
@@ -51,6 +60,12 @@ class TextOptions(msgspec.Struct, frozen=True, kw_only=True):
     tool_format: Literal["auto", "hermes", "llama3", "mistral"] = "auto"
     reasoning: Literal["auto", "think", "none"] = "auto"
     truncate_prompts: bool = False  # cut a prompt that is too long, and do not refuse it
+    image_hosts: tuple[str, ...] = ()  # from which images are fetched; each may have a port
+
+    def __post_init__(self) -> None:
+        for host in self.image_hosts:
+            if not re.fullmatch(r"([\w.-]+|\[[\da-fA-F:.]+\])(:\d{1,5})?", host):
+                raise ManyloraError(f"--image-host is {host!r}; write it like cdn.example.com.")
 
 
 class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):

@@ -36,8 +36,7 @@ async def answer(call: Call, generation: Generation, frontend: Frontend) -> "Rep
 
 async def _echo(choice: Choice, frontend: Frontend) -> Echo:
     if isinstance(chat := choice.query.prompt, Chat):  # the message that the answer goes on with
-        [last] = Chat(chat.messages[-1:]).plain_messages()
-        return last["content"] if last["role"] == "assistant" else "", []
+        return chat.last_text() if chat.messages[-1]["role"] == "assistant" else "", []
     text, offsets = await frontend.prompts.spell(choice.query, choice.tokenizer)
     if len(offsets) == len(choice.prompt):
         return text, offsets

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 
 from manylora.frontend.frontend import Frontend
-from manylora.frontend.query import Query
+from manylora.frontend.query import Query, Visual
 from manylora.server.batches import for_each, joint_salt
 from manylora.server.bodies import convert
 from manylora.server.names import resolve
@@ -16,7 +16,7 @@ from manylora.spec.sampling import Sampling
 
 #: Fields that would change the answer, and must be empty.
 _UNSUPPORTED = (
-    *("input_embeds", "image_data", "audio_data", "video_data", "session_params"),
+    *("input_embeds", "audio_data", "video_data", "session_params"),
     *("return_hidden_states", "return_routed_experts", "adapters", "merged_adapters"),
 )
 _UNSUPPORTED_PARAMS = (
@@ -59,6 +59,7 @@ class Body(msgspec.Struct, kw_only=True):
     input_ids: list[int | list[int]] | None = None
     sampling_params: Params | list[Params] = msgspec.field(default_factory=Params)
     lora_path: str | list[str | None] | None = None
+    image_data: str | list[str | list[str] | None] | None = None
     stream: bool = False
     return_logprob: bool | list[bool] = False
     logprob_start_len: _Start | list[_Start] = -1
@@ -103,10 +104,11 @@ def read_call(fields: dict[str, Any], frontend: Frontend) -> Call:
     samplings = map(_sampling, each("sampling_params"), *logprobs)
     salts = map(joint_salt, each("cache_salt"), each("extra_key"))
     names = (resolve("", name, frontend.names, frontend.registry) for name in each("lora_path"))
+    visuals = _visuals(body, count, is_batch, frontend.quotas.max_images)
     queries = [
-        Query(prompt, sampling, name, salt, priority=priority, must_fit=True)
-        for prompt, sampling, name, salt, priority in zip(
-            prompts, samplings, names, salts, each("priority"), strict=True
+        Query(prompt, sampling, name, salt, priority=priority, must_fit=True, visuals=seen)
+        for prompt, sampling, name, salt, priority, seen in zip(
+            prompts, samplings, names, salts, each("priority"), visuals, strict=True
         )
     ]
     ids = [given or uuid.uuid4().hex for given in each("rid")]
@@ -149,6 +151,25 @@ def _prompts(body: Body) -> tuple[list[str | list[int]], bool]:
     if len(kinds) > 1:
         raise RequestError("input_ids mixes token ids with whole prompts.", "input_ids")
     return ([given], False) if kinds == {int} else (given, True)
+
+
+def _visuals(body: Body, count: int, is_batch: bool, most: int) -> list[list[Visual]]:
+    """Each prompt's. In a batch an entry is for one prompt; an image is a URL or bare base64."""
+    given = body.image_data or None
+    entries = for_each(given, count, "image_data") if is_batch else [given]
+    lists = [
+        [entry] if isinstance(entry, str) else [*filter(None, entry or ())] for entry in entries
+    ]
+    if (total := sum(map(len, lists))) > most:
+        raise RequestError(f"image_data has more than {most} images (--max-images).", "image_data")
+    if total and body.text is None:
+        raise RequestError("image_data needs text, not input_ids.", "image_data")
+
+    def visual(index: int, source: Any) -> Visual:
+        bare = isinstance(source, str) and ":" not in source[:8] and "." not in source[:256]
+        return Visual(f"image_data[{index}]", [f"data:;base64,{source}" if bare else source])
+
+    return [[visual(*each) for each in enumerate(sources)] for sources in lists]
 
 
 def _listed(body: Body, count: int) -> list[Any]:

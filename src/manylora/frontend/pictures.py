@@ -1,0 +1,87 @@
+"""From a file's bytes to upright RGB pixels. Every call blocks."""
+
+import base64
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BytesIO
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from manylora.spec.errors import RequestError
+from manylora.spec.options import Quotas
+
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
+
+
+class Picture:
+    """Making one reads only the header."""
+
+    def __init__(self, source: Any, where: str, quotas: Quotas) -> None:
+        """`source` is a data URL, a file's bytes or Pillow's image."""
+        self._source, self._where = source, where
+        if isinstance(source, str):
+            self._source = source = self._from_url(source)
+        if isinstance(source, bytes) and len(source) > quotas.max_image_size:
+            raise self._error(f"has more than {quotas.max_image_size} bytes (--max-image-size)")
+        with self._opened() as image:
+            if not 0 < image.width * image.height <= quotas.max_image_pixels:
+                raise self._error(
+                    f"has {image.width} x {image.height} pixels; the limit is "
+                    f"{quotas.max_image_pixels} (--max-image-pixels)"
+                )
+            if image is source:
+                image.load()  # which turns a TIFF
+            self._orientation = _orientation(image)
+            sideways = self._orientation in (5, 6, 7, 8)
+            self.width, self.height = image.size[::-1] if sideways else image.size
+
+    def decode(self) -> Image.Image:
+        """Of an animation, the first frame. What is transparent becomes white."""
+        with self._opened() as image:
+            if self._orientation != 1:
+                image = ImageOps.exif_transpose(image)
+            if image.mode.startswith("I"):  # 16 bits, which `convert` would clip and not scale
+                image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+            if image.has_transparency_data:
+                white = Image.new("RGBA", image.size, "white")
+                image = Image.alpha_composite(white, image.convert("RGBA"))
+            return image.convert("RGB")
+
+    @contextmanager
+    def _opened(self) -> Iterator[Image.Image]:
+        source = self._source
+        if not isinstance(source, bytes | Image.Image):
+            raise self._error(f"must be a URL, bytes or a PIL image, not {type(source).__name__}")
+        try:
+            yield Image.open(BytesIO(source), "r", FORMATS) if isinstance(source, bytes) else source
+        except RequestError:
+            raise
+        except UnidentifiedImageError:
+            raise self._error(
+                f"is not a file of one of these kinds: {', '.join(FORMATS)}"
+            ) from None
+        except Image.DecompressionBombError:
+            raise self._error("has too many pixels (--max-image-pixels)") from None
+        except Exception as error:  # decoders raise many kinds
+            raise self._error(f"cannot be read: {error!s:.200}") from None
+
+    def _from_url(self, url: str) -> bytes:
+        header, _, data = url.partition(",")
+        if not header.lower().endswith(";base64"):
+            raise self._error("is a data URL that does not start like data:image/png;base64,")
+        try:
+            return base64.b64decode(data + "==")  # the padding may be missing
+        except ValueError as error:
+            raise self._error(f"is not valid base64: {error}") from None
+
+    def _error(self, problem: str) -> RequestError:
+        return RequestError(f"{self._where} {problem.rstrip('.')}.", "messages")
+
+
+def _orientation(image: Image.Image) -> Any:
+    try:  # not a PNG's own method, which decodes the whole file
+        return Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+    except Exception:  # damaged metadata beside good pixels
+        return 1
