@@ -93,7 +93,7 @@ class Layers:
         for index, sites in enumerate(self.sites.layers):
             q = ops.rotate_store(project(sites["qkv"], x), self.rotation, index).flatten(1)
             x, residual = ops.add_norm(project(sites["o"], q), residual, self.gain, 1e-5)
-            h = ops.silu_mul(project(sites["gate_up"], x))
+            h = ops.gate_mul(project(sites["gate_up"], x))
             x, residual = ops.add_norm(project(sites["down"], h), residual, self.gain, 1e-5)
         return x
 

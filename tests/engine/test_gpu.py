@@ -206,7 +206,7 @@ def test_an_nccl_group_is_captured_in_the_graphs(tmp_path, store, monkeypatch):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the kernels run on it")
 @pytest.mark.parametrize("grouped", [False, True])
 def test_in_the_interpreter(tmp_path, monkeypatch, store, grouped):
-    backend = pytest.importorskip("manylora.ops.cuda.ops").CudaOps
+    backend = pytest.importorskip("manylora.ops.cuda.sparse").SparseOps
     monkeypatch.setattr(startup, "ops_for", lambda device: backend)
     base = save_family(tmp_path, "qwen2")
     adapters = save_forms(tmp_path, base, ["patterns", "both ends"]) | {None: None}

@@ -81,4 +81,4 @@ def test_a_grammar_that_breaks_fails_its_request_alone(local, tiny, following):
     local.run()
     assert "cannot follow its constraint" in broken.outputs[-1].failure.message
     assert_matches(free, tiny.oracles[None])
-    assert local.engine.scheduler.pool.available == local.info.pool_pages
+    assert local.engine.scheduler.pools[0].available == local.info.pool_pages

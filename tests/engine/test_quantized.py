@@ -73,7 +73,7 @@ def test_over_ranks(tmp_path, name, family, tp):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the kernels run on it")
 @pytest.mark.parametrize("name", ["gptq-4-desc-act", pytest.param("gptq-dense-k", marks=slow)])
 def test_the_kernels_in_the_interpreter(tmp_path, monkeypatch, name):
-    backend = pytest.importorskip("manylora.ops.cuda.ops").CudaOps
+    backend = pytest.importorskip("manylora.ops.cuda.sparse").SparseOps
     monkeypatch.setattr(startup, "ops_for", lambda device: backend)
     quantized, plain, paths = prepare(tmp_path, name)
     local = Local(quantized)

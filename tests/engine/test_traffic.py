@@ -48,7 +48,7 @@ def assert_idle(local):
     """No request holds a page, a slot or an adapter."""
     stats = local.engine.stats()
     assert (stats.running, stats.waiting) == (0, 0)
-    assert local.engine.scheduler.pool.available == local.info.pool_pages
+    assert local.engine.scheduler.pools[0].available == local.info.pool_pages
     assert local.engine.scheduler.adapters.host.available == local.info.host_pages
 
 
@@ -125,7 +125,10 @@ def test_rounds_of_load_request_and_unload_leave_nothing(tiny, pages):
         assert local.generate(prompt(3), digest, max_tokens=1).tokens
         local.engine.handle(messages.Forget(digest))
     adapters = local.engine.scheduler.adapters
-    assert (adapters.pool.free, adapters.host.free) == (adapters.pool.size, adapters.host.size)
+    assert (local.engine.scheduler.pools[0].free, adapters.host.free) == (
+        adapters.pool.size,
+        adapters.host.size,
+    )
     assert not adapters.footprints
     assert adapters.host._untouched == pages["q"]  # so no more memory was ever taken
 
@@ -152,7 +155,7 @@ def test_a_cancelled_request_lets_go_within_two_steps(tiny, pages, phase):
     assert bool(answer.tokens) == (phase == "decode")
     local.cancel(answer)
     steps(local, 2)
-    assert local.engine.scheduler.pool.available == local.info.pool_pages
+    assert local.engine.scheduler.pools[0].available == local.info.pool_pages
     local.load(tiny.adapters["a"])
     again = local.generate(prompt(70), b)
     check(tiny, again, "b")

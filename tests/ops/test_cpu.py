@@ -122,10 +122,10 @@ def test_add_norm(dtype, first):
 
 
 @pytest.mark.parametrize("scale", [1, 100])
-def test_silu_mul(scale):
+def test_gate_mul(scale):
     def run(rig):
         site = rig.sites.layers[1]["gate_up"]
-        return [rig.ops.silu_mul(pending(rig, site, plain_batch(rig)[0], scale))]
+        return [rig.ops.gate_mul(pending(rig, site, plain_batch(rig)[0], scale))]
 
     compare(run, torch.float32, 1e-6, **ODD)
 
@@ -240,7 +240,7 @@ def test_the_cache_works_beside_a_read_only_package_and_follows_its_sources(tmp_
     (package / "ops/cpu/__pycache__").touch()  # a file in the folder's place stops even root
     script = (
         "import torch; from manylora.ops.cpu import fused, launch;"
-        "print(launch.Kernel(fused.silu_mul, torch.float32)._worker.cache_hits)"
+        "print(launch.Kernel(fused.gate_mul, torch.float32)._worker.cache_hits)"
     )
 
     def start(home):

@@ -13,7 +13,7 @@ from manylora.ops.types import Rotation
 from manylora.spec.rope import Rope
 from tests.support.rig import Rig
 
-CudaOps = pytest.importorskip("manylora.ops.cuda.ops").CudaOps
+CudaOps = pytest.importorskip("manylora.ops.cuda.sparse").SparseOps
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
 # The interpreter's products in bfloat16 are wrong.
@@ -113,15 +113,15 @@ def test_add_norm(kind, first):
 
 
 @batches
-def test_silu_mul(kind):
+def test_gate_mul(kind):
     def run(rig):
         batch, rows = batch_of(kind, rig)
-        return [rig.ops.silu_mul(project(rig, rig.sites.layers[1]["gate_up"], batch))[:rows]]
+        return [rig.ops.gate_mul(project(rig, rig.sites.layers[1]["gate_up"], batch))[:rows]]
 
     compare(run, **WIDE)
 
 
-def test_silu_mul_on_long_prompts():
+def test_gate_mul_on_long_prompts():
     """Blocks of 64 rows with one adapter of a low, middle or high rank, with two, and with none."""
 
     def run(rig):
@@ -131,7 +131,7 @@ def test_silu_mul_on_long_prompts():
         batch, rows = rig.batch([(4, 1, adapters[0])] * 3 + runs + [(0, 100, None)])
         assert batch.shape.rows == 512
         pending = project(rig, rig.sites.layers[1]["gate_up"], batch, bias=False)
-        return [rig.ops.silu_mul(pending)[:rows]]
+        return [rig.ops.gate_mul(pending)[:rows]]
 
     compare(run, torch.bfloat16 if GPU else torch.float16, intermediate_size=600, pages=1024)
 

@@ -109,7 +109,7 @@ def test_norm_and_activation_round_what_they_make(count, how):
     sites, ops = rig.sites.layers[0], rig.ops
     down, both = (project(rig, site, batch) for site in (sites["down"], sites["gate_up"]))
     normed, gated = ops.room_to_round(down, 288, how), ops.room_to_round(both, 600, how)
-    made = ops.add_norm(down, None, rig.randn(288), 0.1, 0, normed)[0], ops.silu_mul(both, gated)
+    made = ops.add_norm(down, None, rig.randn(288), 0.1, 0, normed)[0], ops.gate_mul(both, gated)
     for value, (found, scales, _) in zip(made, (normed, gated), strict=True):
         value, width = value[:rows].float(), value.shape[1]
         scales = scales[:rows].repeat_interleave(how.group or width, 1)[:, :width]

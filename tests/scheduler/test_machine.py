@@ -167,7 +167,7 @@ class World:
 
     def _check_answer(self, request, outputs):
         taken = sum(ADAPTERS[digest].pages for digest, _ in request.adapters)
-        room = (self.scheduler.pool.size - taken) * PAGE_TOKENS
+        room = (self.scheduler.pools[0].size - taken) * PAGE_TOKENS
         solo, finish = self._solo(request, room)
         tokens = [output.token for output in outputs if output.token is not None]
         if failure := outputs[-1].failure:
@@ -240,7 +240,7 @@ class World:
         held = [b for s in scheduler.running.values() for b in (*s.blocks, *s.held)]
         held += filter(None, adapters.pins.values())
         held += [block for _, block in adapters._loading.values()]
-        assert self.device.busy_pages() <= _check_books(scheduler.pool, held)
+        assert self.device.busy_pages() <= _check_books(scheduler.pools[0], held)
         held = [block for block, _ in adapters._loading.values()]
         held += [*adapters._fetched.values(), *(job[2] for job in self.engine.intake._writing)]
         _check_books(adapters.host, held)
@@ -251,7 +251,7 @@ class World:
         scheduler, asked = self.scheduler, {*self.fetches, *self.staging}
         assert not scheduler.running and not self.device.steps and not self.host_cache.copying
         assert self.threads.jobs or not self.staging, "an adapter waits, and nothing will wake it"
-        tiers = scheduler.pool, scheduler.adapters.host
+        tiers = scheduler.pools[0], scheduler.adapters.host
         for sequence in scheduler.waiting:
             missing = {d for d in sequence.digests if not any(tier.find(d) for tier in tiers)}
             assert missing and (
@@ -264,7 +264,7 @@ class World:
             self.unload(digest)
         self.settle()
         stats, adapters = self.engine.stats(), self.scheduler.adapters
-        assert stats.free_pages + stats.cached_pages == self.scheduler.pool.size
+        assert stats.free_pages + stats.cached_pages == self.scheduler.pools[0].size
         assert adapters.host.free == adapters.host.size
         books = adapters.footprints, adapters._requests, adapters._forgotten, adapters._asked
         assert not any(books) and not self.scheduler.open
@@ -324,7 +324,9 @@ class Machine(RuleBasedStateMachine):
     def load_or_unload(self, digest, unload):
         (self.world.unload if unload else self.world.load)(digest)
 
-    @precondition(lambda self: self.world.scheduler.pool.size % 2)  # other runs keep exact lengths
+    @precondition(
+        lambda self: self.world.scheduler.pools[0].size % 2
+    )  # other runs keep exact lengths
     @rule(digest=digests, pinned=st.booleans())
     def pin(self, digest, pinned):
         self.world.pin(digest, pinned)
@@ -449,11 +451,11 @@ def test_a_failure_takes_its_pages_out_of_the_cache(world):
     for _ in range(3):
         world.step()
     pages = named_pages(world.device.steps[0].plan.chunks[0])
-    assert [block.pages[0] for block in world.scheduler.pool._keyed.values()] == pages[:2]
+    assert [block.pages[0] for block in world.scheduler.pools[0]._keyed.values()] == pages[:2]
     world.device.overflowing.add(request)
     world.settle()
     assert world.seen["generation"] == 1
-    assert world.scheduler.pool.free == 12
+    assert world.scheduler.pools[0].free == 12
 
 
 def steps_until_ended(world, request, meanwhile=lambda: None):
@@ -522,6 +524,6 @@ def test_a_pinned_adapter_stays_while_others_come_and_go():
         for digest in "cdcd":
             world.add(digest, 17)
             world.settle()
-            assert world.scheduler.pool.find("b")
+            assert world.scheduler.pools[0].find("b")
         assert (world.seen["pins"], world.seen["refused pins"], world.seen["length"]) == (1, 1, 4)
         world.check_empty()

@@ -16,10 +16,10 @@ from triton.backends.compiler import GPUTarget
 
 from manylora.checkpoint.files import RandomTensors
 from manylora.layers.builder import Builder
-from manylora.models.llama import Llama
-from manylora.ops.cuda.ops import KERNELS, CudaOps
+from manylora.models.decoder import Decoder
+from manylora.ops.cuda.sparse import SparseOps
 from manylora.ops.cuda.tuning import Tuning
-from manylora.ops.types import CHOICE_WORDS, Activation
+from manylora.ops.types import CHOICE_WORDS
 from manylora.runner.batches import Batches, Shapes
 from manylora.spec.model import parse_config
 from manylora.spec.pages import page_layout
@@ -53,7 +53,7 @@ def compile_instead_of_launching(capability):
         get_current_target=lambda: target,
     )
     triton.runtime.driver.set_active(driver)
-    for kernel in KERNELS:
+    for kernel in SparseOps.kernels:
         kernel.run = lambda *args, run=kernel.run, **kw: run(*args, **kw | {"warmup": True})
 
 
@@ -65,20 +65,18 @@ def compile_model(config, dtype, tuning, shapes=None):
         Limits(tokens=2048, sequences=256, rank_tokens=2**17, length=64),
     )
     layout = page_layout(parse_config(config), sites, dtype.itemsize, config.get("kv") == "fp8")
-    ops = CudaOps(sites, layout, limits, torch.device("meta"), dtype, tuning)
-    llama, batches = (
-        Llama(Builder(model, NoWeights(torch.device("cpu"), dtype, model.quantization), ops)),
+    ops = SparseOps(sites, layout, limits, torch.device("meta"), dtype, tuning)
+    decoder, batches = (
+        Decoder(Builder(model, NoWeights(torch.device("cpu"), dtype, model.quantization), ops)),
         Batches(ops),
     )
     for shape in shapes or Shapes(limits, padded=True).all():
         batch = batches.step(shape, [])
-        hidden = llama(batch.tokens, batch)
+        hidden = decoder(decoder.embed(batch.tokens, batch), batch)
         if not shape.prefill:
             choices = torch.empty(shape.rows, CHOICE_WORDS, dtype=torch.int32, device="meta")
-            ops.sample(
-                ops.resolve(llama.head(Activation(hidden), batch))[:, : model.vocab], choices
-            )
-    return [each for kernel in KERNELS for each in kernel.device_caches[0][0].values()]
+            ops.sample(decoder.logits(hidden, batch)[:, : model.vocab], choices)
+    return [each for kernel in SparseOps.kernels for each in kernel.device_caches[0][0].values()]
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from manylora.runner.batches import Batches, Shapes, in_row_order
 from manylora.spec.model import parse_config
 from manylora.spec.pages import PAGE_TOKENS, ceil_div, page_layout
 from manylora.spec.plan import Chunk, Limits, Resident
+from manylora.spec.shards import Shard
 from manylora.spec.sites import EMBEDDING, HEAD, model_sites
 from tests.support.tiny import SIZES
 
@@ -21,10 +22,23 @@ class Rig:
     """All that nothing wrote is NaN. Rigs of equal arguments hold the same values."""
 
     def __init__(
-        self, backend, device, dtype, pages=512, first_page=0, limits=LIMITS, fp8=False, **config
+        self,
+        backend,
+        device,
+        dtype,
+        pages=512,
+        first_page=0,
+        limits=LIMITS,
+        fp8=False,
+        shard=Shard(),
+        **config,
     ):
         self.model = parse_config({"model_type": "llama"} | SIZES | config)
-        self.sites, self.device, self.dtype = model_sites(self.model), torch.device(device), dtype
+        self.sites, self.device, self.dtype = (
+            model_sites(self.model, shard),
+            torch.device(device),
+            dtype,
+        )
         self.layout = page_layout(self.model, self.sites, dtype.itemsize, fp8)
         self.ops = backend(self.sites, self.layout, limits, self.device, dtype)
         shape = first_page + pages, self.layout.page_bytes
@@ -52,6 +66,11 @@ class Rig:
             for path, (outputs, inputs) in self.sites.modules.items()
             if (r := rank(path))
         }
+        for path in (path for path in modules if ".experts." in path):
+            # Each expert has its own rank, and every third has none.
+            ranks = tuple((rank(path) + e) * (e % 3 != 1) for e in range(self.model.experts.count))
+            a, b = (self._randn(sum(ranks), n, scale=0.15) for n in self.sites.modules[path][::-1])
+            modules[path] = Lora(a.to(self.dtype), b.to(self.dtype), 1.5, ranks)
         packing = Packing(
             Adapter("", modules, **self._own() if own else {}), self.sites, self.layout
         )
@@ -69,7 +88,9 @@ class Rig:
             values = self._randn(len(ids), self.model.hidden, scale=0.1).to(self.dtype)
             return Rows(torch.tensor(ids, dtype=torch.int32), values)
 
-        outputs = [(path, shape[0]) for path, shape in self.sites.modules.items()]
+        outputs = [
+            (path, shape[0]) for path, shape in self.sites.modules.items() if "experts" not in path
+        ]
         return {
             "gains": vectors(each for each in outputs if "k_proj" not in each[0]),
             "shifts": vectors(each for each in outputs if "up_proj" not in each[0]),

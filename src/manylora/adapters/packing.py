@@ -16,6 +16,7 @@ from manylora.spec.pages import (
     A_ROWS,
     B_ROWS,
     ENTRY_WORDS,
+    EXPERT_BOUNDS,
     GAINS,
     OWN_ROWS,
     RANK_BOUNDS,
@@ -55,9 +56,9 @@ class Packing:
         self._copies: list[tuple[int, NDArray[np.uint8]]] = []  # an address, and rows of bytes
         none = np.zeros(0, np.int64)
         self._pointers: list[tuple[Addresses, Addresses]] = [(none, none)]  # words, and targets
-        self._placed: dict[tuple[int, int, int], Addresses] = {}
+        self._placed: dict[tuple[int, ...], Addresses] = {}
         self._directory = np.zeros((sites.entries, ENTRY_WORDS), np.int32)
-        self._directory[:, [GAINS, SHIFTS, OWN_ROWS]] = -1
+        self._directory[:, [GAINS, SHIFTS, OWN_ROWS, EXPERT_BOUNDS]] = -1
         self._place(self._directory.reshape(1, -1).view(np.uint8))
         if adapter.special:
             self._place_own(adapter)
@@ -70,9 +71,10 @@ class Packing:
         pages = ceil_div(self._end, layout.page_units)
         parts = adapter.modules, adapter.gains, adapter.shifts, adapter.rows
         head = bool(adapter.vocab) or any(HEAD in part for part in parts)
-        self.footprint = Footprint(
-            pages, int(ranks.max()), head, adapter.special, adapter.vocab or 0
-        )
+        towers = {part.module for site in sites.tower.values() for part in site.slices}
+        tower = any(not towers.isdisjoint(part) for part in parts)
+        rank = int(ranks.max())
+        self.footprint = Footprint(pages, rank, head, adapter.special, adapter.vocab or 0, tower)
 
     def write(self, image: Sequence[Page]) -> Relocation:
         """Fill `footprint.pages` pages, but for the addresses."""
@@ -89,6 +91,8 @@ class Packing:
     def _place_weights(
         self, adapter: Adapter, site: Site
     ) -> tuple[Addresses, Addresses, NDArray[np.float32]] | None:
+        if site.experts is not None:
+            return self._place_experts(adapter, site, site.experts)
         a, b, scales = [], [], []
         bounds = self._directory[site.index, RANK_BOUNDS : RANK_BOUNDS + MAX_SLICES + 1]
         for index, part in enumerate(site.slices):
@@ -102,9 +106,30 @@ class Packing:
                 bounds[index + 1 :] += len(rows)
         return (np.hstack(a), np.hstack(b), np.hstack(scales)) if scales else None
 
+    def _place_experts(
+        self, adapter: Adapter, site: Site, mine: Run
+    ) -> tuple[Addresses, Addresses, NDArray[np.float32]] | None:
+        """Rows are listed by expert, and then by slice. Experts without any take no room."""
+        a, b, scales, owners, slices = [], [], [], [], len(site.slices)
+        for index, part in enumerate(site.slices):
+            if (whole := adapter.modules.get(part.module)) and any(
+                whole.ranks[mine.start : mine.stop]
+            ):
+                lora = whole.of_experts(mine.start, mine.stop)
+                a.append(self._share(lora.a, site.inputs, False))
+                b.append(self._share(lora.b, part.outputs, False))
+                scales.append(np.full(len(lora.a), lora.scale, np.float32))
+                owners.append(np.repeat(np.arange(len(lora.ranks)) * slices + index, lora.ranks))
+        if not owners:
+            return None
+        order = np.argsort(joined := np.hstack(owners), kind="stable")
+        bounds = np.searchsorted(joined[order], np.arange(len(mine) * slices + 1)).astype(np.int32)
+        self._link(site.index, EXPERT_BOUNDS, self._place(bounds[None].view(np.uint8)))
+        return np.hstack(a)[:, order], np.hstack(b)[:, order], np.hstack(scales)[order]
+
     def _share(self, matrix: Tensor, columns: Run, in_pieces: bool) -> Addresses:
         """Place some columns of a matrix, once: a fused module's slices have one A."""
-        key = id(matrix), columns.start, columns.stop
+        key = matrix.data_ptr(), *matrix.shape, columns.start, columns.stop, len(columns)
         if key not in self._placed:
             size = self._layout.item_bytes
             rows = matrix.contiguous().view(torch.uint8).numpy()
@@ -148,7 +173,7 @@ class Packing:
 
     def _place_rows(self, rows: Rows, tokens: Run) -> Addresses:
         """Each token's own row, or -1. Tied ends have the same rows, which are placed once."""
-        key = id(rows.values), tokens.start, tokens.stop
+        key = (id(rows.values), tokens.start, tokens.stop)
         if key not in self._placed:
             ids = rows.ids.numpy()
             mine = slice(*np.searchsorted(ids, [tokens.start, tokens.stop]))

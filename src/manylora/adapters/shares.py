@@ -7,7 +7,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from manylora.adapters.canonical import Adapter, Lora, Rows
+from manylora.adapters.canonical import Adapter, Rows
 from manylora.adapters.pacing import paced
 from manylora.spec.shards import Run, Site, Slice
 from manylora.spec.sites import Sites
@@ -26,8 +26,10 @@ def share(adapter: Adapter, sites: Sites) -> Adapter:
         for module in dict.fromkeys(each.module for each in site.slices):
             outputs = [each.outputs for each in site.slices if each.module == module]
             if lora := adapter.modules.get(module):
+                if site.experts is not None:
+                    lora = lora.of_experts(site.experts.start, site.experts.stop)
                 a, b = _columns(lora.a, [site.inputs]), _columns(lora.b, outputs)
-                part.modules[module] = Lora(a, b, lora.scale)
+                part.modules[module] = replace(lora, a=a, b=b)
             for whole, cut in ((adapter.gains, part.gains), (adapter.shifts, part.shifts)):
                 if module in whole:
                     cut[module] = _columns(whole[module], outputs)
@@ -41,7 +43,8 @@ def within_share(sites: Sites) -> Sites:
     """The same sites, with their runs counted in a share."""
 
     def move(site: Site) -> Site:
-        return replace(site, slices=tuple(slices(site)), inputs=site.inputs.at(0))
+        experts = None if site.experts is None else site.experts.at(0)
+        return replace(site, slices=tuple(slices(site)), inputs=site.inputs.at(0), experts=experts)
 
     def slices(site: Site) -> Iterator[Slice]:
         starts: dict[str, int] = {}

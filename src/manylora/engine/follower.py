@@ -82,7 +82,7 @@ def follow_if_asked(settings: Settings) -> Settings:
     """Under torchrun, never return but on rank 0, which goes on to start the front."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return settings
-    if (processes := int(os.environ["WORLD_SIZE"])) != settings.tp or settings.dp > 1:
+    if (processes := int(os.environ["WORLD_SIZE"])) != settings.tp or settings.replicas > 1:
         raise ModelError(
             f"torchrun has started {processes} ranks; give --tp {processes}, and no --dp."
         )

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
@@ -18,7 +19,6 @@ from manylora.parallel.lines import Lines
 from manylora.spec.errors import AdapterError
 from manylora.spec.model import ModelSpec
 from manylora.spec.plan import StepPlan
-from manylora.spec.shards import Shard
 from manylora.spec.sites import model_sites
 
 
@@ -52,8 +52,8 @@ class Followers:
     def __init__(self, lines: Lines | None = None, model: ModelSpec | None = None) -> None:
         self._lines = lines
         self._plans = lines.connect("plans") if lines else []
-        ranks = range(1, size := len(self._plans) + 1)
-        self._sites = [model_sites(model, Shard(rank, size)) for rank in ranks if model]
+        shards = [replace(lines.shard, rank=r) for r in range(1, lines.shard.size)] if lines else []
+        self._sites = [model_sites(model, shard) for shard in shards if model]
         self._arrivals: Counter[str] = Counter()
 
     @property

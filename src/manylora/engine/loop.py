@@ -34,6 +34,7 @@ class Engine:
             long_after,
             settings.prefix_caching,
             settings.seed,
+            settings.groups,
         )
         self.intake = Intake(runner, self.scheduler, self._followers)
         self.guides = Guides(self.scheduler, self.intake.ring)
@@ -61,7 +62,8 @@ class Engine:
                 with suppress(Exception):  # the first request that needs it is told why
                     self.guides.tokenizer(tokenizer, vocab)
             case messages.Flush():
-                self.scheduler.pool.drop_prefixes()
+                for pool in self.scheduler.pools:
+                    pool.drop_prefixes()
             case messages.GetPlaces():
                 self._news.append(self._places())
             case messages.Pin(digest, pinned):
@@ -96,15 +98,17 @@ class Engine:
         return news + [messages.Fetch(d) for d in self.scheduler.adapters.take_fetches()]
 
     def stats(self) -> messages.Stats:
-        scheduler, pool, adapters = self.scheduler, self.scheduler.pool, self.scheduler.adapters
-        resident = [block for digest in adapters.footprints if (block := pool.find(digest))]
+        scheduler, pools, adapters = self.scheduler, self.scheduler.pools, self.scheduler.adapters
+        resident = [block for digest in adapters.footprints if (block := pools[0].find(digest))]
         return messages.Stats(
-            pool_pages=pool.size,
+            pool_pages=pools[0].size * len(pools),
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
-            free_pages=pool.free,
-            cached_pages=sum(block.worth is not Worth.ADAPTER for block in pool.idle()),
-            adapter_pages=sum(len(block.pages) for block in resident),
+            free_pages=sum(pool.free for pool in pools),
+            cached_pages=sum(
+                block.worth is not Worth.ADAPTER for pool in pools for block in pool.idle()
+            ),
+            adapter_pages=sum(len(block.pages) for block in resident) * len(pools),
             resident_adapters=len(resident),
             host_adapters=sum(bool(adapters.host.find(digest)) for digest in adapters.footprints),
             steps=self._steps,

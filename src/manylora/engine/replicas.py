@@ -34,7 +34,7 @@ class Replicas:
 
     def __init__(self, settings: Settings, folder: Path, fetch: Fetch) -> None:
         self._settings, self._folder, self._fetch = settings, folder, fetch
-        self._router = Router(settings.dp)
+        self._router = Router(settings.replicas)
         #: By replica, those that have started and not been found dead.
         self.engines: dict[int, EngineClient] = {}
         self._open: dict[int, tuple[Request, int]] = {}  # by id
@@ -49,7 +49,7 @@ class Replicas:
     async def start(self) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
-                for index in range(self._settings.dp):
+                for index in range(self._settings.replicas):
                     tasks.create_task(self._start(index))
         except BaseException as error:
             await self.close()
@@ -186,7 +186,7 @@ class Replicas:
 
 def connect(settings: Settings, folder: Path, fetch: Fetch) -> EngineClient | Replicas:
     """Still to be started. A lone engine is not started again: its end is the server's."""
-    return (Replicas if settings.dp > 1 else EngineClient)(settings, folder, fetch)
+    return (Replicas if settings.replicas > 1 else EngineClient)(settings, folder, fetch)
 
 
 def _counts(stats: Stats) -> Stats:

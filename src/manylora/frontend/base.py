@@ -17,7 +17,6 @@ from manylora.spec.errors import ModelError, RequestError
 from manylora.spec.model import read_json, read_model
 from manylora.spec.sampling import Sampling
 from manylora.spec.settings import Settings
-from manylora.spec.shards import Shard
 from manylora.spec.sites import model_sites
 
 _SAMPLING_KEYS = (
@@ -39,7 +38,7 @@ class Base:
         self._has_weights = False
         self.folder = locate(settings.model, weights=False).absolute()
         self.spec = read_model(self.folder, settings.quantization)
-        model_sites(self.spec, Shard(0, settings.tp))  # these two refuse before weights download
+        model_sites(self.spec, settings.shard())  # these two refuse before weights download
         Placement.of(settings)
         path = self.folder / "generation_config.json"
         generation = read_json(path) if path.exists() else {}

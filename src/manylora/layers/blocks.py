@@ -1,6 +1,6 @@
 """The layers. None of them knows about adapters, ranks or graphs beyond its site."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from torch import Tensor
@@ -48,6 +48,14 @@ class AddNorm:
         h, residual = self.ops.add_norm(x, residual, self.weight, self.eps, self.entry, rounded)
         return Activation(h, rounded), residual
 
+    def alone(self, x: Pending) -> Activation:
+        """Of what every rank has whole."""
+        return self(replace(x, whole=True), None)[0]
+
+    def output(self, x: Pending) -> Pending:
+        """A block's output, normed before it joins the stream."""
+        return Pending(self(x, None)[0].value, x.site, x.batch, whole=True)
+
 
 @dataclass(frozen=True)
 class Attention:
@@ -57,10 +65,16 @@ class Attention:
     rotation: Rotation
     layer: int
     window: int | None
+    scale: float | None
+
+    @property
+    def rounding(self) -> Rounding | None:
+        return self.qkv.weight.rounding
 
     def __call__(self, x: Activation, batch: Batch) -> Pending:
         q = self.ops.rotate_store(self.qkv(x, batch), self.rotation, self.layer)
-        return self.out(Activation(self.ops.attend(q, self.layer, self.window, batch)), batch)
+        context = self.ops.attend(q, self.layer, self.window, batch, self.scale)
+        return self.out(Activation(context), batch)
 
 
 @dataclass(frozen=True)
@@ -68,8 +82,13 @@ class GatedMLP:
     ops: Ops
     gate_up: Linear
     down: Linear
+    gelu: bool
+
+    @property
+    def rounding(self) -> Rounding | None:
+        return self.gate_up.weight.rounding
 
     def __call__(self, x: Activation, batch: Batch) -> Pending:
         both, width = self.gate_up(x, batch), len(self.down.site.inputs)
         rounded = self.ops.room_to_round(both, width, self.down.weight.rounding)
-        return self.down(Activation(self.ops.silu_mul(both, rounded), rounded), batch)
+        return self.down(Activation(self.ops.gate_mul(both, rounded, self.gelu), rounded), batch)

@@ -1,115 +1,132 @@
-"""Makes layers out of a checkpoint's tensors, reading only this rank's share of each."""
+"""Makes layers out of sites and a checkpoint's tensors."""
 
-from typing import Any
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from manylora.checkpoint.files import Tensors
-from manylora.layers.blocks import AddNorm, Embedding, Linear
-from manylora.layers.rotary import rotary_table
-from manylora.layers.weights import DenseWeight, JoinedWeight, LookupWeight, QuantizedWeight, Weight
+from manylora.layers.blocks import AddNorm, Attention, Embedding, GatedMLP, Linear
+from manylora.layers.experts import MixtureOfExperts, Stack
+from manylora.layers.latent import LatentAttention
+from manylora.layers.reader import Reader
+from manylora.layers.rotary import Angles
+from manylora.layers.weights import LookupWeight
 from manylora.ops.plain import Ops
-from manylora.ops.quantized import Quantized
+from manylora.ops.quantized import Quantized, Rounding
 from manylora.ops.types import Rotation
 from manylora.spec.errors import ModelError
-from manylora.spec.model import ModelSpec
+from manylora.spec.model import Latent, ModelSpec
 from manylora.spec.shards import Run, Site
 from manylora.spec.sites import EMBEDDING, HEAD
 
 
 class Builder:
     def __init__(self, model: ModelSpec, tensors: Tensors, ops: Ops) -> None:
-        self.model, self.ops, self._tensors = model, ops, tensors
-        self._angles = rotary_table(model.rope, ops.limits.length).to(ops.device)
+        self.model, self.ops, self._reader = model, ops, Reader(tensors, ops)
+
+    @cached_property
+    def angles(self) -> Angles:
+        return Angles(self.model.rope, self.ops.limits, self.ops.device)
+
+    @cached_property
+    def _local_angles(self) -> Angles:
+        rope = self.model.local_rope
+        return Angles(rope, self.ops.limits, self.ops.device) if rope else self.angles
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        return self._reader.read([(name, shape, Run.whole(shape[0]))], *map(Run.whole, shape[1:]))
 
     def linear(self, site: Site) -> Linear:
-        bias = None
-        if site.bias:
-            bias = self._read([(f"{p.module}.bias", p.shape[:1], p.outputs) for p in site.slices])
-        return Linear(self.ops, site, self._weight(site), bias if site.shifts else None)
+        parts = [(f"{part.module}.bias", part.shape[:1], part.outputs) for part in site.slices]
+        bias = self._reader.read(parts) if site.bias else None
+        return Linear(self.ops, site, self._reader.weight(site), bias if site.shifts else None)
 
     def embedding_and_head(self) -> tuple[Embedding, Linear]:
-        sites, shape = self.ops.sites, (self.model.vocab, self.model.hidden)
-        tokens, hidden = sites.embedding.inputs, sites.head.inputs
-        table = self._read([(f"{EMBEDDING}.weight", shape, tokens)], hidden)
+        sites, reader, shape = self.ops.sites, self._reader, (self.model.vocab, self.model.hidden)
+        table = reader.read(
+            [(f"{EMBEDDING}.weight", shape, sites.embedding.inputs)], sites.head.inputs
+        )
         head: Tensor | Quantized = table
         # Like transformers, go by a stored head even where the config says that it is tied.
-        if not self.model.tied or self._tensors.has_matrix(HEAD):
-            [head] = self._matrices(sites.head)
+        if not self.model.tied or reader.tensors.has_matrix(HEAD):
+            [head] = reader.matrices(sites.head)
             head = table if isinstance(head, Tensor) and torch.equal(head, table) else head
         return (
             Embedding(self.ops, sites.embedding, LookupWeight(table)),
-            Linear(self.ops, sites.head, self._keep(head)),
+            Linear(self.ops, sites.head, reader.keep(head)),
         )
 
-    def norm(self, path: str, before: Linear | None = None) -> AddNorm:
-        weight, index = (
-            self._vectors(self.model.hidden, f"{path}.weight"),
-            self.ops.sites.norms[path].index,
-        )
-        rounding = before.weight.rounding if before else None
-        return AddNorm(self.ops, weight, self.model.norm_eps, index, rounding)
+    def norm(self, path: str, rounding: Rounding | None = None, eps: float = 0) -> AddNorm:
+        index = self.ops.sites.norms[path].index
+        return AddNorm(self.ops, self._gains(path), eps or self.model.norm_eps, index, rounding)
 
-    def rotation(self, attention: str) -> Rotation:
-        norms, entry = None, 0
-        if self.model.qk_norm:
-            names = (f"{attention}.{x}_norm.weight" for x in "qk")
-            norms = self._vectors(self.model.head_dim, *names).view(2, -1)
-            entry = self.ops.sites.norms[f"{attention}.q_norm"].index
-        return Rotation(
-            self._angles, self.model.rope.interleaved, norms, self.model.norm_eps, entry
+    def attention(self, layer: int) -> Attention | LatentAttention:
+        model, sites, path = (
+            self.model,
+            self.ops.sites.layers[layer],
+            f"model.layers.{layer}.self_attn",
+        )
+        window, norms, entry = model.windows[layer], None, 0
+        if model.qk_norm:
+            norms = torch.stack([self._gains(f"{path}.{x}_norm") for x in "qk"])
+            entry = self.ops.sites.norms[f"{path}.q_norm"].index
+        table = (self._local_angles if window else self.angles).table
+        rotation = Rotation(table, model.rope.interleaved, norms, model.norm_eps, entry)
+        if model.latent:
+            return self._latent(layer, path, model.latent, rotation)
+        qkv, out = self.linear(sites["qkv"]), self.linear(sites["o"])
+        return Attention(self.ops, qkv, out, rotation, layer, window, model.attention_scale)
+
+    def mlp(self, layer: int) -> GatedMLP | MixtureOfExperts:
+        sites, how, dense = self.ops.sites.layers[layer], self.model.experts, None
+        if "down" in sites:
+            gate_up, down = self.linear(sites["gate_up"]), self.linear(sites["down"])
+            dense = GatedMLP(self.ops, gate_up, down, self.model.gelu)
+        if how is None or "router" not in sites:
+            assert dense
+            return dense
+        name = f"model.layers.{layer}.mlp.gate.e_score_correction_bias"
+        bias = self._reader.floats(name, how.count) if how.biased else None
+        first, second = (
+            Stack(self.ops, site, *self.ops.pack_experts(self._reader.experts(site, how.count)))
+            for site in (sites["experts_gate_up"], sites["experts_down"])
+        )
+        return MixtureOfExperts(
+            self.ops, how, self.linear(sites["router"]), bias, first, second, dense
         )
 
     def finish(self) -> None:
-        if unread := self._tensors.unread():
+        if unread := self._reader.tensors.unread():
             raise ModelError(
                 f"the checkpoint holds {unread[0]} ({len(unread)} such tensors in all), which a "
                 f"{self.model.family} model with this config.json does not use."
             )
 
-    def _weight(self, site: Site) -> Weight:
-        parts = [self._keep(matrix) for matrix in self._matrices(site)]
-        return JoinedWeight(parts) if parts[1:] else parts[0]
+    def _latent(self, layer: int, path: str, sizes: Latent, rotation: Rotation) -> LatentAttention:
+        ops, sites, compress = self.ops, self.ops.sites.layers[layer], None
+        q, [kv_b] = self.linear(sites["q"]), self._reader.matrices(sites["kv_b"])
+        if sizes.query_rank:
+            norm = self.norm(f"{path}.q_a_layernorm", q.weight.rounding, sizes.norm_eps)
+            compress = self.linear(sites["q_a"]), norm
+        kv_b = kv_b.dequantize() if isinstance(kv_b, Quantized) else kv_b
+        return LatentAttention(
+            ops,
+            sizes,
+            compress,
+            q,
+            self.linear(sites["kv_a"]),
+            self.norm(f"{path}.kv_a_layernorm", None, sizes.norm_eps),
+            sites["kv_b"],
+            kv_b.to(ops.device, ops.activations).unflatten(0, (ops.sites.heads, -1)),
+            self.linear(sites["o"]),
+            rotation,
+            layer,
+            self.model.attention_scale,
+        )
 
-    def _keep(self, matrix: Tensor | Quantized) -> Weight:
-        if isinstance(matrix, Quantized):
-            return QuantizedWeight(self.ops, matrix)
-        return DenseWeight(self.ops, matrix)
-
-    def _matrices(self, site: Site) -> list[Tensor | Quantized]:
-        """The site's slices, padded, and joined where one product can serve neighbours."""
-        runs: list[list[Any]] = []
-        for part in site.slices:
-            found = self._tensors.matrix(part.module, part.shape, part.outputs, site.inputs)
-            shape = len(part.outputs), len(site.inputs)
-            last = runs[-1][-1] if runs else None
-            if isinstance(found, Quantized):
-                found = found.padded(*shape)
-                joins = isinstance(last, Quantized) and found.joins(last)
-                runs[-1].append(found) if joins else runs.append([found])
-            elif isinstance(last, tuple):
-                runs[-1].append((found, shape))
-            else:
-                runs.append([(found, shape)])
-        return [
-            Quantized.join(run) if isinstance(run[0], Quantized) else self._join(run)
-            for run in runs
-        ]
-
-    def _vectors(self, size: int, *names: str) -> Tensor:
-        return self._read([(name, (size,), Run.whole(size)) for name in names])
-
-    def _read(self, parts: list[tuple[str, tuple[int, ...], Run]], *columns: Run) -> Tensor:
-        sizes = [(len(rows), *map(len, columns)) for *_, rows in parts]
-        found = (self._tensors.read(*part, *columns) for part in parts)
-        return self._join(list(zip(found, sizes, strict=True)))
-
-    def _join(self, parts: list[tuple[Tensor, tuple[int, ...]]]) -> Tensor:
-        """Tensors' rows, each padded to its shape, on the device and no longer a view of a file."""
-        rows = [shape[0] for _, shape in parts]
-        shape = sum(rows), *parts[0][1][1:]
-        joined = torch.zeros(shape, dtype=self.ops.dtype, device=self.ops.device)
-        for room, (found, _) in zip(joined.split(rows), parts, strict=True):
-            room[tuple(map(slice, found.shape))].copy_(found)
-        return joined
+    def _gains(self, path: str) -> Tensor:
+        """In float32 where 16 bits would lose some: Gemma stores them less 1."""
+        gains = self._reader.floats(f"{path}.weight", self.ops.sites.norms[path].size)
+        offset = self.model.norm_offset
+        return gains + offset if offset else gains.to(self.ops.activations)

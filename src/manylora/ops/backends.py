@@ -7,9 +7,9 @@ from manylora.ops.plain import Ops
 
 def ops_for(device: torch.device) -> type[Ops]:
     if device.type == "cuda":
-        from manylora.ops.cuda.ops import CudaOps
+        from manylora.ops.cuda.sparse import SparseOps
 
-        return CudaOps
+        return SparseOps
     if device.type == "cpu":
         from manylora.ops.cpu.ops import CpuOps
 

@@ -1,6 +1,8 @@
 """Every op in plain torch. This is what the kernels must equal, and what other devices run."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -8,14 +10,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from manylora.ops import plain_sampling
+from manylora.ops import plain_experts, plain_sampling
 from manylora.ops.quantized import FP8, Quantized, Rounding, to_fp8
-from manylora.ops.types import Batch, Ints, Pending, Rotation, Rounded, Shape, Spans
+from manylora.ops.types import (
+    Activation,
+    Batch,
+    Ints,
+    Pending,
+    Rotation,
+    Rounded,
+    Routes,
+    Shape,
+    Spans,
+)
 from manylora.parallel.group import Group
+from manylora.spec.model import Experts
 from manylora.spec.pages import (
     A_ROWS,
     B_ROWS,
     ENTRY_WORDS,
+    EXPERT_BOUNDS,
     GAINS,
     OWN_ROWS,
     PAGE_TOKENS,
@@ -27,7 +41,7 @@ from manylora.spec.pages import (
     ceil_div,
 )
 from manylora.spec.plan import Limits
-from manylora.spec.shards import Site
+from manylora.spec.shards import Run, Site
 from manylora.spec.sites import Sites
 
 
@@ -47,6 +61,7 @@ class Ops:
     ) -> None:
         self.sites, self.layout, self.limits = sites, layout, limits
         self.device, self.dtype = device, dtype
+        self.activations = dtype
         self.attach(torch.zeros(1, layout.page_bytes, dtype=torch.uint8, device=device))
 
     def attach(self, pool: Tensor) -> None:
@@ -115,6 +130,16 @@ class Ops:
             y = self._use_own_vectors(y.clone(), pending.site, pending.batch)
         return y if pending.bias is None else y + pending.bias
 
+    def total(self, pending: Pending) -> Tensor:
+        """Resolved, and summed over the ranks."""
+        y = self.resolve(pending)
+        return self.group.sum(y) if self.group and not pending.whole else y
+
+    def scaled(self, pending: Pending, scale: float) -> Pending:
+        if scale == 1:
+            return pending
+        return Pending(self.resolve(pending) * scale, pending.site, pending.batch)
+
     def add_norm(
         self,
         pending: Pending,
@@ -128,8 +153,8 @@ class Ops:
 
         `entry` is the norm's, in the directories of adapters that have their own weight for it.
         """
-        if self.group:
-            pending = Pending(self.group.sum(self.resolve(pending)), pending.site, pending.batch)
+        if self.group and self.group.sums and not pending.whole:
+            pending = Pending(self.total(pending), pending.site, pending.batch)
         return self._add_norm(pending, residual, weight, eps, entry, rounded)
 
     def _add_norm(
@@ -144,15 +169,17 @@ class Ops:
         total = self.resolve(pending) if residual is None else self.resolve(pending) + residual
         return _norm(total, self._norm_weights(weight, entry, pending.batch), eps), total
 
-    def silu_mul(self, pending: Pending, rounded: Rounded | None = None) -> Tensor:
+    def gate_mul(
+        self, pending: Pending, rounded: Rounded | None = None, gelu: bool = False
+    ) -> Tensor:
         gate, up = self.resolve(pending).chunk(2, 1)
-        return F.silu(gate) * up
+        return (F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)) * up
 
     def rotate_store(self, pending: Pending, rotation: Rotation, layer: int) -> Tensor:
         """Turn queries and keys, cache keys and values, and return queries [rows, heads, dim]."""
         batch, heads, kv_heads = pending.batch, self.sites.heads, self.sites.kv_heads
-        qkv = self.resolve(pending).unflatten(1, (heads + 2 * kv_heads, -1))
-        q, k, v = qkv.split([heads, kv_heads, kv_heads], 1)
+        qkv = self.resolve(pending).unflatten(1, (-1, self.kv.shape[-1]))
+        q, k, *v = qkv.split([heads, *[kv_heads] * self.kv.shape[3]], 1)
         if rotation.norms is not None:
             q, k = (
                 _norm(
@@ -164,12 +191,14 @@ class Ops:
         q, k = (_turn(x, angles, rotation.interleaved) for x in (q, k))
         live = int(batch.spans.size.sum())
         pages, offsets = batch.cells[:live] // PAGE_TOKENS, batch.cells[:live] % PAGE_TOKENS
-        new = torch.stack([k, v], 2)[:live]
+        new = torch.stack([k, *v], 2)[:live]
         new = to_fp8(new) if self.kv.dtype == FP8 else new.to(self.dtype)
         self.kv[:, layer][pages, :, :, offsets] = new
         return q
 
-    def attend(self, q: Tensor, layer: int, window: int | None, batch: Batch) -> Tensor:
+    def attend(
+        self, q: Tensor, layer: int, window: int | None, batch: Batch, scale: float | None = None
+    ) -> Tensor:
         """Causal attention over the cache, with this step's keys in it: [rows, heads * dim]."""
         out = torch.zeros_like(q)
         for row, size, start, table in zip(*(x.tolist() for x in batch.spans[:4]), strict=True):
@@ -177,18 +206,92 @@ class Ops:
             first = max(start + 1 - window, 0) // PAGE_TOKENS if window else 0
             pages = batch.pages[table + first : table + ceil_div(end, PAGE_TOKENS)]
             cached = self.kv[:, layer][pages].to(q.dtype).permute(2, 1, 0, 3, 4).flatten(2, 3)
-            k, v = cached[:, None, :, : end - first * PAGE_TOKENS]  # [1, kv heads, tokens, dim]
+            k, v = cached[[0, -1], None, :, : end - first * PAGE_TOKENS]  # [1, heads, tokens, dim]
             positions = torch.arange(first * PAGE_TOKENS, end, device=q.device)
             back = positions[-size:, None] - positions
             seen = (back >= 0) & (back < (window or end))
             mine = q[None, row : row + size].transpose(1, 2)
-            result = F.scaled_dot_product_attention(mine, k, v, seen, enable_gqa=True)
+            result = F.scaled_dot_product_attention(mine, k, v, seen, scale=scale, enable_gqa=True)
             out[row : row + size] = result[0].transpose(0, 1)
         return out.flatten(1)
 
     def sample(self, logits: Tensor, choices: Tensor) -> Tensor:
         """A token for each row, as int32; -1 where the logits hold a NaN or no finite maximum."""
         return plain_sampling.sample(logits, choices)
+
+    # Experts and latent attention
+
+    def route(self, logits: Tensor, bias: Tensor | None, how: Experts, batch: Batch) -> Routes:
+        experts, weights = plain_experts.route(logits, bias, how)
+        return Routes(experts.where(batch.cells[:, None] >= 0, -1), weights, how.count)
+
+    def sort(self, routes: Routes, site: Site) -> Routes:
+        mine = site.experts or Run.whole(routes.of)
+        chosen, order = routes.experts.flatten().sort(stable=True)
+        experts, counts = (each.tolist() for each in chosen.unique_consecutive(return_counts=True))
+        found = zip(experts, order.split(counts), strict=True)
+        lists = [(e - mine.start, pairs) for e, pairs in found if mine.start <= e < mine.stop]
+        return replace(routes, lists=lists)
+
+    def pack_experts(self, matrices: Sequence[Tensor | Quantized]) -> tuple[Any, Rounding | None]:
+        """The form that `grouped` wants, and how the op before it should round for it."""
+        return [
+            self.pack_quantized(each) if isinstance(each, Quantized) else (self.pack(each), None)
+            for each in matrices
+        ], None
+
+    def grouped(
+        self, x: Activation, packed: Any, routes: Routes, site: Site, batch: Batch
+    ) -> Tensor:
+        """Each pair's product with its expert, adapters' terms included: [pairs, outputs]."""
+        per_token = routes.experts.shape[1]
+        out = x.value.new_zeros(routes.experts.numel(), site.bounds[-1])
+        members = batch.everyone.cpu().numpy() if batch.shape.adapted else None
+        for expert, pairs in routes.lists:
+            mine = x.value[pairs * len(x.value) // len(out)]
+            matrix, rounding = packed[expert]
+            y = self.matmul_quantized(mine, matrix, rounding, None)
+            if members is not None:
+                for adapter, rows, weights in _users(members[(pairs // per_token).cpu().numpy()]):
+                    for part, (left, right) in enumerate(pairwise(site.bounds)):
+                        if found := self._factors(adapter, site, expert * len(site.slices) + part):
+                            a, b = (side.to(y.dtype) for side in found)
+                            y[rows, left:right] += (mine[rows] @ a.T * weights.to(y)) @ b
+            out[pairs] = y
+        return out
+
+    def combine(self, y: Tensor, routes: Routes, site: Site) -> Tensor:
+        """The weighted sum of each row's pairs, of those with this rank's experts."""
+        by_row = y.view(*routes.experts.shape, -1)
+        return (by_row * routes.weights[..., None]).sum(1).to(y.dtype)
+
+    def add_head_terms(
+        self, x: Tensor, out: Tensor, site: Site, start: int, back: bool, batch: Batch
+    ) -> None:
+        """Add x @ A.T @ B.T, or if `back` x @ B @ A, with each head's outputs from `start` on."""
+        for adapter, rows, weights in _users(batch.members.cpu().numpy()):
+            if found := self._factors(adapter, site, 0):
+                a, b = (side.to(x.dtype) for side in found)
+                b = b.unflatten(1, (x.shape[1], -1))[..., start:][
+                    ..., : (x if back else out).shape[2]
+                ]
+                rule = "thd,rhd,rk->thk" if back else "thk,rk,rhd->thd"
+                term = torch.einsum(rule, x[rows], *((b, a) if back else (a, b)))
+                out[rows] += term * weights.to(out)[..., None]
+
+    def _factors(self, adapter: int, site: Site, index: int) -> tuple[Tensor, Tensor] | None:
+        """A, scaled, and B transposed, of one slice; those of experts follow each other."""
+        entry = self._words(adapter, site.index * ENTRY_WORDS, ENTRY_WORDS).tolist()
+        start, stop = entry[RANK_BOUNDS : RANK_BOUNDS + 2]
+        if entry[EXPERT_BOUNDS] >= 0:
+            start, stop = self._words(entry[EXPERT_BOUNDS], index, 2).tolist()
+        if start == stop:
+            return None
+        a, b, scales = (
+            self._words(entry[f], start, stop - start) for f in (A_ROWS, B_ROWS, SCALES)
+        )
+        a = self._gather(a, len(site.inputs)) * scales.view(torch.float32)[:, None]
+        return a, self._gather(b, site.bounds[1])
 
     def _term(self, x: Tensor, adapter: int, weight: float, site: Site, out: Tensor) -> None:
         entry = self._words(adapter, site.index * ENTRY_WORDS, ENTRY_WORDS).tolist()
@@ -265,6 +368,15 @@ class Ops:
         for rows, bits in own:
             weights[rows] = bits.view(torch.float32)
         return weights
+
+
+def _users(members: Ints) -> Iterator[tuple[int, list[int], Tensor]]:
+    """Each adapter in `Batch.members`, with its rows and its weight in each: [rows, 1]."""
+    for adapter in np.unique(members[..., 0]).tolist():
+        if adapter >= 0:
+            found = members[..., 0] == adapter
+            weights = torch.from_numpy(members[..., 1][found].view(np.float32))
+            yield adapter, found.nonzero()[0].tolist(), weights[:, None]
 
 
 def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -1,5 +1,6 @@
 """What ops take and return."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ Ints = NDArray[np.int32]
 # The fields of a row's record for `Ops.sample`: three float32, then int32.
 TEMPERATURE, TOP_P, MIN_P, TOP_K, KEY_LOW, KEY_HIGH = range(6)
 CHOICE_WORDS = 6
+#: With these a and b, GELU with tanh is x * sigmoid(x * (a + b * x * x)).
+GELU = (8 / math.pi) ** 0.5, 0.044715 * (8 / math.pi) ** 0.5
 
 
 class Shape(NamedTuple):
@@ -82,6 +85,10 @@ class Batch:
     positions: Tensor  # [rows], each token's row in the rotary table
     cells: Tensor  # [rows], its place in the cache as page * 16 + offset; -1 for padding
     owners: Tensor  # [rows], the address of its special adapter, or -1; in special steps only
+    # For experts and latent attention, in adapted steps: [rows, members of a mix, (address or -1,
+    # bits of its weight)]. `everyone` has all attention groups' rows, and `members` ours.
+    members: Tensor
+    everyone: Tensor
     pages: Tensor  # all sequences' page numbers
     work: dict[str, Tensor]  # the lists from `Ops.work`
 
@@ -97,6 +104,17 @@ class Pending:
     delta: Tensor | None = None  # the terms of the first rows
     low: Tensor | None = None  # x @ A.T of the other rows, still to be multiplied by B
     own: bool = False  # whether adapters' gains and shifts are still to be applied
+    whole: bool = False  # whether it has been summed over the ranks already
+
+
+@dataclass(frozen=True)
+class Routes:
+    """Where each row goes."""
+
+    experts: Tensor  # [rows, per token], int32; -1 for padding
+    weights: Tensor  # likewise, float32
+    of: int  # how many experts there are
+    lists: Any = None  # each of this rank's experts' pairs, from `Ops.sort`
 
 
 class Rounded(NamedTuple):

@@ -26,7 +26,7 @@ class _Address(msgspec.Struct):
 class Lines:
     def __init__(self, shard: Shard, folder: str | None) -> None:
         """The ranks meet in a private `folder`, or without one where torchrun says."""
-        self._shard, self._folder = shard, folder
+        self.shard, self._folder = shard, folder
         self._addresses: dict[int, _Address] = {}
         store: dist.Store
         if folder:
@@ -42,7 +42,7 @@ class Lines:
     def listen(self, handlers: Mapping[str, Callable[[Connection], None]]) -> None:
         """On a follower: each connection goes to its purpose's handler, in a thread of its own."""
         if self._folder:
-            path = f"{self._folder}/rank{self._shard.rank}"
+            path = f"{self._folder}/rank{self.shard.rank}"
             listener = socket.create_server(path, family=socket.AF_UNIX)  # type: ignore[arg-type]
             address = _Address(path, secrets.token_hex())
         else:
@@ -64,12 +64,12 @@ class Lines:
                 del line  # it closes with its last user
 
         threading.Thread(target=accept, daemon=True).start()
-        self.store.set(f"line{self._shard.rank}", msgspec.json.encode(address).decode())
+        self.store.set(f"line{self.shard.rank}", msgspec.json.encode(address).decode())
 
     def connect(self, purpose: str) -> list[Connection]:
         """On rank 0: a new connection to each follower. The first call waits for them."""
         lines = []
-        for rank in range(1, self._shard.size):
+        for rank in range(1, self.shard.size):
             if rank not in self._addresses:
                 found = self.store.get(f"line{rank}")
                 self._addresses[rank] = msgspec.json.decode(found, type=_Address)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from manylora.ops.plain import Ops
 from manylora.ops.types import Batch, Ints, Shape, Spans
+from manylora.spec.messages import MAX_MIX
 from manylora.spec.pages import PAGE_TOKENS, ceil_div
 from manylora.spec.plan import Chunk, Limits, Resident
 
@@ -92,14 +93,16 @@ class Batches:
 
     def __init__(self, ops: Ops) -> None:
         self._ops, limits = ops, ops.limits
+        self._lone = any("router" in roles or "kv_b" in roles for roles in ops.sites.layers)
         self._start = _aligned(limits.sequences * ceil_div(limits.length, PAGE_TOKENS))
         largest = (Shape(limits.tokens, True, prefill, True) for prefill in (False, True))
         size = max(sum(map(_aligned, self._room(shape).values())) for shape in largest)
         self._buffer = torch.zeros(self._start + size, dtype=torch.int32, device=ops.device)
         self._places: dict[Shape, dict[str, tuple[int, Tensor]]] = {}
 
-    def step(self, shape: Shape, chunks: Sequence[Chunk]) -> Batch:
-        """The batch for chunks in row order. A token that is still on the device is ~slot."""
+    def step(self, shape: Shape, *groups: Sequence[Chunk]) -> Batch:
+        """The batch for each group's chunks in row order. A token still on the device is ~slot."""
+        chunks = groups[self._ops.sites.shard.group] if groups[1:] else groups[0]
         pages = np.frombuffer(b"".join([chunk.pages for chunk in chunks]), np.int32)
         fields = [(c.count, c.start, len(c.pages) // 4, c.long) for c in chunks]
         size, start, held, long = np.array(fields, np.int32).reshape(-1, 4).T
@@ -113,28 +116,21 @@ class Batches:
         columns[2] = -1
         columns[2, : len(owner)] = page * PAGE_TOKENS + index % PAGE_TOKENS
         adapters = [chunk.adapters for chunk in chunks]
-        spans = Spans(row, size, start, table + (self._start - len(pages)), *self._groups(adapters))
+        spans = Spans(
+            row, size, start, table + (self._start - len(pages)), *_groups(self._ops, adapters)
+        )
         lists = dict(zip(_COLUMNS, columns, strict=False)) | self._owners(shape, adapters, size)
+        if self._lone and shape.adapted:
+            lists["members"] = self._members(shape, groups)
         return self._upload(shape, spans, lists, pages)
 
     def rows(self, shape: Shape, adapters: Sequence[Adapters]) -> Batch:
         """A batch that only says which adapters each row has, for the head."""
         row = np.arange(len(adapters), dtype=np.int32)
-        spans = Spans(row, np.ones_like(row), row * 0, row * 0, *self._groups(adapters))
+        spans = Spans(row, np.ones_like(row), row * 0, row * 0, *_groups(self._ops, adapters))
         if not shape.adapted:
             return self._batch(shape, spans)
         return self._upload(shape, spans, self._owners(shape, adapters, spans.size), _NOTHING)
-
-    def _groups(self, adapters: Sequence[Adapters]) -> tuple[Ints, Ints]:
-        groups: dict[Adapters, int] = {}
-        numbers = [groups.setdefault(each, len(groups)) if each else -1 for each in adapters]
-        units = self._ops.layout.page_units
-        listed = [
-            (n, a.page * units, a.footprint.rank, 0) for each, n in groups.items() for a in each
-        ]
-        members = np.array(listed, np.int32).reshape(-1, 4)
-        members.view(np.float32)[:, 3] = [a.weight for each in groups for a in each]
-        return np.array(numbers, np.int32), members
 
     def _owners(self, shape: Shape, adapters: Sequence[Adapters], size: Ints) -> dict[str, Ints]:
         if not shape.special:
@@ -143,6 +139,23 @@ class Batches:
         first = [a[0].page * units if a and a[0].footprint.special else -1 for a in adapters]
         owners[: size.sum()] = np.repeat(first, size)
         return {"owners": owners}
+
+    def _members(self, shape: Shape, groups: Sequence[Sequence[Chunk]]) -> Ints:
+        most, units = MAX_MIX if shape.special else 1, self._ops.layout.page_units
+        table = np.full((self._ops.sites.shard.groups, shape.rows, most, 2), -1, np.int32)
+        for rows, chunks in zip(table, groups, strict=False):
+            listed = [
+                (i, j, a.page * units, a.weight)
+                for i, c in enumerate(chunks)
+                for j, a in enumerate(c.adapters)
+            ]
+            chunk, member, address, weight = np.array(listed, np.float64).reshape(-1, 4).T
+            each = np.full((len(chunks), most, 2), -1, np.int32)
+            fields = address.astype(np.int32), weight.astype(np.float32).view(np.int32)
+            each[chunk.astype(int), member.astype(int)] = np.stack(fields, 1)
+            counts = [c.count for c in chunks]
+            rows[: sum(counts)] = each.repeat(counts, 0)
+        return table.ravel()
 
     def _upload(self, shape: Shape, spans: Spans, lists: dict[str, Ints], pages: Ints) -> Batch:
         lists, places = lists | self._ops.work(shape, spans), self._place(shape)
@@ -161,10 +174,19 @@ class Batches:
     def _batch(self, shape: Shape, spans: Spans) -> Batch:
         views = {name: view for name, (_, view) in self._place(shape).items()}
         tokens, positions, cells, owners = map(views.pop, _COLUMNS)
-        return Batch(shape, spans, tokens, positions, cells, owners, self._buffer, views)
+        members = everyone = views.pop("members")
+        if len(everyone):
+            shard = self._ops.sites.shard
+            everyone = everyone.view(shard.groups * shape.rows, -1, 2)
+            members = everyone[shard.group * shape.rows :][: shape.rows]
+        return Batch(
+            shape, spans, tokens, positions, cells, owners, members, everyone, self._buffer, views
+        )
 
     def _room(self, shape: Shape) -> dict[str, int]:
-        return dict.fromkeys(_COLUMNS, shape.rows) | self._ops.capacity(shape)
+        rows = self._ops.sites.shard.groups * shape.rows * (self._lone and shape.adapted)
+        members = {"members": 2 * rows * (MAX_MIX if shape.special else 1)}
+        return dict.fromkeys(_COLUMNS, shape.rows) | members | self._ops.capacity(shape)
 
     def _place(self, shape: Shape) -> dict[str, tuple[int, Tensor]]:
         if shape not in self._places:
@@ -173,6 +195,24 @@ class Batches:
                 self._places[shape][name] = at, self._buffer[self._start + at :][:words]
                 at += _aligned(words)
         return self._places[shape]
+
+
+def of_one_sequence(ops: Ops, adapters: Adapters, rows: int) -> Batch:
+    """For plain ops, which read no more than this. `rows` has no limit."""
+    shape = Shapes(ops.limits, padded=False).fit(rows, True, [adapters])
+    zero, none = np.zeros(1, np.int32), torch.empty(0)
+    spans = Spans(zero, zero + rows, zero, zero, *_groups(ops, [adapters]))
+    return Batch(shape, spans, none, none, none, none, none, none, none, {})
+
+
+def _groups(ops: Ops, adapters: Sequence[Adapters]) -> tuple[Ints, Ints]:
+    groups: dict[Adapters, int] = {}
+    numbers = [groups.setdefault(each, len(groups)) if each else -1 for each in adapters]
+    units = ops.layout.page_units
+    listed = [(n, a.page * units, a.footprint.rank, 0) for each, n in groups.items() for a in each]
+    members = np.array(listed, np.int32).reshape(-1, 4)
+    members.view(np.float32)[:, 3] = [a.weight for each in groups for a in each]
+    return np.array(numbers, np.int32), members
 
 
 def _aligned(words: int) -> int:

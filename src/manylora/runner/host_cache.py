@@ -33,12 +33,12 @@ class HostCache:
             self._relocations.pop(page, None)
         self._relocations[pages[0]] = packing.write([self._page(page).numpy() for page in pages])
 
-    def load(self, load: Load, pool: Tensor) -> None:
+    def load(self, load: Load, pages: list[int], pool: Tensor) -> None:
         """Start the copy. The scheduler hands out only pages that no step in flight reads."""
         image, relocation = list(map(self._page, load.source)), self._relocations[load.source[0]]
-        relocation.apply({page: image[page].numpy() for page in relocation.words}, load.pages)
+        relocation.apply({page: image[page].numpy() for page in relocation.words}, pages)
         with torch.cuda.stream(self._stream):
-            for source, page in zip(image, load.pages, strict=True):
+            for source, page in zip(image, pages, strict=True):
                 pool[page].copy_(source, non_blocking=self._stream is not None)
         self._copying.append((load.digest, self._stream.record_event() if self._stream else None))
 

@@ -20,7 +20,7 @@ class Placement:
     @classmethod
     def of(cls, settings: Settings, replica: int = 0, rank: int = 0) -> "Placement":
         """It asks for no device's memory, so the front may call it too."""
-        place, count = replica * settings.tp + rank, settings.dp * settings.tp
+        place, count = replica * settings.tp + rank, settings.replicas * settings.tp
         if settings.torchrun:
             place, count = (int(os.environ[f"LOCAL_{name}"]) for name in ("RANK", "WORLD_SIZE"))
         devices = _devices(settings.device, count)
@@ -29,7 +29,7 @@ class Placement:
         shared = on_gpus and len(set(team)) < len(team)
         if on_gpus and len(set(devices)) < count and not settings.pool_size:
             raise ModelError("ranks that share a GPU need --pool-size, or each would take it all.")
-        return cls(devices[place], Shard(rank, settings.tp), count, shared)
+        return cls(devices[place], settings.shard(rank), count, shared)
 
     def claim(self) -> None:
         """Make the device, and a share of the cores, this process's own."""

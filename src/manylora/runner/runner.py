@@ -3,17 +3,19 @@
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
-from manylora.models.llama import Llama
-from manylora.ops.plain import Ops
-from manylora.ops.types import Activation, Batch, Shape
+from manylora.models.decoder import Decoder
+from manylora.ops.types import Batch, Shape
 from manylora.runner.batches import Adapters, Batches, Shapes, by_adapters, in_row_order, upload
 from manylora.runner.graphs import Graphs
 from manylora.runner.host_cache import HostCache
+from manylora.runner.images import Images
 from manylora.runner.sampler import Logprobs, Sampler, download
 from manylora.spec.plan import Chunk, StepPlan, StepResult
 from manylora.spec.sites import VOCAB_STEP
@@ -29,22 +31,26 @@ class Step:
     tokens: Tensor | None = None
     logprobs: tuple[list[int], Logprobs] | None = None  # with each row's slot
     scores: list[tuple[int, Logprobs]] = field(default_factory=list)  # by slot
-    prompts: list[Chunk] = field(default_factory=list)  # those of several tokens
-    sums: Tensor | None = None  # of their hidden states, to see whether these are finite
+    prompts: list[tuple[int, Chunk]] = field(default_factory=list)  # of several tokens, by end
+    sums: Tensor | None = None  # of the hidden states, to see whether these are finite
     done: torch.cuda.Event | None = None
 
 
 class Runner:
-    def __init__(self, model: Llama, ops: Ops, graphs: bool = True) -> None:
-        self.model, self.ops, self._records = model, ops, graphs
-        self.on_gpu = ops.device.type == "cuda"
+    def __init__(self, model: Decoder, images: Images | None = None, graphs: bool = True) -> None:
+        self.model, self.ops, self.images, self._records = model, (ops := model.ops), images, graphs
+        self.on_gpu, self._shard = ops.device.type == "cuda", ops.sites.shard
         self.shapes = Shapes(ops.limits, padded=self.on_gpu)
         self.host_cache = HostCache(ops.layout.page_bytes, ops.device)
         self.graphs: Graphs | None = None
         self._batches = Batches(ops)
         self._sampler = Sampler(ops, ops.sites.vocab)
-        width = len(ops.sites.head.inputs)
-        self._hidden = torch.zeros(ops.limits.tokens, width, dtype=ops.dtype, device=ops.device)
+        # Every attention group's rows: each group runs the head for all, and so samples alike.
+        shape = self._shard.groups * ops.limits.tokens, model.spec.hidden
+        self._hidden = torch.zeros(shape, dtype=ops.dtype, device=ops.device)
+        self._first_pages: dict[
+            int, int
+        ] = {}  # of adapters: in the first group's pool, and in ours
 
     def capture(self, shape: Shape) -> None:
         """Without graphs, this only compiles the shape's kernels."""
@@ -55,30 +61,49 @@ class Runner:
 
     def forward(self, plan: StepPlan) -> Step:
         for load in plan.loads:
-            self.host_cache.load(load, self.ops.pool)
+            pages = load.pages[self._shard.group * len(load.source) :][: len(load.source)]
+            self._first_pages[load.pages[0]] = pages[0]
+            self.host_cache.load(load, pages, self.ops.pool)
         for start in plan.starts:
             self._sampler.start(start)
         step = Step(plan)
-        if not (chunks := in_row_order(plan.chunks)):
+        if not plan.chunks:
             return step
-        ends = np.cumsum([chunk.count for chunk in chunks]).tolist()
-        shape = self.shapes.fit(ends[-1], chunks[-1].count > 1, [c.adapters for c in chunks])
-        batch = self._batches.step(shape, chunks)
-        (self.graphs.replay if self.graphs else self._layers)(batch)
+        # All groups take one shape, idle ones too, so that their exchanges have one size.
+        groups = [
+            in_row_order([c for c in plan.chunks if c.group == g])
+            for g in range(self._shard.groups)
+        ]
+        groups = (
+            [list(map(self._in_our_pool, each)) for each in groups] if self._shard.group else groups
+        )
+        most = max(sum(chunk.count for chunk in each) for each in groups)
+        prefill = any(each[-1].count > 1 for each in groups if each)
+        shape = self.shapes.fit(most, prefill, [chunk.adapters for chunk in plan.chunks])
+        if self.images:
+            self.images.fill(groups[self._shard.group], self._sampler.requests, shape.rows)
+        (self.graphs.replay if self.graphs else self._layers)(self._batches.step(shape, *groups))
 
-        last = [(end - 1, chunk) for end, chunk in zip(ends, chunks, strict=True) if chunk.sample]
-        last = by_adapters(last, lambda pair: _of_head(pair[1]))
+        placed = [
+            (end, chunk)
+            for index, each in enumerate(groups)
+            for end, chunk in zip(_ends(each, index * shape.rows), each, strict=True)
+        ]
+        last = by_adapters(
+            [pair for pair in placed if pair[1].sample], lambda pair: _of_head(pair[1])
+        )
         if last:
             step.sampled = [chunk for _, chunk in last]
-            step.logits = self.logits([row for row, _ in last], list(map(_of_head, step.sampled)))
-        for end, chunk in zip(ends, chunks, strict=True):
+            step.logits = self.logits(
+                [end - 1 for end, _ in last], list(map(_of_head, step.sampled))
+            )
+        for end, chunk in placed:
             if chunk.targets:
                 self._score(step, chunk, end - chunk.count)
         if shape.prefill:
             # A NaN spreads to the tokens before it in a chunk, whose pages others might share.
-            step.prompts = [chunk for chunk in chunks if chunk.count > 1]
-            rows = self._hidden[len(chunks) - len(step.prompts) : ends[-1]]
-            step.sums = download(rows.sum(1, dtype=torch.float32))
+            step.prompts = [(end, chunk) for end, chunk in placed if chunk.count > 1]
+            step.sums = download(self._hidden[: placed[-1][0]].sum(1, dtype=torch.float32))
         return step
 
     def sample(self, step: Step, masks: Mapping[int, bytes]) -> None:
@@ -94,7 +119,7 @@ class Runner:
             }
             if asked:
                 rows = upload(np.array(list(asked)), self.ops.device)
-                found = Logprobs.of(logits[rows], tokens[rows].clamp(0), list(asked.values()))
+                found = Logprobs.of([logits[rows]], tokens[rows].clamp(0), list(asked.values()))
                 step.logprobs = [step.sampled[row].slot for row in asked], found
         if self.on_gpu:
             step.done = torch.cuda.current_stream().record_event()
@@ -110,13 +135,15 @@ class Runner:
             result.tokens = dict(zip(sampled, step.tokens.tolist(), strict=True))
             result.broken = {slot for slot, token in result.tokens.items() if token < 0}
         if step.sums is not None:
-            slots = np.repeat([c.slot for c in step.prompts], [c.count for c in step.prompts])
-            result.broken.update(slots[~np.isfinite(step.sums.numpy())].tolist())
+            finite = np.isfinite(step.sums.numpy())
+            result.broken.update(
+                c.slot for end, c in step.prompts if not finite[end - c.count : end].all()
+            )
         if step.logprobs:
             asking, found = step.logprobs
             result.logprobs = dict(zip(asking, found.read(), strict=True))
         for slot, found in step.scores:
-            result.scores.setdefault(slot, []).extend(found.read())
+            result.scores[slot] = found.read()
             if found.values.isnan().any():
                 result.broken.add(slot)
         return result
@@ -128,9 +155,9 @@ class Runner:
         padded[: len(rows)] = rows
         hidden = self._hidden.index_select(0, upload(padded, self.ops.device))
         batch = self._batches.rows(shape, adapters if shape.adapted else ())
-        logits = self.ops.resolve(self.model.head(Activation(hidden), batch))[: len(rows)]
-        if group := self.ops.group:
-            each = len(group.shard.part(self.ops.sites.vocab, VOCAB_STEP))
+        logits = self.model.logits(hidden, batch)[: len(rows)]
+        if (group := self.ops.group) and group.sums:
+            each = len(group.shard.in_group.part(self.ops.sites.vocab, VOCAB_STEP))
             logits = group.join_columns(logits[:, :each])[:, : self.ops.sites.vocab]
         vocab = self.ops.sites.head.slices[0].shape[0]
         sizes = [(each and each[0].footprint.vocab) or vocab for each in adapters]
@@ -141,19 +168,30 @@ class Runner:
 
     def _layers(self, batch: Batch) -> None:
         sampled = self._sampler.last.index_select(0, (~batch.tokens).clamp(0))
-        tokens = batch.tokens.where(batch.tokens >= 0, sampled)
-        self._hidden[: batch.shape.rows] = self.model(tokens, batch)
+        x = self.model.embed(batch.tokens.where(batch.tokens >= 0, sampled), batch)
+        if self.images:
+            x, batch = self.images.insert(x, batch)
+        hidden = self.model(x, batch)
+        hidden = self.ops.group.gather_rows(hidden) if self.ops.group else hidden
+        self._hidden[: len(hidden)] = hidden
+
+    def _in_our_pool(self, chunk: Chunk) -> Chunk:
+        moved = tuple(replace(each, page=self._first_pages[each.page]) for each in chunk.adapters)
+        return replace(chunk, adapters=moved)
 
     def _score(self, step: Step, chunk: Chunk, row: int) -> None:
         """In pieces, since a whole chunk's logits would not fit."""
-        sampling = self._sampler.requests[chunk.slot].sampling
+        sampling, size = self._sampler.requests[chunk.slot].sampling, self.shapes.head_rows
         asked = sampling.prompt_logprobs or 0, sampling.logprob_token_ids
-        for at in range(0, len(chunk.targets), self.shapes.head_rows):
-            targets = np.array(chunk.targets[at : at + self.shapes.head_rows])
-            rows = range(row + at, row + at + len(targets))
-            logits = self.logits(rows, [_of_head(chunk)] * len(rows))
-            found = Logprobs.of(logits, upload(targets, self.ops.device), [asked] * len(rows))
-            step.scores.append((chunk.slot, found))
+        rows = range(row, row + len(chunk.targets))
+        pieces = (rows[at : at + size] for at in range(0, len(rows), size))
+        logits = (self.logits(piece, [_of_head(chunk)] * len(piece)) for piece in pieces)
+        targets = upload(np.array(chunk.targets), self.ops.device)
+        step.scores.append((chunk.slot, Logprobs.of(logits, targets, [asked] * len(rows))))
+
+
+def _ends(chunks: Sequence[Chunk], first: int) -> list[int]:
+    return [*accumulate((chunk.count for chunk in chunks), initial=first)][1:]
 
 
 def _of_head(chunk: Chunk) -> Adapters:

@@ -1,7 +1,7 @@
 """From logits to tokens. What each sequence needs for that is kept by slot, on the device."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,17 +31,26 @@ class Logprobs:
 
     @classmethod
     def of(
-        cls, logits: Tensor, tokens: Tensor, asked: Sequence[tuple[int, Sequence[int]]]
+        cls, pieces: Iterable[Tensor], tokens: Tensor, asked: Sequence[tuple[int, Sequence[int]]]
     ) -> "Logprobs":
-        logprobs = logits.log_softmax(1, dtype=torch.float32)
-        likeliest = logprobs.topk(min(max(top for top, _ in asked), logits.shape[1])).indices
-        ids = wanted = torch.cat([tokens.long()[:, None], likeliest], 1)
-        if most := max(len(listed) for _, listed in asked):
-            padded = np.array([[*listed, *[0] * (most - len(listed))] for _, listed in asked])
-            wanted = torch.cat([ids, upload(padded, ids.device)], 1)
-        values = logprobs.gather(1, wanted)
-        ranks = (logprobs > values[:, :1]).sum(1, dtype=torch.int32) + 1
-        return cls(asked, *map(download, (ids, values.clamp(_LOGPROB_FLOOR), ranks)))
+        """`pieces` are the rows' logits, some at a time."""
+        top, most = max(top for top, _ in asked), max(len(listed) for _, listed in asked)
+        # Made first: small tensors that outlive a piece would keep a CPU from reusing its memory.
+        lines = [[0] * (1 + top) + [*listed] + [0] * (most - len(listed)) for _, listed in asked]
+        ids = upload(np.array(lines), tokens.device)
+        values, ranks = ids.float(), torch.ones_like(ids[:, 0])
+        ids[:, 0], start, found = tokens, 0, top
+        for logits in pieces:
+            rows, found = slice(start, start := start + len(logits)), min(top, logits.shape[1])
+            logprobs = logits.log_softmax(1, dtype=torch.float32)
+            ids[rows, 1 : 1 + found] = logprobs.topk(found).indices
+            values[rows] = logprobs.gather(1, ids[rows])
+            ranks[rows] += (logprobs > values[rows, :1]).sum(1, dtype=torch.int32)
+        asked = [(min(top, found), listed) for top, listed in asked]
+        return cls(
+            asked,
+            *map(download, (ids[:, : 1 + top].contiguous(), values.clamp(_LOGPROB_FLOOR), ranks)),
+        )
 
     def read(self) -> list[Logprob]:
         width, lists = self.ids.shape[1], (t.tolist() for t in (self.ids, self.values, self.ranks))

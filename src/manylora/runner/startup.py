@@ -13,9 +13,10 @@ from torch.distributed import Store
 
 from manylora.checkpoint.files import Checkpoint, RandomTensors
 from manylora.layers.builder import Builder
-from manylora.models.llama import Llama
+from manylora.models.decoder import Decoder
 from manylora.ops.backends import ops_for
 from manylora.parallel.group import Group
+from manylora.runner.images import Images
 from manylora.runner.placement import Placement
 from manylora.runner.runner import Runner
 from manylora.runner.warmup import room_for_pool, warm_up
@@ -71,8 +72,11 @@ def start_runner(
         )
         ops.emulates_rounding = settings.emulate_rounding
         least = group.least if group else int
-        weights = Llama(Builder(model, tensors, ops), lambda layers: _track(layers, "layers read"))
-        runner = Runner(weights, ops, settings.graphs and not placement.shared)
+        build = Builder(model, tensors, ops)
+        decoder = Decoder(build, lambda layers: _track(layers, "layers read"))
+        images = Images(build, tensors) if model.vision else None
+        build.finish()
+        runner = Runner(decoder, images, settings.graphs and not placement.shared)
         pages = least(_pool_bytes(settings, runner, placement.neighbours)) // layout.page_bytes
         length = _length(settings, model, pages, layout.page_bytes)
         ops.attach(torch.empty(pages, layout.page_bytes, dtype=torch.uint8, device=device))

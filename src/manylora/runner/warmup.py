@@ -52,6 +52,8 @@ def room_for_pool(runner: Runner) -> int:
     torch.cuda.empty_cache()
     runner.capture(largest)
     warm_up(runner)
+    if runner.images:
+        runner.images.rehearse()
     # Kernels take memory when they are first loaded, so a graph's own is measured on a repeat.
     kept, runner.graphs = runner.graphs, None
     left, reserved = free(), torch.cuda.memory_reserved()

@@ -22,6 +22,7 @@ class Block:
     worth: Worth
     users: int = 1
     key: bytes | str | None = None  # a prefix's hash, or an adapter's digest
+    twins: tuple["Block", ...] = ()  # an adapter's in the other attention groups' pools
 
 
 class Pool:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from manylora.scheduler.mirror import Mirror
 from manylora.scheduler.pool import Block, Pool, Worth
 from manylora.spec.plan import Footprint, Load
 
@@ -10,13 +11,12 @@ _FETCHES = 8  # adapters read again at once; more could push each other out of t
 
 
 class Residency:
-    def __init__(self, pool: Pool, host_pages: int) -> None:
-        self.pool, self.host = pool, Pool(host_pages)
+    def __init__(self, pools: list[Pool], host_pages: int) -> None:
+        self.pool, self.host = Mirror(pools, self._count_eviction), Pool(host_pages)
         self.footprints: dict[str, Footprint] = {}
         self.loads = self.evictions = 0
         self.loads_of: Counter[str] = Counter()
         self.evictions_of: Counter[str] = Counter()
-        pool.on_eviction = self._count_eviction
         self._evicted: list[str] = []
         self._requests: Counter[str] = Counter()
         self._forgotten: set[str] = set()
@@ -155,7 +155,8 @@ class Residency:
         self.host.hold(source)
         self._drop_fetched(digest)
         self._loading[digest] = source, block
-        self._to_load.append(Load(digest, source.pages, block.pages))
+        pages = [page for each in (block, *block.twins) for page in each.pages]
+        self._to_load.append(Load(digest, source.pages, pages))
         self.loads += 1
         self.loads_of[digest] += 1
         return block

@@ -14,6 +14,7 @@ from manylora.spec.plan import Chunk, Limits, Resident, Start, StepPlan, StepRes
 
 _PREFETCH = 8  # waiting requests whose adapters are loaded ahead
 _GROWTH = 64  # tokens that each running sequence has room for when another is admitted
+_STREAM = 256  # in choosing a group, a running sequence weighs as much as so many prompt tokens
 _PATIENCE = 16  # plans for which an adapter that gets nothing waits for one that has everything
 
 
@@ -28,10 +29,11 @@ class Scheduler:
         long_after: int | None = None,
         prefix_caching: bool = True,
         seed: int | None = None,
+        groups: int = 1,
     ) -> None:
         self.limits = limits
-        self.pool = Pool(pool_pages)
-        self.adapters = Residency(self.pool, host_pages)
+        self.pools = [Pool(pool_pages) for _ in range(groups)]  # one for each attention group
+        self.adapters = Residency(self.pools, host_pages)
         self.waiting = FairQueue()
         self.running: dict[int, Sequence] = {}  # by slot, oldest first
         self.preemptions = 0
@@ -101,17 +103,20 @@ class Scheduler:
             if sequence.known > self._long_after and not sequence.long:
                 self._preempt(sequence)  # all its keys were turned by the wrong angles
             elif sequence.known > len(sequence.blocks) * PAGE_TOKENS:
-                self._make_room()
-                if self.pool.available and sequence.slot >= 0 and sequence.gap:
-                    sequence.extend([self.pool.allocate(1, Worth.PREFIX)])
+                self._make_room(group := sequence.group)
+                if self.pools[group].available and sequence.slot >= 0 and sequence.gap:
+                    sequence.extend([self.pools[group].allocate(1, Worth.PREFIX)])
 
-    def _make_room(self) -> None:
+    def _make_room(self, group: int) -> None:
         # One alone runs out only if adapters were pinned since it began; `_fit` then decides.
-        while not self.pool.available and len(self.running) > (not self.adapters.pins):
+        while not self.pools[group].available and len(self.running) > (not self.adapters.pins):
             if any(s.in_flight and (s.ended or s.preempted) for s in self.running.values()):
                 return  # pages are about to come back
             self.preemptions += 1
-            self._preempt(next(reversed(self.running.values())))
+            # Other groups' sequences take this pool's pages too, through their adapters.
+            everyone = list(self.running.values())
+            mine = [sequence for sequence in everyone if sequence.group == group]
+            self._preempt((mine if mine[1:] else everyone)[-1])
 
     def _admit(self) -> list[Start]:
         """Start requests in order. Only those that wait for an adapter's source are passed."""
@@ -121,18 +126,21 @@ class Scheduler:
         if any(s.preempted for s in self.running.values()):
             return starts
         backlog = sum(s.gap for s in self.running.values())
-        reserve = sum(map(self._growth, self.running.values()))
+        reserves, loads = [0] * len(self.pools), [0] * len(self.pools)
+        for each in self.running.values():
+            reserves[each.group] += self._growth(each)
+            loads[each.group] += _STREAM + each.gap
         ranks = sum(s.rank for s in self.running.values())
         while sequence := self._next():
             if not self._fit(sequence):
                 continue
             # Prompts are computed oldest first, so more of them would only hold pages.
-            if backlog >= self.limits.tokens and self._slots:
+            if backlog >= self.limits.tokens * len(self.pools) and self._slots:
                 break
             # Half of the scratch is kept for prompts, which would else crawl behind the streams.
             ranks += sum(self.adapters.footprints[digest].rank for digest in sequence.digests)
             crowded = self.running and sequence.digests and ranks > self.limits.rank_tokens // 2
-            if crowded or not (self._slots and self._place(sequence, reserve)):
+            if crowded or not (self._slots and self._place(sequence, reserves, loads)):
                 self._make_way(sequence)
                 break
             self._stalled = 0
@@ -141,7 +149,8 @@ class Scheduler:
             output = sequence.tokens[len(sequence.request.prompt) :]
             starts.append(Start(sequence.slot, sequence.request, sequence.seed, output))
             backlog += sequence.gap
-            reserve += self._growth(sequence)
+            reserves[sequence.group] += self._growth(sequence)
+            loads[sequence.group] += _STREAM + sequence.gap
         return starts
 
     def _next(self) -> Sequence | None:
@@ -200,19 +209,31 @@ class Scheduler:
             return f"the ranks of this mix add up to more than {self.limits.rank_tokens}."
         return None
 
-    def _place(self, sequence: Sequence, reserve: int) -> bool:
-        """Give a sequence a slot, its adapter, and pages for all it knows; or nothing."""
+    def _place(self, sequence: Sequence, reserves: list[int], loads: list[int]) -> bool:
+        """Give a sequence a group, a slot, its adapter, and pages for all it knows; or nothing."""
         if sequence.known > self._long_after and not sequence.long:
             sequence.go_long()
-        hits = self._cached(sequence)
-        fresh = ceil_div(sequence.known, PAGE_TOKENS) - len(hits)
-        needed = fresh + sum(not block.users for block in hits)
-        if needed + sum(map(self.adapters.cost, sequence.digests)) + reserve > self.pool.available:
+        pages, cost = (
+            ceil_div(sequence.known, PAGE_TOKENS),
+            sum(map(self.adapters.cost, sequence.digests)),
+        )
+        rooms = [pool.available - cost for pool in self.pools]
+        cached = [self._cached(sequence, pool) for pool in self.pools]
+        fitting = [
+            group
+            for group, hits in enumerate(cached)
+            if pages - sum(bool(block.users) for block in hits) + reserves[group] <= rooms[group]
+        ]
+        if not fitting or min(rooms) < 0:
             return False
+        sequence.group = min(
+            fitting, key=lambda group: loads[group] - len(cached[group]) * PAGE_TOKENS
+        )
+        pool, hits = self.pools[sequence.group], cached[sequence.group]
         for block in hits:
-            self.pool.hold(block)
+            pool.hold(block)
         self._hold_adapters(sequence)
-        sequence.extend(hits + [self.pool.allocate(1, Worth.PREFIX) for _ in range(fresh)])
+        sequence.extend(hits + [pool.allocate(1, Worth.PREFIX) for _ in range(pages - len(hits))])
         sequence.published, sequence.computed = len(hits), len(hits) * PAGE_TOKENS
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
@@ -223,7 +244,7 @@ class Scheduler:
 
     def _hold_adapters(self, sequence: Sequence) -> None:
         # Those in the pool first, or loading another could evict them.
-        order = sorted(sequence.digests, key=lambda digest: not self.pool.find(digest))
+        order = sorted(sequence.digests, key=lambda digest: not self.adapters.pool.find(digest))
         held = {digest: self.adapters.hold(digest) for digest in order}
         sequence.held = list(held.values())
         sequence.residents = tuple(
@@ -232,11 +253,11 @@ class Scheduler:
         )
         sequence.rank = sum(each.footprint.rank for each in sequence.residents)
 
-    def _cached(self, sequence: Sequence) -> list[Block]:
+    def _cached(self, sequence: Sequence, pool: Pool) -> list[Block]:
         """The pages that need no computing. The last token always does, and scored ones do."""
         hits: list[Block] = []
         pages = (sequence.known - 1) // PAGE_TOKENS if sequence.scores is None else 0
-        while len(hits) < pages and (block := self.pool.find(sequence.key(len(hits)))):
+        while len(hits) < pages and (block := pool.find(sequence.key(len(hits)))):
             hits.append(block)
         return hits
 
@@ -244,7 +265,9 @@ class Scheduler:
         """Load adapters for the head of the queue, if that leaves its requests room to start."""
         if not (self.running and self.waiting):
             return
-        room = self.pool.available - len(self.running) * (_GROWTH // PAGE_TOKENS)
+        room = self.adapters.pool.available - len(self.running) * (_GROWTH // PAGE_TOKENS) // len(
+            self.pools
+        )
         for sequence in islice(self.waiting, _PREFETCH):
             room -= ceil_div(sequence.known, PAGE_TOKENS)
             if len(sequence.digests) == 1:
@@ -253,21 +276,22 @@ class Scheduler:
                 room -= self.adapters.cost(digest)
                 if room < 0:
                     return
-                self.pool.release(self.adapters.hold(digest))
+                self.adapters.pool.release(self.adapters.hold(digest))
 
     def _chunks(self) -> list[Chunk]:
         """Single tokens first, so that no stream waits for a prompt."""
         chunks = []
-        tokens, rank_tokens = self.limits.tokens, self.limits.rank_tokens
+        budgets, rank_tokens = [self.limits.tokens] * len(self.pools), self.limits.rank_tokens
         gaps = [(sequence, sequence.gap) for sequence in self.running.values()]
         for sequence, gap in sorted(gaps, key=lambda pair: pair[1] > 1):
             rank, room = sequence.rank, len(sequence.blocks) * PAGE_TOKENS - sequence.computed
             if (plain := sequence.request.adapters_from - sequence.computed) > 0:
                 rank, room = 0, min(room, plain)
+            tokens = budgets[sequence.group]
             count = min(gap, room, tokens, rank_tokens // rank if rank else tokens)
             if count and not self.adapters.loading(sequence.request.adapters):
                 chunks.append(self._chunk(sequence, count))
-                tokens, rank_tokens = tokens - count, rank_tokens - count * rank
+                budgets[sequence.group], rank_tokens = tokens - count, rank_tokens - count * rank
         return chunks
 
     @staticmethod
@@ -288,21 +312,23 @@ class Scheduler:
             sequence.long,
             sample,
             sequence.request.prompt[start + 1 : end + 1] if scoring else [],
+            sequence.group,
         )
 
     # Committing
 
     def _advance(self, sequence: Sequence, chunk: Chunk, result: StepResult) -> None:
         request, end = sequence.request, chunk.start + chunk.count
+        pool = self.pools[sequence.group]
         if chunk.slot in result.broken:
             for block in sequence.blocks:
-                self.pool.withdraw(block)
+                pool.withdraw(block)
             message = "the logits are not finite: the model or its adapter overflows in this dtype."
             self.fail(sequence, Failure("generation", message))
             return
         final = min(end, sequence.computed)  # a paused sequence writes its last token again
         while self._prefix_caching and sequence.published < final // PAGE_TOKENS:
-            self.pool.publish(sequence.blocks[sequence.published], sequence.key(sequence.published))
+            pool.publish(sequence.blocks[sequence.published], sequence.key(sequence.published))
             sequence.published += 1
         if sequence.scores is not None:
             sequence.scores += result.scores.get(chunk.slot, ())
@@ -342,8 +368,10 @@ class Scheduler:
             self.waiting.take(sequence)
         else:
             # In reverse, so that a prefix is reclaimed from its end.
-            for block in (*reversed(sequence.blocks), *sequence.held):
-                self.pool.release(block)
+            for block in reversed(sequence.blocks):
+                self.pools[sequence.group].release(block)
+            for block in sequence.held:
+                self.adapters.pool.release(block)
             del self.running[sequence.slot]
             self._slots.append(sequence.slot)
             sequence.slot, sequence.blocks, sequence.pages = -1, [], b""

@@ -38,6 +38,7 @@ class Sequence:
 
     # What it holds while it runs.
     slot: int = -1
+    group: int = 0
     blocks: list[Block] = field(default_factory=list)
     pages: bytes = b""  # the blocks' page numbers, as int32
     published: int = 0  # how many of the blocks were offered to the prefix cache
@@ -83,6 +84,10 @@ class Sequence:
             request = self.request
             active = request.adapters and (index + 1) * PAGE_TOKENS > request.adapters_from
             adapters = (request.adapters, request.adapters_from) if active else None
-            fields = parent, tokens, adapters, request.salt, self.long
+            end = (index + 1) * PAGE_TOKENS  # an image that began earlier is in the parent's key
+            images = [
+                (x.digest, x.start) for x in request.images if 0 < end - x.start <= PAGE_TOKENS
+            ]
+            fields = parent, tokens, adapters, request.salt, self.long, images
             self._keys.append(hashlib.sha256(msgspec.msgpack.encode(fields)).digest())
         return self._keys[page]

@@ -22,6 +22,7 @@ class Footprint(msgspec.Struct, frozen=True):
     head: bool  # whether it changes the head
     special: bool = False  # whether it has more than A and B
     vocab: int = 0  # how many tokens it has, if not the base's
+    tower: bool = False  # whether it changes the vision tower or its projector
 
 
 class Resident(msgspec.Struct, frozen=True, gc=False):
@@ -44,6 +45,7 @@ class Chunk(msgspec.Struct, gc=False):
     long: bool  # LongRoPE's second set of frequencies
     sample: bool  # whether a new token follows the last one
     targets: list[int]  # prompt tokens to score, one for each row from the first
+    group: int = 0  # of ranks, whose pool `pages` are in
 
 
 class Start(msgspec.Struct):
@@ -60,7 +62,7 @@ class Load(msgspec.Struct):
 
     digest: str
     source: list[int]
-    pages: list[int]
+    pages: list[int]  # as many for each group of ranks. A `Resident` has the first group's
 
 
 class StepPlan(msgspec.Struct):

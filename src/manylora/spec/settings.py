@@ -5,6 +5,7 @@ import re
 import msgspec
 
 from manylora.spec.errors import ModelError
+from manylora.spec.shards import Shard
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 _UNITS = {"": 1} | {
@@ -31,6 +32,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     emulate_rounding: bool = False  # round activations as FP8 kernels do, where there are none
     tp: int = 1  # ranks that one engine's matrices are divided over
     dp: int = 1  # engines
+    enable_expert_parallel: bool = False  # each rank holds whole experts
+    enable_dp_attention: bool = False  # then `dp` is not engines, but groups of the `tp` ranks
     torchrun: bool = False  # it has started the ranks, perhaps on several machines
     memory_fraction: float | None = None  # of a GPU's memory, for weights, pool and all else
     pool_tokens: int | None = None  # another way to give the pool's size
@@ -54,6 +57,22 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
                 raise ModelError(f"{name} is {value!r}; it must be a positive whole number.")
         if self.memory_fraction is not None and not 0 < self.memory_fraction <= 1:
             raise ModelError(f"memory_fraction is {self.memory_fraction}; it must be in (0, 1].")
+        if self.tp % self.groups:
+            raise ModelError(
+                f"with --enable-dp-attention, --dp {self.dp} must divide --tp {self.tp}."
+            )
+
+    @property
+    def replicas(self) -> int:
+        return 1 if self.enable_dp_attention else self.dp
+
+    @property
+    def groups(self) -> int:
+        """Without a `dp`, each rank is one."""
+        return (self.tp if self.dp == 1 else self.dp) if self.enable_dp_attention else 1
+
+    def shard(self, rank: int = 0) -> Shard:
+        return Shard(rank, self.tp, self.groups, self.enable_expert_parallel)
 
 
 def parse_size(size: str | int) -> int:

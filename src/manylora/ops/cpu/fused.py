@@ -41,7 +41,7 @@ def _norm(out: Pointer, x: Pointer, weight: Pointer, width: int, eps: float) -> 
 
 @jit
 def add_norm(
-    task: int, out: Floats, x: Floats, residual: Floats, weight: Items,
+    task: int, out: Floats, x: Floats, residual: Floats, weight: Floats,
     rows: int, width: int, add: int, eps: float,
 ) -> None:  # fmt: skip
     """If `add`, residual += x. Then out = norm(residual)."""
@@ -53,24 +53,26 @@ def add_norm(
 
 
 @jit
-def silu_mul(row: int, out: Floats, x: Floats, width: int) -> None:
+def gate_mul(row: int, out: Floats, x: Floats, width: int, linear: float, cubic: float) -> None:
     gates = x + 2 * row * width
     for i in range(0, width, LANES):
         gate, up = load(gates + i, width - i), load(gates + (width + i), width - i)
-        store(out + (row * width + i), width - i, gate / (splat(1) + exp(splat(0) - gate)) * up)
+        inner = gate * (splat(linear) + splat(cubic) * gate * gate)
+        store(out + (row * width + i), width - i, gate / (splat(1) + exp(splat(0) - inner)) * up)
 
 
 @jit
 def rotate_store(
-    row: int, queries: Floats, qkv: Floats, table: Floats, positions: Words, norms: Items,
+    row: int, queries: Floats, qkv: Floats, table: Floats, positions: Words, norms: Floats,
     pool: Items, cells: Words, layer_start: int, page_items: int,
-    heads: int, kv_heads: int, dim: int, pairs: int, interleaved: int, normed: int, eps: float,
+    heads: int, kv_heads: int, planes: int, dim: int, pairs: int, interleaved: int, normed: int,
+    eps: float,
 ) -> None:  # fmt: skip
     """One row. It turns `qkv` in place."""
     angles, cell = table + positions[row] * 2 * pairs, cells[row]
     cache = pool + (cell // PAGE_TOKENS * page_items + layer_start + cell % PAGE_TOKENS * dim)
-    for head in range(heads + 2 * kv_heads):
-        x = qkv + (row * (heads + 2 * kv_heads) + head) * dim
+    for head in range(heads + planes * kv_heads):
+        x = qkv + (row * (heads + planes * kv_heads) + head) * dim
         if head < heads + kv_heads:
             if normed:
                 _norm(x, x, norms + (0 if head < heads else dim), dim, eps)
@@ -79,7 +81,7 @@ def rotate_store(
             _copy(queries + (row * heads + head) * dim, x, dim)
         elif cell >= 0:
             is_value, kv_head = divmod(head - heads, kv_heads)
-            _copy(cache + (2 * kv_head + is_value) * PAGE_TOKENS * dim, x, dim)
+            _copy(cache + (planes * kv_head + is_value) * PAGE_TOKENS * dim, x, dim)
 
 
 @jit
@@ -109,13 +111,13 @@ def _scale(x: Pointer, width: int, factor: float) -> None:
 
 
 @jit
-def _weigh(scores: Pointer, count: int, state: Pointer, out: Pointer, dim: int) -> None:
+def _weigh(scores: Pointer, count: int, state: Pointer, out: Pointer, dim: int, by: float) -> None:
     """Turn scores into weights, and bring what came before them to the same maximum.
 
     `state` is the maximum and the sum of weights so far.
     """
     store(scores + count, LANES, splat(-math.inf))
-    most, sums, scale = splat(state[0]), splat(0), splat(1 / math.sqrt(dim))
+    most, sums, scale = splat(state[0]), splat(0), splat(by)
     for i in range(0, count, LANES):
         most = larger(load(scores + i, LANES), most)
     top = largest(most)
@@ -131,7 +133,8 @@ def _weigh(scores: Pointer, count: int, state: Pointer, out: Pointer, dim: int) 
 @jit
 def attend(
     task: int, out: Floats, queries: Floats, states: Floats, pool: Items, pages: Words, runs: Words,
-    layer_start: int, page_items: int, heads: int, kv_heads: int, dim: int, window: int,
+    layer_start: int, page_items: int, heads: int, kv_heads: int, planes: int, dim: int,
+    window: int, scale: float,
 ) -> None:  # fmt: skip
     """One KV head's queries, for a few tokens of one sequence.
 
@@ -141,8 +144,8 @@ def attend(
     row, count, start, table = run[0], run[1], run[2], pages + run[3]
     if not count:
         return
-    keys = pool + (layer_start + kv_head * 2 * PAGE_TOKENS * dim)
-    values = keys + PAGE_TOKENS * dim
+    keys = pool + (layer_start + kv_head * planes * PAGE_TOKENS * dim)
+    values = keys + (planes - 1) * PAGE_TOKENS * dim
     offsets, scores = stack(int64, _LISTED), stack(float32, _SCORES_SIZE)
     end, oldest = start + count, max(start + 1 - window, 0)
     for block in range(oldest // _KEYS * _KEYS, end, _KEYS):
@@ -167,7 +170,7 @@ def attend(
                         state[0], state[1] = -math.inf, 0
                         for i in range(0, dim, LANES):
                             store(sums + (m * dim + i), dim - i, splat(0))
-                    _weigh(scores + m * _SCORES, seen, state, sums + m * dim, dim)
+                    _weigh(scores + m * _SCORES, seen, state, sums + m * dim, dim, scale)
                 add_rows(sums, dim, scores, _SCORES, some, values, rows, seen, dim, 0)
                 for m in range(some if position < block + _KEYS else 0):
                     _scale(sums + m * dim, dim, 1 / states[2 * (head + m) + 1])

@@ -18,7 +18,7 @@ from manylora.ops.cpu.memory import Arena, prefer_huge_pages
 from manylora.ops.cpu.tiles import DOTS, PANEL, TILE_ROWS
 from manylora.ops.cpu.vectors import CONVERTS_FLOAT16, LANES
 from manylora.ops.plain import Ops
-from manylora.ops.types import Batch, Ints, Pending, Rotation, Rounded, Shape, Spans
+from manylora.ops.types import GELU, Batch, Ints, Pending, Rotation, Rounded, Shape, Spans
 from manylora.spec.errors import ModelError
 from manylora.spec.messages import MAX_MIX
 from manylora.spec.pages import UNIT, PageLayout, ceil_div
@@ -56,13 +56,14 @@ class CpuOps(Ops):
         if dtype == torch.float16 and not CONVERTS_FLOAT16:
             raise ModelError("this processor has no float16 instructions; use --dtype float32.")
         super().__init__(sites, layout, limits, device, dtype)
+        self.activations = torch.float32
         self._native = dtype == torch.bfloat16 and multiplies_bfloat16()
         # A toy model's kernels end before a second thread has woken.
         self._threads = max(len(s.inputs) * s.bounds[-1] for s in sites) > _TOY_MATRIX
         self._kernels: dict[tuple[Callable[..., None], torch.dtype], Kernel] = {}
         self._add_terms = self._kernel(products.add_terms, dtype)
-        self._norm = self._kernel(fused.add_norm, dtype)
-        self._silu_mul = self._kernel(fused.silu_mul, torch.float32)
+        self._norm = self._kernel(fused.add_norm, torch.float32)
+        self._gate_mul = self._kernel(fused.gate_mul, torch.float32)
         self._rotate_store = self._kernel(fused.rotate_store, dtype)
         self._attend = self._kernel(fused.attend, dtype)
         self._sample = self._kernel(sampling.sample, torch.float32)
@@ -165,13 +166,15 @@ class CpuOps(Ops):
         rows, width = x.shape
         out, total = self._empty(rows, width), x if residual is None else residual
         tasks = ceil_div(rows, fused.ROWS)
-        self._norm(tasks, out, x, total, weight, rows, width, residual is not None, eps)
+        self._norm(tasks, out, x, total, weight.float(), rows, width, residual is not None, eps)
         return out, total
 
-    def silu_mul(self, pending: Pending, rounded: Rounded | None = None) -> Tensor:
-        rows, width = pending.batch.shape.rows, pending.site.bounds[1]
+    def gate_mul(
+        self, pending: Pending, rounded: Rounded | None = None, gelu: bool = False
+    ) -> Tensor:
+        rows, width = len(pending.base), pending.site.bounds[1]
         out = self._empty(rows, width)
-        self._silu_mul(rows, out, self.resolve(pending), width)
+        self._gate_mul(rows, out, self.resolve(pending), width, *(GELU if gelu else (1, 0)))
         return out
 
     def rotate_store(self, pending: Pending, rotation: Rotation, layer: int) -> Tensor:
@@ -179,24 +182,28 @@ class CpuOps(Ops):
         if own_norms or self.kv.dtype != self.dtype:
             return super().rotate_store(pending, rotation, layer).contiguous()
         batch, sites, dim = pending.batch, self.sites, self.layout.kv_shape[-1]
+        norms = None if rotation.norms is None else rotation.norms.float()
         queries = self._empty(batch.shape.rows, sites.heads, dim)
         self._rotate_store(
             batch.shape.rows, queries, self.resolve(pending), rotation.table, batch.positions,
-            rotation.norms, self.items, batch.cells, layer * self._layer_items,
-            self.layout.page_items, sites.heads, sites.kv_heads, dim, rotation.table.shape[2],
-            rotation.interleaved, rotation.norms is not None, rotation.eps,
+            norms, self.items, batch.cells, layer * self._layer_items,
+            self.layout.page_items, sites.heads, sites.kv_heads, self.layout.kv_shape[2], dim,
+            rotation.table.shape[2], rotation.interleaved, rotation.norms is not None, rotation.eps,
         )  # fmt: skip
         return queries
 
-    def attend(self, q: Tensor, layer: int, window: int | None, batch: Batch) -> Tensor:
+    def attend(
+        self, q: Tensor, layer: int, window: int | None, batch: Batch, scale: float | None = None
+    ) -> Tensor:
         if self.kv.dtype != self.dtype:  # no CPU has FP8 instructions
-            return super().attend(q, layer, window, batch)
+            return super().attend(q, layer, window, batch, scale)
         rows, heads, dim = q.shape
         out, kv_heads = self._empty(rows, heads * dim), self.sites.kv_heads
         self._attend(
             _most_tiles(batch, fused.ROWS) * kv_heads, out, q, self._states, self.items,
             batch.pages, batch.work["runs"], layer * self._layer_items, self.layout.page_items,
-            heads, kv_heads, dim, window or self.limits.length,
+            heads, kv_heads, self.layout.kv_shape[2], dim, window or self.limits.length,
+            scale or dim**-0.5,
         )  # fmt: skip
         return out
 

@@ -5,6 +5,8 @@ heads that share that KV head. Decoding is the case of one token, where a long c
 over several programs.
 """
 
+from dataclasses import dataclass
+
 import triton
 import triton.language as tl
 
@@ -16,29 +18,48 @@ PAGE_TOKENS, QUERY_WORDS = tl.constexpr(pages.PAGE_TOKENS), tl.constexpr(work.QU
 UNSEEN = tl.constexpr(-1e30)  # finite, so that a row that has seen nothing yet makes no NaN
 
 
+@dataclass(frozen=True)
+class Cache:
+    """The constexpr `C` of each kernel."""
+
+    dim: int
+    # In latent attention: so many first dimensions are the key's alone, the rest are the value too,
+    # and every KV head is the same one. Those first dimensions of the output are not written.
+    lead: int
+    lead_block: int
+    page_items: int
+    window: int
+    scale: float
+
+
 @triton.jit
 def _scan(
-    top: Value, total: Value, acc: Value, q: Value, positions: Value, kv: Value, table: Value,
-    low: Value, high: Value, D: tl.constexpr, PAGE_ITEMS: tl.constexpr, WINDOW: tl.constexpr,
-    BN: tl.constexpr, BD: tl.constexpr, MASKED: tl.constexpr,
+    top: Value, total: Value, acc: Value, q: Value, q_lead: Value, positions: Value, kv: Value,
+    table: Value, low: Value, high: Value,
+    C: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, MASKED: tl.constexpr,
 ) -> tuple[Value, Value, Value]:  # fmt: skip
     """Fold the keys from `low` up to `high` into a running softmax, kept in base 2."""
-    d, scale = tl.arange(0, BD)[None, :], D**-0.5 * 1.4426950408889634
+    d, scale = tl.arange(0, BD)[None, :], C.scale * 1.4426950408889634
     for n0 in range(low, high, BN):
         n = tl.multiple_of(n0, PAGE_TOKENS) + tl.arange(0, BN)
         # Cells past the end hold anything, NaN too, so they are not even read.
         there = n < high if MASKED else tl.full((BN,), True, tl.int1)
         page = tl.load(table + n // PAGE_TOKENS, there, 0).to(tl.int64)
-        keys = kv + (page * PAGE_ITEMS + n % PAGE_TOKENS * D)[:, None] + d
-        ok = there[:, None] & (d < D) if BD != D else there[:, None]
-        scores = dot(q, tl.trans(tl.load(keys, ok, 0.0).to(q.dtype)), None)
+        cells = kv + (page * C.page_items + n % PAGE_TOKENS * C.dim)[:, None]
+        ok = there[:, None] & (d < C.dim - C.lead) if C.dim - C.lead != BD else there[:, None]
+        keys = tl.load(cells + C.lead + d, ok, 0.0).to(q.dtype)
+        scores = dot(q, tl.trans(keys), None)
+        if C.lead:
+            i = tl.arange(0, C.lead_block)[None, :]
+            leads = tl.load(cells + i, there[:, None] & (i < C.lead), 0.0).to(q.dtype)
+            scores = dot(q_lead, tl.trans(leads), scores)
         if MASKED:
             back = positions[:, None] - n[None, :]
             seen = (back >= 0) & there[None, :]
-            scores = tl.where(seen & (back < WINDOW) if WINDOW else seen, scores, float("-inf"))
+            scores = tl.where(seen & (back < C.window) if C.window else seen, scores, float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1) * scale)
         weights, kept = tl.exp2(scores * scale - higher[:, None]), tl.exp2(top - higher)
-        values = tl.load(keys + PAGE_TOKENS * D, ok, 0.0).to(q.dtype)
+        values = keys if C.lead else tl.load(cells + PAGE_TOKENS * C.dim + d, ok, 0.0).to(q.dtype)
         acc = dot(weights.to(q.dtype), values, acc * kept[:, None])
         top, total = higher, total * kept + tl.sum(weights, 1)
     return top, total, acc
@@ -68,9 +89,9 @@ def _join(
 @triton.jit
 def attend(
     queries: Value, kv: Value, tables: Value, tiles: Value, out: Value, partial: Value,
-    arrived: Value, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr,
-    PAGE_ITEMS: tl.constexpr, WINDOW: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
-    BD: tl.constexpr, BG: tl.constexpr, JOIN: tl.constexpr, EARLY: tl.constexpr,
+    arrived: Value, C: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, BG: tl.constexpr, JOIN: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """`kv` points at this layer in page 0. `partial` is None for prefill tiles."""
     index, head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
@@ -80,11 +101,17 @@ def attend(
     follow(EARLY)
     if size == 0:
         return
+    D: tl.constexpr = C.dim
+    WINDOW: tl.constexpr = C.window
     m, d = tl.arange(0, BM), tl.arange(0, BD)[None, :]
-    at = ((((row + m // GROUP) * KV_HEADS + head) * GROUP + m % GROUP) * D)[:, None] + d
-    live = (m // GROUP < size)[:, None] & (d < D)
+    line = ((((row + m // GROUP) * KV_HEADS + head) * GROUP + m % GROUP) * D)[:, None]
+    at, live = line + C.lead + d, (m // GROUP < size)[:, None] & (C.lead + d < D)
     q, positions = tl.load(queries + at, live, 0.0), start + m // GROUP
-    kv += head * (2 * PAGE_TOKENS * D)
+    if C.lead:
+        i = tl.arange(0, C.lead_block)[None, :]
+        lead = tl.load(queries + line + i, (m // GROUP < size)[:, None] & (i < C.lead), 0.0)
+    else:
+        lead, kv = q, kv + head * (2 * PAGE_TOKENS * D)
     top, total = tl.full((BM,), UNSEEN, tl.float32), tl.zeros((BM,), tl.float32)
     acc = tl.zeros((BM, BD), tl.float32)
     low, high = tl.maximum(start + 1 - WINDOW, 0) // BN * BN if WINDOW else 0, start + size
@@ -95,21 +122,19 @@ def attend(
         if WINDOW:
             edge = tl.minimum(tl.cdiv(tl.maximum(high - WINDOW, 0), BN) * BN, diagonal)
             top, total, acc = _scan(
-                top, total, acc, q, positions, kv, table, low, edge,
-                D, PAGE_ITEMS, WINDOW, BN, BD, True,
-            )  # fmt: skip
+                top, total, acc, q, lead, positions, kv, table, low, edge, C, BN, BD, True
+            )
             low = edge
         top, total, acc = _scan(
-            top, total, acc, q, positions, kv, table, low, diagonal,
-            D, PAGE_ITEMS, WINDOW, BN, BD, False,
-        )  # fmt: skip
+            top, total, acc, q, lead, positions, kv, table, low, diagonal, C, BN, BD, False
+        )
         low = diagonal
     else:
         share = tl.cdiv(tl.cdiv(high - low, parts), BN) * BN
         low += part * share
         high = tl.minimum(low + share, high)
     top, total, acc = _scan(
-        top, total, acc, q, positions, kv, table, low, high, D, PAGE_ITEMS, WINDOW, BN, BD, True
+        top, total, acc, q, lead, positions, kv, table, low, high, C, BN, BD, True
     )
 
     result = acc / tl.maximum(total, 1e-30)[:, None]
@@ -125,4 +150,4 @@ def attend(
             joined = _join(partial + leader * record, parts, KV_HEADS * record, BG, BD, JOIN)
             g = tl.arange(0, BG)[:, None]
             heads = (row * KV_HEADS + head) * GROUP + g
-            tl.store(out + heads * D + d, joined, (g < GROUP) & (d < D))
+            tl.store(out + heads * D + C.lead + d, joined, (g < GROUP) & (C.lead + d < D))

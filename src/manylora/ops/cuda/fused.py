@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from manylora.ops import types
 from manylora.ops.cuda import own, work
 from manylora.ops.cuda.common import Value, dot, follow
 from manylora.ops.cuda.lora import HEADER, TILE_WORDS, Pool, add_term, factors, slice_rank
@@ -12,6 +13,7 @@ from manylora.ops.cuda.rounding import Target, store_rounded, to_fp8
 from manylora.spec import pages
 
 LONG_TOKENS, PAGE_TOKENS = tl.constexpr(work.LONG.tokens), tl.constexpr(pages.PAGE_TOKENS)
+GELU_LINEAR, GELU_CUBIC = map(tl.constexpr, types.GELU)
 
 
 class Source(NamedTuple):
@@ -121,9 +123,15 @@ def add_norm(
 
 
 @triton.jit
-def _stream_silu(
+def _activate(x: Value, GELU: tl.constexpr) -> Value:
+    return x * tl.sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x) if GELU else x)
+
+
+@triton.jit
+def _stream(
     source: Source, site: Value, tile: Value, rows: Value, live: Value, out: Value, left: Value,
     N: tl.constexpr, BN: tl.constexpr, BR: tl.constexpr, SPAN: tl.constexpr, STAGES: tl.constexpr,
+    GELU: tl.constexpr,
 ) -> None:  # fmt: skip
     """With one adapter, `low` is read once, and the loads of later columns are under way early."""
     pool = Pool(source.items, source.words)
@@ -137,14 +145,14 @@ def _stream_silu(
         up = read(source, rows, N + n, ok, 2 * N).to(tl.float32)
         gate = dot(gate_low, tl.load(gate_b + n[None, :], gate_ok & there, 0.0), gate)
         up = dot(up_low, tl.load(up_b + n[None, :], up_ok & there, 0.0), up)
-        tl.store(_at(out, rows, n, N), gate * tl.sigmoid(gate) * up, ok)
+        tl.store(_at(out, rows, n, N), _activate(gate, GELU) * up, ok)
 
 
 @triton.jit(do_not_specialize=["site", "count"])
-def silu_mul(
+def gate_mul(
     source: Source, site: Value, count: Value, out: Value, target: Target, GROUP: tl.constexpr,
     N: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BR: tl.constexpr, SPAN: tl.constexpr,
-    STAGES: tl.constexpr, EARLY: tl.constexpr,
+    STAGES: tl.constexpr, GELU: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes SPAN blocks of columns. With a `target`, it must take one whole row."""
     follow(EARLY)
@@ -158,17 +166,17 @@ def silu_mul(
             pool = Pool(source.items, source.words)
             rank = tl.maximum(slice_rank(pool, tile, site, 0), slice_rank(pool, tile, site, 1))
             if rank <= 16:
-                _stream_silu(source, site, tile, rows, live, out, left, N, BN, 16, SPAN, STAGES)
+                _stream(source, site, tile, rows, live, out, left, N, BN, 16, SPAN, STAGES, GELU)
                 return
             if rank <= 64:
-                _stream_silu(source, site, tile, rows, live, out, left, N, BN, 64, SPAN, STAGES)
+                _stream(source, site, tile, rows, live, out, left, N, BN, 64, SPAN, STAGES, GELU)
                 return
     for step in range(SPAN):
         n = left + step * BN + tl.arange(0, BN)
         ok = live[:, None] & (n < N)[None, :]
         gate, up = read(source, rows, n, ok, 2 * N), read(source, rows, N + n, ok, 2 * N)
         gate = finish(gate, source, site, block, live, 0, 0, n, n < N, 2 * N, BR)
-        gate = (gate * tl.sigmoid(gate)).to(up.dtype)
+        gate = _activate(gate, GELU).to(up.dtype)
         up = finish(up, source, site, block, live, 1, N, n, n < N, 2 * N, BR)
         tl.store(_at(out, rows, n, N), gate * up, ok)
         if target is not None:
@@ -202,8 +210,8 @@ def _head_gain(
 def rotate_store(
     source: Source, site: Value, count: Value, table: Value, positions: Value, norms: Value,
     eps: Value, entry: Value, queries: Value, kv: Value, cells: Value,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAIRS: tl.constexpr,
-    INTERLEAVED: tl.constexpr, PAGE_ITEMS: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, PLANES: tl.constexpr, D: tl.constexpr,
+    PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, PAGE_ITEMS: tl.constexpr,
     BM: tl.constexpr, BP: tl.constexpr, BREST: tl.constexpr, BR: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program takes one head of q, k or v. `kv` points at this layer in page 0."""
@@ -214,7 +222,7 @@ def rotate_store(
     part = (unit >= HEADS).to(tl.int32) + (unit >= HEADS + KV_HEADS).to(tl.int32)
     before = tl.where(part > 0, HEADS + (part - 1) * KV_HEADS, 0)
     head, start = unit - before, before * D
-    width: tl.constexpr = (HEADS + 2 * KV_HEADS) * D
+    width: tl.constexpr = (HEADS + PLANES * KV_HEADS) * D
 
     i = tl.arange(0, BP)
     paired = live[:, None] & (i < PAIRS)[None, :]
@@ -243,7 +251,7 @@ def rotate_store(
     cos = tl.load(angles, paired & (part < 2), 1.0)
     sin = tl.load(angles + PAIRS, paired & (part < 2), 0.0)
     cached = (cell // PAGE_TOKENS).to(tl.int64) * PAGE_ITEMS
-    cached += ((head * 2 + part - 1) * PAGE_TOKENS + cell % PAGE_TOKENS) * D
+    cached += ((head * PLANES + part - 1) * PAGE_TOKENS + cell % PAGE_TOKENS) * D
     query, real = queries + (rows.to(tl.int64) * HEADS + head) * D, (cell >= 0)[:, None]
     _put(a * cos - b * sin, first, paired & real, query, kv + cached, part)
     _put(b * cos + a * sin, second, paired & real, query, kv + cached, part)

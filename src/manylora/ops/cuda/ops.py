@@ -1,4 +1,4 @@
-"""Launches the Triton kernels."""
+"""Launches the Triton kernels of dense layers. `sparse` adds those of experts."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,25 +21,25 @@ from manylora.spec.plan import Limits
 from manylora.spec.shards import Site
 from manylora.spec.sites import MAX_SLICES, Sites
 
-KERNELS = (
-    matmul.matmul,
-    matmul.unpack,
-    matmul.reorder,
-    rounding.round_rows,
-    lora.shrink,
-    lora.expand,
-    own.embed,
-    own.score,
-    fused.resolve,
-    fused.add_norm,
-    fused.silu_mul,
-    fused.rotate_store,
-    attention.attend,
-    sampling.sample,
-)
-
 
 class CudaOps(Ops):
+    kernels: tuple[Any, ...] = (
+        matmul.matmul,
+        matmul.unpack,
+        matmul.reorder,
+        rounding.round_rows,
+        lora.shrink,
+        lora.expand,
+        own.embed,
+        own.score,
+        fused.resolve,
+        fused.add_norm,
+        fused.gate_mul,
+        fused.rotate_store,
+        attention.attend,
+        sampling.sample,
+    )
+
     def __init__(
         self,
         sites: Sites,
@@ -55,11 +55,17 @@ class CudaOps(Ops):
             raise ModelError("this GPU has no FP8, which came with Ada; drop --kv-cache-dtype fp8.")
         self._early = {"EARLY": tuning.early, "launch_pdl": tuning.early}
         self._group, self._dim = sites.heads // sites.kv_heads, layout.kv_shape[-1]
-        tokens = tuning.prefill(self._group, self._dim).rows // self._group
-        self._work = Work(limits, tokens, tuning.spare_parts(sites.kv_heads))
+        # A latent's first dimensions are its key's alone, and its heads are too many for a program.
+        self._key_only = (
+            self._dim - len(sites.layers[0]["kv_b"].inputs) if layout.kv_shape[2] == 1 else 0
+        )
+        if self._key_only:
+            self._group = max(n for n in range(1, 17) if not sites.heads % n)
+        tokens = tuning.prefill(self._group, self._dim - self._key_only).rows // self._group
+        self._work = Work(limits, tokens, tuning.spare_parts(sites.heads // self._group))
         # A kernel leaves its counters at 0. Kernels that may run at once have their own.
         most = Shape(max(limits.tokens, limits.sequences), True, False)
-        programs = self.capacity(most)["decode"] // QUERY_WORDS * sites.kv_heads
+        programs = self.capacity(most)["decode"] // QUERY_WORDS * sites.heads // self._group
         self._arrived = {
             name: torch.zeros(programs + 64 * tuning.processors, dtype=torch.int32, device=device)
             for name in (SHORT, LONG, "attention", "matmul")
@@ -69,7 +75,7 @@ class CudaOps(Ops):
         self._streams = {plan: torch.cuda.Stream(device) for plan in (SHORT, LONG) if on_gpu}
 
     def compiled(self) -> int:
-        caches = (getattr(kernel, "device_caches", {}).values() for kernel in KERNELS)
+        caches = (getattr(kernel, "device_caches", {}).values() for kernel in self.kernels)
         return sum(len(cache[0]) for devices in caches for cache in devices)
 
     def capacity(self, shape: Shape) -> dict[str, int]:
@@ -212,14 +218,17 @@ class CudaOps(Ops):
         )  # fmt: skip
         return out, total
 
-    def silu_mul(self, pending: Pending, rounded: Rounded | None = None) -> Tensor:
+    def gate_mul(
+        self, pending: Pending, rounded: Rounded | None = None, gelu: bool = False
+    ) -> Tensor:
         rows, width = len(pending.base), pending.site.bounds[1]
-        out, tile = self._empty(rows, width), self._tuning.silu(pending.batch.shape)
+        shape = pending.batch.shape if pending.site.experts is None else Shape(rows, False, False)
+        out, tile = self._empty(rows, width), self._tuning.silu(shape)
         whole = rounded if tile.rows == 1 else None  # a fused expand needs blocks of rows instead
         tile = self._tuning.norm(width) if whole else tile
-        fused.silu_mul[ceil_div(width, tile.columns * tile.span), ceil_div(rows, tile.rows)](
+        fused.gate_mul[ceil_div(width, tile.columns * tile.span), ceil_div(rows, tile.rows)](
             *self._source(pending), out, **into(whole),
-            N=width, BM=tile.rows, BN=tile.columns, BR=tile.ranks,
+            N=width, GELU=gelu, BM=tile.rows, BN=tile.columns, BR=tile.ranks,
             SPAN=tile.span, STAGES=tile.stages, **self._options(tile._replace(stages=1)),
         )  # fmt: skip
         if rounded and not whole:
@@ -230,11 +239,12 @@ class CudaOps(Ops):
         batch, heads, kv_heads = pending.batch, self.sites.heads, self.sites.kv_heads
         rows, pairs = len(pending.base), rotation.table.shape[-1]
         queries, tile = self._empty(rows, heads, self._dim), self._tuning.rotary(batch.shape)
-        rest = self._dim - 2 * pairs
-        fused.rotate_store[heads + 2 * kv_heads, ceil_div(rows, tile.rows)](
+        rest, planes = self._dim - 2 * pairs, self.layout.kv_shape[2]
+        tile = tile._replace(rows=min(tile.rows, 4)) if planes == 1 else tile
+        fused.rotate_store[heads + planes * kv_heads, ceil_div(rows, tile.rows)](
             *self._source(pending), rotation.table, batch.positions, rotation.norms, rotation.eps,
             rotation.entry, queries, self.kv[0, layer], batch.cells,
-            HEADS=heads, KV_HEADS=kv_heads, D=self._dim, PAIRS=pairs,
+            HEADS=heads, KV_HEADS=kv_heads, PLANES=planes, D=self._dim, PAIRS=pairs,
             INTERLEAVED=rotation.interleaved, PAGE_ITEMS=self.layout.page_items,
             BM=tile.rows, BP=_block(pairs), BREST=rest and _block(rest), BR=tile.ranks,
             **self._options(tile),
@@ -254,19 +264,28 @@ class CudaOps(Ops):
 
     # Attention and sampling
 
-    def attend(self, q: Tensor, layer: int, window: int | None, batch: Batch) -> Tensor:
-        out, kv_heads = torch.empty_like(q), self.sites.kv_heads
-        group, dim = next_power_of_2(self._group), _block(self._dim)
+    def attend(
+        self, q: Tensor, layer: int, window: int | None, batch: Batch, scale: float | None = None
+    ) -> Tensor:
+        out, teams, width = (
+            torch.empty_like(q),
+            self.sites.heads // self._group,
+            self._dim - self._key_only,
+        )
+        group, dim = next_power_of_2(self._group), _block(width)
         for kind in ("decode", "prefill")[: 1 + batch.shape.prefill]:
-            programs, partial = len(batch.work[kind]) // QUERY_WORDS * kv_heads, None
-            tile = self._tuning.prefill(self._group, self._dim)
+            programs, partial = len(batch.work[kind]) // QUERY_WORDS * teams, None
+            tile = self._tuning.prefill(self._group, width)
             if kind == "decode":
-                tile = self._tuning.decode(self._group, self._dim)
+                tile = self._tuning.decode(self._group, width)
                 partial = self._empty(programs, group, dim + 4, dtype=torch.float32)
+            cache = attention.Cache(
+                self._dim, self._key_only, self._key_only and _block(self._key_only),
+                self.layout.page_items, window or 0, scale or self._dim**-0.5,
+            )  # fmt: skip
             attention.attend[(programs,)](
                 q, self.kv[0, layer], batch.pages, batch.work[kind], out, partial,
-                self._arrived["attention"], KV_HEADS=kv_heads, GROUP=self._group, D=self._dim,
-                PAGE_ITEMS=self.layout.page_items, WINDOW=window or 0, BM=tile.rows,
+                self._arrived["attention"], cache, KV_HEADS=teams, GROUP=self._group, BM=tile.rows,
                 BN=tile.columns, BD=dim, BG=group, JOIN=max(4096 // (group * dim), 1),
                 **self._options(tile),
             )  # fmt: skip

@@ -25,8 +25,10 @@ class Packed:
 
     @property
     def depth(self) -> int:
-        """The inputs in one step of packed codes."""
-        return STRIP.value * 16 // self.bits
+        """The inputs that one step of a product must take, or 0 for any number."""
+        if self.rounding:
+            return math.gcd(self.group, self.rounding.group, 128)
+        return self.bits and STRIP.value * 16 // self.bits
 
     @property
     def format(self) -> Format:

@@ -114,6 +114,15 @@ class Tuning:
             return Matmul(128, depth, 8, 4 if self._roomy else 2, 1, 16, 128)
         return None
 
+    def grouped(self, share: float, depth: int) -> Matmul:
+        """`share` is the pairs that an expert gets on average."""
+        rows = min(max(next_power_of_2(math.ceil(1.5 * share)), 16), 128 if self._roomy else 32)
+        if rows > 32:
+            return Matmul(128, depth or 64, 8 if rows > 64 else 4, 3 if depth else 4, 1, rows, rows)
+        return Matmul(
+            64, depth or 256 // self.item_bytes, 4, 4 if self._roomy else 2, 1, rows, rows
+        )
+
     def _parts(self, blocks: int, steps: int, each: int) -> int:
         """So many that a multiprocessor has about `each` programs, of at least four steps."""
         return max(min(round(each * self.processors / blocks), steps // 4, 8), 1)
@@ -140,7 +149,7 @@ class Tuning:
             return Tile(64, 64, 8, stages=3, ranks=32, span=8)
         if shape.adapted and shape.prefill:
             return Tile(32, 64, 4, ranks=32)
-        return Tile(1, 1024, 4)
+        return Tile(1, 1024, 4) if shape.rows <= 2**15 else Tile(32, 128, 4)  # a grid has a limit
 
     def resolve(self, shape: Shape) -> Tile:
         if shape.adapted and shape.prefill:
@@ -157,11 +166,18 @@ class Tuning:
         return Tile(1, columns, min(max(columns // 512, 1), max(columns // 1024, 16), 32))
 
     def decode(self, group: int, dim: int) -> Tile:
+        if dim > 256:
+            return self._latent(16)
         return Tile(max(16, next_power_of_2(group)), self._keys(64, dim, 3, 16), 4, 3)
 
     def prefill(self, group: int, dim: int) -> Tile:
+        if dim > 256:
+            return self._latent(32 if self._roomy else 16)
         rows = max(64 if dim * self.item_bytes <= 256 else 32, next_power_of_2(group))
         return Tile(rows, self._keys(64, dim, 3, rows), 4, 3)
+
+    def _latent(self, rows: int) -> Tile:
+        return Tile(rows, 32 if self._roomy else 16, 8, 2 if self.item_bytes == 2 else 1)
 
     def spare_parts(self, kv_heads: int) -> int:
         return max(2 * self.processors // kv_heads, 2)

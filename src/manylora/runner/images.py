@@ -1,0 +1,97 @@
+"""Puts what the vision tower makes of images in the place of their tokens' embeddings."""
+
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manylora.checkpoint.files import Tensors
+from manylora.layers.builder import Builder
+from manylora.models.vision import make_tower
+from manylora.ops.plain import Ops
+from manylora.ops.types import Batch, Pending
+from manylora.runner.batches import Adapters, of_one_sequence, upload
+from manylora.spec.messages import Image, Request
+from manylora.spec.plan import Chunk
+
+_CACHED_TOKENS = 2**15  # of features, in one buffer's worth of device memory
+_AXES = 3
+
+
+class Images:
+    """The tower runs before the step's graph, in plain torch: its shapes are each image's own."""
+
+    def __init__(self, build: Builder, tensors: Tensors) -> None:
+        ops, model = build.ops, build.model
+        self._ops, self._vision = ops, model.vision
+        self._plain = Ops(ops.sites, ops.layout, ops.limits, ops.device, ops.dtype)
+        self._plain.group = ops.group
+        self._tower = make_tower(Builder(model, tensors, self._plain))
+        self._angles = build.angles if model.rope.axes else None
+        self._cache: OrderedDict[object, Tensor] = OrderedDict()
+        rows = ops.limits.tokens
+        self._features = torch.zeros(rows, model.hidden, dtype=ops.activations, device=ops.device)
+        self._words = torch.zeros(rows, 1 + _AXES, dtype=torch.int64, device=ops.device)
+        self.encoded = 0
+
+    def fill(self, chunks: Sequence[Chunk], requests: Mapping[int, Request], rows: int) -> None:
+        """For each row of a step: whether an image has it, its features, and its positions."""
+        words, row = np.zeros((rows, 1 + _AXES), np.int64), 0
+        for chunk in chunks:
+            request, end = requests[chunk.slot], chunk.start + chunk.count
+            if self._angles:
+                words[row : row + chunk.count, 1:] = _positions(request, chunk.start, end)
+            for image in request.images:
+                first, last = max(image.start, chunk.start), min(image.start + image.tokens, end)
+                if first < last:
+                    here = slice(row + first - chunk.start, row + last - chunk.start)
+                    features = self._encode(image, chunk, request)
+                    self._features[here] = features[first - image.start : last - image.start]
+                    words[here, 0] = 1
+            row += chunk.count
+        self._words[:rows] = upload(words, self._ops.device)
+
+    def insert(self, x: Pending, batch: Batch) -> tuple[Pending, Batch]:
+        """The part that a graph captures."""
+        words, features = self._words[: len(x.base)], self._features[: len(x.base)]
+        batch = self._angles.place(words[:, 1:], batch) if self._angles else batch
+        joined = features.where(words[:, :1] > 0, self._ops.total(x))
+        return Pending(joined, x.site, batch, whole=True), batch
+
+    def rehearse(self) -> None:
+        """Take the memory that the largest image needs, with the cache full."""
+        assert self._vision
+        shape, full = (
+            self._vision.largest,
+            self._features.new_empty(_CACHED_TOKENS, self._features.shape[1]),
+        )
+        self._run(Image("", 0, 0, shape, bytes(3 * int(np.prod(shape)))), ())
+        del full
+
+    def _encode(self, image: Image, chunk: Chunk, request: Request) -> Tensor:
+        named = zip(request.adapters, chunk.adapters, strict=False)  # none before an invocation
+        seeing = {name: adapter for name, adapter in named if adapter.footprint.tower}
+        if (key := (image.digest, *seeing)) not in self._cache:
+            features = self._run(image, tuple(seeing.values()))
+            while (
+                self._cache and sum(map(len, self._cache.values())) + len(features) > _CACHED_TOKENS
+            ):
+                self._cache.popitem(last=False)
+            self._cache[key] = features
+            self.encoded += 1
+        self._cache.move_to_end(key)
+        return self._cache[key]
+
+    def _run(self, image: Image, adapters: Adapters) -> Tensor:
+        self._plain.attach(self._ops.pool)
+        return self._tower(image, partial(of_one_sequence, self._plain, adapters))
+
+
+def _positions(request: Request, start: int, end: int) -> np.ndarray:
+    """[tokens, axes]"""
+    known = np.frombuffer(request.positions, np.int32).reshape(_AXES, -1).T
+    later = np.arange(max(start - len(known), 0), end - len(known)) + known.max(initial=-1) + 1
+    return np.concatenate([known[start:end], later[:, None].repeat(_AXES, 1)])

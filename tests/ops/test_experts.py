@@ -1,0 +1,173 @@
+"""The kernels of experts and of latent attention, against their plain twins."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from msgspec import structs
+
+from manylora.checkpoint.files import RandomTensors
+from manylora.layers.builder import Builder
+from manylora.layers.experts import Stack
+from manylora.ops import plain_experts
+from manylora.ops.types import Activation, Routes
+from manylora.spec.model import Experts
+from manylora.spec.shards import Shard
+from tests.ops.test_cuda import DEVICE, DTYPE, GPU, CudaOps, compare, project
+from tests.ops.test_quantized import HALF, MATRICES, OUTPUTS, nearest_fp8  # noqa: F401
+from tests.support.rig import Rig
+
+MOE = {"model_type": "qwen3_moe", "num_experts": 6, "num_experts_per_tok": 2}
+LATENT = {
+    "model_type": "deepseek_v3",
+    "first_k_dense_replace": 2,
+    "moe_intermediate_size": 16,
+    "num_attention_heads": 18 if GPU else 2,
+    "num_key_value_heads": 18 if GPU else 2,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 512 if GPU else 40,
+    "qk_nope_head_dim": 128 if GPU else 24,
+    "qk_rope_head_dim": 64 if GPU else 8,
+    "v_head_dim": 128 if GPU else 20,
+}
+batches = pytest.mark.parametrize("kind", ["base", "one token", "mixed", "mix"])
+
+
+def batch_of(kind, rig, fill=False):
+    long = 300 if GPU else 6
+    if kind == "base":
+        return rig.batch([(300, 1, None), (20, 3 * long, None)], fill)
+    first = rig.adapter(lambda path: 5)
+    if kind == "one token":
+        return rig.batch([(9, 1, first)], fill)
+    second = rig.adapter(lambda path: 11 * ("up" in path or "kv_b" in path or "o_proj" in path))
+    runs = [(5, 1, first), (3, 1, second), (0, 1, None), (17, long, first)]
+    if kind == "mix":
+        runs += [(2, 3, (structs.replace(*first, weight=0.7), structs.replace(*second, weight=-2)))]
+    return rig.batch(runs, fill)
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"count": 128, "per_token": 8},
+        {"count": 5, "per_token": 3, "normalized": False, "scale": 2.5},
+        {"count": 160, "per_token": 6, "groups": 8, "kept_groups": 3},
+        {
+            "count": 24,
+            "per_token": 4,
+            "groups": 3,
+            "kept_groups": 2,
+            "group_best": 2,
+            "sigmoid": True,
+            "biased": True,
+        },
+    ],
+)
+def test_route(how):
+    how, rig = Experts(intermediate=1, layers=frozenset(), **how), Rig(CudaOps, DEVICE, DTYPE)
+    batch, rows = rig.batch([(0, 13, None)])
+    torch.manual_seed(0)
+    logits = torch.randn(batch.shape.rows, how.count, device=DEVICE)
+    logits[rows - 1] = torch.nan
+    bias = torch.randn(how.count, device=DEVICE) / 4 if how.biased else None
+    routes, (experts, weights) = (
+        rig.ops.route(logits, bias, how, batch),
+        plain_experts.route(logits, bias, how),
+    )
+    assert torch.equal(routes.experts[: rows - 1], experts[: rows - 1])
+    torch.testing.assert_close(routes.weights[:rows], weights[:rows], equal_nan=True)
+    assert len({*routes.experts[rows - 1].tolist()} & {*range(how.count)}) == how.per_token
+    assert (routes.experts[rows:] == -1).all()
+
+
+def routes_for(rig, batch, site):
+    """The same in every dtype, which a router's would not be."""
+    generator = torch.Generator().manual_seed(0)
+    weights, experts = torch.rand(batch.shape.rows, 6, generator=generator).topk(2)
+    experts = experts.int().to(rig.device).where(batch.cells[:, None] >= 0, -1)
+    return rig.ops.sort(Routes(experts, weights.to(rig.device), 6), site)
+
+
+@batches
+@pytest.mark.parametrize("shard", [Shard(), Shard(1, 2), Shard(2, 4, whole_experts=True)])
+def test_a_layer_of_experts(kind, shard):
+    def run(rig):
+        (batch, rows), ops, sites = batch_of(kind, rig), rig.ops, rig.sites.layers[1]
+        first, second = (
+            Stack(
+                ops,
+                site,
+                *ops.pack_experts(
+                    [
+                        rig.randn(site.bounds[-1], len(site.inputs), scale=0.1)
+                        for _ in range(len(site.experts))
+                    ]
+                ),
+            )
+            for site in (sites["experts_gate_up"], sites["experts_down"])
+        )
+        routes, x = (
+            routes_for(rig, batch, first.site),
+            rig.randn(batch.shape.rows, rig.model.hidden),
+        )
+        hidden = ops.gate_mul(first(Activation(x), routes, batch))
+        return [
+            ops.combine(second(Activation(hidden), routes, batch).base, routes, second.site)[:rows]
+        ]
+
+    sizes = (
+        {"hidden_size": 2304, "moe_intermediate_size": 768}
+        if GPU
+        else {"moe_intermediate_size": 40}
+    )
+    compare(run, shard=shard, least=2e-2 * GPU, pages=2048, **MOE, **sizes)
+
+
+@pytest.mark.parametrize("tokens", [3, 400] if GPU else [3])
+@pytest.mark.parametrize(
+    "name", ["4 bits, shuffled", "8 bits", "NF4", "FP8 with a static scale", "FP8 in blocks"]
+)
+def test_quantized_experts(name, tokens):
+    matrix = MATRICES[name]()
+    matrices = [replace(matrix, scales=matrix.scales.roll(e, 0)) for e in range(6)]
+
+    def run(rig):
+        rig.ops.emulates_rounding = True
+        (batch, rows), site = rig.batch([(0, tokens, None)]), rig.sites.layers[0]["experts_gate_up"]
+        x, stack = (
+            rig.randn(batch.shape.rows, len(matrix.groups)),
+            Stack(rig.ops, site, *rig.ops.pack_experts(matrices)),
+        )
+        return [stack(Activation(x), routes_for(rig, batch, site), batch).base[: 2 * rows]]
+
+    compare(run, HALF, least=4e-3, moe_intermediate_size=OUTPUTS // 2, **MOE)
+
+
+class Weights(RandomTensors):
+    def __init__(self, rig):
+        self.rig, self._quantization = rig, None
+
+    def read(self, name, shape, *part):
+        return self.rig.randn(*shape, scale=shape[-1] ** -0.5 if shape[1:] else 1)
+
+
+@batches
+def test_latent_attention(kind):
+    def run(rig):
+        batch, rows = batch_of(kind, rig, fill=True)
+        attention = Builder(rig.model, Weights(rig), rig.ops).attention(1)
+        x = Activation(rig.randn(batch.shape.rows, rig.model.hidden, scale=0.5))
+        return [rig.ops.resolve(attention(x, batch))[:rows]]
+
+    compare(run, torch.float16 if GPU else DTYPE, least=2e-2 if GPU else 1e-4, pages=2048, **LATENT)
+
+
+def test_gelu():
+    def run(rig):
+        batch, rows = batch_of("mixed", rig)
+        return [
+            rig.ops.gate_mul(project(rig, rig.sites.layers[1]["gate_up"], batch), None, True)[:rows]
+        ]
+
+    compare(run)
