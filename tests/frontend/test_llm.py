@@ -230,3 +230,20 @@ def test_a_failed_start_leaves_no_process(files):
 
 def test_every_public_name_exists():
     assert all(getattr(manylora, name).__name__ == name for name in manylora.__all__)
+
+
+def test_tools_reach_the_template_and_their_calls_are_read(files, tmp_path):
+    template = "{% for t in tools or [] %}<tool_call>{{ t.function.name }}{% endfor %}:"
+    base = save_tokenizer(shutil.copytree(files / "base", tmp_path / "base"), template)
+    tools = [{"type": "function", "function": {"name": "look"}}]
+    call = Sampling(choice=['<tool_call>{"name": "look", "arguments": {}}</tool_call>'])
+    with LLM(base, **SMALL) as llm:
+        [plain], [result] = llm.chat(HELLO, call), llm.chat(HELLO, call, tools=tools)
+        parts = [
+            part for delta in llm.stream(HELLO, call, tools=tools) for part in delta.tool_calls
+        ]
+        with pytest.raises(RequestError, match="tools needs a conversation"):
+            next(llm.stream("hello", tools=tools))
+    assert len(result.prompt_token_ids) > len(plain.prompt_token_ids) and not plain.tool_calls
+    assert [(each.name, each.arguments) for each in result.tool_calls] == [("look", "{}")]
+    assert parts[0].name == "look"

@@ -49,6 +49,8 @@ class LLM:
         kv_cache_dtype: str = "auto",
         tp: int = 1,
         dp: int = 1,
+        enable_expert_parallel: bool = False,
+        enable_dp_attention: bool = False,
     ) -> None:
         settings = Settings(
             model=os.fspath(model),
@@ -64,6 +66,8 @@ class LLM:
             kv_cache_dtype=kv_cache_dtype,
             tp=tp,
             dp=dp,
+            enable_expert_parallel=enable_expert_parallel,
+            enable_dp_attention=enable_dp_attention,
         )
         lora_dirs = [lora_dir] if isinstance(lora_dir, str | os.PathLike) else list(lora_dir or ())
         self._frontend = Frontend(

@@ -224,7 +224,7 @@ def _part(part: object, where: str) -> str | Visual:
             return Visual(where, [source])
         case {"type": "video", "video": [_, *_] as frames, **rest}:
             fps = FPS if rest.get("fps") is None else rest["fps"]
-            if type(fps) in (int, float) and 0.01 <= fps <= 1000:
+            if isinstance(fps, int | float) and 0.01 <= fps <= 1000:
                 return Visual(where, frames, fps)
             problem = "has an fps that is not a number from 0.01 to 1000"
         case {"type": "video" | "video_url"}:

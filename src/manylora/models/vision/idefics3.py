@@ -16,7 +16,7 @@ class Idefics3(Tower):
         kernel = hidden, 3, vision.patch, vision.patch
         self.embed = convolution(build, f"{SIGLIP}embeddings.patch_embedding", kernel)
         table = build.tensor(f"{SIGLIP}embeddings.position_embedding.weight", (side**2, hidden))
-        # transformers bins each patch's coordinate in float32, and rounding moves some down by one.
+        # transformers bins coordinates in float32, which at some sizes moves a few by one.
         edges = torch.arange(1 / side, 1, 1 / side)
         bins = torch.bucketize(torch.arange(side) * (1 / torch.tensor(side)), edges, right=True)
         self.learned = self.in_order(table.view(side, side, hidden)[bins][:, bins])

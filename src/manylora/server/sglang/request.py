@@ -155,7 +155,7 @@ def _prompts(body: Body) -> tuple[list[str | list[int]], bool]:
 
 def _visuals(body: Body, count: int, is_batch: bool, most: int) -> list[list[Visual]]:
     """Each prompt's. In a batch an entry is for one prompt; an image is a URL or bare base64."""
-    given = body.image_data or None
+    given: Any = body.image_data or None
     entries = for_each(given, count, "image_data") if is_batch else [given]
     lists = [
         [entry] if isinstance(entry, str) else [*filter(None, entry or ())] for entry in entries
