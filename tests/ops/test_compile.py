@@ -15,6 +15,23 @@ pytest.importorskip("triton")
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 NF4 = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 SHUFFLED = {"quant_method": "gptq", "bits": 8, "group_size": 32, "desc_act": True}
+BLOCKS, GPTQ = (
+    FP8 | {"weight_block_size": [128, 128]},
+    SHAPES["llama-3.1-8b-gptq"]["quantization_config"],
+)
+DEEPSEEK = {
+    "model_type": "deepseek_v3",
+    "architectures": None,
+    "first_k_dense_replace": 1,
+    "num_key_value_heads": 32,
+    "head_dim": 64,
+}
+GEMMA = {
+    "model_type": "gemma3_text",
+    "architectures": None,
+    "head_dim": 256,
+    "sliding_window_pattern": 2,
+}
 H100, A10 = ("bfloat16", 90, 227), ("float16", 86, 99)
 
 
@@ -27,11 +44,16 @@ H100, A10 = ("bfloat16", 90, 227), ("float16", 86, 99)
         ("llama-3.1-70b-gptq", {}, H100),
         ("llama-3.1-8b-gptq", {}, A10),
         ("llama-3.1-8b", {"quantization_config": FP8, "kv": "fp8"}, H100),
-        ("qwen3-0.6b", {"quantization_config": FP8 | {"weight_block_size": [128, 128]}}, H100),
+        ("qwen3-0.6b", {"quantization_config": BLOCKS}, H100),
         ("qwen3-0.6b", {"quantization_config": FP8, "kv": "fp8"}, ("bfloat16", 89, 99)),
         ("qwen3-0.6b", {"quantization_config": FP8}, A10),
         ("qwen3-0.6b", {"quantization_config": NF4}, H100),
         ("qwen3-0.6b", {"quantization_config": SHUFFLED}, H100),
+        ("qwen3-30b-a3b", {}, H100),
+        ("qwen3-30b-a3b", {"quantization_config": GPTQ}, H100),
+        ("qwen3-30b-a3b", DEEPSEEK | {"quantization_config": BLOCKS, "kv": "fp8"}, H100),
+        ("qwen3-30b-a3b", DEEPSEEK, A10),
+        ("qwen3-0.6b", GEMMA, H100),
     ],
 )
 def test_every_launch_compiles(shape, changes, card):

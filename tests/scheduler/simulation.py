@@ -2,13 +2,17 @@
 
 import zlib
 from concurrent.futures import Future
+from itertools import cycle
 from types import SimpleNamespace
+
+from msgspec.structs import replace
 
 from manylora.spec.messages import Logprob
 from manylora.spec.pages import PAGE_TOKENS
 from manylora.spec.plan import StepResult
 
 VOCAB = 50
+APART = 1000  # page numbers here tell the attention groups' pools apart
 
 
 def choose(request, tokens, long):
@@ -18,7 +22,7 @@ def choose(request, tokens, long):
 
 
 def named_pages(chunk):
-    return memoryview(chunk.pages).cast("i").tolist()
+    return [chunk.group * APART + page for page in memoryview(chunk.pages).cast("i")]
 
 
 class Threads:
@@ -46,6 +50,9 @@ class HostCache:
         self._pages.update({page: (adapter.digest, i) for i, page in enumerate(pages)})
 
     def load(self, load):
+        load = replace(
+            load, pages=[i // len(load.source) * APART + p for i, p in enumerate(load.pages)]
+        )
         assert not self._device.busy_pages() & set(load.pages), "a copy overwrites a page in use"
         for page in load.pages:
             self._device.pages.pop(page, None)
@@ -53,7 +60,8 @@ class HostCache:
 
     def finish(self):
         load = self.copies.pop(0)
-        for i, (source, page) in enumerate(zip(load.source, load.pages, strict=True)):
+        assert len(load.pages) == self._device.groups * len(load.source)
+        for (i, source), page in zip(cycle(enumerate(load.source)), load.pages):
             assert self._pages[source] == (load.digest, i)
             self._device.pages[page] = load.digest, i
         self._device.tables[load.pages[0]] = load.pages
@@ -73,7 +81,8 @@ class Device:
 
     on_gpu = True
 
-    def __init__(self, limits, long_after):
+    def __init__(self, limits, long_after, groups):
+        self.groups = groups
         layout = SimpleNamespace(page_bytes=1024)
         self.ops = SimpleNamespace(limits=limits, layout=layout, sites=None, compiled=int)
         self.host_cache = HostCache(self)
@@ -108,8 +117,9 @@ class Device:
         return step
 
     def sample(self, step, masks):
-        for slot, token in step.result.tokens.items():
-            self._slots[slot][1].append(token)
+        for chunk in step.plan.chunks:
+            if chunk.sample:
+                self._slots[chunk.slot][1].append(step.result.tokens[chunk.slot])
 
     def result(self, step):
         assert step is self.steps.pop(0)
@@ -118,7 +128,8 @@ class Device:
     def _check_budgets(self, plan):
         limits, chunks = self.ops.limits, plan.chunks
         assert len(self.steps) <= 1
-        assert sum(chunk.count for chunk in chunks) <= limits.tokens
+        for group in range(self.groups):
+            assert sum(chunk.count for chunk in chunks if chunk.group == group) <= limits.tokens
         ranks = sum(c.count * each.footprint.rank for c in chunks for each in c.adapters)
         assert ranks <= limits.rank_tokens
         assert len({chunk.slot for chunk in chunks}) == len(chunks)
@@ -158,7 +169,7 @@ class Device:
         active = request.adapters if chunk.start >= request.adapters_from else ()
         for (digest, weight), adapter in zip(active, chunk.adapters, strict=True):
             held = [self.pages.get(page) for page in self.tables[adapter.page]]
-            assert held == [(digest, i) for i in range(adapter.footprint.pages)]
+            assert held == [(digest, i) for i in range(adapter.footprint.pages)] * self.groups
             assert adapter.weight == weight
         if chunk.sample:
             assert end == len(tokens)

@@ -25,7 +25,7 @@ from manylora.spec.pages import PAGE_TOKENS
 from manylora.spec.plan import Footprint, Limits
 from manylora.spec.sampling import Sampling
 from manylora.spec.settings import Settings
-from tests.scheduler.simulation import VOCAB, Device, Threads, choose, named_pages
+from tests.scheduler.simulation import APART, VOCAB, Device, Threads, choose, named_pages
 
 LENGTH, FETCHES = 90, 2
 ADAPTERS = {
@@ -64,12 +64,17 @@ def small_world(monkeypatch):
 class World:
     """An engine, the process around it, and a front that does what `EngineClient` does."""
 
-    def __init__(self, pages, host_pages, tokens=64, sequences=4, long_after=None, ahead=True):
+    def __init__(
+        self, pages, host_pages, tokens=64, sequences=4, long_after=None, ahead=True, groups=1
+    ):
         limits = Limits(tokens=tokens, sequences=sequences, rank_tokens=256, length=LENGTH)
         info = SimpleNamespace(max_model_len=LENGTH, pool_pages=pages, host_pages=host_pages)
         self.long_after = long_after or LENGTH
-        self.device, self.threads = Device(limits, long_after), Threads()
-        self.engine = Engine(self.device, info, long_after, Settings(model=""))
+        self.device, self.threads = Device(limits, long_after, groups), Threads()
+        self.engine = Engine(
+            self.device, info, long_after, Settings(model="", tp=groups, enable_dp_attention=True)
+        )
+        self.late, self.engine.guides.masks = set(), self._masks
         self.engine.ahead, self.engine.intake._threads = ahead, self.threads
         self.scheduler, self.host_cache = self.engine.scheduler, self.device.host_cache
         self.open = {}  # by id: a request, and its outputs
@@ -84,6 +89,20 @@ class World:
     def close(self):
         os.close(self.engine.intake.doorbell)
         os.close(self.engine.intake._ring)
+
+    def _masks(self, plan):
+        """As `Guides` treats a request whose mask is late."""
+        for chunk in plan.chunks:
+            sequence = self.scheduler.running[chunk.slot]
+            if chunk.sample and not sequence.ended and sequence.request.id in self.late:
+                self.scheduler.pause(chunk)
+                self.seen["pauses"] += 1
+
+    def masks_arrive(self):
+        self.busy |= bool(self.late)
+        self.late.clear()
+        for sequence in self.scheduler.open.values():
+            sequence.paused = False
 
     # The front
 
@@ -237,14 +256,21 @@ class World:
 
     def check(self):
         scheduler, adapters = self.scheduler, self.scheduler.adapters
-        held = [b for s in scheduler.running.values() for b in (*s.blocks, *s.held)]
-        held += filter(None, adapters.pins.values())
-        held += [block for _, block in adapters._loading.values()]
-        assert self.device.busy_pages() <= _check_books(scheduler.pools[0], held)
+        mirrored = [block for s in scheduler.running.values() for block in s.held]
+        mirrored += filter(None, adapters.pins.values())
+        mirrored += [block for _, block in adapters._loading.values()]
+        busy = self.device.busy_pages()
+        for group, pool in enumerate(scheduler.pools):
+            held = [b for s in scheduler.running.values() if s.group == group for b in s.blocks]
+            held += [(block, *block.twins)[group] for block in mirrored]
+            busy -= {group * APART + page for page in _check_books(pool, held)}
+            assert all(bool(pool.find(d)) == bool(adapters.pool.find(d)) for d in ADAPTERS)
+            self.seen["second group"] += bool(group and held)
+        assert not busy
         held = [block for block, _ in adapters._loading.values()]
         held += [*adapters._fetched.values(), *(job[2] for job in self.engine.intake._writing)]
         _check_books(adapters.host, held)
-        if not self.busy and not self.rang():
+        if not self.busy and not self.rang() and not self.late:
             self._check_sleep()
 
     def _check_sleep(self):
@@ -264,7 +290,7 @@ class World:
             self.unload(digest)
         self.settle()
         stats, adapters = self.engine.stats(), self.scheduler.adapters
-        assert stats.free_pages + stats.cached_pages == self.scheduler.pools[0].size
+        assert stats.free_pages + stats.cached_pages == stats.pool_pages
         assert adapters.host.free == adapters.host.size
         books = adapters.footprints, adapters._requests, adapters._forgotten, adapters._asked
         assert not any(books) and not self.scheduler.open
@@ -296,6 +322,7 @@ class Machine(RuleBasedStateMachine):
         sequences=st.sampled_from([4, 1, 2, 6]),
         long_after=st.sampled_from([None, 40, 32]),
         ahead=st.sampled_from([True, True, False]),
+        groups=st.sampled_from([1, 1, 2, 3]),
     )
     def start(self, **sizes):
         self.world = World(**sizes)
@@ -320,13 +347,19 @@ class Machine(RuleBasedStateMachine):
     def overflow(self, pick):
         self.world.device.overflowing.add(list(self.world.open)[pick % len(self.world.open)])
 
+    @precondition(lambda self: self.world.open)
+    @rule(pick=picks, late=st.booleans())
+    def delay_or_deliver_masks(self, pick, late):
+        if late:
+            self.world.late.add(list(self.world.open)[pick % len(self.world.open)])
+        else:
+            self.world.masks_arrive()
+
     @rule(digest=digests, unload=st.booleans())
     def load_or_unload(self, digest, unload):
         (self.world.unload if unload else self.world.load)(digest)
 
-    @precondition(
-        lambda self: self.world.scheduler.pools[0].size % 2
-    )  # other runs keep exact lengths
+    @precondition(lambda self: self.world.scheduler.pools[0].size % 2)  # others keep exact lengths
     @rule(digest=digests, pinned=st.booleans())
     def pin(self, digest, pinned):
         self.world.pin(digest, pinned)
@@ -359,6 +392,7 @@ class Machine(RuleBasedStateMachine):
     def teardown(self):
         if world := self.world:
             try:
+                world.masks_arrive()
                 world.settle()
                 world.check_empty()
             finally:
@@ -390,6 +424,8 @@ def test_any_order_of_events():
         "preemptions",
         "evictions",
         "pins",
+        "pauses",
+        "second group",
         "refused pins",
     ):
         assert seen[event], f"the examples never reached this: {event}"
