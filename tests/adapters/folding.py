@@ -20,7 +20,10 @@ def folded(base, adapter):
             weight[rows.ids] = rows.values
         module.weight = torch.nn.Parameter(weight)
     for path, lora in adapter.modules.items():
-        weight = model.get_submodule(path).weight
+        if lora.ranks:
+            _fold_experts(model, path, lora)
+            continue
+        weight = _module(model, path).weight
         weight = weight.T if path == EMBEDDING else weight
         weight += lora.scale * lora.b.T @ lora.a
         if path in adapter.gains:
@@ -29,5 +32,22 @@ def folded(base, adapter):
         module = model.get_submodule(path)
         module.bias = torch.nn.Parameter(shift if module.bias is None else module.bias + shift)
     for path, weight in adapter.norms.items():
-        model.get_submodule(path).weight.copy_(weight)
+        model.get_submodule(path).weight.copy_(weight - float("gemma" in model.config.model_type))
     return oracle
+
+
+def _module(model, path):
+    if model.config.model_type == "granitemoe":
+        path = path.replace("mlp.gate", "mlp.router").replace("mlp", "block_sparse_moe")
+    return model.get_submodule(path)
+
+
+def _fold_experts(model, path, lora):
+    owner, _, name = path.rpartition(".")
+    stacks = _module(model, owner)
+    weights = *stacks.gate_up_proj.chunk(2, 1), stacks.down_proj
+    weights = weights[["gate_proj", "up_proj", "down_proj"].index(name)]
+    for weight, a, b in zip(
+        weights, lora.a.split(lora.ranks), lora.b.split(lora.ranks), strict=True
+    ):
+        weight += lora.scale * b.T @ a

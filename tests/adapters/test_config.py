@@ -48,7 +48,6 @@ def test_bad_files(tmp_path, content, message):
         ("peft_type", "IA3"),
         ("task_type", "SEQ_CLS"),
         ("layer_replication", [[0, 2], [1, 2]]),
-        ("target_parameters", ["mlp.experts.down_proj"]),
         ("use_qalora", True),
         ("use_bdlora", {"nblocks": 2}),
         ("kasa_config", {"beta": 0.1}),

@@ -1,6 +1,8 @@
 """Tiny random models and adapters, saved by transformers and PEFT, which are also the oracle."""
 
 import json
+import shutil
+import tempfile
 from itertools import chain
 from pathlib import Path
 
@@ -9,7 +11,9 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-WEIGHTS, NEW_EMBEDDINGS = "adapter_model.safetensors", "new_embeddings.safetensors"
+from tests.support.experts import WEIGHTS, fold_experts
+
+NEW_EMBEDDINGS = "new_embeddings.safetensors"
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 SIZES = {
     "vocab_size": 300,
@@ -109,12 +113,21 @@ def _resize(model, adapter):
         model.resize_token_embeddings(size, mean_resizing=False)
 
 
+def _adapted(model, adapter):
+    if (rest := fold_experts(model, adapter)) is None:
+        return PeftModel.from_pretrained(model, adapter, torch_device="cpu")
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copy(Path(adapter, "adapter_config.json"), folder)
+        save_file(rest, Path(folder, WEIGHTS))
+        return PeftModel.from_pretrained(model, folder, torch_device="cpu") if rest else model
+
+
 class Oracle:
     def __init__(self, base, adapter=None, dtype=torch.float32, device="cpu"):
         model = AutoModelForCausalLM.from_pretrained(base, dtype=dtype)
         if adapter:
             _resize(model, adapter)
-            model = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
+            model = _adapted(model, adapter)
         self.model = model.to(device).eval()
 
     @torch.inference_mode()

@@ -3,6 +3,7 @@
 from copy import deepcopy
 
 from manylora.spec.model import read_model
+from tests.support.experts import add_experts
 from tests.support.tiny import save_adapter, save_model
 
 
@@ -143,6 +144,64 @@ SPECIAL_FORMS = {
 ACTIVATED = {"alora_invocation_tokens": INVOCATION, "lora_alpha": 16}
 
 
+_STACKS = ["experts.gate_up_proj", "experts.down_proj"]
+_ATTENTION = [
+    "q_proj",
+    "q_a_proj",
+    "q_b_proj",
+    "kv_a_proj_with_mqa",
+    "kv_b_proj",
+    "v_proj",
+    "o_proj",
+]
+_SHARED = [f"shared_experts.{x}_proj" for x in ("gate", "up", "down")]
+# As SPECIAL_FORMS, for a base with experts. "apart" holds arguments for `add_experts`.
+EXPERT_FORMS = {
+    "stacked": lambda model: _parameters(*_STACKS, lora_alpha=16),
+    "stacked gate_up, rslora": lambda model: _parameters(_STACKS[0], r=5, use_rslora=True),
+    "stacked down": lambda model: _parameters(_STACKS[1], r=17),
+    "stacked patterns": lambda model: _parameters(
+        *_STACKS,
+        rank_pattern={r"layers\.1\..*gate_up_proj": 3},
+        alpha_pattern={"experts.down_proj": 20},
+    ),
+    "per expert": lambda model: {"r": 4, "apart": {"experts": range(model.experts.count)}},
+    "per expert, uneven": lambda model: {
+        "use_rslora": True,
+        "rank_pattern": {r"experts\.1\..*": 2, "down_proj|w2": 19},
+        "alpha_pattern": {r"experts\.3\..*": 3},
+        "apart": {
+            "experts": [i for i in range(model.experts.count) if i % 3 != 2],
+            "modules": ["up_proj", "down_proj"],
+            "strength": 0.5,
+        },
+    },
+    "one expert": lambda model: {"lora_alpha": 16, "apart": {"experts": [1]}},
+    "expert 100": lambda model: (
+        {"lora_alpha": 64, "apart": {"experts": [100]}} if model.experts.count > 100 else None
+    ),
+    "router": lambda model: _parameters(_router(model), r=3, alpha_pattern={"weight": 6}),
+    "shared": lambda model: {"target_modules": _SHARED} if model.experts.shared else None,
+    "kv_b_proj": lambda model: {"target_modules": ["kv_b_proj"]} if model.latent else None,
+    "everything": lambda model: {
+        "target_modules": [*_ATTENTION, *_SHARED * bool(model.experts.shared), *_ENDS],
+        "target_parameters": [*_STACKS, _router(model)],
+    },
+    "attention and per expert": lambda model: {
+        "target_modules": _ATTENTION,
+        "apart": {"experts": range(0, model.experts.count, 2)},
+    },
+}
+
+
+def _parameters(*names, **config):
+    return {"target_modules": [], "target_parameters": list(names), "strength": 2, **config}
+
+
+def _router(model):
+    return "router.weight" if model.family == "granitemoe" else "mlp.gate.weight"
+
+
 def _new_tokens(model):
     ids = [model.vocab + 2, 5, model.vocab, model.vocab + 1]
     indices = ids if model.tied else {"embed_tokens": ids, "lm_head": sorted(ids)}
@@ -169,3 +228,16 @@ def save_special_forms(folder, base, names=SPECIAL_FORMS):
         for seed, name in enumerate(names)
         if (config := SPECIAL_FORMS[name](model))
     }
+
+
+def save_expert_forms(folder, base, names=EXPERT_FORMS):
+    model, paths = read_model(base), {}
+    for seed, name in enumerate(names if model.experts else (), 200):
+        if config := EXPERT_FORMS[name](model):
+            path, apart = folder / f"experts-{seed}", config.pop("apart", None)
+            if "target_modules" in config:
+                save_adapter(path, base, seed, **config)
+            if apart:
+                add_experts(path, base, seed, sorted(model.experts.layers), **apart, **config)
+            paths[name] = path
+    return paths

@@ -11,6 +11,7 @@ import msgspec
 
 from manylora.adapters.patterns import look_up
 from manylora.spec.errors import AdapterError
+from manylora.spec.names import canonical
 from manylora.spec.settings import format_size
 from manylora.spec.sites import EMBEDDING
 
@@ -26,7 +27,6 @@ CONVERT = (
 
 # Settings that change the answer in a way that is not served: what they are called, and what to do.
 _REFUSED = {
-    "target_parameters": ("LoRA on bare parameters", MERGE),
     "use_bdlora": ("block-diagonal LoRA", MERGE),
     "kasa_config": ("KaSA", MERGE),
     "layer_replication": ("repeating layers", RETRAIN),
@@ -35,7 +35,7 @@ _REFUSED = {
 }
 # These concern training only, or say what the saved tensors say too.
 _IGNORED = {
-    *("auto_mapping", "revision", "peft_version", "inference_mode", "lora_dropout"),
+    *("auto_mapping", "revision", "inference_mode", "lora_dropout"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("bias", "fan_in_fan_out", "qalora_group_size"),
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
@@ -66,6 +66,8 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     lora_bias: bool | None = False
     trainable_token_indices: _Tokens | dict[str, _Tokens] | None = None
     alora_invocation_tokens: _Tokens | None = None
+    target_parameters: list[str] | None = None
+    peft_version: str | None = None
     task_type: str | None = None
     base_model_name_or_path: str | None = None
 
@@ -78,16 +80,19 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
             found[path] = rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
         return found
 
+    def targets(self, parameter: str) -> bool:
+        return any(f".{parameter}".endswith(f".{name}") for name in self.target_parameters or ())
+
     def saves_whole(self, path: str) -> bool:
         """Whether `modules_to_save` names this module, or one that contains it."""
         # Before 0.22, PEFT matched any ending: "norm" also named "input_layernorm".
-        return any(f"{name}." in f"{path}." for name in self.modules_to_save or ())
+        return any(f"{canonical(name)}." in f"{path}." for name in self.modules_to_save or ())
 
     def token_indices(self, path: str) -> list[int]:
         """The retrained tokens of the embedding or the head, in the order of their saved rows."""
         given = self.trainable_token_indices or {}
         by_name = given if isinstance(given, dict) else {EMBEDDING: given}
-        return next((ids for name, ids in by_name.items() if path.endswith(name)), [])
+        return next((ids for name, ids in by_name.items() if path.endswith(canonical(name))), [])
 
     @property
     def residual(self) -> str:

@@ -36,7 +36,9 @@ def seal(draft: Adapter, dtype: torch.dtype) -> Adapter:
     modules, rows = sorted(draft.modules.items()), sorted(draft.rows.items())
     vectors = [sorted(each.items()) for each in (draft.gains, draft.shifts, draft.norms)]
     distinct = {id(each): each for _, each in rows}  # tied ends have one
-    factors = [side for _, lora in modules for side in (lora.a, lora.b)]
+    firsts: dict[int | str, str] = {}  # stacked experts have one A for gate_proj and up_proj
+    owners = {p: firsts.setdefault(id(x.a) if x.ranks else p, p) for p, x in modules}
+    factors = [side for p, x in modules for side in (x.a, x.b)[owners[p] != p :]]
     groups = [  # the types of four bytes come first, so all are aligned with no gaps to hash
         (torch.int32, [each.ids for each in distinct.values()]),
         (torch.float32, [vector for each in vectors for _, vector in each]),
@@ -54,11 +56,13 @@ def seal(draft: Adapter, dtype: torch.dtype) -> Adapter:
     )
     copies = {key: Rows(next(ids), next(matrices)) for key in distinct}
     gains, shifts, norms = ({path: next(floats) for path, _ in each} for each in vectors)
+    loras: dict[str, Lora] = {}
+    for path, lora in modules:
+        a = next(matrices) if owners[path] == path else loras[owners[path]].a
+        loras[path] = Lora(a, next(matrices), float(lora.scale), lora.ranks)
     sealed = replace(
         draft,
-        modules={
-            p: Lora(next(matrices), next(matrices), float(x.scale), x.ranks) for p, x in modules
-        },
+        modules=loras,
         gains=gains,
         shifts=shifts,
         norms=norms,
@@ -71,7 +75,7 @@ def seal(draft: Adapter, dtype: torch.dtype) -> Adapter:
     with ThreadPoolExecutor(_THREADS) as pool:
         hashes = [piece.digest() for piece in pool.map(hashlib.sha256, pieces)]
     layout = [(path, role, tuple(tensor.shape)) for path, role, tensor in _named(sealed)]
-    scales = [(lora.scale, *lora.ranks) for lora in sealed.modules.values()]
+    scales = [(x.scale, *x.ranks, *{owners[p]} - {p}) for p, x in loras.items()]
     text = [(name, hashlib.sha256(draft.text[name]).digest()) for name in sorted(draft.text)]
     content = str(dtype), layout, scales, hashes, draft.vocab, draft.invocation, text
     return replace(sealed, digest=hashlib.sha256(msgspec.msgpack.encode(content)).hexdigest())

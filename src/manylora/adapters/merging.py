@@ -49,12 +49,15 @@ def merge(recipe: Recipe, members: Sequence[Adapter]) -> Adapter:
         loras = [members[i].modules[path] for i in present]
         if len(ranks := {len(lora.a) for lora in loras}) > 1:
             raise AdapterError(f"their ranks in {path} must be equal, but are {sorted(ranks)}.")
+        if len({lora.ranks for lora in loras}) > 1:
+            raise AdapterError(f"they must change the same experts in {path}, at equal ranks.")
         if path not in first.modules and len(scales) > 1:
             raise AdapterError(f"the first has no {path}, and no single scale to give it.")
         weights = [method.weights[i] for i in present]
         a = _combine([lora.a for lora in loras], weights, method, random)
         b = _combine([lora.b for lora in loras], weights, method, random)
-        modules[path] = Lora(a, b, loras[0].scale if path in first.modules else min(scales))
+        scale = loras[0].scale if path in first.modules else min(scales)
+        modules[path] = Lora(a, b, scale, loras[0].ranks)
     return seal(Adapter("", modules, text=first.text), dtype)
 
 

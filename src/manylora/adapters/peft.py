@@ -11,7 +11,7 @@ from manylora.adapters.canonical import Adapter, Lora
 from manylora.adapters.config import CONVERT, RETRAIN, Config, read_config
 from manylora.adapters.digest import make_adapter, seal
 from manylora.adapters.dora import gain
-from manylora.adapters.keys import ADDED_ROWS
+from manylora.adapters.keys import ADDED_ROWS, describe
 from manylora.adapters.replaced import BaseWeight, bias_shifts, check_projections, own_norms
 from manylora.adapters.residual import on_whole_base
 from manylora.adapters.saved import Saved
@@ -21,6 +21,7 @@ from manylora.adapters.text import read_text
 from manylora.adapters.vocabulary import is_tied, own_rows, whole_matrix
 from manylora.spec.errors import AdapterError
 from manylora.spec.model import ModelSpec
+from manylora.spec.names import TOWER
 from manylora.spec.sites import EMBEDDING, HEAD
 
 __all__ = ["BaseWeight", "convert", "make_adapter", "outline", "read_adapter", "read_files"]
@@ -150,6 +151,11 @@ def _check_activated(saved: Saved, draft: Adapter) -> None:
         raise AdapterError(
             "the config sets alora_invocation_tokens, but the adapter holds more than plain LoRA "
             f"on linear layers, and so changes the tokens before its invocation too. {RETRAIN}"
+        )
+    if seeing := [path for path in draft.modules if path.startswith(TOWER)]:
+        raise AdapterError(
+            f"the config sets alora_invocation_tokens, but {describe(seeing[0])} has LoRA, and a "
+            f"picture is read before any invocation. {RETRAIN}"
         )
     if (last := max(draft.invocation)) >= saved.vocab:
         raise AdapterError(

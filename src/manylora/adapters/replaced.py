@@ -10,6 +10,7 @@ from manylora.adapters.config import MERGE
 from manylora.adapters.keys import ENDS
 from manylora.adapters.saved import Saved
 from manylora.spec.errors import AdapterError
+from manylora.spec.names import CHOICE_BIAS, ROUTER
 
 #: As `Checkpoint.module_weight`; None if there is none to read.
 BaseWeight = Callable[[str, str], Tensor | None]
@@ -35,11 +36,19 @@ def check_projections(saved: Saved, base_weight: BaseWeight) -> None:
         if path in saved.sites.modules and path not in ENDS:
             matrix, base = saved.tensor(key, *saved.shape(path)), base_weight(path, "original")
             if base is not None and differing_rows(matrix, base).any():
-                raise AdapterError(
-                    f"{key!r} differs from this model's matrix, and only the embedding, the head, "
-                    f"norms and biases can be replaced. If it was trained: {MERGE} "
-                    f"If not: {saved.config.base_advice}"
-                )
+                raise _replaced(saved, path, key)
+    for path, key in saved.roles.whole(CHOICE_BIAS).items():
+        bias, base = saved.tensor(key, saved.shape(path)[0]), base_weight(path, CHOICE_BIAS)
+        if base is not None and _differs(bias, base):
+            raise _replaced(saved, path, key)
+
+
+def _replaced(saved: Saved, path: str, key: str) -> AdapterError:
+    return AdapterError(
+        f"{key!r} differs from this model's {'router' if path.endswith(ROUTER) else 'matrix'}, "
+        "and only the embedding, the head, norms and linear layers' biases can be replaced. "
+        f"If it was trained: {MERGE} If not: {saved.config.base_advice}"
+    )
 
 
 def own_norms(saved: Saved, base_weight: BaseWeight) -> dict[str, Tensor]:
@@ -48,7 +57,7 @@ def own_norms(saved: Saved, base_weight: BaseWeight) -> dict[str, Tensor]:
         if norm := saved.sites.norms.get(path):
             weight = saved.tensor(key, norm.size)
             if _differs(weight, base_weight(path, "weight")):
-                norms[path] = weight
+                norms[path] = weight.float() + saved.model.norm_offset
     return norms
 
 

@@ -8,6 +8,7 @@ from manylora.adapters.keys import ENDS
 from manylora.adapters.packing import Packing
 from manylora.adapters.peft import outline
 from manylora.adapters.saved import Saved
+from manylora.spec.names import ROUTED, ROUTER, TOWER
 from manylora.spec.pages import PAGE_TOKENS, page_layout
 from manylora.spec.settings import ITEM_BYTES, format_size
 
@@ -42,10 +43,19 @@ def report(saved: Saved, text: Iterable[str], dtype: str) -> Iterator[tuple[str,
 
 def _holdings(saved: Saved, adapter: Adapter, text: Iterable[str]) -> Iterator[str]:
     config, roles, loras = saved.config, saved.roles, saved.loras()
-    ranks = _span(len(lora.a) for lora in loras.values())
+    ranks = _span(rank for x in loras.values() for rank in x.ranks or [len(x.a)] if rank)
     scales = _span(lora.scale for lora in loras.values())
     yield f"{'DoRA' if adapter.gains else 'LoRA'} of rank {ranks} and scale {scales}"
-    yield f"on {_counted(loras)}"
+    if text_side := [p for p in loras if ROUTED not in p and not p.startswith(TOWER)]:
+        yield f"on {_counted(text_side)}"
+    if routed := {path: lora.ranks for path, lora in loras.items() if lora.ranks}:
+        layers = ((path.rpartition(".")[0], ranks) for path, ranks in routed.items())
+        touched = {(layer, i) for layer, ranks in layers for i, rank in enumerate(ranks) if rank}
+        yield f"on {len(touched)} of the routed experts: {_counted(routed)}"
+    if tower := [path for path in loras if path.startswith(TOWER)]:
+        yield f"on the vision tower and its projector: {_counted(tower)}"
+    if roles.unused:
+        yield f"{len(roles.unused)} unused tensors of the vision tower, which is not served"
     if config.residual:
         yield f"unconverted {config.residual}: twice that rank, and a slow first load"
     if adapter.invocation:
@@ -69,6 +79,13 @@ def _span(values: Iterable[float]) -> str:
     return f"{least:g} to {others[-1]:g}" if others else f"{least:g}"
 
 
+def _kind(path: str) -> str:
+    *_, owner, name = "", *path.split(".")
+    if path.endswith(ROUTER):
+        return "router"
+    return f"{owner}.{name}" if owner == "shared_experts" or name.isdigit() else name
+
+
 def _counted(paths: Iterable[str]) -> str:
-    counts = Counter(path.rpartition(".")[2] for path in paths)
+    counts = Counter(map(_kind, paths))
     return ", ".join(f"{name} x {n}" if n > 1 else name for name, n in sorted(counts.items()))

@@ -6,11 +6,13 @@ from torch import Tensor
 
 from manylora.adapters.canonical import Lora
 from manylora.adapters.config import MERGE, Config
-from manylora.adapters.keys import ENDS, assign_roles, describe
+from manylora.adapters.experts import are_turned, gather, unstack, without_idle_rows
+from manylora.adapters.keys import ENDS, assign_roles, describe, is_stack, shape_of
 from manylora.adapters.pacing import paced
 from manylora.adapters.tensors import FLOATS, SAVE_AGAIN, is_dense, wrong_type
 from manylora.spec.errors import AdapterError
 from manylora.spec.model import ModelSpec
+from manylora.spec.names import ROUTED
 from manylora.spec.sites import EMBEDDING, HEAD, model_sites
 
 
@@ -25,7 +27,7 @@ class Saved:
                 raise wrong_type(key, str(tensor.dtype))
         self.config, self.model, self._tensors = config, model, tensors
         self.sites = model_sites(model)
-        self.roles = assign_roles(tensors, self.sites, model.tied, config)
+        self.roles = assign_roles(tensors, self.sites, model, config)
         self.vocab = self._vocab()
 
     def shape(self, path: str) -> tuple[int, int]:
@@ -33,7 +35,7 @@ class Saved:
         if path in ENDS:
             shape = self.vocab, self.model.hidden
             return shape if path == HEAD else shape[::-1]
-        return self.sites.modules[path]
+        return shape_of(path, self.sites, self.model) or self.sites.modules[path]
 
     def tensor(self, key: str, *shape: int) -> Tensor:
         if (tensor := self._tensors[key]).shape != shape:
@@ -53,15 +55,37 @@ class Saved:
         return tensor
 
     def loras(self) -> dict[str, Lora]:
-        modules = {}
-        for path, (rank, scale) in paced(self.config.ranks_and_scales(list(self.roles.a)).items()):
-            a, b = self.matrix(self.roles.a[path]), self.matrix(self.roles.b[path])
-            self._check_factors(path, a, b, rank)
-            modules[path] = Lora(a, b.T, scale)
-        return modules
+        """By the paths of `Sites.modules`."""
+        roles, count = self.roles, self.model.experts.count if self.model.experts else 0
+        settings = self.config.ranks_and_scales([roles.spelled[path] for path in roles.a])
+        stacks = {
+            path: (self.matrix(key).shape[1], self.shape(path))
+            for path, key in roles.a.items()
+            if is_stack(path)
+        }
+        turned = are_turned(stacks, self.config)
+        modules: dict[str, Lora] = {}
+        single: dict[str, Lora] = {}
+        routed: dict[str, Lora] = {}
+        for path, key in paced(roles.a.items()):
+            a, b, shape = self.matrix(key), self.matrix(roles.b[path]), self.shape(path)
+            rank, scale = settings[roles.spelled[path]]
+            if path in stacks:
+                self._check_factors(path, a, b, shape[::-1] if turned else shape, rank, count)
+                routed.update(unstack(path, Lora(a, b.T, scale), count, turned))
+            else:
+                self._check_factors(path, a, b, shape, rank)
+                (single if ROUTED in path else modules)[path] = Lora(a, b.T, scale)
+        for path, lora in gather(single, count):
+            if routed.setdefault(path, lora) is not lora:
+                raise AdapterError(f"{describe(path)} is saved both stacked and apart. Keep one.")
+        # An adapter that was never trained changes nothing, but has to hold something.
+        return modules | without_idle_rows(routed) or dict([routed.popitem()])
 
-    def _check_factors(self, path: str, a: Tensor, b: Tensor, rank: int) -> None:
-        (outputs, inputs), module = self.shape(path), path.rpartition(".")[2]
+    def _check_factors(
+        self, path: str, a: Tensor, b: Tensor, shape: tuple[int, int], rank: int, experts: int = 1
+    ) -> None:
+        (outputs, inputs), module = shape, path.rpartition(".")[2]
         if a.shape[1] != inputs:
             raise AdapterError(
                 f"{describe(path, 'lora_A')} is {_size(a)}, but this model's {module} takes "
@@ -73,10 +97,12 @@ class Saved:
                 f"{outputs} outputs. {self.config.base_advice}"
             )
         # The scale depends on the rank, so a config that disagrees leaves it unknown.
-        if not len(a) == b.shape[1] == rank:
+        if not len(a) == b.shape[1] == rank * experts:
+            each = f" for each of {experts} experts" * (experts > 1)
             raise AdapterError(
                 f"{describe(path, 'lora_A')} is {_size(a)} and its lora_B is {_size(b)}, but the "
-                f"config gives it rank {rank}. Use the config that was saved with these weights."
+                f"config gives it rank {rank}{each}. Use the config that was saved with these "
+                "weights."
             )
 
     def _vocab(self) -> int:

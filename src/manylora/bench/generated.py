@@ -10,7 +10,8 @@ from torch import Tensor
 from manylora.adapters.canonical import Adapter, Lora
 from manylora.frontend.weights import Weights
 from manylora.spec.model import ModelSpec
-from manylora.spec.sites import EMBEDDING, HEAD, model_sites
+from manylora.spec.names import ROUTED, ROUTER
+from manylora.spec.sites import model_sites
 
 _STARTS = 2**22  # the places in the buffer where a factor may start
 _SHIFT = 16  # values, from one trained version to the next: their tensors stay aligned
@@ -23,7 +24,7 @@ class AdapterMaker:
         self._shapes = _projections(model)
         noise = torch.randn(2 * _STARTS, generator=torch.Generator().manual_seed(0))
         self._noise = (noise * _SPREAD).to(getattr(torch, dtype))
-        self._dtype = dtype
+        self._dtype, self._experts = dtype, model.experts.count if model.experts else 0
 
     def make(self, name: str, rank: int, dora: bool = False) -> Adapter:
         """An adapter on every projection. The same arguments give the same one, in any thread."""
@@ -31,18 +32,18 @@ class AdapterMaker:
         recipe = ("generated", self._shapes, self._dtype, name, rank, dora)
         digest = hashlib.sha256(msgspec.msgpack.encode(recipe)).hexdigest()
         stream = random.Random(digest)
-        modules = {
-            path: Lora(
-                self._factor(stream.randrange(_STARTS), rank, inputs),
-                self._factor(stream.randrange(_STARTS), rank, outputs),
-                _STRENGTH / (_SPREAD**2 * (inputs * rank) ** 0.5),
-            )
-            for path, (outputs, inputs) in self._shapes.items()
-        }
+        modules: dict[str, Lora] = {}
+        for path, (outputs, inputs) in self._shapes.items():
+            ranks = (rank,) * self._experts if ROUTED in path else ()
+            rows = sum(ranks) or rank
+            a, b = (self._factor(stream.randrange(_STARTS), rows, n) for n in (inputs, outputs))
+            if ranks and path.endswith(".up_proj"):  # as PEFT has it for stacked experts
+                a = modules[path.replace("up_proj", "gate_proj")].a
+            modules[path] = Lora(a, b, _STRENGTH / (_SPREAD**2 * (inputs * rank) ** 0.5), ranks)
         gains = {
             path: 1 + self._factor(stream.randrange(_STARTS), 1, outputs)[0].float()
             for path, (outputs, _) in self._shapes.items()
-            if dora
+            if dora and ROUTED not in path and not path.endswith(".kv_b_proj")
         }
         return Adapter(digest, modules, gains)
 
@@ -57,8 +58,10 @@ def trained_versions(model: ModelSpec, rank: int, count: int) -> list[Weights]:
     """One adapter on every projection as PEFT holds it, in float32, with other values each time."""
     shapes = {}
     for path, (outputs, inputs) in _projections(model).items():
-        shapes[f"base_model.model.{path}.lora_A.weight"] = rank, inputs
-        shapes[f"base_model.model.{path}.lora_B.weight"] = outputs, rank
+        each = range(model.experts.count) if model.experts and ROUTED in path else ()
+        for module in [path.replace(ROUTED, f"{ROUTED}{index}.") for index in each] or [path]:
+            shapes[f"base_model.model.{module}.lora_A.weight"] = rank, inputs
+            shapes[f"base_model.model.{module}.lora_B.weight"] = outputs, rank
     sizes = [rows * columns for rows, columns in shapes.values()]
     noise = torch.randn(sum(sizes) + count * _SHIFT).mul_(_SPREAD)
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank}
@@ -71,5 +74,6 @@ def trained_versions(model: ModelSpec, rank: int, count: int) -> list[Weights]:
 
 
 def _projections(model: ModelSpec) -> dict[str, tuple[int, int]]:
-    modules = model_sites(model).modules
-    return {path: modules[path] for path in modules if path not in (EMBEDDING, HEAD)}
+    """Those of the text model's layers, without routers."""
+    modules = model_sites(model).modules.items()
+    return {p: x for p, x in modules if p.startswith("model.layers.") and not p.endswith(ROUTER)}

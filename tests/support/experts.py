@@ -1,0 +1,64 @@
+"""LoRA that is saved for each expert, as PEFT did before transformers stacked them.
+
+Today's PEFT reads such a file only if it covers all experts alike, so the oracle adds these terms
+to the stacked weights itself.
+"""
+
+import json
+import re
+from pathlib import Path
+
+import torch
+from peft import LoraConfig
+from peft.utils.other import get_pattern_key
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
+
+WEIGHTS, PREFIX = "adapter_model.safetensors", "base_model.model."
+NAMES, MIXTRAL = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
+_KEY = re.compile(rf"{PREFIX}(model\.layers\.(\d+)\.\w+\.experts\.(\d+)\.(\w+))\.lora_A\.weight")
+
+
+def _setting(config, field, default, path):
+    return (patterns := config.get(field) or {}).get(get_pattern_key(patterns, path), default)
+
+
+def add_experts(folder, base, seed, layers, experts, modules=NAMES, strength=1.0, **config):
+    """To the adapter in `folder`, or as a new one with this config."""
+    torch.manual_seed(seed)
+    model, folder = AutoConfig.from_pretrained(base), Path(folder)
+    if not (folder / WEIGHTS).exists():
+        LoraConfig(task_type="CAUSAL_LM", **config).save_pretrained(folder)
+    config = json.loads((folder / "adapter_config.json").read_text())
+    tensors = load_file(folder / WEIGHTS) if (folder / WEIGHTS).exists() else {}
+    width = getattr(model, "moe_intermediate_size", model.intermediate_size)
+    block = "block_sparse_moe" if model.model_type in ("mixtral", "granitemoe") else "mlp"
+    names = dict(zip(NAMES, MIXTRAL if model.model_type == "mixtral" else NAMES, strict=True))
+    for layer, expert, module in ((x, y, z) for x in layers for y in experts for z in modules):
+        path = f"model.layers.{layer}.{block}.experts.{expert}.{names[module]}"
+        inputs, outputs = (model.hidden_size, width)[:: -1 if module == "down_proj" else 1]
+        rank = _setting(config, "rank_pattern", config["r"], path)
+        tensors[f"{PREFIX}{path}.lora_A.weight"] = torch.randn(rank, inputs) * inputs**-0.5
+        tensors[f"{PREFIX}{path}.lora_B.weight"] = torch.randn(outputs, rank) * strength / rank**0.5
+    save_file(tensors, folder / WEIGHTS)
+    return folder
+
+
+def fold_experts(model, adapter):
+    """Add single experts' terms to the model. Returns the other tensors, or None if it had none."""
+    if not (file := Path(adapter, WEIGHTS)).exists():
+        return None
+    config, tensors = json.loads(Path(adapter, "adapter_config.json").read_text()), load_file(file)
+    found = [match for key in tensors if (match := _KEY.fullmatch(key))]
+    for path, layer, expert, name in (match.groups() for match in found):
+        a, b = (tensors.pop(f"{PREFIX}{path}.lora_{x}.weight").float() for x in "AB")
+        alpha = _setting(config, "alpha_pattern", config["lora_alpha"], path)
+        layer = model.model.layers[int(layer)]
+        stacks = (getattr(layer, "mlp", None) or layer.block_sparse_moe).experts
+        weights = (
+            *stacks.gate_up_proj.data[int(expert)].chunk(2),
+            stacks.down_proj.data[int(expert)],
+        )
+        weight = weights[(NAMES + MIXTRAL).index(name) % 3]
+        weight += b @ a * alpha / len(a) ** (0.5 if config.get("use_rslora") else 1)
+    return tensors if found else None
