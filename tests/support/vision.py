@@ -32,7 +32,7 @@ TEMPLATE = (  # like SmolVLM's first, it takes no plain strings
 TARGETS = {
     "language": r".*(language|text)_model.*_proj",
     "tower": r".*\.(blocks|encoder\.layers)\..*(qkv|proj|fc\d)",
-    "projector": r".*(merger|connector)\..*(proj|mlp\.\d)",
+    "projector": r".*(merger|connector)\..*(proj|mlp\.[02])",
 }
 TARGETS["all"] = "|".join(TARGETS.values())
 PICTURES, FRAMES = (16 * 16, 48 * 48), (16 * 16, 40 * 40)  # the fewest pixels and the most
@@ -189,10 +189,22 @@ class Oracle:
         more = torch.tensor([answer[:-1]], dtype=torch.long)
         tails = {"input_ids": more, "mm_token_type_ids": 0 * more}
         inputs = {k: torch.cat([v, tails[k]], 1) if k in tails else v for k, v in inputs.items()}
+        if self.inner.config.model_type == "glm4v" and "video_grid_thw" in inputs:
+            inputs = self._frames_as_pictures(inputs) if "pixel_values" in inputs else inputs
         self.inner.rope_deltas = None  # it would carry them over from another chat
         inputs = {key: value.to(self.model.device) for key, value in inputs.items()}
         logits = self.model(**inputs, use_cache=False).logits[0, -len(answer) :]
         return logits.float().log_softmax(-1).cpu()
+
+    def _frames_as_pictures(self, inputs):
+        """transformers' GLM cannot run both in one prompt. Here the pictures come first."""
+        grids = [[1, h, w] for t, h, w in inputs["video_grid_thw"].tolist() for _ in range(t)]
+        return {
+            "input_ids": inputs["input_ids"],
+            "position_ids": self.inner.get_rope_index(**inputs)[0],
+            "pixel_values": torch.cat([inputs["pixel_values"], inputs["pixel_values_videos"]]),
+            "image_grid_thw": torch.cat([inputs["image_grid_thw"], torch.tensor(grids)]),
+        }
 
     def errors(self, inputs, result):
         """For all the alternatives that the result lists."""
