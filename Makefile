@@ -4,6 +4,10 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --durations 10
 # The versions that the tests run on. Set TORCH=torch for the newest build.
 TORCH ?= torch==2.13.0 $(if $(filter Linux,$(shell uname -s)),$(if $(shell command -v nvidia-smi),,'triton==3.6.*'))
 
+# Every kernel against its twin, and then the tests marked `gpu`.
+GPU_TESTS := tests/ops/test_cuda.py tests/ops/test_sampling.py tests/ops/test_quantized.py \
+	tests/ops/test_experts.py tests/engine/test_gpu.py tests/engine/test_quantized.py tests/vision
+
 .PHONY: setup demo lint test test-full test-gpu test-clients
 
 setup: .venv/installed
@@ -31,7 +35,7 @@ test-full: lint
 
 test-gpu: setup
 	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "no CUDA device"'
-	$(BIN)/pytest -n 4 tests/ops/test_cuda.py tests/ops/test_sampling.py tests/engine/test_gpu.py
+	$(BIN)/pytest -n 4 $(GPU_TESTS)
 
 # Other people's clients, against a real server. Their pins clash, so each has its own environment.
 CLIENTS := lorax-client lm-eval guidellm

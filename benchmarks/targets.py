@@ -184,7 +184,7 @@ def require(condition: bool, problem: str) -> None:
 
 # The rows
 
-GPTQ, LARGE = "llama-3.1-8b-gptq", "llama-3.1-70b-gptq"
+GPTQ, LARGE, SPARSE = "llama-3.1-8b-gptq", "llama-3.1-70b-gptq", "qwen3-30b-a3b"
 STREAM = Workload(requests=1, input_len=128, output_len=512, concurrency=1)
 STREAM_R16 = vary(STREAM, adapters=1)
 BATCH = Workload(requests=1024, input_len=512, output_len=128, concurrency=256, ranks=MIXED_RANKS)
@@ -228,6 +228,8 @@ def all_rows() -> list[Row]:
     narrow = vary(BATCH, requests=96, concurrency=32, adapters=16)
     hundred = vary(BATCH, requests=200, concurrency=100, adapters=100, ranks=(8,))
     hundred = vary(hundred, popularity=Popularity.CYCLE)
+    streams = vary(STREAM, requests=64, concurrency=64)
+    eight = vary(streams, adapters=8, ranks=(8,), popularity=Popularity.CYCLE)
     return [
         Row("stream", throughput, STREAM, least(160)),
         Row("stream-sampled", throughput, sampled(STREAM), near("stream")),
@@ -273,6 +275,9 @@ def all_rows() -> list[Row]:
             LARGE,
         ),
         Row("70b-adapters", throughput, hundred, None, "r8", LARGE),
+        Row("moe-stream", throughput, STREAM, least(170), shape=SPARSE),
+        Row("moe-streams", throughput, streams, shape=SPARSE),
+        Row("moe-adapters", warm_throughput, eight, near("moe-streams", 0.8), "r8", SPARSE),
         *other_shape("0.6b", "qwen3-0.6b", STREAM, thousand),
         *other_shape("32b", "qwen2.5-32b", vary(STREAM, output_len=128), narrow),
     ]

@@ -11,7 +11,15 @@ from tests.support.checks import assert_matches, expected, prompt
 from tests.support.local import Local
 from tests.support.remote import engines
 from tests.support.tiny import Oracle, save_adapter, save_model
-from tests.support.zoo import ACTIVATED, INVOCATION, save_family, save_forms, save_special_forms
+from tests.support.zoo import (
+    ACTIVATED,
+    INVOCATION,
+    MORE_FAMILIES,
+    save_expert_forms,
+    save_family,
+    save_forms,
+    save_special_forms,
+)
 
 SIZES = {"vocab_size": 9000, "intermediate_size": 1408, "num_hidden_layers": 3}
 REAL_HEADS = {
@@ -21,6 +29,15 @@ REAL_HEADS = {
     "qwen2": {"hidden_size": 896, "num_attention_heads": 14},
     "qwen3-yarn": {"hidden_size": 384, "head_dim": 128},
     "phi3-partial": {"hidden_size": 384, "num_key_value_heads": 4},
+    "qwen3_moe": {"hidden_size": 512, "head_dim": 128, "moe_intermediate_size": 256},
+    "deepseek_v3": {
+        "hidden_size": 512,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+    },
+    "gemma3_text": {"hidden_size": 640, "head_dim": 256, "num_hidden_layers": 2},
 }
 GPU = {"device": "cuda", "max_num_batched_tokens": 256, "max_num_seqs": 32, "pages": 4096}
 
@@ -43,8 +60,9 @@ def rms(errors):
 )
 def test_bfloat16_is_at_most_twice_as_far_from_float32_as_peft_is(family, special, tmp_path):
     base = save_real(tmp_path, family)
-    adapters = (save_special_forms if special else save_forms)(tmp_path, base)
-    adapters["rank 256"] = save_adapter(tmp_path / "big", base, r=256)
+    if not (adapters := save_expert_forms(tmp_path, base, ["stacked", "everything"])):
+        adapters = (save_special_forms if special else save_forms)(tmp_path, base)
+        adapters["rank 256"] = save_adapter(tmp_path / "big", base, r=256)
     local = Local(base, dtype="bfloat16", host_pages=8192, **GPU)
     assert local.engine.runner.graphs  # so every adapter is loaded after the capture
     digests = {name: local.load(path) for name, path in adapters.items()} | {None: None}
@@ -103,6 +121,26 @@ def test_all_forms_in_one_batch_in_float32(family, tmp_path):
             answers.append((name, local.submit(tokens, digest, adapters_from=start, max_tokens=5)))
     local.run()
     assert local.engine.stats().late_compiles == 0
+    for name, answer in answers:
+        assert_matches(answer, oracles[name])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", MORE_FAMILIES)
+def test_the_newer_families_in_float32(family, tmp_path):
+    base = save_family(tmp_path, family)
+    paths = save_expert_forms(tmp_path, base) | save_forms(tmp_path, base, ["both ends"])
+    paths |= save_special_forms(tmp_path, base, ["norms"]) | {None: None}
+    local = Local(base, host_pages=8192, **GPU | {"max_num_batched_tokens": 100})
+    digests = {name: path and local.load(path) for name, path in paths.items()}
+    answers = [
+        (name, local.submit(prompt(n), d, max_tokens=5))
+        for n in (70, 2)
+        for name, d in digests.items()
+    ]
+    local.run()
+    assert local.engine.stats().late_compiles == 0
+    oracles = {name: Oracle(base, path) for name, path in paths.items()}
     for name, answer in answers:
         assert_matches(answer, oracles[name])
 
@@ -204,12 +242,22 @@ def test_an_nccl_group_is_captured_in_the_graphs(tmp_path, store, monkeypatch):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the kernels run on it")
-@pytest.mark.parametrize("grouped", [False, True])
-def test_in_the_interpreter(tmp_path, monkeypatch, store, grouped):
+@pytest.mark.parametrize(
+    ("family", "grouped"),
+    [
+        ("qwen2", False),
+        *(
+            pytest.param(f, True, marks=pytest.mark.slow)
+            for f in ("qwen2", "deepseek_v3", "gemma3_text", "granitemoe")
+        ),
+    ],
+)
+def test_in_the_interpreter(tmp_path, monkeypatch, store, family, grouped):
     backend = pytest.importorskip("manylora.ops.cuda.sparse").SparseOps
     monkeypatch.setattr(startup, "ops_for", lambda device: backend)
-    base = save_family(tmp_path, "qwen2")
-    adapters = save_forms(tmp_path, base, ["patterns", "both ends"]) | {None: None}
+    base = save_family(tmp_path, family)
+    adapters = save_expert_forms(tmp_path, base, ["everything"])
+    adapters = (adapters or save_forms(tmp_path, base, ["patterns", "both ends"])) | {None: None}
     local = Local(base, max_num_batched_tokens=40, store=store if grouped else None)
     answers = [
         local.submit(prompt(30), path and local.load(path), max_tokens=3)

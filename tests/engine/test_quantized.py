@@ -1,13 +1,14 @@
 """Adapters on quantized bases give what PEFT gives on the dequantized weights."""
 
-import json
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 
+from examples.adapters import train
 from manylora.checkpoint.source import locate
 from manylora.ops.quantized import Quantized, Rounding
 from manylora.runner import startup
@@ -194,15 +195,14 @@ def test_the_example_adapters_still_do_their_tasks(tmp_path, form):
     folder, options = locate(SMOL, True), {"quantization": "fp8", "emulate_rounding": True}
     if form == "4 bits":
         folder, options = quantize_model(folder, tmp_path, "awq", group=64)[0], {}
-    local, examples = Local(folder, **options), Path(__file__).parents[2] / "examples/adapters"
-    cases = json.loads((examples / "expected.json").read_text())["cases"]
-    pairs = [
-        (case, local.submit(case["prompt_token_ids"], digest, max_tokens=32, end_tokens=(2,)))
-        for name in ("sql", "json", "shout")
-        for digest in [local.load(examples / name)]
-        for case in cases[name]
-    ]
-    local.run()
-    right = [answer.tokens == case["token_ids"] for case, answer in pairs]
-    print(f"{form}: {sum(right)} of {len(right)} answers are the same")
-    assert sum(right) >= 0.8 * len(right)
+    local, examples = Local(folder, pages=1024, **options), Path(train.__file__).parent
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    for name in train.TASKS:
+        digest, cases = local.load(examples / name), train.held_out(name)
+        prompts = (train.prompt_ids(tokenizer, text) for text in cases)
+        answers = [local.submit(ids, digest, max_tokens=32, end_tokens=(2,)) for ids in prompts]
+        local.run()
+        texts = [tokenizer.decode(answer.tokens[:-1]) for answer in answers]
+        right = sum(map(str.__eq__, texts, cases.values()))
+        print(f"{form}, {name}: {right} of {len(cases)} are right")
+        assert right >= 0.75 * len(cases)

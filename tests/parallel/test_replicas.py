@@ -53,13 +53,14 @@ def remote(tiny):
         yield remote
 
 
-def closed_loop(remote, digests, clients=16):
+def send(remote, digests, clients=16):
     """Each replica's requests, and the loads into a pool that they caused."""
     routed, route = Counter(), remote.client._router.route
     remote.client._router.route = lambda *a: routed.update([index := route(*a)]) or index
     before, running = remote.wait(remote.client.stats()).adapter_loads, []
     for seed, digest in enumerate(digests):
-        remote.until(lambda: sum(not answer.ended for answer in running[-200:]) < clients)
+        if not seed % clients:  # in waves, so that a busy machine changes nothing
+            remote.until(lambda: all(answer.ended for answer in running))
         running.append(remote.submit(prompt(8, seed), digest, max_tokens=4))
     remote.finish(*running)
     del remote.client._router.route
@@ -70,8 +71,8 @@ def closed_loop(remote, digests, clients=16):
 def test_64_adapters_are_found_resident_and_the_load_is_even(tiny, remote):
     digests = [remote.load(replace(tiny.adapters["a"], digest=f"{i:064x}")) for i in range(64)]
     draw = random.Random(0).choices
-    closed_loop(remote, draw(digests, k=300))
-    routed, loads = closed_loop(remote, draw(digests, k=1000))
+    send(remote, draw(digests, k=300))
+    routed, loads = send(remote, draw(digests, k=1000))
     print(f"resident: {1 - loads / 1000:.1%}; requests: {sorted(routed.values())}")
     assert loads <= 100
     assert max(routed[0], routed[1]) <= 1.25 * min(routed[0], routed[1])
@@ -80,7 +81,7 @@ def test_64_adapters_are_found_resident_and_the_load_is_even(tiny, remote):
 
 
 def test_one_hot_adapter_uses_both(tiny, remote):
-    routed, loads = closed_loop(remote, [remote.load(tiny.adapters["b"])] * 200, clients=8)
+    routed, loads = send(remote, [remote.load(tiny.adapters["b"])] * 200, clients=8)
     assert loads == 2 and min(routed[0], routed[1]) > 40
 
 
@@ -88,13 +89,22 @@ def test_a_replica_that_dies_fails_only_its_own_requests_and_comes_back(tiny, re
     client, a, q = remote.client, remote.load(tiny.adapters["a"]), remote.load(tiny.adapters["q"])
     remote.wait(client.pin(q, True))
     steps, first = remote.wait(client.stats()).steps, client.engines[0]
+
+    def two_more():
+        answers = [remote.submit(prompt(9, seed), max_tokens=500) for seed in range(2)]
+        return {client._open[answer.request.id][1]: answer for answer in answers}
+
+    running = two_more()
+    remote.until(lambda: running[0].outputs)
     psutil.Process(first.pid).suspend()
-    answers = [remote.submit(prompt(9, seed), max_tokens=20) for seed in range(4)]
-    doomed = [client._open[answer.request.id][1] == 0 for answer in answers]
+    waiting = two_more()
+    remote.until(lambda: first.silent > 3)
+    later = two_more()
+    assert 0 not in later and remote.wait(client.stats())
     psutil.Process(first.pid).kill()
-    remote.finish(*answers)
-    assert [bool(answer.outputs[-1].failure) for answer in answers] == doomed
-    assert sum(doomed) == 2
+    remote.finish(*running.values(), *waiting.values(), later[1])
+    assert running.pop(0).outputs[-1].failure.kind == "engine"
+    assert [len(answer.tokens) for answer in (running[1], waiting[0], waiting[1])] == [500] * 3
     b = remote.load(replace(tiny.adapters["b"], digest="f" * 64))  # while it is away
     assert_matches(remote.finish(remote.submit(prompt(9), a)), tiny.oracles["a"])
     remote.until(lambda: client.engines.get(0, first) is not first)

@@ -26,12 +26,14 @@ from manylora.spec.pages import page_layout
 from manylora.spec.plan import Limits
 from manylora.spec.sites import model_sites
 
+SIZES = (1, 16, 32, 64, 128, 256, 2048)  # of steps; those between launch the same kernels
+
 
 class NoWeights(RandomTensors):
-    """Real shapes, and no memory: each tensor's rows are one row."""
+    """Real shapes, and no memory: each matrix's rows are one row."""
 
     def _empty(self, part, dtype):
-        return super()._empty((slice(0, 1), *part[1:]), dtype)
+        return super()._empty((slice(0, 1), *part[1:]) if part[1:] else part, dtype)
 
     def matrix(self, module, shape, rows, columns):
         found = super().matrix(module, shape, rows, columns)
@@ -70,7 +72,8 @@ def compile_model(config, dtype, tuning, shapes=None):
         Decoder(Builder(model, NoWeights(torch.device("cpu"), dtype, model.quantization), ops)),
         Batches(ops),
     )
-    for shape in shapes or Shapes(limits, padded=True).all():
+    sizes = [shape for shape in Shapes(limits, padded=True).all() if shape.rows in SIZES]
+    for shape in shapes or sizes:
         batch = batches.step(shape, [])
         hidden = decoder(decoder.embed(batch.tokens, batch), batch)
         if not shape.prefill:

@@ -4,11 +4,13 @@ import gc
 import logging
 import os
 import shutil
+import signal
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -46,6 +48,9 @@ class _Forward(logging.Handler):
 def _end_with_front(launch: Launch) -> None:
     while os.read(0, 1):
         pass
+    for peer in launch.peers:  # a frozen one would not see that the front is gone
+        with suppress(ProcessLookupError):
+            os.kill(peer, signal.SIGKILL)
     shutil.rmtree(launch.sockets, ignore_errors=True)
     os._exit(0)
 
@@ -72,7 +77,8 @@ def _serve(engine: Engine, commands: Any, adapters: Any, send: Send) -> None:
                 del frames
             if engine.intake.doorbell in ready:
                 engine.intake.silence()
-        busy = engine.step()
+        engine.step_began = time.monotonic()
+        busy, engine.step_began = engine.step(), None
         for message in engine.take_news():
             send(message)
 
@@ -113,9 +119,11 @@ def main(launch: Launch) -> None:
         send(messages.Refused(str(error)))
         front.join()
         return
-    if runner.ops.group:
-        watch_steps(runner.ops.group, end)
     engine = Engine(runner, info, model.rope.long_after, settings, Followers(lines, model))
+    if runner.on_gpu:  # where no step is long; on a CPU only a wait for other ranks tells
+        watch_steps(lambda: engine.step_began, end)
+    elif group := runner.ops.group:
+        watch_steps(lambda: group.waiting_since, end)
     gc.freeze()  # or each full collection walks all of torch, for longer than a step takes
     sys.setswitchinterval(0.0005)  # how long a thread that packs an adapter can hold up the loop
     commands = open_socket(context, launch.sockets, "commands", front=False)

@@ -58,6 +58,8 @@ class EngineClient:
         self._listeners: dict[int, Callable[[Output], None]] = {}
         self._staging: dict[str, asyncio.Future[Any]] = {}
         self.kept: set[str] = set()  # staged, and not forgotten since
+        self.silent = 0.0  # seconds since it was last heard
+        self._label = f"replica {replica}: " * (settings.replicas > 1)
         self.on_eviction: Callable[[list[str]], None] = lambda digests: None
         self._replies: deque[asyncio.Future[Any]] = deque()  # they come in the order of asking
         self._transfers = asyncio.Semaphore(_TRANSFERS)
@@ -74,14 +76,20 @@ class EngineClient:
     async def start(self) -> None:
         """Return once the engine is ready. Raises `ModelError` or `EngineError`."""
         settings = self._launch.settings
-        for rank in range(1 if settings.torchrun else settings.tp):
-            self._processes.append(_start(msgspec.structs.replace(self._launch, rank=rank)))
+        for rank in reversed(range(1 if settings.torchrun else settings.tp)):
+            peers = [] if rank else [process.pid for process in self._processes]
+            launch = msgspec.structs.replace(self._launch, rank=rank, peers=peers)
+            self._processes.insert(0, _start(launch))
         self._spawn(self._receive())
         try:
             self.info = await self._wait(self._ready)
         except BaseException:
             await self.close()
             raise
+
+    def check(self) -> None:
+        if self.ended.done():
+            raise EngineError(self.ended.result())
 
     def submit(self, requests: list[Request], listener: Callable[[Output], None]) -> None:
         """Start requests together. `listener` gets each one's outputs, through to the last."""
@@ -140,12 +148,8 @@ class EngineClient:
         self._context.term()
         shutil.rmtree(self._sockets, ignore_errors=True)
 
-    def _check(self) -> None:
-        if self.ended.done():
-            raise EngineError(self.ended.result())
-
     def _send(self, message: messages.ToEngine) -> None:
-        self._check()
+        self.check()
         self._commands.send(msgspec.msgpack.encode(message))
 
     async def _ask(self, question: messages.ToEngine) -> Any:
@@ -156,7 +160,7 @@ class EngineClient:
     async def _wait(self, reply: asyncio.Future[Any]) -> Any:
         await asyncio.wait([reply, self.ended], return_when=asyncio.FIRST_COMPLETED)
         if not reply.done():
-            self._check()
+            self.check()
         return reply.result()
 
     def _spawn(self, work: Coroutine[None, None, None]) -> None:
@@ -164,16 +168,18 @@ class EngineClient:
         task.add_done_callback(self._tasks.discard)
 
     async def _receive(self) -> None:
-        decoder, silent = msgspec.msgpack.Decoder(messages.FromEngine), 0.0
+        decoder = msgspec.msgpack.Decoder(messages.FromEngine)
         try:
             while not self.ended.done():
                 if await self._events.poll(_POLL_SECONDS * 1000):
                     self._handle(decoder.decode(await self._events.recv()))
-                    silent = 0
+                    self.silent = 0
                 elif statuses := [s for p in self._processes if (s := p.poll()) is not None]:
                     self._end(f"the engine died with exit status {min(statuses)}; see its log.")
-                elif self._ready.done() and (silent := silent + _POLL_SECONDS) > SILENCE_SECONDS:
+                elif self.silent > SILENCE_SECONDS:
                     self._end(f"the engine has been frozen for {SILENCE_SECONDS} seconds.")
+                elif self._ready.done():
+                    self.silent += _POLL_SECONDS
         except Exception as error:
             logger.exception("cannot follow the engine")
             self._end(f"the line to the engine broke: {error!r}")
@@ -188,7 +194,7 @@ class EngineClient:
             case messages.Fetch(digest):
                 self._spawn(self.restage(digest))
             case messages.Log(level, text):
-                logger.log(level, "%s", text)
+                logger.log(level, "%s%s", self._label, text)
             case messages.Evicted(digests):
                 self.on_eviction(digests)
             case messages.Ended(reason):
@@ -209,7 +215,7 @@ class EngineClient:
     async def _transfer(self, adapter: Adapter) -> None:
         async with self._transfers:
             frames = await asyncio.to_thread(encode, adapter)
-            self._check()
+            self.check()
             if (staged := self._staging.get(adapter.digest)) is None:
                 staged = self._staging[adapter.digest] = self._ready.get_loop().create_future()
                 self._adapters.send_multipart(frames, copy=False)

@@ -14,7 +14,6 @@ import msgspec
 from manylora.adapters.canonical import Adapter, encode
 from manylora.adapters.shares import share
 from manylora.engine.wire import BEAT_SECONDS, SILENCE_SECONDS
-from manylora.parallel.group import Group
 from manylora.parallel.lines import Lines
 from manylora.spec.errors import AdapterError
 from manylora.spec.model import ModelSpec
@@ -107,15 +106,15 @@ def watch(lines: Lines, end: Callable[[str], NoReturn]) -> None:
         threading.Thread(target=keep_pulse, args=(line, f"rank {rank}", end), daemon=True).start()
 
 
-def watch_steps(group: Group, end: Callable[[str], NoReturn]) -> None:
-    """Call `end` if the ranks, though alive, do not finish what they do together."""
+def watch_steps(began: Callable[[], float | None], end: Callable[[str], NoReturn]) -> None:
+    """Call `end` if a wait does not end although every process is alive."""
 
     def check() -> None:
         since, waited = None, 0.0
         while waited < SILENCE_SECONDS:
             time.sleep(BEAT_SECONDS)
-            waited = waited + BEAT_SECONDS if since and since == group.waiting_since else 0
-            since = group.waiting_since
-        end(f"a rank is stuck: a step has waited for {SILENCE_SECONDS} seconds.")
+            waited = waited + BEAT_SECONDS if since and since == began() else 0
+            since = began()
+        end(f"a rank or its device is stuck: a step has waited for {SILENCE_SECONDS} seconds.")
 
     threading.Thread(target=check, daemon=True).start()

@@ -41,6 +41,7 @@ class Engine:
         #: Whether a step is launched before the last one's tokens are read. A CPU computes while
         #: it launches, so there this would only delay them.
         self.ahead = runner.on_gpu
+        self.step_began: float | None = None  # while one is under way
         self._in_flight: Step | None = None
         self._steps, self._compiled = 0, runner.ops.compiled()
         self._news: list[FromEngine] = []

@@ -21,6 +21,7 @@ from manylora.spec.settings import Settings
 logger = logging.getLogger("manylora")
 T = TypeVar("T")
 _RETRY_SECONDS = (1, 60)  # at first, and at most
+_DOUBT_SECONDS = 3
 _TIERS = ("device", "host", "source")
 
 
@@ -66,18 +67,31 @@ class Replicas:
             await engine.close()
         await asyncio.gather(*self._keepers, return_exceptions=True)
 
-    def submit(self, requests: list[Request], listener: Callable[[Output], None]) -> None:
+    def check(self) -> None:
+        self._alive()
+
+    def submit(
+        self, requests: list[Request], listener: Callable[[Output], None], again: bool = True
+    ) -> None:
+        """A request whose replica dies before its first token moves, once: it may be the cause."""
+        unheard = {request.id for request in requests if again}
+
         def relay(output: Output) -> None:
             if output.finish or output.failure:
-                self._router.done(*self._open.pop(output.id))
+                request, index = self._open.pop(output.id)
+                self._router.done(request, index)
+                if output.id in unheard and output.failure and output.failure.kind == "engine":
+                    with suppress(EngineError):
+                        return self.submit([request], listener, again=False)
+            unheard.discard(output.id)
             listener(output)
 
-        alive, routed = self._alive(), defaultdict(list)
+        awake, routed = self._awake(), defaultdict(list)
         for request in requests:
-            routed[index := self._router.route(request, alive)].append(request)
+            routed[index := self._router.route(request, awake)].append(request)
             self._open[request.id] = request, index
         for index, some in routed.items():
-            alive[index].submit(some, relay)
+            awake[index].submit(some, relay)
 
     def cancel(self, request_id: int) -> None:
         if found := self._open.pop(request_id, None):
@@ -98,7 +112,7 @@ class Replicas:
     async def pin(self, digest: str, pinned: bool) -> None:
         (self._pins.add if pinned else self._pins.discard)(digest)
         try:
-            await self._on_all(lambda engine: self._pin(engine, digest, pinned))
+            await self._on_all(lambda engine: self._pin(engine, digest, pinned), frozen=True)
         except AdapterError:
             await self.pin(digest, False)
             raise
@@ -109,11 +123,11 @@ class Replicas:
         return dict(sorted(found, key=lambda pair: -_TIERS.index(pair[1].tier)))
 
     async def stats(self) -> Stats:
-        async def ask(engine: EngineClient) -> Stats:
+        async def ask(engine: EngineClient) -> None:
             self._latest[engine] = await engine.stats()
-            return self._latest[engine]
 
-        return _total(await self._on_all(ask) + self._past)
+        await self._on_all(ask)
+        return _total([*self._latest.values(), *self._past])
 
     def prepare(self, tokenizer: str, vocab: int) -> None:
         self._prepared.append((tokenizer, vocab))
@@ -131,9 +145,17 @@ class Replicas:
             raise EngineError("every replica has died, and is being started again.")
         return alive
 
-    async def _on_all(self, call: Callable[[EngineClient], Awaitable[T]]) -> list[T]:
+    def _awake(self) -> dict[int, EngineClient]:
+        """Without those that seem frozen, unless all do."""
+        alive = self._alive()
+        return {i: each for i, each in alive.items() if each.silent < _DOUBT_SECONDS} or alive
+
+    async def _on_all(
+        self, call: Callable[[EngineClient], Awaitable[T]], frozen: bool = False
+    ) -> list[T]:
         """Replicas that die meanwhile are left out."""
-        answers = await asyncio.gather(*map(call, self._alive().values()), return_exceptions=True)
+        engines = (self._alive() if frozen else self._awake()).values()
+        answers = await asyncio.gather(*map(call, engines), return_exceptions=True)
         errors = [each for each in answers if isinstance(each, BaseException)]
         for error in errors:
             if not isinstance(error, EngineError) or len(errors) == len(answers):

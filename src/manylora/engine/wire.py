@@ -22,6 +22,7 @@ class Launch(msgspec.Struct):
     sockets: str  # a private directory
     replica: int = 0
     rank: int = 0
+    peers: list[int] = []  # for rank 0, the process ids of the others
 
 
 def open_socket(

@@ -1,7 +1,6 @@
 """Launches a step and reads its result. Launching never waits for the device."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -127,8 +126,7 @@ class Runner:
     def result(self, step: Step) -> StepResult:
         """Waits for the step."""
         if step.done:
-            with self.ops.group.waiting() if self.ops.group else nullcontext():
-                step.done.synchronize()
+            step.done.synchronize()
         result = StepResult()
         if step.tokens is not None:
             sampled = (chunk.slot for chunk in step.sampled)
