@@ -75,6 +75,13 @@ LINES = {
         max_model_len=25600, max_num_batched_tokens=8000
     ),
     "org/m --max-model-len -1 --pipeline-parallel-size 1 --no-enable-expert-parallel": {},
+    "org/m -tp 2 --enable-expert-parallel": dict(tp=2, enable_expert_parallel=True),
+    "org/m --ep-size 4 --tp-size 4 --dp-size 2 --enable-dp-attention": dict(
+        tp=4, dp=2, enable_expert_parallel=True, enable_dp_attention=True
+    ),
+    "org/m --enable-tower-connector-lora --allowed-media-domains a b --max-image-size 1MiB": dict(
+        image_hosts=("a", "b"), max_image_size=2**20
+    ),
     "org/m --served-model-name x y --api-key k1 k2 --scheduling-policy priority": dict(
         names=["x", "y"], api_keys=("k1", "k2"), priority="low_first"
     ),
@@ -157,8 +164,8 @@ def test_a_line_sets_what_it_says_and_nothing_else(launch, line):
         ("org/m --model-path org/n", "named twice"),
         ("--enable-lora", "MODEL"),
         ("org/m --pp-size 2", "--pp-size: pipeline parallelism"),
-        ("org/m --enable-expert-parallel", "expert parallelism"),
-        ("org/m --enable-tower-connector-lora", "text only"),
+        ("org/m --ep-size 2 --tp 4", "--ep-size: it must be 1, or equal to --tp"),
+        ("org/m --default-mm-loras {}", "names its own adapter"),
         ("org/m --quantize eetq", "--quantize: 'eetq' is not"),
         ("org/m --kv-cache-dtype fp8_e5m2", "'fp8_e5m2' is not"),
         ("org/m --torchrun", "no such flag"),

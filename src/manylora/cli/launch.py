@@ -47,6 +47,8 @@ _settings = flags_of(
     kv_cache_dtype=Option(metavar="NAME", help="auto or fp8."),
     tp=Option(metavar="N", help="Devices to divide the model over."),
     dp=Option(metavar="N", help="Copies of the model."),
+    enable_expert_parallel=Option(help="Each device of --tp holds whole experts."),
+    enable_dp_attention=Option(help="--dp divides --tp into groups with their own KV."),
     memory_fraction=Option(metavar="F", help="The share of each GPU's memory to use."),
 )
 
@@ -109,8 +111,12 @@ _text = flags_of(
     chat_template=Option(metavar="FILE", parser=_template, help="In place of the model's."),
     tool_format=Option(metavar="NAME", help="auto, hermes, llama3 or mistral."),
     reasoning=Option(metavar="NAME", help="auto, think or none."),
+    image_hosts=Option("--image-host", metavar="HOST", help="Images may come from it. Repeatable."),
 )
-_SIZES = {name: Option(parser=size, hidden=True) for name in ("max_body_size", "max_upload_size")}
+_SIZES = {
+    f"max_{what}_size": Option(parser=size, hidden=True)
+    for what in ("body", "upload", "image", "fetch")
+}
 
 #: Each stands for a command's parameter: `launch: Launch`, `text: TextOptions`, `quotas: Quotas`.
 with_launch_flags = with_flags("launch", _launch)

@@ -117,10 +117,16 @@ def step_tokens(line: Line, flag: str, value: str) -> None:
     if value == "-1":
         no_effect("long prompts always take several steps")(line, flag, value)
     else:
-        ours = "--max-num-batched-tokens="
-        earlier = [int(each.removeprefix(ours)) for each in line.flags if each.startswith(ours)]
         both = {"--chunked-prefill-size", "--max-prefill-tokens"} <= line.given
-        line.flags.append(f"{ours}{min([count(value), *(earlier if both else [])])}")
+        earlier = line.values("--max-num-batched-tokens") if both else []
+        line.add("--max-num-batched-tokens", min(map(count, [value, *earlier])))
+
+
+def expert_ranks(line: Line, _: str, value: str) -> None:
+    if count(value) != 1:
+        if [value] != line.values("--tp")[-1:]:
+            raise BadParameter("it must be 1, or equal to --tp.")
+        line.switch("--enable-expert-parallel", True)
 
 
 def concurrent_requests(line: Line, _: str, value: str) -> None:

@@ -16,6 +16,9 @@ class Line:
     def add(self, flag: str, value: object) -> None:
         self.flags.append(f"{flag}={value}")
 
+    def values(self, flag: str) -> list[str]:
+        return [each.partition("=")[2] for each in self.flags if each.startswith(f"{flag}=")]
+
     def switch(self, flag: str, on: bool) -> None:
         self.flags.append(flag if on else "--no-" + flag.removeprefix("--"))
 

@@ -33,8 +33,6 @@ _ALWAYS = no_effect("it is always on")
 _POOL = no_effect("adapters of any rank and number share one pool with the KV cache")
 _TUNING = no_effect("there is nothing of the kind to tune")
 _WHOLE = do.warning("every tensor of every adapter is applied, whatever the list")
-_TEXT_ONLY = refused("models take text only")
-_NO_EXPERTS = "expert parallelism is not supported"
 
 # fmt: off
 TABLE = (
@@ -63,8 +61,8 @@ TABLE = (
         both="kv-cache-dtype"),
     Row("switch", no_effect("no code from a model's folder runs"),
         both="trust-remote-code", lorax="trust-remote-code"),
-    Row("switch", _TEXT_ONLY, vllm="enable-tower-connector-lora"),
-    Row("value", _TEXT_ONLY, vllm="default-mm-loras"),
+    Row("value", refused("each request names its own adapter"), vllm="default-mm-loras"),
+    Row("list", to("--image-host"), vllm="allowed-media-domains"),
     # Address and keys
     Row("value", to("--host"), both="host", lorax="hostname"),
     Row("value", to("--port"), both="port", lorax="port -p"),
@@ -75,8 +73,7 @@ TABLE = (
     Row("value", to("--dp"), sglang="dp-size", both="data-parallel-size", vllm="-dp"),
     Row("value", refused("pipeline parallelism is not supported; use --tp", "1"),
         sglang="pp-size", both="pipeline-parallel-size", vllm="-pp"),
-    Row("value", refused(_NO_EXPERTS, "1"), sglang="ep-size"),
-    Row("switch", refused(_NO_EXPERTS), vllm="enable-expert-parallel"),
+    Row("value", do.expert_ranks, sglang="ep-size"),
     Row("value", to("--memory-fraction"),
         vllm="gpu-memory-utilization", lorax="cuda-memory-fraction"),
     Row("value", differs(to("--memory-fraction"), "covers activations too"),
@@ -127,7 +124,7 @@ TABLE = (
     Row("switch", _ALWAYS, both="enable-lora",
         sglang="enable-lora-overlap-loading lora-strict-loading enable-metrics enable-cache-report",
         vllm="enable-lora-embedding-modules enable-auto-tool-choice enable-prompt-tokens-details "
-             "enable-chunked-prefill"),
+             "enable-chunked-prefill enable-tower-connector-lora"),
     Row("value", _POOL, both="max-lora-rank",
         sglang="max-device-loras max-loras-per-batch device-lora-eviction-policy "
                "lora-eviction-policy",

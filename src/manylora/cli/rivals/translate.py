@@ -15,6 +15,7 @@ from manylora.cli.rivals.line import Line
 from manylora.cli.rivals.table import DIFFERENCES, TABLE, Row
 
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_ORDER = {do.model: -1, do.priority: -1, do.expert_ranks: 1}  # some flags build on others
 
 
 class _Use(NamedTuple):
@@ -32,8 +33,7 @@ def translate(words: Sequence[str], ours: Mapping[str, Row]) -> Line:
     for path in [use.values[0] for use in uses if use.flag == "--config"]:
         uses = [use for use in _read_file(path, rows) if use.row not in lists] + uses
     line = Line({use.flag for use in uses})
-    # Other flags build on these two. For the rest, the last one wins.
-    for use in sorted(uses, key=lambda use: use.row.effect not in (do.model, do.priority)):
+    for use in sorted(uses, key=lambda use: _ORDER.get(use.row.effect, 0)):  # else the last wins
         _apply(use, line)
     _read_environment(line)
     _note_differences(uses, ours, line)
