@@ -33,7 +33,8 @@ def endless_stream(server):
     ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 0), (signal.SIGKILL, -9)]
 )
 def test_a_signal_ends_open_streams_and_leaves_no_process(files, number, status):
-    with serving(files / "bare", "--pool-size", "8MiB", start_new_session=True) as server:
+    flags = "--pool-size", "8MiB", "--drain-seconds", 0
+    with serving(files / "bare", *flags, start_new_session=True) as server:
         stream = endless_stream(server)
         os.killpg(server.process.pid, number)  # as a terminal does
         if number != signal.SIGKILL:

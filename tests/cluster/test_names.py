@@ -7,6 +7,7 @@ from uuid import uuid4
 
 import fsspec
 import pytest
+from msgspec.structs import replace
 
 from manylora.adapters.blobs import StorageError
 from manylora.cluster import names as module
@@ -54,6 +55,17 @@ async def test_changes_outlive_the_actor_and_take_their_old_blobs_along(url, pub
         assert await names.commit(record, None)
     assert await seen(await started(url)) == {"a": second}
     assert Store(url).blobs() == [second.id]
+
+
+@in_a_loop
+async def test_fetched_names_give_way_to_newer_ones(url, publish, monkeypatch):
+    monkeypatch.setattr(module, "MAX_FETCHED", 2)
+    names = await started(url)
+    for name in "abcd":
+        assert await names.commit(replace(publish(name), fetched=name != "a"), False)
+    kept = await seen(await started(url))
+    assert [*kept] == ["a", "c", "d"]
+    assert {*Store(url).blobs()} == {record.id for record in kept.values()}
 
 
 @in_a_loop

@@ -230,6 +230,7 @@ def test_what_lorax_fetches_is_fixed_for_all(pair):
     assert pair.ask("POST", "/generate", body, headers=[]).status == 401
     assert pair.record(str(source)) is None
     assert pair.ask("POST", "/generate", body, headers=USER).status == 200
+    assert pair.record(str(source)).fetched
     shutil.rmtree(source)
     assert pair.authors(str(source)) == ["one", "one"]
     body["parameters"]["adapter_id"] = str(pair.folder / "dir/sub")

@@ -80,6 +80,12 @@ def test_the_body_limit_holds_in_chunks_and_under_compression(tiny, quotas):
     assert tiny.fetch(COMPLETIONS, b"not gzip", {"Content-Encoding": "gzip"})[0] == 400
 
 
+def test_weights_in_json_must_fit_the_memory_several_times(tiny, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=16_000))
+    status, reply = tiny.fetch("/load_lora_adapter_from_tensors", b"{}".ljust(1001))
+    assert status == 413 and "PUT /v1/adapters" in reply["error_message"]
+
+
 def test_a_full_queue_gives_429_until_it_has_room(tiny, quotas):
     quotas(max_queued=4)
     seats = tiny.frontend.engine.info.max_num_seqs

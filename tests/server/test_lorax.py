@@ -196,6 +196,23 @@ def test_a_folder_is_fetched_only_if_allowed_and_in_a_root(tiny, tmp_path):
     tiny.background.run(tiny.frontend.unload(inside))
 
 
+def test_fetched_names_give_way_to_newer_ones(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("manylora.server.lorax.selection.MAX_FETCHED", 2)
+    a, b, c, d = names = [str(shutil.copytree(tiny.files / "a", tmp_path / n)) for n in "abcd"]
+
+    def after(*used):
+        for name in used:
+            generate(other, adapter_id=name, max_new_tokens=1)
+        return [name for name in names if name in tiny.frontend.registry]
+
+    with tiny.listen(fetch_adapters=True, lora_roots=(str(tmp_path),)) as other:
+        assert after(a, b, a, c) == [a, c]
+        tiny.background.run(tiny.frontend.load(a, d, replace=True))
+        assert after(b, d) == [a, b, d]
+    for name in (a, b, d):
+        tiny.background.run(tiny.frontend.unload(name))
+
+
 def test_info(tiny):
     expected = {"model_id": "tiny", "max_input_length": 4095, "max_total_tokens": 4096}
     assert expected.items() <= tiny.fetch("/info")[1].items()

@@ -4,6 +4,7 @@ import gc
 import logging
 import re
 import signal
+import socket
 import time
 from importlib.metadata import version
 
@@ -165,6 +166,18 @@ def test_one_line_for_each_request_and_no_prompt_or_key(tiny, caplog):
     ]
 
 
+def test_broken_http_is_neither_quoted_nor_traced_in_the_log(tiny, caplog):
+    caplog.set_level(logging.WARNING)
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 6\r\n"
+    for header in (b"Authorization: Bearer secret\r", b"Content-Encoding: gzip"):
+        with socket.create_connection(tiny.url.removeprefix("http://").split(":")) as client:
+            client.sendall(head + header + b"\r\n\r\nsecret")
+            reply = client.makefile("rb").read()
+        assert b" 400 " in reply
+    assert b"Connection: close" in reply  # or the client's next request is lost
+    assert "not valid HTTP" in caplog.text and not re.search("secret|Traceback", caplog.text)
+
+
 def test_version_health_and_resetting_the_cache(tiny):
     def cached():
         return tiny.complete(prompt=[8] * 40)["usage"]["prompt_tokens_details"]["cached_tokens"]
@@ -181,6 +194,7 @@ def test_draining_ends_at_its_deadline(tiny):
         server.background.run(drain(server.app))
         assert server.app[TRAFFIC].handlers == 1
         assert Scrape(server)("vllm:num_requests_running") == 1
+        assert server.fetch("/abort_request", {"abort_all": True})[0] == 200
 
 
 def test_sigterm_lets_open_requests_finish_and_refuses_new_ones(tiny):

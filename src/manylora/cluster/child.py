@@ -21,6 +21,7 @@ from manylora.adapters.blobs import BLOBS
 from manylora.adapters.sources import locate
 from manylora.adapters.state import DATABASE
 from manylora.cluster.calls import ADAPTERS, RELAY_HEADER, Call, Reply, relayed
+from manylora.server.names import meanings
 from manylora.spec.errors import EngineError
 
 _LAST_WORDS = 2000  # bytes of the log that an error quotes
@@ -86,9 +87,7 @@ class Child:
 
     def adapters(self, given: str) -> list[str]:
         """The names that a request's `model` may stand for."""
-        prefixes = [f"{base}:" for base in self.bases if given.startswith(f"{base}:")]
-        rests = [given.removeprefix(prefix).strip() for prefix in prefixes]
-        return [] if given in self.bases else [given, *rests]
+        return meanings(given, self.bases)
 
     async def has(self, name: str) -> bool:
         return (await self.order("GET", ADAPTERS + name)).status == 200

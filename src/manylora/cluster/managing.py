@@ -56,7 +56,7 @@ class Manager:
             body = {"source": await asyncio.to_thread(roots.confine, name)}
             async with self._trial() as trial:
                 if (await self._child.order("PUT", ADAPTERS + trial, body)).status == 200:
-                    await self._load(name, trial, replace=False)
+                    await self._load(name, trial, replace=False, fetched=True)
 
     def is_valid(self, name: str) -> bool:
         try:
@@ -83,7 +83,7 @@ class Manager:
                 return failure(call, Fault(400, "InvalidUserInput", message))
             return reply
 
-    async def _load(self, name: str, trial: str, replace: bool) -> bool:
+    async def _load(self, name: str, trial: str, replace: bool, fetched: bool = False) -> bool:
         await self._mirror.settle(pins=False)
         if not replace and (self._mirror.table.live(name) or await self._child.has(name)):
             return False
@@ -97,7 +97,7 @@ class Manager:
             await asyncio.to_thread(self._store.discard, blob)
             raise type(error)(f'adapter "{name}": {error}') from error
         facts = {key: card[key] for key in ("source", "created", "pinned", "digest", "rank")}
-        record = Record(name, blob, copied, **facts)
+        record = Record(name, blob, copied, fetched=fetched, **facts)
         if loaded := await self._names.commit(record, None if replace else False):
             logger.info("Loaded adapter %r from %r", name, record.source)
         return loaded

@@ -9,7 +9,8 @@ from typing import Protocol
 
 from manylora.adapters.blobs import StorageError
 from manylora.cluster.store import Store
-from manylora.cluster.table import Changes, Record, Table, age
+from manylora.cluster.table import Changes, Record, Table, age, new_id
+from manylora.server.names import MAX_FETCHED
 
 logger = logging.getLogger("ray.serve")  # which Ray files by replica
 SUMMARY_EVERY = 1000  # changes
@@ -90,11 +91,19 @@ class Names:
                     raise StorageError("copying the adapter to the store took over an hour.")
                 if refused := exists not in (None, old is not None):
                     break
-                if await self._append(record):
+                if oldest := record.fetched and self._surplus():
+                    if await self._append(Record(oldest.name, new_id())):
+                        await asyncio.to_thread(self._store.discard, oldest.id)
+                elif await self._append(record):
                     break
         if unnamed := record if refused else old:
             await asyncio.to_thread(self._store.discard, unnamed.id)
         return not refused
+
+    def _surplus(self) -> Record | None:
+        """The fetched name that has to give way to another."""
+        fetched = [record for record in self._table.records.values() if record.fetched]
+        return fetched[0] if len(fetched) >= MAX_FETCHED else None
 
     async def _append(self, record: Record) -> bool:
         number = self._table.head + 1

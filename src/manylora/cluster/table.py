@@ -17,6 +17,7 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     pinned: bool = False
     digest: str = ""
     rank: int = 0
+    fetched: bool = False  # by `--fetch-adapters`, so it may be dropped
     #: A removal that is kept, since each replica has this name from its own flags.
     masks: bool = False
 

@@ -1,13 +1,13 @@
 """`/v1/adapters`: list, create, replace and delete."""
 
 import asyncio
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 from aiohttp import web
 
 from manylora.adapters.registry import Entry, Unread
-from manylora.server.bodies import convert
+from manylora.server.bodies import Name, convert
 from manylora.server.http import FRONTEND, json_list, json_response, printable, read_fields
 from manylora.server.metrics import pool_bytes
 from manylora.server.routes import Route
@@ -19,7 +19,7 @@ from manylora.spec.messages import Activity, Place, Stats
 
 
 class _Put(msgspec.Struct, forbid_unknown_fields=True):  # or a misspelt pin would do nothing
-    source: Annotated[str, msgspec.Meta(min_length=1, max_length=4096)]
+    source: Name
     pinned: bool = False
 
 

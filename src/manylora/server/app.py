@@ -18,6 +18,7 @@ from manylora.server import adapters, gate, generate, metrics, openapi, page, to
 from manylora.server.access import LOOPBACK_ONLY, RELAY_KEY, is_loopback
 from manylora.server.http import FRONTEND, OPTIONS, STARTED, json_response
 from manylora.server.lorax import routes as lorax
+from manylora.server.lorax.selection import FETCHED
 from manylora.server.openai import routes as openai
 from manylora.server.roots import Roots
 from manylora.server.routes import Route
@@ -53,6 +54,7 @@ def make_app(frontend: Frontend, options: ServerOptions, loopback_only: bool) ->
     app = web.Application(middlewares=[gate.record])
     app[FRONTEND], app[OPTIONS], app[STARTED] = frontend, options, int(time.time())
     app[TRAFFIC], app[metrics.ADAPTER_SERIES] = Traffic(), metrics.Rendered()
+    app[FETCHED] = {}
     app[RELAY_KEY] = os.environ.get("MANYLORA_RELAY_KEY", "")
     app[LOOPBACK_ONLY] = loopback_only and not app[RELAY_KEY]
     app[ROOTS] = Roots(options.lora_roots, required=not app[LOOPBACK_ONLY])
@@ -96,10 +98,12 @@ async def listening(
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(_bind(options.host, options.port))
         address, port = listener.getsockname()[:2]
+        (errors := logger.getChild("http")).addFilter(gate.hide_malformed)
         runner = web.AppRunner(
             make_app(frontend, options, is_loopback(address)),
             handler_cancellation=True,  # a client that leaves ends its request
             access_log=None,
+            logger=errors,
             shutdown_timeout=_FAREWELL_SECONDS,
         )
         await runner.setup()

@@ -2,7 +2,7 @@
 
 import re
 from codecs import BOM_UTF8
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -10,6 +10,7 @@ from manylora.spec.errors import RequestError
 from manylora.spec.options import Quotas
 
 T = TypeVar("T")
+Name = Annotated[str, msgspec.Meta(min_length=1, max_length=4096)]  # or a path
 _CONTAINERS = frozenset((dict, list))
 
 

@@ -4,6 +4,7 @@ import logging
 import time
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from manylora.server.access import require
@@ -35,7 +36,8 @@ async def record(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         response = await _answer(request, handler)
         status = response.status
-        if traffic.draining:  # so that the client's next request finds another server
+        # So that the client's next request finds another server, or a connection that works.
+        if traffic.draining or request.content.exception():
             response.force_close()
         return response
     finally:
@@ -49,6 +51,14 @@ async def record(request: web.Request, handler: Handler) -> web.StreamResponse:
                 *(request.remote, request.method, request.path, status),
                 *(time.monotonic() - start, flight.summary if flight else ""),
             )
+
+
+def hide_malformed(record: logging.LogRecord) -> bool:
+    """A filter for aiohttp's log, whose tracebacks quote bad HTTP with its keys and prompts."""
+    error = record.exc_info[1] if record.exc_info else None
+    if isinstance(error, HttpProcessingError):
+        logger.warning("Refused a request that is not valid HTTP (%s)", type(error).__name__)
+    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
 
 
 async def _answer(request: web.Request, handler: Handler) -> web.StreamResponse:

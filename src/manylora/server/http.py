@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
+import psutil
 from aiohttp import web
 
 from manylora.frontend.frontend import Frontend
@@ -21,12 +22,16 @@ _LARGE_BODY = 2**18  # checking more bytes than this would delay the running str
 async def read_fields(request: web.Request, upload: bool = False) -> dict[str, Any]:
     """An `upload` carries weights, and has their limit."""
     quotas, data = request.app[FRONTEND].quotas, bytearray()
-    limit = quotas.max_upload_size if upload else quotas.max_body_size
+    limit, cause = quotas.max_body_size, "--max-body-size"
+    if upload:  # decoding it takes several copies
+        limit, cause = min(
+            (quotas.max_upload_size, "--max-upload-size"),
+            (psutil.virtual_memory().total // 16, "1/16 of the memory; use PUT /v1/adapters"),
+        )
     while chunk := await request.content.readany():
         data += chunk
         if (size := max(len(data), request.content_length or 0)) > limit:
-            flag = "--max-upload-size" if upload else "--max-body-size"
-            text = f"the body is larger than its limit of {limit} bytes ({flag})."
+            text = f"the body is larger than its limit of {limit} bytes ({cause})."
             raise web.HTTPRequestEntityTooLarge(limit, size, text=text)
     if len(data) > _LARGE_BODY:
         return await asyncio.to_thread(read_object, data, quotas)

@@ -4,12 +4,15 @@ from collections.abc import Container, Sequence
 
 from manylora.spec.errors import AdapterNotFoundError, RequestError
 
+MAX_FETCHED = 1024  # names that `--fetch-adapters` has added and that are kept
+
 
 def resolve(
     model: str, lora_path: str | None, bases: Sequence[str], adapters: Container[str]
 ) -> str | None:
     """The name of a loaded adapter, or None for the base model."""
-    name = _named(model, bases, adapters)
+    found = meanings(model, bases)
+    name = next((each for each in found if each in adapters), found[-1] if found else None)
     if name is not None and lora_path and lora_path != name:
         raise RequestError(
             f"model names the adapter {name!r:.300} and lora_path names {lora_path!r:.300}; "
@@ -26,11 +29,10 @@ def resolve(
     return name
 
 
-def _named(model: str, bases: Sequence[str], adapters: Container[str]) -> str | None:
+def meanings(model: str, bases: Sequence[str]) -> list[str]:
+    """The adapters that `model` may stand for, in the order of looking them up."""
     if not model or model in bases:
-        return None
-    if model not in adapters:
-        for base in sorted(bases, key=len, reverse=True):  # a base's name may hold a colon
-            if model.startswith(f"{base}:"):
-                return model[len(base) + 1 :].strip()
-    return model
+        return []
+    prefixes = [f"{base}:" for base in bases if model.startswith(f"{base}:")]
+    longest = max(prefixes, key=len, default="")  # a base's name may hold a colon
+    return [model, model.removeprefix(longest).strip()] if longest else [model]

@@ -78,9 +78,8 @@ async def load_adapter(
 
 
 async def unload_adapter(request: web.Request, name: str) -> None:
-    frontend = request.app[FRONTEND]
-    await frontend.unload(name)
-    request.app[TRAFFIC].keep(entry.name for entry in frontend.registry.entries())
+    await request.app[FRONTEND].unload(name)
+    request.app[TRAFFIC].adapters.pop(name, None)
     logger.info("Unloaded adapter %r", name)
 
 

@@ -1,28 +1,25 @@
-"""vLLM's own routes."""
+"""vLLM's own routes, and the probes."""
 
 from importlib.metadata import version
-from typing import Annotated
 
 import msgspec
 from aiohttp import web
 
-from manylora.server.bodies import convert
+from manylora.server.bodies import Name, convert
 from manylora.server.faults import Fault, Render, openai_error
 from manylora.server.http import FRONTEND, json_response, read_fields
 from manylora.server.routes import Route
 from manylora.server.serving import load_adapter, unload_adapter
 
-_Text = Annotated[str, msgspec.Meta(min_length=1, max_length=4096)]
-
 
 class _Unload(msgspec.Struct):
-    lora_name: _Text
+    lora_name: Name
     lora_int_id: int | None = None  # no effect: the name decides
 
 
 class _Load(msgspec.Struct):
-    lora_name: _Text
-    lora_path: _Text
+    lora_name: Name
+    lora_path: Name
     load_inplace: bool = False
     is_3d_lora_weight: bool = False  # no effect: the tensors tell their layout
 
@@ -68,6 +65,8 @@ ROUTES = [
     Route("POST", "/v1/unload_lora_adapter", _unload, "admin", "Unload one", _Unload, _NO_NAME),
     Route("POST", "/reset_prefix_cache", _reset, "control", "Drop the cached prefixes"),
     Route("GET", "/version", _version, "api", "manylora's version"),
-    Route("GET", "/health", _health, "open", "200 while the server takes requests, else 503"),
-    Route("GET", "/health_generate", _health, "open", "The same as /health"),
+    *(
+        Route("GET", path, _health, "open", "200 while the server takes requests, else 503")
+        for path in ("/health", "/health_generate", "/ready")
+    ),
 ]

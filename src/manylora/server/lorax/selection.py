@@ -2,18 +2,22 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from aiohttp import web
 
 from manylora.adapters.merging import Method
+from manylora.adapters.registry import Entry
 from manylora.adapters.sources import S3
 from manylora.server.http import FRONTEND, OPTIONS
 from manylora.server.lorax.request import Parameters
-from manylora.server.names import resolve
+from manylora.server.names import MAX_FETCHED, resolve
 from manylora.server.roots import Roots
-from manylora.server.serving import load_adapter
+from manylora.server.serving import load_adapter, unload_adapter
 from manylora.spec.errors import AdapterError, AdapterNotFoundError, RequestError
+
+#: What `--fetch-adapters` has loaded; the one used last is last.
+FETCHED = web.AppKey("fetched", dict[str, Entry])
 
 
 @asynccontextmanager
@@ -38,7 +42,9 @@ async def selected(
 
 
 async def _find(request: web.Request, given: str, source: str | None) -> str | None:
-    frontend, options = request.app[FRONTEND], request.app[OPTIONS]
+    frontend, options, fetched = request.app[FRONTEND], request.app[OPTIONS], request.app[FETCHED]
+    if given in fetched:
+        fetched[given] = fetched.pop(given)
     try:
         return resolve(given, None, frontend.names, frontend.registry)
     except AdapterNotFoundError:
@@ -49,8 +55,13 @@ async def _find(request: web.Request, given: str, source: str | None) -> str | N
     # Whoever may generate gets here, so even on loopback a folder has to be in a root.
     path = await asyncio.to_thread(lambda: Roots(options.lora_roots, required=True).confine(given))
     try:
-        await load_adapter(request, given, path)
+        fetched[given] = await load_adapter(request, given, path)
     except AdapterError:
         if given not in frontend.registry:  # else another request was first
             raise
+    while len(fetched) > MAX_FETCHED:
+        oldest = fetched.pop(next(iter(fetched)))
+        if frontend.registry.get(oldest.name) is oldest:  # else an administrator has replaced it
+            with suppress(AdapterNotFoundError):
+                await unload_adapter(request, oldest.name)
     return given

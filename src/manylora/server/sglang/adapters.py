@@ -13,23 +13,22 @@ from aiohttp import web
 
 from manylora.adapters.origins import UPLOADED
 from manylora.adapters.registry import Upload
-from manylora.server.bodies import convert
+from manylora.server.bodies import Name, convert
 from manylora.server.faults import Fault, fault_of
 from manylora.server.http import FRONTEND, json_response, printable, read_fields
 from manylora.server.routes import Route
 from manylora.server.serving import load_adapter, unload_adapter
 from manylora.spec.errors import ManyloraError, RequestError
 
-_Text = Annotated[str, msgspec.Meta(min_length=1, max_length=4096)]
 _Change = Callable[[web.Request], Awaitable[None]]
 
 
 class _Unload(msgspec.Struct):
-    lora_name: _Text
+    lora_name: Name
 
 
 class _Load(_Unload):
-    lora_path: _Text
+    lora_path: Name
     pinned: bool = False
 
 

@@ -52,10 +52,6 @@ async def _abort(request: web.Request) -> web.Response:
     return web.Response()
 
 
-async def _ready(request: web.Request) -> web.Response:
-    return web.Response()
-
-
 async def _model_info(request: web.Request) -> web.Response:
     frontend = request.app[FRONTEND]
     config = await asyncio.to_thread(read_json, frontend.base.folder / "config.json")
@@ -63,7 +59,8 @@ async def _model_info(request: web.Request) -> web.Response:
         _names(request)
         | {name: config.get(name) for name in ("model_type", "architectures")}
         | {"is_generation": True, "weight_version": "default", "preferred_sampling_params": None}
-        | {"has_image_understanding": False, "has_audio_understanding": False}
+        | {"has_image_understanding": frontend.base.spec.vision is not None}
+        | {"has_audio_understanding": False}
     )
 
 
@@ -113,8 +110,7 @@ ROUTES = [
     *adapters.ROUTES,
     _route("GET", "/flush_cache", _flush, "control", "Drop the cached prefixes, once idle"),
     _route("POST", "/flush_cache", _flush, "control", "Drop the cached prefixes, once idle"),
-    _route("POST", "/abort_request", _abort, "control", "End one request, or all", _Abort),
-    _route("GET", "/ready", _ready, "open", "The same as /health"),
+    _route("POST", "/abort_request", _abort, "control", "End requests", _Abort, always=True),
     _route("GET", "/model_info", _model_info, "api", "The base model, as SGLang describes it"),
     _route("GET", "/get_model_info", _model_info, "api", "The same as /model_info"),
     _route("GET", "/server_info", _server_info, "api", "The settings in force"),
