@@ -34,6 +34,7 @@ class Scene:
         self.base = save_model(folder / "base", family, **tower or {})
         forms = {name: {"targets": targets} for name, targets in TARGETS.items()}
         forms["tower 2"] = {"targets": TARGETS["tower"]}
+        forms["all-linear"] = {"targets": "all-linear"}
         forms["dora"] = {"targets": TARGETS["all"], "use_dora": True}
         self.paths = {
             name: save_adapter(folder / name, self.base, seed=seed, **form)

@@ -110,8 +110,7 @@ class Frontend:
     def check_health(self) -> None:
         if not self._ready:
             raise EngineError("the model is still loading.")
-        if self.engine.ended.done():
-            raise EngineError(self.engine.ended.result())
+        self.engine.check()
 
     async def load(
         self, name: str, source: Source | Weights, replace: bool = False, pinned: bool = False
