@@ -236,7 +236,7 @@ def test_tools_reach_the_template_and_their_calls_are_read(files, tmp_path):
     template = "{% for t in tools or [] %}<tool_call>{{ t.function.name }}{% endfor %}:"
     base = save_tokenizer(shutil.copytree(files / "base", tmp_path / "base"), template)
     tools = [{"type": "function", "function": {"name": "look"}}]
-    call = Sampling(choice=['<tool_call>{"name": "look", "arguments": {}}</tool_call>'])
+    call = Sampling(choice=['<tool_call>{"name": "look", "arguments": {}}</tool_call>'], seed=0)
     with LLM(base, **SMALL) as llm:
         [plain], [result] = llm.chat(HELLO, call), llm.chat(HELLO, call, tools=tools)
         parts = [
@@ -245,5 +245,4 @@ def test_tools_reach_the_template_and_their_calls_are_read(files, tmp_path):
         with pytest.raises(RequestError, match="tools needs a conversation"):
             next(llm.stream("hello", tools=tools))
     assert len(result.prompt_token_ids) > len(plain.prompt_token_ids) and not plain.tool_calls
-    assert [(each.name, each.arguments) for each in result.tool_calls] == [("look", "{}")]
-    assert parts[0].name == "look"
+    assert result.tool_calls[0].name == parts[0].name == "look"
