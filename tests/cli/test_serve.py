@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import urllib.error
+from contextlib import ExitStack
 
 import openai
 import psutil
@@ -59,6 +60,17 @@ def test_when_the_engine_dies_so_do_requests_health_and_the_process(files):
             assert server.wait() == 1  # it was gone already
         assert server.wait() == 1
         assert "Error: the engine died" in server.log[-1]
+
+
+def test_idle_clients_do_not_use_up_a_low_limit_on_files(files):
+    program = ["sh", "-c", 'ulimit -Sn 128; exec "$@"', "sh", *MANYLORA]
+    with (
+        serving(files / "bare", "--pool-size", "8MiB", program=program) as server,
+        ExitStack() as clients,
+    ):
+        for _ in range(128):
+            clients.enter_context(socket.create_connection(server.url[7:].split(":")))
+        assert fetch(f"{server.url}/health")[0] == 200
 
 
 def test_ctrl_c_while_the_engine_starts_leaves_no_process(files):

@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import os
+import resource
 import signal
 import sys
 from collections.abc import Coroutine
+from contextlib import suppress
 from typing import Any, NoReturn, TypeVar
 
 import uvloop
@@ -31,6 +33,9 @@ def run(
     logger.setLevel(log_level)
     logger.propagate = False
     sys.setswitchinterval(0.0005)  # how long a thread that reads an adapter can hold up the loop
+    with suppress(ValueError, OSError):  # each client takes a file, and 1,024 is a common default
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     statuses: list[int] = []
 
     def stop(cause: signal.Signals, status: int) -> None:
