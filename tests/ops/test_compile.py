@@ -23,6 +23,7 @@ DEEPSEEK = {
     "model_type": "deepseek_v3",
     "architectures": None,
     "first_k_dense_replace": 1,
+    "n_routed_experts": 256,
     "num_key_value_heads": 32,
     "head_dim": 64,
 }

@@ -95,8 +95,10 @@ def follow_if_asked(settings: Settings) -> Settings:
     try:
         placement = Placement.of(settings, 0, rank)
         follow(settings, placement, Lines(placement.shard, None), None)
-    except (ModelError, EOFError) as error:
-        _end(str(error) or "rank 0 has ended.")
+    except EOFError:  # if rank 0 has failed, its own torchrun says so
+        os._exit(0)
+    except ModelError as error:
+        _end(str(error))
     except BaseException:
         _end(traceback.format_exc())
 

@@ -82,13 +82,10 @@ class _Writer:
             if layout.thinking == "optional":
                 thoughts = f"({self._word(marks.THINK)} {thoughts})?"
             start = f"{thoughts} ({start})"
-        lines, inner = [f"start: {start}", *self._rules], json.dumps(self._inner)
-        # Forced text is tokenized, and a special token that it spells would then be refused.
-        if spells := any(_quoted(name)[1:-1] in inner for name in self._specials):
-            lines.append('%llguidance {"no_forcing": true}')
-        outer = {"lark_grammar": "\n".join(lines)}
-        alone = not spells and re.fullmatch(r"@\w+", start)
-        return json.dumps({"grammars": self._inner if alone else [outer, *self._inner]})
+        # Forcing works out all text that must follow, which can take seconds at any step. It also
+        # tokenizes that text, and a special token that it spells would then be refused.
+        lines = [f"start: {start}", *self._rules, '%llguidance {"no_forcing": true}']
+        return json.dumps({"grammars": [{"lark_grammar": "\n".join(lines)}, *self._inner]})
 
     def _constraint(self, kind: str, value: Any) -> str:
         if kind == "json_schema":

@@ -17,7 +17,7 @@ from manylora.runner.batches import Adapters, of_one_sequence, upload
 from manylora.spec.messages import Image, Request
 from manylora.spec.plan import Chunk
 
-_CACHED_TOKENS = 2**15  # of features, in one buffer's worth of device memory
+_CACHED_TOKENS = 2**15  # of features
 _AXES = 3
 
 
