@@ -110,11 +110,13 @@ def test_the_examples_hold_valid_configs():
         assert read_config(application.args).serve
 
 
-def test_the_tether_ends_its_command_and_removes_its_folder(tmp_path):
+@pytest.mark.parametrize("killed", [False, True])
+def test_the_tether_ends_its_command_and_removes_its_folder(tmp_path, killed):
     (folder := tmp_path / "replica").mkdir()
-    command = [sys.executable, "-m", "manylora.cluster.tether", folder, "sleep", "1000"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE) as tether:
-        wait_until(psutil.Process(tether.pid).children)
-        [child] = psutil.Process(tether.pid).children()
-    assert has_ended(child)
-    assert not folder.exists()
+    sleeper = "sh", "-c", "echo $$; exec sleep 1000"
+    command = [sys.executable, "-m", "manylora.cluster.tether", folder, *sleeper]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as tether:
+        child = psutil.Process(int(tether.stdout.readline()))
+        if killed:  # as Ray does to a worker's children
+            tether.kill()
+    wait_until(lambda: has_ended(child) and not folder.exists())

@@ -231,7 +231,8 @@ def test_a_killed_replica_fails_only_its_own_and_comes_back_up_to_date(client, v
         actors = client.cluster.processes("ServeReplica:manylora:server")
         [actor] = [each for each in actors if any(busy in file.path for file in each.open_files())]
         family = actor.children(recursive=True)
-        (actor if victim == "replica" else actor.children()[0].children()[0]).kill()
+        [server] = [each for each in family if each.cmdline()[2:4] == ["manylora", "serve"]]
+        (actor if victim == "replica" else server).kill()
         *_, error, done, _ = response.read().split(b"\n\n")
     assert (json.loads(error[6:])["code"], done) == (503, b"data: [DONE]")
     client.wait(lambda: all(map(has_ended, [actor, *family])))

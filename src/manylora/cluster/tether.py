@@ -30,4 +30,6 @@ def main(folder: str, *command: str) -> int:
 
 
 if __name__ == "__main__":
+    if os.fork():  # Ray may kill a worker's children as it exits, but not theirs
+        sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
     sys.exit(main(*sys.argv[1:]))
