@@ -1,7 +1,5 @@
 """Adapters on experts, routers and towers become the update that PEFT applies, or are refused."""
 
-import json
-
 import pytest
 import torch
 from peft import PeftModel
@@ -192,13 +190,15 @@ def test_gemmas_own_norms(tmp_path):
     assert_same(base, base.read(path), Oracle(base.folder, path))
 
 
-def test_the_report(deepseek, tmp_path):
-    [path] = save_expert_forms(tmp_path, deepseek.folder, ["everything"]).values()
-    config = parse_config(json.loads((path / "adapter_config.json").read_text()))
-    saved = Saved(config, load_file(path / WEIGHTS), read_model(deepseek.folder))
-    text = "\n".join(line for _, line in report(saved, [], "float32"))
-    assert "router x 2" in text and "shared_experts.up_proj x 2" in text
-    assert "on 24 of the routed experts: down_proj x 2, gate_proj x 2, up_proj x 2" in text
+def test_the_report(deepseek):
+    shared = factors({"model.layers.1.mlp.shared_experts.up_proj": (48, 64)})
+    tensors = ONE | ROUTER | shared | factors({"model.layers.2.mlp.experts": (64, 48)}, 24)
+    saved = Saved(parse_config(LORA | STACKS), tensors, read_model(deepseek.folder))
+    assert [line for _, line in report(saved, [], "float32")][:3] == [
+        "LoRA of rank 2 and scale 4",
+        "on router, shared_experts.up_proj",
+        "on 13 of the routed experts: down_proj, up_proj",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -44,7 +45,8 @@ def without_experts(model, config):
     own = [x for x in targets if not x.startswith(("gate", "up", "down"))]
     if model.latent and {"q_proj", "k_proj", "v_proj"} & set(own):
         own += LATENT_TARGETS
-    if model.experts.shared:
+    # Before 0.22, PEFT took any name that ends in down_proj for the routed experts'.
+    if model.experts.shared and not peft.__version__.startswith("0.21."):
         own += [f"shared_experts.{x}" for x in targets if x == "down_proj"]
     return config | {"target_modules": own}
 
