@@ -9,17 +9,25 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from examples.adapters import train
+from manylora.checkpoint.files import Checkpoint
 from manylora.checkpoint.source import locate
+from manylora.layers.builder import Builder
+from manylora.models.decoder import Decoder
+from manylora.ops.backends import ops_for
 from manylora.ops.quantized import Quantized, Rounding
 from manylora.runner import startup
 from manylora.spec.errors import AdapterError
+from manylora.spec.model import read_model
+from manylora.spec.pages import page_layout
+from manylora.spec.plan import Limits
+from manylora.spec.sites import model_sites
 from tests.engine.test_gpu import GPU, rms, save_real
 from tests.support.checks import assert_matches, error, expected, prompt
 from tests.support.local import Local
 from tests.support.quantized import FORMATS, quantize_model
 from tests.support.remote import engines
 from tests.support.text import SMOL
-from tests.support.tiny import Oracle, save_adapter
+from tests.support.tiny import Oracle, save_adapter, save_model
 from tests.support.zoo import save_family, save_forms, save_special_forms
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
@@ -189,6 +197,24 @@ def test_on_a_gpu_the_error_is_at_most_twice_that_of_the_same_roundings_in_peft(
         assert ours <= 2 * theirs < without
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["gptq-4", "nf4-double", "fp8-block"])
+def test_device_memory_is_the_checkpoints_size_and_never_that_of_16_bits(tmp_path, name):
+    sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 24}
+    group = {"group": 128} if "gptq" in name else {}
+    base = save_model(tmp_path / "base", num_attention_heads=8, **sizes)
+    folder, _ = quantize_model(base, tmp_path, name, **group)
+    model, device = read_model(folder), torch.device("cuda")
+    sites, limits = model_sites(model), Limits(tokens=16, sequences=1, rank_tokens=16, length=16)
+    ops = ops_for(device)(sites, page_layout(model, sites, 2), limits, device, torch.bfloat16)
+    torch.cuda.reset_peak_memory_stats()
+    before, stored = torch.cuda.memory_allocated(), (folder / "model.safetensors").stat().st_size
+    decoder = Decoder(Builder(model, Checkpoint(folder, model.quantization, device), ops))
+    assert decoder.layers and torch.cuda.memory_allocated() - before < 1.1 * stored
+    in_16_bits = (base / "model.safetensors").stat().st_size / 2
+    assert torch.cuda.max_memory_allocated() - before < 0.8 * in_16_bits
+
+
 @slow
 @pytest.mark.parametrize("form", ["fp8", "4 bits"])
 def test_the_example_adapters_still_do_their_tasks(tmp_path, form):
@@ -205,4 +231,4 @@ def test_the_example_adapters_still_do_their_tasks(tmp_path, form):
         texts = [tokenizer.decode(answer.tokens[:-1]) for answer in answers]
         right = sum(map(str.__eq__, texts, cases.values()))
         print(f"{form}, {name}: {right} of {len(cases)} are right")
-        assert right >= 0.75 * len(cases)
+        assert right >= 0.9 * len(cases)

@@ -50,10 +50,7 @@ def seal(draft: Adapter, dtype: torch.dtype) -> Adapter:
     buffer = np.empty(sum(sizes), np.uint8)
     parts = torch.from_numpy(buffer).split(sizes)
     flats = [part.view(kind) for part, (kind, _) in zip(parts, groups, strict=True)]
-    ids, floats, matrices = (
-        map(_copy, flat.split([t.numel() for t in given]), paced(given))
-        for flat, (_, given) in zip(flats, groups, strict=True)
-    )
+    ids, floats, matrices = map(_copy, flats, (given for _, given in groups))
     copies = {key: Rows(next(ids), next(matrices)) for key in distinct}
     gains, shifts, norms = ({path: next(floats) for path, _ in each} for each in vectors)
     loras: dict[str, Lora] = {}
@@ -81,10 +78,13 @@ def seal(draft: Adapter, dtype: torch.dtype) -> Adapter:
     return replace(sealed, digest=hashlib.sha256(msgspec.msgpack.encode(content)).hexdigest())
 
 
-def _copy(flat: Tensor, given: Tensor) -> Tensor:
+def _copy(flat: Tensor, given: list[Tensor]) -> Iterator[Tensor]:
+    """In one call: it frees the GIL once, and torch's threads stay awake between tensors."""
+    parts = zip(flat.split([t.numel() for t in given]), paced(given), strict=True)
     # With a third dimension torch skips its 2-D transpose, which is slower on thin matrices.
-    flat.view(1, *given.shape).copy_(given)
-    return flat.view(given.shape)
+    if rooms := [part.view(1, *tensor.shape) for part, tensor in parts]:
+        torch._foreach_copy_(rooms, given)
+    return (room[0] for room in paced(rooms))
 
 
 def _named(adapter: Adapter) -> Iterator[tuple[str, str, Tensor]]:

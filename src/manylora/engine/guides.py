@@ -39,7 +39,9 @@ class Guides:
         self._guides: WeakKeyDictionary[Sequence, _Guide] = WeakKeyDictionary()
         self._late: list[Sequence] = []
         #: Takes the GIL for up to a second, so the front has the base's loaded at the start.
-        self.tokenizer = lru_cache(_TOKENIZERS)(_tokenizer)
+        self.tokenizer = lru_cache(_TOKENIZERS)(
+            lambda path, vocab: for_grammars(Tokenizer.from_file(path), vocab)
+        )
 
     def resume(self) -> None:
         for sequence in self._late:
@@ -91,9 +93,8 @@ class Guides:
         return _mask(guide, request, [])
 
 
-def _tokenizer(path: str, vocab: int) -> LLTokenizer:
+def for_grammars(tokenizer: Tokenizer, vocab: int) -> LLTokenizer:
     """Requests differ in their end tokens, so llguidance gets one of its own that none has."""
-    tokenizer = Tokenizer.from_file(path)
     tokenizer.add_special_tokens([_END])
     size = max(vocab, tokenizer.get_vocab_size())
     return LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=tokenizer.token_to_id(_END))

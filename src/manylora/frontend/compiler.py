@@ -10,6 +10,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
 from tokenizers import Tokenizer
 
+from manylora.engine.guides import for_grammars
 from manylora.frontend import layout as marks
 from manylora.frontend.layout import Layout
 from manylora.frontend.sandbox import Bounds
@@ -17,7 +18,6 @@ from manylora.frontend.sandbox import Bounds
 # Room to indent, but none to run on. It replaces the schema's own options, which could lift that
 # bound or have keywords skipped.
 _JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,32}"}
-_END = "<|manylora-end|>"
 _ANY = "/(?s:.*)/"
 _PLAIN_WORDS = {
     "Unimplemented keys": "these keywords cannot be enforced",
@@ -50,9 +50,7 @@ def _load(path: str, vocab: int) -> tuple[LLTokenizer, dict[str, int]]:
     """With the tokens that llguidance matches by id only: it counts `<think>` among them."""
     source = Tokenizer.from_file(path)
     added = {token.content: i for i, token in source.get_added_tokens_decoder().items()}
-    source.add_special_tokens([_END])  # as in the engine: the model's may be outside the tokenizer
-    size = max(vocab, source.get_vocab_size())
-    tokenizer = LLTokenizer(source.to_str(), n_vocab=size, eos_token=source.token_to_id(_END))
+    tokenizer = for_grammars(source, vocab)
     return tokenizer, {name: i for name, i in added.items() if tokenizer.is_special_token(i)}
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -41,7 +40,7 @@ from manylora.spec.pages import (
     ceil_div,
 )
 from manylora.spec.plan import Limits
-from manylora.spec.shards import Run, Site
+from manylora.spec.shards import Site
 from manylora.spec.sites import Sites
 
 
@@ -226,12 +225,7 @@ class Ops:
         return Routes(experts.where(batch.cells[:, None] >= 0, -1), weights, how.count)
 
     def sort(self, routes: Routes, site: Site) -> Routes:
-        mine = site.experts or Run.whole(routes.of)
-        chosen, order = routes.experts.flatten().sort(stable=True)
-        experts, counts = (each.tolist() for each in chosen.unique_consecutive(return_counts=True))
-        found = zip(experts, order.split(counts), strict=True)
-        lists = [(e - mine.start, pairs) for e, pairs in found if mine.start <= e < mine.stop]
-        return replace(routes, lists=lists)
+        return replace(routes, lists=plain_experts.sort(routes, site))
 
     def pack_experts(self, matrices: Sequence[Tensor | Quantized]) -> tuple[Any, Rounding | None]:
         """The form that `grouped` wants, and how the op before it should round for it."""
@@ -244,21 +238,12 @@ class Ops:
         self, x: Activation, packed: Any, routes: Routes, site: Site, batch: Batch
     ) -> Tensor:
         """Each pair's product with its expert, adapters' terms included: [pairs, outputs]."""
-        per_token = routes.experts.shape[1]
-        out = x.value.new_zeros(routes.experts.numel(), site.bounds[-1])
-        members = batch.everyone.cpu().numpy() if batch.shape.adapted else None
-        for expert, pairs in routes.lists:
-            mine = x.value[pairs * len(x.value) // len(out)]
+
+        def multiply(rows: Tensor, expert: int) -> Tensor:
             matrix, rounding = packed[expert]
-            y = self.matmul_quantized(mine, matrix, rounding, None)
-            if members is not None:
-                for adapter, rows, weights in _users(members[(pairs // per_token).cpu().numpy()]):
-                    for part, (left, right) in enumerate(pairwise(site.bounds)):
-                        if found := self._factors(adapter, site, expert * len(site.slices) + part):
-                            a, b = (side.to(y.dtype) for side in found)
-                            y[rows, left:right] += (mine[rows] @ a.T * weights.to(y)) @ b
-            out[pairs] = y
-        return out
+            return self.matmul_quantized(rows, matrix, rounding, None)
+
+        return plain_experts.grouped(x.value, multiply, self._factors, routes, site, batch)
 
     def combine(self, y: Tensor, routes: Routes, site: Site) -> Tensor:
         """The weighted sum of each row's pairs, of those with this rank's experts."""
@@ -269,15 +254,7 @@ class Ops:
         self, x: Tensor, out: Tensor, site: Site, start: int, back: bool, batch: Batch
     ) -> None:
         """Add x @ A.T @ B.T, or if `back` x @ B @ A, with each head's outputs from `start` on."""
-        for adapter, rows, weights in _users(batch.members.cpu().numpy()):
-            if found := self._factors(adapter, site, 0):
-                a, b = (side.to(x.dtype) for side in found)
-                b = b.unflatten(1, (x.shape[1], -1))[..., start:][
-                    ..., : (x if back else out).shape[2]
-                ]
-                rule = "thd,rhd,rk->thk" if back else "thk,rk,rhd->thd"
-                term = torch.einsum(rule, x[rows], *((b, a) if back else (a, b)))
-                out[rows] += term * weights.to(out)[..., None]
+        plain_experts.add_head_terms(x, out, self._factors, site, start, back, batch)
 
     def _factors(self, adapter: int, site: Site, index: int) -> tuple[Tensor, Tensor] | None:
         """A, scaled, and B transposed, of one slice; those of experts follow each other."""
@@ -368,15 +345,6 @@ class Ops:
         for rows, bits in own:
             weights[rows] = bits.view(torch.float32)
         return weights
-
-
-def _users(members: Ints) -> Iterator[tuple[int, list[int], Tensor]]:
-    """Each adapter in `Batch.members`, with its rows and its weight in each: [rows, 1]."""
-    for adapter in np.unique(members[..., 0]).tolist():
-        if adapter >= 0:
-            found = members[..., 0] == adapter
-            weights = torch.from_numpy(members[..., 1][found].view(np.float32))
-            yield adapter, found.nonzero()[0].tolist(), weights[:, None]
 
 
 def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -15,6 +15,7 @@ from manylora.ops.plain import Ops
 from manylora.ops.types import Batch, Pending
 from manylora.runner.batches import Adapters, of_one_sequence, upload
 from manylora.spec.messages import Image, Request
+from manylora.spec.pages import ceil_div
 from manylora.spec.plan import Chunk
 
 _CACHED_TOKENS = 2**15  # of features
@@ -64,10 +65,14 @@ class Images:
     def rehearse(self) -> None:
         """Take the memory that the largest image needs, with the cache full."""
         assert self._vision
-        shape, full = (
-            self._vision.largest,
+        frames, height, width = self._vision.largest
+        unit, full = (
+            self._vision.unit,
             self._features.new_empty(_CACHED_TOKENS, self._features.shape[1]),
         )
+        # The front refuses an image of more tokens than a sequence holds.
+        longest = ceil_div(self._ops.limits.length, width // unit) * unit
+        shape = frames, min(height, longest) if self._vision.videos else height, width
         self._run(Image("", 0, 0, shape, bytes(3 * int(np.prod(shape)))), ())
         del full
 
