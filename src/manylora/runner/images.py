@@ -1,11 +1,12 @@
 """Puts what the vision tower makes of images in the place of their tokens' embeddings."""
 
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from manylora.checkpoint.files import Tensors
@@ -38,7 +39,7 @@ class Images:
         self._words = torch.zeros(rows, 1 + _AXES, dtype=torch.int64, device=ops.device)
         self.encoded = 0
 
-    def fill(self, chunks: Sequence[Chunk], requests: Mapping[int, Request], rows: int) -> None:
+    def fill(self, chunks: Sequence[Chunk], requests: dict[int, Request], rows: int) -> None:
         """For each row of a step: whether an image has it, its features, and its positions."""
         words, row = np.zeros((rows, 1 + _AXES), np.int64), 0
         for chunk in chunks:
@@ -52,6 +53,8 @@ class Images:
                     features = self._encode(image, chunk, request)
                     self._features[here] = features[first - image.start : last - image.start]
                     words[here, 0] = 1
+            if request.images and chunk.start >= len(request.prompt):  # a slot outlives its request
+                requests[chunk.slot] = replace(request, images=())
             row += chunk.count
         self._words[:rows] = upload(words, self._ops.device)
 
