@@ -189,9 +189,9 @@ def test_sample(vocab):
 def test_a_tensor_of_another_type_or_layout_is_refused():
     rig = Rig(cpu.CpuOps, "cpu", torch.float32)
     x = pending(rig, rig.sites.layers[0]["down"], plain_batch(rig)[0])
-    for weight in (rig.randn(64).half(), rig.randn(128)[::2]):
+    for residual, weight in ((x.base.half(), rig.randn(64)), (None, rig.randn(128)[::2])):
         with pytest.raises(TypeError, match=r"contiguous tensor of torch\.float32"):
-            rig.ops.add_norm(x, None, weight, 0.1)
+            rig.ops.add_norm(x, residual, weight, 0.1)
 
 
 @pytest.fixture(scope="module")
