@@ -49,6 +49,10 @@ def save_real(folder, family):
     return base
 
 
+def median(errors):
+    return torch.cat(errors).abs().median().item()
+
+
 def rms(errors):
     return torch.cat(errors).square().mean().sqrt().item()
 
@@ -88,7 +92,8 @@ def test_bfloat16_is_at_most_twice_as_far_from_float32_as_peft_is(family, specia
             errors["peft"].append(expected(answer, peft).gather(1, ids) - wanted)
             first = F.pad(plain.distributions(answer.request.prompt)[-1:], (0, 100), value=-20)
             errors["no adapter"].append(first.gather(1, ids[:1]) - wanted[:1])
-        ours, theirs, without = map(rms, errors.values())
+        # Rounding sends a few tokens to other experts, in PEFT too, and those would decide a mean.
+        ours, theirs, without = map(median if local.model.experts else rms, errors.values())
         print(f"{family}, {name}: {ours / theirs:.2f} of PEFT's error")
         assert ours <= 2 * theirs, name
         assert name is None or without > 3 * theirs, name

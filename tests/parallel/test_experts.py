@@ -37,27 +37,21 @@ def test_all_forms_in_one_batch_match_peft(tmp_path, family, mode):
     base = save_family(tmp_path, family)
     paths = save_expert_forms(tmp_path, base) | save_forms(tmp_path, base, ["both ends"])
     paths |= save_special_forms(tmp_path, base, ["norms", "new tokens"]) | {None: None}
-    with engines(base, max_num_batched_tokens=50, **MODES[mode]) as remote:
+    tokens = prompt(120)  # so many that each expert gets some
+    with engines(base, max_num_batched_tokens=100, **MODES[mode]) as remote:
         digests = {name: path and remote.load(path) for name, path in paths.items()}
-        last = next(name for name in reversed(paths) if name not in (None, "new tokens", "norms"))
-        answers = [(last, remote.finish(remote.submit(prompt(33), digests[last])))]  # others idle
-        answers += [
-            (n, remote.submit(prompt(20 + i), d)) for i, (n, d) in enumerate(digests.items())
-        ]
-        again = remote.submit(prompt(33), digests[last])
-        scored = [
-            remote.submit(prompt(70, i), digests[last], max_tokens=0, prompt_logprobs=0)
-            for i in range(2)
-        ]
-        remote.finish(again, *scored, *(answer for _, answer in answers))
+        first = next(iter(paths))
+        alone = remote.finish(remote.submit(prompt(33), digests[first]))  # other groups are idle
+        answers = {name: remote.submit(tokens, d, prompt_logprobs=0) for name, d in digests.items()}
+        again = remote.submit(prompt(33), digests[first])
+        remote.finish(again, *answers.values())
     oracles = {name: Oracle(base, path) for name, path in paths.items()}
-    for name, answer in [*answers, (last, again)]:
-        comparable = name and name not in ("one expert", "expert 100") and max(answer.tokens) < 300
-        assert_matches(answer, oracles[name], comparable and oracles[None])
-    for answer in scored:
+    for name, answer in (*answers.items(), (first, alone), (first, again)):
+        assert_matches(answer, oracles[name])
+    for name, answer in answers.items():
         values = torch.tensor([entry.value for entry in answer.outputs[0].prompt_logprobs])
-        wanted = oracles[last].score(answer.request.prompt)
-        torch.testing.assert_close(values, wanted, atol=TOLERANCE, rtol=0)
+        assert (values - oracles[name].score(tokens)).abs().max() < TOLERANCE, name
+        assert not name or (values - oracles[None].score(tokens)).abs().max() > 20 * TOLERANCE
 
 
 def test_groups_hold_their_own_kv_and_all_hold_the_adapters(tmp_path):
