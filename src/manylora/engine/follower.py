@@ -21,6 +21,7 @@ from manylora.adapters.packing import Packing
 from manylora.adapters.shares import within_share
 from manylora.checkpoint.source import locate
 from manylora.engine.followers import keep_pulse
+from manylora.engine.wire import SILENCE_SECONDS
 from manylora.parallel.lines import Lines
 from manylora.runner.placement import Placement
 from manylora.runner.runner import Runner
@@ -37,7 +38,8 @@ def follow(settings: Settings, placement: Placement, lines: Lines, folder: Path 
     plans: queue.SimpleQueue[Connection] = queue.SimpleQueue()
     lines.listen(
         {
-            "pulse": partial(keep_pulse, peer="rank 0", end=_end),
+            # Later than the front, which can tell its clients why.
+            "pulse": partial(keep_pulse, peer="rank 0", end=_end, patience=SILENCE_SECONDS + 5),
             "plans": plans.put,
             "adapter": lambda line: _take_adapter(line, ready.result()),
         }

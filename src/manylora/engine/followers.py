@@ -85,18 +85,20 @@ class Followers:
         return Offer(lines)
 
 
-def keep_pulse(line: Connection, peer: str, end: Callable[[str], NoReturn]) -> NoReturn:
+def keep_pulse(
+    line: Connection, peer: str, end: Callable[[str], NoReturn], patience: int = SILENCE_SECONDS
+) -> NoReturn:
     """Both ends of the line call this."""
     silent = 0.0  # counted and not timed, since this process may be the one that was suspended
     with suppress(OSError, EOFError):
-        while silent < SILENCE_SECONDS:
+        while silent < patience:
             line.send_bytes(b"")
             time.sleep(BEAT_SECONDS)
             silent += BEAT_SECONDS
             while line.poll():
                 silent = 0
                 line.recv_bytes()
-        end(f"{peer} has been silent for {SILENCE_SECONDS} seconds.")
+        end(f"{peer} has been silent for {patience} seconds.")
     end(f"{peer} has died; see its log.")
 
 
