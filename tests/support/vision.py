@@ -7,6 +7,8 @@ import warnings
 
 import numpy as np
 import torch
+import transformers
+from packaging.version import Version
 from peft import LoraConfig, PeftModel, get_peft_model
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
@@ -18,6 +20,8 @@ from transformers.models.qwen2_vl import image_processing_pil_qwen2_vl as qwen
 from tests.support.text import TOKENS, make_backend
 from tests.support.tiny import SIZES
 
+# 5.17 cuts a video's seconds to whole ones, and gives the text after it positions inside it.
+REFERENCE_HAS_VIDEOS = Version(transformers.__version__) >= Version("5.27")
 FAMILIES = ("qwen2_5_vl", "glm4v", "idefics3")
 SPECIAL = [
     *("<image>", "<video>", "<|begin_of_image|>", "<|end_of_image|>"),

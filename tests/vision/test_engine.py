@@ -10,6 +10,7 @@ from tests.support.checks import TOLERANCE
 from tests.support.vision import (
     FAMILIES,
     IMAGE,
+    REFERENCE_HAS_VIDEOS,
     TARGETS,
     VIDEO,
     Oracle,
@@ -45,7 +46,7 @@ class Scene:
         usual = {"device": "cpu", "dtype": "float32", "max_num_batched_tokens": 23}
         self.llm = LLM(self.base, self.paths, pool_size=2**25, **usual | settings)
         self.chats = [ask("what is", CAT, "?"), ask("in the night"), ask(DOG, picture(9, 70), DOG)]
-        if family != "idefics3":
+        if family != "idefics3" and REFERENCE_HAS_VIDEOS:
             frames = [picture(40, 18, i) for i in range(5)]
             self.chats.append(ask(CAT, "and", {"type": "video", "video": frames, "fps": 0.5}, "so"))
             self.chats.append(ask(frames))

@@ -28,6 +28,7 @@ from tests.support.text import save_tokenizer
 from tests.support.vision import (
     FAMILIES,
     IMAGE,
+    REFERENCE_HAS_VIDEOS,
     Oracle,
     Processor,
     ask,
@@ -85,6 +86,7 @@ def test_tokens_and_pixels_equal_the_processors_at_any_size(base_of, family):
 
 @pytest.mark.parametrize("family", FAMILIES[:2])
 @pytest.mark.parametrize("fps", [2, 0.3, 24])
+@pytest.mark.skipif(not REFERENCE_HAS_VIDEOS, reason="this transformers places videos otherwise")
 def test_positions_equal_transformers_for_text_images_and_videos(base_of, family, fps):
     long = {"type": "video", "video": [picture(40, 18, i) for i in range(7)], "fps": fps}
     chat = ask("a", CAT, picture(9, 70), "and", long, "then", CAT, [CAT, CAT], "end")
