@@ -225,17 +225,19 @@ def store():
 
 
 @pytest.mark.gpu
-def test_an_nccl_group_is_captured_in_the_graphs(tmp_path, store, monkeypatch):
+def test_an_nccl_group_is_captured_in_the_graphs(tmp_path, store, monkeypatch, request):
     base = save_family(tmp_path, "llama")
     paths = save_forms(tmp_path, base, ["both ends"]) | save_special_forms(tmp_path, base, ["dora"])
     captured, all_reduce = [], dist.all_reduce
 
-    def record(*given):
+    def record(*given, **named):
         captured.append(torch.cuda.is_current_stream_capturing())
-        all_reduce(*given)
+        all_reduce(*given, **named)
 
     monkeypatch.setattr(dist, "all_reduce", record)
     local = Local(base, store=store, **GPU)
+    # Or NCCL waits for them when the group ends.
+    request.addfinalizer(lambda: setattr(local.engine.runner, "graphs", None))
     assert dist.get_backend() == "nccl" and any(captured)
     captured.clear()
     answers = [local.submit(prompt(40), local.load(path)) for path in paths.values()]
@@ -243,7 +245,6 @@ def test_an_nccl_group_is_captured_in_the_graphs(tmp_path, store, monkeypatch):
     assert not captured  # steps only replay
     for answer, path in zip(answers, paths.values(), strict=True):
         assert_matches(answer, Oracle(base, path), unlike=Oracle(base))
-    local.engine.runner.graphs = None  # or NCCL waits for them when the group ends
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the kernels run on it")

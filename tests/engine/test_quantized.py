@@ -197,6 +197,11 @@ def test_on_a_gpu_the_error_is_at_most_twice_that_of_the_same_roundings_in_peft(
         assert ours <= 2 * theirs < without
 
 
+def requested(when):
+    """Without the allocator's rounding, which counts on matrices this small."""
+    return torch.cuda.memory_stats()[f"requested_bytes.all.{when}"]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["gptq-4", "nf4-double", "fp8-block"])
 def test_device_memory_is_the_checkpoints_size_and_never_that_of_16_bits(tmp_path, name):
@@ -208,11 +213,11 @@ def test_device_memory_is_the_checkpoints_size_and_never_that_of_16_bits(tmp_pat
     sites, limits = model_sites(model), Limits(tokens=16, sequences=1, rank_tokens=16, length=16)
     ops = ops_for(device)(sites, page_layout(model, sites, 2), limits, device, torch.bfloat16)
     torch.cuda.reset_peak_memory_stats()
-    before, stored = torch.cuda.memory_allocated(), (folder / "model.safetensors").stat().st_size
+    before, stored = requested("current"), (folder / "model.safetensors").stat().st_size
     decoder = Decoder(Builder(model, Checkpoint(folder, model.quantization, device), ops))
-    assert decoder.layers and torch.cuda.memory_allocated() - before < 1.1 * stored
+    assert decoder.layers and requested("current") - before < 1.1 * stored
     in_16_bits = (base / "model.safetensors").stat().st_size / 2
-    assert torch.cuda.max_memory_allocated() - before < 0.8 * in_16_bits
+    assert requested("peak") - before < 0.8 * in_16_bits
 
 
 @slow

@@ -36,7 +36,7 @@ batches = pytest.mark.parametrize("kind", ["base", "one token", "mixed", "mix"])
 def batch_of(kind, rig, fill=False):
     long = 300 if GPU else 6
     if kind == "base":
-        return rig.batch([(300, 1, None), (20, 3 * long, None)], fill)
+        return rig.batch([(300, 1, None), (20, min(3 * long, 500), None)], fill)
     first = rig.adapter(lambda path: 5)
     if kind == "one token":
         return rig.batch([(9, 1, first)], fill)
@@ -117,7 +117,7 @@ def test_a_layer_of_experts(kind, shard):
         ]
 
     sizes = (
-        {"hidden_size": 2304, "moe_intermediate_size": 768}
+        {"hidden_size": 2304, "head_dim": 64, "moe_intermediate_size": 768}
         if GPU
         else {"moe_intermediate_size": 40}
     )

@@ -14,7 +14,7 @@ from tests.ops.test_cuda import DEVICE, GPU, WIDE, CudaOps, batch_of, compare, p
 from tests.support.rig import Rig
 
 HALF = torch.bfloat16 if GPU else torch.float16
-OUTPUTS = 4200 if GPU else 40
+OUTPUTS = 4208 if GPU else 40
 
 
 @pytest.fixture(autouse=True)

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from manylora.layers.builder import Builder
 from manylora.ops.types import Activation, Batch
@@ -17,6 +18,9 @@ from manylora.spec.vision import Vision
 
 Layer = Callable[[Tensor], Tensor]
 Project = Callable[[str, Tensor], Tensor]  # by a site's role, with the request's adapters
+
+# Not cuDNN, which makes a plan for each new shape.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Tower:
@@ -110,4 +114,5 @@ def convolution(build: Builder, path: str, shape: tuple[int, ...], bias: bool = 
 
 def _attention(*qkv: Tensor) -> Tensor:
     q, k, v = (x.transpose(1, 2) for x in qkv)
-    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
+    with sdpa_kernel(_BACKENDS):
+        return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
