@@ -64,6 +64,15 @@ def test_more_lines_than_run_at_once_through_pipes(files):
     assert [choice["prompt_token_ids"] for choice in choices] == [[i] for i in range(100)]
 
 
+def test_a_line_beyond_the_servers_limits_fails_alone(files):
+    scored = {"prompt": [1] * 100, "n": 128, "prompt_logprobs": 0, "logprob_token_ids": [1] * 1024}
+    lines = [{"prompt": [1], "priority": 2**64}, scored, {"prompt": [1]}]
+    text = "\n".join(json.dumps(line | {"max_tokens": 1}) for line in lines)
+    done = generate(files / "bare", "--input", "-", input=text, text=True)
+    replies = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [reply.get("param") for reply in replies] == ["priority", "prompt_logprobs", None]
+
+
 def test_a_failed_start_keeps_older_answers(tmp_path):
     (tmp_path / "out").write_text("older answers")
     done = generate(tmp_path, "--input", "-", "--output", tmp_path / "out", input="{}", text=True)

@@ -17,10 +17,10 @@ from manylora.server.roots import Roots
 from manylora.server.traffic import FLIGHT, TRAFFIC, Flight
 from manylora.spec.errors import RequestError
 from manylora.spec.options import Quotas
+from manylora.spec.sampling import MAX_N
 
 logger = logging.getLogger("manylora")
 ROOTS = web.AppKey("roots", Roots)
-MAX_SEQUENCES = 4096  # prompts times n, unless the quota for either is higher
 MAX_PROMPT_SIZE = 2**25  # characters or token ids of all prompts, times n
 MAX_SCORES = 2**23  # logprobs of prompts in one reply; each is an object, made on the event loop
 
@@ -38,8 +38,7 @@ async def generating(
     The metrics and the log name `members`, if given, in place of the queries' adapters.
     """
     frontend, traffic = request.app[FRONTEND], request.app[TRAFFIC]
-    check_quotas(queries, frontend.quotas)
-    queries = _prioritized(queries, request.app[OPTIONS].priority)
+    queries = admitted(queries, frontend.quotas, request.app[OPTIONS].priority)
     limit = frontend.quotas.max_queued
     # An empty queue takes any request, or a large one could be told to retry for ever.
     if traffic.queued and traffic.queued + sum(query.sampling.n for query in queries) > limit:
@@ -51,7 +50,7 @@ async def generating(
     request[FLIGHT] = flight = Flight(traffic, queries, ids, members)
     with closing(flight):
         async with frontend.stream(queries) as generation:
-            _check_scores(generation)
+            check_scores(generation)
             flight.follow(generation)
             yield generation
 
@@ -88,7 +87,8 @@ def check_prompt_count(count: int, quotas: Quotas) -> None:
     _at_most("the number of prompts", count, quotas.max_prompts, "prompt", "--max-prompts")
 
 
-def check_quotas(queries: Sequence[Query], quotas: Quotas) -> None:
+def admitted(queries: Sequence[Query], quotas: Quotas, order: str | None = None) -> list[Query]:
+    """The queries, if within the quotas, with their priorities as the engine takes them."""
     check_prompt_count(len(queries), quotas)
     for sampling in (query.sampling for query in queries):
         _at_most("n", sampling.n, quotas.max_n, "n", "--max-n")
@@ -98,13 +98,14 @@ def check_quotas(queries: Sequence[Query], quotas: Quotas) -> None:
         for name in ("logprobs", "prompt_logprobs"):
             count = getattr(sampling, name) or 0
             _at_most(name, count, quotas.max_logprobs, name, "--max-logprobs")
-    most = max(MAX_SEQUENCES, quotas.max_prompts, quotas.max_n)
+    most = max(MAX_N, quotas.max_prompts)
     _at_most("prompts times n", sum(query.sampling.n for query in queries), most, "prompt")
     size = sum(q.sampling.n * len(q.prompt) for q in queries if not isinstance(q.prompt, Chat))
     _at_most("the prompts' length times n", size, MAX_PROMPT_SIZE, "prompt")
+    return _prioritized(queries, order)
 
 
-def _check_scores(generation: Generation) -> None:
+def check_scores(generation: Generation) -> None:
     """Only now are the prompts tokens."""
     count = sum(
         len(choice.prompt) * (1 + asked.prompt_logprobs + len(asked.logprob_token_ids))

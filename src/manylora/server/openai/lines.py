@@ -16,7 +16,7 @@ from manylora.server.faults import fault_of, openai_error
 from manylora.server.openai.reply import Json, answer
 from manylora.server.openai.request import read_call
 from manylora.server.openai.schema import ChatBody, CompletionBody
-from manylora.server.serving import check_quotas
+from manylora.server.serving import admitted, check_scores
 from manylora.spec.errors import EngineError, ManyloraError, RequestError
 from manylora.spec.options import ServerOptions
 
@@ -70,8 +70,8 @@ async def _answer_line(number: int, line: bytes, frontend: Frontend) -> Json:
             raise RequestError("a request has either prompt or messages.")
         kind = ChatBody if "messages" in fields else CompletionBody
         call = read_call(fields, kind, frontend, ServerOptions())
-        check_quotas(call.queries, frontend.quotas)
-        async with frontend.stream(call.queries) as generation:
+        async with frontend.stream(admitted(call.queries, frontend.quotas)) as generation:
+            check_scores(generation)
             return await (await answer(call, generation, frontend)).whole()
     except EngineError:
         raise
