@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 from manylora.bench.shapes import SHAPES
 from manylora.cli import make_app
 from tests.support.launcher import MANYLORA, serving
+from tests.support.tiny import save_adapter, save_model
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 SMALL = "--requests 6 --input-len 20 --output-len 3 --popularity cycle --json -"
@@ -33,6 +34,13 @@ def test_generated_adapters_start_off_the_device():
     assert (status, report["output_tokens"], report["cached_tokens"]) == (0, 18, 0)
     assert report["adapters_used"] == report["counters"]["adapter_loads"] == 5
     assert "first token" in log
+
+
+def test_a_pinned_adapter_is_on_the_device_before_the_clock_starts(tmp_path):
+    adapter = save_adapter(tmp_path / "a", base := save_model(tmp_path / "base"), seed=1)
+    item = json.dumps({"name": "a", "path": str(adapter), "pinned": True}, separators=(",", ":"))
+    status, report, _ = bench(f"{base} --device cpu --lora {item}")
+    assert (status, report["adapters_used"], report["counters"]["adapter_loads"]) == (0, 1, 0)
 
 
 @pytest.mark.slow

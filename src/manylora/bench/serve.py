@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from manylora.bench.report import Report
 from manylora.bench.shapes import with_shape
@@ -13,13 +13,15 @@ from manylora.spec.settings import Settings
 logger = logging.getLogger("manylora")
 
 
-async def in_process(settings: Settings, real: Mapping[str, str], workload: Workload) -> Report:
+async def in_process(
+    settings: Settings, real: Mapping[str, str], pinned: Collection[str], workload: Workload
+) -> Report:
     """Draws from the `real` adapters, by name and source, or else from generated ones."""
     from manylora.bench.local import Local  # with torch, which measuring a URL can do without
     from manylora.frontend.frontend import Frontend
 
     with with_shape(settings) as shaped:
-        async with Frontend(shaped, real) as frontend:
+        async with Frontend(shaped, real, pinned=pinned) as frontend:
             local, began = Local(frontend), time.perf_counter()
             adapters = _drawn(workload, list(real)) if real else await local.stage(workload)
             if adapters and not real:

@@ -78,8 +78,9 @@ def serve(
 ) -> None:
     """Measure throughput and latency. Exits with 1 if any request failed.
 
-    MODEL may also be a shape, which gets dummy weights: llama-3.1-8b, qwen3-0.6b, qwen2.5-32b or
-    tiny. With --url it is the name that the server knows its base model by.
+    MODEL may also be a shape, which gets dummy weights: llama-3.1-8b, llama-3.1-8b-gptq,
+    llama-3.1-70b-gptq, qwen3-0.6b, qwen2.5-32b, qwen3-30b-a3b or tiny. With --url it is the name
+    that the server knows its base model by.
     """
     from manylora.bench.report import table
     from manylora.bench.serve import in_process, over_http
@@ -126,7 +127,7 @@ def serve(
         _check_writable(json)  # a bad path should show before the run, not after it
 
     if url is None:
-        report = run(in_process(launch.settings, launch.adapters, workload))
+        report = run(in_process(launch.settings, launch.adapters, launch.pinned, workload))
     else:
         report = run(over_http(url, launch.names[0], names, workload, vocab_size, api_key))
     typer.echo(table(report), err=to_stdout)
