@@ -100,6 +100,14 @@ def test_images_of_one_size_share_only_the_text_before_them(scene):
     assert 16 <= second.cached_tokens <= second.prompt_token_ids.index(IMAGE)
 
 
+def test_frames_at_another_rate_share_no_prefix(scene):
+    if not scene.chats[3:]:
+        pytest.skip("there are no videos to compare")
+    frames = [picture(40, 18, seed) for seed in range(10, 18)]
+    for fps in (2, 0.25):
+        scene.answer(ask({"type": "video", "video": frames, "fps": fps}, "what happens?"))
+
+
 def test_a_mix_is_the_weighted_sum_in_the_tower_too(scene):
     chat, weights = scene.chats[0], {"tower": 0.5, "all": -1.0}
     [result] = scene.llm.chat(chat, GREEDY, adapter=weights)
