@@ -5,14 +5,16 @@ import random
 import struct
 import threading
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from io import BytesIO
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from manylora.frontend import media
 from manylora.frontend.lexicon import Lexicon
@@ -119,6 +121,28 @@ def test_a_photo_is_turned_upright(kind):
     assert np.abs(decoded(file) - upright).mean() < 6
 
 
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_is_pillows(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    file = saved(CAT, exif=exif)
+    assert np.array_equal(decoded(file), ImageOps.exif_transpose(Image.open(BytesIO(file))))
+
+
+def test_a_photo_is_turned_whatever_its_other_tags_hold():
+    tags = (0x0112, 3, 1, b"\6"), (0x011A, 2, 3, b"72")  # a resolution should be a fraction
+    entries = b"".join(struct.pack("<HHI4s", *tag) for tag in tags)
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4)
+    assert decoded(saved(CAT, "JPEG", exif=exif)).shape == (30, 20, 3)
+
+
+def test_threads_may_share_an_image_that_pillow_has_not_read_yet():
+    large = picture(1500, 1000)
+    with Image.open(BytesIO(saved(large))) as unread, ThreadPoolExecutor(4) as threads:
+        for found in threads.map(decoded, [unread] * 4):
+            assert np.array_equal(found, large)
+
+
 def test_cmyk_alpha_palettes_grey_and_16_bits_give_their_colours():
     palette = Image.new("P", (4, 4), 1)
     palette.putpalette([0, 0, 0, 10, 200, 30])
@@ -129,6 +153,7 @@ def test_cmyk_alpha_palettes_grey_and_16_bits_give_their_colours():
         (saved(palette, "GIF"), (10, 200, 30)),
         (saved(palette, transparency=1), (255, 255, 255)),
         (saved(Image.new("I;16", (4, 4), 0x4000)), (64, 64, 64)),
+        (Image.new("I", (4, 4), 200), (200, 200, 200)),
         (saved(Image.new("1", (4, 4), 1), "BMP"), (255, 255, 255)),
     ]:
         assert np.abs(decoded(file) - colour).max() <= 1, colour
@@ -158,7 +183,6 @@ def claiming(width, height):
         (["a", saved(CAT)[:200]], {}, r"content\[1\] cannot be read"),
         ([claiming(9000, 9000)], {}, "9000 x 9000 pixels"),
         ([claiming(10**6, 10**6)], {}, "too many pixels"),
-        ([picture(402, 2)], {}, "200 times"),
         ([by_url("data:image/png,abc")], {}, "does not start like"),
         ([by_url("data:image/png;base64,é")], {}, "not valid base64"),
         ([by_url(7)], {}, "not int"),
@@ -178,6 +202,14 @@ def claiming(width, height):
 def test_refusals_name_their_cause(base, parts, quotas, message):
     with pytest.raises(RequestError, match=message):
         prepare(base, ask(*parts), quotas)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_picture_or_frame_may_be_a_mere_line(base_of, family):
+    line = picture(402, 2)
+    for part in [line, [CAT, line]][: 1 if family == "idefics3" else 2]:
+        with pytest.raises(RequestError, match=r"content\[0\] has 402 x 2 .* 200 times"):
+            prepare(base_of(family), ask(part))
 
 
 def test_a_model_refuses_what_it_cannot_see(base_of, tmp_path):

@@ -1,18 +1,31 @@
 """From a file's bytes to upright RGB pixels. Every call blocks."""
 
 import base64
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BytesIO
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from manylora.spec.errors import RequestError
 from manylora.spec.options import Quotas
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
+MAX_ASPECT = 200  # Qwen's and GLM's own limit. Resizing a mere line takes gigabytes.
+# By EXIF's orientation. Pillow's own function also writes the tags again, which odd ones fail.
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_LOADING = threading.Lock()  # requests may share an image that still has to read its file
 
 
 class Picture:
@@ -31,8 +44,14 @@ class Picture:
                     f"has {image.width} x {image.height} pixels; the limit is "
                     f"{quotas.max_image_pixels} (--max-image-pixels)"
                 )
+            if max(image.size) > MAX_ASPECT * min(image.size):
+                raise self._error(
+                    f"has {image.width} x {image.height} pixels, and so is over {MAX_ASPECT} times "
+                    "as long as wide"
+                )
             if image is source:
-                image.load()  # which turns a TIFF
+                with _LOADING:
+                    image.load()  # which turns a TIFF
             self._orientation = _orientation(image)
             sideways = self._orientation in (5, 6, 7, 8)
             self.width, self.height = image.size[::-1] if sideways else image.size
@@ -40,10 +59,10 @@ class Picture:
     def decode(self) -> Image.Image:
         """Of an animation, the first frame. What is transparent becomes white."""
         with self._opened() as image:
-            if self._orientation != 1:
-                image = ImageOps.exif_transpose(image)
-            if image.mode.startswith("I"):  # 16 bits, which `convert` would clip and not scale
-                image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+            if self._orientation in _UPRIGHT:
+                image = image.transpose(_UPRIGHT[self._orientation])
+            if image.mode.startswith("I;16"):  # which `convert` would clip and not scale
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             if image.has_transparency_data:
                 white = Image.new("RGBA", image.size, "white")
                 image = Image.alpha_composite(white, image.convert("RGBA"))

@@ -10,11 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from manylora.spec.errors import RequestError
 from manylora.spec.vision import Resizing, Vision
 
 Size = tuple[int, int]  # width and height
-MAX_ASPECT = 200
 _LONGEST_SIDE = 4096  # for Idefics3
 _AROUND = "<fake_token_around_image>"
 
@@ -74,11 +72,6 @@ def _fit(vision: Vision, limits: Resizing, size: Size, frames: int) -> Size:
         depth = math.ceil(frames / vision.frames) * vision.frames
         if min(size) < unit:
             width, height = (int(side * (unit / min(size))) for side in size)
-    if max(width, height) > MAX_ASPECT * min(width, height):
-        raise RequestError(
-            f"an image of {size[0]} x {size[1]} pixels is over {MAX_ASPECT} times as long as wide.",
-            "messages",
-        )
     sides, area = (width, height), depth * height * width
     across, down = (round(side / unit) for side in sides)
     if (rounded := depth * across * down * unit**2) > limits.most:
