@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from manylora.adapters.sources import S3
-from manylora.server.faults import Fault, openai_error
+from manylora.server.faults import Fault, lorax_error, openai_error
 from manylora.spec.messages import MAX_MIX
 
 Headers = list[tuple[str, str]]
@@ -26,7 +26,6 @@ _NOT_RELAYED = {
     *("content-length", "content-encoding", "accept-encoding", "date", "server"),
     RELAY_HEADER.lower(),
 }
-_LORAX_KINDS = {400: "generation", 413: "validation", 429: "overloaded"}
 
 
 class Call(msgspec.Struct, frozen=True):
@@ -77,12 +76,12 @@ def json_reply(body: Any, status: int = 200) -> Reply:
 def failure(call: Call, fault: Fault) -> Reply:
     """An error of the cluster's own, in the call's dialect."""
     status, body = openai_error(fault)
-    if call.lorax:
-        kind = _LORAX_KINDS.get(status, "incomplete_generation")
-        body = {"error": fault.message, "error_type": kind}
+    if call.lorax:  # there, loading an adapter is a part of generating
+        fault = msgspec.structs.replace(fault, status=424) if status == 400 else fault
+        status, body = lorax_error(fault)
     elif call.sglang_change:
         body = {"success": False, "error_message": fault.message, "loaded_adapters": {}}
-    return json_reply(body, 424 if call.lorax and status == 400 else status)
+    return json_reply(body, status)
 
 
 def fields(body: bytes) -> dict[str, msgspec.Raw]:

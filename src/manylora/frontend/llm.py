@@ -10,7 +10,7 @@ from manylora.frontend.background import Background
 from manylora.frontend.frontend import Frontend, Location
 from manylora.frontend.generation import Generation
 from manylora.frontend.progress import Progress
-from manylora.frontend.query import Chat, Query, read_mix
+from manylora.frontend.query import Chat, Query, for_each, read_mix
 from manylora.frontend.results import Delta, Result
 from manylora.frontend.weights import from_trainer
 from manylora.spec.errors import AdapterError, RequestError
@@ -243,8 +243,8 @@ def _queries(
     adapter: Named | Sequence[Named],
     cache_salt: str | None,
 ) -> list[Query]:
-    samplings = _for_each(Sampling() if sampling is None else sampling, len(prompts), "sampling")
-    named = _for_each(adapter, len(prompts), "adapter")
+    samplings = for_each(Sampling() if sampling is None else sampling, len(prompts), "sampling")
+    named = for_each(adapter, len(prompts), "adapter")
     adapters = [read_mix(one) if isinstance(one, Mapping) else one for one in named]
     if not all(isinstance(one, Sampling) for one in samplings):
         raise RequestError("sampling must be a Sampling, or one for each prompt.", "sampling")
@@ -254,11 +254,3 @@ def _queries(
             "adapter",
         )
     return [Query(*parts, cache_salt) for parts in zip(prompts, samplings, adapters, strict=True)]
-
-
-def _for_each(value: Any, count: int, name: str) -> Sequence[Any]:
-    if not isinstance(value, list | tuple):
-        return [value] * count
-    if len(value) != count:
-        raise RequestError(f"{name} has {len(value)} entries, but there are {count} prompts.", name)
-    return value

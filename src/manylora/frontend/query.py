@@ -135,6 +135,20 @@ def read_mix(given: Mapping[Any, Any]) -> dict[str, float]:
     return {name: float(weight) for name, weight in given.items()}
 
 
+def for_each(value: Any, count: int, name: str) -> Sequence[Any]:
+    """From one value for all prompts, or a list with one for each."""
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise RequestError(f"{name} has {len(value)} entries, but there are {count} prompts.", name)
+    return value
+
+
+def joint_salt(salt: str | None, extra_key: str | None) -> str | None:
+    """Two fields divide the cache. The length keeps their border apart."""
+    return f"{len(salt or '')}:{salt or ''}{extra_key}" if extra_key else salt
+
+
 def check_unicode(text: str, param: str) -> None:
     try:
         text.encode()

@@ -2,6 +2,7 @@
 
 import re
 from codecs import BOM_UTF8
+from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -39,6 +40,13 @@ def convert(fields: dict[str, Any], kind: type[T]) -> T:
         raise RequestError(f"{error!s:.500}", named[1] if named else None) from None
     except (OverflowError, SystemError):  # msgspec 0.19, at an integer too large for a float
         raise RequestError("a number in the request is out of range.") from None
+
+
+def refuse(fields: Mapping[str, Any], unsupported: Mapping[str, tuple[Any, ...]]) -> None:
+    """`unsupported` has fields that would change the answer, and their values that would not."""
+    for name, harmless in unsupported.items():
+        if name in fields and fields[name] not in harmless:
+            raise RequestError(f"{name} is not supported; leave it out.", name)
 
 
 def _check_depth(fields: dict[str, Any], limit: int) -> None:

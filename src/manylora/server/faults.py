@@ -1,4 +1,4 @@
-"""What went wrong with a request, before a dialect puts it in its own shape."""
+"""What went wrong with a request, and how each dialect says it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +14,8 @@ from manylora.spec.errors import (
     ManyloraError,
     RequestError,
 )
+
+_LORAX_KINDS = {404: "not_found", 424: "generation", 429: "overloaded"}
 
 
 class Fault(msgspec.Struct, frozen=True):
@@ -49,3 +51,14 @@ def openai_error(fault: Fault) -> tuple[int, dict[str, Any]]:
     status = fault.status
     error = {"message": fault.message, "type": fault.kind, "param": fault.param, "code": status}
     return status, {"error": error, "object": "error", **error}
+
+
+def sglang_error(fault: Fault) -> tuple[int, dict[str, Any]]:
+    error = {"message": fault.message, "type": fault.kind, "code": fault.status}
+    return fault.status, {"error": error | {"retryable": fault.status in (429, 503)}}
+
+
+def lorax_error(fault: Fault) -> tuple[int, dict[str, Any]]:
+    status = 422 if fault.status == 400 else fault.status
+    kind = _LORAX_KINDS.get(status, "validation" if status < 500 else "incomplete_generation")
+    return status, {"error": fault.message, "error_type": kind}

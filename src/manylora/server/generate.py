@@ -2,10 +2,10 @@
 
 from aiohttp import web
 
+from manylora.server.faults import lorax_error, sglang_error
 from manylora.server.http import read_fields
 from manylora.server.lorax import request as lorax_request
 from manylora.server.lorax import routes as lorax
-from manylora.server.lorax.reply import lorax_error
 from manylora.server.routes import RENDER, Route
 from manylora.server.sglang import reply as sglang
 from manylora.server.sglang import request as sglang_request
@@ -25,6 +25,6 @@ async def _generate(request: web.Request) -> web.StreamResponse:
 
 _BODY, _SUMMARY = sglang_request.Body | lorax_request.Body, "Generate as in SGLang or in LoRAX"
 ROUTES = [
-    Route(method, "/generate", _generate, "api", _SUMMARY, _BODY, sglang.sglang_error)
+    Route(method, "/generate", _generate, "api", _SUMMARY, _BODY, sglang_error)
     for method in ("POST", "PUT")
 ]

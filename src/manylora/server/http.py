@@ -11,6 +11,9 @@ from aiohttp import web
 
 from manylora.frontend.frontend import Frontend
 from manylora.server.bodies import read_object
+from manylora.server.faults import fault_of
+from manylora.server.routes import RENDER
+from manylora.spec.errors import ManyloraError
 from manylora.spec.options import ServerOptions
 
 FRONTEND = web.AppKey("frontend", Frontend)
@@ -60,7 +63,7 @@ async def send_events(
     done: bool = True,
     headers: Mapping[str, str] | None = None,
 ) -> web.StreamResponse:
-    """Server-sent events, one line of JSON each, and then `[DONE]` if `done`."""
+    """Server-sent events, one line of JSON each. A failure is the last; `[DONE]` may follow."""
     response = web.StreamResponse(
         headers={
             "Content-Type": "text/event-stream",
@@ -71,7 +74,14 @@ async def send_events(
     )
     with suppress(ConnectionError):  # the client has left
         await response.prepare(request)
-        async for event in events:
-            await response.write(b"data: %b\n\n" % msgspec.json.encode(event))
+        try:
+            async for event in events:
+                await response.write(_event(event))
+        except ManyloraError as error:  # the status has gone out already
+            await response.write(_event(request[RENDER](fault_of(error))[1]))
         await response.write_eof(b"data: [DONE]\n\n" if done else b"")
     return response
+
+
+def _event(body: Any) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(body)

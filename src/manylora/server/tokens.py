@@ -9,9 +9,9 @@ from aiohttp import web
 from manylora.frontend.frontend import Frontend
 from manylora.frontend.query import Chat
 from manylora.frontend.results import Tokens
-from manylora.server.bodies import convert
+from manylora.server.bodies import convert, refuse
+from manylora.server.faults import lorax_error
 from manylora.server.http import FRONTEND, OPTIONS, json_response, read_fields
-from manylora.server.lorax.reply import lorax_error
 from manylora.server.names import resolve
 from manylora.server.routes import RENDER, Route
 from manylora.server.serving import check_prompt_count
@@ -43,8 +43,7 @@ async def _tokenize(request: web.Request) -> web.Response:
         raise RequestError("give one of prompt, messages and inputs.", "prompt")
     if "inputs" in fields:
         request[RENDER] = lorax_error
-    if "chat_template" in fields:
-        raise RequestError("chat_template is not supported; leave it out.", "chat_template")
+    refuse(fields, {"chat_template": ()})
     body = convert(fields, _Tokenize)
     if body.inputs is not None:
         adapter = _adapter(body.model or request.app[OPTIONS].default_adapter or "", frontend)

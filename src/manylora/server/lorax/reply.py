@@ -8,18 +8,10 @@ from manylora.frontend.choice import Choice
 from manylora.frontend.generation import Generation
 from manylora.frontend.results import Delta, TokenLogprob
 from manylora.frontend.text import Detokenizer
-from manylora.server.faults import Fault, fault_of
 from manylora.server.lorax.request import Body
-from manylora.spec.errors import GenerationError, ManyloraError
+from manylora.spec.errors import GenerationError
 
 Json = dict[str, Any]
-_KINDS = {404: "not_found", 424: "generation", 429: "overloaded"}
-
-
-def lorax_error(fault: Fault) -> tuple[int, Json]:
-    status = 422 if fault.status == 400 else fault.status
-    kind = _KINDS.get(status, "validation" if status < 500 else "incomplete_generation")
-    return status, {"error": fault.message, "error_type": kind}
 
 
 def whole(body: Body, choices: Sequence[Choice]) -> tuple[Json, Choice]:
@@ -41,17 +33,14 @@ def whole(body: Body, choices: Sequence[Choice]) -> tuple[Json, Choice]:
 
 async def events(body: Body, generation: Generation) -> AsyncIterator[Json]:
     answer = _Answer(body, generation.choices[0])
-    try:
-        async for delta in generation:
-            for token in (tokens := answer.add(delta)):
-                last = delta.finish_reason and token is tokens[-1]
-                yield {
-                    "token": token,
-                    "generated_text": answer.text if last else None,
-                    "details": answer.summary() if last and body.parameters.details else None,
-                }
-    except ManyloraError as error:  # the status has gone out already
-        yield lorax_error(fault_of(error))[1]
+    async for delta in generation:
+        for token in (tokens := answer.add(delta)):
+            last = delta.finish_reason and token is tokens[-1]
+            yield {
+                "token": token,
+                "generated_text": answer.text if last else None,
+                "details": answer.summary() if last and body.parameters.details else None,
+            }
 
 
 class _Answer:

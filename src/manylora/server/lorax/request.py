@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from manylora.adapters.merging import Election, Strategy
 from manylora.frontend.query import MAX_WEIGHT, Query
-from manylora.server.bodies import convert
+from manylora.server.bodies import convert, refuse
 from manylora.spec.errors import RequestError
 from manylora.spec.messages import MAX_MIX
 from manylora.spec.sampling import Sampling
@@ -70,9 +70,7 @@ class Body(msgspec.Struct):
 def read_body(fields: dict[str, Any]) -> Body:
     if isinstance(given := fields.get("parameters"), dict):
         given = {name: value for name, value in given.items() if value is not None}
-        for name, harmless in _UNSUPPORTED.items():
-            if name in given and given[name] not in harmless:
-                raise RequestError(f"{name} is not supported; leave it out.", name)
+        refuse(given, _UNSUPPORTED)
         fields = fields | {"parameters": given}
     return convert(fields, Body)
 

@@ -10,8 +10,9 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from manylora.frontend.choice import Choice
+from manylora.server.faults import lorax_error
 from manylora.server.http import FRONTEND, json_response, read_fields, send_events
-from manylora.server.lorax.reply import events, lorax_error, whole
+from manylora.server.lorax.reply import events, whole
 from manylora.server.lorax.request import Body, make_query, read_body
 from manylora.server.lorax.selection import selected
 from manylora.server.routes import Route

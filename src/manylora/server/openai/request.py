@@ -6,9 +6,8 @@ from typing import Any
 import msgspec
 
 from manylora.frontend.frontend import Frontend
-from manylora.frontend.query import Chat, Query, check_unicode, read_mix
-from manylora.server.batches import for_each, joint_salt
-from manylora.server.bodies import convert
+from manylora.frontend.query import Chat, Query, check_unicode, for_each, joint_salt, read_mix
+from manylora.server.bodies import convert, refuse
 from manylora.server.names import resolve
 from manylora.server.openai.constraints import read_constraint
 from manylora.server.openai.schema import UNSUPPORTED, Body, ChatBody, CompletionBody, NamedTool
@@ -32,9 +31,7 @@ class Call(msgspec.Struct, frozen=True):
 def read_call(
     fields: dict[str, Any], kind: type[Body], frontend: Frontend, options: ServerOptions
 ) -> Call:
-    for name, value in fields.items():
-        if name in UNSUPPORTED and value not in UNSUPPORTED[name]:
-            raise RequestError(f"{name} is not supported; leave it out.", name)
+    refuse(fields, UNSUPPORTED)
     body = convert(fields, kind)
     if body.return_tokens_as_token_ids is None:
         body.return_tokens_as_token_ids = options.tokens_as_ids

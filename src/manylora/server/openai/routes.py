@@ -1,11 +1,9 @@
 """Completions, chat and the list of models."""
 
-from collections.abc import AsyncIterator
-
 from aiohttp import web
 
 from manylora.adapters.registry import Entry, Unread
-from manylora.server.faults import Fault, fault_of, openai_error
+from manylora.server.faults import Fault, openai_error
 from manylora.server.http import (
     FRONTEND,
     OPTIONS,
@@ -17,12 +15,12 @@ from manylora.server.http import (
     send_events,
 )
 from manylora.server.names import resolve
-from manylora.server.openai.reply import Json, Reply, answer
+from manylora.server.openai.reply import Json, answer
 from manylora.server.openai.request import read_call
 from manylora.server.openai.schema import Body, ChatBody, CompletionBody
 from manylora.server.routes import Route
 from manylora.server.serving import generating
-from manylora.spec.errors import AdapterNotFoundError, ManyloraError
+from manylora.spec.errors import AdapterNotFoundError
 
 _HEADERS = {"X-Request-Id": "request_id", "X-Vllm-Priority": "priority"}  # they win over the body
 
@@ -42,16 +40,8 @@ async def _generate(request: web.Request, kind: type[Body]) -> web.StreamRespons
     async with generating(request, call.queries, call.ids) as generation:
         reply = await answer(call, generation, frontend)
         if call.body.stream:
-            return await send_events(request, _events(reply))
+            return await send_events(request, reply.chunks())
         return json_response(await reply.whole())
-
-
-async def _events(reply: Reply) -> AsyncIterator[Json]:
-    try:
-        async for chunk in reply.chunks():
-            yield chunk
-    except ManyloraError as error:  # the status has gone out already
-        yield openai_error(fault_of(error))[1]
 
 
 async def _models(request: web.Request) -> web.Response:

@@ -10,18 +10,12 @@ from aiohttp import web
 from manylora.frontend.choice import Choice
 from manylora.frontend.generation import Generation
 from manylora.frontend.results import Delta, TokenLogprob
-from manylora.server.faults import Fault, fault_of
 from manylora.server.http import FRONTEND, OPTIONS, json_response, send_events
 from manylora.server.serving import generating
 from manylora.server.sglang.request import Body, read_call
-from manylora.spec.errors import ManyloraError, RequestError
+from manylora.spec.errors import RequestError
 
 Json = dict[str, Any]
-
-
-def sglang_error(fault: Fault) -> tuple[int, Json]:
-    error = {"message": fault.message, "type": fault.kind, "code": fault.status}
-    return fault.status, {"error": error | {"retryable": fault.status in (429, 503)}}
 
 
 async def generate(request: web.Request, fields: Json) -> web.StreamResponse:
@@ -47,12 +41,9 @@ async def generate(request: web.Request, fields: Json) -> web.StreamResponse:
 async def _events(
     generation: Generation, answers: list["_Answer"], cumulative: bool, indexed: bool
 ) -> AsyncIterator[Json]:
-    try:
-        async for delta in generation:
-            reply = answers[delta.index].add(delta, cumulative)
-            yield reply | {"index": delta.index} if indexed else reply
-    except ManyloraError as error:  # the status has gone out already
-        yield sglang_error(fault_of(error))[1]
+    async for delta in generation:
+        reply = answers[delta.index].add(delta, cumulative)
+        yield reply | {"index": delta.index} if indexed else reply
 
 
 class _Answer:

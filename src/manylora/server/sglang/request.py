@@ -1,13 +1,13 @@
 """The body of SGLang's `/generate`, to the frontend's queries."""
 
 import uuid
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import msgspec
 
 from manylora.frontend.frontend import Frontend
-from manylora.frontend.query import Query, Visual
-from manylora.server.batches import for_each, joint_salt
+from manylora.frontend.query import Query, Visual, for_each, joint_salt
 from manylora.server.bodies import convert
 from manylora.server.names import resolve
 from manylora.server.serving import check_prompt_count
@@ -95,7 +95,7 @@ def read_call(fields: dict[str, Any], frontend: Frontend) -> Call:
     prompts, is_batch = _prompts(body)
     check_prompt_count(count := len(prompts), frontend.quotas)
 
-    def each(name: str) -> list[Any]:
+    def each(name: str) -> Sequence[Any]:
         return for_each(getattr(body, name), count, name)
 
     asked = zip(each("return_logprob"), each("logprob_start_len"), strict=True)

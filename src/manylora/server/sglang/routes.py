@@ -10,11 +10,11 @@ import msgspec
 from aiohttp import web
 
 from manylora.server.bodies import convert
+from manylora.server.faults import sglang_error
 from manylora.server.http import FRONTEND, OPTIONS, read_fields
 from manylora.server.routes import Route
 from manylora.server.serving import abort
 from manylora.server.sglang import adapters
-from manylora.server.sglang.reply import sglang_error
 from manylora.spec.errors import RequestError
 from manylora.spec.model import read_json
 from manylora.spec.pages import PAGE_TOKENS
