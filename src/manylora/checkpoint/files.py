@@ -21,8 +21,6 @@ _CPU = torch.device("cpu")
 
 
 class Tensors(Protocol):
-    def __contains__(self, name: str) -> bool: ...
-
     def has_matrix(self, module: str) -> bool:
         """Whether a module's weight is stored, quantized or not."""
 
@@ -47,11 +45,8 @@ class Checkpoint:
     ) -> None:
         self._stored, self._quantization, self._device = Stored(folder), quantization, device
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._stored
-
     def has_matrix(self, module: str) -> bool:
-        return f"{module}.weight" in self or self._format(module) is not None
+        return f"{module}.weight" in self._stored or self._format(module) is not None
 
     def read(self, name: str, shape: tuple[int, ...], *part: Run) -> Tensor:
         return self._stored.take(name, FLOATS, shape)[_slices(shape, part)]
@@ -80,10 +75,8 @@ class Checkpoint:
 
         The "original" is the weight before any conversion while loading.
         """
-        converts, kind = (
-            kind == "weight" and self._converts(path),
-            kind.replace("original", "weight"),
-        )
+        converts = kind == "weight" and self._converts(path)
+        kind = "weight" if kind == "original" else kind
         if path == HEAD and not self.has_matrix(HEAD):
             path = EMBEDDING
         if kind == "weight" and (stored := self._format(path)):
@@ -113,9 +106,6 @@ class RandomTensors:
         self, device: torch.device, dtype: torch.dtype, quantization: Quantization | None = None
     ) -> None:
         self._device, self._dtype, self._quantization = device, dtype, quantization
-
-    def __contains__(self, name: str) -> bool:
-        return False
 
     def has_matrix(self, module: str) -> bool:
         return False

@@ -12,6 +12,7 @@ from torch import Tensor
 from manylora.checkpoint.stored import FLOATS, Stored
 from manylora.ops.quantized import FP8, Quantized, Rounding
 from manylora.spec.errors import ModelError
+from manylora.spec.pages import ceil_div
 from manylora.spec.quantization import Scheme
 
 Shape = tuple[int, int]
@@ -71,10 +72,11 @@ class Format(ABC):
         return values
 
     def words(self, count: int) -> int:
-        return -(-count * self.scheme.bits // 32)
+        return ceil_div(count * self.scheme.bits, 32)
 
     def blocks(self, shape: Shape) -> Shape:
-        outputs, inputs = (-(-n // (b or n)) for n, b in zip(shape, self.scheme.block, strict=True))
+        sides = zip(shape, self.scheme.block, strict=True)
+        outputs, inputs = (ceil_div(size, block or size) for size, block in sides)
         return outputs, inputs
 
     def groups(self, shape: Shape, columns: slice, name: str = "") -> tuple[Tensor, slice]:
@@ -99,12 +101,12 @@ class Format(ABC):
         height = self.scheme.block[0] if len(found) > 1 else shape[0]
         index = torch.arange(rows.start, rows.stop, device=self.device) // height
         first = rows.start // height
-        return self.finite(name, found[first : -(-rows.stop // height), kept])[index - first]
+        return self.finite(name, found[first : ceil_div(rows.stop, height), kept])[index - first]
 
     def unpack(self, words: Tensor, span: slice, order: Collection[int] = ()) -> Tensor:
         """A span of the codes in each row. A word's are taken from its low end, or in `order`."""
         each = words.element_size() * 8 // self.scheme.bits
-        first, stop = span.start // each, -(-span.stop // each)
+        first, stop = span.start // each, ceil_div(span.stop, each)
         words = words[:, first:stop].to(self.device).clone(memory_format=torch.contiguous_format)
         codes = words.view(torch.uint8)
         if self.scheme.bits == 4:
@@ -128,9 +130,8 @@ class Fp8(Format):
         codes = codes.to(self.device, copy=True).contiguous().view(FP8)
         groups, kept = self.groups(shape, columns)
         name = "weight_scale_inv" if self.has("weight_scale_inv") else "weight_scale"
-        straddles = self.stored.is_half(f"{self.module}.weight") and shape[0] % (
-            self.scheme.block[0] or 1
-        )
+        half = self.stored.is_half(f"{self.module}.weight")
+        straddles = half and shape[0] % (self.scheme.block[0] or 1)
         self.require(not straddles, name, "has blocks that span gate_proj and up_proj")
         scales = self.per_row(name, _SCALES, shape, rows, kept)
         self.drop_zeros("weight_zero_point", "input_zero_point")
@@ -238,13 +239,13 @@ class Bitsandbytes(Format):
         width = gcd(inputs, block)
         groups, kept = group_inputs(torch.arange(inputs) // width, columns)
         down, across = (torch.arange(x.start, x.stop, device=self.device) for x in (rows, kept))
-        index, count = (down[:, None] * inputs + across * width) // block, -(-2 * size // block)
-        first, stop = rows.start * inputs // block, -(-rows.stop * inputs // block)
+        index, count = (down[:, None] * inputs + across * width) // block, ceil_div(2 * size, block)
+        first, stop = rows.start * inputs // block, ceil_div(rows.stop * inputs, block)
         absmax = self.take("weight.absmax", ["U8"] if nested else FLOATS, (count,))[first:stop]
         scales = absmax.to(self.device)[index - first]
         if nested:  # the scales are quantized in their turn
             scales = self._vector("weight.nested_quant_map", 256)[scales.int()]
-            scales *= self._vector("weight.nested_absmax", -(-count // nested))[index // nested]
+            scales *= self._vector("weight.nested_absmax", ceil_div(count, nested))[index // nested]
             scales += offset
         scales, table = self.finite("weight.absmax", scales), self._vector("weight.quant_map", 16)
         return Quantized(codes, 4, scales, groups.to(self.device), table=table)

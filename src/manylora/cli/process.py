@@ -17,11 +17,7 @@ from manylora.spec.errors import ManyloraError
 T = TypeVar("T")
 
 
-def run(
-    work: Coroutine[Any, Any, T],
-    status_on_sigterm: int = 128 + signal.SIGTERM,
-    log_level: int | str = logging.INFO,
-) -> T:
+def run(work: Coroutine[Any, Any, T], status_on_sigterm: int = 128 + signal.SIGTERM) -> T:
     """Return what `work` returns. An error or a signal ends the process, once `work` has tidied.
 
     A signal cancels `work`, and is the argument of that `CancelledError`.
@@ -30,7 +26,7 @@ def run(
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
     logger = logging.getLogger("manylora")
     logger.addHandler(handler)
-    logger.setLevel(log_level)
+    logger.setLevel(logging.INFO)
     logger.propagate = False
     sys.setswitchinterval(0.0005)  # how long a thread that reads an adapter can hold up the loop
     with suppress(ValueError, OSError):  # each client takes a file, and 1,024 is a common default

@@ -213,10 +213,8 @@ class Scheduler:
         """Give a sequence a group, a slot, its adapter, and pages for all it knows; or nothing."""
         if sequence.known > self._long_after and not sequence.long:
             sequence.go_long()
-        pages, cost = (
-            ceil_div(sequence.known, PAGE_TOKENS),
-            sum(map(self.adapters.cost, sequence.digests)),
-        )
+        pages = ceil_div(sequence.known, PAGE_TOKENS)
+        cost = sum(map(self.adapters.cost, sequence.digests))
         rooms = [pool.available - cost for pool in self.pools]
         cached = [self._cached(sequence, pool) for pool in self.pools]
         fitting = [
@@ -265,9 +263,8 @@ class Scheduler:
         """Load adapters for the head of the queue, if that leaves its requests room to start."""
         if not (self.running and self.waiting):
             return
-        room = self.adapters.pool.available - len(self.running) * (_GROWTH // PAGE_TOKENS) // len(
-            self.pools
-        )
+        growth = len(self.running) * (_GROWTH // PAGE_TOKENS) // len(self.pools)
+        room = self.adapters.pool.available - growth
         for sequence in islice(self.waiting, _PREFETCH):
             room -= ceil_div(sequence.known, PAGE_TOKENS)
             if len(sequence.digests) == 1:

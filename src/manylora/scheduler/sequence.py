@@ -79,12 +79,11 @@ class Sequence:
     def key(self, page: int) -> bytes:
         """A hash of everything that the KV in a full page depends on, or must be kept apart by."""
         while (index := len(self._keys)) <= page:
-            tokens = self.tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS]
-            parent = self._keys[-1] if index else b""
-            request = self.request
-            active = request.adapters and (index + 1) * PAGE_TOKENS > request.adapters_from
+            request, end = self.request, (index + 1) * PAGE_TOKENS
+            tokens, parent = self.tokens[end - PAGE_TOKENS : end], self._keys[-1] if index else b""
+            active = request.adapters and end > request.adapters_from
             adapters = (request.adapters, request.adapters_from) if active else None
-            end = (index + 1) * PAGE_TOKENS  # an image that began earlier is in the parent's key
+            # An image that began earlier is in the parent's key.
             images = [
                 (x.digest, x.start) for x in request.images if 0 < end - x.start <= PAGE_TOKENS
             ]
