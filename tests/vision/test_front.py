@@ -250,11 +250,15 @@ def test_new_images_wait_while_too_many_pixels_are_held():
 
 
 class Mock(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
     def do_GET(self):
         self.server.asked.append(self.path)
+        self.server.clients.append(self.client_address)
         route, _, target = self.path[1:].partition("/")
         self.send_response({"to": 302, "loop": 307, "missing": 404}.get(route, 200))
         self.send_header("Location", target or self.path)
+        self.send_header("Content-Length", str(len(saved(CAT))))
         self.end_headers()
         if route == "stalls":
             self.server.over.wait()
@@ -269,7 +273,7 @@ class Mock(BaseHTTPRequestHandler):
 def mocks():
     servers = [ThreadingHTTPServer(("127.0.0.1", 0), Mock) for _ in range(2)]
     for server in servers:
-        server.asked, server.over = [], threading.Event()
+        server.asked, server.clients, server.over = [], [], threading.Event()
         server.host = f"127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     yield servers
@@ -297,6 +301,19 @@ def test_only_allowed_hosts_are_asked_even_through_redirects(base, mocks, tmp_pa
         with pytest.raises(RequestError, match=message):
             prepare(base, ask(by_url(url)), hosts=hosts)
     assert not other.asked
+
+
+def test_a_signed_url_is_sent_as_it_was_written(base, mocks):
+    signed, mock = "/a%3Ab%2Fc%7E.png?key=A%2F1%3A2&signature=x%2By%3D", mocks[0]
+    for path, sent in (signed, signed), (f"/to/{signed}", signed), ("/é 1#top", "/%C3%A9%201"):
+        prepare(base, ask(by_url(f"http://{mock.host}{path}")), hosts=(mock.host,))
+        assert mock.asked[-1] == sent
+
+
+def test_a_videos_frames_come_over_one_connection(base, mocks):
+    mock = mocks[0]
+    prepare(base, ask([f"http://{mock.host}/{i}" for i in range(4)]), hosts=(mock.host,))
+    assert len(set(mock.clients[-4:])) == 1
 
 
 @pytest.mark.parametrize(

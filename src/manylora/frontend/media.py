@@ -8,12 +8,13 @@ import hashlib
 import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
 
-from manylora.frontend.fetching import fetch
+from manylora.frontend.fetching import Fetcher
 from manylora.frontend.pictures import Picture
 from manylora.frontend.query import Visual
 from manylora.frontend.tiling import Tiling, tile_picture, tile_video
@@ -81,8 +82,10 @@ class Media:
                 "writes them, so the text must hold none.",
                 "messages",
             )
+        async with aclosing(Fetcher(self._hosts, self._quotas)) as fetcher:
+            opened = await self._open(visuals, fetcher)
         shown = []
-        for visual, frames in zip(visuals, await self._open(visuals), strict=True):
+        for visual, frames in zip(visuals, opened, strict=True):
             size = frames[0].width, frames[0].height
             if visual.fps:
                 tiling = tile_video(vision, size, len(frames), visual.fps, video, picture)
@@ -149,33 +152,19 @@ class Media:
         image, video = self._vision.image_token, self._vision.video_token
         return image, image if video is None else video
 
-    async def _open(self, visuals: Sequence[Visual]) -> list[list[Picture]]:
+    async def _open(self, visuals: Sequence[Visual], fetcher: Fetcher) -> list[list[Picture]]:
         opened: list[list[Picture]] = []
-        pixels, fetched, seconds = 0, 0, self._quotas.max_fetch_seconds
-        clock = asyncio.get_running_loop().time
+        pixels = 0
         for visual in visuals:
             opened.append([])
             for index, source in enumerate(visual.frames):
                 where = f"frame {index} of {visual.where}" if visual.fps else visual.where
                 if isinstance(source, str) and source[:5].lower() != "data:":
-                    began = clock()
-                    source = await self._fetch(source, where, seconds)
-                    seconds, fetched = seconds - (clock() - began), fetched + len(source)
-                    self._at_most(fetched, "bytes to fetch", "max_fetch_size")
+                    source = await fetcher.fetch(source, where)
                 opened[-1].append(picture := await self._run(Picture, source, where, self._quotas))
                 pixels += picture.width * picture.height
                 self._at_most(pixels, "pixels", "max_prompt_pixels")
         return opened
-
-    async def _fetch(self, url: str, where: str, seconds: float) -> bytes:
-        try:
-            return await asyncio.wait_for(fetch(url, where, self._hosts, self._quotas), seconds)
-        except TimeoutError:
-            raise RequestError(
-                f"{where} cannot be fetched within {self._quotas.max_fetch_seconds:g} seconds "
-                "(--max-fetch-seconds).",
-                "messages",
-            ) from None
 
     def _at_most(self, count: int, what: str, quota: str) -> None:
         if count > (limit := getattr(self._quotas, quota)):
