@@ -1,6 +1,7 @@
 """From a chat with images to tokens, positions and pixels, without an engine."""
 
 import asyncio
+import json
 import random
 import struct
 import threading
@@ -10,6 +11,7 @@ from contextlib import closing
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from io import BytesIO
+from shutil import copytree
 
 import numpy as np
 import pytest
@@ -22,7 +24,7 @@ from manylora.frontend.pictures import Picture
 from manylora.frontend.prompts import Prompts
 from manylora.frontend.query import Chat, Query
 from manylora.frontend.tokenizer import load_tokenizer
-from manylora.spec.errors import ManyloraError, RequestError
+from manylora.spec.errors import ManyloraError, ModelError, RequestError
 from manylora.spec.model import read_model
 from manylora.spec.options import Quotas, TextOptions
 from manylora.spec.sampling import Sampling
@@ -218,6 +220,43 @@ def test_a_model_refuses_what_it_cannot_see(base_of, tmp_path):
     lexicon = Lexicon(load_tokenizer(save_tokenizer(tmp_path)), 300)
     with pytest.raises(RequestError, match=r"messages\[0\].content\[0\]: .* takes no images"):
         asyncio.run(Prompts(64).encode(Query(Chat(ask(CAT)), Sampling()), lexicon))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_sizes_are_not_guessed_for_a_model_saved_without_its_processor(base_of, family, tmp_path):
+    base = copytree(base_of(family), tmp_path / "merged")
+    (base / "preprocessor_config.json").unlink()
+    assert prepare(base, ask("in the"))[0]
+    with pytest.raises(RequestError, match=r"has no preprocessor_config\.json"):
+        prepare(base, ask(CAT))
+
+
+def with_videos(base, folder, **fields):
+    path = copytree(base, folder / "changed") / "video_preprocessor_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+    return path.parent
+
+
+@pytest.mark.parametrize(("count", "side"), [(2, 40), (8, 24), (40, 16)])
+def test_frames_share_a_videos_tokens_if_the_processor_says_so(base, tmp_path, count, side):
+    base = with_videos(base, tmp_path, cap_pixels_per_frame=True, max_video_tokens=45)
+    _, images, _ = prepare(base, ask([picture(80, 80)] * count))
+    assert images[0].shape == (2, side, side)
+
+
+@pytest.mark.parametrize(
+    "fields", [{"do_resize": False}, {"merge_size": 3}, {"image_mean": [0.5, 0.5, 0.5]}], ids=min
+)
+def test_a_video_processor_that_cannot_be_followed_is_refused(base, tmp_path, fields):
+    with pytest.raises(ModelError, match=f"{min(fields)} for videos"):
+        read_model(with_videos(base, tmp_path, **fields))
+
+
+def test_a_template_that_drops_an_image_is_named_as_the_cause(base, tmp_path):
+    base = copytree(base, tmp_path / "changed")
+    (base / "chat_template.jinja").write_text("{{ messages[-1].role }}")
+    with pytest.raises(RequestError, match=r"has 0\. .* only in a user's message"):
+        prepare(base, ask(CAT))
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "idefics3"])

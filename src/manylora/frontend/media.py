@@ -62,6 +62,12 @@ class Media:
             if not self._vision or (visual.fps and not self._vision.videos):
                 kind = "videos" if visual.fps else "images"
                 raise RequestError(f"{visual.where}: this model takes no {kind}.", "messages")
+            if not self._vision.has_processor:
+                raise RequestError(
+                    f"{visual.where}: this model's folder has no preprocessor_config.json, which "
+                    "says how to resize images. Copy it from the model that this one came from.",
+                    "messages",
+                )
         self._at_most(len(visuals), "images and videos", "max_images")
         self._at_most(sum(len(v.frames) for v in visuals if v.fps), "frames", "max_frames")
 
@@ -76,10 +82,15 @@ class Media:
             f"({re.escape(picture)}|{re.escape(video)})", text, maxsplit=len(visuals) + 1
         )
         if pieces[1::2] != [video if visual.fps else picture for visual in visuals]:
+            cause = (
+                f", and has {found}. In a chat the template writes them, and many do so only in a "
+                "user's message"
+                if (found := len(pieces) // 2) < len(visuals)
+                else ". In a chat the template writes them, so the text must hold none"
+            )
             raise RequestError(
                 f"the prompt needs one placeholder ({' or '.join(sorted({picture, video}))}) for "
-                f"each of its {len(visuals)} images and videos, in order. In a chat the template "
-                "writes them, so the text must hold none.",
+                f"each of its {len(visuals)} images and videos, in order{cause}.",
                 "messages",
             )
         async with aclosing(Fetcher(self._hosts, self._quotas)) as fetcher:

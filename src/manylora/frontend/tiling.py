@@ -72,10 +72,13 @@ def _fit(vision: Vision, limits: Resizing, size: Size, frames: int) -> Size:
         depth = math.ceil(frames / vision.frames) * vision.frames
         if min(size) < unit:
             width, height = (int(side * (unit / min(size))) for side in size)
+    most = limits.most
+    if limits.shared:
+        most = max(min(most, limits.shared * vision.frames // frames), int(limits.least * 1.05))
     sides, area = (width, height), depth * height * width
     across, down = (round(side / unit) for side in sides)
-    if (rounded := depth * across * down * unit**2) > limits.most:
-        shrink = math.sqrt(area / limits.most)
+    if (rounded := depth * across * down * unit**2) > most:
+        shrink = math.sqrt(area / most)
         across, down = (max(math.floor(side / shrink / unit), 1) for side in sides)
     elif rounded < limits.least:
         across, down = (math.ceil(side * math.sqrt(limits.least / area) / unit) for side in sides)

@@ -56,6 +56,7 @@ class Resizing(msgspec.Struct, frozen=True):
     least: int  # pixels
     most: int  # pixels: of a frame for Qwen, of all frames for GLM, of a side for Idefics3
     resample: int  # Pillow's number for the filter
+    shared: int | None = None  # pixels that a video's runs of frames have between them
 
 
 class Vision(msgspec.Struct, frozen=True, kw_only=True):
@@ -80,6 +81,7 @@ class Vision(msgspec.Struct, frozen=True, kw_only=True):
     video_token: int | None
     mean: tuple[float, ...]  # for each channel, from 0 to 255
     deviation: tuple[float, ...]
+    has_processor: bool  # else the model's own sizes are unknown, and it is given no images
     pictures: Resizing
     videos: Resizing | None
     tiled: bool  # whether a large picture is split
@@ -157,7 +159,8 @@ def read_vision(config: Mapping[str, Any]) -> Vision:
     }
     tower = defaults | (config.get("vision_config") or {}) | outer
     glm, siglip = family == "glm4v", family == "idefics3"
-    pictures = for_pictures | _processor(config, "image_processor", PROCESSOR_FILES[:1])
+    processor = _processor(config, "image_processor", PROCESSOR_FILES[:1])
+    pictures = for_pictures | processor
     videos = for_videos | _processor(config, "video_processor", PROCESSOR_FILES[1::-1])
 
     def size(*keys: str) -> int:
@@ -178,20 +181,22 @@ def read_vision(config: Mapping[str, Any]) -> Vision:
     require("number of channels", tower.get("in_channels", tower.get("num_channels", 3)), 3)
     if hidden % (heads if siglip else 4 * heads):
         raise ModelError(f"the vision tower's width of {hidden} does not suit {heads} heads.")
-    for step in ("do_resize", "do_rescale", "do_normalize"):
-        require(step, pictures.get(step, True), True)
-    require("patch_size in its preprocessor", pictures.get("patch_size", patch), patch)
-    require("merge_size in its preprocessor", pictures.get("merge_size", merge), merge)
+    scale = pictures.get("rescale_factor", 1 / 255)
+    fixed = dict.fromkeys(("do_resize", "do_rescale", "do_normalize"), True) | {
+        "patch_size": patch,
+        "merge_size": merge,
+        "rescale_factor": scale,
+    }
+    for kind, given in {"pictures": pictures, "videos": pictures if siglip else videos}.items():
+        for key, wanted in fixed.items():
+            require(f"{key} for {kind}", given.get(key, wanted), wanted)
+        for key in ("image_mean", "image_std"):
+            require(f"{key} for {kind}", _channels(given[key]), _channels(pictures[key]))
     side = size("image_size") if glm or siglip else 0
     if siglip:
         require(
             "max_image_size", pictures.get("max_image_size", {}).get("longest_edge", side), side
         )
-    scale = pictures.get("rescale_factor", 1 / 255)
-    mean, deviation = (
-        tuple(x / scale for x in (given if isinstance(given, list | tuple) else [given] * 3))
-        for given in (pictures["image_mean"], pictures["image_std"])
-    )
     layers = size("num_hidden_layers", "depth")
     return Vision(
         family=family,
@@ -213,10 +218,11 @@ def read_vision(config: Mapping[str, Any]) -> Vision:
         per_second=float(tower.get("tokens_per_second", 0)),
         image_token=int(tower["image_token_id"]),
         video_token=None if siglip else int(tower["video_token_id"]),
-        mean=mean,
-        deviation=deviation,
-        pictures=_resizing(pictures),
-        videos=None if siglip else _resizing(videos),
+        mean=tuple(x / scale for x in _channels(pictures["image_mean"])),
+        deviation=tuple(x / scale for x in _channels(pictures["image_std"])),
+        has_processor=bool(processor),
+        pictures=_resizing(pictures, patch * merge),
+        videos=None if siglip else _resizing(videos, patch * merge),
         tiled=siglip and bool(pictures.get("do_image_splitting", True)),
     )
 
@@ -228,10 +234,16 @@ def _processor(config: Mapping[str, Any], part: str, names: tuple[str, ...]) -> 
     return {k: v for k, v in next(filter(None, found), {}).items() if v is not None}
 
 
-def _resizing(given: dict[str, Any]) -> Resizing:
+def _channels(given: Any) -> list[float]:
+    return list(given) if isinstance(given, list | tuple) else [given] * 3
+
+
+def _resizing(given: dict[str, Any], unit: int) -> Resizing:
     size = given["size"]
     least = given.get("min_pixels") or size.get("shortest_edge") or size.get("min_pixels") or 1
     most = given.get("max_pixels") or size.get("longest_edge") or size.get("max_pixels")
     if not most:
         raise ModelError(f"the preprocessor's size is {size}, which has no longest_edge.")
-    return Resizing(int(least), int(most), int(given["resample"]))
+    budget = int(given.get("max_video_tokens", 128000) * unit * unit * 0.9)
+    shared = budget if given.get("cap_pixels_per_frame") else None
+    return Resizing(int(least), int(most), int(given["resample"]), shared)
