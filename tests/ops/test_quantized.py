@@ -130,3 +130,13 @@ def test_the_cache_in_fp8(kind):
         return q[:rows], rig.ops.attend(q / 8, 1, None, batch)[:rows]
 
     compare(run, torch.float32, head_dim=64, fp8=True, pages=2048, least=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["decode", "mixed"])
+def test_bfloat16_queries_on_the_cache_in_fp8(kind):
+    def run(rig):
+        batch, rows = batch_of(kind, rig, fill=True)
+        q = rig.randn(batch.shape.rows, rig.sites.heads, 64)
+        return [rig.ops.attend(q, 1, None, batch)[:rows]]
+
+    compare(run, torch.bfloat16, head_dim=64, fp8=True, pages=2048)

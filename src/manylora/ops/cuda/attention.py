@@ -112,6 +112,9 @@ def attend(
         lead = tl.load(queries + line + i, (m // GROUP < size)[:, None] & (i < C.lead), 0.0)
     else:
         lead, kv = q, kv + head * (2 * PAGE_TOKENS * D)
+    if kv.dtype.element_ty == tl.float8e4nv and q.dtype == tl.bfloat16:
+        # One instruction makes two FP8 values float16. Bfloat16 takes three more, two of them slow.
+        q, lead = q.to(tl.float16), lead.to(tl.float16)
     top, total = tl.full((BM,), UNSEEN, tl.float32), tl.zeros((BM,), tl.float32)
     acc = tl.zeros((BM, BD), tl.float32)
     low, high = tl.maximum(start + 1 - WINDOW, 0) // BN * BN if WINDOW else 0, start + size
