@@ -46,27 +46,33 @@ def ours(batch, layer, x):
     return layer(Activation(x), batch).base
 
 
-def main():
-    model = parse_config(SHAPES["qwen3-30b-a3b"] | {"num_hidden_layers": LAYERS})
-    sites, limits = (
-        model_sites(model),
-        Limits(tokens=4096, sequences=64, rank_tokens=1, length=4096),
-    )
+def make_layers(count):
+    model = parse_config(SHAPES["qwen3-30b-a3b"] | {"num_hidden_layers": count})
+    sites = model_sites(model)
+    limits = Limits(tokens=max(TOKENS), sequences=64, rank_tokens=1, length=max(TOKENS))
     ops = SparseOps(sites, page_layout(model, sites, DTYPE.itemsize), limits, DEVICE, DTYPE)
-    build, stream = Builder(model, RandomTensors(DEVICE, DTYPE), ops), torch.cuda.Stream()
-    layers = [build.mlp(index) for index in range(LAYERS)]
+    build = Builder(model, RandomTensors(DEVICE, DTYPE), ops)
+    return [build.mlp(index) for index in range(count)]
+
+
+def make_step(layer, tokens):
+    chunk = Chunk(0, 0, tokens, [0] * tokens, bytes(tokens * 4), (), False, True, [])
+    batch = Batches(layer.ops).step(Shape(tokens, False, tokens > 1), [chunk])
+    return batch, randn(tokens, len(layer.gate_up.site.inputs), scale=1.0)
+
+
+def main():
+    layers, stream = make_layers(LAYERS), torch.cuda.Stream()
     print(f"{torch.cuda.get_device_name()}; microseconds a layer")
     print("tokens      ours  _grouped_mm   ratio")
     for tokens in TOKENS:
-        chunk = Chunk(0, 0, tokens, [0] * tokens, bytes(tokens * 4), (), False, True, [])
-        batch = Batches(ops).step(Shape(tokens, False, tokens > 1), [chunk])
-        x = randn(tokens, model.hidden, scale=1.0)
+        batch, x = make_step(layers[0], tokens)
         replays = {
-            name: Replay(lambda run=run, x=x: torch.cat([run(each, x) for each in layers]), stream)
+            name: Replay(lambda run=run, x=x: [run(each, x) for each in layers], stream)
             for name, run in (("ours", partial(ours, batch)), ("torch", on_grouped_mm))
         }
         mine, theirs = medians(replays, 9, 2).values()
-        got, wanted = (replay.output.float() for replay in replays.values())
+        got, wanted = (torch.cat(replay.output).float() for replay in replays.values())
         errors = (got - wanted).norm(dim=1) / wanted.norm(dim=1)
         assert errors.median() < 0.02  # tied logits send a few rows to other experts
         print(f"{tokens:6} {mine:9.1f} {theirs:12.1f} {mine / theirs:7.2f}", flush=True)

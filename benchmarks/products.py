@@ -32,9 +32,16 @@ FORMATS = {
 TARGETS = {1: 2.6, 16: 2.4, 64: 1.6, 256: None, 2048: None}  # for 4 bits, by tokens
 
 
+def make_ops(fp8_cache=False):
+    model = parse_config(SHAPES["llama-3.1-8b"] | {"num_hidden_layers": LAYERS})
+    sites, limits = model_sites(model), step_limits(Settings(model=""), model, DEVICE)
+    layout = page_layout(model, sites, DTYPE.itemsize, fp8_cache)
+    return CudaOps(sites, layout, limits, DEVICE, DTYPE)
+
+
 def matrices(sites, config):
     made = RandomTensors(DEVICE, DTYPE, config and parse_quantization(config))
-    for site in list(sites)[1:-1]:
+    for site in sites:
         shape = site.bounds[-1], len(site.inputs)
         yield made.matrix(site.slices[0].module, shape, *map(Run.whole, shape))
 
@@ -48,10 +55,8 @@ def check(weight, matrix):
 
 
 def main():
-    model = parse_config(SHAPES["llama-3.1-8b"] | {"num_hidden_layers": LAYERS})
-    sites, limits = model_sites(model), step_limits(Settings(model=""), model, DEVICE)
-    ops = CudaOps(sites, page_layout(model, sites, DTYPE.itemsize), limits, DEVICE, DTYPE)
-    weights = {name: [] for name in FORMATS}
+    ops, weights = make_ops(), {name: [] for name in FORMATS}
+    sites = list(ops.sites)[1:-1]
     for name, config in FORMATS.items():
         for index, matrix in enumerate(matrices(sites, config)):
             weights[name].append(
@@ -63,7 +68,7 @@ def main():
     print("tokens", *(f"{name:>16}" for name in FORMATS), "  target for 4 bits")
     stream = torch.cuda.Stream()
     for tokens, target in TARGETS.items():
-        xs = [randn(tokens, len(site.inputs), scale=1.0) for site in list(sites)[1:-1]]
+        xs = [randn(tokens, len(site.inputs), scale=1.0) for site in sites]
         replays = {
             name: Replay(lambda ws=ws, xs=xs: [w(x) for w, x in zip(ws, xs, strict=True)], stream)
             for name, ws in weights.items()

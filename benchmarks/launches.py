@@ -1,0 +1,149 @@
+"""Other launch sizes, beside those that the rules of `ops/cuda/tuning.py` give.
+
+    python -m benchmarks.launches [codes] [fp8] [experts] [cache] [--json FILE]
+
+For each shape it prints the microseconds at the rule's sizes and at the three best, all through the
+engine's own ops under a CUDA graph. Every candidate's output is checked against the rule's.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+from array import array
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from functools import partial
+from itertools import islice, product
+from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
+
+import torch
+from triton import OutOfResources
+
+from benchmarks import experts, products
+from benchmarks.kernels import DEVICE, LAYERS, Replay, medians, randn
+from manylora.layers.weights import QuantizedWeight
+from manylora.ops.cuda.tuning import Matmul, Tile, Tuning
+from manylora.ops.types import Shape
+from manylora.runner.batches import Batches
+from manylora.spec.pages import PAGE_TOKENS
+from manylora.spec.plan import Chunk
+
+
+class Trial(NamedTuple):
+    name: str
+    rule: str  # a method of `Tuning`
+    candidates: list
+    layers: list[Callable[[], torch.Tensor]]
+
+    def run(self, sizes=None):
+        """None stands for the rule's own."""
+        rule = (lambda *_: sizes) if sizes else getattr(Tuning, self.rule)
+        with patch.object(Tuning, self.rule, rule):
+            return [layer() for layer in self.layers]
+
+
+def product_trials(form, rule, tiles, count):
+    ops = products.make_ops()
+    for sites in zip(*(layer.values() for layer in ops.sites.layers[:count]), strict=True):
+        weights = [
+            QuantizedWeight(ops, m) for m in products.matrices(sites, products.FORMATS[form])
+        ]
+        outputs, inputs = weights[0].packed.outputs, weights[0].packed.inputs
+        splits = (1, 2) if outputs > 16384 else (2, 4, 8)
+        candidates = [Matmul(*tile, parts, 16) for tile, parts in product(tiles, splits)]
+        for rows in (1, 16, 64):
+            x = randn(rows, inputs, scale=1.0)
+            layers = [partial(weight, x) for weight in weights]
+            yield Trial(f"{form}, {outputs} x {inputs}, {rows} rows", rule, candidates, layers)
+
+
+def code_trials(count):
+    shapes = product([(64, 4), (128, 4), (128, 8), (256, 8)], (3, 4, 6))
+    tiles = [(columns, 128, warps, stages) for (columns, warps), stages in shapes]
+    return product_trials("4 bits", "matmul_codes", tiles, count)
+
+
+def fp8_trials(count):
+    tiles = list(product((64, 128), (128, 256), (4,), (3, 5)))
+    return product_trials("FP8", "matmul_fp8", tiles, count)
+
+
+def expert_trials(count):
+    layers = experts.make_layers(count)
+    few = [Matmul(*tile, 1, 16, 16) for tile in product((32, 64, 128), (128, 256), (4,), (3, 4))]
+    many = [
+        Matmul(columns, 64, warps, stages, 1, rows, rows)
+        for (columns, warps), stages, rows in product(
+            [(128, 4), (128, 8), (256, 8)], (3, 4), (64, 128)
+        )
+    ]
+    for rows in experts.TOKENS:
+        batch, x = experts.make_step(layers[0], rows)
+        runs = [partial(experts.ours, batch, layer, x) for layer in layers]
+        yield Trial(f"experts, {rows} rows", "grouped", many if rows > 256 else few, runs)
+
+
+def cache_trials(count, rows=256, length=576):
+    ops, pages = products.make_ops(fp8_cache=True), length // PAGE_TOKENS
+    ops.attach(torch.empty(rows * pages, ops.layout.page_bytes, dtype=torch.uint8, device=DEVICE))
+    for layer in range(count):
+        ops.kv[:, layer] = randn(*ops.kv[:, layer].shape, scale=1.0).to(ops.kv.dtype)
+    tables = (array("i", range(row, rows * pages, rows)).tobytes() for row in range(rows))
+    chunks = [Chunk(0, length - 1, 1, [0], table, (), False, True, []) for table in tables]
+    batch = Batches(ops).step(Shape(rows, False, False), chunks)
+    q = randn(rows, ops.sites.heads, ops.layout.kv_shape[-1], scale=1.0)
+    candidates = [Tile(16, *tile) for tile in product((32, 64, 128), (1, 2, 4), (3, 5))]
+    layers = [partial(ops.attend, q, layer, None, batch) for layer in range(count)]
+    yield Trial(f"FP8 cache, {rows} rows of {length}", "decode", candidates, layers)
+
+
+KINDS = {"codes": code_trials, "fp8": fp8_trials, "experts": expert_trials, "cache": cache_trials}
+
+
+def compile_share(kinds, workers, index):
+    """Fills Triton's cache on disk. One process would take many minutes to do that."""
+    for trial in (trial for kind in kinds for trial in KINDS[kind](1)):
+        for sizes in islice([None, *trial.candidates], index, None, workers):
+            with suppress(OutOfResources):
+                trial.run(sizes)
+
+
+def measure(trial, stream):
+    replays = {}
+    for sizes in (None, *trial.candidates):
+        with suppress(OutOfResources):
+            replays[sizes] = Replay(partial(trial.run, sizes), stream)
+    times, wanted = medians(replays, 5, 2), replays[None].output[-1].float()
+    for sizes, replay in replays.items():
+        if not (replay.output[-1] - wanted).norm() < 0.01 * wanted.norm():
+            raise AssertionError(f"{trial.name}: {sizes} gives another result")
+    return times
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("kinds", nargs="*", help=f"of {', '.join(KINDS)} (default: all)")
+    parser.add_argument("--json", type=Path, help="every candidate's time")
+    args = parser.parse_args()
+    kinds, workers = args.kinds or list(KINDS), min(os.cpu_count(), 12)
+    if unknown := set(kinds) - set(KINDS):
+        parser.error(f"no kind is called {min(unknown)!r}")
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(partial(compile_share, kinds, workers), range(workers)))
+    results, stream = {}, torch.cuda.Stream()
+    print(f"{torch.cuda.get_device_name()}; microseconds, and the fields of Matmul or Tile")
+    for trial in (trial for kind in kinds for trial in KINDS[kind](LAYERS)):
+        times = measure(trial, stream)
+        best = (f"{times[x]:.1f} {tuple(x)}" for x in sorted(filter(None, times), key=times.get))
+        print(f"{trial.name:32} rule {times[None]:.1f}", *islice(best, 3), sep="; ", flush=True)
+        results[trial.name] = {str(sizes or "rule"): time for sizes, time in times.items()}
+        if args.json:
+            args.json.write_text(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    main()
