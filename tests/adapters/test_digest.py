@@ -1,9 +1,7 @@
-import pytest
 import torch
 
 from manylora.adapters.canonical import Lora, decode, encode
-from manylora.adapters.peft import make_adapter
-from manylora.spec.errors import AdapterError
+from tests.support.registry import make_adapter
 
 
 def test_digest_tells_every_difference_apart():
@@ -41,8 +39,3 @@ def test_digest_follows_the_effective_scale(llama, edit):
     digest = llama.read(edit(lora_alpha=16)).digest
     assert llama.read(edit(alpha_pattern={".*": 16}, lora_dropout=0.1)).digest == digest
     assert llama.read(edit(lora_alpha=16, use_rslora=True)).digest != digest
-
-
-def test_no_modules():
-    with pytest.raises(AdapterError, match="at least one module"):
-        make_adapter({})

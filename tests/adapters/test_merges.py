@@ -8,11 +8,10 @@ import torch
 
 from manylora.adapters import merges
 from manylora.adapters.canonical import Lora
-from manylora.adapters.digest import make_adapter
 from manylora.adapters.merging import Method, Recipe, merge
 from manylora.adapters.registry import Registry
 from manylora.spec.errors import AdapterError, AdapterNotFoundError
-from tests.support.registry import Store, digest_of, in_a_loop, settle
+from tests.support.registry import Store, digest_of, in_a_loop, make_adapter, settle
 from tests.support.tiny import save_adapter
 
 
@@ -85,7 +84,7 @@ async def digest(registry, *weights, names=("a", "b")):
 @in_a_loop
 async def test_a_merge_is_made_once_stays_unlisted_and_follows_its_members():
     reads = []
-    with closing(Registry(store := Store(), None, [])) as registry:
+    with closing(Registry(store := Store(), None, None, [])) as registry:
         await registry.load("a", lambda: reads.append(1) or adapter([1, 2, 3, 4]))
         await registry.load("b", lambda: adapter([5, 6, 7, 8]))
 
@@ -110,7 +109,7 @@ async def test_a_merge_is_made_once_stays_unlisted_and_follows_its_members():
 @in_a_loop
 async def test_only_so_many_idle_merges_are_kept(monkeypatch):
     monkeypatch.setattr(merges, "MAX_IDLE", 3)
-    with closing(Registry(store := Store(), None, [])) as registry:
+    with closing(Registry(store := Store(), None, None, [])) as registry:
         await registry.load("a", lambda: adapter([1] * 64))
         await registry.load("b", lambda: adapter([2] * 64))
         async with registry.merged("ab", Method((5, 5))) as busy:
@@ -123,7 +122,7 @@ async def test_only_so_many_idle_merges_are_kept(monkeypatch):
 
 @in_a_loop
 async def test_a_merge_that_fails_or_is_cancelled_leaves_nothing(llama, plain, tmp_path):
-    with closing(Registry(store := Store(), llama.read, [])) as registry:
+    with closing(Registry(store := Store(), llama.read, None, [])) as registry:
         await registry.load("a", str(plain))
         for name, config in {"dora": {"use_dora": True}, "thin": {"r": 4}}.items():
             await registry.load(name, str(save_adapter(tmp_path / name, llama.folder, **config)))

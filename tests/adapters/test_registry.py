@@ -12,10 +12,9 @@ import pytest
 import torch
 
 from manylora.adapters.canonical import Lora
-from manylora.adapters.peft import make_adapter
 from manylora.adapters.registry import Registry
 from manylora.spec.errors import AdapterError, AdapterNotFoundError
-from tests.support.registry import Store, in_a_loop, settle
+from tests.support.registry import Store, in_a_loop, make_adapter, settle
 
 
 @pytest.fixture
@@ -25,7 +24,7 @@ def store():
 
 @pytest.fixture
 def registry(store, llama):
-    return Registry(store, llama.read, ["base"])
+    return Registry(store, llama.read, None, ["base"])
 
 
 def version(number):

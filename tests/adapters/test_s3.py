@@ -83,7 +83,7 @@ def put(bucket, folder):
 @in_a_loop
 async def test_load_replace_and_restart(bucket, llama, plain, edit, tmp_path):
     def opened():
-        return closing(Registry(Store(), llama.read, [], state_dir=tmp_path / "state"))
+        return closing(Registry(Store(), llama.read, None, [], state_dir=tmp_path / "state"))
 
     bucket.objects["team/sql/optimizer.pt"] = b"not needed"
     with opened() as registry:
@@ -103,9 +103,11 @@ async def test_the_template_for_tools_comes_along(bucket, llama, plain, tmp_path
     name = "additional_chat_templates/tool_use.jinja"
     for template in (b"one", b"two"):
         bucket.objects[f"team/sql/{name}"] = template
-        with closing(Registry(Store(), llama.read, [], state_dir=tmp_path / "state")) as registry:
+        with closing(
+            Registry(Store(), llama.read, None, [], state_dir=tmp_path / "state")
+        ) as registry:
             await registry.load(template.decode(), "s3://loras/team/sql")
-    with closing(Registry(Store(), llama.read, [], state_dir=tmp_path / "state")) as registry:
+    with closing(Registry(Store(), llama.read, None, [], state_dir=tmp_path / "state")) as registry:
         for template in (b"one", b"two"):
             assert (await registry.resolve(template.decode())).text == {name: template}
 
@@ -120,7 +122,7 @@ def test_one_look_leaves_no_copy(bucket, llama, plain, tmp_path, monkeypatch):
 @in_a_loop
 async def test_refusals(bucket, llama, monkeypatch):
     bucket.objects[f"half/{CONFIG}"] = b"{}"
-    with closing(Registry(Store(), llama.read, [])) as registry:
+    with closing(Registry(Store(), llama.read, None, [])) as registry:
         for url, kind, cause in [
             ("s3://loras/none", AdapterNotFoundError, f"has no {CONFIG}"),
             ("s3://", AdapterNotFoundError, "no bucket"),

@@ -9,6 +9,7 @@ from manylora.adapters import dora, replaced, residual, text
 from manylora.adapters.canonical import decode, encode
 from manylora.adapters.peft import read_adapter
 from manylora.frontend.base import Base
+from manylora.frontend.weights import from_trainer
 from manylora.spec.errors import AdapterError
 from manylora.spec.model import read_model
 from manylora.spec.settings import Settings
@@ -237,12 +238,10 @@ def test_from_a_trainers_memory(bases, tmp_path, config):
     model.save_pretrained(tmp_path)
     saved = base.read_adapter(str(tmp_path), "float32")
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    fields = model.peft_config["default"].to_dict()
+    fields = from_trainer(trained, model.peft_config["default"], base.spec.vocab).config
     for tensors in (get_peft_model_state_dict(model), model.state_dict(), trained):
         adapter = base.convert_adapter(fields, tensors, "float32")
         assert adapter.digest == saved.digest
-    content = (tmp_path / "adapter_config.json").read_bytes()
-    assert base.convert_adapter(content, trained, "float32").digest == saved.digest
     for parameter in trained.values():
         parameter.data.zero_()
     assert all(map(torch.equal, adapter.tensors(), saved.tensors()))

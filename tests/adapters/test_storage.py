@@ -21,13 +21,13 @@ from safetensors.torch import load
 from manylora.adapters import origins
 from manylora.adapters.blobs import StorageError
 from manylora.adapters.config import parse_config
-from manylora.adapters.peft import convert, make_adapter
+from manylora.adapters.peft import convert
 from manylora.adapters.registry import Registry, Unread, Upload, check_directories
 from manylora.adapters.sources import CONFIG, WEIGHTS
 from manylora.spec.errors import AdapterError, AdapterNotFoundError
 from manylora.spec.model import read_model
 from tests.support.launcher import wait_until
-from tests.support.registry import Store, digest_of, in_a_loop, settle
+from tests.support.registry import Store, digest_of, in_a_loop, make_adapter, settle
 
 
 @pytest.fixture
@@ -58,13 +58,13 @@ def opened(llama, store, reads):
 
         store.digests.clear()
         store.pins.clear()
-        return closing(Registry(store, read, ["base"], from_tensors, **directories))
+        return closing(Registry(store, read, from_tensors, ["base"], **directories))
 
     return open_registry
 
 
 def upload(folder):
-    return Upload((folder / CONFIG).read_bytes(), folder / WEIGHTS[0])
+    return Upload((folder / CONFIG).read_bytes(), (folder / WEIGHTS[0]).read_bytes())
 
 
 def weights(folder):

@@ -276,7 +276,7 @@ def test_lines_of_a_file_have_constraints_and_tools_too(tiny):
 
 
 @pytest.mark.slow
-def test_another_tokenizer_and_template_for_the_base(tiny, tmp_path):
+def test_another_tokenizer_and_template_for_the_base(tiny, tmp_path, monkeypatch):
     tokenizer = AutoTokenizer.from_pretrained(tiny.files / "base", chat_template=TEMPLATE)
     tokenizer.add_tokens(["<go>"], special_tokens=True)
     tokenizer.save_pretrained(tmp_path)
@@ -287,6 +287,9 @@ def test_another_tokenizer_and_template_for_the_base(tiny, tmp_path):
             return (await frontend.tokenize(Chat(HELLO))).ids
 
     assert tiny.background.run(tokens(tokenizer=str(tmp_path), chat_template="<go>")) == [295]
+    (tmp_path / "config.json").unlink(missing_ok=True)  # as in a repository of a tokenizer alone
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: tmp_path)
+    assert tiny.background.run(tokens(tokenizer="some/tokenizer", chat_template="<go>")) == [295]
     with pytest.raises(ModelError, match="template is broken in line 1"):
         tiny.background.run(tokens(chat_template="{% if %}"))
     with pytest.raises(ModelError, match="holds no tokenizer"):

@@ -3,7 +3,13 @@
 import asyncio
 from functools import wraps
 
+from manylora.adapters.canonical import Adapter
+from manylora.adapters.digest import seal
 from manylora.spec.errors import AdapterError
+
+
+def make_adapter(modules):
+    return seal(Adapter("", dict(modules)), modules[min(modules)].a.dtype)
 
 
 def in_a_loop(test):

@@ -43,6 +43,12 @@ def hash_files(folder: Path, names: Iterable[str]) -> Hashes:
     return {name: one(folder / name) for name in sorted(names)}
 
 
+def checksum(hashes: Hashes) -> str:
+    """Names a blob, by what `sha256sum` would print for its files."""
+    listing = "".join(f"{hashes[name]}  {name}\n" for name in sorted(hashes))
+    return hashlib.sha256(listing.encode()).hexdigest()
+
+
 def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -90,16 +96,12 @@ class Blobs:
         finally:
             self.discard(folder)
 
-    def is_draft(self, file: Path) -> bool:
-        return self._root is not None and file.parent.parent == self._root / DRAFTS
-
     def keep(self, draft: Path) -> tuple[str, Hashes]:
         """Turn a draft into a blob with one reference. It blocks."""
         with writing():
             names = (str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file())
             hashes = hash_files(draft, names) if self._durable else {}
-            listing = "".join(f"{value}  {name}\n" for name, value in hashes.items())
-            blob = hashlib.sha256(listing.encode()).hexdigest() if self._durable else draft.name
+            blob = checksum(hashes) if self._durable else draft.name
             self.retain(blob)
             try:
                 self._move(draft, self.path(blob), hashes)

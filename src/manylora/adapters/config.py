@@ -137,13 +137,8 @@ def parse_config(fields: Mapping[str, Any]) -> Config:
     for field, (name, remedy) in _REFUSED.items():
         if fields.get(field):
             raise AdapterError(f"the config sets {field}, and {name} is not supported. {remedy}")
-    # A config in a trainer's memory holds enums and sets where its file has strings and lists.
-    plain = {
-        name: list(value) if isinstance(value, set) else getattr(value, "value", value)
-        for name, value in fields.items()
-    }
     try:
-        config = msgspec.convert(plain, Config)
+        config = msgspec.convert(fields, Config)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise AdapterError(f"the config holds a wrong value: {error}.") from error
     if config.task_type in _OTHER_HEADS:

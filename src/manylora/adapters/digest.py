@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -18,13 +18,6 @@ from manylora.spec.errors import AdapterError
 
 _PIECE = 4 * 2**20  # bytes that are hashed as one; changing it changes every digest
 _THREADS = 8
-
-
-def make_adapter(modules: Mapping[str, Lora], dtype: torch.dtype | None = None) -> Adapter:
-    """A plain adapter, cast to `dtype` (by default that of the first factor)."""
-    if not modules:
-        raise AdapterError("an adapter must change at least one module.")
-    return seal(Adapter("", dict(modules)), dtype or modules[min(modules)].a.dtype)
 
 
 @torch.no_grad()

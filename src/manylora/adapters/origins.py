@@ -40,9 +40,7 @@ class Arrival:
 
 
 class Origins:
-    def __init__(
-        self, read: Callable[[str], Adapter], convert: Converter | None, blobs: Blobs
-    ) -> None:
+    def __init__(self, read: Callable[[str], Adapter], convert: Converter, blobs: Blobs) -> None:
         self._read = read
         self._convert = convert
         self._blobs = blobs
@@ -77,8 +75,7 @@ class Origins:
                         yield arrival
                     return
                 if isinstance(source, Upload):
-                    move = isinstance(source.weights, Path) and self._blobs.is_draft(source.weights)
-                    await to_the_end(in_own_thread(write_upload, source, draft, move))
+                    await to_the_end(in_own_thread(write_upload, source, draft))
                 else:  # if cancelled, it ends at its next chunk, which finds the draft gone
                     await in_own_thread(s3.download, source, draft)
                 shown = source if isinstance(source, str) else "upload"
@@ -138,8 +135,6 @@ class Origins:
                 await to_the_end(asyncio.wait([written]))
 
     def _from_tensors(self, pushed: Pushed) -> Adapter:
-        if self._convert is None:
-            raise AdapterError("this registry was given no way to convert tensors.")
         # Through JSON, so that it is what the files will give.
         return self._convert(msgspec.json.decode(pushed.config), pushed.tensors)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from manylora.adapters.canonical import Adapter, Lora
 from manylora.adapters.config import CONVERT, RETRAIN, Config, read_config
-from manylora.adapters.digest import make_adapter, seal
+from manylora.adapters.digest import seal
 from manylora.adapters.dora import gain
 from manylora.adapters.keys import ADDED_ROWS, describe
 from manylora.adapters.replaced import BaseWeight, bias_shifts, check_projections, own_norms
@@ -24,7 +24,7 @@ from manylora.spec.model import ModelSpec
 from manylora.spec.names import TOWER
 from manylora.spec.sites import EMBEDDING, HEAD
 
-__all__ = ["BaseWeight", "convert", "make_adapter", "outline", "read_adapter", "read_files"]
+__all__ = ["BaseWeight", "convert", "outline", "read_adapter", "read_files"]
 
 
 def read_adapter(source: str, model: ModelSpec, dtype: str, base_weight: BaseWeight) -> Adapter:

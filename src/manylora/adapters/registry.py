@@ -47,8 +47,8 @@ class Registry:
         self,
         store: Store,
         read: Callable[[str], Adapter],
+        convert: Converter,
         reserved: Collection[str],
-        convert: Converter | None = None,
         lora_dirs: Iterable[Directory] = (),
         state_dir: Directory | None = None,
     ) -> None:
@@ -133,7 +133,7 @@ class Registry:
             return await self._load(name, pushed, pinned, save=self._catalog.durable)
 
     def scratch(self) -> AbstractContextManager[Path]:
-        """A folder from which the weights of an `Upload` are moved, and not copied."""
+        """A folder for the weights of an `Upload`."""
         return self._catalog.blobs.draft()
 
     def unload(self, name: str) -> None:

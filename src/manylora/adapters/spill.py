@@ -1,6 +1,5 @@
 """From what a trainer or a client hands over to the files that PEFT would have saved."""
 
-import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +20,7 @@ _KINDS = {dtype: kind for kind, dtype in FLOATS.items()}
 @dataclass(frozen=True)
 class Upload:
     config: bytes  # adapter_config.json
-    weights: Path | bytes  # safetensors
+    weights: Path | bytes  # safetensors; a file is moved from `Registry.scratch`
 
 
 @dataclass(frozen=True)
@@ -47,18 +46,14 @@ def check_pushed(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Pu
         raise AdapterError(f"the config cannot be written as JSON: {error}") from error
 
 
-def write_upload(upload: Upload, folder: Path, move: bool) -> None:
+def write_upload(upload: Upload, folder: Path) -> None:
     weights, target = upload.weights, folder / WEIGHTS[0]
-    if isinstance(weights, Path) and not weights.is_file():
-        raise AdapterError(f"{weights} is not a file.")
     with writing():
         (folder / CONFIG).write_bytes(upload.config)
-        if not isinstance(weights, Path):
-            target.write_bytes(weights)
-        elif move:
+        if isinstance(weights, Path):
             weights.rename(target)
         else:
-            shutil.copyfile(weights, target)
+            target.write_bytes(weights)
 
 
 def write_pushed(pushed: Pushed, folder: Path) -> None:

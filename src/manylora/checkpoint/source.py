@@ -18,22 +18,29 @@ _TEXT_FILES = [
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
+    "tekken.json",
     "chat_template.*",
     "additional_chat_templates/*",
 ]
 
 
 def locate(model: str, weights: bool) -> Path:
-    """The folder that holds a model. A hub id, with or without `@revision`, is downloaded."""
-    folder = Path(model).expanduser()
-    if not folder.is_dir():
-        folder = _download(model, [*_TEXT_FILES, *([INDEX, SINGLE] if weights else [])])
-        if weights:
-            _download(model, weight_files(folder), commit=folder.name)
+    """The folder that holds a model."""
+    folder = find_folder(model, weights)
     if not (folder / "config.json").is_file():
         adapter = (folder / "adapter_config.json").is_file()
         hint = " It is an adapter: name its base model, and pass it with --lora." * adapter
         raise ModelError(f"{model} has no config.json.{hint}")
+    return folder
+
+
+def find_folder(source: str, weights: bool = False) -> Path:
+    """A hub id, with or without `@revision`, is downloaded."""
+    folder = Path(source).expanduser()
+    if not folder.is_dir():
+        folder = _download(source, [*_TEXT_FILES, *([INDEX, SINGLE] if weights else [])])
+        if weights:
+            _download(source, weight_files(folder), commit=folder.name)
     return folder
 
 

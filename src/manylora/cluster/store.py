@@ -9,7 +9,7 @@ Every call blocks.
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -20,7 +20,7 @@ import fsspec
 import msgspec
 from fsspec.implementations.local import LocalFileSystem
 
-from manylora.adapters.blobs import StorageError, flush
+from manylora.adapters.blobs import StorageError, checksum, flush
 from manylora.cluster.table import Changes, Record
 
 _CHUNK = 8 * 2**20
@@ -164,8 +164,3 @@ def _copy(source: IO[bytes], target: IO[bytes]) -> str:
             digest.update(chunk)
             target.write(chunk)
     return digest.hexdigest()
-
-
-def checksum(hashes: Mapping[str, str]) -> str:
-    listing = "".join(f"{hashes[name]}  {name}\n" for name in sorted(hashes))
-    return hashlib.sha256(listing.encode()).hexdigest()

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from manylora.adapters.canonical import Adapter
-from manylora.adapters.config import decode_config, parse_config
+from manylora.adapters.config import parse_config
 from manylora.adapters.peft import BaseWeight, convert, read_adapter
 from manylora.checkpoint.files import Checkpoint
 from manylora.checkpoint.source import locate
@@ -55,11 +55,10 @@ class Base:
         return read_adapter(source, self.spec, dtype, self._weights())
 
     def convert_adapter(
-        self, config: Mapping[str, Any] | bytes, tensors: Mapping[str, Tensor], dtype: str
+        self, config: Mapping[str, Any], tensors: Mapping[str, Tensor], dtype: str
     ) -> Adapter:
-        """From PEFT's config, as fields or as JSON, and a state dict on any device. It copies."""
-        parsed = decode_config(config) if isinstance(config, bytes) else parse_config(config)
-        return convert(parsed, tensors, self.spec, dtype, self._weights())
+        """From PEFT's config and a state dict on any device, which it copies."""
+        return convert(parse_config(config), tensors, self.spec, dtype, self._weights())
 
     def _weights(self) -> BaseWeight:
         """For one adapter: the files are opened only if it needs them, and closed after it."""

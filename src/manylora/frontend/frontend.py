@@ -7,14 +7,13 @@ from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequen
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from itertools import count
-from pathlib import Path
 from typing import Any, Self
 
 import msgspec
 
 from manylora.adapters.canonical import Adapter
 from manylora.adapters.registry import Entry, Registry, check_directories
-from manylora.checkpoint.source import locate
+from manylora.checkpoint.source import find_folder
 from manylora.engine.client import EngineClient
 from manylora.engine.replicas import Replicas, connect
 from manylora.frontend.base import Base
@@ -265,9 +264,7 @@ class Frontend:
 
     def _load_tokenizer(self) -> Tokenizer | None:
         source, template = self.text.tokenizer, self.text.chat_template
-        self._text_folder = Path(source).expanduser() if source else self.base.folder
-        if source and not self._text_folder.is_dir():
-            self._text_folder = locate(source, weights=False)
+        self._text_folder = find_folder(source) if source else self.base.folder
         tokenizer = load_tokenizer(self._text_folder)
         if tokenizer is None and (source or template):
             raise ModelError(f"{source or self.settings.model} holds no tokenizer.")
@@ -310,8 +307,8 @@ class Frontend:
         self.registry = Registry(
             self.engine,
             read,
+            partial(base.convert_adapter, dtype=info.dtype),
             self.names,
-            convert=partial(base.convert_adapter, dtype=info.dtype),
             lora_dirs=self._lora_dirs,
             state_dir=self._state_dir,
         )

@@ -30,9 +30,8 @@ _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
 class Grammars:
-    def __init__(self, quotas: Quotas, folder: str | None = None) -> None:
-        """Tokenizers are written below `folder`, or else the system's temporary one."""
-        self._max_size, self._folder = quotas.max_schema_size, folder
+    def __init__(self, quotas: Quotas) -> None:
+        self._max_size = quotas.max_schema_size
         self._sandbox = Sandbox("manylora.frontend.compiler", quotas.max_compile_seconds)
         self._outcomes: Recent[tuple[bool, str]] = Recent(MAX_CACHED)  # a grammar, or why not
         self._files: dict[int, tuple[str, Callable[[], object]]] = {}
@@ -106,7 +105,7 @@ class Grammars:
                 return written
             key = id(tokenizer.pieces)
             try:
-                folder = tempfile.mkdtemp(prefix="manylora-", dir=self._folder)
+                folder = tempfile.mkdtemp(prefix="manylora-")
                 remove = weakref.finalize(tokenizer.pieces, _remove, folder, self._files, key)
                 (path := Path(folder, "tokenizer.json")).write_text(tokenizer.to_json(), "utf-8")
             except OSError as error:

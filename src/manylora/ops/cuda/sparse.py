@@ -76,8 +76,9 @@ class SparseOps(CudaOps):
         (rows, per_token), count, width = routes.experts.shape, len(site.experts), site.bounds[-1]
         inputs, scales, pairs = self._multiply.reorder(x.value, packed), None, rows * per_token
         if packed.rounding:
-            room = room_for(inputs, len(inputs), packed.inputs, packed.rounding)
-            inputs, scales, _ = x.rounded or self._multiply.round(inputs, room)
+            inputs, scales, _ = x.rounded or self._multiply.round(
+                inputs, room_for(inputs, len(inputs), packed.inputs, packed.rounding)
+            )
         # The host cannot know how many pairs stay on this rank, so it goes by an even share.
         tuned = self._tuning.grouped(pairs / routes.of, packed.depth)
         out, tiles = self._empty(pairs, width), min(pairs, count + pairs // tuned.most_rows)
