@@ -135,6 +135,15 @@ def test_stacks_as_older_peft_turned_them(qwen, edit, tmp_path):
         qwen.read(edit(turned, square, peft_version="0.18.1"))
 
 
+def test_square_stacks_without_a_version_are_from_older_peft():
+    model, block = parse_model(CONFIGS["Granite-3.1-1B"]), "model.layers.0.block_sparse_moe"
+    tensors = factors({f"{block}.input_linear": (1024, 1024)}, 64)
+    config = {"target_parameters": ["input_linear.weight"]}
+    assert load(model, tensors, **config, peft_version="0.19.1").modules
+    with pytest.raises(AdapterError, match=r"is square.* no peft_version"):
+        load(model, tensors, **config)
+
+
 def test_granites_older_names():
     model, block = parse_model(CONFIGS["Granite-3.1-1B"]), "model.layers.0.block_sparse_moe"
     old = factors({f"{block}.output_linear": (1024, 512)}, 64)

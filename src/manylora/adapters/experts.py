@@ -21,9 +21,10 @@ def are_turned(stacks: Mapping[str, tuple[int, tuple[int, int]]], config: Config
     if telling := [width == shape[0] for width, shape in stacks.values() if shape[0] != shape[1]]:
         return all(telling)
     version = tuple(map(int, re.findall(r"\d{1,9}", config.peft_version or "")))
-    if stacks and version and version < _TURNED_BEFORE:
+    if stacks and version < _TURNED_BEFORE:
+        which = f"{config.peft_version:.20}" if version else "0.17, which wrote no peft_version,"
         raise AdapterError(
-            f"{describe(min(stacks))} is square, and PEFT {config.peft_version:.20} may have saved "
+            f"{describe(min(stacks))} is square, and PEFT {which} may have saved "
             f"its factors the other way round. With that version: {MERGE}"
         )
     return False
