@@ -42,7 +42,7 @@ def _examine(model: str, source: str, dtype: str) -> list[tuple[str, str]]:
 
     base = Base(Settings(model=model))
     if dtype == "auto":
-        dtype = "float16" if base.spec.dtype == "float16" else "bfloat16"
+        dtype = base.spec.gpu_dtype
     config, tensors, text = read_files(source)
     lines = list(report(Saved(config, tensors, base.spec), text, dtype))
     if text:

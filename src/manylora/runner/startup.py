@@ -115,7 +115,7 @@ def _dtype(name: str, model: ModelSpec, device: torch.device) -> torch.dtype:
     if name != "auto":
         return getattr(torch, name)
     if device.type == "cuda":
-        return torch.float16 if model.dtype == "float16" else torch.bfloat16
+        return getattr(torch, model.gpu_dtype)
     if device.type == "cpu" and model.dtype == "bfloat16":
         from manylora.ops.cpu.ops import multiplies_bfloat16  # Numba is slow to import
 

@@ -71,3 +71,8 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def layers(self) -> int:
         return len(self.windows)
+
+    @property
+    def gpu_dtype(self) -> str:
+        """What `--dtype auto` means on a GPU."""
+        return "float16" if self.dtype == "float16" else "bfloat16"
