@@ -182,7 +182,11 @@ def test_only_what_is_needed_is_downloaded_and_from_one_commit(
             shutil.copy(path, snapshot)
         return str(snapshot)
 
+    def download_one(repository, name, revision):
+        return f"{download(repository, revision, [name], None)}/{name}"
+
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download_one)
     assert locate("someone/model@v2", weights) == snapshot
     assert {path.name for path in snapshot.iterdir()} == needed
-    assert revisions == ["v2", "c0ffee"][: 1 + weights]
+    assert revisions == ["v2", "c0ffee", "c0ffee"][: 2 + weights]

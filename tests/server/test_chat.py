@@ -289,6 +289,7 @@ def test_another_tokenizer_and_template_for_the_base(tiny, tmp_path, monkeypatch
     assert tiny.background.run(tokens(tokenizer=str(tmp_path), chat_template="<go>")) == [295]
     (tmp_path / "config.json").unlink(missing_ok=True)  # as in a repository of a tokenizer alone
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: tmp_path)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, name, **__: tmp_path / name)
     assert tiny.background.run(tokens(tokenizer="some/tokenizer", chat_template="<go>")) == [295]
     with pytest.raises(ModelError, match="template is broken in line 1"):
         tiny.background.run(tokens(chat_template="{% if %}"))

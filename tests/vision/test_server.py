@@ -4,12 +4,12 @@ import json
 
 import openai
 import pytest
-from huggingface_hub import snapshot_download
 from PIL import Image, ImageDraw
 from transformers import AutoTokenizer
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.idefics3.processing_idefics3 import Idefics3Processor
 
+from manylora.checkpoint.source import locate
 from tests.support.checks import TOLERANCE
 from tests.support.launcher import fetch, serving
 from tests.support.vision import (
@@ -59,7 +59,7 @@ def test_openais_and_sglangs_routes_see_the_same_picture(base_of):
 
 @pytest.mark.slow
 def test_smolvlm_with_an_adapter_describes_a_drawing_as_peft_does(tmp_path):
-    base = snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    base = str(locate(SMOL, weights=True))
     adapter = save_adapter(tmp_path, base, TARGETS["all"], strength=0.01)
     drawing = Image.new("RGB", (640, 160), "white")
     ImageDraw.Draw(drawing).ellipse((260, 20, 380, 140), "red")

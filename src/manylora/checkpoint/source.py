@@ -26,7 +26,7 @@ _TEXT_FILES = [
 
 def locate(model: str, weights: bool) -> Path:
     """The folder that holds a model."""
-    folder = find_folder(model, weights)
+    folder = find_folder(model, "config.json", weights)
     if not (folder / "config.json").is_file():
         adapter = (folder / "adapter_config.json").is_file()
         hint = " It is an adapter: name its base model, and pass it with --lora." * adapter
@@ -34,13 +34,13 @@ def locate(model: str, weights: bool) -> Path:
     return folder
 
 
-def find_folder(source: str, weights: bool = False) -> Path:
-    """A hub id, with or without `@revision`, is downloaded."""
+def find_folder(source: str, first: str, weights: bool = False) -> Path:
+    """A hub id, with or without `@revision`, is downloaded. It must have the file `first`."""
     folder = Path(source).expanduser()
     if not folder.is_dir():
-        folder = _download(source, [*_TEXT_FILES, *([INDEX, SINGLE] if weights else [])])
+        folder = _download(source, first, [*_TEXT_FILES, *([INDEX, SINGLE] if weights else [])])
         if weights:
-            _download(source, weight_files(folder), commit=folder.name)
+            _download(source, first, weight_files(folder), commit=folder.name)
     return folder
 
 
@@ -54,8 +54,9 @@ def weight_files(folder: Path) -> list[str]:
     return sorted(set(files.values()))
 
 
-def _download(model: str, files: list[str], commit: str | None = None) -> Path:
-    from huggingface_hub import errors, snapshot_download  # slow to import, and often not needed
+def _download(model: str, first: str, files: list[str], commit: str | None = None) -> Path:
+    # These are slow to import, and often not needed.
+    from huggingface_hub import errors, hf_hub_download, snapshot_download
     from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
 
     class Patient(tqdm):
@@ -66,12 +67,14 @@ def _download(model: str, files: list[str], commit: str | None = None) -> Path:
 
     repository, _, revision = model.partition("@")
     try:
-        revision = commit or revision or "main"
+        # The commit that a file comes from: a mirror may describe a later one than it holds.
+        if not commit:
+            commit = Path(hf_hub_download(repository, first, revision=revision or None)).parent.name
         return Path(
-            snapshot_download(
-                repository, revision=revision, allow_patterns=files, tqdm_class=Patient
-            )
+            snapshot_download(repository, revision=commit, allow_patterns=files, tqdm_class=Patient)
         )
+    except errors.RemoteEntryNotFoundError as error:
+        raise ModelError(f"{model} has no {first}.") from error
     except errors.HFValidationError as error:
         raise ModelError(f"{model} is neither a folder nor a hub id.") from error
     except errors.GatedRepoError as error:

@@ -264,7 +264,9 @@ class Frontend:
 
     def _load_tokenizer(self) -> Tokenizer | None:
         source, template = self.text.tokenizer, self.text.chat_template
-        self._text_folder = find_folder(source) if source else self.base.folder
+        self._text_folder = self.base.folder
+        if source:
+            self._text_folder = find_folder(source, "tokenizer_config.json")
         tokenizer = load_tokenizer(self._text_folder)
         if tokenizer is None and (source or template):
             raise ModelError(f"{source or self.settings.model} holds no tokenizer.")
