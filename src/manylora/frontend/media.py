@@ -203,10 +203,9 @@ def _images(shown: Shown, planes: list[bytes]) -> list[Image]:
     shape = depth, _, _ = shown.tiling.shape
     planes = planes + planes[-1:] * (-len(planes) % depth)  # a video's last frame fills its run
     images = []
-    for index, (start, time) in enumerate(zip(shown.starts, shown.tiling.times, strict=True)):
+    for index, start in enumerate(shown.starts):
         pixels = b"".join(planes[index * depth : (index + 1) * depth])
-        # A prefix is keyed by this, and the same frames at another rate have other positions.
-        digest = hashlib.sha256(repr((shape, time)).encode())
+        digest = hashlib.sha256(repr(shape).encode())
         digest.update(pixels)
         images.append(Image(digest.hexdigest(), start, shown.tokens, shape, pixels))
     return images

@@ -83,9 +83,12 @@ class Sequence:
             tokens, parent = self.tokens[end - PAGE_TOKENS : end], self._keys[-1] if index else b""
             active = request.adapters and end > request.adapters_from
             adapters = (request.adapters, request.adapters_from) if active else None
-            # An image that began earlier is in the parent's key.
+            # An image that began earlier is in the parent's key. Its first token's position in
+            # time tells the same frames at another rate apart.
             images = [
-                (x.digest, x.start) for x in request.images if 0 < end - x.start <= PAGE_TOKENS
+                (x.digest, x.start, request.positions[4 * x.start : 4 * (x.start + 1)])
+                for x in request.images
+                if 0 < end - x.start <= PAGE_TOKENS
             ]
             fields = parent, tokens, adapters, request.salt, self.long, images
             self._keys.append(hashlib.sha256(msgspec.msgpack.encode(fields)).digest())
