@@ -2,8 +2,9 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from enum import IntEnum
+
+import msgspec
 
 
 class Worth(IntEnum):
@@ -14,11 +15,13 @@ class Worth(IntEnum):
     REUSED_PREFIX = 8  # likely to be, and computing a page takes several times as long as a copy
 
 
-@dataclass(eq=False, slots=True)
-class Block:
-    """One page of KV, or all pages of an adapter."""
+class Block(msgspec.Struct, eq=False, gc=False):
+    """One page of KV, or all pages of an adapter.
 
-    pages: list[int]
+    The garbage collector skips these: walking a full pool's would stop the loop for several steps.
+    """
+
+    pages: tuple[int, ...]
     worth: Worth
     users: int = 1
     key: bytes | str | None = None  # a prefix's hash, or an adapter's digest
@@ -55,7 +58,7 @@ class Pool:
         self.available -= count
         pages = [self._free.pop() for _ in range(min(count, len(self._free)))]
         first, self._untouched = self._untouched, self._untouched + count - len(pages)
-        return Block([*pages, *range(first, self._untouched)], worth)
+        return Block((*pages, *range(first, self._untouched)), worth)
 
     def hold(self, block: Block) -> None:
         if not block.users:

@@ -156,7 +156,7 @@ class Residency:
         self._drop_fetched(digest)
         self._loading[digest] = source, block
         pages = [page for each in (block, *block.twins) for page in each.pages]
-        self._to_load.append(Load(digest, source.pages, pages))
+        self._to_load.append(Load(digest, list(source.pages), pages))
         self.loads += 1
         self.loads_of[digest] += 1
         return block
