@@ -15,12 +15,15 @@ from manylora.adapters.canonical import Adapter, Lora, Rows
 from manylora.adapters.keys import describe
 from manylora.adapters.pacing import paced
 from manylora.spec.errors import AdapterError
+from manylora.spec.pages import ceil_div
 
 _PIECE = 4 * 2**20  # bytes that are hashed as one; changing it changes every digest
 _THREADS = 8
+#: The most values that torch works on without its own threads. Those are slower than ours on small
+#: tensors, and take every core from the streams while they wait for more.
+_GRAIN = 2**15
 
 
-@torch.no_grad()
 def seal(draft: Adapter, dtype: torch.dtype) -> Adapter:
     """Copy and cast the tensors, which may be of any type and anywhere, and compute the digest.
 
@@ -43,7 +46,14 @@ def seal(draft: Adapter, dtype: torch.dtype) -> Adapter:
     buffer = np.empty(sum(sizes), np.uint8)
     parts = torch.from_numpy(buffer).split(sizes)
     flats = [part.view(kind) for part, (kind, _) in zip(parts, groups, strict=True)]
-    ids, floats, matrices = map(_copy, flats, (given for _, given in groups))
+    with ThreadPoolExecutor(_THREADS) as pool:
+        ids, floats, matrices = (
+            iter(_copy(flat, given, pool)) for flat, (_, given) in zip(flats, groups, strict=True)
+        )
+        pieces = [buffer[start : start + _PIECE].data for start in range(0, len(buffer), _PIECE)]
+        hashed = pool.map(hashlib.sha256, pieces)
+        finite = all(pool.map(_is_finite, [x for f in flats[1:] for x in f.split(_PIECE // 4)]))
+        hashes = [piece.digest() for piece in hashed]
     copies = {key: Rows(next(ids), next(matrices)) for key in distinct}
     gains, shifts, norms = ({path: next(floats) for path, _ in each} for each in vectors)
     loras: dict[str, Lora] = {}
@@ -58,12 +68,9 @@ def seal(draft: Adapter, dtype: torch.dtype) -> Adapter:
         norms=norms,
         rows={path: copies[id(each)] for path, each in rows},
     )
-    if not all(_is_finite(flat) for flat in flats[1:] if len(flat)):
+    if not finite:
         raise _not_finite(draft, sealed)
 
-    pieces = [buffer[start : start + _PIECE].data for start in range(0, len(buffer), _PIECE)]
-    with ThreadPoolExecutor(_THREADS) as pool:
-        hashes = [piece.digest() for piece in pool.map(hashlib.sha256, pieces)]
     layout = [(path, role, tuple(tensor.shape)) for path, role, tensor in _named(sealed)]
     scales = [(x.scale, *x.ranks, *{owners[p]} - {p}) for p, x in loras.items()]
     text = [(name, hashlib.sha256(draft.text[name]).digest()) for name in sorted(draft.text)]
@@ -71,13 +78,25 @@ def seal(draft: Adapter, dtype: torch.dtype) -> Adapter:
     return replace(sealed, digest=hashlib.sha256(msgspec.msgpack.encode(content)).hexdigest())
 
 
-def _copy(flat: Tensor, given: list[Tensor]) -> Iterator[Tensor]:
-    """In one call: it frees the GIL once, and torch's threads stay awake between tensors."""
-    parts = zip(flat.split([t.numel() for t in given]), paced(given), strict=True)
-    # With a third dimension torch skips its 2-D transpose, which is slower on thin matrices.
-    if rooms := [part.view(1, *tensor.shape) for part, tensor in parts]:
-        torch._foreach_copy_(rooms, given)
-    return (room[0] for room in paced(rooms))
+def _copy(flat: Tensor, given: list[Tensor], pool: ThreadPoolExecutor) -> list[Tensor]:
+    """Each thread gets one call, which frees the GIL once."""
+    copies: list[Tensor] = []
+    rooms: list[Tensor] = []
+    values: list[Tensor] = []
+    for part, tensor in zip(flat.split([t.numel() for t in given]), paced(given), strict=True):
+        copies.append(room := part.view(tensor.shape))
+        count = ceil_div(max(part.numel(), 1), _GRAIN) if tensor.is_cpu else 1
+        # With a third dimension torch skips its 2-D transpose, which is slower on thin matrices.
+        dim = 1 + max(range(tensor.ndim), key=tensor.stride)
+        size = max(tensor.shape[dim - 1] // count, 1)
+        rooms += room[None].split(size, dim)
+        values += tensor.detach()[None].split(size, dim)
+    each = len(rooms) // _THREADS + 1
+    shares = (
+        [side[at : at + each] for at in range(0, len(side), each)] for side in (rooms, values)
+    )
+    list(pool.map(torch._foreach_copy_, *shares))
+    return copies
 
 
 def _named(adapter: Adapter) -> Iterator[tuple[str, str, Tensor]]:
@@ -91,13 +110,16 @@ def _named(adapter: Adapter) -> Iterator[tuple[str, str, Tensor]]:
 
 
 def _is_finite(tensor: Tensor) -> bool:
-    return all(math.isfinite(extreme) for extreme in torch.aminmax(tensor))  # NaN spreads to both
+    """Whether no value has all the bits of infinity, as NaN does too."""
+    kind = getattr(torch, f"int{8 * tensor.itemsize}")
+    infinity = torch.tensor(math.inf, dtype=tensor.dtype).view(kind).item()
+    return bool((tensor.view(kind).numpy() & infinity).max(initial=0) < infinity)
 
 
 def _not_finite(given: Adapter, cast: Adapter) -> AdapterError:
     path, role, after = next(each for each in _named(cast) if not _is_finite(each[2]))
-    before = next(t for *name, t in _named(given) if name == [path, role]).double()
-    if not _is_finite(before):
+    before = next(t for *name, t in _named(given) if name == [path, role]).detach().double()
+    if not before.isfinite().all():
         return AdapterError(
             f"{describe(path, role)} holds NaN or infinity. Training has diverged; use an earlier "
             "checkpoint."

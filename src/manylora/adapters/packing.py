@@ -54,8 +54,7 @@ class Packing:
     def __init__(self, adapter: Adapter, sites: Sites, layout: PageLayout) -> None:
         self._layout, self._sites, self._end = layout, sites, 0
         self._copies: list[tuple[int, NDArray[np.uint8]]] = []  # an address, and rows of bytes
-        none = np.zeros(0, np.int64)
-        self._pointers: list[tuple[Addresses, Addresses]] = [(none, none)]  # words, and targets
+        self._pointers: list[tuple[int, Sequence[int] | Addresses]] = []  # from a word on
         self._placed: dict[tuple[int, ...], Addresses] = {}
         self._directory = np.zeros((sites.entries, ENTRY_WORDS), np.int32)
         self._directory[:, [GAINS, SHIFTS, OWN_ROWS, EXPERT_BOUNDS]] = -1
@@ -83,7 +82,10 @@ class Packing:
             stride, start = ceil_div(rows.shape[1], UNIT) * UNIT, address % units * UNIT
             room = image[address // units][start : start + len(rows) * stride]
             room.reshape(len(rows), stride)[:, : rows.shape[1]] = rows
-        where, addresses = (np.concatenate(side) for side in zip(*self._pointers, strict=True))
+        none = np.zeros(0, np.int64)
+        where = np.concatenate([none, *(np.arange(at, at + len(x)) for at, x in self._pointers)])
+        addresses = np.concatenate([none, *(targets for _, targets in self._pointers)])
+        where, addresses = where[addresses >= 0], addresses[addresses >= 0]
         pages, offsets = np.divmod(where, self._layout.page_bytes // 4)
         words = {int(p): (offsets[pages == p], addresses[pages == p]) for p in np.unique(pages)}
         return Relocation(units, words)
@@ -93,18 +95,21 @@ class Packing:
     ) -> tuple[Addresses, Addresses, NDArray[np.float32]] | None:
         if site.experts is not None:
             return self._place_experts(adapter, site, site.experts)
-        a, b, scales = [], [], []
-        bounds = self._directory[site.index, RANK_BOUNDS : RANK_BOUNDS + MAX_SLICES + 1]
+        a, b, scales, bounds = [], [], [], [0] * (MAX_SLICES + 1)
         for index, part in enumerate(site.slices):
             if lora := adapter.modules.get(part.module):
-                rank = len(lora.a)
-                rows = np.arange(ceil_div(rank, RANK_STEP) * RANK_STEP)
                 a.append(self._share(lora.a, site.inputs, site is self._sites.embedding))
                 b.append(self._share(lora.b, part.outputs, site is self._sites.head))
-                a[-1], b[-1] = a[-1][:, rows % rank], b[-1][:, rows % rank]
-                scales.append(np.where(rows < rank, lora.scale, 0).astype(np.float32))
-                bounds[index + 1 :] += len(rows)
-        return (np.hstack(a), np.hstack(b), np.hstack(scales)) if scales else None
+                rank = a[-1].shape[1]
+                if repeats := -rank % RANK_STEP:
+                    rows = np.arange(rank + repeats) % rank
+                    a[-1], b[-1] = a[-1][:, rows], b[-1][:, rows]
+                scales += [lora.scale] * rank + [0.0] * repeats
+                bounds[index + 1 :] = [len(scales)] * (MAX_SLICES - index)
+        if not scales:
+            return None
+        self._directory[site.index, RANK_BOUNDS : RANK_BOUNDS + MAX_SLICES + 1] = bounds
+        return np.concatenate(a, 1), np.concatenate(b, 1), np.array(scales, np.float32)
 
     def _place_experts(
         self, adapter: Adapter, site: Site, mine: Run
@@ -137,8 +142,8 @@ class Packing:
             if missing := len(columns) * size - rows.shape[1]:
                 rows = np.pad(rows, ((0, 0), (0, missing)))
             width = self._layout.piece * size if in_pieces else rows.shape[1]
-            pieces = [rows[:, at : at + width] for at in range(0, rows.shape[1], width)]
-            self._placed[key] = np.stack([self._place(piece) for piece in pieces])
+            starts = range(0, rows.shape[1], width)
+            self._placed[key] = np.array([self._place(rows[:, at : at + width]) for at in starts])
         return self._placed[key]  # [piece, row]
 
     def _place_lists(
@@ -192,16 +197,15 @@ class Packing:
         ]
         self._link(index, field, self._place_addresses(np.concatenate(pieces)))
 
-    def _place_addresses(self, addresses: Addresses) -> Addresses:
+    def _place_addresses(self, addresses: Addresses) -> list[int]:
         place = self._place(addresses.astype(np.int32)[None].view(np.uint8))
-        real = np.flatnonzero(addresses >= 0)
-        self._pointers.append((place * UNIT // 4 + real, addresses[real]))
+        self._pointers.append((place[0] * UNIT // 4, addresses))
         return place
 
-    def _link(self, index: int, field: int, address: Addresses) -> None:
-        self._pointers.append((np.array([index * ENTRY_WORDS + field]), address))
+    def _link(self, index: int, field: int, address: list[int]) -> None:
+        self._pointers.append((index * ENTRY_WORDS + field, address))
 
-    def _place(self, rows: NDArray[np.uint8]) -> Addresses:
+    def _place(self, rows: NDArray[np.uint8]) -> list[int]:
         """Give each row an address, skipping the end of a page where one does not fit."""
         units, stride = self._layout.page_units, ceil_div(rows.shape[1], UNIT)
         addresses: list[int] = []
@@ -212,4 +216,4 @@ class Packing:
                 addresses += range(self._end, self._end + fitting * stride, stride)
             self._end += fitting * stride or left
             rows = rows[fitting:]
-        return np.array(addresses, np.int64)
+        return addresses

@@ -109,8 +109,9 @@ class Intake:
     def _write(self, digest: str, laid: _Laid) -> bool:
         if (block := self._adapters.reserve(laid.footprint)) is None:
             return False
-        own = partial(self._runner.host_cache.write, laid.packing, block.pages)
-        written = self._submit(partial(laid.offer.write, block.pages, own))
+        pages = list(block.pages)
+        own = partial(self._runner.host_cache.write, laid.packing, pages)
+        written = self._submit(partial(laid.offer.write, pages, own))
         self._writing.append((digest, laid.footprint, block, written))
         return True
 
