@@ -14,7 +14,7 @@ from tests.ops.test_cuda import DEVICE, GPU, WIDE, CudaOps, batch_of, compare, p
 from tests.support.rig import Rig
 
 HALF = torch.bfloat16 if GPU else torch.float16
-OUTPUTS = 4208 if GPU else 40
+OUTPUTS, MANY_OUTPUTS = (4208, 17008) if GPU else (40, 520)
 
 
 @pytest.fixture(autouse=True)
@@ -26,15 +26,24 @@ def nearest_fp8(monkeypatch):
         cast_fp8_as_a_gpu_does(monkeypatch)
 
 
-def codes(inputs, bits=4, group=128, start=0, shuffled=False, symmetric=False, table=False):
+def codes(
+    inputs,
+    bits=4,
+    group=128,
+    start=0,
+    shuffled=False,
+    symmetric=False,
+    table=False,
+    outputs=OUTPUTS,
+):
     """`start`: it is a rank's part, from there on, of a wider matrix."""
     torch.manual_seed(0)
     groups = torch.arange(start + inputs) // group
     groups = (groups[torch.randperm(len(groups))] if shuffled else groups)[start:]
-    shape = OUTPUTS, -(-(start + inputs) // group)
+    shape = outputs, -(-(start + inputs) // group)
     zeros = torch.randint(2**bits + 1, shape).float()
     return Quantized(
-        torch.randint(2**bits, (OUTPUTS, inputs), dtype=torch.uint8),
+        torch.randint(2**bits, (outputs, inputs), dtype=torch.uint8),
         bits,
         ((torch.rand(shape) + 0.5) / 2**bits).bfloat16().float(),
         groups,
@@ -58,6 +67,8 @@ MATRICES = {
     "4 bits, shuffled": lambda: codes(512, shuffled=True),
     "4 bits, a rank's part of shuffled groups": lambda: codes(256, start=256, shuffled=True),
     "4 bits, cut inside a group": lambda: codes(320, start=64).padded(OUTPUTS + 8, 384),
+    "4 bits, with many outputs": lambda: codes(256, outputs=MANY_OUTPUTS),
+    "8 bits, with many outputs": lambda: codes(128, 8, outputs=MANY_OUTPUTS),
     "8 bits": lambda: codes(200, 8, 96),
     "NF4": lambda: codes(320, group=64, table=True),
     "FP8 alone": lambda: floats(200, 128),
@@ -140,3 +151,16 @@ def test_bfloat16_queries_on_the_cache_in_fp8(kind):
         return [rig.ops.attend(q, 1, None, batch)[:rows]]
 
     compare(run, torch.bfloat16, head_dim=64, fp8=True, pages=2048)
+
+
+@pytest.mark.gpu
+def test_many_queries_on_the_cache_in_fp8():
+    """They get a program of one warp each, and the long one is split."""
+
+    def run(rig):
+        batch, rows = rig.batch([(start, 1, None) for start in (3000, *range(0, 120, 3))], True)
+        q = rig.randn(batch.shape.rows, rig.sites.heads, 64)
+        return [rig.ops.attend(q, 1, None, batch)[:rows]]
+
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 32, "head_dim": 64}
+    compare(run, torch.bfloat16, fp8=True, **heads)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from manylora.ops.cuda.common import Value, dot, follow, last_to_arrive
 
@@ -20,10 +21,9 @@ STRIP = tl.constexpr(32)
 
 class Matrix(NamedTuple):
     data: Value  # [outputs, inputs], or packed
-    # [groups, outputs]. Without a table, codes have integers that join a scale and a zero point:
-    # Triton starts no load of 16 bits ahead of its step.
+    # [groups, outputs], in float32. For codes that are integers, each joins a scale and a zero
+    # point in one integer instead: Triton starts no load of 16 bits ahead of its step.
     scales: Value = None
-    table: Value = None
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Format:
     bits: int  # of packed codes, or 0
     group: int  # inputs that share a scale
     x_group: int  # the same for an x in FP8
+    table: tuple[float, ...] | None  # the 16 values that codes stand for, unless they are numbers
     assembly: bool  # whether there is a GPU to run it
 
 
@@ -56,6 +57,22 @@ def _nibbles(words: Value, SHIFT: tl.constexpr, zeros: Value, scales: Value) -> 
         )  # fmt: skip
 
 
+@triton.constexpr_function
+def _look_up(table: tuple[float, ...], shift: int) -> str:
+    """Two at a time. Each thread holds one entry and asks its warp for the others, since loads are
+    far slower. All is one piece of assembly, or Triton would move the weights between threads.
+    """
+    mine = (f"setp.eq.u32 p, i, {i}; @p mov.f32 mine, {x:.9e};" for i, x in enumerate(table))
+    asks = (
+        f"shr.b32 i, $2, {shift + 16 * half}; shfl.sync.idx.b32 ${half}, mine, i, 31, -1;"
+        for half in (0, 1)
+    )
+    return (
+        "{.reg .b32 i; .reg .f32 mine; .reg .pred p; mov.u32 i, %laneid; and.b32 i, i, 15; "
+        f"mov.f32 mine, 0.0; {' '.join([*mine, *asks])}}}"
+    )
+
+
 @triton.jit
 def _strip(
     w: Matrix,
@@ -73,8 +90,20 @@ def _strip(
     else:
         at = (step * strips + J) * STRIP // F.group * F.outputs + n
     codes = (words >> (J * F.bits)) & ((1 << F.bits) - 1)
-    if w.table is not None:
-        return (tl.load(w.table + codes) * tl.load(w.scales + at)[:, None]).to(TYPE)
+    if F.table is not None:
+        if F.assembly:
+            values = tl.inline_asm_elementwise(
+                _look_up(F.table, J * 4), "=f,=f,r", [words], tl.float32, True, 2
+            )
+        else:
+            values = tl.zeros(codes.shape, tl.float32)
+            for code in tl.static_range(16):
+                values = tl.where(codes == code, F.table[code], values)
+        return (values * tl.load(w.scales + at)[:, None]).to(TYPE)
+    elif w.scales.dtype.element_ty == tl.float32:  # FP8, whose bits are a float16's of value / 256
+        bits = ((codes & 0x80) << 8) | ((codes & 0x7F) << 7)
+        values = bits.to(tl.float16, bitcast=True).to(tl.float32)
+        return (values * (256 * tl.load(w.scales + at))[:, None]).to(TYPE)
     else:
         both = tl.load(w.scales + at)
         half: tl.constexpr = tl.int32 if tl.float32 == TYPE else tl.int16
@@ -87,9 +116,18 @@ def _strip(
 
 
 @triton.jit
-def _words(w: Matrix, F: tl.constexpr, step: Value, n: Value) -> Value:
+def _weights(w: Matrix, F: tl.constexpr, step: Value, n: Value, TYPE: tl.constexpr) -> Value:
+    """Those of one step: [outputs, inputs]. Its strips are joined within each thread."""
     at = (step * F.outputs + n).to(tl.int64)[:, None] * STRIP + tl.arange(0, STRIP)[None, :]
-    return tl.load(w.data + at, eviction_policy="evict_first")
+    words = tl.load(w.data + at, eviction_policy="evict_first")
+    first, second = _strip(w, F, words, step, 0, n, TYPE), _strip(w, F, words, step, 1, n, TYPE)
+    if F.bits == 8:
+        strips = tl.join(first, second).permute(0, 2, 1)
+    else:
+        even = tl.join(first, _strip(w, F, words, step, 2, n, TYPE))
+        odd = tl.join(second, _strip(w, F, words, step, 3, n, TYPE))
+        strips = tl.join(even, odd).permute(0, 2, 3, 1)
+    return strips.reshape(n.shape[0], 16 // F.bits * STRIP)
 
 
 @triton.jit
@@ -104,11 +142,9 @@ def multiply(
     if F.bits:  # BK is a step of the layout, and PARTS divides their number
         for i in range(steps):
             step = part * steps + i
-            words = _words(w, F, step, n)
-            for j in tl.static_range(BK // STRIP):
-                k = (step * BK + j * STRIP + tl.arange(0, STRIP))[None, :]
-                xs = tl.load(xs_at + k, live[:, None] & (k < K) if K % BK else live[:, None], 0.0)
-                acc = dot(_strip(w, F, words, step, j, n, xs.dtype), tl.trans(xs), acc)
+            k = (step * BK + tl.arange(0, BK))[None, :]
+            xs = tl.load(xs_at + k, live[:, None] & (k < K) if K % BK else live[:, None], 0.0)
+            acc = dot(_weights(w, F, step, n, xs.dtype), tl.trans(xs), acc)
     else:
         lines, x_groups = w.data + n.to(tl.int64) * K, (K + F.x_group - 1) // F.x_group
         for i in tl.range(steps, num_stages=STAGES):  # which fetches scales ahead too
@@ -141,20 +177,14 @@ def matmul(
     N: tl.constexpr = F.outputs
     block, part = tl.program_id(1) // PARTS, tl.program_id(1) % PARTS
     m, n = tl.program_id(0) * BM + tl.arange(0, BM), block * BN + tl.arange(0, BN)
-    follow(EARLY)
-    acc = multiply(
-        x,
-        x_scales,
-        m,
-        m < rows,
-        w,
-        F,
-        tl.minimum(n, N - 1) if N % BN else n,
-        part,
-        BK,
-        PARTS,
-        STAGES,
-    )
+    lines = tl.minimum(n, N - 1) if N % BN else n
+    if EARLY:
+        gdc_wait()
+        if not F.bits:  # with codes, a product that waits beside this one slows it by a third
+            gdc_launch_dependents()
+    acc = multiply(x, x_scales, m, m < rows, w, F, lines, part, BK, PARTS, STAGES)
+    if EARLY and F.bits:
+        gdc_launch_dependents()
     at, ok = m[None, :] * N + n[:, None], (m < rows)[None, :] & (n < N)[:, None]
     if PARTS == 1:
         tl.store(out + at, acc, ok)
@@ -171,13 +201,10 @@ def matmul(
 def unpack(w: Matrix, out: Value, F: tl.constexpr, BN: tl.constexpr) -> None:
     """The very weights that `matmul` multiplies by, as [outputs, inputs]."""
     step, n = tl.program_id(0), tl.program_id(1) * BN + tl.arange(0, BN)
-    there = tl.minimum(n, F.outputs - 1)
-    words = _words(w, F, step, there)
-    for j in tl.static_range(16 // F.bits):
-        k = ((step * (16 // F.bits) + j) * STRIP + tl.arange(0, STRIP))[None, :]
-        weights = _strip(w, F, words, step, j, there, out.dtype.element_ty)
-        at = out + n.to(tl.int64)[:, None] * F.inputs + k
-        tl.store(at, weights, (n < F.outputs)[:, None] & (k < F.inputs))
+    weights = _weights(w, F, step, tl.minimum(n, F.outputs - 1), out.dtype.element_ty)
+    k = (step * weights.shape[1] + tl.arange(0, weights.shape[1]))[None, :]
+    at = out + n.to(tl.int64)[:, None] * F.inputs + k
+    tl.store(at, weights, (n < F.outputs)[:, None] & (k < F.inputs))
 
 
 @triton.jit

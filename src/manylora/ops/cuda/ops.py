@@ -277,7 +277,7 @@ class CudaOps(Ops):
             programs, partial = len(batch.work[kind]) // QUERY_WORDS * teams, None
             tile = self._tuning.prefill(self._group, width)
             if kind == "decode":
-                tile = self._tuning.decode(self._group, width)
+                tile = self._tuning.decode(self._group, width, programs, self.layout.kv_bytes)
                 partial = self._empty(programs, group, dim + 4, dtype=torch.float32)
             cache = attention.Cache(
                 self._dim, self._key_only, self._key_only and _block(self._key_only),

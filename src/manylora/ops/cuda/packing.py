@@ -22,6 +22,7 @@ class Packed:
     group: int = 0
     order: Tensor | None = None  # the input at each place, or -1
     rounding: Rounding | None = None
+    table: tuple[float, ...] | None = None
 
     @property
     def depth(self) -> int:
@@ -34,7 +35,7 @@ class Packed:
     def format(self) -> Format:
         x_group = (self.rounding and self.rounding.group) or self.inputs
         fields = self.outputs, self.inputs, self.bits, self.group or self.inputs, x_group
-        return Format(*fields, self.matrix.data.device.type != "cpu")
+        return Format(*fields, self.table, self.matrix.data.device.type != "cpu")
 
 
 def pack_dense(matrix: Tensor) -> Packed:
@@ -57,10 +58,8 @@ def pack_fp8(q: Quantized, device: torch.device) -> Packed:
 
 
 def pack_codes(q: Quantized, device: torch.device, dtype: torch.dtype) -> Packed:
-    """One layout for each bit width. FP8 without rounded inputs is a table of 256 values."""
-    codes, table, depth = q.codes.to(device), q.table, STRIP.value * 16 // q.bits
-    if codes.dtype == FP8:
-        codes, table = codes.view(torch.uint8), torch.arange(256).byte().view(FP8).float()
+    """One layout for each bit width. FP8 without rounded inputs counts as codes of 8 bits."""
+    codes, depth = q.codes.to(device).view(torch.uint8), STRIP.value * 16 // q.bits
     order, owners, group = _arrange(q.groups.cpu(), depth)
     if order is not None:
         codes = codes[:, order.clamp(0).to(device)]
@@ -71,17 +70,17 @@ def pack_codes(q: Quantized, device: torch.device, dtype: torch.dtype) -> Packed
         words |= strip.transpose(0, 1).short() << j * q.bits
 
     scales = q.scales.to(device)[:, owners].T
-    if table is not None:  # whose scales may be too small for float16
-        matrix = Matrix(words, scales.contiguous(), table.to(device))
+    if q.table is not None or q.codes.dtype == FP8:  # whose scales may be too small for float16
+        matrix = Matrix(words, scales.contiguous())
     else:
         zeros = scales * 0 if q.zeros is None else q.zeros.to(device)[:, owners].T
         pairs = torch.stack([scales, zeros], 2).to(dtype).contiguous()
         matrix = Matrix(
             words, pairs.view(torch.int32 if dtype.itemsize == 2 else torch.int64)[..., 0]
         )
-    return Packed(
-        matrix, outputs, inputs, q.bits, group, None if order is None else order.int().to(device)
-    )
+    order = None if order is None else order.int().to(device)
+    table = None if q.table is None else tuple(q.table.tolist())
+    return Packed(matrix, outputs, inputs, q.bits, group, order, table=table)
 
 
 def _arrange(groups: Tensor, depth: int) -> tuple[Tensor | None, list[int], int]:

@@ -1,6 +1,4 @@
-"""Launch sizes, by rule from the shapes and the card. Measured on an H100, but for the quantized
-products', which follow from the dense ones'.
-"""
+"""Launch sizes, by rule from the shapes and the card. The rules were measured on an H100."""
 
 import math
 from dataclasses import dataclass
@@ -95,14 +93,13 @@ class Tuning:
         """None unpacks the matrix for cuBLAS, which costs about one 16-bit read."""
         if rows > 256:
             return None
+        stages = 3 if rows > 64 or not self._roomy else 4 if rows > 8 else 5
+        if self._roomy and outputs >= 128 * self.processors:
+            return Matmul(128, depth, 8 if rows > 64 else 4, stages, 1, most_rows=256)
         steps, most_rows = ceil_div(inputs, depth), 128 if self._roomy else 32
-        parts = (
-            self._parts(ceil_div(outputs, 64), steps, 4 if rows <= 16 else 2)
-            if rows <= most_rows
-            else 1
-        )
-        parts = max(count for count in range(1, parts + 1) if not steps % count)
-        return Matmul(64, depth, 4, 4 if rows <= 32 else 3, parts, 16, most_rows)
+        most = self._parts(ceil_div(outputs, 64), steps, 3 if rows <= 16 else 2)
+        parts = max(n for n in range(1, most + 1) if not steps % n) if rows <= most_rows else 1
+        return Matmul(64, depth, 4, stages, parts, most_rows=most_rows)
 
     def matmul_fp8(self, rows: int, outputs: int, inputs: int, *groups: int) -> Matmul | None:
         """None leaves the product to torch, which takes a scale for each row of either side."""
@@ -111,12 +108,13 @@ class Tuning:
             parts = self._parts(ceil_div(outputs, 64), ceil_div(inputs, depth), 2)
             return Matmul(64, depth, 4, 5 if self._roomy else 3, parts, 16)
         if any(groups) or outputs % 16 or inputs % 16 or not (self.early and self.item_bytes == 2):
-            return Matmul(128, depth, 8, 4 if self._roomy else 2, 1, 16, 128)
+            return Matmul(128, depth, 4, 3 if self._roomy else 2, 1)
         return None
 
     def grouped(self, share: float, depth: int) -> Matmul:
         """`share` is the pairs that an expert gets on average."""
-        rows = min(max(next_power_of_2(math.ceil(1.5 * share)), 16), 128 if self._roomy else 32)
+        most = 32 if not self._roomy else 64 if depth else 128
+        rows = min(max(next_power_of_2(math.ceil(1.5 * share)), 16), most)
         if rows > 32:
             return Matmul(128, depth or 64, 8 if rows > 64 else 4, 3 if depth else 4, 1, rows, rows)
         return Matmul(
@@ -165,9 +163,11 @@ class Tuning:
         columns = next_power_of_2(width)
         return Tile(1, columns, min(max(columns // 512, 1), max(columns // 1024, 16), 32))
 
-    def decode(self, group: int, dim: int) -> Tile:
+    def decode(self, group: int, dim: int, programs: int, kv_bytes: int) -> Tile:
         if dim > 256:
             return self._latent(16)
+        if kv_bytes == 1 and programs >= 8 * self.processors and group <= 16 and dim <= 128:
+            return Tile(16, 32, 1, 3)  # one warp converts keys from FP8 without waiting for others
         return Tile(max(16, next_power_of_2(group)), self._keys(64, dim, 3, 16), 4, 3)
 
     def prefill(self, group: int, dim: int) -> Tile:
