@@ -1,6 +1,6 @@
 """Other launch sizes, beside those that the rules of `ops/cuda/tuning.py` give.
 
-    python -m benchmarks.launches [codes] [fp8] [experts] [cache] [--json FILE]
+    python -m benchmarks.launches [codes] [fp8] [blocks] [experts] [cache] [--json FILE]
 
 For each shape it prints the microseconds at the rule's sizes and at the three best, all through the
 engine's own ops under a CUDA graph. Every candidate's output is checked against the rule's.
@@ -32,6 +32,8 @@ from manylora.runner.batches import Batches
 from manylora.spec.pages import PAGE_TOKENS
 from manylora.spec.plan import Chunk
 
+MOST_WORKERS = 6  # each holds up to 6 GB of the GPU's memory
+
 
 class Trial(NamedTuple):
     name: str
@@ -47,29 +49,49 @@ class Trial(NamedTuple):
 
 
 def product_trials(form, rule, tiles, count):
+    """`tiles` has, by a step's rows, all of a `Matmul` but its parts."""
     ops = products.make_ops()
     for sites in zip(*(layer.values() for layer in ops.sites.layers[:count]), strict=True):
         weights = [
             QuantizedWeight(ops, m) for m in products.matrices(sites, products.FORMATS[form])
         ]
         outputs, inputs = weights[0].packed.outputs, weights[0].packed.inputs
-        splits = (1, 2) if outputs > 16384 else (2, 4, 8)
-        candidates = [Matmul(*tile, parts, 16) for tile, parts in product(tiles, splits)]
-        for rows in (1, 16, 64):
+        splits = (1, 2) if outputs > 16384 else (4, 8, 14) if inputs > 8192 else (2, 4, 8)
+        for rows, some in tiles.items():
+            candidates = [
+                Matmul(*tile, parts, block, block)
+                for block, *tile in some
+                for parts in (splits if rows <= block else (1,))
+            ]
             x = randn(rows, inputs, scale=1.0)
             layers = [partial(weight, x) for weight in weights]
             yield Trial(f"{form}, {outputs} x {inputs}, {rows} rows", rule, candidates, layers)
 
 
+def tiles_of(blocks, widths, stages):
+    """`widths` are pairs of columns and warps."""
+    return [(b, n, 128, warps, s) for b, (n, warps), s in product(blocks, widths, stages)]
+
+
 def code_trials(count):
-    shapes = product([(64, 4), (128, 4), (128, 8), (256, 8)], (3, 4, 6))
-    tiles = [(columns, 128, warps, stages) for (columns, warps), stages in shapes]
+    widths = (64, 4), (128, 4), (128, 8)
+    tiles = {
+        1: tiles_of([8], [(32, 2), *widths], (3, 5)) + tiles_of([16], widths, (3, 4, 6)),
+        16: tiles_of([16], widths, (3, 4, 6)),
+        64: tiles_of([64], [*widths, (256, 16)], (3, 4)),
+        256: tiles_of([64, 128, 256], widths[::2], (3,)),
+    }
     return product_trials("4 bits", "matmul_codes", tiles, count)
 
 
 def fp8_trials(count):
-    tiles = list(product((64, 128), (128, 256), (4,), (3, 5)))
-    return product_trials("FP8", "matmul_fp8", tiles, count)
+    tiles = tiles_of([16], [(64, 4), (128, 8)], (4, 6))
+    return product_trials("FP8", "matmul_fp8", {1: tiles}, count)
+
+
+def block_trials(count):
+    tiles = tiles_of([64, 128], [(64, 4), (128, 8)], (3, 4)) + tiles_of([64], [(128, 4)], (3, 4))
+    return product_trials("FP8 blocks", "matmul_fp8", {256: tiles, 2048: tiles}, count)
 
 
 def expert_trials(count):
@@ -101,7 +123,13 @@ def cache_trials(count, rows=256, length=576):
     yield Trial(f"FP8 cache, {rows} rows of {length}", "decode", candidates, layers)
 
 
-KINDS = {"codes": code_trials, "fp8": fp8_trials, "experts": expert_trials, "cache": cache_trials}
+KINDS = {
+    "codes": code_trials,
+    "fp8": fp8_trials,
+    "blocks": block_trials,
+    "experts": expert_trials,
+    "cache": cache_trials,
+}
 
 
 def compile_share(kinds, workers, index):
@@ -129,7 +157,7 @@ def main():
     parser.add_argument("kinds", nargs="*", help=f"of {', '.join(KINDS)} (default: all)")
     parser.add_argument("--json", type=Path, help="every candidate's time")
     args = parser.parse_args()
-    kinds, workers = args.kinds or list(KINDS), min(os.cpu_count(), 12)
+    kinds, workers = args.kinds or list(KINDS), min(os.cpu_count(), MOST_WORKERS)
     if unknown := set(kinds) - set(KINDS):
         parser.error(f"no kind is called {min(unknown)!r}")
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
