@@ -36,6 +36,14 @@ def test_generated_adapters_start_off_the_device():
     assert "first token" in log
 
 
+def test_requests_that_cannot_fit_are_refused_and_leave_no_report(tmp_path):
+    flags = f"tiny --device cpu --input-len 4090 --output-len 7 --json {tmp_path}/report.json"
+    command = [*MANYLORA, "bench", "serve", *flags.split()]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1 and "add up to 4097 tokens" in done.stderr
+    assert not any(tmp_path.iterdir())
+
+
 def test_a_pinned_adapter_is_on_the_device_before_the_clock_starts(tmp_path):
     adapter = save_adapter(tmp_path / "a", base := save_model(tmp_path / "base"), seed=1)
     item = json.dumps({"name": "a", "path": str(adapter), "pinned": True}, separators=(",", ":"))
@@ -91,6 +99,8 @@ def test_targets_and_their_plot(tmp_path):
     ("flags", "cause"),
     [
         ("--adapters 2 --rank 8,0", "neither mixed nor ranks"),
+        ("--adapters 2 --rank=", "neither mixed nor ranks"),
+        ("--url http:// --api-key a\x07", "control code"),
         ("--rank 8", "generated adapters only"),
         ("--adapters 2 --lora a=x", "choose it or --lora"),
         ("--adapter-name a", "needs --url"),

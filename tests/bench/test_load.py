@@ -15,10 +15,11 @@ from manylora.bench.workload import Workload
 TOKEN = {"choices": [{"text": "x"}]}
 LAST = {"choices": [{"text": "x", "finish_reason": "length"}]}
 CLOSING = {"choices": [{"text": "", "finish_reason": "length"}]}
+EMPTY = {"choices": [{"text": ""}]}
 
 
-def usage(tokens):
-    return {"choices": [], "usage": {"completion_tokens": tokens}}
+def usage(tokens, prompt=4):
+    return {"choices": [], "usage": {"completion_tokens": tokens, "prompt_tokens": prompt}}
 
 
 def run(handler, adapters=(), **fields):
@@ -40,6 +41,7 @@ async def stream(request, chunks):
     response = web.StreamResponse()
     await response.prepare(request)
     text = "".join(f"data: {json.dumps(chunk)}\r\n\r\n" for chunk in chunks) + "data: [DONE]\n\n"
+    text = ": ping\n\ndata:\n\n" + text
     for start in range(0, len(text), 17):  # so that events straddle reads
         await response.write(text[start : start + 17].encode())
         await asyncio.sleep(0)
@@ -53,6 +55,11 @@ async def stream(request, chunks):
         ([TOKEN, TOKEN, TOKEN, CLOSING], 3),
         ([TOKEN, LAST, usage(3)], 2),
         ([TOKEN, LAST], 2),
+        ([EMPTY, TOKEN, TOKEN, LAST, usage(3)], 3),
+        ([TOKEN, TOKEN, CLOSING, usage(3)], 3),
+        ([TOKEN, CLOSING, usage(3)], 1),
+        ([EMPTY, TOKEN, LAST, usage(3, prompt=5)], 3),
+        ([EMPTY, EMPTY, EMPTY, CLOSING], 3),
     ],
 )
 def test_tokens_are_counted_however_they_are_chunked(chunks, deliveries):
@@ -69,6 +76,7 @@ def test_tokens_are_counted_however_they_are_chunked(chunks, deliveries):
         ([TOKEN, {"error": {"message": "out of memory"}}], "out of memory"),
         ([TOKEN, TOKEN, TOKEN], "ended before"),
         ([TOKEN, LAST, usage(2)], "does not have 3 tokens"),
+        ([TOKEN, LAST, usage(3, prompt=2)], "cut the prompt from 4 tokens to 2"),
         (["nonsense"], "ValidationError"),
         (None, "status 404: no such model"),
     ],
@@ -81,6 +89,14 @@ def test_failures_are_named(chunks, cause):
 
     [trace] = run(handler)
     assert cause in trace.error
+
+
+def test_a_server_that_does_not_stream_is_named():
+    async def handler(request):
+        return web.json_response(LAST)
+
+    [trace] = run(handler)
+    assert "application/json, not a stream" in trace.error
 
 
 def test_a_closed_loop_keeps_exactly_its_concurrency_open():

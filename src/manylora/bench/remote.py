@@ -26,6 +26,7 @@ class _Details(msgspec.Struct):
 
 
 class _Usage(msgspec.Struct):
+    prompt_tokens: int | None = None
     completion_tokens: int | None = None
     prompt_tokens_details: _Details | None = None
 
@@ -76,28 +77,45 @@ class Remote:
                 if response.status != 200:
                     text = await response.text(errors="replace")
                     raise GenerationError(f"status {response.status}: {text:.300}")
-                await self._follow(response.content, sampling, trace)
+                usage = await self._follow(response, sampling, trace)
         except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
             raise GenerationError(f"{self._url}: {type(error).__name__}: {error}") from error
+        if isinstance(prompt, list) and 0 < (usage.prompt_tokens or 0) < len(prompt):
+            raise GenerationError(
+                f"the server cut the prompt from {len(prompt)} tokens to {usage.prompt_tokens}."
+            )
 
-    async def _follow(self, stream: aiohttp.StreamReader, sampling: Sampling, trace: Trace) -> None:
+    async def _follow(
+        self, response: aiohttp.ClientResponse, sampling: Sampling, trace: Trace
+    ) -> _Usage:
         usage, finish = _Usage(), None
-        async for event in _events(stream):
+        chunks: list[tuple[float, bool]] = []  # when each came, and whether it had text
+        async for event in _events(response.content):
             chunk = self._decoder.decode(event)
             if chunk.error:
                 raise GenerationError(f"the stream ended in an error: {chunk.error!s:.300}")
             usage = chunk.usage or usage
             for choice in chunk.choices or ():
                 finish = choice.finish_reason or finish
-                # Some servers close with a chunk that has no token, but a token may have no text.
-                if choice.text or len(trace.deliveries) != sampling.max_tokens:
-                    trace.deliveries.append(time.perf_counter())
+                chunks.append((time.perf_counter(), bool(choice.text)))
+        if not chunks and response.content_type != "text/event-stream":
+            raise GenerationError(f"the answer is {response.content_type}, not a stream of events.")
         if finish is None:
             raise GenerationError("the stream ended before the answer did.")
         # A chunk may hold several tokens, so counting chunks is the last resort.
         at_limit = sampling.max_tokens if finish == "length" else None
-        trace.tokens = usage.completion_tokens or at_limit or len(trace.deliveries)
+        trace.tokens = usage.completion_tokens or at_limit or len(chunks)
+        trace.deliveries = _deliveries(chunks, trace.tokens)
         trace.cached_tokens = (usage.prompt_tokens_details or _Details()).cached_tokens or 0
+        return usage
+
+
+def _deliveries(chunks: list[tuple[float, bool]], tokens: int) -> list[float]:
+    """Some servers open or close with a chunk that has no token, but a token may have no text."""
+    with_text = [moment for moment, has_text in chunks if has_text]
+    if len(chunks) == tokens or not with_text:
+        return [moment for moment, _ in chunks[:tokens]]
+    return with_text
 
 
 async def _events(stream: aiohttp.StreamReader) -> AsyncIterator[bytes]:
@@ -105,5 +123,5 @@ async def _events(stream: aiohttp.StreamReader) -> AsyncIterator[bytes]:
     async for data in stream.iter_any():
         *lines, rest = (rest + data).split(b"\n")
         for line in lines:
-            if line.startswith(b"data:") and (event := line[5:].strip()) != b"[DONE]":
+            if line.startswith(b"data:") and (event := line[5:].strip()) not in (b"", b"[DONE]"):
                 yield event

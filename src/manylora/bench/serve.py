@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from manylora.bench.report import Report
 from manylora.bench.shapes import with_shape
 from manylora.bench.workload import Workload
-from manylora.spec.errors import GenerationError
+from manylora.spec.errors import GenerationError, RequestError
 from manylora.spec.settings import Settings
 
 logger = logging.getLogger("manylora")
@@ -22,6 +22,7 @@ async def in_process(
 
     with with_shape(settings) as shaped:
         async with Frontend(shaped, real, pinned=pinned) as frontend:
+            _check_length(workload, frontend.engine.info.max_model_len)
             local, began = Local(frontend), time.perf_counter()
             adapters = _drawn(workload, list(real)) if real else await local.stage(workload)
             if adapters and not real:
@@ -50,6 +51,16 @@ async def over_http(
 def check_warm_up(report: Report) -> None:
     if report.failed:
         raise GenerationError(f"the warm-up failed: {next(iter(report.errors))}")
+
+
+def _check_length(workload: Workload, context: int) -> None:
+    """Streams under replacements are cut off, so theirs need not fit."""
+    length = workload.input_len + workload.output_len
+    if length > context and not workload.replacements:
+        raise RequestError(
+            f"--input-len and --output-len add up to {length} tokens, but the engine's longest "
+            f"sequence is {context}."
+        )
 
 
 def _drawn(workload: Workload, names: Sequence[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """`manylora bench`."""
 
 import math
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -89,6 +90,8 @@ def serve(
         names = _local_names(launch, adapter_name or [], adapters)
     else:
         _check_url(url, launch)
+        if api_key and not api_key.isprintable():
+            raise BadParameter("it holds a line break or a control code.", param_hint="--api-key")
         names = _remote_names(adapter_name or [], adapters)
     if replace and (url or names or adapters or rate or concurrency):
         raise BadParameter(
@@ -111,7 +114,7 @@ def serve(
         rate=rate,
         adapters=len(names) or adapters,
         popularity=popularity,
-        ranks=_ranks(rank or "16") if generated or replace else (),
+        ranks=_ranks("16" if rank is None else rank) if generated or replace else (),
         dora=dora,
         replacements=replace,
         temperature=temperature,
@@ -183,6 +186,9 @@ def _ranks(text: str) -> tuple[int, ...]:
 
 def _check_writable(path: Path) -> None:
     try:
+        existed = os.path.lexists(path)
         path.open("a").close()
+        if not existed:  # a run that fails should not leave an empty report
+            path.unlink()
     except OSError as error:
         raise BadParameter(f"{path}: {error.strerror}.", param_hint="--json") from error
