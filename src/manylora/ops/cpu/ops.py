@@ -27,6 +27,9 @@ from manylora.spec.shards import Site
 from manylora.spec.sites import Sites
 
 _FEW_ROWS = 8  # up to here a product waits for memory, and bfloat16 instructions gain nothing
+#: With AMX, torch fills a row's last tile from the next row and multiplies that by 0. Unless rows
+#: are whole tiles, one request's NaN or infinity therefore reaches another.
+_AMX_INPUTS = 32
 _X_ITEMS = 2**16  # of the rows that one task multiplies, which should stay in a core's own cache
 _TOY_MATRIX = 2**17
 _TASK_PRODUCTS = 2**22
@@ -38,7 +41,7 @@ def multiplies_bfloat16() -> bool:
 
 
 class Packed(NamedTuple):
-    data: Tensor  # panels, or the matrix as it came
+    data: Tensor  # panels, or the matrix with its rows padded
     outputs: int
     inputs: int
     kernel: Kernel
@@ -105,7 +108,7 @@ class CpuOps(Ops):
 
     def pack(self, matrix: Tensor) -> Packed:
         # torch's products cannot read panels, and a second copy would double the model's size.
-        data = matrix if self._native else self._arena.keep(products.to_panels(matrix))
+        data = _whole_tiles(matrix) if self._native else self._arena.keep(products.to_panels(matrix))
         task = products.multiply_plain if self._native else products.multiply_panels
         return Packed(data, matrix.shape[0], matrix.shape[1], self._kernel(task, data.dtype))
 
@@ -118,9 +121,9 @@ class CpuOps(Ops):
         elif rows <= _FEW_ROWS:
             out = self._empty(rows, padded := ceil_div(outputs, DOTS) * DOTS)
             tasks = ceil_div(outputs, products.PLAIN_COLUMNS)
-            kernel(tasks, out, x.float(), data, rows, inputs, outputs)
+            kernel(tasks, out, _whole_tiles(x.float()), data, rows, data.shape[1], outputs)
         else:
-            return F.linear(x.bfloat16(), data).float()
+            return F.linear(_whole_tiles(x.bfloat16()), data).float()
         return out if padded == outputs else out[:, :outputs].contiguous()
 
     def project(
@@ -235,6 +238,10 @@ def _blocks(rows: int, inputs: int, outputs: int, threads: int) -> tuple[int, in
     # Each task starts a new stream from memory, but long tasks end at different times.
     width = min(ceil_div(panels, 2 * threads), ceil_div(_TASK_PRODUCTS, height * inputs * PANEL))
     return ceil_div(rows, height) * ceil_div(panels, width), panels * PANEL, height, width * PANEL
+
+
+def _whole_tiles(rows: Tensor) -> Tensor:
+    return F.pad(rows, (0, missing)) if (missing := -rows.shape[1] % _AMX_INPUTS) else rows
 
 
 def _padded(entries: Sequence[tuple[int, ...]], rows: int, words: int) -> Ints:
