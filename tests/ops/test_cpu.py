@@ -80,6 +80,13 @@ def test_matmul(dtype, lossless, outputs, inputs, native):
         assert_rows_close(got, wanted, ROUNDING[dtype] if native and rows > 8 else 1e-5)
 
 
+def test_logits_are_not_rounded_to_bfloat16(native):
+    rig = Rig(cpu.CpuOps, "cpu", torch.bfloat16, **ODD)
+    head = rig.randn(rig.sites.head.bounds[-1], rig.model.hidden)
+    x = activations(rig, 16, rig.model.hidden)
+    assert_rows_close(rig.ops.matmul(x, rig.ops.pack(head)), F.linear(x, head.float()), 1e-5)
+
+
 def test_weights_that_bfloat16_holds_take_half_the_memory():
     rig = Rig(cpu.CpuOps, "cpu", torch.float32)
     matrix = rig.randn(128, 64)

@@ -41,7 +41,8 @@ def multiplies_bfloat16() -> bool:
 
 
 class Packed(NamedTuple):
-    data: Tensor  # panels, or the matrix with its rows padded
+    data: Tensor  # panels, or if `native` the matrix with its rows padded
+    native: bool  # many rows are multiplied by torch, with bfloat16 instructions
     outputs: int
     inputs: int
     kernel: Kernel
@@ -107,14 +108,19 @@ class CpuOps(Ops):
         return lists
 
     def pack(self, matrix: Tensor) -> Packed:
-        # torch's products cannot read panels, and a second copy would double the model's size.
-        data = _whole_tiles(matrix) if self._native else self._arena.keep(products.to_panels(matrix))
-        task = products.multiply_plain if self._native else products.multiply_panels
-        return Packed(data, matrix.shape[0], matrix.shape[1], self._kernel(task, data.dtype))
+        # torch's products round to bfloat16. Done to the logits, that errs twice as much as all
+        # other rounding together, so a matrix of the head's shape stays with our kernel.
+        head = self.sites.head
+        native = self._native and matrix.shape != (head.bounds[-1], len(head.inputs))
+        # They cannot read panels either, and a second copy would double the model's size.
+        data = self._arena.keep(_whole_tiles(matrix) if native else products.to_panels(matrix))
+        task = products.multiply_plain if native else products.multiply_panels
+        outputs, inputs = matrix.shape
+        return Packed(data, native, outputs, inputs, self._kernel(task, data.dtype))
 
     def matmul(self, x: Tensor, packed: Packed) -> Tensor:
-        (data, outputs, inputs, kernel), rows = packed, x.shape[0]
-        if not self._native:
+        (data, native, outputs, inputs, kernel), rows = packed, x.shape[0]
+        if not native:
             tasks, padded, *block = _blocks(rows, inputs, outputs, torch.get_num_threads())
             out = self._empty(rows, padded)
             kernel(tasks, out, x.float(), data, rows, inputs, padded, data.shape[2], *block)
