@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 _SLAB_BYTES = 64 * 2**20
-_LINE_BYTES = 64
+LINE_BYTES = 64
 
 
 def prefer_huge_pages(tensor: Tensor) -> None:
@@ -29,5 +29,5 @@ class Arena:
         if size > len(self._free):  # the rest of the old slab is never touched, so it costs nothing
             self._free = torch.empty(max(size, _SLAB_BYTES), dtype=torch.uint8)
             prefer_huge_pages(self._free)
-        room, self._free = self._free[:size], self._free[size + -size % _LINE_BYTES :]
+        room, self._free = self._free[:size], self._free[size + -size % LINE_BYTES :]
         return room.view(tensor.dtype).view(tensor.shape).copy_(tensor)

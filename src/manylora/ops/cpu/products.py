@@ -13,7 +13,7 @@ from manylora.spec.pages import A_ROWS, B_ROWS, ENTRY_WORDS, RANK_BOUNDS, SCALES
 PLAIN_COLUMNS = 256  # of one task of `multiply_plain`
 TERM_ROWS = 24  # the most tokens in one task of `add_terms`
 _DEPTH = 2048  # of a panel, taken at a time, so that it stays in a core's own cache
-_LEAD = 512  # items
+_LEAD = 32 * PANEL  # items
 _RANKS = 16  # taken at a time
 _LOW_SIZE = TERM_ROWS * _RANKS
 _UNIT_WORDS = UNIT // 4

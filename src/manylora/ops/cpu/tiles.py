@@ -14,6 +14,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from manylora.ops.cpu import vectors as v
+from manylora.ops.cpu.memory import LINE_BYTES
 from manylora.ops.cpu.vectors import FLOATS, I32, I64, LANES, WORDS, Builder, Pointer, Value, jit
 
 TILE_ROWS = 6
@@ -52,9 +53,10 @@ def _at(b: Builder, pointer: Value, index: Value, stride: Value) -> Value:
     return b.gep(pointer, [b.mul(index, stride)])
 
 
-def _prefetch(b: Builder, pointer: Value) -> None:
-    address = b.bitcast(pointer, cgutils.voidptr_t)
-    v.call(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+def _prefetch(b: Builder, pointer: Value, size: int = 1) -> None:
+    for start in range(0, size, LINE_BYTES):
+        address = b.gep(b.bitcast(pointer, cgutils.voidptr_t), [I64(start)])
+        v.call(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
 
 
 def _accumulate(b: Builder, cell: Value, x: Value, y: Value) -> None:
@@ -82,6 +84,7 @@ def _weighted_sums(most: int, columns: int) -> Any:
         matrix: Value, rows: Value, depth: Value, ahead: Value, pace: Value,
     ) -> Any:  # fmt: skip
         item, listed, vectors = matrix.dtype, isinstance(rows, types.CPointer), columns // LANES
+        row_bytes = columns * (2 if item == PAIR else item.bitwidth // 8)
 
         def emit(_: Any, b: Builder, __: Any, args: list[Value]) -> None:
             out, out_stride, add, x, x_stride, count, matrix, rows, depth, ahead, pace = args
@@ -99,7 +102,10 @@ def _weighted_sums(most: int, columns: int) -> Any:
                         b.store(v.read(b, place, types.float32), cell)
                 with _loop(b, depth, 1) as k:
                     offset = b.load(b.gep(rows, [k])) if listed else b.mul(k, rows)
-                    _prefetch(b, b.gep(ahead, [offset]) if listed else _at(b, ahead, k, pace))
+                    if listed:
+                        _prefetch(b, b.gep(ahead, [offset]))
+                    else:
+                        _prefetch(b, _at(b, ahead, k, pace), row_bytes)
                     row = _read_row(b, b.gep(matrix, [offset]), item, vectors)
                     for m in range(height):
                         factor = v.spread(b, b.load(b.gep(_at(b, x, I64(m), x_stride), [k])))
