@@ -7,11 +7,14 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import msgspec
 import pytest
 import torch
 import torch.nn.functional as F
 
 import manylora
+from manylora.checkpoint.files import RandomTensors
+from manylora.layers.builder import Builder
 from manylora.layers.rotary import rotary_table
 from manylora.ops import plain_sampling
 from manylora.ops.cpu import ops as cpu
@@ -82,9 +85,11 @@ def test_matmul(dtype, lossless, outputs, inputs, native):
 
 def test_logits_are_not_rounded_to_bfloat16(native):
     rig = Rig(cpu.CpuOps, "cpu", torch.bfloat16, **ODD)
-    head = rig.randn(rig.sites.head.bounds[-1], rig.model.hidden)
+    tensors = RandomTensors(torch.device("cpu"), torch.bfloat16, None)
+    model = msgspec.structs.replace(rig.model, tied=True)
+    embedding, head = Builder(model, tensors, rig.ops).embedding_and_head()
     x = activations(rig, 16, rig.model.hidden)
-    assert_rows_close(rig.ops.matmul(x, rig.ops.pack(head)), F.linear(x, head.float()), 1e-5)
+    assert_rows_close(head.weight(x), F.linear(x, embedding.weight.table.float()), 1e-5)
 
 
 def test_weights_that_bfloat16_holds_take_half_the_memory():

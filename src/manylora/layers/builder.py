@@ -54,7 +54,7 @@ class Builder:
             head = table if isinstance(head, Tensor) and torch.equal(head, table) else head
         return (
             Embedding(self.ops, sites.embedding, LookupWeight(table)),
-            Linear(self.ops, sites.head, reader.keep(head)),
+            Linear(self.ops, sites.head, reader.keep(head, logits=True)),
         )
 
     def norm(self, path: str, rounding: Rounding | None = None, eps: float = 0) -> AddNorm:

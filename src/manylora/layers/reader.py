@@ -22,10 +22,10 @@ class Reader:
         parts = [self.keep(matrix) for matrix in self.matrices(site)]
         return JoinedWeight(parts) if parts[1:] else parts[0]
 
-    def keep(self, matrix: Tensor | Quantized) -> Weight:
+    def keep(self, matrix: Tensor | Quantized, logits: bool = False) -> Weight:
         if isinstance(matrix, Quantized):
-            return QuantizedWeight(self.ops, matrix)
-        return DenseWeight(self.ops, matrix)
+            return QuantizedWeight(self.ops, matrix, logits)
+        return DenseWeight(self.ops, matrix, logits)
 
     def matrices(self, site: Site, expert: int | None = None) -> list[Tensor | Quantized]:
         """The site's slices, padded, and joined where one product can serve neighbours."""

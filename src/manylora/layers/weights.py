@@ -22,8 +22,8 @@ class Weight(Protocol):
 class DenseWeight:
     rounding: Rounding | None = None
 
-    def __init__(self, ops: Ops, matrix: Tensor) -> None:
-        self._ops, self.packed = ops, ops.pack(matrix)
+    def __init__(self, ops: Ops, matrix: Tensor, logits: bool = False) -> None:
+        self._ops, self.packed = ops, ops.pack(matrix, logits)
 
     def __call__(self, x: Tensor, rounded: Rounded | None = None) -> Tensor:
         return self._ops.matmul(x, self.packed)
@@ -32,9 +32,9 @@ class DenseWeight:
 class QuantizedWeight:
     """It stays as small as in the checkpoint, where the device has kernels for that."""
 
-    def __init__(self, ops: Ops, matrix: Quantized) -> None:
+    def __init__(self, ops: Ops, matrix: Quantized, logits: bool = False) -> None:
         self._ops = ops
-        self.packed, self.rounding = ops.pack_quantized(matrix)
+        self.packed, self.rounding = ops.pack_quantized(matrix, logits)
 
     def __call__(self, x: Tensor, rounded: Rounded | None = None) -> Tensor:
         return self._ops.matmul_quantized(x, self.packed, self.rounding, rounded)

@@ -83,17 +83,22 @@ class Ops:
         """Lists that tell kernels what to do in this step."""
         return {}
 
-    def pack(self, matrix: Tensor) -> Any:
-        """A dense weight, [outputs, inputs], in the form that `matmul` wants."""
+    def pack(self, matrix: Tensor, logits: bool = False) -> Any:
+        """A dense weight, [outputs, inputs], in the form that `matmul` wants.
+
+        If its products are `logits`, they keep the whole precision of the activations.
+        """
         return matrix
 
     def matmul(self, x: Tensor, packed: Any) -> Tensor:
         return F.linear(x, packed)
 
-    def pack_quantized(self, matrix: Quantized) -> tuple[Any, Rounding | None]:
+    def pack_quantized(
+        self, matrix: Quantized, logits: bool = False
+    ) -> tuple[Any, Rounding | None]:
         """The form that `matmul_quantized` wants, and how it will round its inputs."""
         dense = matrix.dequantize().to(self.device, self.dtype)
-        return self.pack(dense), matrix.rounding if self.emulates_rounding else None
+        return self.pack(dense, logits), matrix.rounding if self.emulates_rounding else None
 
     def matmul_quantized(
         self, x: Tensor, packed: Any, rounding: Rounding | None, rounded: Rounded | None

@@ -107,11 +107,10 @@ class CpuOps(Ops):
             lists["tiles"] = np.concatenate([_padded(each, shape.rows, 4) for each in tiles])
         return lists
 
-    def pack(self, matrix: Tensor) -> Packed:
+    def pack(self, matrix: Tensor, logits: bool = False) -> Packed:
         # torch's products round to bfloat16. Done to the logits, that errs twice as much as all
-        # other rounding together, so a matrix of the head's shape stays with our kernel.
-        head = self.sites.head
-        native = self._native and matrix.shape != (head.bounds[-1], len(head.inputs))
+        # other rounding together, so they stay with our kernel.
+        native = self._native and not logits
         # They cannot read panels either, and a second copy would double the model's size.
         data = self._arena.keep(_whole_tiles(matrix) if native else products.to_panels(matrix))
         task = products.multiply_plain if native else products.multiply_panels

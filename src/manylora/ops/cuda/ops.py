@@ -84,13 +84,15 @@ class CudaOps(Ops):
     def work(self, shape: Shape, spans: Spans) -> dict[str, Ints]:
         return self._work.build(shape, spans)
 
-    def pack(self, matrix: Tensor) -> Packed:
+    def pack(self, matrix: Tensor, logits: bool = False) -> Packed:
         return pack_dense(matrix)
 
     def matmul(self, x: Tensor, packed: Packed) -> Tensor:
         return self._multiply(x, packed, None)
 
-    def pack_quantized(self, matrix: Quantized) -> tuple[Packed, Rounding | None]:
+    def pack_quantized(
+        self, matrix: Quantized, logits: bool = False
+    ) -> tuple[Packed, Rounding | None]:
         if matrix.rounding and self._tuning.fp8:
             return pack_fp8(matrix, self.device), matrix.rounding
         return pack_codes(matrix, self.device, self.dtype), None
