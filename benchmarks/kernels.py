@@ -40,7 +40,7 @@ from manylora.spec.sites import model_sites
 
 LAYERS, DTYPE, DEVICE = 8, torch.bfloat16, torch.device("cuda")
 BYTES_PER_MICROSECOND = 3e6
-TOLERANCE = 0.05  # of the output's norm; leaving the adapters out must miss it by far
+TOLERANCE = 0.05  # of the norm of each result; leaving the adapters out must miss it by far
 
 
 def cases():
@@ -147,6 +147,7 @@ class Case:
                   residents[adapter], False, True, [])
             for (adapter, count), n in zip(runs, kv_pages, strict=True)
         ])  # fmt: skip
+        self._kv_pages = [page for chunk in chunks for page in array("i", chunk.pages)]
         return chunks, [residents.index(c.adapters) for c in chunks for _ in range(c.count)]
 
     def _packing(self, slot):
@@ -197,6 +198,12 @@ class Case:
     def rival(self, kernels):
         return self.around(kernels(self.slots, self.ranks, not self.plain.shape.prefill).linear)
 
+    def results(self, run):
+        """What `run` returns, and the keys and values, which without attention never reach that."""
+        self.ops.kv[self._kv_pages] = 0
+        output = run()
+        return output.float(), *self.ops.kv[self._kv_pages].float().unbind(3)
+
     def reference(self):
         slots = torch.tensor(self.slots, device=DEVICE)
         rows = [(slots == slot).nonzero()[:, 0] for slot in range(len(self.ranks))]
@@ -232,6 +239,10 @@ class Replay:
             self.graph.capture_end()
         torch.cuda.synchronize()
 
+    def __call__(self):
+        self.graph.replay()
+        return self.output
+
     def microseconds(self, repeats):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         self.graph.replay()  # so that the timed ones queue behind it, with no wait for the host
@@ -252,13 +263,22 @@ def medians(replays, rounds, repeats):
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
+def worst_error(found, wanted):
+    errors = [(x - y).norm() / y.norm() for x, y in zip(found, wanted, strict=True)]
+    return torch.stack(errors).max().item()  # a NaN wins, as it would not in Python's max
+
+
 def measure(case, rivals, stream):
     forwards = {"base": case.base(), "our base": case.ours(adapted=False), "ours": case.ours()}
-    forwards |= {name: case.rival(kernels) for name, kernels in rivals.items()}
     replays = {name: Replay(forward, stream) for name, forward in forwards.items()}
+    for name, kernels in rivals.items():
+        try:
+            replays[name] = Replay(case.rival(kernels), stream)
+        except Exception as error:
+            print(f"{name} is left out of the next case: {error!r:.200}")
     times = medians(replays, *((15, 1) if len(case.slots) > 2048 else (9, 8)))
-    wanted = case.reference().float()
-    errors = {n: ((r.output - wanted).norm() / wanted.norm()).item() for n, r in replays.items()}
+    wanted = case.results(case.reference)
+    errors = {name: worst_error(case.results(replay), wanted) for name, replay in replays.items()}
     assert errors["ours"] < TOLERANCE < errors["base"] / 4, errors
     base, our_base = times.pop("base"), times.pop("our base")
     added = {name: time - base for name, time in times.items() if errors[name] < TOLERANCE}
