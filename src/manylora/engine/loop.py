@@ -1,10 +1,11 @@
 """The loop: plan a step, launch it, and commit the one before."""
 
 from collections import defaultdict
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import msgspec
 
+from manylora.adapters.pacing import right_of_way
 from manylora.engine.followers import Followers
 from manylora.engine.guides import Guides
 from manylora.engine.intake import Intake
@@ -41,6 +42,8 @@ class Engine:
         #: Whether a step is launched before the last one's tokens are read. A CPU computes while
         #: it launches, so there this would only delay them.
         self.ahead = runner.on_gpu
+        # On a CPU the loop is launching all the time, which would starve the intake.
+        self._launching = right_of_way if runner.on_gpu else nullcontext
         self.step_began: float | None = None  # while one is under way
         self._in_flight: Step | None = None
         self._steps, self._compiled = 0, runner.ops.compiled()
@@ -73,17 +76,19 @@ class Engine:
     def step(self) -> bool:
         """Returns whether there may be more to do before the next message."""
         scheduler, runner = self.scheduler, self.runner
-        self._news += self.intake.advance()
-        for digest in self._followers.arrived(runner.host_cache.arrived()):
-            scheduler.adapters.loaded(digest)
-        self.guides.resume()
-        plan = scheduler.plan()
-        self._followers.send(plan)
-        self.guides.ask(plan)
-        step, previous = runner.forward(plan), self._in_flight
+        with self._launching():
+            self._news += self.intake.advance()
+            for digest in self._followers.arrived(runner.host_cache.arrived()):
+                scheduler.adapters.loaded(digest)
+            self.guides.resume()
+            plan = scheduler.plan()
+            self._followers.send(plan)
+            self.guides.ask(plan)
+            step, previous = runner.forward(plan), self._in_flight
         self._commit()
         if plan.chunks:
-            runner.sample(step, self.guides.masks(plan))
+            with self._launching():
+                runner.sample(step, self.guides.masks(plan))
             self._in_flight, self._steps = step, self._steps + 1
             if not self.ahead:
                 self._commit()
