@@ -22,6 +22,7 @@ _THREADS = 8
 #: The most values that torch works on without its own threads. Those are slower than ours on small
 #: tensors, and take every core from the streams while they wait for more.
 _GRAIN = 2**15
+_CALL = 48  # pieces of that size that a thread copies in one call
 
 
 def seal(draft: Adapter, dtype: torch.dtype) -> Adapter:
@@ -79,23 +80,25 @@ def seal(draft: Adapter, dtype: torch.dtype) -> Adapter:
 
 
 def _copy(flat: Tensor, given: list[Tensor], pool: ThreadPoolExecutor) -> list[Tensor]:
-    """Each thread gets one call, which frees the GIL once."""
+    """A thread gets many pieces in one call, which frees the GIL once, while more are cut."""
     copies: list[Tensor] = []
     rooms: list[Tensor] = []
     values: list[Tensor] = []
+    calls = []
     for part, tensor in zip(flat.split([t.numel() for t in given]), paced(given), strict=True):
         copies.append(room := part.view(tensor.shape))
         count = ceil_div(max(part.numel(), 1), _GRAIN) if tensor.is_cpu else 1
         # With a third dimension torch skips its 2-D transpose, which is slower on thin matrices.
         dim = 1 + max(range(tensor.ndim), key=tensor.stride)
-        size = max(tensor.shape[dim - 1] // count, 1)
-        rooms += room[None].split(size, dim)
-        values += tensor.detach()[None].split(size, dim)
-    each = len(rooms) // _THREADS + 1
-    shares = (
-        [side[at : at + each] for at in range(0, len(side), each)] for side in (rooms, values)
-    )
-    list(pool.map(torch._foreach_copy_, *shares))
+        length = max(tensor.shape[dim - 1], 1)
+        count = ceil_div(length, max(length // count, 1))
+        rooms += room[None].chunk(count, dim)
+        values += tensor.detach()[None].chunk(count, dim)
+        while rooms[_CALL:] or (rooms and len(copies) == len(given)):
+            calls.append(pool.submit(torch._foreach_copy_, rooms[:_CALL], values[:_CALL]))
+            del rooms[:_CALL], values[:_CALL]
+    for call in calls:
+        call.result()
     return copies
 
 

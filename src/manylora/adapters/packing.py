@@ -1,6 +1,7 @@
 """Lays this rank's share of an adapter out in pages, in the form that `spec.pages` describes."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,7 @@ from manylora.spec.sites import HEAD, MAX_SLICES, Sites
 
 Page = NDArray[np.uint8]
 Addresses = NDArray[np.int64]
+_THREADS = 3
 
 
 @dataclass(frozen=True)
@@ -78,10 +80,15 @@ class Packing:
     def write(self, image: Sequence[Page]) -> Relocation:
         """Fill `footprint.pages` pages, but for the addresses."""
         units = self._layout.page_units
-        for address, rows in paced(self._copies):
-            stride, start = ceil_div(rows.shape[1], UNIT) * UNIT, address % units * UNIT
-            room = image[address // units][start : start + len(rows) * stride]
-            room.reshape(len(rows), stride)[:, : rows.shape[1]] = rows
+
+        def copy(first: int) -> None:
+            for address, rows in paced(self._copies[first::_THREADS]):
+                stride, start = ceil_div(rows.shape[1], UNIT) * UNIT, address % units * UNIT
+                room = image[address // units][start : start + len(rows) * stride]
+                room.reshape(len(rows), stride)[:, : rows.shape[1]] = rows
+
+        with ThreadPoolExecutor(_THREADS) as pool:
+            list(pool.map(copy, range(_THREADS)))
         none = np.zeros(0, np.int64)
         where = np.concatenate([none, *(np.arange(at, at + len(x)) for at, x in self._pointers)])
         addresses = np.concatenate([none, *(targets for _, targets in self._pointers)])
