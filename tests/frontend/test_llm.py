@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+import os
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import psutil
 import pytest
@@ -14,6 +15,7 @@ import torch
 import manylora
 from manylora import LLM, AdapterNotFoundError, EngineError, ModelError, RequestError, Sampling
 from manylora.frontend import progress
+from manylora.frontend.grammars import Grammars
 from tests.support.launcher import has_ended, wait_until
 from tests.support.text import save_tokenizer
 from tests.support.tiny import Oracle, save_adapter, save_model
@@ -46,6 +48,21 @@ def llm(files):
 
 def stats(llm):
     return llm._background.run(llm._frontend.engine.stats())
+
+
+def test_it_is_not_ready_while_the_engine_loads_the_tokenizer(files, tmp_path, monkeypatch):
+    os.mkfifo(pipe := tmp_path / "tokenizer.json")
+
+    async def slow_file(*_):
+        return str(pipe)
+
+    monkeypatch.setattr(Grammars, "file", slow_file)
+    with ThreadPoolExecutor(1) as thread:
+        starting = thread.submit(LLM, files / "base", **SMALL)
+        with pipe.open("w"):  # which returns once the engine is reading
+            early = wait([starting], 0.3).done
+        starting.result().close()
+    assert not early
 
 
 def test_a_mixed_batch_matches_peft(llm, files):

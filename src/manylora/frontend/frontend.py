@@ -93,6 +93,7 @@ class Frontend:
             if tokenizer := self.lexicons.base.tokenizer:
                 self.engine.prepare(await self.grammars.file(tokenizer), self.base.spec.vocab)
             await self._load_first_adapters()
+            await self.engine.stats()  # answered after `prepare`, which can take seconds
         except BaseException:
             await self.close()
             raise
