@@ -31,6 +31,7 @@ from manylora.layers.weights import DenseWeight
 from manylora.ops.cuda.ops import CudaOps
 from manylora.ops.types import Pending, Rotation
 from manylora.runner.batches import Batches, Shapes, in_row_order
+from manylora.runner.graphs import no_collection
 from manylora.runner.startup import step_limits
 from manylora.spec.model import parse_config
 from manylora.spec.pages import PAGE_TOKENS, ceil_div, page_layout
@@ -232,7 +233,7 @@ class Replay:
     def __init__(self, forward, stream):
         self._forward, self.graph = forward, torch.cuda.CUDAGraph()  # the graph uses its tensors
         torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(stream), no_collection():
             forward()
             self.graph.capture_begin()
             self.output = forward()
