@@ -13,10 +13,12 @@ case has more tokens or sequences than those allow. The limit is reading the ada
 """
 
 import argparse
+import gc
 import json
 import random
 import statistics
 from array import array
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -31,7 +33,6 @@ from manylora.layers.weights import DenseWeight
 from manylora.ops.cuda.ops import CudaOps
 from manylora.ops.types import Pending, Rotation
 from manylora.runner.batches import Batches, Shapes, in_row_order
-from manylora.runner.graphs import no_collection
 from manylora.runner.startup import step_limits
 from manylora.spec.model import parse_config
 from manylora.spec.pages import PAGE_TOKENS, ceil_div, page_layout
@@ -227,6 +228,16 @@ class Case:
         reading = sum(self.ranks) * per_rank * DTYPE.itemsize / BYTES_PER_MICROSECOND
         rank = statistics.mean(self.ranks[slot] for slot in self.slots)
         return max(reading, base * rank * per_rank / dense)
+
+
+@contextmanager
+def no_collection():
+    """A capture fails if Python's collector destroys some older graph in the middle of it."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 class Replay:

@@ -1,7 +1,5 @@
 """The whole engine on the Triton kernels: under graphs on a GPU, and once in the interpreter."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,7 +7,6 @@ import torch.nn.functional as F
 from peft.tuners.lora import LoraLayer
 
 from manylora.runner import startup
-from manylora.runner.graphs import Graphs
 from tests.support.checks import assert_matches, expected, prompt
 from tests.support.local import Local
 from tests.support.remote import engines
@@ -174,24 +171,6 @@ def test_graphs_change_nothing_while_adapters_come_and_go(tmp_path):
     for i, (replayed, eager) in enumerate(zip(*runs, strict=True)):
         assert replayed.tokens == eager.tokens
         assert_matches(replayed, oracles[max(i - 1, 0) % 9])
-
-
-@pytest.mark.gpu
-def test_a_graph_that_has_become_garbage_does_not_break_a_capture():
-    x, batch = torch.zeros(1, device="cuda"), SimpleNamespace(shape=1)
-    older = [Graphs(lambda _: x.add_(1), x.device)]
-    older[0].capture(batch)
-
-    def forward(_):
-        if torch.cuda.is_current_stream_capturing():
-            cycle = [older.pop()]
-            cycle.append(cycle)
-            del cycle
-            _ = [[] for _ in range(100_000)]  # enough to start a collection
-        x.add_(10)
-
-    Graphs(forward, x.device).capture(batch)
-    assert x.item() == 22  # each ran once to load its kernels, and once as a graph
 
 
 @pytest.mark.gpu

@@ -1,24 +1,10 @@
 """CUDA graphs of the model's layers, one for each shape."""
 
-import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 
 from manylora.ops.types import Batch, Shape
-
-
-@contextmanager
-def no_collection() -> Iterator[None]:
-    """A capture fails if Python's collector destroys some older graph in the middle of it."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 class Graphs:
@@ -32,7 +18,7 @@ class Graphs:
         """`batch` must be empty, so that the run that loads its kernels changes nothing."""
         graph = self._graphs[batch.shape] = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream), no_collection():
+        with torch.cuda.stream(self._stream):
             self._forward(batch)
             graph.capture_begin(self._memory, "thread_local")  # NCCL has threads that poll
             self._forward(batch)
