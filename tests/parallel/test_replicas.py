@@ -1,5 +1,7 @@
 """`--dp`: where requests go, and what a replica's death costs."""
 
+import asyncio
+import os
 import random
 from collections import Counter
 from dataclasses import replace
@@ -118,3 +120,15 @@ def test_a_replica_that_dies_fails_only_its_own_requests_and_comes_back(tiny, re
     }:
         pass
     assert remote.wait(client.stats()).steps > steps
+
+
+def test_a_restarted_replica_gets_no_request_until_it_has_its_tokenizer(remote, tmp_path):
+    client, first, path = remote.client, remote.client.engines[0], tmp_path / "tokenizer.json"
+    remote.wait(client.prepare(str(path), 300))  # there is none yet, which is no error
+    os.mkfifo(path)
+    psutil.Process(first.pid).kill()
+    with remote.wait(asyncio.to_thread(path.open, "w")):  # once the new engine is reading
+        served_early = 0 in client.engines
+    remote.until(lambda: 0 in client.engines)
+    path.unlink()
+    assert not served_early

@@ -127,9 +127,10 @@ class EngineClient:
     async def stats(self) -> Stats:
         return await self._ask(messages.GetStats())
 
-    def prepare(self, tokenizer: str, vocab: int) -> None:
+    async def prepare(self, tokenizer: str, vocab: int) -> None:
         """Load a tokenizer for grammars now, which else holds up the step that first needs it."""
         self._send(messages.Prepare(tokenizer, vocab))
+        await self.stats()  # which is answered after it
 
     def flush(self) -> None:
         """Drop the cached prefixes that no request uses, before any later request starts."""

@@ -129,10 +129,9 @@ class Replicas:
         await self._on_all(ask)
         return _total([*self._latest.values(), *self._past])
 
-    def prepare(self, tokenizer: str, vocab: int) -> None:
+    async def prepare(self, tokenizer: str, vocab: int) -> None:
         self._prepared.append((tokenizer, vocab))
-        for engine in self._alive().values():
-            engine.prepare(tokenizer, vocab)
+        await self._on_all(lambda engine: engine.prepare(tokenizer, vocab), frozen=True)
 
     def flush(self) -> None:
         for engine in self._alive().values():
@@ -176,10 +175,13 @@ class Replicas:
         engine = EngineClient(settings, self._folder, self._fetch, index)
         engine.kept, engine.on_eviction = self._kept, partial(self._router.evicted, index)
         await engine.start()
+        try:
+            for each in self._prepared:  # before any request is sent to it
+                await engine.prepare(*each)
+        except BaseException:
+            await engine.close()
+            raise
         self.engines[index] = engine
-        with suppress(EngineError):  # its keeper will see that
-            for each in self._prepared:
-                engine.prepare(*each)
 
     async def _keep(self, index: int) -> None:
         while True:

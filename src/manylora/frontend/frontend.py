@@ -91,9 +91,8 @@ class Frontend:
             self.base = await asyncio.to_thread(Base, self.settings)
             self._adopt(await self._start_parts())
             if tokenizer := self.lexicons.base.tokenizer:
-                self.engine.prepare(await self.grammars.file(tokenizer), self.base.spec.vocab)
+                await self.engine.prepare(await self.grammars.file(tokenizer), self.base.spec.vocab)
             await self._load_first_adapters()
-            await self.engine.stats()  # answered after `prepare`, which can take seconds
         except BaseException:
             await self.close()
             raise
