@@ -87,8 +87,9 @@ class Engine:
             step, previous = runner.forward(plan), self._in_flight
         self._commit()
         if plan.chunks:
+            masks = self.guides.masks(plan)
             with self._launching():
-                runner.sample(step, self.guides.masks(plan))
+                runner.sample(step, masks)
             self._in_flight, self._steps = step, self._steps + 1
             if not self.ahead:
                 self._commit()
