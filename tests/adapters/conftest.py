@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load, save_file
 
-from manylora.adapters.peft import read_adapter
+from manylora.adapters.formats.peft import read_adapter
 from manylora.checkpoint.files import Checkpoint
 from manylora.spec.model import read_model
 from tests.support.tiny import save_adapter, save_model

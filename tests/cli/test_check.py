@@ -4,8 +4,8 @@ import shutil
 import pytest
 from typer.testing import CliRunner
 
+from manylora.adapters.formats.peft import read_adapter
 from manylora.adapters.packing import Packing
-from manylora.adapters.peft import read_adapter
 from manylora.checkpoint.files import Checkpoint
 from manylora.cli import make_app
 from manylora.spec.model import read_model

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from manylora import RequestError
-from manylora.server.openai.lines import split_lines
+from manylora.server.api.openai.lines import split_lines
 from tests.support.launcher import MANYLORA
 from tests.support.tiny import Oracle
 

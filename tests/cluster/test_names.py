@@ -9,7 +9,7 @@ import fsspec
 import pytest
 from msgspec.structs import replace
 
-from manylora.adapters.blobs import StorageError
+from manylora.adapters.storage.blobs import StorageError
 from manylora.cluster import names as module
 from manylora.cluster.names import Names
 from manylora.cluster.store import Store

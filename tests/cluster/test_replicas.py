@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from manylora.adapters.blobs import StorageError
+from manylora.adapters.storage.blobs import StorageError
 from manylora.cluster.calls import RELAY_HEADER, Call, with_names
 from manylora.cluster.child import Child
 from manylora.cluster.names import Names

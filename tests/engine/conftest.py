@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from manylora.adapters.peft import read_adapter
+from manylora.adapters.formats.peft import read_adapter
 from manylora.checkpoint.files import Checkpoint
 from manylora.spec.model import read_model
 from tests.support.tiny import Oracle, save_adapter, save_model

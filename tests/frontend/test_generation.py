@@ -9,7 +9,7 @@ from manylora import GenerationError, Sampling
 from manylora.frontend.choice import Choice
 from manylora.frontend.generation import Generation
 from manylora.frontend.query import Query
-from manylora.frontend.text import Pieces
+from manylora.frontend.text.detokenizer import Pieces
 from manylora.spec.messages import Failure, Output
 from tests.support.text import ID, make_backend
 

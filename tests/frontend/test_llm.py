@@ -15,7 +15,7 @@ import torch
 import manylora
 from manylora import LLM, AdapterNotFoundError, EngineError, ModelError, RequestError, Sampling
 from manylora.frontend import progress
-from manylora.frontend.grammars import Grammars
+from manylora.frontend.structured.grammars import Grammars
 from tests.support.launcher import has_ended, wait_until
 from tests.support.text import save_tokenizer
 from tests.support.tiny import Oracle, save_adapter, save_model

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from manylora.adapters.packing import Packing
-from manylora.adapters.shares import share, within_share
+from manylora.adapters.sharding import share, within_share
 from manylora.runner.placement import Placement
 from manylora.spec.errors import AdapterError, ModelError
 from manylora.spec.model import read_model

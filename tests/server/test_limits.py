@@ -13,8 +13,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from manylora.server import gate, serving
-from manylora.server.traffic import TRAFFIC
+from manylora.server import middleware as gate
+from manylora.server import serving
+from manylora.server.metrics.traffic import TRAFFIC
 from manylora.spec.errors import ManyloraError
 from manylora.spec.options import Quotas
 from tests.support.launcher import fetch, open_url, wait_until

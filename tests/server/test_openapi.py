@@ -11,7 +11,7 @@ from huggingface_hub import constants
 from hypothesis import HealthCheck, Phase, given, settings
 from schemathesis import GenerationMode
 
-from manylora.adapters import s3
+from manylora.adapters.storage import s3
 from manylora.server.app import ROUTES
 from manylora.spec.errors import AdapterNotFoundError
 

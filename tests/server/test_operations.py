@@ -12,9 +12,9 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from manylora.server import metrics
 from manylora.server.app import drain
-from manylora.server.traffic import TRAFFIC
+from manylora.server.metrics import prometheus as metrics
+from manylora.server.metrics.traffic import TRAFFIC
 from tests.support.launcher import fetch, open_url, serving, wait_until
 from tests.support.tiny import save_adapter
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from manylora.adapters.peft import read_adapter
+from manylora.adapters.formats.peft import read_adapter
 from manylora.checkpoint.files import Checkpoint
 from manylora.engine.loop import Engine
 from manylora.runner.startup import start_runner

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 from contextlib import contextmanager
 
-from manylora.adapters.peft import read_adapter
+from manylora.adapters.formats.peft import read_adapter
 from manylora.checkpoint.files import Checkpoint
 from manylora.engine.replicas import connect
 from manylora.spec.messages import Request

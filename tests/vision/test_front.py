@@ -18,12 +18,12 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from manylora.frontend import media
-from manylora.frontend.lexicon import Lexicon
-from manylora.frontend.pictures import Picture
-from manylora.frontend.prompts import Prompts
+from manylora.frontend.multimodal import media
+from manylora.frontend.multimodal.pictures import Picture
 from manylora.frontend.query import Chat, Query
-from manylora.frontend.tokenizer import load_tokenizer
+from manylora.frontend.text.adapter_tokenizers import Lexicon
+from manylora.frontend.text.prompts import Prompts
+from manylora.frontend.text.tokenizer import load_tokenizer
 from manylora.spec.errors import ManyloraError, ModelError, RequestError
 from manylora.spec.model import read_model
 from manylora.spec.options import Quotas, TextOptions

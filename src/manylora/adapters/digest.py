@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from manylora.adapters.canonical import Adapter, Lora, Rows
-from manylora.adapters.keys import describe
+from manylora.adapters.formats.keys import describe
 from manylora.adapters.pacing import paced
 from manylora.spec.errors import AdapterError
 from manylora.spec.pages import ceil_div

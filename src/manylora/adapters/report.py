@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from manylora.adapters.canonical import Adapter
-from manylora.adapters.keys import ENDS
+from manylora.adapters.formats.keys import ENDS
+from manylora.adapters.formats.peft import outline
+from manylora.adapters.formats.saved import Saved
 from manylora.adapters.packing import Packing
-from manylora.adapters.peft import outline
-from manylora.adapters.saved import Saved
 from manylora.spec.names import ROUTED, ROUTER, TOWER
 from manylora.spec.pages import PAGE_TOKENS, page_layout
 from manylora.spec.settings import ITEM_BYTES, format_size

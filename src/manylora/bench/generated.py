@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from manylora.adapters.canonical import Adapter, Lora
-from manylora.frontend.weights import Weights
+from manylora.frontend.trainer_weights import Weights
 from manylora.spec.model import ModelSpec
 from manylora.spec.names import ROUTED, ROUTER
 from manylora.spec.sites import model_sites

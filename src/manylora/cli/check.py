@@ -33,12 +33,12 @@ def check(
 
 
 def _examine(model: str, source: str, dtype: str) -> list[tuple[str, str]]:
-    from manylora.adapters.peft import read_files
+    from manylora.adapters.formats.peft import read_files
+    from manylora.adapters.formats.saved import Saved
     from manylora.adapters.report import report
-    from manylora.adapters.saved import Saved
-    from manylora.frontend.base import Base
-    from manylora.frontend.lexicon import Lexicons
-    from manylora.frontend.tokenizer import load_tokenizer
+    from manylora.frontend.base_model import Base
+    from manylora.frontend.text.adapter_tokenizers import Lexicons
+    from manylora.frontend.text.tokenizer import load_tokenizer
 
     base = Base(Settings(model=model))
     if dtype == "auto":

@@ -52,7 +52,7 @@ def generate(
 
     async def work() -> int:
         from manylora.frontend.frontend import Frontend
-        from manylora.server.openai.lines import answer_lines, split_lines
+        from manylora.server.api.openai.lines import answer_lines, split_lines
 
         lines, model = split_lines(data), (launch.settings, launch.adapters, launch.names)
         async with Frontend(*model, lora_dir or (), None, quotas, text, launch.pinned) as frontend:

@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from manylora.adapters.sources import S3
-from manylora.server.faults import Fault, lorax_error, openai_error
+from manylora.adapters.storage.sources import S3
+from manylora.server.errors import Fault, lorax_error, openai_error
 from manylora.spec.messages import MAX_MIX
 
 Headers = list[tuple[str, str]]

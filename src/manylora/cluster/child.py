@@ -17,11 +17,11 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from manylora.adapters.blobs import BLOBS
-from manylora.adapters.sources import locate
-from manylora.adapters.state import DATABASE
+from manylora.adapters.storage.blobs import BLOBS
+from manylora.adapters.storage.sources import locate
+from manylora.adapters.storage.state import DATABASE
 from manylora.cluster.calls import ADAPTERS, RELAY_HEADER, Call, Reply, relayed
-from manylora.server.names import meanings
+from manylora.server.model_names import meanings
 from manylora.spec.errors import EngineError
 
 _LAST_WORDS = 2000  # bytes of the log that an error quotes

@@ -13,15 +13,15 @@ from ray.serve.handle import DeploymentHandle
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from manylora.adapters.blobs import StorageError, writing
-from manylora.adapters.names import MAX_NAME_CHARS
+from manylora.adapters.registry.names import MAX_NAME_CHARS
+from manylora.adapters.storage.blobs import StorageError, writing
 from manylora.cluster import metrics
 from manylora.cluster.calls import Call, Reply, failure, relayed, with_names
 from manylora.cluster.config import Config
 from manylora.cluster.managing import SPOOLED
 from manylora.cluster.store import Store
 from manylora.cluster.table import new_id
-from manylora.server.faults import Fault, fault_of
+from manylora.server.errors import Fault, fault_of
 from manylora.spec.settings import format_size
 
 _FOR_ALL = {"/metrics", "/flush_cache", "/reset_prefix_cache", "/abort_request"}

@@ -16,16 +16,16 @@ from uuid import uuid4
 import msgspec
 from aiohttp import web
 
-from manylora.adapters.blobs import checksum
-from manylora.adapters.names import check_name
+from manylora.adapters.registry.names import check_name
+from manylora.adapters.storage.blobs import checksum
 from manylora.cluster.calls import ADAPTERS, Call, Reply, failure, field, fields, json_reply
 from manylora.cluster.child import Child
 from manylora.cluster.mirror import Mirror
 from manylora.cluster.names import Authority
 from manylora.cluster.store import Store
 from manylora.cluster.table import Record, new_id
-from manylora.server.faults import Fault
-from manylora.server.roots import Roots
+from manylora.server.auth.lora_roots import Roots
+from manylora.server.errors import Fault
 from manylora.spec.errors import AdapterError, RequestError
 
 logger = logging.getLogger("ray.serve")

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from uuid import uuid4
 
-from manylora.adapters.blobs import StorageError
+from manylora.adapters.storage.blobs import StorageError
 from manylora.cluster.calls import ADAPTERS
 from manylora.cluster.child import Child
 from manylora.cluster.names import Authority

@@ -7,10 +7,10 @@ from collections import deque
 from itertools import islice
 from typing import Protocol
 
-from manylora.adapters.blobs import StorageError
+from manylora.adapters.storage.blobs import StorageError
 from manylora.cluster.store import Store
 from manylora.cluster.table import Changes, Record, Table, age, new_id
-from manylora.server.names import MAX_FETCHED
+from manylora.server.model_names import MAX_FETCHED
 
 logger = logging.getLogger("ray.serve")  # which Ray files by replica
 SUMMARY_EVERY = 1000  # changes

@@ -12,7 +12,7 @@ from manylora.cluster.managing import Manager
 from manylora.cluster.mirror import Mirror
 from manylora.cluster.names import Authority
 from manylora.cluster.store import Store
-from manylora.server.faults import fault_of
+from manylora.server.errors import fault_of
 from manylora.spec.errors import ManyloraError, RequestError
 
 logger = logging.getLogger("ray.serve")

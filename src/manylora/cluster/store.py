@@ -20,7 +20,7 @@ import fsspec
 import msgspec
 from fsspec.implementations.local import LocalFileSystem
 
-from manylora.adapters.blobs import StorageError, checksum, flush
+from manylora.adapters.storage.blobs import StorageError, checksum, flush
 from manylora.cluster.table import Changes, Record
 
 _CHUNK = 8 * 2**20

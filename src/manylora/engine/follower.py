@@ -18,7 +18,7 @@ import torch
 
 from manylora.adapters.canonical import decode
 from manylora.adapters.packing import Packing
-from manylora.adapters.shares import within_share
+from manylora.adapters.sharding import within_share
 from manylora.checkpoint.source import locate
 from manylora.engine.followers import keep_pulse
 from manylora.engine.wire import SILENCE_SECONDS

@@ -12,7 +12,7 @@ from typing import NoReturn
 import msgspec
 
 from manylora.adapters.canonical import Adapter, encode
-from manylora.adapters.shares import share
+from manylora.adapters.sharding import share
 from manylora.engine.wire import BEAT_SECONDS, SILENCE_SECONDS
 from manylora.parallel.lines import Lines
 from manylora.spec.errors import AdapterError

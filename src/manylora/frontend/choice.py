@@ -2,12 +2,12 @@
 
 from msgspec.structs import replace
 
-from manylora.frontend.layout import Layout
 from manylora.frontend.query import Query
-from manylora.frontend.reader import Reader, join_parts
 from manylora.frontend.results import Delta, Finish, Result, TokenLogprob
-from manylora.frontend.text import Detokenizer, StopStrings
-from manylora.frontend.tokenizer import Tokenizer
+from manylora.frontend.structured.answer_format import Layout
+from manylora.frontend.structured.answer_parser import Reader, join_parts
+from manylora.frontend.text.detokenizer import Detokenizer, StopStrings
+from manylora.frontend.text.tokenizer import Tokenizer
 from manylora.spec.messages import Logprob, Output
 
 

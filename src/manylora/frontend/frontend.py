@@ -12,25 +12,25 @@ from typing import Any, Self
 import msgspec
 
 from manylora.adapters.canonical import Adapter
-from manylora.adapters.registry import Entry, Registry, check_directories
+from manylora.adapters.registry.registry import Entry, Registry, check_directories
 from manylora.checkpoint.source import find_folder
 from manylora.engine.client import EngineClient
 from manylora.engine.replicas import Replicas, connect
-from manylora.frontend.base import Base
+from manylora.frontend.base_model import Base
 from manylora.frontend.choice import Choice
 from manylora.frontend.generation import Generation
-from manylora.frontend.grammars import Grammars
-from manylora.frontend.layout import lay_out
-from manylora.frontend.lexicon import Lexicon, Lexicons
-from manylora.frontend.media import Shown
+from manylora.frontend.multimodal.media import Shown
 from manylora.frontend.progress import Progress
-from manylora.frontend.prompts import Prompts
 from manylora.frontend.query import Chat, Query
 from manylora.frontend.results import Result, Tokens
 from manylora.frontend.selection import Selection, select
-from manylora.frontend.templates import check_syntax
-from manylora.frontend.tokenizer import Tokenizer, load_tokenizer
-from manylora.frontend.weights import Weights
+from manylora.frontend.structured.answer_format import lay_out
+from manylora.frontend.structured.grammars import Grammars
+from manylora.frontend.text.adapter_tokenizers import Lexicon, Lexicons
+from manylora.frontend.text.prompts import Prompts
+from manylora.frontend.text.templates import check_syntax
+from manylora.frontend.text.tokenizer import Tokenizer, load_tokenizer
+from manylora.frontend.trainer_weights import Weights
 from manylora.spec.errors import AdapterError, EngineError, ModelError, RequestError
 from manylora.spec.messages import Grammar, Image, Request
 from manylora.spec.options import Quotas, TextOptions

@@ -12,7 +12,7 @@ from manylora.frontend.generation import Generation
 from manylora.frontend.progress import Progress
 from manylora.frontend.query import Chat, Query, for_each, read_mix
 from manylora.frontend.results import Delta, Result
-from manylora.frontend.weights import from_trainer
+from manylora.frontend.trainer_weights import from_trainer
 from manylora.spec.errors import AdapterError, RequestError
 from manylora.spec.sampling import Sampling
 from manylora.spec.settings import Settings, parse_size

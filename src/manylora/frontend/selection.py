@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from manylora.adapters.registry import Entry
-from manylora.frontend.lexicon import Lexicon
-from manylora.frontend.prompts import check_ids
+from manylora.adapters.registry.registry import Entry
+from manylora.frontend.text.adapter_tokenizers import Lexicon
+from manylora.frontend.text.prompts import check_ids
 from manylora.spec.errors import RequestError
 
 

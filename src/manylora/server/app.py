@@ -14,17 +14,20 @@ from functools import partial
 from aiohttp import web
 
 from manylora.frontend.frontend import Frontend
-from manylora.server import adapters, gate, generate, metrics, openapi, page, tokens, vllm
-from manylora.server.access import LOOPBACK_ONLY, RELAY_KEY, is_loopback
+from manylora.server import middleware as gate
+from manylora.server import openapi, page
+from manylora.server.api import adapters, generate, tokens, vllm
+from manylora.server.api.lorax import routes as lorax
+from manylora.server.api.lorax.selection import FETCHED
+from manylora.server.api.openai import routes as openai
+from manylora.server.api.sglang import routes as sglang
+from manylora.server.auth.access import LOOPBACK_ONLY, RELAY_KEY, is_loopback
+from manylora.server.auth.lora_roots import Roots
 from manylora.server.http import FRONTEND, OPTIONS, STARTED, json_response
-from manylora.server.lorax import routes as lorax
-from manylora.server.lorax.selection import FETCHED
-from manylora.server.openai import routes as openai
-from manylora.server.roots import Roots
+from manylora.server.metrics import prometheus as metrics
+from manylora.server.metrics.traffic import TRAFFIC, Traffic
 from manylora.server.routes import Route
 from manylora.server.serving import ROOTS
-from manylora.server.sglang import routes as sglang
-from manylora.server.traffic import TRAFFIC, Traffic
 from manylora.spec.errors import EngineError, ManyloraError
 from manylora.spec.options import ServerOptions
 

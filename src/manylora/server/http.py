@@ -11,7 +11,7 @@ from aiohttp import web
 
 from manylora.frontend.frontend import Frontend
 from manylora.server.bodies import read_object
-from manylora.server.faults import fault_of
+from manylora.server.errors import fault_of
 from manylora.server.routes import RENDER
 from manylora.spec.errors import ManyloraError
 from manylora.spec.options import ServerOptions

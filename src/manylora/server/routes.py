@@ -6,7 +6,7 @@ from typing import Any, Literal
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from manylora.server.faults import Render, openai_error
+from manylora.server.errors import Render, openai_error
 
 #: "control" takes the admin key if there is one, and else is like "api". See `access`.
 Access = Literal["open", "api", "control", "admin"]

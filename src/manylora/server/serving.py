@@ -8,13 +8,13 @@ from contextlib import asynccontextmanager, closing
 import msgspec
 from aiohttp import web
 
-from manylora.adapters.registry import Entry, Upload
+from manylora.adapters.registry.registry import Entry, Upload
 from manylora.frontend.generation import Generation
 from manylora.frontend.query import Chat, Query
-from manylora.server.access import is_relay
+from manylora.server.auth.access import is_relay
+from manylora.server.auth.lora_roots import Roots
 from manylora.server.http import FRONTEND, OPTIONS
-from manylora.server.roots import Roots
-from manylora.server.traffic import FLIGHT, TRAFFIC, Flight
+from manylora.server.metrics.traffic import FLIGHT, TRAFFIC, Flight
 from manylora.spec.errors import RequestError
 from manylora.spec.options import Quotas
 from manylora.spec.sampling import MAX_N

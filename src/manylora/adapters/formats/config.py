@@ -1,0 +1,177 @@
+"""What adapter_config.json says about inference."""
+
+import json
+import logging
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from manylora.adapters.formats.patterns import look_up
+from manylora.spec.errors import AdapterError
+from manylora.spec.names import canonical
+from manylora.spec.settings import format_size
+from manylora.spec.sites import EMBEDDING
+
+logger = logging.getLogger("manylora")
+
+MAX_CONFIG_BYTES = 2**20
+MERGE = "Merge the adapter into its base with PEFT's merge_and_unload(), and serve that model."
+RETRAIN = "Serve it with PEFT, or train a plain LoRA adapter."
+CONVERT = (
+    "Convert it to plain LoRA: save it with "
+    "save_pretrained(path_initial_model_for_weight_conversion=...)."
+)
+
+# Settings that change the answer in a way that is not served: what they are called, and what to do.
+_REFUSED = {
+    "use_bdlora": ("block-diagonal LoRA", MERGE),
+    "kasa_config": ("KaSA", MERGE),
+    "layer_replication": ("repeating layers", RETRAIN),
+    "arrow_config": ("Arrow routing", RETRAIN),
+    "use_qalora": ("QA-LoRA", RETRAIN),
+}
+# These concern training only, or say what the saved tensors say too.
+_IGNORED = {
+    *("auto_mapping", "revision", "inference_mode", "lora_dropout"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("bias", "fan_in_fan_out", "qalora_group_size"),
+    *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
+    *("velora_config", "monteclora_config", "megatron_config", "megatron_core", "runtime_config"),
+}
+_OTHER_HEADS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
+_HARMLESS_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora")
+_REPEATABLE_INITS = ("pissa", "olora")  # what they took from the base follows from the base alone
+_CONVERTIBLE_INITS = ("pissa_niter_", "corda", "astra", "lora_ga")
+
+_Rank = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
+_Tokens = list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]]
+_Alpha = Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)]  # so the scale is a finite float32
+
+
+class Config(msgspec.Struct, frozen=True, kw_only=True):
+    """Names and defaults are PEFT's."""
+
+    r: _Rank = 8
+    lora_alpha: _Alpha = 8.0
+    use_rslora: bool | None = False
+    rank_pattern: dict[str, _Rank] | None = None
+    alpha_pattern: dict[str, _Alpha] | None = None
+    init_lora_weights: bool | str | None = True
+    modules_to_save: list[str] | None = None
+    ensure_weight_tying: bool | None = False
+    use_dora: bool | None = False
+    lora_bias: bool | None = False
+    trainable_token_indices: _Tokens | dict[str, _Tokens] | None = None
+    alora_invocation_tokens: _Tokens | None = None
+    target_parameters: list[str] | None = None
+    peft_version: str | None = None
+    task_type: str | None = None
+    base_model_name_or_path: str | None = None
+
+    def ranks_and_scales(self, paths: list[str]) -> dict[str, tuple[int, float]]:
+        ranks = look_up("rank_pattern", self.rank_pattern or {}, paths)
+        alphas = look_up("alpha_pattern", self.alpha_pattern or {}, paths)
+        found = {}
+        for path in paths:
+            rank, alpha = ranks.get(path, self.r), alphas.get(path, self.lora_alpha)
+            found[path] = rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
+        return found
+
+    def targets(self, parameter: str) -> bool:
+        return any(f".{parameter}".endswith(f".{name}") for name in self.target_parameters or ())
+
+    def saves_whole(self, path: str) -> bool:
+        """Whether `modules_to_save` names this module, or one that contains it."""
+        # Before 0.22, PEFT matched any ending: "norm" also named "input_layernorm".
+        return any(f"{canonical(name)}." in f"{path}." for name in self.modules_to_save or ())
+
+    def token_indices(self, path: str) -> list[int]:
+        """The retrained tokens of the embedding or the head, in the order of their saved rows."""
+        given = self.trainable_token_indices or {}
+        by_name = given if isinstance(given, dict) else {EMBEDDING: given}
+        return next((ids for name, ids in by_name.items() if path.endswith(canonical(name))), [])
+
+    @property
+    def residual(self) -> str:
+        """The method that took a part out of the base before training, or an empty string."""
+        method = str(self.init_lora_weights).lower()
+        return method if method in _REPEATABLE_INITS else ""
+
+    @property
+    def base_advice(self) -> str:
+        """What to tell someone whose adapter does not fit the model."""
+        if name := self.base_model_name_or_path:
+            return f"The adapter was trained on {name:.200}; serve that model instead."
+        return "Serve the model that the adapter was trained on."
+
+
+def read_config(path: Path) -> Config:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise AdapterError(f"cannot read {path}: {error}") from error
+    return decode_config(content, str(path))
+
+
+def decode_config(content: bytes, name: str = "the config") -> Config:
+    if len(content) > MAX_CONFIG_BYTES:
+        raise AdapterError(f"{name} is larger than the limit of {format_size(MAX_CONFIG_BYTES)}.")
+    try:
+        fields = json.loads(content)  # from bytes, it detects byte order marks and UTF-16
+    except (ValueError, RecursionError) as error:
+        raise AdapterError(f"{name} is not valid JSON: {error}.") from error
+    if not isinstance(fields, dict):
+        raise AdapterError(f"{name} must hold a JSON object.")
+    return parse_config(fields)
+
+
+def parse_config(fields: Mapping[str, Any]) -> Config:
+    if (kind := fields.get("peft_type")) is None:
+        raise AdapterError("the config has no peft_type. Save the adapter with PEFT.")
+    if kind != "LORA":
+        raise AdapterError(f"peft_type is {kind!r:.40}, and only 'LORA' is supported. {RETRAIN}")
+    for field, (name, remedy) in _REFUSED.items():
+        if fields.get(field):
+            raise AdapterError(f"the config sets {field}, and {name} is not supported. {remedy}")
+    try:
+        config = msgspec.convert(fields, Config)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise AdapterError(f"the config holds a wrong value: {error}.") from error
+    if config.task_type in _OTHER_HEADS:
+        raise AdapterError(
+            f"task_type is {config.task_type}, which needs a head that does not generate text. "
+            "Serve it with PEFT."
+        )
+    if config.alora_invocation_tokens and config.task_type != "CAUSAL_LM":
+        raise AdapterError(
+            "the config sets alora_invocation_tokens, which PEFT looks for only when task_type is "
+            "CAUSAL_LM. Set task_type to that."
+        )
+    if isinstance(config.init_lora_weights, str):
+        _check_init(config.init_lora_weights)
+    known = {"peft_type", *Config.__struct_fields__, *_REFUSED, *_IGNORED}
+    if unknown := [field for field, value in fields.items() if value and field not in known]:
+        logger.warning("ignoring unknown fields of an adapter's config: %.200r", unknown)
+    return config
+
+
+def _check_init(method: str) -> None:
+    """Some methods change the base's weights, and leave no trace of it in the tensors."""
+    if method.lower() in (*_HARMLESS_INITS, *_REPEATABLE_INITS):
+        return
+    found = f"init_lora_weights is {method!r:.40}"
+    if method.lower().startswith(_CONVERTIBLE_INITS):
+        raise AdapterError(
+            f"{found}, so the adapter was trained on base weights that were changed in a way that "
+            f"cannot be repeated. {CONVERT}"
+        )
+    if method == "loftq":
+        raise AdapterError(f"{found}, so the adapter was trained on changed base weights. {MERGE}")
+    raise AdapterError(
+        f"{found}, an unknown method that may have changed the base weights. "
+        "If it did not, set the field to true."
+    )

@@ -1,0 +1,121 @@
+"""Named tensors from a safetensors or pickle file, which is trusted in nothing."""
+
+import math
+import os
+import pickle
+import zipfile
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from manylora.adapters.storage.sources import check_size
+from manylora.spec.errors import AdapterError
+
+FLOATS = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+}
+SAVE_AGAIN = "Save the adapter again; under FSDP or DeepSpeed, gather its weights first."
+_AGAIN = "If it is cut off or still being written, load it again once it is whole."
+_ALIGNMENT = 64
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """Read into memory. A mapped file could change under the tensors, or kill the process."""
+    try:
+        before = _version(path)
+        check_size(str(path), path.stat().st_size)
+        with path.open("rb") as file:
+            if file.read(64).startswith(b"version https://git-lfs"):
+                raise AdapterError(f"{path} is a Git LFS pointer, not weights. Run `git lfs pull`.")
+        tensors = _read_pickle(path) if path.suffix == ".bin" else _read_safetensors(path)
+        after = _version(path)
+    except OSError as error:
+        raise AdapterError(f"cannot read {path}: {error}") from error
+    if before != after:
+        raise AdapterError(f"{path} changed while it was read. Load it again once it is whole.")
+    return tensors
+
+
+def wrong_type(key: str, kind: str) -> AdapterError:
+    return AdapterError(
+        f"{key!r:.200} has the type {kind}. Save the adapter in float32, bfloat16 or float16."
+    )
+
+
+def _read_safetensors(path: Path) -> dict[str, Tensor]:
+    """The library checks the header. It would hold the GIL to read the values, so we read them."""
+    header = _read_header(path)
+    sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in header.values()]
+    starts = list(accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0))
+    buffer = np.empty(starts.pop(), np.uint8)
+    tensors = {}
+    with path.open("rb") as file:
+        file.seek(-sum(sizes), os.SEEK_END)  # a valid file has no gaps, and nothing at its end
+        for (key, (dtype, shape)), start, size in zip(header.items(), starts, sizes, strict=True):
+            if not size:
+                raise AdapterError(f"{key!r:.200} is empty. {SAVE_AGAIN}")
+            file.readinto(values := buffer[start : start + size].data)
+            tensors[key] = torch.frombuffer(values, dtype=dtype).view(shape)
+    return tensors
+
+
+def _read_header(path: Path) -> dict[str, tuple[torch.dtype, list[int]]]:
+    """Each tensor's type and shape, in the order of the file."""
+    header = {}
+    try:
+        with safe_open(path, "pt", backend="pread") as file:
+            for key in file.offset_keys():
+                tensor = file.get_slice(key)
+                if (kind := tensor.get_dtype()) not in FLOATS:
+                    raise wrong_type(key, kind)
+                header[key] = FLOATS[kind], tensor.get_shape()
+    except SafetensorError as error:
+        raise AdapterError(f"{path} is not a valid safetensors file: {error}. {_AGAIN}") from error
+    return header
+
+
+def _read_pickle(path: Path) -> dict[str, Tensor]:
+    only_tensors = f"{path} holds something other than named tensors. Save it as safetensors."
+    try:
+        with zipfile.ZipFile(path) as archive:
+            check_size(f"{path}, unpacked,", sum(part.file_size for part in archive.infolist()))
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=False)
+    except (AdapterError, PermissionError):
+        raise
+    except pickle.UnpicklingError as error:  # its message advises turning the protection off
+        raise AdapterError(only_tensors) from error
+    except Exception as error:  # a damaged pickle can raise anything
+        raise AdapterError(f"{path} is not a valid torch file: {error}. {_AGAIN}") from error
+    if not isinstance(content, dict) or not all(
+        isinstance(key, str) and is_dense(value) for key, value in content.items()
+    ):
+        raise AdapterError(only_tensors)
+    # Strides and shared storage let a small file claim any size.
+    for key, tensor in content.items():
+        if tensor.numel() * tensor.element_size() > tensor.untyped_storage().nbytes():
+            raise AdapterError(f"{key!r:.200} claims more values than {path} holds for it.")
+    check_size(f"{path}, unpacked,", sum(tensor.nbytes for tensor in content.values()))
+    return content
+
+
+def _version(path: Path) -> tuple[int, int, int]:
+    status = path.stat()
+    return status.st_ino, status.st_mtime_ns, status.st_size
+
+
+def is_dense(value: object) -> bool:
+    return (
+        isinstance(value, Tensor)
+        and value.layout == torch.strided
+        and not (value.is_meta or value.is_nested)
+        and not hasattr(value, "full_tensor")  # one rank's shard of a DTensor
+    )

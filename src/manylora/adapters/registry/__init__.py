@@ -1,0 +1,1 @@
+"""Which version of an adapter each name points to."""

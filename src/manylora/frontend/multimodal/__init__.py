@@ -1,0 +1,1 @@
+"""A prompt's pictures and videos, from their sources to pixels."""

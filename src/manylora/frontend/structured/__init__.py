@@ -1,0 +1,1 @@
+"""Structured answers: grammars, tool calls and reasoning."""

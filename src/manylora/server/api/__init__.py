@@ -1,0 +1,1 @@
+"""The routes, with a module or a package for each dialect."""

@@ -1,0 +1,30 @@
+"""`/generate`, which SGLang and LoRAX both have. The prompt's field tells them apart."""
+
+from aiohttp import web
+
+from manylora.server.api.lorax import request as lorax_request
+from manylora.server.api.lorax import routes as lorax
+from manylora.server.api.sglang import reply as sglang
+from manylora.server.api.sglang import request as sglang_request
+from manylora.server.errors import lorax_error, sglang_error
+from manylora.server.http import read_fields
+from manylora.server.routes import RENDER, Route
+from manylora.spec.errors import RequestError
+
+
+async def _generate(request: web.Request) -> web.StreamResponse:
+    fields = await read_fields(request)
+    is_sglang = not fields.keys().isdisjoint(("text", "input_ids", "input_embeds"))
+    if is_sglang == ("inputs" in fields):
+        raise RequestError("give either text or input_ids, as to SGLang, or inputs, as to LoRAX.")
+    if is_sglang:
+        return await sglang.generate(request, fields)
+    request[RENDER] = lorax_error
+    return await lorax.generate(request, fields)
+
+
+_BODY, _SUMMARY = sglang_request.Body | lorax_request.Body, "Generate as in SGLang or in LoRAX"
+ROUTES = [
+    Route(method, "/generate", _generate, "api", _SUMMARY, _BODY, sglang_error)
+    for method in ("POST", "PUT")
+]

@@ -1,0 +1,97 @@
+"""LoRAX's routes. `server.generate` has the one that it shares with SGLang."""
+
+import string
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+from urllib.parse import quote
+
+from aiohttp import web
+from msgspec.structs import replace
+
+from manylora.frontend.choice import Choice
+from manylora.server.api.lorax.reply import events, whole
+from manylora.server.api.lorax.request import Body, make_query, read_body
+from manylora.server.api.lorax.selection import selected
+from manylora.server.errors import lorax_error
+from manylora.server.http import FRONTEND, json_response, read_fields, send_events
+from manylora.server.routes import Route
+from manylora.server.serving import generating
+from manylora.spec.errors import AdapterError, AdapterNotFoundError, GenerationError
+
+
+async def generate(request: web.Request, fields: dict[str, Any]) -> web.StreamResponse:
+    return await _answer(request, read_body(fields), stream=False)
+
+
+async def _stream(request: web.Request) -> web.StreamResponse:
+    return await _answer(request, read_body(await read_fields(request)), stream=True)
+
+
+async def _either(request: web.Request) -> web.StreamResponse:
+    body = read_body(await read_fields(request))
+    return await _answer(request, body, body.stream, in_list=True)
+
+
+async def _answer(
+    request: web.Request, body: Body, stream: bool, in_list: bool = False
+) -> web.StreamResponse:
+    query = make_query(body, stream)
+    try:
+        async with (
+            selected(request, body.parameters) as (name, members),
+            generating(request, [replace(query, adapter=name)], members=members) as generation,
+        ):
+            headers = _headers(request, members, generation.choices[0])
+            if stream:
+                await generation.started()
+                return await send_events(request, events(body, generation), False, headers)
+            await generation.finish()
+            reply, choice = whole(body, generation.choices)
+    except AdapterNotFoundError:
+        raise
+    except AdapterError as error:  # in LoRAX, loading is a part of generating
+        raise GenerationError(str(error)) from error
+    response, count = json_response([reply] if in_list else reply), len(choice.token_ids)
+    headers["x-generated-tokens"] = str(count)
+    headers["x-total-tokens"] = str(len(choice.prompt) + count)
+    response.headers.update(headers)
+    return response
+
+
+def _headers(request: web.Request, members: list[str], choice: Choice) -> dict[str, str]:
+    values = {
+        "x-prompt-tokens": str(len(choice.prompt)),
+        "x-model-id": request.app[FRONTEND].names[0],
+        "x-adapter-id": ",".join(members),
+        "x-adapter-digest": choice.adapter_digest,
+    }
+    safe = string.punctuation.replace("%", " ")
+    return {key: quote(text, safe, errors="replace") for key, text in values.items() if text}
+
+
+async def _info(request: web.Request) -> web.Response:
+    frontend = request.app[FRONTEND]
+    info, quotas = frontend.engine.info, frontend.quotas
+    return json_response(
+        {
+            "model_id": frontend.names[0],
+            "model_sha": None,
+            "model_dtype": f"torch.{info.dtype}",
+            "model_device_type": info.device.partition(":")[0],
+            "max_concurrent_requests": quotas.max_queued,
+            "max_best_of": quotas.max_n,
+            "max_stop_sequences": quotas.max_stops,
+            "max_input_length": quotas.max_prompt_len or info.max_model_len - 1,
+            "max_total_tokens": info.max_model_len,
+            "version": version("manylora"),
+        }
+    )
+
+
+_route = partial(Route, access="api", render=lorax_error)
+ROUTES = [
+    _route("POST", "/", _either, summary="Generate as in LoRAX, streamed or not", body=Body),
+    _route("POST", "/generate_stream", _stream, summary="Stream as in LoRAX", body=Body),
+    _route("GET", "/info", _info, summary="The model and its limits, as LoRAX describes them"),
+]

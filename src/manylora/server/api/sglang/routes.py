@@ -1,0 +1,118 @@
+"""SGLang's routes for flushing, aborting, and asking about the server."""
+
+import asyncio
+import time
+from functools import partial
+from importlib.metadata import version
+from typing import Annotated, Any
+
+import msgspec
+from aiohttp import web
+
+from manylora.server.api.sglang import adapters
+from manylora.server.bodies import convert
+from manylora.server.errors import sglang_error
+from manylora.server.http import FRONTEND, OPTIONS, read_fields
+from manylora.server.routes import Route
+from manylora.server.serving import abort
+from manylora.spec.errors import RequestError
+from manylora.spec.model import read_json
+from manylora.spec.pages import PAGE_TOKENS
+
+_POLL_SECONDS = 0.05
+
+
+class _Flush(msgspec.Struct):
+    timeout: Annotated[float, msgspec.Meta(ge=0, le=3600)] = 0  # seconds
+
+
+class _Abort(msgspec.Struct):
+    rid: str = ""
+    abort_all: bool = False
+
+
+async def _flush(request: web.Request) -> web.Response:
+    """Pages in use would stay, so a 200 has to wait until there are none."""
+    engine = request.app[FRONTEND].engine
+    deadline = time.monotonic() + convert(dict(request.query), _Flush).timeout
+    while (stats := await engine.stats()).running or stats.waiting:
+        if time.monotonic() >= deadline:
+            text = "Cache not flushed: requests are active. Set ?timeout=SECONDS to wait.\n"
+            return web.Response(status=400, text=text)
+        await asyncio.sleep(_POLL_SECONDS)
+    engine.flush()
+    return web.Response(text="Cache flushed.\n")
+
+
+async def _abort(request: web.Request) -> web.Response:
+    body = convert(await read_fields(request), _Abort)
+    if not (body.rid or body.abort_all):
+        raise RequestError("give rid, or set abort_all.", "rid")
+    abort(request, None if body.abort_all else body.rid)
+    return web.Response()
+
+
+async def _model_info(request: web.Request) -> web.Response:
+    frontend = request.app[FRONTEND]
+    config = await asyncio.to_thread(read_json, frontend.base.folder / "config.json")
+    return web.json_response(
+        _names(request)
+        | {name: config.get(name) for name in ("model_type", "architectures")}
+        | {"is_generation": True, "weight_version": "default", "preferred_sampling_params": None}
+        | {"has_image_understanding": frontend.base.spec.vision is not None}
+        | {"has_audio_understanding": False}
+    )
+
+
+async def _server_info(request: web.Request) -> web.Response:
+    """Every setting under manylora's name, and under SGLang's where that differs."""
+    frontend, options = request.app[FRONTEND], request.app[OPTIONS]
+    settings, info = frontend.settings, frontend.engine.info
+    flat: dict[str, Any] = {}
+    for group in (settings, frontend.quotas, frontend.text, options, info):
+        flat |= msgspec.structs.asdict(group)
+    flat |= _names(request) | {
+        "api_key": options.api_keys,
+        "tp_size": settings.tp,
+        "dp_size": settings.dp,
+        "pp_size": 1,
+        "context_length": info.max_model_len,
+        "max_req_input_len": frontend.quotas.max_prompt_len or info.max_model_len - 1,
+        "max_running_requests": info.max_num_seqs,
+        "max_queued_requests": frontend.quotas.max_queued,
+        "chunked_prefill_size": info.max_num_batched_tokens,
+        "max_total_num_tokens": info.pool_pages * PAGE_TOKENS,
+        "page_size": PAGE_TOKENS,
+        "mem_fraction_static": settings.memory_fraction,
+        "disable_radix_cache": not settings.prefix_caching,
+        "random_seed": settings.seed,
+        "enable_lora": True,
+        "incremental_streaming_output": options.incremental_streaming,
+        "version": version("manylora"),
+    }
+    flat |= {name: "***" if value else None for name, value in flat.items() if "key" in name}
+    stats = msgspec.structs.asdict(await frontend.engine.stats())
+    del stats["adapters"]
+    return web.json_response(flat | {"internal_states": [stats]})
+
+
+def _names(request: web.Request) -> dict[str, Any]:
+    frontend = request.app[FRONTEND]
+    return {
+        "model_path": frontend.settings.model,
+        "served_model_name": frontend.names[0],
+        "tokenizer_path": frontend.text.tokenizer or frontend.settings.model,
+    }
+
+
+_route = partial(Route, render=sglang_error)
+ROUTES = [
+    *adapters.ROUTES,
+    _route("GET", "/flush_cache", _flush, "control", "Drop the cached prefixes, once idle"),
+    _route("POST", "/flush_cache", _flush, "control", "Drop the cached prefixes, once idle"),
+    _route("POST", "/abort_request", _abort, "control", "End requests", _Abort, always=True),
+    _route("GET", "/model_info", _model_info, "api", "The base model, as SGLang describes it"),
+    _route("GET", "/get_model_info", _model_info, "api", "The same as /model_info"),
+    _route("GET", "/server_info", _server_info, "api", "The settings in force"),
+    _route("GET", "/get_server_info", _server_info, "api", "The same as /server_info"),
+]

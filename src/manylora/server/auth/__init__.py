@@ -1,0 +1,1 @@
+"""Who may call which route, and load from which folder."""

@@ -1,0 +1,152 @@
+"""Folders, and huggingface_hub's real client against a hub on this machine."""
+
+import hashlib
+import threading
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import huggingface_hub
+import psutil
+import pytest
+
+from manylora.adapters.storage import sources
+from manylora.adapters.storage.sources import CONFIG, NEW_EMBEDDINGS, locate, pin
+from manylora.spec.errors import AdapterError, AdapterNotFoundError
+
+SAFE, BIN = sources.WEIGHTS
+OLD, NEW = "a" * 40, "b" * 40
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        hub = self.server
+        _, org, name, _, revision, file = self.path.split("/", 5)
+        commit = hub.branches.get(revision, revision)
+        status, headers, content = 404, {}, b""
+        if f"{org}/{name}" != "org/lora":
+            status, code = (403, "GatedRepo") if name == "gated" else (404, "RepoNotFound")
+            headers["X-Error-Code"] = code
+        elif commit not in hub.commits:
+            headers["X-Error-Code"] = "RevisionNotFound"
+        elif file not in hub.commits[commit]:
+            headers = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
+        else:
+            status, content = 200, hub.commits[commit][file]
+            headers = {"ETag": hashlib.sha1(content).hexdigest(), "X-Repo-Commit": commit}
+        self.send_response(status)
+        for header in (headers | {"Content-Length": len(content)}).items():
+            self.send_header(*header)
+        self.end_headers()
+        return content
+
+    def do_GET(self):
+        self.server.downloads.append(self.path.rpartition("/")[2])
+        content = self.do_HEAD()
+        self.server.branches["main"] = NEW  # someone pushes after the first file
+        self.wfile.write(content)
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.branches, server.downloads = {"main": OLD, "v1": OLD}, []
+    server.commits = {
+        OLD: {CONFIG: b"old config", SAFE: b"old", BIN: b"pickle", "optimizer.pt": b"state"},
+        NEW: {CONFIG: b"new config", BIN: b"new"},
+    }
+    download = partial(
+        huggingface_hub.hf_hub_download,
+        endpoint=f"http://127.0.0.1:{server.server_port}",
+        cache_dir=tmp_path / "cache",
+        token=False,
+    )
+    monkeypatch.setattr(sources, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def contents(source):
+    files = locate(source)
+    return files.config.read_bytes(), files.weights.read_bytes()
+
+
+def test_both_files_come_from_one_commit_and_no_others_come(hub):
+    assert contents("org/lora") == (b"old config", b"old")
+    assert hub.downloads == [CONFIG, SAFE]
+    assert contents("org/lora") == (b"new config", b"new")
+    assert contents("org/lora@v1") == (b"old config", b"old")
+
+
+def test_pinned_source_outlives_the_branch_and_the_hub(hub):
+    assert (pinned := pin("org/lora")) == f"org/lora@{OLD}"
+    hub.commits.clear()
+    assert contents(pinned) == (b"old config", b"old")
+
+
+def test_offline(monkeypatch):
+    contents("org/lora@v1")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert contents("org/lora@v1") == (b"old config", b"old")
+    with pytest.raises(AdapterError, match=r"cannot be downloaded.*offline") as caught:
+        locate("org/other")
+    assert caught.type is AdapterError
+
+
+@pytest.mark.parametrize(
+    ("source", "remove", "kind", "message"),
+    [
+        ("org/none", None, AdapterNotFoundError, "neither a folder nor a hub repository"),
+        ("org/lora@v9", None, AdapterNotFoundError, "no branch, tag or commit 'v9'"),
+        (f"org/lora@{NEW}", CONFIG, AdapterNotFoundError, f"no {CONFIG}"),
+        (f"org/lora@{NEW}", BIN, AdapterError, f"neither {SAFE}"),
+        ("org/gated", None, AdapterError, "gated.*HF_TOKEN"),
+    ],
+)
+def test_what_the_hub_lacks(hub, source, remove, kind, message):
+    hub.commits[NEW].pop(remove, None)
+    with pytest.raises(kind, match=message) as caught:
+        locate(source)
+    assert caught.type is kind
+
+
+def test_large_file_is_not_downloaded(hub, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=8))
+    with pytest.raises(AdapterError, match=r"takes 3 B, but .* 2 B"):
+        locate("org/lora")
+    assert hub.downloads == [CONFIG]
+
+
+def test_added_tokens_are_not_left_behind(hub):
+    beside = {NEW_EMBEDDINGS: b"rows", "tokenizer.json": b"{}"}
+    hub.commits[OLD] |= beside | {"tokenization_mine.py": b"code"}
+    folder = locate("org/lora").config.parent
+    assert {path.name for path in folder.iterdir()} == {CONFIG, SAFE, *beside}
+
+
+@pytest.mark.parametrize("source", ["", "none", "./a/b", "a/b/c", "a\0", "x" * 5000, "a/b--c"])
+def test_nothing_there(source):
+    with pytest.raises(AdapterNotFoundError, match="neither a folder nor a hub"):
+        locate(pin(source))
+
+
+def test_folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "org/lora").mkdir(parents=True)
+    (folder / CONFIG).write_bytes(b"local config")
+    with pytest.raises(AdapterError, match=f"neither {SAFE}"):
+        locate("org/lora")
+    for name in (BIN, SAFE, "optimizer.pt"):
+        (folder / name).write_text(name)
+    assert contents("org/lora") == (b"local config", SAFE.encode())
+    with pytest.raises(AdapterNotFoundError, match=r"subfolders \(lora\)"):
+        locate("org")
+    with pytest.raises(AdapterError, match="give the folder"):
+        locate(f"org/lora/{SAFE}")
