@@ -37,7 +37,7 @@ class World:
         self.engine = Engine(
             self.device, info, long_after, Settings(model="", tp=groups, enable_dp_attention=True)
         )
-        self.late, self.engine.guides.masks = set(), self._masks
+        self.late, self.engine.grammars.masks = set(), self._masks
         self.engine.ahead, self.engine.intake._threads = ahead, self.threads
         self.scheduler, self.host_cache = self.engine.scheduler, self.device.host_cache
         self.open = {}  # by id: a request, and its outputs
@@ -54,7 +54,7 @@ class World:
         os.close(self.engine.intake._ring)
 
     def _masks(self, plan):
-        """As `Guides` treats a request whose mask is late."""
+        """As `GrammarManager` treats a request whose mask is late."""
         for chunk in plan.chunks:
             sequence = self.scheduler.running[chunk.slot]
             if chunk.sample and not sequence.ended and sequence.request.id in self.late:

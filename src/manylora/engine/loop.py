@@ -7,7 +7,7 @@ import msgspec
 
 from manylora.adapters.pacing import right_of_way
 from manylora.engine.followers import Followers
-from manylora.engine.guides import Guides
+from manylora.engine.grammar_manager import GrammarManager
 from manylora.engine.intake import Intake
 from manylora.runner.runner import Runner, Step
 from manylora.scheduler.pool import Worth
@@ -38,7 +38,7 @@ class Engine:
             settings.groups,
         )
         self.intake = Intake(runner, self.scheduler, self._followers)
-        self.guides = Guides(self.scheduler, self.intake.ring)
+        self.grammars = GrammarManager(self.scheduler, self.intake.ring)
         #: Whether a step is launched before the last one's tokens are read. A CPU computes while
         #: it launches, so there this would only delay them.
         self.ahead = runner.on_gpu
@@ -64,7 +64,7 @@ class Engine:
                 self._news.append(self.stats())
             case messages.Prepare(tokenizer, vocab):
                 with suppress(Exception):  # the first request that needs it is told why
-                    self.guides.tokenizer(tokenizer, vocab)
+                    self.grammars.tokenizer(tokenizer, vocab)
             case messages.Flush():
                 for pool in self.scheduler.pools:
                     pool.drop_prefixes()
@@ -80,14 +80,14 @@ class Engine:
             self._news += self.intake.advance()
             for digest in self._followers.arrived(runner.host_cache.arrived()):
                 scheduler.adapters.loaded(digest)
-            self.guides.resume()
+            self.grammars.resume()
             plan = scheduler.plan()
             self._followers.send(plan)
-            self.guides.ask(plan)
+            self.grammars.ask(plan)
             step, previous = runner.forward(plan), self._in_flight
         self._commit()
         if plan.chunks:
-            masks = self.guides.masks(plan)
+            masks = self.grammars.masks(plan)
             with self._launching():
                 runner.sample(step, masks)
             self._in_flight, self._steps = step, self._steps + 1

@@ -10,7 +10,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
 from tokenizers import Tokenizer
 
-from manylora.engine.guides import for_grammars
+from manylora.engine.grammar_manager import for_grammars
 from manylora.frontend.sandbox import Bounds
 from manylora.frontend.structured import answer_format as marks
 from manylora.frontend.structured.answer_format import Layout

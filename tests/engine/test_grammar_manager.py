@@ -7,7 +7,7 @@ import pytest
 import torch
 from llguidance import LLMatcher
 
-from manylora.engine import guides
+from manylora.engine import grammar_manager
 from manylora.spec.messages import Grammar
 from tests.support.checks import assert_matches, error, expected, prompt
 from tests.support.local import Local
@@ -34,7 +34,7 @@ def following(tmp_path):
 
 @pytest.mark.parametrize("patience", [0, 10])
 def test_each_token_is_the_likeliest_that_is_allowed(local, tiny, following, monkeypatch, patience):
-    monkeypatch.setattr(guides, "_PATIENCE", patience)
+    monkeypatch.setattr(grammar_manager, "_PATIENCE", patience)
     a = local.load(tiny.adapters["a"])
     bound = local.submit(prompt(32), a, prompt_logprobs=0, **following("[0-9]{20}"))
     free = local.submit(prompt(32), max_tokens=30)
@@ -49,8 +49,8 @@ def test_each_token_is_the_likeliest_that_is_allowed(local, tiny, following, mon
 def test_a_late_mask_holds_up_nobody_and_changes_nothing(local, tiny, following, monkeypatch):
     options = following("[0-9]{20}") | {"temperature": 1, "seed": 3, "frequency_penalty": 1}
     on_time = local.generate(prompt(16), **options)
-    go, mask = threading.Event(), guides._mask
-    monkeypatch.setattr(guides, "_mask", lambda *given: go.wait() and mask(*given))
+    go, mask = threading.Event(), grammar_manager._mask
+    monkeypatch.setattr(grammar_manager, "_mask", lambda *given: go.wait() and mask(*given))
     late, free = local.submit(prompt(16), **options), local.submit(prompt(9), max_tokens=30)
     try:
         local.run(until=lambda: free.ended)

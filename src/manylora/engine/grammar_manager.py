@@ -28,7 +28,7 @@ class _Guide:
     end: int = field(init=False)
 
 
-class Guides:
+class GrammarManager:
     """A sequence whose mask is late sits out until it is there, and computes its token again."""
 
     def __init__(self, scheduler: Scheduler, ring: Callable[[], None]) -> None:
