@@ -9,14 +9,14 @@ from manylora import GenerationError, Sampling
 from manylora.frontend.choice import Choice
 from manylora.frontend.generation import Generation
 from manylora.frontend.query import Query
-from manylora.frontend.text.detokenizer import Pieces
+from manylora.frontend.text.detokenizer import TokenBytes
 from manylora.spec.messages import Failure, Output
 from tests.support.text import ID, make_backend
 
 
 def start(**sampling):
     query, cancelled = Query([1], Sampling(n=2, **sampling)), []
-    tokenizer = SimpleNamespace(pieces=Pieces(make_backend()))
+    tokenizer = SimpleNamespace(token_bytes=TokenBytes(make_backend()))
     choices = {10 + i: Choice(i, query, [1], tokenizer) for i in range(2)}
     return Generation(choices, cancelled.append), cancelled
 

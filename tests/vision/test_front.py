@@ -21,7 +21,7 @@ from PIL import Image, ImageOps
 from manylora.frontend.multimodal import media
 from manylora.frontend.multimodal.pictures import Picture
 from manylora.frontend.query import Chat, Query
-from manylora.frontend.text.adapter_tokenizers import Lexicon
+from manylora.frontend.text.adapter_tokenizers import TokenizerInfo
 from manylora.frontend.text.prompts import Prompts
 from manylora.frontend.text.tokenizer import load_tokenizer
 from manylora.spec.errors import ManyloraError, ModelError, RequestError
@@ -49,9 +49,9 @@ def prepare(base, chat, quotas=None, hosts=(), context=512, **query):
     """The tokens, the images and the positions."""
 
     async def run():
-        lexicon = Lexicon(tokenizer_of(base), 320)
-        ids, shown = await prompts.encode(Query(Chat(chat), Sampling(), **query), lexicon)
-        assert query or (await prompts.tokenize(Chat(chat), lexicon, None, False)).ids == ids
+        tokenizer_info = TokenizerInfo(tokenizer_of(base), 320)
+        ids, shown = await prompts.encode(Query(Chat(chat), Sampling(), **query), tokenizer_info)
+        assert query or (await prompts.tokenize(Chat(chat), tokenizer_info, None, False)).ids == ids
         positions = np.frombuffer(prompts.media.positions(shown, len(ids)), np.int32)
         return ids, await prompts.media.decode(shown), positions.reshape(3, -1).tolist()
 
@@ -217,9 +217,9 @@ def test_no_picture_or_frame_may_be_a_mere_line(base_of, family):
 def test_a_model_refuses_what_it_cannot_see(base_of, tmp_path):
     with pytest.raises(RequestError, match="takes no videos"):
         prepare(base_of("idefics3"), ask([CAT, CAT]))
-    lexicon = Lexicon(load_tokenizer(save_tokenizer(tmp_path)), 300)
+    tokenizer_info = TokenizerInfo(load_tokenizer(save_tokenizer(tmp_path)), 300)
     with pytest.raises(RequestError, match=r"messages\[0\].content\[0\]: .* takes no images"):
-        asyncio.run(Prompts(64).encode(Query(Chat(ask(CAT)), Sampling()), lexicon))
+        asyncio.run(Prompts(64).encode(Query(Chat(ask(CAT)), Sampling()), tokenizer_info))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -37,7 +37,7 @@ def _examine(model: str, source: str, dtype: str) -> list[tuple[str, str]]:
     from manylora.adapters.formats.saved import Saved
     from manylora.adapters.report import report
     from manylora.frontend.base_model import Base
-    from manylora.frontend.text.adapter_tokenizers import Lexicons
+    from manylora.frontend.text.adapter_tokenizers import AdapterTokenizers
     from manylora.frontend.text.tokenizer import load_tokenizer
 
     base = Base(Settings(model=model))
@@ -47,6 +47,8 @@ def _examine(model: str, source: str, dtype: str) -> list[tuple[str, str]]:
     lines = list(report(Saved(config, tensors, base.spec), text, dtype))
     if text:
         tokenizer = load_tokenizer(base.folder)
-        with closing(Lexicons(base.folder, tokenizer, base.spec.vocab, base.end_tokens)) as known:
+        with closing(
+            AdapterTokenizers(base.folder, tokenizer, base.spec.vocab, base.end_tokens)
+        ) as known:
             known.check(text)
     return lines

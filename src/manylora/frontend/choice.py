@@ -4,8 +4,8 @@ from msgspec.structs import replace
 
 from manylora.frontend.query import Query
 from manylora.frontend.results import Delta, Finish, Result, TokenLogprob
-from manylora.frontend.structured.answer_format import Layout
-from manylora.frontend.structured.answer_parser import Reader, join_parts
+from manylora.frontend.structured.answer_format import AnswerFormat
+from manylora.frontend.structured.answer_parser import AnswerParser, join_parts
 from manylora.frontend.text.detokenizer import Detokenizer, StopStrings
 from manylora.frontend.text.tokenizer import Tokenizer
 from manylora.spec.messages import Logprob, Output
@@ -19,13 +19,13 @@ class Choice:
         prompt: list[int],
         tokenizer: Tokenizer | None,
         adapter_digest: str | None = None,
-        layout: Layout | None = None,
+        layout: AnswerFormat | None = None,
     ) -> None:
         self.index = index
         self.query = query
         self.prompt = prompt
         self.tokenizer = tokenizer
-        self.pieces = pieces = tokenizer.pieces if tokenizer else None
+        self.pieces = pieces = tokenizer.token_bytes if tokenizer else None
         self.adapter_digest = adapter_digest
         self.token_ids: list[int] = []
         self.cached_tokens = 0
@@ -36,7 +36,7 @@ class Choice:
         self._logprobs: list[TokenLogprob] | None = None if sampling.logprobs is None else []
         self._texts: list[str] = []  # one for each token
         self._taken = 0
-        self._reader = Reader(layout) if layout else None
+        self._reader = AnswerParser(layout) if layout else None
         self._thoughts_taken = self._parts_taken = 0
         markers = layout.markers if layout else ()
         self._detokenizer = (

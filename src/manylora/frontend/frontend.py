@@ -24,9 +24,9 @@ from manylora.frontend.progress import Progress
 from manylora.frontend.query import Chat, Query
 from manylora.frontend.results import Result, Tokens
 from manylora.frontend.selection import Selection, select
-from manylora.frontend.structured.answer_format import lay_out
+from manylora.frontend.structured.answer_format import detect_answer_format
 from manylora.frontend.structured.grammars import Grammars
-from manylora.frontend.text.adapter_tokenizers import Lexicon, Lexicons
+from manylora.frontend.text.adapter_tokenizers import AdapterTokenizers, TokenizerInfo
 from manylora.frontend.text.prompts import Prompts
 from manylora.frontend.text.templates import check_syntax
 from manylora.frontend.text.tokenizer import Tokenizer, load_tokenizer
@@ -54,7 +54,7 @@ class Frontend:
     engine: EngineClient | Replicas
     registry: Registry
     prompts: Prompts
-    lexicons: Lexicons
+    tokenizers: AdapterTokenizers
     grammars: Grammars
 
     def __init__(
@@ -90,7 +90,7 @@ class Frontend:
             check_directories(self._lora_dirs, self._state_dir)  # before the long wait, not after
             self.base = await asyncio.to_thread(Base, self.settings)
             self._adopt(await self._start_parts())
-            if tokenizer := self.lexicons.base.tokenizer:
+            if tokenizer := self.tokenizers.base.tokenizer:
                 await self.engine.prepare(await self.grammars.file(tokenizer), self.base.spec.vocab)
             await self._load_first_adapters()
         except BaseException:
@@ -102,7 +102,7 @@ class Frontend:
         """End the engine's process. Open requests fail."""
         if hasattr(self, "engine"):
             await self.engine.close()
-        for part in ("prompts", "lexicons", "grammars", "registry"):
+        for part in ("prompts", "tokenizers", "grammars", "registry"):
             if hasattr(self, part):
                 getattr(self, part).close()
 
@@ -133,18 +133,20 @@ class Frontend:
         detail: bool = False,
     ) -> Tokens:
         """As a query's prompt would be, but of any length. `detail` adds spans and names."""
-        lexicon = await self.lexicon(adapter)
-        return await self.prompts.tokenize(prompt, lexicon, add_special_tokens, detail)
+        tokenizer_info = await self.tokenizer_info(adapter)
+        return await self.prompts.tokenize(prompt, tokenizer_info, add_special_tokens, detail)
 
     async def detokenize(
         self, ids: list[int], adapter: str | None = None, skip_special_tokens: bool = False
     ) -> str:
-        return await self.prompts.detokenize(ids, await self.lexicon(adapter), skip_special_tokens)
+        return await self.prompts.detokenize(
+            ids, await self.tokenizer_info(adapter), skip_special_tokens
+        )
 
-    async def lexicon(self, adapter: str | None) -> Lexicon:
+    async def tokenizer_info(self, adapter: str | None) -> TokenizerInfo:
         self.check_health()
         if adapter is None:
-            return self.lexicons.base
+            return self.tokenizers.base
         with ExitStack() as stack:
             return (await self._hold([adapter], stack))[adapter][1]
 
@@ -165,12 +167,12 @@ class Frontend:
             for index, query in enumerate(queries):
                 self.check_health()
                 try:
-                    selection = select(query.adapter, held, self.lexicons.base)
-                    prompt, shown = await self.prompts.encode(query, selection.lexicon)
+                    selection = select(query.adapter, held, self.tokenizers.base)
+                    prompt, shown = await self.prompts.encode(query, selection.tokenizer_info)
                     selection = selection.invoked_by(prompt, self.base.spec.vocab)
-                    tokenizer, digest = selection.lexicon.tokenizer, selection.digest
-                    layout = lay_out(query, prompt, tokenizer, self.text)
-                    grammar = await self.grammars.find(query, selection.lexicon, layout)
+                    tokenizer, digest = selection.tokenizer_info.tokenizer, selection.digest
+                    layout = detect_answer_format(query, prompt, tokenizer, self.text)
+                    grammar = await self.grammars.find(query, selection.tokenizer_info, layout)
                     size = sum(each.bytes for each in shown)
                     if (copies := copies + size * (query.sampling.n - 1)) > MAX_COPIES:
                         raise RequestError("n is too high for images this large; lower it.", "n")
@@ -201,13 +203,13 @@ class Frontend:
 
     async def _hold(
         self, names: Sequence[str], stack: ExitStack
-    ) -> dict[str, tuple[Entry, Lexicon]]:
+    ) -> dict[str, tuple[Entry, TokenizerInfo]]:
         """One version of each name, until `stack` closes."""
         held = {}
         for name in dict.fromkeys(names):
             entry = await self.registry.resolve(name)
             stack.callback(self.registry.release, entry)
-            held[name] = entry, await self.lexicons.find(entry)
+            held[name] = entry, await self.tokenizers.find(entry)
         return held
 
     def _requests(
@@ -220,7 +222,7 @@ class Frontend:
         images: tuple[Image, ...],
     ) -> list[Request]:
         sampling = query.sampling
-        ends = () if sampling.ignore_eos and not grammar else selection.lexicon.end_tokens
+        ends = () if sampling.ignore_eos and not grammar else selection.tokenizer_info.end_tokens
         if sampling.stop:  # they can be long, and the engine has no use for them
             sampling = msgspec.structs.replace(sampling, stop=())
         if constraint := sampling.constraint:  # likewise
@@ -297,13 +299,13 @@ class Frontend:
             logger.warning("The model has no tokenizer: prompts and answers are token ids only")
         self.prompts = Prompts(info.max_model_len, self.quotas, self.text, base.spec.vision)
         self.grammars = Grammars(self.quotas)
-        self.lexicons = Lexicons(
+        self.tokenizers = AdapterTokenizers(
             self._text_folder, tokenizer, base.spec.vocab, base.end_tokens, self.quotas
         )
 
         def read(source: str) -> Adapter:
             adapter = base.read_adapter(source, info.dtype)
-            self.lexicons.check(adapter.text)
+            self.tokenizers.check(adapter.text)
             return adapter
 
         self.registry = Registry(

@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from manylora.adapters.registry.registry import Entry
-from manylora.frontend.text.adapter_tokenizers import Lexicon
+from manylora.frontend.text.adapter_tokenizers import TokenizerInfo
 from manylora.frontend.text.prompts import check_ids
 from manylora.spec.errors import RequestError
 
 
 @dataclass(frozen=True)
 class Selection:
-    lexicon: Lexicon
+    tokenizer_info: TokenizerInfo
     adapters: tuple[tuple[str, float], ...] = ()  # as in `Request`
     invocation: tuple[int, ...] = ()
     start: int = 0  # the first token that they apply to
@@ -38,33 +38,35 @@ class Selection:
         at = text.rfind(wanted)
         start = len(prompt) if at < 0 else text.count(",", 0, at)
         check_ids(prompt[:start], base_vocab, "prompt")  # the base model reads these
-        return Selection(self.lexicon) if at < 0 else replace(self, start=start)
+        return Selection(self.tokenizer_info) if at < 0 else replace(self, start=start)
 
 
 def select(
     named: str | Mapping[str, float] | None,
-    held: Mapping[str, tuple[Entry, Lexicon]],
-    base: Lexicon,
+    held: Mapping[str, tuple[Entry, TokenizerInfo]],
+    base: TokenizerInfo,
 ) -> Selection:
     if isinstance(named, str):
-        entry, lexicon = held[named]
-        return Selection(lexicon, ((entry.digest, 1.0),), tuple(entry.invocation))
+        entry, tokenizer_info = held[named]
+        return Selection(tokenizer_info, ((entry.digest, 1.0),), tuple(entry.invocation))
     weights: dict[str, list[float]] = {}
     for name, weight in (named or {}).items():
         if weight:
-            entry, lexicon = held[name]
-            _check_member(name, entry, lexicon, base)
+            entry, tokenizer_info = held[name]
+            _check_member(name, entry, tokenizer_info, base)
             weights.setdefault(entry.digest, []).append(weight)
     sums = sorted((digest, math.fsum(each)) for digest, each in weights.items())
     return Selection(base, tuple(member for member in sums if member[1]))
 
 
-def _check_member(name: str, entry: Entry, lexicon: Lexicon, base: Lexicon) -> None:
+def _check_member(
+    name: str, entry: Entry, tokenizer_info: TokenizerInfo, base: TokenizerInfo
+) -> None:
     if entry.special:
         reason = "holds more than low-rank terms (DoRA, biases, saved modules or tokens)"
     elif entry.invocation:
         reason = "is an activated LoRA, which applies to only a part of a prompt"
-    elif lexicon != base:
+    elif tokenizer_info != base:
         reason = "has a tokenizer, chat template or end tokens that differ from the base model's"
     else:
         return

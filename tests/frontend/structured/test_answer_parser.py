@@ -8,14 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from manylora.frontend.structured.answer_format import Layout
-from manylora.frontend.structured.answer_parser import Reader, join_parts
+from manylora.frontend.structured.answer_format import AnswerFormat
+from manylora.frontend.structured.answer_parser import AnswerParser, join_parts
 
 NAMES = ("f", "get")
-HERMES = Layout(format="hermes", names=NAMES)
-MISTRAL = Layout(format="mistral", names=NAMES)
-LLAMA = Layout(format="llama3", names=NAMES, anchored=True)
-THINKS, OPEN = Layout(thinking="optional"), Layout(thinking="open")
+HERMES = AnswerFormat(tool_format="hermes", tool_names=NAMES)
+MISTRAL = AnswerFormat(tool_format="mistral", tool_names=NAMES)
+LLAMA = AnswerFormat(tool_format="llama3", tool_names=NAMES, calls_at_start=True)
+THINKS, OPEN = AnswerFormat(thinking="optional"), AnswerFormat(thinking="open")
 HARD = json.dumps({"a": 'x\\"}</tool_call>[TOOL_CALLS]é', "b": [{"c": None}, 1.5]})
 F, GET = f'{{"name": "f", "arguments": {HARD}}}', '{"name":"get","arguments":{}}'
 BOTH = [("f", HARD), ("get", "{}")]
@@ -25,11 +25,17 @@ CASES = [
     (THINKS, " <thin <think>a</think>", "", " <thin <think>a</think>", []),
     (THINKS, "<think>cut </thi", "cut </thi", "", []),
     (OPEN, "so</think>a</think>", "so", "a</think>", []),
-    (replace(THINKS, separate=False), "<think> a </think>\nb", "", "<think> a </think>\nb", []),
+    (
+        replace(THINKS, separate_reasoning=False),
+        "<think> a </think>\nb",
+        "",
+        "<think> a </think>\nb",
+        [],
+    ),
     (HERMES, TWO, "", "", BOTH),
     (HERMES, f"Wait.\n{TWO}Done <", "", "Wait.Done <", BOTH),
     (replace(HERMES, thinking="open"), f"<tool_call>?</think>\n\n{TWO}", "<tool_call>?", "", BOTH),
-    (replace(HERMES, single=True), TWO + "more", "", "", BOTH[:1]),
+    (replace(HERMES, single_call=True), TWO + "more", "", "", BOTH[:1]),
     (HERMES, f'<tool_call>{{"arguments": {HARD}, "name": "f"}}', "", "", BOTH[:1]),
     (HERMES, '<tool_call>{"name": "get"}</tool_call>', "", "", BOTH[1:]),
     (HERMES, '<tool_call>{"name": "get", "arguments": "{}"}</tool_call>', "", "", BOTH[1:]),
@@ -66,7 +72,7 @@ NO_CALLS = [
 
 
 def read(layout, pieces):
-    reader = Reader(layout)
+    reader = AnswerParser(layout)
     text = "".join(reader.add(piece, i == len(pieces)) for i, piece in enumerate(pieces, 1))
     calls = [(call.name, call.arguments) for call in join_parts(reader.parts)]
     return "".join(reader.thoughts), text, calls
@@ -83,7 +89,7 @@ def test_what_is_no_call_of_a_listed_tool_stays_text(layout, answer):
 
 
 def test_arguments_and_thoughts_go_out_as_they_come():
-    reader = Reader(replace(HERMES, thinking="open"))
+    reader = AnswerParser(replace(HERMES, thinking="open"))
     reader.add("so far", False)
     assert "".join(reader.thoughts) == "so far"
     assert reader.add('</think>Hi <tool_call>{"name": "f", "arguments": {"a', False) == "Hi"
@@ -97,10 +103,10 @@ WORDS = [
 ]
 layouts = st.builds(
     replace,
-    st.sampled_from([HERMES, MISTRAL, LLAMA, replace(HERMES, anchored=True), Layout()]),
+    st.sampled_from([HERMES, MISTRAL, LLAMA, replace(HERMES, calls_at_start=True), AnswerFormat()]),
     thinking=st.sampled_from([None, None, "open", "optional"]),
-    separate=st.booleans(),
-    single=st.booleans(),
+    separate_reasoning=st.booleans(),
+    single_call=st.booleans(),
 )
 soup = st.lists(st.sampled_from(WORDS), max_size=14).map("".join)
 
@@ -119,5 +125,5 @@ def test_any_split_gives_the_same_result(layout, answer, cuts):
     pieces = [answer[start:end] for start, end in pairwise(cuts)]
     whole = read(layout, [answer])
     assert read(layout, pieces) == read(layout, [*answer, ""]) == whole
-    if not whole[2] and not (layout.thinking and layout.separate):
+    if not whole[2] and not (layout.thinking and layout.separate_reasoning):
         assert whole[1] == answer

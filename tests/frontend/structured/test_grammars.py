@@ -15,9 +15,9 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from manylora import RequestError, Sampling
 from manylora.frontend.query import Chat, Query
 from manylora.frontend.structured import grammars as module
-from manylora.frontend.structured.answer_format import Layout
+from manylora.frontend.structured.answer_format import AnswerFormat
 from manylora.frontend.structured.grammars import Grammars
-from manylora.frontend.text.adapter_tokenizers import Lexicon
+from manylora.frontend.text.adapter_tokenizers import TokenizerInfo
 from manylora.frontend.text.tokenizer import Tokenizer
 from manylora.spec.options import Quotas
 from tests.support.text import SMOL, make_backend
@@ -42,12 +42,12 @@ class Bench:
             loaded.add_tokens(MARKERS[:4])
             loaded.add_tokens(MARKERS[4:], special_tokens=True)
         self.grammars = grammars
-        self.lexicon = Lexicon.of(Tokenizer(loaded), len(loaded), ())
-        self._theirs = LLTokenizer(self.lexicon.tokenizer.to_json(), eos_token=2)
+        self.tokenizer_info = TokenizerInfo.of(Tokenizer(loaded), len(loaded), ())
+        self._theirs = LLTokenizer(self.tokenizer_info.tokenizer.to_json(), eos_token=2)
 
     def find(self, layout=None, tools=(), **sampling):
         query = Query(Chat([], tools=tools), Sampling(**sampling))
-        return asyncio.run(self.grammars.find(query, self.lexicon, layout))
+        return asyncio.run(self.grammars.find(query, self.tokenizer_info, layout))
 
     def takes(self, grammar, *texts):
         """Whether the masks let these texts through, each tokenized alone, and then an end."""
@@ -96,7 +96,7 @@ def test_each_kind_takes_its_texts_only(plain, constraint, good, bad):
     plain.check(plain.find(**constraint), good, bad)
 
 
-@pytest.mark.parametrize("layout", [None, Layout(thinking="optional")])
+@pytest.mark.parametrize("layout", [None, AnswerFormat(thinking="optional")])
 @pytest.mark.parametrize("own", [{}, {"x-guidance": {"whitespace_pattern": " +"}}])
 def test_json_cannot_run_on_in_white_space(plain, layout, own):
     grammar = plain.find(layout, json_schema={"type": "object"} | own)
@@ -148,9 +148,9 @@ def test_a_ref_fetches_nothing(plain, tmp_path):
 
 def test_a_constrained_answer_may_think_first(bench):
     thought = "so < {\n</think>\n\n"
-    optional = bench.find(Layout(thinking="optional"), choice=["yes"])
+    optional = bench.find(AnswerFormat(thinking="optional"), choice=["yes"])
     bench.check(optional, ["yes", f"<think>{thought}yes"], ["<think>yes", f"<think>{thought}"])
-    begun = bench.find(Layout(thinking="open"), choice=["yes"])
+    begun = bench.find(AnswerFormat(thinking="open"), choice=["yes"])
     bench.check(begun, [f"{thought}yes"], ["yes", f"{thought}no</think>yes"])
     assert not bench.takes(begun, "</th", "ink>no", "</think>yes")
 
@@ -166,14 +166,14 @@ def test_a_constrained_answer_may_think_first(bench):
 )
 def test_calls_are_enforced_when_forced_or_strict(bench, kind, one, two):
     wrong = [one.replace("1", "true"), one.replace("f", "g"), one[:-1]]
-    forced = bench.find(Layout(format=kind, forced=True), TOOLS)
+    forced = bench.find(AnswerFormat(tool_format=kind, call_required=True), TOOLS)
     bench.check(forced, [*filter(None, [one, two])], ["", "Hi", f"Hi {one}", *wrong])
-    single = bench.find(Layout(format=kind, forced=True, single=True), TOOLS)
+    single = bench.find(AnswerFormat(tool_format=kind, call_required=True, single_call=True), TOOLS)
     bench.check(single, [one], [two or one * 2])
-    assert bench.find(Layout(format=kind), TOOLS) is None
+    assert bench.find(AnswerFormat(tool_format=kind), TOOLS) is None
     strict = [{"function": tool["function"] | {"strict": True}} for tool in TOOLS]
-    bench.check(bench.find(Layout(format=kind), strict), ["Hi <b> [1]", one], wrong)
-    either = bench.find(Layout(format=kind), TOOLS, choice=["yes"])
+    bench.check(bench.find(AnswerFormat(tool_format=kind), strict), ["Hi <b> [1]", one], wrong)
+    either = bench.find(AnswerFormat(tool_format=kind), TOOLS, choice=["yes"])
     bench.check(either, ["yes", one], ["no"])
 
 
@@ -187,7 +187,7 @@ def test_a_structural_tag_constrains_what_follows_its_trigger(bench):
 def test_a_slow_grammar_is_killed_off_the_loop_and_holds_up_no_other(marked):
     async def race(grammars):
         def find(**constraint):
-            return grammars.find(Query("", Sampling(**constraint)), marked.lexicon, None)
+            return grammars.find(Query("", Sampling(**constraint)), marked.tokenizer_info, None)
 
         await asyncio.gather(find(regex="a"), find(regex="b"))  # both processes are up
         slow = asyncio.create_task(find(grammar=SLOW))
@@ -203,10 +203,10 @@ def test_a_slow_grammar_is_killed_off_the_loop_and_holds_up_no_other(marked):
 
 
 def test_an_end_token_is_needed_but_may_lie_outside_the_tokenizer(marked, monkeypatch):
-    tokenizer = marked.lexicon.tokenizer
-    monkeypatch.setattr(marked, "lexicon", Lexicon(tokenizer, 320, frozenset([319])))
+    tokenizer = marked.tokenizer_info.tokenizer
+    monkeypatch.setattr(marked, "tokenizer_info", TokenizerInfo(tokenizer, 320, frozenset([319])))
     assert marked.find(regex="a").vocab == 320
-    monkeypatch.setattr(marked, "lexicon", Lexicon(tokenizer, 320))
+    monkeypatch.setattr(marked, "tokenizer_info", TokenizerInfo(tokenizer, 320))
     with pytest.raises(RequestError, match="needs an end token"):
         marked.find(regex="a")
 

@@ -11,8 +11,8 @@ from transformers import AutoTokenizer
 from manylora import AdapterError, RequestError
 from manylora.adapters.registry.registry import Entry
 from manylora.frontend.query import Chat
-from manylora.frontend.text import adapter_tokenizers as lexicon
-from manylora.frontend.text.adapter_tokenizers import Lexicons
+from manylora.frontend.text import adapter_tokenizers
+from manylora.frontend.text.adapter_tokenizers import AdapterTokenizers
 from manylora.frontend.text.tokenizer import load_tokenizer
 from tests.support.text import TEMPLATE, TOKENS, save_tokenizer
 
@@ -27,8 +27,8 @@ def base(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def lexicons(base):
-    made = Lexicons(base, load_tokenizer(base), 300, {9})
+def tokenizers(base):
+    made = AdapterTokenizers(base, load_tokenizer(base), 300, {9})
     yield made
     made.close()
 
@@ -48,19 +48,19 @@ def entry(files, vocab=None):
     return Entry("x", "", "digest", 8, 0, False, False, vocab, (), files)
 
 
-def find(lexicons, files, vocab=None):
-    return asyncio.run(lexicons.find(entry(files, vocab)))
+def find(tokenizers, files, vocab=None):
+    return asyncio.run(tokenizers.find(entry(files, vocab)))
 
 
 def as_json(**fields):
     return json.dumps(fields).encode()
 
 
-def test_files_that_change_nothing_give_the_base_lexicon(lexicons, base, tmp_path):
+def test_files_that_change_nothing_give_the_base_tokenizer(tokenizers, base, tmp_path):
     AutoTokenizer.from_pretrained(base, pad_token="</s>").save_pretrained(tmp_path)
     assert files_in(tmp_path) != files_in(base)
     for files in (files_in(base), files_in(tmp_path), {JINJA: TEMPLATE.encode()}):
-        assert find(lexicons, files) == lexicons.base
+        assert find(tokenizers, files) == tokenizers.base
 
 
 @pytest.mark.parametrize(
@@ -73,10 +73,10 @@ def test_files_that_change_nothing_give_the_base_lexicon(lexicons, base, tmp_pat
         {CONFIG: as_json(chat_template="older"), JINJA: b"<s>own"},
     ],
 )
-def test_an_own_template_wins_wherever_it_is(lexicons, files):
-    own = find(lexicons, files).tokenizer
+def test_an_own_template_wins_wherever_it_is(tokenizers, files):
+    own = find(tokenizers, files).tokenizer
     assert own.render(HELLO) == "<s>own"
-    assert own.encode("in the", True, 99) == lexicons.base.tokenizer.encode("in the", True, 99)
+    assert own.encode("in the", True, 99) == tokenizers.base.tokenizer.encode("in the", True, 99)
 
 
 @pytest.mark.parametrize(
@@ -86,56 +86,58 @@ def test_an_own_template_wins_wherever_it_is(lexicons, files):
         {CONFIG: as_json(chat_template={"default": "own", "tool_use": "tools"})},
     ],
 )
-def test_an_own_template_for_tools(lexicons, files):
-    own = find(lexicons, files).tokenizer
+def test_an_own_template_for_tools(tokenizers, files):
+    own = find(tokenizers, files).tokenizer
     chat = Chat(HELLO.messages, tools=[{"function": {"name": "f"}}])
     assert (own.render(HELLO), own.render(chat)) == ("own", "tools")
 
 
-def test_a_lone_vocabulary_gets_the_rest_from_the_base(lexicons, base, tmp_path):
-    own = find(lexicons, {"tokenizer.json": grown(base, tmp_path)["tokenizer.json"]})
+def test_a_lone_vocabulary_gets_the_rest_from_the_base(tokenizers, base, tmp_path):
+    own = find(tokenizers, {"tokenizer.json": grown(base, tmp_path)["tokenizer.json"]})
     assert own.tokenizer.encode("<go>", False, 99)[-1] == NEW
-    assert NEW not in lexicons.base.tokenizer.encode("<go>", False, 99)
+    assert NEW not in tokenizers.base.tokenizer.encode("<go>", False, 99)
     assert own.end_tokens == {2, 9}
     ending = [*HELLO.messages, {"role": "assistant", "content": "é so"}]
     for chat in (HELLO, Chat(ending, False, True, {"preamble": "!"})):
-        assert own.tokenizer.render(chat) == lexicons.base.tokenizer.render(chat)
+        assert own.tokenizer.render(chat) == tokenizers.base.tokenizer.render(chat)
 
 
-def test_end_tokens_come_from_its_files_and_lie_in_its_vocabulary(lexicons):
+def test_end_tokens_come_from_its_files_and_lie_in_its_vocabulary(tokenizers):
     files = {"generation_config.json": as_json(eos_token_id=[5, 301])}
-    assert find(lexicons, files).end_tokens == {2, 5}
-    assert find(lexicons, files, vocab=302).end_tokens == {2, 5, 301}
+    assert find(tokenizers, files).end_tokens == {2, 5}
+    assert find(tokenizers, files, vocab=302).end_tokens == {2, 5, 301}
     older = {"special_tokens_map.json": as_json(eos_token="<unk>")}
-    assert find(lexicons, older).end_tokens == {0, 9}
+    assert find(tokenizers, older).end_tokens == {0, 9}
 
 
 def test_equal_files_are_loaded_once_and_the_cache_is_bounded(base, tmp_path, monkeypatch):
     loads = []
-    monkeypatch.setattr(lexicon, "MAX_TOKENIZERS", 2)
-    monkeypatch.setattr(lexicon, "load_tokenizer", lambda f: loads.append(f) or load_tokenizer(f))
-    lexicons = Lexicons(base, load_tokenizer(base), 300, ())
+    monkeypatch.setattr(adapter_tokenizers, "MAX_TOKENIZERS", 2)
+    monkeypatch.setattr(
+        adapter_tokenizers, "load_tokenizer", lambda f: loads.append(f) or load_tokenizer(f)
+    )
+    tokenizers = AdapterTokenizers(base, load_tokenizer(base), 300, ())
     a, b, c = (entry(grown(base, tmp_path, f"<{name}>")) for name in "abc")
 
     async def use(*entries):
-        found = await asyncio.gather(*map(lexicons.find, entries))
-        return found[0].tokenizer.pieces[NEW], len(loads)
+        found = await asyncio.gather(*map(tokenizers.find, entries))
+        return found[0].tokenizer.token_bytes[NEW], len(loads)
 
     assert asyncio.run(use(a, entry(dict(a.text)), a)) == (b"<a>", 1)
     assert [asyncio.run(use(each)) for each in (b, a, c, a, b)] == [
         (b"<b>", 2), (b"<a>", 2), (b"<c>", 3), (b"<a>", 3), (b"<b>", 4),
     ]  # fmt: skip
-    lexicons.close()
+    tokenizers.close()
 
 
-def test_settings_name_neither_code_nor_files_elsewhere(lexicons, base, tmp_path):
+def test_settings_name_neither_code_nor_files_elsewhere(tokenizers, base, tmp_path):
     grown(base, tmp_path)
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     config = json.loads((base / CONFIG).read_text()) | {
         "tokenizer_file": str(tmp_path / "tokenizer.json"),
         "auto_map": {"AutoTokenizer": [f"{tmp_path}--own.Own", f"{tmp_path}--own.Own"]},
     }
-    own = find(lexicons, {CONFIG: as_json(**config)})
+    own = find(tokenizers, {CONFIG: as_json(**config)})
     assert NEW not in own.tokenizer.encode("<go>", False, 99)
     assert not (tmp_path / "ran").exists()
 
@@ -160,16 +162,16 @@ LOOP = b"{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% en
         ),
     ],
 )
-def test_broken_files_are_refused_at_load(lexicons, files, cause):
+def test_broken_files_are_refused_at_load(tokenizers, files, cause):
     with pytest.raises(AdapterError, match=cause):
-        lexicons.check(files)
+        tokenizers.check(files)
 
 
-def test_a_template_that_hangs_or_raises_fails_only_that_request(lexicons):
+def test_a_template_that_hangs_or_raises_fails_only_that_request(tokenizers):
     picky = b"{% if not mode %}{{ raise_exception('no mode') }}{% elif mode == 'hang' %}"
     files = {JINJA: picky + LOOP + b"{% endif %}fine"}
-    lexicons.check(files)
-    own = find(lexicons, files).tokenizer
+    tokenizers.check(files)
+    own = find(tokenizers, files).tokenizer
     for mode, cause in ((None, "no mode"), ("hang", "more than 2 seconds"), (object(), "JSON")):
         with pytest.raises(RequestError, match=cause):
             own.render(Chat(HELLO.messages, variables={"mode": mode}))

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders
 from manylora import Sampling
 from manylora.frontend.choice import Choice
 from manylora.frontend.query import Query
-from manylora.frontend.text.detokenizer import Detokenizer, Pieces, StopStrings
+from manylora.frontend.text.detokenizer import Detokenizer, StopStrings, TokenBytes
 from manylora.spec.messages import Output
 from tests.support.text import ID, SMOL, byte_ids, make_backend
 
@@ -19,7 +19,7 @@ from tests.support.text import ID, SMOL, byte_ids, make_backend
 @pytest.fixture(scope="module")
 def smol():
     backend = Tokenizer.from_file(hf_hub_download(SMOL, "tokenizer.json"))
-    return backend, Pieces(backend)
+    return backend, TokenBytes(backend)
 
 
 def decode(pieces, ids, skip=True):
@@ -29,7 +29,7 @@ def decode(pieces, ids, skip=True):
 
 def run(ids, finish="length", **sampling):
     """Feed tokens as an engine would, until the choice ends. Returns it and its deltas' texts."""
-    tokenizer = SimpleNamespace(pieces=Pieces(make_backend()))
+    tokenizer = SimpleNamespace(token_bytes=TokenBytes(make_backend()))
     choice = Choice(0, Query([1], Sampling(**sampling)), [1], tokenizer)
     texts = []
     for count, token in enumerate(ids, 1):
@@ -60,13 +60,13 @@ def test_any_tokens_decode_as_tokenizers_does(smol, ids, skip):
 @given(text=st.text(st.characters(codec="utf-8", exclude_characters="▁<"), min_size=1))
 def test_byte_fallback_gives_back_any_text_with_its_leading_space(text):
     backend = make_backend()
-    assert "".join(decode(Pieces(backend), backend.encode(text).ids)) == " " + text
+    assert "".join(decode(TokenBytes(backend), backend.encode(text).ids)) == " " + text
 
 
 def test_a_first_token_keeps_its_space_under_a_metaspace_decoder():
     backend = make_backend()
     backend.decoder = decoders.Metaspace()
-    assert decode(Pieces(backend), [ID["▁the"], ID["n"]]) == [" the", "n", ""]
+    assert decode(TokenBytes(backend), [ID["▁the"], ID["n"]]) == [" the", "n", ""]
 
 
 def test_half_a_character_is_held_back():

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoTokenizer
 from manylora import ModelError, RequestError, Sampling
 from manylora.frontend.base_model import Base
 from manylora.frontend.query import Chat, Query
-from manylora.frontend.text.adapter_tokenizers import Lexicon
+from manylora.frontend.text.adapter_tokenizers import TokenizerInfo
 from manylora.frontend.text.prompts import Prompts
 from manylora.frontend.text.tokenizer import load_tokenizer
 from manylora.spec.options import Quotas, TextOptions
@@ -34,7 +34,7 @@ def tokenizer(folder):
 
 def encode(tokenizer, prompt, context=64, special=None, **sampling):
     query = Query(prompt, Sampling(**sampling), add_special_tokens=special)
-    return asyncio.run(Prompts(context).encode(query, Lexicon(tokenizer, 300)))[0]
+    return asyncio.run(Prompts(context).encode(query, TokenizerInfo(tokenizer, 300)))[0]
 
 
 def test_ids_equal_those_of_transformers_with_one_bos(folder, tokenizer):
@@ -99,7 +99,7 @@ def test_refusals_name_the_cause(tokenizer, prompt, cause):
 
 def prepare(tokenizer, query, quotas=Quotas(), **options):
     with closing(Prompts(64, quotas, TextOptions(**options))) as prompts:
-        return asyncio.run(prompts.encode(query, Lexicon(tokenizer, 300)))[0]
+        return asyncio.run(prompts.encode(query, TokenizerInfo(tokenizer, 300)))[0]
 
 
 def with_templates(tokenizer, **named):
@@ -166,7 +166,7 @@ def test_the_base_template_is_bounded_on_a_huge_chat(tokenizer):
 
     async def chats(prompts):
         async def encode(chat):
-            return (await prompts.encode(Query(chat, Sampling()), Lexicon(tokenizer, 300)))[0]
+            return (await prompts.encode(Query(chat, Sampling()), TokenizerInfo(tokenizer, 300)))[0]
 
         huge = asyncio.create_task(encode(Chat(HELLO * 10_000)))
         await asyncio.sleep(0)
@@ -201,7 +201,7 @@ def test_long_texts_hold_up_neither_the_loop_nor_a_short_text():
             return [7]
 
     async def race():
-        prompts, stuck = Prompts(64), Lexicon(Stuck(), 300)
+        prompts, stuck = Prompts(64), TokenizerInfo(Stuck(), 300)
         huge = Query("a" * 10**6, Sampling())
         long = asyncio.gather(*(prompts.encode(huge, stuck) for _ in range(8)))
         await asyncio.sleep(0)

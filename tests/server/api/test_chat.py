@@ -73,7 +73,7 @@ def says(tiny, monkeypatch):
     """Puts words in the model's mouth: one with random weights never calls a tool by choice."""
 
     def script(model, text):
-        tokenizer = tiny.background.run(tiny.frontend.lexicon(model)).tokenizer
+        tokenizer = tiny.background.run(tiny.frontend.tokenizer_info(model)).tokenizer
         space, *_ = tokenizer.encode("|", False, 9)
         found = tokenizer.describe(text, False)
         # This tokenizer puts a space before each stretch of plain text.

@@ -15,23 +15,23 @@ HERMES, END_HERMES = "<tool_call>", "</tool_call>"
 MISTRAL, MISTRAL_ID, MISTRAL_ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 LLAMA = "<|python_tag|>"  # optional, so its being skipped does no harm
 #: Mistral's older models write a JSON list, and the newer ones `name[ARGS]{...}`.
-Format = Literal["hermes", "llama3", "mistral", "mistral_args"]
+ToolFormat = Literal["hermes", "llama3", "mistral", "mistral_args"]
 Thinking = Literal["open", "optional"]  # open: the prompt ends inside the thoughts
 _TAIL = 24  # tokens that hold a marker and the white space after it
 
 
-class Layout(msgspec.Struct, frozen=True, kw_only=True):
+class AnswerFormat(msgspec.Struct, frozen=True, kw_only=True):
     thinking: Thinking | None = None
-    separate: bool = True  # the thoughts from the text
-    format: Format | None = None  # None: no tool may be called
-    names: tuple[str, ...] = ()  # of those that may
-    forced: bool = False  # the answer is calls and nothing else
-    single: bool = False  # it ends with its first call
-    anchored: bool = False  # calls can only be at its start
+    separate_reasoning: bool = True  # the thoughts from the text
+    tool_format: ToolFormat | None = None  # None: no tool may be called
+    tool_names: tuple[str, ...] = ()  # of those that may
+    call_required: bool = False  # the answer is calls and nothing else
+    single_call: bool = False  # it ends with its first call
+    calls_at_start: bool = False  # calls can only be at its start
 
     @property
     def opener(self) -> str:
-        return {None: "", "llama3": "", "hermes": HERMES}.get(self.format, MISTRAL)
+        return {None: "", "llama3": "", "hermes": HERMES}.get(self.tool_format, MISTRAL)
 
     @property
     def markers(self) -> list[str]:
@@ -40,27 +40,31 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
         return [*calls.get(self.opener, ()), *((THINK, END_THINK) if self.thinking else ())]
 
 
-def lay_out(
+def detect_answer_format(
     query: Query, prompt: Sequence[int], tokenizer: Tokenizer | None, options: TextOptions
-) -> Layout | None:
+) -> AnswerFormat | None:
     """None if the answer is plain text."""
     if not isinstance(chat := query.prompt, Chat) or tokenizer is None:
         return None
     template, thinking = tokenizer.template_for(chat), None
     if options.reasoning == "think" or (options.reasoning == "auto" and "think>" in template):
-        thinking = _thinking(chat, b"".join(tokenizer.pieces[i] for i in prompt[-_TAIL:]))
+        thinking = _thinking(chat, b"".join(tokenizer.token_bytes[i] for i in prompt[-_TAIL:]))
     if not chat.tools or chat.tool_choice == "none":
-        return Layout(thinking=thinking, separate=chat.separate_reasoning) if thinking else None
+        return (
+            AnswerFormat(thinking=thinking, separate_reasoning=chat.separate_reasoning)
+            if thinking
+            else None
+        )
     kind = _format(template, options.tool_format, tokenizer)
     forced = chat.tool_choice == "required"
-    return Layout(
+    return AnswerFormat(
         thinking=thinking,
-        separate=chat.separate_reasoning,
-        format=kind,
-        names=tuple(chat.functions()),
-        forced=forced,
-        single=not chat.parallel_tool_calls,
-        anchored=forced or kind == "llama3" or bool(query.sampling.constraint),
+        separate_reasoning=chat.separate_reasoning,
+        tool_format=kind,
+        tool_names=tuple(chat.functions()),
+        call_required=forced,
+        single_call=not chat.parallel_tool_calls,
+        calls_at_start=forced or kind == "llama3" or bool(query.sampling.constraint),
     )
 
 
@@ -73,10 +77,10 @@ def _thinking(chat: Chat, tail: bytes) -> Thinking | None:
     return "open" if tail.endswith(THINK.encode()) else "optional"
 
 
-def _format(template: str, chosen: str, tokenizer: Tokenizer) -> Format:
+def _format(template: str, chosen: str, tokenizer: Tokenizer) -> ToolFormat:
     auto = chosen == "auto"
     if chosen == "mistral" or (auto and MISTRAL in template):
-        newer = MISTRAL_ARGS in template or tokenizer.pieces.ids_of([MISTRAL_ARGS])
+        newer = MISTRAL_ARGS in template or tokenizer.token_bytes.ids_of([MISTRAL_ARGS])
         return "mistral_args" if newer else "mistral"
     xml = "<function=" in template or "<arg_key>" in template  # other formats, in the same tags
     if chosen == "hermes" or (auto and HERMES in template and not xml):

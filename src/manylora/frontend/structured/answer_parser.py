@@ -18,7 +18,7 @@ from manylora.frontend.structured.answer_format import (
     MISTRAL_ARGS,
     MISTRAL_ID,
     THINK,
-    Layout,
+    AnswerFormat,
 )
 
 T = TypeVar("T")
@@ -32,8 +32,8 @@ _ARGUMENTS = ("arguments", "parameters")
 _KEYS = ("name", *_ARGUMENTS, "id", "type")
 
 
-class Reader:
-    def __init__(self, layout: Layout) -> None:
+class AnswerParser:
+    def __init__(self, layout: AnswerFormat) -> None:
         self.thoughts: list[str] = []
         self.parts: list[CallPart] = []
         self.done = False  # it has the one call that it may make
@@ -58,11 +58,11 @@ class Reader:
         layout = self._layout
         if layout.thinking:
             yield from self._thoughts()
-        if layout.format and layout.anchored:
+        if layout.tool_format and layout.calls_at_start:
             yield from self._skip(_SPACE)
             if (yield from self._take(layout.opener or LLAMA)) or not layout.opener:
                 yield from self._run_of_calls()
-        while layout.format and not layout.anchored and not self.done:
+        while layout.tool_format and not layout.calls_at_start and not self.done:
             self._release()
             if not (yield from self._until(layout.opener, self._text.append)):
                 break
@@ -80,10 +80,10 @@ class Reader:
                 self._unread = "".join(self._held) + self._unread
                 self._held.clear()
                 return
-        settle = self._held.clear if self._layout.separate else self._release
+        settle = self._held.clear if self._layout.separate_reasoning else self._release
         yield from self._skip(_SPACE)
         settle()
-        sink = self.thoughts if self._layout.separate else self._text
+        sink = self.thoughts if self._layout.separate_reasoning else self._text
         yield from self._until(END_THINK, sink.append)
         yield from self._skip(_BREAKS)
         settle()
@@ -93,11 +93,11 @@ class Reader:
         layout = self._layout
         while True:
             yield from self._skip(_SPACE)
-            listed = layout.format != "hermes" and (yield from self._take("["))
-            bare = layout.format in ("mistral", "mistral_args") and not listed
+            listed = layout.tool_format != "hermes" and (yield from self._take("["))
+            bare = layout.tool_format in ("mistral", "mistral_args") and not listed
             before = self._calls
             while (yield from self._bare_call() if bare else self._call()):
-                self.done = layout.single
+                self.done = layout.single_call
                 if self.done:
                     return self._held.clear()
                 yield from self._skip(_BETWEEN)
@@ -135,7 +135,9 @@ class Reader:
                 value = yield from self._whole_value()
                 arguments = _string(value) or value  # some models quote the object
             elif key == "name":
-                if (name := _string((yield from self._whole_value()))) not in self._layout.names:
+                if (
+                    name := _string((yield from self._whole_value()))
+                ) not in self._layout.tool_names:
                     return begun
             else:
                 yield from self._whole_value()
@@ -146,7 +148,7 @@ class Reader:
     def _bare_call(self) -> Step[bool]:
         start = len(self._held)
         yield from self._skip(_BARE_NAME)
-        if (name := "".join(self._held[start:]).strip()) not in self._layout.names:
+        if (name := "".join(self._held[start:]).strip()) not in self._layout.tool_names:
             return False
         if (yield from self._take(MISTRAL_ID)):
             yield from self._skip(_BARE_NAME)

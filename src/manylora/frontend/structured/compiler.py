@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from manylora.engine.grammar_manager import for_grammars
 from manylora.frontend.sandbox import Bounds
 from manylora.frontend.structured import answer_format as marks
-from manylora.frontend.structured.answer_format import Layout
+from manylora.frontend.structured.answer_format import AnswerFormat
 
 # Room to indent, but none to run on. It replaces the schema's own options, which could lift that
 # bound or have keywords skipped.
@@ -33,7 +33,7 @@ def work(job: dict[str, Any], bounds: Bounds) -> str:
     tokenizer, specials = _load(job["tokenizer"], job["vocab"])
     with bounds:
         grammar = _Writer(specials).write(
-            job["kind"], job["value"], msgspec.convert(job["layout"], Layout), job["tools"]
+            job["kind"], job["value"], msgspec.convert(job["layout"], AnswerFormat), job["tools"]
         )
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
@@ -62,12 +62,14 @@ class _Writer:
         self._rules: list[str] = []
         self._inner: list[dict[str, Any]] = []
 
-    def write(self, kind: str | None, value: Any, layout: Layout, tools: dict[str, Any]) -> str:
+    def write(
+        self, kind: str | None, value: Any, layout: AnswerFormat, tools: dict[str, Any]
+    ) -> str:
         """`tools` has the schema of each tool's arguments."""
         if kind:
             answer = self._constraint(kind, value)
             start = f"{answer} | {self._calls(layout, tools)}" if tools else answer
-        elif layout.forced:
+        elif layout.call_required:
             start = self._calls(layout, tools)
         elif layout.opener:
             calls = self._calls(layout, tools, self._until(layout.opener))
@@ -122,13 +124,13 @@ class _Writer:
             structures.append(f"{self._until(trigger)} {rest} {self._schema(each.schema)} {end}")
         return f"({' | '.join(structures)})* {self._without(*triggers)}"
 
-    def _calls(self, layout: Layout, tools: dict[str, Any], opener: str = "") -> str:
+    def _calls(self, layout: AnswerFormat, tools: dict[str, Any], opener: str = "") -> str:
         """`opener` stands for the first call's."""
-        word, key = self._word, "parameters" if layout.format == "llama3" else "arguments"
+        word, key = self._word, "parameters" if layout.tool_format == "llama3" else "arguments"
         ways = []
         for name, schema in tools.items():
             arguments = self._schema(schema)
-            if layout.format == "mistral_args":
+            if layout.tool_format == "mistral_args":
                 own_id = f"({word(marks.MISTRAL_ID)} /[a-zA-Z0-9]{{9}}/)?"
                 ways.append(f"{_quoted(name)} {own_id} {word(marks.MISTRAL_ARGS)} {arguments}")
             else:
@@ -138,14 +140,14 @@ class _Writer:
         opener = opener or word(layout.opener)
 
         def more(another: str) -> str:
-            return "" if layout.single else f"({another})*"
+            return "" if layout.single_call else f"({another})*"
 
-        if layout.format == "hermes":
+        if layout.tool_format == "hermes":
             rest = rf'"\n" call "\n" {word(marks.END_HERMES)}'
             return f"{opener} {rest} " + more(rf'"\n" {word(marks.HERMES)} {rest}')
-        if layout.format == "mistral":
+        if layout.tool_format == "mistral":
             return f'{opener} " "? "[" call ' + more('"," " "? call') + ' "]"'
-        if layout.format == "mistral_args":
+        if layout.tool_format == "mistral_args":
             return f"{opener} call " + more(f"{word(marks.MISTRAL)} call")
         # Llama's templates refuse a turn with several calls.
         return f"{word(marks.LLAMA)}? call" if marks.LLAMA in self._specials else "call"

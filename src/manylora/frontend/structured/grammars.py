@@ -14,11 +14,11 @@ from typing import Any, TypeVar
 import msgspec
 
 from manylora.adapters.storage.blobs import StorageError
-from manylora.frontend.lru_cache import Recent
+from manylora.frontend.lru_cache import LRUCache
 from manylora.frontend.query import Chat, Query
 from manylora.frontend.sandbox import Sandbox, SandboxError
-from manylora.frontend.structured.answer_format import Layout
-from manylora.frontend.text.adapter_tokenizers import Lexicon
+from manylora.frontend.structured.answer_format import AnswerFormat
+from manylora.frontend.text.adapter_tokenizers import TokenizerInfo
 from manylora.frontend.text.tokenizer import Tokenizer
 from manylora.spec.errors import RequestError
 from manylora.spec.messages import Grammar
@@ -33,20 +33,22 @@ class Grammars:
     def __init__(self, quotas: Quotas) -> None:
         self._max_size = quotas.max_schema_size
         self._sandbox = Sandbox("manylora.frontend.structured.compiler", quotas.max_compile_seconds)
-        self._outcomes: Recent[tuple[bool, str]] = Recent(MAX_CACHED)  # a grammar, or why not
+        self._outcomes: LRUCache[tuple[bool, str]] = LRUCache(MAX_CACHED)  # a grammar, or why not
         self._files: dict[int, tuple[str, Callable[[], object]]] = {}
         self._writing = threading.Lock()
 
-    async def find(self, query: Query, lexicon: Lexicon, layout: Layout | None) -> Grammar | None:
-        sampling, layout = query.sampling, layout or Layout()
-        kind = None if layout.forced else sampling.constraint
+    async def find(
+        self, query: Query, tokenizer_info: TokenizerInfo, layout: AnswerFormat | None
+    ) -> Grammar | None:
+        sampling, layout = query.sampling, layout or AnswerFormat()
+        kind = None if layout.call_required else sampling.constraint
         tools = _enforced_tools(query, layout)
         if not (kind or tools):
             return None
         param, value = kind or "tools", getattr(sampling, kind) if kind else None
         self._check_size([value, tools] if tools else value, param)
-        ends = lexicon.end_tokens or sampling.stop_token_ids
-        if (tokenizer := lexicon.tokenizer) is None or not ends:
+        ends = tokenizer_info.end_tokens or sampling.stop_token_ids
+        if (tokenizer := tokenizer_info.tokenizer) is None or not ends:
             lack = "an end token" if tokenizer else "a tokenizer"
             raise RequestError(f"{param} needs {lack}, and this model has none.", param)
         if sampling.min_tokens:
@@ -54,12 +56,12 @@ class Grammars:
         await asyncio.sleep(0)  # a batch may bring thousands, and cached ones never wait
         path = await self.file(tokenizer)
         job = {"kind": kind, "value": value, "tools": tools, "layout": msgspec.to_builtins(layout)}
-        job |= {"tokenizer": path, "vocab": lexicon.vocab}
+        job |= {"tokenizer": path, "vocab": tokenizer_info.vocab}
         key = hashlib.sha256(msgspec.json.encode(job)).hexdigest()
         good, text = self._outcomes.find(key) or await self._run(self._compile, key, job)
         if not good:
             raise RequestError(f"cannot enforce {param}: {text}", param)
-        return Grammar(text, path, lexicon.vocab)
+        return Grammar(text, path, tokenizer_info.vocab)
 
     async def file(self, tokenizer: Tokenizer) -> str:
         """Its tokenizer.json, which lasts as long as the tokenizer. Each `Choice` holds that."""
@@ -95,7 +97,7 @@ class Grammars:
             return self._outcomes.put(key, refusal) if error.repeats else refusal
 
     def _written(self, tokenizer: Tokenizer) -> str | None:
-        found = self._files.get(id(tokenizer.pieces))
+        found = self._files.get(id(tokenizer.token_bytes))
         return found[0] if found and os.path.exists(found[0]) else None  # systems sweep /tmp
 
     def _write(self, tokenizer: Tokenizer) -> str:
@@ -103,10 +105,10 @@ class Grammars:
         with self._writing:
             if written := self._written(tokenizer):
                 return written
-            key = id(tokenizer.pieces)
+            key = id(tokenizer.token_bytes)
             try:
                 folder = tempfile.mkdtemp(prefix="manylora-")
-                remove = weakref.finalize(tokenizer.pieces, _remove, folder, self._files, key)
+                remove = weakref.finalize(tokenizer.token_bytes, _remove, folder, self._files, key)
                 (path := Path(folder, "tokenizer.json")).write_text(tokenizer.to_json(), "utf-8")
             except OSError as error:
                 raise StorageError(f"cannot write a temporary file: {error.strerror}.") from error
@@ -119,15 +121,17 @@ def _remove(folder: str, files: dict[int, Any], key: int) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _enforced_tools(query: Query, layout: Layout) -> dict[str, Any]:
+def _enforced_tools(query: Query, layout: AnswerFormat) -> dict[str, Any]:
     """The schema of each tool's arguments, if its calls have to go through a grammar."""
-    if not layout.format or not isinstance(query.prompt, Chat):
+    if not layout.tool_format or not isinstance(query.prompt, Chat):
         return {}
     functions = query.prompt.functions()
     strict = any(function.get("strict") for function in functions.values())
-    if not (layout.forced or strict or query.sampling.constraint):
+    if not (layout.call_required or strict or query.sampling.constraint):
         return {}
-    return {name: _arguments(function, layout.forced) for name, function in functions.items()}
+    return {
+        name: _arguments(function, layout.call_required) for name, function in functions.items()
+    }
 
 
 def _arguments(function: Mapping[str, Any], forced: bool) -> Mapping[str, Any]:

@@ -12,7 +12,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from manylora.adapters.registry.registry import Entry
-from manylora.frontend.lru_cache import Recent
+from manylora.frontend.lru_cache import LRUCache
 from manylora.frontend.sandbox import Sandbox
 from manylora.frontend.text.tokenizer import VOCABULARY_FILES, Tokenizer, load_tokenizer
 from manylora.spec.errors import AdapterError, ModelError
@@ -30,13 +30,13 @@ _TEMPLATE_FILES = {
 
 
 @dataclass(frozen=True)
-class Lexicon:
+class TokenizerInfo:
     tokenizer: Tokenizer | None
     vocab: int  # token ids are below it
     end_tokens: frozenset[int] = frozenset()
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer | None, vocab: int, ends: Collection[int]) -> "Lexicon":
+    def of(cls, tokenizer: Tokenizer | None, vocab: int, ends: Collection[int]) -> "TokenizerInfo":
         # An id outside the vocabulary is never sampled, so leaving it out changes nothing.
         every = {*ends, tokenizer.eos if tokenizer else None}
         return cls(
@@ -53,7 +53,7 @@ class _Recipe:
     end_tokens: Collection[int]
 
 
-class Lexicons:
+class AdapterTokenizers:
     def __init__(
         self,
         folder: Path,
@@ -63,13 +63,13 @@ class Lexicons:
         quotas: Quotas = Quotas(),
     ) -> None:
         """The first four describe the base model."""
-        self.base = Lexicon.of(tokenizer, vocab, end_tokens)
+        self.base = TokenizerInfo.of(tokenizer, vocab, end_tokens)
         self._folder, self._end_tokens = folder, end_tokens
         self._recipes: WeakKeyDictionary[Entry, _Recipe] = WeakKeyDictionary()
-        self._tokenizers: Recent[Tokenizer] = Recent(MAX_TOKENIZERS)
+        self._tokenizers: LRUCache[Tokenizer] = LRUCache(MAX_TOKENIZERS)
         self._sandbox = Sandbox("manylora.frontend.text.templates", quotas.max_template_seconds)
         # Not the threads that encode prompts: loading takes up to seconds.
-        self._threads = ThreadPoolExecutor(2, "manylora-lexicon")
+        self._threads = ThreadPoolExecutor(2, "manylora-tokenizers")
 
     def check(self, files: Files) -> None:
         """Raise `AdapterError` unless these files of an adapter can be served. It blocks."""
@@ -80,7 +80,7 @@ class Lexicons:
         if tokenizer and tokenizer.sandbox and (problem := tokenizer.flaw(self._sandbox)):
             raise AdapterError(f"its chat template is broken: {problem}")
 
-    async def find(self, entry: Entry) -> Lexicon:
+    async def find(self, entry: Entry) -> TokenizerInfo:
         """Equal to `base` if the adapter's files change nothing."""
         tokenizer, ends = self.base.tokenizer, self._end_tokens
         if entry.text:
@@ -96,7 +96,7 @@ class Lexicons:
                 recipe, tokenizer = read
                 self._recipes[entry] = recipe
             tokenizer, ends = self._with_template(tokenizer, recipe), recipe.end_tokens
-        return Lexicon.of(tokenizer, entry.vocab or self.base.vocab, ends)
+        return TokenizerInfo.of(tokenizer, entry.vocab or self.base.vocab, ends)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)

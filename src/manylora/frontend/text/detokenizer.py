@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
-class Pieces(dict[int, bytes]):
+class TokenBytes(dict[int, bytes]):
     """The bytes that each token adds to a text, worked out on first use.
 
     Decoding by bytes costs one look-up a token, keeps a first token's leading space, and treats
@@ -65,7 +65,9 @@ def _byte_alphabet() -> dict[str, int]:
 class Detokenizer:
     """One sequence's text. The bytes of an unfinished character wait for the rest of it."""
 
-    def __init__(self, pieces: Pieces, skip_special_tokens: bool, keep: Sequence[str] = ()) -> None:
+    def __init__(
+        self, pieces: TokenBytes, skip_special_tokens: bool, keep: Sequence[str] = ()
+    ) -> None:
         self._pieces = pieces
         self._skipped = pieces.special if skip_special_tokens else frozenset()
         if keep:

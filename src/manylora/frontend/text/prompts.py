@@ -12,7 +12,7 @@ from manylora.frontend.multimodal.media import Media, Shown, cut
 from manylora.frontend.query import Chat, Query, Visual
 from manylora.frontend.results import Tokens
 from manylora.frontend.sandbox import Sandbox
-from manylora.frontend.text.adapter_tokenizers import Lexicon
+from manylora.frontend.text.adapter_tokenizers import TokenizerInfo
 from manylora.frontend.text.tokenizer import Tokenizer
 from manylora.spec.errors import RequestError
 from manylora.spec.options import Quotas, TextOptions
@@ -44,19 +44,21 @@ class Prompts:
         self.sandbox = Sandbox("manylora.frontend.text.templates", quotas.max_template_seconds)
         self.media = Media(vision, quotas, options.image_hosts)
 
-    async def encode(self, query: Query, lexicon: Lexicon) -> tuple[list[int], list[Shown]]:
+    async def encode(
+        self, query: Query, tokenizer_info: TokenizerInfo
+    ) -> tuple[list[int], list[Shown]]:
         sampling, prompt = query.sampling, query.prompt
-        check_ids(sampling.logit_bias.keys(), lexicon.vocab, "logit_bias")
-        check_ids(sampling.logprob_token_ids, lexicon.vocab, "logprob_token_ids")
-        check_ids(sampling.stop_token_ids, lexicon.vocab, "stop_token_ids")
+        check_ids(sampling.logit_bias.keys(), tokenizer_info.vocab, "logit_bias")
+        check_ids(sampling.logprob_token_ids, tokenizer_info.vocab, "logprob_token_ids")
+        check_ids(sampling.stop_token_ids, tokenizer_info.vocab, "stop_token_ids")
         if sampling.stops:
-            _need_tokenizer(lexicon, "stop")
+            _need_tokenizer(tokenizer_info, "stop")
         param = "messages" if isinstance(prompt, Chat) else "prompt"
         cuts = query.truncate is not None or self._options.truncate_prompts
         special = _adds_special_tokens(prompt, query.add_special_tokens)
         limit = self._most if cuts else self._context
         if isinstance(prompt, str | Chat):
-            tokenizer = _need_tokenizer(lexicon, param)
+            tokenizer = _need_tokenizer(tokenizer_info, param)
             text, shown = await self._text(prompt, tokenizer, query.visuals)
             ids = await self._run(len(text), tokenizer.encode, text, special, limit)
         else:
@@ -71,14 +73,17 @@ class Prompts:
         if self._options.truncate_prompts and len(ids) > min(self._context - 1, self._longest):
             ids, shown = cut(ids, shown, 0, self._fitting(query))
         self._check_length(len(ids), query, param)
-        check_ids(ids, lexicon.vocab, param)
+        check_ids(ids, tokenizer_info.vocab, param)
         return ids, shown
 
     async def tokenize(
-        self, prompt: str | Chat, lexicon: Lexicon, special: bool | None, detail: bool
+        self, prompt: str | Chat, tokenizer_info: TokenizerInfo, special: bool | None, detail: bool
     ) -> Tokens:
         param = "messages" if isinstance(prompt, Chat) else "prompt"
-        tokenizer, special = _need_tokenizer(lexicon, param), _adds_special_tokens(prompt, special)
+        tokenizer, special = (
+            _need_tokenizer(tokenizer_info, param),
+            _adds_special_tokens(prompt, special),
+        )
         text, _ = await self._text(prompt, tokenizer)
         ids = await self._run(len(text), tokenizer.encode, text, special, self._most)
         if ids is None or len(ids) > self._most:
@@ -87,13 +92,15 @@ class Prompts:
             return await self._run(len(text), tokenizer.describe, text, special)
         return Tokens(text, ids)
 
-    async def detokenize(self, ids: list[int], lexicon: Lexicon, skip_special: bool) -> str:
+    async def detokenize(
+        self, ids: list[int], tokenizer_info: TokenizerInfo, skip_special: bool
+    ) -> str:
         if len(ids) > self._most:
             raise RequestError(f"{len(ids)} tokens are over the limit, {self._most}.", "tokens")
-        check_ids(ids, lexicon.vocab, "tokens")
-        if lexicon.tokenizer is None:
+        check_ids(ids, tokenizer_info.vocab, "tokens")
+        if tokenizer_info.tokenizer is None:
             raise RequestError("this model's folder has no tokenizer.", "tokens")
-        return await self._run(len(ids), lexicon.tokenizer.decode, ids, skip_special)
+        return await self._run(len(ids), tokenizer_info.tokenizer.decode, ids, skip_special)
 
     async def spell(self, query: Query, tokenizer: Tokenizer | None) -> tuple[str, list[int]]:
         """The text of a prompt that `encode` took, and where each of its tokens starts."""
@@ -177,12 +184,12 @@ def _is_large(chat: Chat) -> bool:
     return False
 
 
-def _need_tokenizer(lexicon: Lexicon, param: str) -> Tokenizer:
-    if lexicon.tokenizer is None:
+def _need_tokenizer(tokenizer_info: TokenizerInfo, param: str) -> Tokenizer:
+    if tokenizer_info.tokenizer is None:
         raise RequestError(
             f"{param} holds text, but this model's folder has no tokenizer; use token ids.", param
         )
-    return lexicon.tokenizer
+    return tokenizer_info.tokenizer
 
 
 def check_ids(ids: Collection[int], vocab: int, param: str) -> None:

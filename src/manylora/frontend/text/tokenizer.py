@@ -12,7 +12,7 @@ from manylora.frontend.query import Chat, check_unicode
 from manylora.frontend.results import Tokens
 from manylora.frontend.sandbox import Sandbox, SandboxError
 from manylora.frontend.text import templates
-from manylora.frontend.text.detokenizer import Detokenizer, Pieces
+from manylora.frontend.text.detokenizer import Detokenizer, TokenBytes
 from manylora.spec.errors import ModelError, RequestError
 from manylora.spec.model import read_json
 
@@ -30,7 +30,7 @@ class Tokenizer:
         self._backend.encode_special_tokens = loaded.split_special_tokens
         self._not_variables = {*inspect.signature(loaded.apply_chat_template).parameters}
         self.sandbox: Sandbox | None = None  # where an adapter's templates run
-        self.pieces = Pieces(self._backend)
+        self.token_bytes = TokenBytes(self._backend)
         self.eos: int | None = loaded.eos_token_id
         self.variables: dict[str, Any] = dict(loaded.special_tokens_map)  # for templates
         given = loaded.chat_template
@@ -48,7 +48,7 @@ class Tokenizer:
         """Trainers save the base's tokenizer again in other bytes, and one in memory is enough."""
         same_size = base and base._backend.get_vocab_size() == self._backend.get_vocab_size()
         if base and same_size and base._fingerprint == self._fingerprint:
-            self._backend, self.pieces = base._backend, base.pieces
+            self._backend, self.token_bytes = base._backend, base.token_bytes
 
     def with_templates(self, named: dict[str, str], sandbox: Sandbox) -> "Tokenizer":
         other = copy.copy(self)
@@ -106,7 +106,7 @@ class Tokenizer:
                 offsets.append(min(start, reached) if end else reached)
                 reached = max(reached, end)
             return prompt, offsets
-        detokenizer, parts, reached = Detokenizer(self.pieces, False), [], 0
+        detokenizer, parts, reached = Detokenizer(self.token_bytes, False), [], 0
         for token_id in prompt:
             offsets.append(reached)
             parts.append(detokenizer.add(token_id))

@@ -5,13 +5,13 @@ from itertools import islice
 from typing import Any
 
 from manylora.frontend.results import TokenLogprob
-from manylora.frontend.text.detokenizer import Detokenizer, Pieces
+from manylora.frontend.text.detokenizer import Detokenizer, TokenBytes
 
 
 class Spelling:
     """How a reply writes single tokens."""
 
-    def __init__(self, pieces: Pieces | None, as_ids: bool) -> None:
+    def __init__(self, pieces: TokenBytes | None, as_ids: bool) -> None:
         self._pieces = pieces
         self._as_ids = as_ids
 
@@ -30,7 +30,7 @@ class Spelling:
 class Offsets:
     """The character at which each new token starts in one choice's text."""
 
-    def __init__(self, pieces: Pieces | None, skip_special_tokens: bool, start: int) -> None:
+    def __init__(self, pieces: TokenBytes | None, skip_special_tokens: bool, start: int) -> None:
         self._text = None if pieces is None else Detokenizer(pieces, skip_special_tokens)
         self._reached = start
 
