@@ -150,8 +150,8 @@ def test_ranks_take_gpus_in_order_and_need_enough(monkeypatch):
         return Placement.of(Settings(model="m", device=device, **settings), replica, rank)
 
     assert place("cuda:1", 1, 1, tp=2, dp=2).device.index == 4
-    assert not place("cuda:0,cuda:0", dp=2, pool_size=1).shared
-    assert place("cuda:3,cuda:3", tp=2, pool_size=1).shared
+    assert not place("cuda:0,cuda:0", dp=2, pool_size=1).shares_gpu
+    assert place("cuda:3,cuda:3", tp=2, pool_size=1).shares_gpu
     for device, settings, cause in [
         ("cuda", {"tp": 2, "dp": 3}, "need 6 GPUs, but this machine shows 5"),
         ("cuda:0,cuda:1", {"tp": 4}, "one device, or 4"),

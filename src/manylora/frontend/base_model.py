@@ -1,5 +1,6 @@
 """The base model as the front sees it: its files, and what its publisher says about generating."""
 
+import logging
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -19,6 +20,7 @@ from manylora.spec.sampling import Sampling
 from manylora.spec.settings import Settings
 from manylora.spec.sites import model_sites
 
+logger = logging.getLogger("manylora")
 _SAMPLING_KEYS = (
     "temperature",
     "top_k",
@@ -39,7 +41,9 @@ class Base:
         self.folder = locate(settings.model, weights=False).absolute()
         self.spec = read_model(self.folder, settings.quantization)
         model_sites(self.spec, settings.shard())  # these two refuse before weights download
-        Placement.of(settings)
+        placement = Placement.of(settings)
+        if placement.device_warning:
+            logger.warning("%s", placement.device_warning)
         path = self.folder / "generation_config.json"
         generation = read_json(path) if path.exists() else {}
         #: Fields of `Sampling`, for the dialects that start from the publisher's values.

@@ -1,5 +1,10 @@
-"""The ranks of one engine, and all that they compute together. Only the loop's thread calls it."""
+"""The collectives between the ranks of one engine. Only the engine loop's thread calls them.
 
+With data-parallel attention the ranks form several *attention groups*, each with its own sequences
+and KV cache. Without it, all ranks are one attention group.
+"""
+
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +17,8 @@ from torch import Tensor
 
 from manylora.spec.shards import Shard
 
-#: For the slowest rank's weights. Once the engine runs, `waiting_since` is watched instead.
+#: How long ranks wait for the slowest to load its weights. Once the engine runs, a watchdog reads
+#: `Group.waiting_since` instead.
 START_TIMEOUT = timedelta(hours=2)
 # torch 2.13 has renamed these two.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -20,12 +26,28 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 
 
 class Group:
-    def __init__(self, shard: Shard, store: dist.Store, device: torch.device, shared: bool) -> None:
-        """`shared`: some ranks have one GPU, which NCCL cannot do."""
-        self.shard, self._device = shard, device
-        #: Whether a CUDA graph can hold its collectives.
-        self.capturable = device.type == "cuda" and not shared
+    """This rank's handle on the process groups of its engine."""
+
+    def __init__(
+        self, shard: Shard, store: dist.Store, device: torch.device, shares_gpu: bool
+    ) -> None:
+        """Join the other ranks, which must all make this call.
+
+        NCCL cannot connect two ranks on the same GPU, so with `shares_gpu` gloo is used.
+        """
+        self.shard = shard
+        self._device = device
+        #: Whether a CUDA graph can hold the collectives, which is so with NCCL.
+        self.capturable = device.type == "cuda" and not shares_gpu
+        #: When the collective that is now running began, by `time.monotonic`.
         self.waiting_since: float | None = None
+        #: Whether `sum` communicates. It does not when each attention group is a single rank. In
+        #: an engine of one rank it does, so that tests can run NCCL on one GPU.
+        self.sums = shard.groups == 1 or shard.in_group.size > 1
+
+        # By default NCCL allocates a connection's buffers when an algorithm first needs it. That
+        # may be in the middle of serving, when the pool has taken the GPU's free memory.
+        os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
         dist.init_process_group(
             "nccl" if self.capturable else "gloo",
             store=store,
@@ -34,19 +56,29 @@ class Group:
             timeout=START_TIMEOUT,
             device_id=device if self.capturable else None,
         )
-        #: Whether `sum` has anything to do. It has in an engine of one rank, which tests use.
-        self.sums = shard.groups == 1 or shard.in_group.size > 1
-        self._within = self._across = None  # all ranks
+        # The ranks of this attention group, and those with this rank's place in each attention
+        # group. To torch, None means all ranks.
+        self._within_group = None
+        self._across_groups = None
         if shard.groups > 1:
-            ranks = torch.arange(shard.size).view(shard.groups, -1)
-            self._within, self._across = (
-                dist.new_subgroups_by_enumeration(teams.tolist(), START_TIMEOUT)[0]
-                for teams in (ranks, ranks.T)
-            )
+            ranks = torch.arange(shard.size).view(shard.groups, -1)  # [groups, ranks of a group]
+            self._within_group = _my_subgroup(ranks)
+            self._across_groups = _my_subgroup(ranks.T)
+        self._warm_up()
+
+    def _warm_up(self) -> None:
+        """Run each collective once, so that what it allocates is there when memory is measured."""
+        x = torch.zeros(self.shard.groups, 1, device=self._device)
+        self.sum(x)
+        self.join_columns(x)
+        self.gather_rows(x)
+        self.scatter_rows(x)
+        self.broadcast(x)
+        self.all_reduce_min(0)  # reading its result waits for all of the above
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Around whatever never ends if another rank is stuck."""
+        """Mark work that never ends if another rank is stuck, for the watchdog to see."""
         self.waiting_since = time.monotonic()
         try:
             yield
@@ -54,43 +86,56 @@ class Group:
             self.waiting_since = None
 
     def sum(self, x: Tensor) -> Tensor:
-        """Over the ranks of this attention group, in place."""
+        """Sum x over the ranks of this attention group, in place."""
         if self.sums:
             with self.waiting():
-                dist.all_reduce(x, group=self._within)
+                dist.all_reduce(x, group=self._within_group)
         return x
 
     def join_columns(self, x: Tensor) -> Tensor:
-        """[rows, columns] on each rank of this attention group to [rows, ranks * columns]."""
-        size = self.shard.in_group.size
-        return self._stack(x, size, self._within).view(size, *x.shape).transpose(0, 1).flatten(1)
+        """All-gather [rows, columns] within this attention group, to [rows, ranks * columns]."""
+        ranks = self.shard.in_group.size
+        gathered = self._all_gather(x, ranks, self._within_group)  # [ranks * rows, columns]
+        return gathered.view(ranks, *x.shape).transpose(0, 1).flatten(1)
 
     def gather_rows(self, x: Tensor) -> Tensor:
-        """Every attention group's rows, of which each has as many."""
-        return self._stack(x, self.shard.groups, self._across) if self.shard.groups > 1 else x
+        """All-gather [rows, ...] across the attention groups, to [groups * rows, ...]."""
+        if self.shard.groups == 1:
+            return x
+        return self._all_gather(x, self.shard.groups, self._across_groups)
 
     def scatter_rows(self, x: Tensor) -> Tensor:
-        """This group's rows of x, summed over the groups. What is left to do is a `sum`."""
+        """Reduce-scatter [groups * rows, ...] across the attention groups, to [rows, ...].
+
+        The result is still a partial sum: the ranks within the group must all-reduce it.
+        """
         if self.shard.groups == 1:
             return x
         mine = x.new_empty(len(x) // self.shard.groups, *x.shape[1:])
         with self.waiting():
-            _reduce_scatter(mine, x, group=self._across)
+            _reduce_scatter(mine, x, group=self._across_groups)
         return mine
 
-    def _stack(self, x: Tensor, size: int, group: Any) -> Tensor:
-        stacked = x.new_empty(size * len(x), *x.shape[1:])
-        with self.waiting():
-            _all_gather(stacked, x.contiguous(), group=group)
-        return stacked
-
-    def from_leader(self, x: Tensor) -> Tensor:
-        """In place."""
+    def broadcast(self, x: Tensor) -> Tensor:
+        """Overwrite x with rank 0's, on every rank of the engine."""
         with self.waiting():
             dist.broadcast(x, 0)
         return x
 
-    def least(self, number: int) -> int:
+    def all_reduce_min(self, number: int) -> int:
+        """The smallest of all ranks' numbers."""
         value = torch.tensor(number, device=self._device)
         dist.all_reduce(value, dist.ReduceOp.MIN)
         return int(value)
+
+    def _all_gather(self, x: Tensor, ranks: int, group: Any) -> Tensor:
+        gathered = x.new_empty(ranks * len(x), *x.shape[1:])
+        with self.waiting():
+            _all_gather(gathered, x.contiguous(), group=group)
+        return gathered
+
+
+def _my_subgroup(ranks: Tensor) -> Any:
+    """Make a process group of each row of `ranks`, and return the one that has this rank."""
+    mine, _ = dist.new_subgroups_by_enumeration(ranks.tolist(), START_TIMEOUT)
+    return mine

@@ -106,7 +106,7 @@ class Sampler:
             _mask(logits, {row: masks[c.slot] for row, c in enumerate(chunks) if c.slot in masks})
         tokens = self._ops.sample(logits, words[: choices.size].view(choices.shape))
         if self._ops.group:
-            self._ops.group.from_leader(tokens)
+            self._ops.group.broadcast(tokens)
         where, valid = words[choices.size :], tokens.clamp(0)
         self.last[where] = valid
         if edited:  # a slot without penalties never reads its counts

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TypeVar
 
 import msgspec
-import psutil
 import torch
 from torch.distributed import Store
 
@@ -25,6 +24,7 @@ from manylora.spec.messages import EngineInfo
 from manylora.spec.model import ModelSpec
 from manylora.spec.pages import MAX_POOL_BYTES, PAGE_TOKENS, ceil_div, page_layout
 from manylora.spec.plan import Limits
+from manylora.spec.resources import available_memory, total_memory
 from manylora.spec.settings import Settings, format_size
 from manylora.spec.sites import model_sites
 
@@ -63,21 +63,23 @@ def start_runner(
     logger.info("loading a %s model as %s on %s", model.family, _name(dtype), name)
     if form and device.type != "cuda":
         logger.info("this device has no kernels for %s weights; they are dequantized", form.method)
-    if placement.shared:
+    if placement.shares_gpu:
         logger.warning("ranks that share a GPU use gloo and no CUDA graphs, which is slow")
     try:
         ops = ops_for(device)(sites, layout, limits, device, dtype)
         ops.group = group = (
-            Group(placement.shard, store, device, placement.shared) if store else None
+            Group(placement.shard, store, device, placement.shares_gpu) if store else None
         )
         ops.emulates_rounding = settings.emulate_rounding
-        least = group.least if group else int
+        least = group.all_reduce_min if group else int
         build = Builder(model, tensors, ops)
         decoder = Decoder(build, lambda layers: _track(layers, "layers read"))
         images = Images(build, tensors) if model.vision else None
         build.finish()
-        runner = Runner(decoder, images, settings.graphs and not placement.shared)
-        pages = least(_pool_bytes(settings, runner, placement.neighbours)) // layout.page_bytes
+        runner = Runner(decoder, images, settings.graphs and not placement.shares_gpu)
+        pages = (
+            least(_pool_bytes(settings, runner, placement.local_world_size)) // layout.page_bytes
+        )
         length = _length(settings, model, pages, layout.page_bytes)
         ops.attach(torch.empty(pages, layout.page_bytes, dtype=torch.uint8, device=device))
         for shape in _track(runner.shapes.all(), "CUDA graphs captured"):
@@ -91,9 +93,7 @@ def start_runner(
             "--pool-size and --max-model-len change that",
             model.context, length,
         )  # fmt: skip
-    host_bytes = least(
-        settings.host_cache or psutil.virtual_memory().available // 2 // placement.neighbours
-    )
+    host_bytes = least(settings.host_cache or available_memory() // 2 // placement.local_world_size)
     logger.info(
         "pool: %s, which is %d tokens without adapters; host cache: up to %s",
         format_size(pages * layout.page_bytes), pages * PAGE_TOKENS, format_size(host_bytes),
@@ -101,6 +101,7 @@ def start_runner(
     return runner, EngineInfo(
         device=str(device),
         device_name=name,
+        device_warning=placement.device_warning,
         dtype=_name(dtype),
         max_model_len=length,
         max_num_seqs=limits.sequences,
@@ -147,7 +148,7 @@ def step_limits(settings: Settings, model: ModelSpec, device: torch.device) -> L
     )
 
 
-def _pool_bytes(settings: Settings, runner: Runner, neighbours: int) -> int:
+def _pool_bytes(settings: Settings, runner: Runner, local_world_size: int) -> int:
     if runner.on_gpu:
         logger.info("compiling kernels and measuring memory; the first start is the slowest")
         room = default = room_for_pool(runner)
@@ -156,8 +157,8 @@ def _pool_bytes(settings: Settings, runner: Runner, neighbours: int) -> int:
             ours = torch.cuda.memory_reserved() + free - room  # but for the pool
             default = min(int(settings.memory_fraction * total) - ours, room)
     else:
-        room = psutil.virtual_memory().total
-        default = min(psutil.virtual_memory().available // 4 // neighbours, _CPU_POOL_BYTES)
+        room = total_memory()
+        default = min(available_memory() // 4 // local_world_size, _CPU_POOL_BYTES)
     if (settings.pool_size or 0) > room:
         raise ModelError(
             f"pool_size is {format_size(settings.pool_size or 0)}, but the device has room for "

@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
-import psutil
 from aiohttp import web
 
 from manylora.frontend.frontend import Frontend
@@ -15,6 +14,7 @@ from manylora.server.errors import fault_of
 from manylora.server.routes import RENDER
 from manylora.spec.errors import ManyloraError
 from manylora.spec.options import ServerOptions
+from manylora.spec.resources import total_memory
 
 FRONTEND = web.AppKey("frontend", Frontend)
 OPTIONS = web.AppKey("options", ServerOptions)
@@ -29,7 +29,7 @@ async def read_fields(request: web.Request, upload: bool = False) -> dict[str, A
     if upload:  # decoding it takes several copies
         limit, cause = min(
             (quotas.max_upload_size, "--max-upload-size"),
-            (psutil.virtual_memory().total // 16, "1/16 of the memory; use PUT /v1/adapters"),
+            (total_memory() // 16, "1/16 of the memory; use PUT /v1/adapters"),
         )
     while chunk := await request.content.readany():
         data += chunk

@@ -92,6 +92,7 @@ class EngineInfo(msgspec.Struct, frozen=True, tag=True):
     page_bytes: int
     pool_pages: int
     host_pages: int
+    device_warning: str | None = None  # why the model runs on the CPU of a machine with a GPU
 
 
 class Activity(msgspec.Struct, array_like=True):

@@ -63,6 +63,7 @@ def parse_quantization(config: Config) -> Quantization:
     marks = {"w_bit": "awq", "bits": "gptq", "load_in_4bit": "bitsandbytes"}
     try:
         config = {key: value for key, value in config.items() if value is not None}
+        _refuse_modelopt(config)
         implied = next((method for key, method in marks.items() if key in config), None)
         method = _one_of(config, "quant_method", *_METHODS, default=implied)
         schemes, skipped = _METHODS[method](config)
@@ -75,6 +76,18 @@ def parse_quantization(config: Config) -> Quantization:
     except (TypeError, ValueError, AttributeError, re.error) as error:
         raise ModelError(f"quantization_config holds a value of the wrong kind: {error}") from error
     return Quantization(method, tuple(schemes), tuple(skipped))
+
+
+def _refuse_modelopt(config: Config) -> None:
+    """Recognize ModelOpt in hf_quant_config.json, or in the form that it gives config.json."""
+    # The file nests its fields under "quantization", and its oldest form names no producer.
+    fields = config.get("quantization", config)
+    if "quant_algo" in fields or str(config.get("quant_method")).lower().startswith("modelopt"):
+        raise ModelError(
+            f"this checkpoint was quantized by NVIDIA ModelOpt (quant_algo "
+            f"{fields.get('quant_algo')!r}), whose format is not supported. Use a checkpoint in "
+            f"one of {', '.join(_METHODS)}, or the 16-bit one with --quantization fp8."
+        )
 
 
 _Rules = tuple[list[tuple[str, Scheme]], list[str]]  # the schemes, and what is skipped

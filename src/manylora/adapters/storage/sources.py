@@ -8,10 +8,10 @@ import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 from huggingface_hub import errors, hf_hub_download
 
 from manylora.spec.errors import AdapterError, AdapterNotFoundError
+from manylora.spec.resources import total_memory
 from manylora.spec.settings import format_size
 
 CONFIG = "adapter_config.json"
@@ -64,7 +64,7 @@ def pin(source: str) -> str:
 
 def check_size(what: str, size: int) -> None:
     """Reading holds an adapter twice, and the host cache once more."""
-    if size > (limit := psutil.virtual_memory().total // 4):
+    if size > (limit := total_memory() // 4):
         raise AdapterError(
             f"{what} takes {format_size(size)}, but an adapter may take {format_size(limit)}, a "
             "quarter of this machine's memory. Check that it is an adapter and not a whole model."

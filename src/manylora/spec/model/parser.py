@@ -15,7 +15,8 @@ from manylora.spec.quantization import choose_quantization, parse_quantization
 from manylora.spec.vision import PROCESSOR_FILES, read_vision
 
 MAX_HEAD_DIM = 256
-QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json")  # older GPTQ and AWQ saves
+# Where older GPTQ and AWQ saves, and ModelOpt, keep what others put in config.json.
+QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 
 
 def read_json(path: Path) -> dict[str, Any]:
