@@ -1,5 +1,6 @@
 """A stand-in for the runner that computes nothing, but knows what each cell of each page holds."""
 
+import struct
 import zlib
 from concurrent.futures import Future
 from itertools import cycle
@@ -176,6 +177,8 @@ class Device:
             result.tokens[chunk.slot] = choose(request, tokens, chunk.long)
         if chunk.targets:
             rows = enumerate(chunk.targets, chunk.start + 1)
-            result.scores[chunk.slot] = [Logprob(row, [target], []) for row, target in rows]
+            result.scores[chunk.slot] = [
+                Logprob(row, struct.pack("i", target)) for row, target in rows
+            ]
         if request.id in self.overflowing and (chunk.sample or chunk.targets):
             result.broken.add(chunk.slot)

@@ -53,10 +53,19 @@ class Logprobs:
         )
 
     def read(self) -> list[Logprob]:
-        width, lists = self.ids.shape[1], (t.tolist() for t in (self.ids, self.values, self.ranks))
+        ids = self.ids.int().numpy()  # [rows, 1 + top]
+        values = self.values.numpy()  # [rows, 1 + top + listed], float32
+        ranks = self.ranks.tolist()
+        first_listed = ids.shape[1]
         return [
-            Logprob(v[0], ids[1 : n + 1], v[1:width][:n], rank, v[width:][: len(listed)])
-            for (n, listed), ids, v, rank in zip(self.asked, *lists, strict=True)
+            Logprob(
+                value=float(values[row, 0]),
+                packed_top_ids=ids[row, 1 : 1 + top].tobytes(),
+                packed_top_values=values[row, 1 : 1 + top].tobytes(),
+                rank=ranks[row],
+                packed_listed=values[row, first_listed : first_listed + len(listed)].tobytes(),
+            )
+            for row, (top, listed) in enumerate(self.asked)
         ]
 
 

@@ -1,5 +1,6 @@
 """What the front and the engine say to each other."""
 
+from array import array
 from typing import Literal
 
 import msgspec
@@ -51,13 +52,31 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Logprob(msgspec.Struct, array_like=True, gc=False):
-    """One position: its token's log-probability, and the likeliest tokens with theirs."""
+    """One position: its token's log-probability, and the likeliest tokens with theirs.
+
+    A scored prompt has millions of these numbers. They stay packed as int32 and float32 until a
+    reply needs them, since making a Python object of each would pause the engine and the server.
+    """
 
     value: float
-    top_ids: list[int]
-    top_values: list[float]
+    packed_top_ids: bytes = b""
+    packed_top_values: bytes = b""
     rank: int = 1  # of its token; the likeliest has 1
-    listed: list[float] = []  # of `Sampling.logprob_token_ids`
+    packed_listed: bytes = b""
+
+    @property
+    def top_ids(self) -> list[int]:
+        """The likeliest tokens, best first."""
+        return array("i", self.packed_top_ids).tolist()
+
+    @property
+    def top_values(self) -> list[float]:
+        return array("f", self.packed_top_values).tolist()
+
+    @property
+    def listed(self) -> list[float]:
+        """The log-probabilities of `Sampling.logprob_token_ids`."""
+        return array("f", self.packed_listed).tolist()
 
 
 class Failure(msgspec.Struct, array_like=True):
