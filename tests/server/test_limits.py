@@ -13,8 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from manylora.server import middleware as gate
-from manylora.server import serving
+from manylora.server import middleware, serving
 from manylora.server.metrics.traffic import TRAFFIC
 from manylora.spec.errors import ManyloraError
 from manylora.spec.options import Quotas
@@ -127,8 +126,10 @@ def test_the_flag_gives_priority_its_direction(tiny, monkeypatch, order, sent):
 
 
 def test_a_client_that_stops_reading_has_little_of_its_reply_buffered(tiny, monkeypatch):
-    served, require = [], gate.require
-    monkeypatch.setattr(gate, "require", lambda *both: (served.append(both[0]), require(*both)))
+    served, require = [], middleware.require
+    monkeypatch.setattr(
+        middleware, "require", lambda *both: (served.append(both[0]), require(*both))
+    )
     fields = {"prompt": [5] * 200, "n": 64, "max_tokens": 1, "echo": True, "logprobs": 40}
     body = json.dumps(fields | {"stream": True, "return_tokens_as_token_ids": True})
     with tiny.listen() as server, closing(http.client.HTTPConnection(server.url[7:])) as client:

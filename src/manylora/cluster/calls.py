@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from manylora.adapters.storage.sources import S3
-from manylora.server.errors import Fault, lorax_error, openai_error
+from manylora.server.errors import ErrorInfo, lorax_error, openai_error
 from manylora.spec.messages import MAX_MIX
 
 Headers = list[tuple[str, str]]
@@ -73,7 +73,7 @@ def json_reply(body: Any, status: int = 200) -> Reply:
     return Reply(status, [("Content-Type", "application/json")]).holding(body)
 
 
-def failure(call: Call, fault: Fault) -> Reply:
+def failure(call: Call, fault: ErrorInfo) -> Reply:
     """An error of the cluster's own, in the call's dialect."""
     status, body = openai_error(fault)
     if call.lorax:  # there, loading an adapter is a part of generating

@@ -21,16 +21,16 @@ from manylora.cluster.config import Config
 from manylora.cluster.managing import SPOOLED
 from manylora.cluster.store import Store
 from manylora.cluster.table import new_id
-from manylora.server.errors import Fault, fault_of
+from manylora.server.errors import ErrorInfo, error_info
 from manylora.spec.settings import format_size
 
 _FOR_ALL = {"/metrics", "/flush_cache", "/reset_prefix_cache", "/abort_request"}
 _PATIENCE = dict.fromkeys(("/health", "/health_generate", "/ready", "/metrics"), 5)  # seconds
 _LARGE_BODY = 2**18  # reading more bytes than this would delay the running streams
-_GONE = Fault(503, "ServiceUnavailableError", "this request's replica has ended. Try again.")
-_SILENT = Fault(503, "ServiceUnavailableError", "no replica answers.")
-_FULL = Fault(429, "TooManyRequestsError", "every replica is full. Try again later.")
-_COMPRESSED = Fault(415, "UnsupportedMediaTypeError", "a cluster takes no compressed bodies.")
+_GONE = ErrorInfo(503, "ServiceUnavailableError", "this request's replica has ended. Try again.")
+_SILENT = ErrorInfo(503, "ServiceUnavailableError", "no replica answers.")
+_FULL = ErrorInfo(429, "TooManyRequestsError", "every replica is full. Try again later.")
+_COMPRESSED = ErrorInfo(415, "UnsupportedMediaTypeError", "a cluster takes no compressed bodies.")
 
 
 class Ingress:
@@ -65,7 +65,7 @@ class Ingress:
         except (DeploymentUnavailableError, TimeoutError):
             return _response(failure(call, _SILENT))
         except StorageError as error:
-            return _response(failure(call, fault_of(error)))
+            return _response(failure(call, error_info(error)))
 
     async def _ask_one(self, call: Call) -> Response:
         adapter = call.named[0][:MAX_NAME_CHARS] if call.named and call.loads is None else ""
@@ -127,7 +127,7 @@ async def _events(call: Call, parts: Any) -> AsyncIterator[bytes]:
 
 def _too_large(call: Call, limit: int) -> Response:
     message = f"the body is larger than the cluster's limit of {format_size(limit)}."
-    return _response(failure(call, Fault(413, "RequestEntityTooLargeError", message)))
+    return _response(failure(call, ErrorInfo(413, "RequestEntityTooLargeError", message)))
 
 
 def _response(reply: Reply) -> Response:

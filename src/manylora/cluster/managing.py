@@ -24,8 +24,8 @@ from manylora.cluster.mirror import Mirror
 from manylora.cluster.names import Authority
 from manylora.cluster.store import Store
 from manylora.cluster.table import Record, new_id
-from manylora.server.auth.lora_roots import Roots
-from manylora.server.errors import Fault
+from manylora.server.auth.lora_roots import LoraRoots
+from manylora.server.errors import ErrorInfo
 from manylora.spec.errors import AdapterError, RequestError
 
 logger = logging.getLogger("ray.serve")
@@ -51,7 +51,7 @@ class Manager:
 
     async def fetch(self, name: str) -> None:
         """Load a name that is also its source, for `--fetch-adapters`."""
-        roots = Roots(self._child.settings["lora_roots"], required=True)
+        roots = LoraRoots(self._child.settings["lora_roots"], required=True)
         # After a failure the child tries too, and tells the caller what is wrong.
         with suppress(RequestError, web.HTTPForbidden):
             body = {"source": await asyncio.to_thread(roots.confine, name)}
@@ -81,7 +81,7 @@ class Manager:
                     f'adapter "{name}": this name has already been loaded. '
                     "Unload it first, or set load_inplace on /v1/load_lora_adapter."
                 )
-                return failure(call, Fault(400, "InvalidUserInput", message))
+                return failure(call, ErrorInfo(400, "InvalidUserInput", message))
             return reply
 
     async def _load(self, name: str, trial: str, replace: bool, fetched: bool = False) -> bool:

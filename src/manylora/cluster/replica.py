@@ -12,7 +12,7 @@ from manylora.cluster.managing import Manager
 from manylora.cluster.mirror import Mirror
 from manylora.cluster.names import Authority
 from manylora.cluster.store import Store
-from manylora.server.errors import fault_of
+from manylora.server.errors import error_info
 from manylora.spec.errors import ManyloraError, RequestError
 
 logger = logging.getLogger("ray.serve")
@@ -55,7 +55,7 @@ class Replica:
                         async for part in parts:
                             yield part
         except ManyloraError as error:
-            yield failure(call, fault_of(error))
+            yield failure(call, error_info(error))
 
     async def _prepare(self, call: Call, names: list[str]) -> None:
         if not names:

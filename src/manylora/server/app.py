@@ -14,20 +14,19 @@ from functools import partial
 from aiohttp import web
 
 from manylora.frontend.frontend import Frontend
-from manylora.server import middleware as gate
-from manylora.server import openapi, page
+from manylora.server import middleware, openapi, page
 from manylora.server.api import adapters, generate, tokens, vllm
 from manylora.server.api.lorax import routes as lorax
 from manylora.server.api.lorax.selection import FETCHED
 from manylora.server.api.openai import routes as openai
 from manylora.server.api.sglang import routes as sglang
 from manylora.server.auth.access import LOOPBACK_ONLY, RELAY_KEY, is_loopback
-from manylora.server.auth.lora_roots import Roots
+from manylora.server.auth.lora_roots import LoraRoots
 from manylora.server.http import FRONTEND, OPTIONS, STARTED, json_response
 from manylora.server.metrics import prometheus as metrics
 from manylora.server.metrics.traffic import TRAFFIC, Traffic
 from manylora.server.routes import Route
-from manylora.server.serving import ROOTS
+from manylora.server.serving import LORA_ROOTS
 from manylora.spec.errors import EngineError, ManyloraError
 from manylora.spec.options import ServerOptions
 
@@ -54,17 +53,17 @@ _FAREWELL_SECONDS = 2  # for open requests to hear that the engine has ended
 
 
 def make_app(frontend: Frontend, options: ServerOptions, loopback_only: bool) -> web.Application:
-    app = web.Application(middlewares=[gate.record])
+    app = web.Application(middlewares=[middleware.record])
     app[FRONTEND], app[OPTIONS], app[STARTED] = frontend, options, int(time.time())
     app[TRAFFIC], app[metrics.ADAPTER_SERIES] = Traffic(), metrics.Rendered()
     app[FETCHED] = {}
     app[RELAY_KEY] = os.environ.get("MANYLORA_RELAY_KEY", "")
     app[LOOPBACK_ONLY] = loopback_only and not app[RELAY_KEY]
-    app[ROOTS] = Roots(options.lora_roots, required=not app[LOOPBACK_ONLY])
+    app[LORA_ROOTS] = LoraRoots(options.lora_roots, required=not app[LOOPBACK_ONLY])
     for route in ROUTES:
-        app.router.add_route(route.method, route.path, partial(gate.enter, route))
+        app.router.add_route(route.method, route.path, partial(middleware.enter, route))
         if route.method == "GET":
-            app.router.add_head(route.path, partial(gate.enter, route))
+            app.router.add_head(route.path, partial(middleware.enter, route))
     return app
 
 
@@ -101,7 +100,7 @@ async def listening(
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(_bind(options.host, options.port))
         address, port = listener.getsockname()[:2]
-        (errors := logger.getChild("http")).addFilter(gate.hide_malformed)
+        (errors := logger.getChild("http")).addFilter(middleware.hide_malformed)
         runner = web.AppRunner(
             make_app(frontend, options, is_loopback(address)),
             handler_cancellation=True,  # a client that leaves ends its request

@@ -10,8 +10,8 @@ from aiohttp import web
 
 from manylora.frontend.frontend import Frontend
 from manylora.server.bodies import read_object
-from manylora.server.errors import fault_of
-from manylora.server.routes import RENDER
+from manylora.server.errors import error_info
+from manylora.server.routes import ERROR_FORMATTER
 from manylora.spec.errors import ManyloraError
 from manylora.spec.options import ServerOptions
 from manylora.spec.resources import total_memory
@@ -78,7 +78,7 @@ async def send_events(
             async for event in events:
                 await response.write(_event(event))
         except ManyloraError as error:  # the status has gone out already
-            await response.write(_event(request[RENDER](fault_of(error))[1]))
+            await response.write(_event(request[ERROR_FORMATTER](error_info(error))[1]))
         await response.write_eof(b"data: [DONE]\n\n" if done else b"")
     return response
 

@@ -8,10 +8,10 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from manylora.server.auth.access import require
-from manylora.server.errors import Fault, fault_of, openai_error
+from manylora.server.errors import ErrorInfo, error_info, openai_error
 from manylora.server.http import FRONTEND, OPTIONS, json_response
 from manylora.server.metrics.traffic import FLIGHT, TRAFFIC
-from manylora.server.routes import RENDER, Route
+from manylora.server.routes import ERROR_FORMATTER, Route
 from manylora.spec.errors import EngineError, ManyloraError
 
 logger = logging.getLogger("manylora")
@@ -20,7 +20,7 @@ _CLIENT_LEFT = 499  # as nginx logs it
 
 
 async def enter(route: Route, request: web.Request) -> web.StreamResponse:
-    request[_ROUTE], request[RENDER] = route, route.render
+    request[_ROUTE], request[ERROR_FORMATTER] = route, route.format_error
     require(request, route.access)
     if not route.always:
         request.app[FRONTEND].check_health()
@@ -66,20 +66,20 @@ async def _answer(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     except ManyloraError as error:
-        fault = fault_of(error)
+        info = error_info(error)
     except web.HTTPError as error:
-        fault = fault_of(error)
+        info = error_info(error)
         headers = {name: value for name, value in error.headers.items() if name != "Content-Type"}
         if request.method == "OPTIONS" and "Allow" in headers:  # it grants other origins nothing
             return web.Response(status=204, headers=headers)
     except web.RequestPayloadError as error:
-        fault = Fault(400, "BadRequestError", f"cannot read the request's body: {error}")
+        info = ErrorInfo(400, "BadRequestError", f"cannot read the request's body: {error}")
     except Exception:
         if request.writer.output_size:  # a reply has begun, and aiohttp can only break it off
             raise
         logger.exception("Cannot answer %s %r", request.method, request.path)
-        fault = Fault(500, "InternalServerError", "the server failed; see its log.")
-    status, body = request.get(RENDER, openai_error)(fault)
+        info = ErrorInfo(500, "InternalServerError", "the server failed; see its log.")
+    status, body = request.get(ERROR_FORMATTER, openai_error)(info)
     response = json_response(body, status)
     response.headers.update(headers)
     return response

@@ -6,12 +6,12 @@ from typing import Any, Literal
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from manylora.server.errors import Render, openai_error
+from manylora.server.errors import ErrorFormatter, openai_error
 
 #: "control" takes the admin key if there is one, and else is like "api". See `access`.
 Access = Literal["open", "api", "control", "admin"]
 #: How this request's errors are shown. A route that two dialects share sets it once it knows.
-RENDER: web.RequestKey[Render] = web.RequestKey("render")
+ERROR_FORMATTER: web.RequestKey[ErrorFormatter] = web.RequestKey("render")
 
 
 @dataclass(frozen=True)
@@ -24,5 +24,5 @@ class Route:
     access: Access
     summary: str
     body: Any = None  # the msgspec type of its JSON, or a union of several
-    render: Render = openai_error
+    format_error: ErrorFormatter = openai_error
     always: bool = False  # no 503 while the model loads or the server drains

@@ -12,7 +12,7 @@ from manylora.adapters.registry.registry import Entry, Upload
 from manylora.frontend.generation import Generation
 from manylora.frontend.query import Chat, Query
 from manylora.server.auth.access import is_relay
-from manylora.server.auth.lora_roots import Roots
+from manylora.server.auth.lora_roots import LoraRoots
 from manylora.server.http import FRONTEND, OPTIONS
 from manylora.server.metrics.traffic import FLIGHT, TRAFFIC, Flight
 from manylora.spec.errors import RequestError
@@ -20,7 +20,7 @@ from manylora.spec.options import Quotas
 from manylora.spec.sampling import MAX_N
 
 logger = logging.getLogger("manylora")
-ROOTS = web.AppKey("roots", Roots)
+LORA_ROOTS = web.AppKey("roots", LoraRoots)
 MAX_PROMPT_SIZE = 2**25  # characters or token ids of all prompts, times n
 MAX_SCORES = 2**23  # logprobs of prompts in one reply; each is an object, made on the event loop
 
@@ -70,7 +70,7 @@ async def load_adapter(
 ) -> Entry:
     """A path outside `--lora-root` raises `web.HTTPForbidden`."""
     if isinstance(source, str) and not is_relay(request):
-        source = await asyncio.to_thread(request.app[ROOTS].confine, source)
+        source = await asyncio.to_thread(request.app[LORA_ROOTS].confine, source)
     entry = await request.app[FRONTEND].registry.load(name, source, replace, pinned)
     logger.info("Loaded adapter %r from %r", name, entry.source)
     return entry

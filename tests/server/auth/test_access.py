@@ -10,7 +10,7 @@ from aiohttp import web
 import manylora
 from manylora.server import app
 from manylora.server.app import ROUTES
-from manylora.server.auth.lora_roots import Roots
+from manylora.server.auth.lora_roots import LoraRoots
 from manylora.spec.errors import ManyloraError
 from manylora.spec.options import ServerOptions
 from tests.support.launcher import open_url
@@ -179,7 +179,7 @@ def test_beyond_loopback_a_path_needs_a_root(tiny, root, beyond_loopback):
 
 def test_a_hub_id_is_never_a_folder_outside_the_roots(root, monkeypatch):
     monkeypatch.chdir(root.parent)
-    roots = Roots(["root"], required=False)
+    roots = LoraRoots(["root"], required=False)
     assert roots.confine("root/a") == str(root / "a")
     for source in ("root2/a", "root2/b", "root/b"):
         assert roots.confine(source) == f"{source}@main"
@@ -188,7 +188,7 @@ def test_a_hub_id_is_never_a_folder_outside_the_roots(root, monkeypatch):
         with pytest.raises(web.HTTPForbidden):
             roots.confine(source)
     with pytest.raises(ManyloraError, match="not a folder"):
-        Roots(["misspelt"], required=False)
+        LoraRoots(["misspelt"], required=False)
 
 
 def test_nothing_that_is_received_can_be_unpickled():

@@ -8,7 +8,7 @@ from manylora.server.api.sglang import reply as sglang
 from manylora.server.api.sglang import request as sglang_request
 from manylora.server.errors import lorax_error, sglang_error
 from manylora.server.http import read_fields
-from manylora.server.routes import RENDER, Route
+from manylora.server.routes import ERROR_FORMATTER, Route
 from manylora.spec.errors import RequestError
 
 
@@ -19,7 +19,7 @@ async def _generate(request: web.Request) -> web.StreamResponse:
         raise RequestError("give either text or input_ids, as to SGLang, or inputs, as to LoRAX.")
     if is_sglang:
         return await sglang.generate(request, fields)
-    request[RENDER] = lorax_error
+    request[ERROR_FORMATTER] = lorax_error
     return await lorax.generate(request, fields)
 
 

@@ -13,7 +13,7 @@ from manylora.server.bodies import convert, refuse
 from manylora.server.errors import lorax_error
 from manylora.server.http import FRONTEND, OPTIONS, json_response, read_fields
 from manylora.server.model_names import resolve
-from manylora.server.routes import RENDER, Route
+from manylora.server.routes import ERROR_FORMATTER, Route
 from manylora.server.serving import check_prompt_count
 from manylora.spec.errors import RequestError
 
@@ -42,7 +42,7 @@ async def _tokenize(request: web.Request) -> web.Response:
     if len(fields.keys() & {"prompt", "messages", "inputs"}) != 1:
         raise RequestError("give one of prompt, messages and inputs.", "prompt")
     if "inputs" in fields:
-        request[RENDER] = lorax_error
+        request[ERROR_FORMATTER] = lorax_error
     refuse(fields, {"chat_template": ()})
     body = convert(fields, _Tokenize)
     if body.inputs is not None:

@@ -6,7 +6,7 @@ import msgspec
 from aiohttp import web
 
 from manylora.server.bodies import Name, convert
-from manylora.server.errors import Fault, Render, openai_error
+from manylora.server.errors import ErrorFormatter, ErrorInfo, openai_error
 from manylora.server.http import FRONTEND, json_response, read_fields
 from manylora.server.routes import Route
 from manylora.server.serving import load_adapter, unload_adapter
@@ -49,12 +49,12 @@ async def _reset(request: web.Request) -> web.Response:
     return web.Response()
 
 
-def _errors(missing: str) -> Render:
+def _errors(missing: str) -> ErrorFormatter:
     """`missing` is the field that a 404 is about."""
 
-    def render(fault: Fault) -> tuple[int, dict[str, object]]:
+    def render(info: ErrorInfo) -> tuple[int, dict[str, object]]:
         changes = {400: {"kind": "InvalidUserInput"}, 404: {"param": missing}}
-        return openai_error(msgspec.structs.replace(fault, **changes.get(fault.status, {})))
+        return openai_error(msgspec.structs.replace(info, **changes.get(info.status, {})))
 
     return render
 

@@ -18,7 +18,7 @@ from manylora.spec.errors import ManyloraError, RequestError
 _READ = (CONFIG, NEW_EMBEDDINGS, *WEIGHTS, *TEXT_FILES)
 
 
-class Roots:
+class LoraRoots:
     def __init__(self, folders: Iterable[str], required: bool) -> None:
         """Without folders, every path is allowed, or none if they are `required`."""
         self._roots = [os.path.join(_real(folder), "") for folder in folders]

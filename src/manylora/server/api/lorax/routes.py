@@ -89,7 +89,7 @@ async def _info(request: web.Request) -> web.Response:
     )
 
 
-_route = partial(Route, access="api", render=lorax_error)
+_route = partial(Route, access="api", format_error=lorax_error)
 ROUTES = [
     _route("POST", "/", _either, summary="Generate as in LoRAX, streamed or not", body=Body),
     _route("POST", "/generate_stream", _stream, summary="Stream as in LoRAX", body=Body),

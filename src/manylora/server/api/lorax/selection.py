@@ -10,7 +10,7 @@ from manylora.adapters.merging import Method
 from manylora.adapters.registry.registry import Entry
 from manylora.adapters.storage.sources import S3
 from manylora.server.api.lorax.request import Parameters
-from manylora.server.auth.lora_roots import Roots
+from manylora.server.auth.lora_roots import LoraRoots
 from manylora.server.http import FRONTEND, OPTIONS
 from manylora.server.model_names import MAX_FETCHED, resolve
 from manylora.server.serving import load_adapter, unload_adapter
@@ -53,7 +53,9 @@ async def _find(request: web.Request, given: str, source: str | None) -> str | N
     if source == "pbase" or (source == "s3" and not given.startswith(S3)):
         raise RequestError("an adapter is fetched from a folder, the hub or a whole s3:// address.")
     # Whoever may generate gets here, so even on loopback a folder has to be in a root.
-    path = await asyncio.to_thread(lambda: Roots(options.lora_roots, required=True).confine(given))
+    path = await asyncio.to_thread(
+        lambda: LoraRoots(options.lora_roots, required=True).confine(given)
+    )
     try:
         fetched[given] = await load_adapter(request, given, path)
     except AdapterError:

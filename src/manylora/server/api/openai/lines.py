@@ -15,7 +15,7 @@ from manylora.server.api.openai.reply import Json, answer
 from manylora.server.api.openai.request import read_call
 from manylora.server.api.openai.schema import ChatBody, CompletionBody
 from manylora.server.bodies import read_object
-from manylora.server.errors import fault_of, openai_error
+from manylora.server.errors import error_info, openai_error
 from manylora.server.serving import admitted, check_scores
 from manylora.spec.errors import EngineError, ManyloraError, RequestError
 from manylora.spec.options import ServerOptions
@@ -76,4 +76,4 @@ async def _answer_line(number: int, line: bytes, frontend: Frontend) -> Json:
     except EngineError:
         raise
     except ManyloraError as error:
-        return openai_error(fault_of(error))[1] | {"line": number}
+        return openai_error(error_info(error))[1] | {"line": number}

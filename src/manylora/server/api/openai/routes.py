@@ -6,7 +6,7 @@ from manylora.adapters.registry.registry import Entry, Unread
 from manylora.server.api.openai.reply import Json, answer
 from manylora.server.api.openai.request import read_call
 from manylora.server.api.openai.schema import Body, ChatBody, CompletionBody
-from manylora.server.errors import Fault, openai_error
+from manylora.server.errors import ErrorInfo, openai_error
 from manylora.server.http import (
     FRONTEND,
     OPTIONS,
@@ -59,8 +59,8 @@ async def _model(request: web.Request) -> web.Response:
     return json_response(_card(request.app, model))
 
 
-def _model_error(fault: Fault) -> tuple[int, Json]:
-    status, body = openai_error(fault)
+def _model_error(info: ErrorInfo) -> tuple[int, Json]:
+    status, body = openai_error(info)
     if status == 404:
         body["error"]["code"] = "model_not_found"
     return status, body
@@ -91,6 +91,11 @@ ROUTES = [
     Route("POST", "/v1/chat/completions", _chat, "api", "Answer a conversation", ChatBody),
     Route("GET", "/v1/models", _models, "api", "List the base model's names and the adapters"),
     Route(
-        "GET", "/v1/models/{name:.+}", _model, "api", "Describe one of those", render=_model_error
+        "GET",
+        "/v1/models/{name:.+}",
+        _model,
+        "api",
+        "Describe one of those",
+        format_error=_model_error,
     ),
 ]

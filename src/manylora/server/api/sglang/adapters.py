@@ -14,7 +14,7 @@ from aiohttp import web
 from manylora.adapters.registry.loader import UPLOADED
 from manylora.adapters.registry.registry import Upload
 from manylora.server.bodies import Name, convert
-from manylora.server.errors import Fault, fault_of
+from manylora.server.errors import ErrorInfo, error_info
 from manylora.server.http import FRONTEND, json_response, printable, read_fields
 from manylora.server.routes import Route
 from manylora.server.serving import load_adapter, unload_adapter
@@ -92,7 +92,7 @@ async def _report(change: _Change, request: web.Request) -> web.Response:
     try:
         await change(request)
     except ManyloraError as error:
-        status, reply = _refusal(fault_of(error))
+        status, reply = _refusal(error_info(error))
     listing = await request.app[FRONTEND].registry.listing()
     loaded = await asyncio.to_thread(lambda: {each.name: _path(each.source) for each in listing})
     return json_response(reply | {"loaded_adapters": loaded}, status)
@@ -102,9 +102,9 @@ def _path(source: str) -> str:
     return "__tensor__" if source == UPLOADED else printable(source)
 
 
-def _refusal(fault: Fault) -> tuple[int, dict[str, Any]]:
-    status = 400 if fault.status == 404 else fault.status
-    return status, {"success": False, "error_message": fault.message}
+def _refusal(info: ErrorInfo) -> tuple[int, dict[str, Any]]:
+    status = 400 if info.status == 404 else info.status
+    return status, {"success": False, "error_message": info.message}
 
 
 ROUTES = [

@@ -105,7 +105,7 @@ def _names(request: web.Request) -> dict[str, Any]:
     }
 
 
-_route = partial(Route, render=sglang_error)
+_route = partial(Route, format_error=sglang_error)
 ROUTES = [
     *adapters.ROUTES,
     _route("GET", "/flush_cache", _flush, "control", "Drop the cached prefixes, once idle"),
