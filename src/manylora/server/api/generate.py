@@ -23,7 +23,8 @@ async def _generate(request: web.Request) -> web.StreamResponse:
     return await lorax.generate(request, fields)
 
 
-_BODY, _SUMMARY = sglang_request.Body | lorax_request.Body, "Generate as in SGLang or in LoRAX"
+_BODY = sglang_request.SGLangBody | lorax_request.LoraxBody
+_SUMMARY = "Generate as in SGLang or in LoRAX"
 ROUTES = [
     Route(method, "/generate", _generate, "api", _SUMMARY, _BODY, sglang_error)
     for method in ("POST", "PUT")

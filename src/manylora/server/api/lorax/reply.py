@@ -8,13 +8,13 @@ from manylora.frontend.choice import Choice
 from manylora.frontend.generation import Generation
 from manylora.frontend.results import Delta, TokenLogprob
 from manylora.frontend.text.detokenizer import Detokenizer
-from manylora.server.api.lorax.request import Body
+from manylora.server.api.lorax.request import LoraxBody
 from manylora.spec.errors import GenerationError
 
 Json = dict[str, Any]
 
 
-def whole(body: Body, choices: Sequence[Choice]) -> tuple[Json, Choice]:
+def whole(body: LoraxBody, choices: Sequence[Choice]) -> tuple[Json, Choice]:
     """The reply, and the sequence that it is of: of several, the one with the likeliest tokens."""
     answers = [_Answer(body, choice) for choice in choices]
     for answer in answers:
@@ -31,7 +31,7 @@ def whole(body: Body, choices: Sequence[Choice]) -> tuple[Json, Choice]:
     return reply, best.choice
 
 
-async def events(body: Body, generation: Generation) -> AsyncIterator[Json]:
+async def events(body: LoraxBody, generation: Generation) -> AsyncIterator[Json]:
     answer = _Answer(body, generation.choices[0])
     async for delta in generation:
         for token in (tokens := answer.add(delta)):
@@ -44,7 +44,7 @@ async def events(body: Body, generation: Generation) -> AsyncIterator[Json]:
 
 
 class _Answer:
-    def __init__(self, body: Body, choice: Choice) -> None:
+    def __init__(self, body: LoraxBody, choice: Choice) -> None:
         assert choice.pieces is not None  # its prompt was text
         self.choice, self._pieces = choice, choice.pieces
         self.text = body.inputs if body.parameters.return_full_text else ""

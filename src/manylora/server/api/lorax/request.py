@@ -26,7 +26,7 @@ class Merge(msgspec.Struct):
     majority_sign_method: Election | None = None
 
 
-class ResponseFormat(msgspec.Struct):
+class LoraxResponseFormat(msgspec.Struct):
     type: Literal["text", "json_object", "json_schema"]
     schema: dict[str, Any] | None = None
 
@@ -51,7 +51,7 @@ class Parameters(msgspec.Struct, kw_only=True):
     details: bool = False
     decoder_input_details: bool = False
     return_k_alternatives: _Positive | None = None
-    response_format: ResponseFormat | None = None
+    response_format: LoraxResponseFormat | None = None
     best_of: _Positive = 1
 
     @property
@@ -60,22 +60,22 @@ class Parameters(msgspec.Struct, kw_only=True):
         return bool(asked and self.temperature)
 
 
-class Body(msgspec.Struct):
+class LoraxBody(msgspec.Struct):
     inputs: Annotated[str, Meta(min_length=1)]
     parameters: Parameters = msgspec.field(default_factory=Parameters)
     stream: bool = False  # on `/` only
     add_special_tokens: bool = True
 
 
-def read_body(fields: dict[str, Any]) -> Body:
+def read_body(fields: dict[str, Any]) -> LoraxBody:
     if isinstance(given := fields.get("parameters"), dict):
         given = {name: value for name, value in given.items() if value is not None}
         refuse(given, _UNSUPPORTED)
         fields = fields | {"parameters": given}
-    return convert(fields, Body)
+    return convert(fields, LoraxBody)
 
 
-def make_query(body: Body, stream: bool) -> Query:
+def make_query(body: LoraxBody, stream: bool) -> Query:
     """For the base model. Every parameter is checked before an adapter is fetched or merged."""
     given = body.parameters
     _check(given, stream)

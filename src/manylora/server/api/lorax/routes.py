@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from manylora.frontend.choice import Choice
 from manylora.server.api.lorax.reply import events, whole
-from manylora.server.api.lorax.request import Body, make_query, read_body
+from manylora.server.api.lorax.request import LoraxBody, make_query, read_body
 from manylora.server.api.lorax.selection import selected
 from manylora.server.errors import lorax_error
 from manylora.server.http import FRONTEND, json_response, read_fields, send_events
@@ -34,7 +34,7 @@ async def _either(request: web.Request) -> web.StreamResponse:
 
 
 async def _answer(
-    request: web.Request, body: Body, stream: bool, in_list: bool = False
+    request: web.Request, body: LoraxBody, stream: bool, in_list: bool = False
 ) -> web.StreamResponse:
     query = make_query(body, stream)
     try:
@@ -91,7 +91,7 @@ async def _info(request: web.Request) -> web.Response:
 
 _route = partial(Route, access="api", format_error=lorax_error)
 ROUTES = [
-    _route("POST", "/", _either, summary="Generate as in LoRAX, streamed or not", body=Body),
-    _route("POST", "/generate_stream", _stream, summary="Stream as in LoRAX", body=Body),
+    _route("POST", "/", _either, summary="Generate as in LoRAX, streamed or not", body=LoraxBody),
+    _route("POST", "/generate_stream", _stream, summary="Stream as in LoRAX", body=LoraxBody),
     _route("GET", "/info", _info, summary="The model and its limits, as LoRAX describes them"),
 ]

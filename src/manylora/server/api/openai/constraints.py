@@ -3,13 +3,13 @@
 import json
 from typing import Any
 
-from manylora.server.api.openai.schema import Body, ResponseFormat
+from manylora.server.api.openai.schema import OpenAIBody, ResponseFormat
 from manylora.spec.errors import RequestError
 
 _ANY_OBJECT = {"type": "object"}
 
 
-def read_constraint(body: Body) -> dict[str, Any]:
+def read_constraint(body: OpenAIBody) -> dict[str, Any]:
     outputs = body.structured_outputs
     every = {
         "response_format": _response_format(body.response_format),

@@ -19,14 +19,14 @@ from manylora.server.api.openai.logprobs import (
     completion_logprobs,
     prompt_logprobs,
 )
-from manylora.server.api.openai.request import Call
+from manylora.server.api.openai.request import OpenAICall
 from manylora.server.api.openai.schema import ChatBody
 
 Json = dict[str, Any]
 Echo = tuple[str, list[int]]  # a prompt's text, and where its tokens start
 
 
-async def answer(call: Call, generation: Generation, frontend: Frontend) -> "Reply":
+async def answer(call: OpenAICall, generation: Generation, frontend: Frontend) -> "Reply":
     """Whatever refuses the call is raised here, before a stream has to begin."""
     echoed = generation.choices[:: call.queries[0].sampling.n] if call.body.echo else []
     echoes = [await _echo(choice, frontend) for choice in echoed]
@@ -48,7 +48,7 @@ class Reply:
     """Use either `whole` or `chunks`, once."""
 
     def __init__(
-        self, call: Call, generation: Generation, echoes: list[Echo], frontend: Frontend
+        self, call: OpenAICall, generation: Generation, echoes: list[Echo], frontend: Frontend
     ) -> None:
         self._body = body = call.body
         self._sampling = call.queries[0].sampling

@@ -8,7 +8,13 @@ import msgspec
 from manylora.frontend.frontend import Frontend
 from manylora.frontend.query import Chat, Query, check_unicode, for_each, joint_salt, read_mix
 from manylora.server.api.openai.constraints import read_constraint
-from manylora.server.api.openai.schema import UNSUPPORTED, Body, ChatBody, CompletionBody, NamedTool
+from manylora.server.api.openai.schema import (
+    UNSUPPORTED,
+    ChatBody,
+    CompletionBody,
+    NamedTool,
+    OpenAIBody,
+)
 from manylora.server.bodies import convert, refuse
 from manylora.server.model_names import resolve
 from manylora.server.serving import check_prompt_count
@@ -18,19 +24,19 @@ from manylora.spec.sampling import Sampling
 
 MAX_ID_CHARS = 256
 _COMPLETION_TOKENS = 16
-_SHARED = [name for name in Sampling.__struct_fields__ if name in Body.__struct_fields__]
+_SHARED = [name for name in Sampling.__struct_fields__ if name in OpenAIBody.__struct_fields__]
 
 
-class Call(msgspec.Struct, frozen=True):
-    body: Body
+class OpenAICall(msgspec.Struct, frozen=True):
+    body: OpenAIBody
     queries: list[Query]
     id: str  # the reply's
     ids: list[str]  # by which it can be aborted: one, or one for each prompt
 
 
 def read_call(
-    fields: dict[str, Any], kind: type[Body], frontend: Frontend, options: ServerOptions
-) -> Call:
+    fields: dict[str, Any], kind: type[OpenAIBody], frontend: Frontend, options: ServerOptions
+) -> OpenAICall:
     refuse(fields, UNSUPPORTED)
     body = convert(fields, kind)
     if body.return_tokens_as_token_ids is None:
@@ -66,10 +72,10 @@ def read_call(
         )
         for prompt, lora_path, salt, extra_key in zip(prompts, *per_prompt, strict=True)
     ]
-    return Call(body, queries, *_ids(body, len(queries)))
+    return OpenAICall(body, queries, *_ids(body, len(queries)))
 
 
-def _ids(body: Body, prompts: int) -> tuple[str, list[str]]:
+def _ids(body: OpenAIBody, prompts: int) -> tuple[str, list[str]]:
     """SGLang's reply repeats `rid` as it is, and vLLM's has `request_id` behind its prefix."""
     prefix = "chatcmpl" if isinstance(body, ChatBody) else "cmpl"
     made = f"{prefix}-{body.request_id or uuid.uuid4().hex}"
@@ -85,7 +91,7 @@ def _ids(body: Body, prompts: int) -> tuple[str, list[str]]:
 
 
 def _adapter(
-    body: Body, lora_path: str | None, frontend: Frontend
+    body: OpenAIBody, lora_path: str | None, frontend: Frontend
 ) -> str | dict[str, float] | None:
     name = resolve(body.model, lora_path, frontend.names, frontend.registry)
     if not body.adapters:
@@ -99,7 +105,7 @@ def _adapter(
     return read_mix(body.adapters)
 
 
-def _options(body: Body) -> dict[str, Any]:
+def _options(body: OpenAIBody) -> dict[str, Any]:
     """Fields of `Sampling`, here and below. None leaves one to its default."""
     options = {name: getattr(body, name) for name in _SHARED} | read_constraint(body)
     if body.ignore_eos_token:

@@ -5,7 +5,7 @@ from aiohttp import web
 from manylora.adapters.registry.registry import Entry, Unread
 from manylora.server.api.openai.reply import Json, answer
 from manylora.server.api.openai.request import read_call
-from manylora.server.api.openai.schema import Body, ChatBody, CompletionBody
+from manylora.server.api.openai.schema import ChatBody, CompletionBody, OpenAIBody
 from manylora.server.errors import ErrorInfo, openai_error
 from manylora.server.http import (
     FRONTEND,
@@ -33,7 +33,7 @@ async def _chat(request: web.Request) -> web.StreamResponse:
     return await _generate(request, ChatBody)
 
 
-async def _generate(request: web.Request, kind: type[Body]) -> web.StreamResponse:
+async def _generate(request: web.Request, kind: type[OpenAIBody]) -> web.StreamResponse:
     frontend, fields = request.app[FRONTEND], await read_fields(request)
     fields |= {name: value for key, name in _HEADERS.items() if (value := request.headers.get(key))}
     call = read_call(fields, kind, frontend, request.app[OPTIONS])

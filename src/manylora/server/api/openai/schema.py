@@ -63,7 +63,7 @@ class NamedTool(msgspec.Struct):
     function: Function
 
 
-class Body(msgspec.Struct, kw_only=True):
+class OpenAIBody(msgspec.Struct, kw_only=True):
     """What both routes take. None means that the model's or the route's default applies."""
 
     model: str = ""
@@ -116,12 +116,12 @@ class Body(msgspec.Struct, kw_only=True):
     return_tokens_as_token_ids: bool | None = None
 
 
-class CompletionBody(Body, kw_only=True):
+class CompletionBody(OpenAIBody, kw_only=True):
     prompt: str | list[str | int | list[int]]
     logprobs: int | None = None
 
 
-class ChatBody(Body, kw_only=True):
+class ChatBody(OpenAIBody, kw_only=True):
     messages: list[dict[str, Any]]
     max_completion_tokens: int | None = None
     logprobs: bool = False

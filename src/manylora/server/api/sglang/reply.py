@@ -10,7 +10,7 @@ from aiohttp import web
 from manylora.frontend.choice import Choice
 from manylora.frontend.generation import Generation
 from manylora.frontend.results import Delta, TokenLogprob
-from manylora.server.api.sglang.request import Body, read_call
+from manylora.server.api.sglang.request import SGLangBody, read_call
 from manylora.server.http import FRONTEND, OPTIONS, json_response, send_events
 from manylora.server.serving import generating
 from manylora.spec.errors import RequestError
@@ -49,7 +49,9 @@ async def _events(
 class _Answer:
     """What has been reported of one sequence."""
 
-    def __init__(self, choice: Choice, body: Body, rid: str, start: int, began: float) -> None:
+    def __init__(
+        self, choice: Choice, body: SGLangBody, rid: str, start: int, began: float
+    ) -> None:
         if start > len(choice.prompt):
             raise RequestError(
                 f"logprob_start_len is {start}, but the prompt has {len(choice.prompt)} tokens.",

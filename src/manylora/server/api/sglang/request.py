@@ -27,7 +27,7 @@ _Id = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
 _Start = Annotated[int, msgspec.Meta(ge=-1)]
 
 
-class Params(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+class SamplingParams(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     """The attributes are `Sampling`'s, and the names in JSON are SGLang's."""
 
     max_tokens: int | None = msgspec.field(default=128, name="max_new_tokens")
@@ -54,10 +54,12 @@ class Params(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     structural_tag: str | None = None  # a grammar too
 
 
-class Body(msgspec.Struct, kw_only=True):
+class SGLangBody(msgspec.Struct, kw_only=True):
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
-    sampling_params: Params | list[Params] = msgspec.field(default_factory=Params)
+    sampling_params: SamplingParams | list[SamplingParams] = msgspec.field(
+        default_factory=SamplingParams
+    )
     lora_path: str | list[str | None] | None = None
     image_data: str | list[str | list[str] | None] | None = None
     stream: bool = False
@@ -73,17 +75,17 @@ class Body(msgspec.Struct, kw_only=True):
     extra_key: str | list[str | None] | None = None
 
 
-class Call(msgspec.Struct, frozen=True):
+class SGLangCall(msgspec.Struct, frozen=True):
     """The lists have one entry for each prompt."""
 
-    body: Body
+    body: SGLangBody
     is_list: bool  # of the reply
     queries: list[Query]
     ids: list[str]
     starts: list[int]  # the first prompt position whose logprob is reported, or -1
 
 
-def read_call(fields: dict[str, Any], frontend: Frontend) -> Call:
+def read_call(fields: dict[str, Any], frontend: Frontend) -> SGLangCall:
     if _is_set(fields.get("custom_logit_processor")):
         raise RequestError("custom_logit_processor is code, and no code from a request is run.")
     _refuse(fields, _UNSUPPORTED)
@@ -91,7 +93,7 @@ def read_call(fields: dict[str, Any], frontend: Frontend) -> Call:
     if isinstance(given, list):
         check_prompt_count(len(given), frontend.quotas)
     params = [*map(_plain, given)] if isinstance(given, list) else _plain(given)
-    body = convert(fields | {"sampling_params": params}, Body)
+    body = convert(fields | {"sampling_params": params}, SGLangBody)
     prompts, is_batch = _prompts(body)
     check_prompt_count(count := len(prompts), frontend.quotas)
 
@@ -114,7 +116,7 @@ def read_call(fields: dict[str, Any], frontend: Frontend) -> Call:
     ids = [given or uuid.uuid4().hex for given in each("rid")]
     if is_batch and isinstance(body.rid, str):
         ids = [f"{body.rid}_{i}" for i in range(count)]
-    return Call(body, is_batch or queries[0].sampling.n > 1, queries, ids, starts)
+    return SGLangCall(body, is_batch or queries[0].sampling.n > 1, queries, ids, starts)
 
 
 def _is_set(value: Any) -> bool:
@@ -140,7 +142,7 @@ def _plain(params: Any) -> Any:
     }
 
 
-def _prompts(body: Body) -> tuple[list[str | list[int]], bool]:
+def _prompts(body: SGLangBody) -> tuple[list[str | list[int]], bool]:
     """Also whether they came as a batch."""
     if (body.text is None) == (body.input_ids is None):
         raise RequestError("give either text or input_ids.", "text")
@@ -153,7 +155,7 @@ def _prompts(body: Body) -> tuple[list[str | list[int]], bool]:
     return ([given], False) if kinds == {int} else (given, True)
 
 
-def _visuals(body: Body, count: int, is_batch: bool, most: int) -> list[list[Visual]]:
+def _visuals(body: SGLangBody, count: int, is_batch: bool, most: int) -> list[list[Visual]]:
     """Each prompt's. In a batch an entry is for one prompt; an image is a URL or bare base64."""
     given: Any = body.image_data or None
     entries = for_each(given, count, "image_data") if is_batch else [given]
@@ -172,14 +174,16 @@ def _visuals(body: Body, count: int, is_batch: bool, most: int) -> list[list[Vis
     return [[visual(*each) for each in enumerate(sources)] for sources in lists]
 
 
-def _listed(body: Body, count: int) -> list[Any]:
+def _listed(body: SGLangBody, count: int) -> list[Any]:
     given: Any = body.token_ids_logprob
     if set(map(type, given)) <= {int}:
         return [given] * count
     return [[] if ids is None else ids for ids in for_each(given, count, "token_ids_logprob")]
 
 
-def _sampling(params: Params, logprobs: bool, top: int, start: int, listed: list[int]) -> Sampling:
+def _sampling(
+    params: SamplingParams, logprobs: bool, top: int, start: int, listed: list[int]
+) -> Sampling:
     fields = msgspec.structs.asdict(params)
     if tag := fields.pop("structural_tag"):
         if params.grammar:
