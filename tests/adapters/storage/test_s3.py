@@ -12,7 +12,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from manylora.adapters.registry.registry import Registry
-from manylora.adapters.storage.sources import CONFIG
+from manylora.adapters.storage.adapter_files import CONFIG
 from manylora.spec.errors import AdapterError, AdapterNotFoundError
 from tests.support.registry import Store, digest_of, in_a_loop
 

@@ -10,11 +10,12 @@ import huggingface_hub
 import psutil
 import pytest
 
-from manylora.adapters.storage import sources
-from manylora.adapters.storage.sources import CONFIG, NEW_EMBEDDINGS, locate, pin
+from manylora.adapters.storage import hub as hub_client
+from manylora.adapters.storage.adapter_files import CONFIG, NEW_EMBEDDINGS, WEIGHTS
+from manylora.adapters.storage.sources import locate, pin
 from manylora.spec.errors import AdapterError, AdapterNotFoundError
 
-SAFE, BIN = sources.WEIGHTS
+SAFE, BIN = WEIGHTS[:2]
 OLD, NEW = "a" * 40, "b" * 40
 
 
@@ -24,7 +25,10 @@ class Handler(BaseHTTPRequestHandler):
         _, org, name, _, revision, file = self.path.split("/", 5)
         commit = hub.branches.get(revision, revision)
         status, headers, content = 404, {}, b""
-        if f"{org}/{name}" != "org/lora":
+        hub.asked.append(file)
+        if hub.is_blocked:
+            status = 403  # as a proxy answers
+        elif f"{org}/{name}" != "org/lora":
             status, code = (403, "GatedRepo") if name == "gated" else (404, "RepoNotFound")
             headers["X-Error-Code"] = code
         elif commit not in hub.commits:
@@ -54,6 +58,7 @@ class Handler(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.branches, server.downloads = {"main": OLD, "v1": OLD}, []
+    server.asked, server.is_blocked = [], False
     server.commits = {
         OLD: {CONFIG: b"old config", SAFE: b"old", BIN: b"pickle", "optimizer.pt": b"state"},
         NEW: {CONFIG: b"new config", BIN: b"new"},
@@ -64,7 +69,7 @@ def hub(tmp_path, monkeypatch):
         cache_dir=tmp_path / "cache",
         token=False,
     )
-    monkeypatch.setattr(sources, "hf_hub_download", download)
+    monkeypatch.setattr(hub_client, "hf_hub_download", download)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
     threading.Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -98,6 +103,57 @@ def test_offline(monkeypatch):
     with pytest.raises(AdapterError, match=r"cannot be downloaded.*offline") as caught:
         locate("org/other")
     assert caught.type is AdapterError
+
+
+@pytest.fixture
+def cached_by_peft(hub):
+    """The source of an adapter with a template, of which the cache has only what PEFT fetches."""
+    hub.commits[OLD] |= {"chat_template.jinja": b"template", "tokenizer.json": b"{}"}
+    for name in (CONFIG, SAFE):
+        hub_client.hf_hub_download("org/lora", name, revision="v1")
+    return "org/lora@v1"
+
+
+def cached_names(source):
+    return {path.name for path in locate(source).config.parent.iterdir()}
+
+
+def test_a_cache_that_peft_filled_is_completed_once(hub, cached_by_peft, monkeypatch, caplog):
+    everything = {CONFIG, SAFE, "chat_template.jinja", "tokenizer.json"}
+    assert cached_names(cached_by_peft) == everything
+    assert hub.downloads.count(SAFE) == 1
+    hub.asked.clear()
+    assert cached_names(f"org/lora@{OLD}") == everything and hub.asked == []
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert cached_names(cached_by_peft) == everything
+    assert "HF_HUB_OFFLINE" not in caplog.text
+
+
+def test_a_cache_of_unknown_completeness_is_never_used_silently(
+    hub, cached_by_peft, monkeypatch, caplog
+):
+    hub.is_blocked = True
+    with pytest.raises(AdapterError, match=r"(?s)chat template belongs.*HF_HUB_OFFLINE=1"):
+        locate(cached_by_peft)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert cached_names(cached_by_peft) == {CONFIG, SAFE}
+    assert "org/lora" in caplog.text and "chat_template.jinja" in caplog.text
+
+
+def test_a_tower_that_ms_swift_trained_is_not_left_behind(hub, tmp_path):
+    hub.commits[OLD]["vit.safetensors"] = b"tower"
+    for name, content in hub.commits[OLD].items():
+        (tmp_path / name).write_bytes(content)
+    for source in ("org/lora@v1", "org/lora@v1", str(tmp_path)):
+        with pytest.raises(AdapterError, match=r"vit\.safetensors.*swift export"):
+            locate(source)
+    assert hub.downloads == [CONFIG]
+
+
+def test_torchtunes_internal_format_is_named(tmp_path):
+    (tmp_path / "adapter_model.pt").touch()
+    with pytest.raises(AdapterError, match=r"torchtune.*FullModelHFCheckpointer"):
+        locate(str(tmp_path))
 
 
 @pytest.mark.parametrize(

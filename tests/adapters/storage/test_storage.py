@@ -22,8 +22,8 @@ from manylora.adapters.formats.config import parse_config
 from manylora.adapters.formats.peft import convert
 from manylora.adapters.registry import loader as origins
 from manylora.adapters.registry.registry import Registry, Unread, Upload, check_directories
+from manylora.adapters.storage.adapter_files import CONFIG, WEIGHTS
 from manylora.adapters.storage.blobs import StorageError
-from manylora.adapters.storage.sources import CONFIG, WEIGHTS
 from manylora.spec.errors import AdapterError, AdapterNotFoundError
 from manylora.spec.model import read_model
 from tests.support.launcher import wait_until
@@ -212,6 +212,20 @@ async def test_a_cancelled_push_outlasts_its_spill(opened, store, state, plain, 
         store.open.set()
         await settle()
         assert not done and pushing.cancelled() and not store.digests
+
+
+@in_a_loop
+async def test_an_uploads_text_files_survive_eviction_and_a_restart(opened, state, plain):
+    text = {"tokenizer.json": b"{}", "additional_chat_templates/tool_use.jinja": b"tools"}
+    bare = upload(plain)
+    with opened(state_dir=state) as registry:
+        await registry.load("bare", bare)
+        await registry.load("a", Upload(bare.config, bare.weights, text))
+        digest = await digest_of(registry, "a")  # which reads it again, as after an eviction
+        assert digest != await digest_of(registry, "bare")
+    with opened(state_dir=state) as registry:
+        assert await digest_of(registry, "a") == digest
+        assert (await registry.resolve("a")).text == text
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

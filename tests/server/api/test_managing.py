@@ -14,7 +14,7 @@ from urllib.parse import quote
 import psutil
 import pytest
 
-from manylora.adapters.storage.sources import CONFIG, WEIGHTS
+from manylora.adapters.storage.adapter_files import CONFIG, NEW_EMBEDDINGS, WEIGHTS
 from manylora.spec.options import Quotas
 from tests.support.launcher import COMPLETIONS_ARE_FINE, fetch, serving, wait_until
 from tests.support.tiny import save_adapter
@@ -71,9 +71,28 @@ def test_put_get_and_delete(tiny, tmp_path):
     assert call(tiny, "GET", name)[0] == call(tiny, "DELETE", name)[0] == 404
 
 
+def test_an_upload_carries_a_tokenizer_and_a_template(tiny, tmp_path):
+    folder = shutil.copytree(tiny.files / "a", tmp_path / "with-text")
+    text = {
+        "tokenizer.json": (tiny.files / "base/tokenizer.json").read_bytes(),
+        "chat_template.jinja": b"mine: {{ messages[0].content }}",
+    }
+    for name, content in text.items():
+        (folder / name).write_bytes(content)
+    digest = call(tiny, "PUT", "texts", {"source": str(folder)})[1]["digest"]
+    assert call(tiny, "DELETE", "texts")[0] == 200
+    assert upload(tiny, "texts", folder, *text.items())[1]["digest"] == digest
+    chat = {"model": "texts", "messages": [{"role": "user", "content": "hi"}]}
+    plain = {"model": "texts", "prompt": "mine: hi", "add_special_tokens": False}
+    assert tiny.fetch("/tokenize", chat)[1]["tokens"] == tiny.fetch("/tokenize", plain)[1]["tokens"]
+    assert call(tiny, "DELETE", "texts")[0] == 200
+
+
 def test_bad_puts_change_nothing(tiny, monkeypatch):
     before, (config, weights) = answer(tiny, "a"), parts(tiny.files / "head")
     monkeypatch.setattr(tiny.frontend, "quotas", Quotas(max_upload_size=len(weights[1])))
+    monkeypatch.setattr("manylora.server.api.uploads.MAX_TEXT_BYTES", 100)
+    two_halves = ("vocab.json", bytes(51)), ("merges.txt", bytes(51))
     for body, headers, status, cause in [
         ({}, {}, 400, "source"),
         ({"source": str(tiny.files / "head"), "pin": True}, {}, 400, "pin"),
@@ -86,6 +105,11 @@ def test_bad_puts_change_nothing(tiny, monkeypatch):
         (form(config, ("weights", b"PK\3\4 as torch.save begins")), MULTIPART, 400, "safetensors"),
         (form(("config", b"{"), weights), MULTIPART, 400, "JSON"),
         (form(config, ("weights", weights[1] + b" ")), MULTIPART, 413, "limit"),
+        (form(config, weights, (NEW_EMBEDDINGS, b" ")), MULTIPART, 413, "--max-upload-size"),
+        (form(config, weights, *two_halves), MULTIPART, 413, "files together"),
+        (form(config, weights, ("../tokenizer.json", b"{}")), MULTIPART, 400, "one part"),
+        (form(config, weights, ("tokenizer.json", b"")), MULTIPART, 400, "its tokenizer"),
+        (form(config, weights, ("chat_template.jinja", b"{% if")), MULTIPART, 400, "template"),
         (form(config, weights)[:-500], MULTIPART, 400, "malformed"),
         (b"rubbish", MULTIPART, 400, "malformed"),
         (b"rubbish", {"Content-Type": "multipart/form-data"}, 400, "malformed"),

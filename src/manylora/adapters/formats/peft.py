@@ -18,7 +18,8 @@ from manylora.adapters.formats.saved import Saved
 from manylora.adapters.formats.tensors import read_tensors
 from manylora.adapters.formats.text_files import read_text
 from manylora.adapters.formats.vocabulary import is_tied, own_rows, whole_matrix
-from manylora.adapters.storage.sources import NEW_EMBEDDINGS, locate
+from manylora.adapters.storage.adapter_files import NEW_EMBEDDINGS
+from manylora.adapters.storage.sources import locate
 from manylora.spec.errors import AdapterError
 from manylora.spec.model import ModelSpec
 from manylora.spec.names import TOWER

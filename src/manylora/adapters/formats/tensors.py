@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from manylora.adapters.storage.sources import check_size
+from manylora.adapters.storage.adapter_files import check_size
 from manylora.spec.errors import AdapterError
 
 FLOATS = {

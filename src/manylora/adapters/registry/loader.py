@@ -16,17 +16,10 @@ from torch import Tensor
 from manylora.adapters.canonical import Adapter
 from manylora.adapters.registry.threads import in_own_thread, mark_seen, to_the_end
 from manylora.adapters.storage import s3
+from manylora.adapters.storage.adapter_files import CONFIG, NEW_EMBEDDINGS, TEXT_FILES, WEIGHTS
 from manylora.adapters.storage.blobs import Blobs, Hashes, hash_files
 from manylora.adapters.storage.deferred_writes import Parking
-from manylora.adapters.storage.sources import (
-    CONFIG,
-    NEW_EMBEDDINGS,
-    S3,
-    TEXT_FILES,
-    WEIGHTS,
-    locate,
-    pin,
-)
+from manylora.adapters.storage.sources import S3, locate, pin
 from manylora.adapters.storage.state import Origin
 from manylora.adapters.storage.uploads import Pushed, Upload, write_pushed, write_upload
 from manylora.spec.errors import AdapterError

@@ -1,65 +1,81 @@
-"""Copy an adapter's files from an `s3://` prefix."""
+"""Copies an adapter's files from an `s3://` prefix."""
 
 from pathlib import Path
 from typing import Any
 
-from manylora.adapters.storage.blobs import writing
-from manylora.adapters.storage.sources import (
+from manylora.adapters.storage.adapter_files import (
     CONFIG,
-    NEW_EMBEDDINGS,
-    S3,
+    OPTIONAL_FILES,
     TEMPLATES,
-    TEXT_FILES,
+    TRAINED_TOWER,
     WEIGHTS,
     check_size,
+    no_weights_error,
+    trained_tower_error,
 )
+from manylora.adapters.storage.blobs import writing
 from manylora.spec.errors import AdapterError, AdapterNotFoundError
 
-_CHUNK = 32 * 2**20
+_CHUNK_BYTES = 32 * 2**20
 
 
 def download(url: str, folder: Path) -> None:
-    """The endpoint and the credentials come from AWS's usual variables and files."""
+    """Copy the files that are read into `folder`. Deleting that folder cancels the download.
+
+    The endpoint and the credentials come from AWS's usual variables and files.
+    """
     try:
         from s3fs import S3FileSystem
     except ImportError as error:
-        raise AdapterError(f"to read {S3}, run `pip install 'manylora[s3]'`.") from error
-    prefix = url.removeprefix(S3).strip("/")
+        raise AdapterError("to read s3://, run `pip install 'manylora[s3]'`.") from error
+    prefix = url.partition("://")[2].strip("/")
     if not prefix:
         raise AdapterNotFoundError(f"{url} names no bucket.")
     try:
-        bucket = S3FileSystem(skip_instance_cache=True)  # a kept one lists stale files
-        found = bucket.ls(prefix, detail=True)
-        if any(each["name"] == f"{prefix}/{TEMPLATES}" for each in found):
-            found = [*found, *bucket.ls(f"{prefix}/{TEMPLATES}", detail=True)]
-        listed = (each for each in found if each["type"] == "file")
-        sizes = {each["name"].removeprefix(f"{prefix}/"): each["size"] for each in listed}
-        if CONFIG not in sizes:
-            raise FileNotFoundError
-        if not (weights := [name for name in WEIGHTS if name in sizes]):
-            raise AdapterError(f"{url} has {CONFIG} but neither {' nor '.join(WEIGHTS)}.")
-        names = [
-            name for name in (CONFIG, weights[0], NEW_EMBEDDINGS, *TEXT_FILES) if name in sizes
-        ]
-        check_size(url, sum(sizes[name] for name in names))
-        for name in names:
-            _copy(bucket, f"{prefix}/{name}", folder / name)
+        filesystem = S3FileSystem(skip_instance_cache=True)  # a cached one lists stale files
+        for name in _choose_files(url, _list_sizes(filesystem, prefix)):
+            _copy(filesystem, f"{prefix}/{name}", folder / name)
     except AdapterError:
         raise
     except FileNotFoundError as error:
         raise AdapterNotFoundError(f"{url} has no {CONFIG}.") from error
-    except Exception as error:  # botocore's errors share no base with s3fs's
+    except Exception as error:  # botocore's errors share no base class with s3fs's
         raise AdapterError(f"cannot download {url}: {error}") from error
 
 
-def _copy(bucket: Any, key: str, target: Path) -> None:
-    if target.parent.name == TEMPLATES:  # never the draft itself: its absence ends a download
+def _list_sizes(filesystem: Any, prefix: str) -> dict[str, int]:
+    """The size of each file under the prefix and its folder of templates, by relative name."""
+    entries = list(filesystem.ls(prefix, detail=True))
+    templates = f"{prefix}/{TEMPLATES}"
+    if any(entry["name"] == templates for entry in entries):
+        entries += filesystem.ls(templates, detail=True)
+    files = [entry for entry in entries if entry["type"] == "file"]
+    return {file["name"].removeprefix(f"{prefix}/"): file["size"] for file in files}
+
+
+def _choose_files(url: str, sizes: dict[str, int]) -> list[str]:
+    if CONFIG not in sizes:
+        raise AdapterNotFoundError(f"{url} has no {CONFIG}.")
+    if TRAINED_TOWER in sizes:
+        raise trained_tower_error(url)
+    weights = [name for name in WEIGHTS if name in sizes]
+    if not weights:
+        raise no_weights_error(url)
+    names = [name for name in (CONFIG, weights[0], *OPTIONAL_FILES) if name in sizes]
+    check_size(url, sum(sizes[name] for name in names))
+    return names
+
+
+def _copy(filesystem: Any, key: str, target: Path) -> None:
+    # Only the subfolder is ever created. The destination itself is not, and the target is opened
+    # anew for each chunk, so that the copy fails soon after the destination has been deleted.
+    if target.parent.name == TEMPLATES:
         with writing():
             target.parent.mkdir(exist_ok=True)
-    # s3fs asks for each range of the version that it opened, so two cannot get mixed.
-    with bucket.open(key, "rb", cache_type="none") as remote:
+    # s3fs asks for each range of the version that it opened, so two versions cannot get mixed.
+    with filesystem.open(key, "rb", cache_type="none") as remote:
         while True:
-            chunk = remote.read(_CHUNK)
+            chunk = remote.read(_CHUNK_BYTES)
             with writing(), target.open("ab") as file:
                 file.write(chunk)
             if not chunk:

@@ -1,59 +1,100 @@
-"""A multipart body to an `Upload`, whose weights go straight to disk."""
+"""Receives the multipart body of an adapter's upload. Large parts go straight to disk."""
 
 import asyncio
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
 
 from manylora.adapters.formats.config import MAX_CONFIG_BYTES
-from manylora.adapters.registry.registry import Upload
+from manylora.adapters.storage.adapter_files import (
+    MAX_TEXT_BYTES,
+    NEW_EMBEDDINGS,
+    OPTIONAL_FILES,
+    TEXT_FILES,
+)
 from manylora.adapters.storage.blobs import writing
+from manylora.adapters.storage.uploads import Upload
 from manylora.server.http import FRONTEND
 from manylora.spec.errors import RequestError
 from manylora.spec.settings import format_size
 
-_CHUNK = 2**20
-_PARTS = 'an upload has one part "config", one "weights" (safetensors), and at most one "pinned".'
+_CHUNK_BYTES = 2**20
+_SMALL_PARTS = ("config", "pinned")  # which are kept in memory
+_EXPECTED_PARTS = (
+    'an upload has one part "config", one "weights" (safetensors), and at most one of each of '
+    f"these: pinned, {', '.join(OPTIONAL_FILES)}."
+)
+
+
+@dataclass
+class _SizeLimit:
+    """The bytes that one or several parts may take together."""
+
+    what: str
+    limit: int
+    used: int = 0
+
+    def count(self, size: int) -> None:
+        self.used += size
+        if self.used > self.limit:
+            text = f"the limit for {self.what} is {format_size(self.limit)}."
+            raise web.HTTPRequestEntityTooLarge(self.limit, self.used, text=text)
 
 
 async def receive_upload(request: web.Request, folder: Path) -> tuple[Upload, bool]:
-    """Also whether it is to be pinned."""
-    most = request.app[FRONTEND].quotas.max_upload_size
-    limits = {"config": MAX_CONFIG_BYTES, "weights": most, "pinned": 16}
-    parts: dict[str, bytes] = {}
-    weights = folder / "weights"
+    """Return the upload, whose files are written to `folder`, and whether it is to be pinned."""
+    limits = _size_limits(request.app[FRONTEND].quotas.max_upload_size)
+    in_memory: dict[str, bytes] = {}
+    on_disk: dict[str, Path] = {}
     try:
         async for part in await request.multipart():
-            if not isinstance(part, BodyPartReader) or part.name not in limits.keys() - parts:
-                raise RequestError(_PARTS)
+            if not isinstance(part, BodyPartReader) or part.name not in limits:
+                raise RequestError(_EXPECTED_PARTS)
             name = str(part.name)
-            parts[name] = b""
-            async for chunk in _chunks(part, limits[name]):
-                if name == "weights":
-                    await asyncio.to_thread(_append, weights, chunk)
-                else:
-                    parts[name] += chunk
+            chunks = _read_chunks(part, limits.pop(name))  # so a repeated name is unknown
+            if name in _SMALL_PARTS:
+                in_memory[name] = b"".join([chunk async for chunk in chunks])
+            else:
+                on_disk[name] = folder / f"part-{len(on_disk)}"
+                async for chunk in chunks:
+                    await asyncio.to_thread(_append, on_disk[name], chunk)
     except RequestError:
         raise
     except (ValueError, AssertionError, RuntimeError, HttpProcessingError) as error:  # aiohttp's
         raise RequestError(f"the multipart body is malformed: {error!s:.300}") from error
-    if "config" not in parts or not weights.exists():
-        raise RequestError(_PARTS)
-    if (pinned := parts.get("pinned", b"false").lower()) not in (b"true", b"false"):
+    if "config" not in in_memory or "weights" not in on_disk:
+        raise RequestError(_EXPECTED_PARTS)
+    pinned = in_memory.get("pinned", b"false").lower()
+    if pinned not in (b"true", b"false"):
         raise RequestError("pinned must be true or false.", "pinned")
-    return Upload(parts["config"], weights), pinned == b"true"
+    weights = on_disk.pop("weights")
+    return Upload(in_memory["config"], weights, optional_files=on_disk), pinned == b"true"
 
 
-async def _chunks(part: BodyPartReader, limit: int) -> AsyncIterator[bytes]:
-    size = 0
-    while not part.at_eof():
-        size += len(chunk := await part.read_chunk(_CHUNK))
-        if size > limit:
-            text = f'the part "{part.name}" is larger than its limit of {format_size(limit)}.'
-            raise web.HTTPRequestEntityTooLarge(limit, size, text=text)
+def _size_limits(max_upload_size: int) -> dict[str, _SizeLimit]:
+    """The limit that each part counts against, by the part's name."""
+    tensors = _SizeLimit("the weights (--max-upload-size)", max_upload_size)
+    text = _SizeLimit("the tokenizer's and the templates' files together", MAX_TEXT_BYTES)
+    return {
+        "config": _SizeLimit('the part "config"', MAX_CONFIG_BYTES),
+        "pinned": _SizeLimit('the part "pinned"', 16),
+        "weights": tensors,
+        NEW_EMBEDDINGS: tensors,
+        **dict.fromkeys(TEXT_FILES, text),
+    }
+
+
+async def _read_chunks(part: BodyPartReader, limit: _SizeLimit) -> AsyncIterator[bytes]:
+    """Yield a part's content. An empty part gives one empty chunk."""
+    while True:
+        chunk = await part.read_chunk(_CHUNK_BYTES)
+        limit.count(len(chunk))
         yield chunk
+        if part.at_eof():
+            return
 
 
 def _append(path: Path, chunk: bytes) -> None:

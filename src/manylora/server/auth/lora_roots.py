@@ -5,14 +5,8 @@ from collections.abc import Iterable
 
 from aiohttp import web
 
-from manylora.adapters.storage.sources import (
-    CONFIG,
-    HUB_ID,
-    NEW_EMBEDDINGS,
-    S3,
-    TEXT_FILES,
-    WEIGHTS,
-)
+from manylora.adapters.storage.adapter_files import CONFIG, NEW_EMBEDDINGS, TEXT_FILES, WEIGHTS
+from manylora.adapters.storage.sources import HUB_ID, S3
 from manylora.spec.errors import ManyloraError, RequestError
 
 _READ = (CONFIG, NEW_EMBEDDINGS, *WEIGHTS, *TEXT_FILES)
