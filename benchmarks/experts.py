@@ -56,7 +56,7 @@ def make_layers(count):
 
 
 def make_step(layer, tokens):
-    chunk = Chunk(0, 0, tokens, [0] * tokens, bytes(tokens * 4), (), False, True, [])
+    chunk = Chunk(0, 0, tokens, [0] * tokens, (bytes(tokens * 4),), (), False, True, [])
     batch = Batches(layer.ops).step(Shape(tokens, False, tokens > 1), [chunk])
     return batch, randn(tokens, len(layer.gate_up.site.inputs), scale=1.0)
 

@@ -145,11 +145,11 @@ class Case:
             self.pool[pages] = image[: len(pages)].to(DEVICE)
             residents.append((Resident(pages[0], packing.footprint),))
         chunks = in_row_order([
-            Chunk(0, 0, count, [0] * count, array("i", [next(free) for _ in range(n)]).tobytes(),
+            Chunk(0, 0, count, [0] * count, (array("i", [next(free) for _ in range(n)]).tobytes(),),
                   residents[adapter], False, True, [])
             for (adapter, count), n in zip(runs, kv_pages, strict=True)
         ])  # fmt: skip
-        self._kv_pages = [page for chunk in chunks for page in array("i", chunk.pages)]
+        self._kv_pages = [page for chunk in chunks for page in array("i", chunk.block_tables[0])]
         return chunks, [residents.index(c.adapters) for c in chunks for _ in range(c.count)]
 
     def _packing(self, slot):
@@ -202,9 +202,11 @@ class Case:
 
     def results(self, run):
         """What `run` returns, and the keys and values, which without attention never reach that."""
-        self.ops.kv[self._kv_pages] = 0
+        for layer in self.ops.kv:
+            layer[self._kv_pages] = 0
         output = run()
-        return output.float(), *self.ops.kv[self._kv_pages].float().unbind(3)
+        cached = torch.stack([layer[self._kv_pages] for layer in self.ops.kv], 1)
+        return output.float(), *cached.float().unbind(3)
 
     def reference(self):
         slots = torch.tensor(self.slots, device=DEVICE)

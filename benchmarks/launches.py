@@ -113,11 +113,11 @@ def cache_trials(count, rows=256, length=576):
     ops, pages = products.make_ops(fp8_cache=True), length // PAGE_TOKENS
     ops.attach(torch.empty(rows * pages, ops.layout.page_bytes, dtype=torch.uint8, device=DEVICE))
     for layer in range(count):
-        ops.kv[:, layer] = randn(*ops.kv[:, layer].shape, scale=1.0).to(ops.kv.dtype)
+        ops.kv[layer].copy_(randn(*ops.kv[layer].shape, scale=1.0))
     tables = (array("i", range(row, rows * pages, rows)).tobytes() for row in range(rows))
-    chunks = [Chunk(0, length - 1, 1, [0], table, (), False, True, []) for table in tables]
+    chunks = [Chunk(0, length - 1, 1, [0], (table,), (), False, True, []) for table in tables]
     batch = Batches(ops).step(Shape(rows, False, False), chunks)
-    q = randn(rows, ops.sites.heads, ops.layout.kv_shape[-1], scale=1.0)
+    q = randn(rows, ops.sites.heads, ops.kv[0].shape[-1], scale=1.0)
     candidates = [Tile(16, *tile) for tile in product((32, 64, 128), (1, 2, 4), (3, 5))]
     layers = [partial(ops.attend, q, layer, None, batch) for layer in range(count)]
     yield Trial(f"FP8 cache, {rows} rows of {length}", "decode", candidates, layers)

@@ -153,9 +153,9 @@ def test_rotate_store(dtype, dim, pairs, interleaved, normed):
         table = rotary_table(Rope(frequencies=tuple(0.9**i for i in range(pairs))), 128)
         rotation = Rotation(table, interleaved, rig.randn(2, dim) if normed else None, 0.1)
         q = rig.ops.rotate_store(pending(rig, rig.sites.layers[1]["qkv"], batch), rotation, 1)
-        cells = batch.cells[:rows]
-        stored = rig.ops.kv[cells // 16, 1, :, :, cells % 16]
-        rig.ops.kv.view(torch.uint8)[cells // 16, 1, :, :, cells % 16] = 255
+        cells = batch.slot_mappings[0][:rows]
+        stored = rig.ops.kv[1][cells // 16, :, :, cells % 16]
+        rig.ops.kv[1].view(torch.uint8)[cells // 16, :, :, cells % 16] = 255
         assert (rig.ops.pool == 255).all(), "padding rows, or others, wrote elsewhere"
         return q[:rows], stored.to(dtype)
 

@@ -155,9 +155,9 @@ def test_rotate_store(kind, dim, pairs, interleaved, normed):
         rotation = Rotation(table.to(rig.device), interleaved, norms, 0.1, entry)
         before = rig.ops.pool.clone()
         q = rig.ops.rotate_store(project(rig, rig.sites.layers[1]["qkv"], batch), rotation, 1)
-        cells = batch.cells[:rows]
-        stored = rig.ops.kv[cells // 16, 1, :, :, cells % 16]
-        rig.ops.kv.view(torch.uint8)[cells // 16, 1, :, :, cells % 16] = 255
+        cells = batch.slot_mappings[0][:rows]
+        stored = rig.ops.kv[1][cells // 16, :, :, cells % 16]
+        rig.ops.kv[1].view(torch.uint8)[cells // 16, :, :, cells % 16] = 255
         assert torch.equal(rig.ops.pool, before), "padding rows, or others, wrote elsewhere"
         return q[:rows], stored
 

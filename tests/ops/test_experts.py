@@ -85,7 +85,7 @@ def routes_for(rig, batch, site):
     """The same in every dtype, which a router's would not be."""
     generator = torch.Generator().manual_seed(0)
     weights, experts = torch.rand(batch.shape.rows, 6, generator=generator).topk(2)
-    experts = experts.int().to(rig.device).where(batch.cells[:, None] >= 0, -1)
+    experts = experts.int().to(rig.device).where(batch.slot_mappings[0][:, None] >= 0, -1)
     return rig.ops.sort(Routes(experts, weights.to(rig.device), 6), site)
 
 

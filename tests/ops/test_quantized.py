@@ -137,7 +137,7 @@ def test_the_cache_in_fp8(kind):
         pending = project(rig, rig.sites.layers[1]["qkv"], batch)
         pending.base[:, -1] = 1000  # which saturates
         q = rig.ops.rotate_store(pending, Rotation(table, False), 1)
-        assert rig.ops.kv.itemsize == 1
+        assert rig.ops.kv[1].itemsize == 1
         return q[:rows], rig.ops.attend(q / 8, 1, None, batch)[:rows]
 
     compare(run, torch.float32, head_dim=64, fp8=True, pages=2048, least=1e-3)

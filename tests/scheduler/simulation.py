@@ -23,7 +23,7 @@ def choose(request, tokens, long):
 
 
 def named_pages(chunk):
-    return [chunk.group * APART + page for page in memoryview(chunk.pages).cast("i")]
+    return [chunk.group * APART + page for page in memoryview(chunk.block_tables[0]).cast("i")]
 
 
 class Threads:

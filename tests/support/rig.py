@@ -105,17 +105,25 @@ class Rig:
         """Runs are (start, count, adapter). `fill` caches random keys and values for them."""
         chunks = []
         for start, count, adapter in runs:
-            pages = self._take(ceil_div(start + count, PAGE_TOKENS))
-            if fill:
-                kv = self.randn(len(pages), *self.layout.kv_shape)
-                kv[-1, :, :, :, (start + count - 1) % PAGE_TOKENS + 1 :] = torch.nan
-                self.ops.kv[pages] = kv.to(self.ops.kv.dtype)
+            tables = tuple(self._table(group, start, count, fill) for group in self.layout.groups)
             tokens = torch.randint(self.model.vocab, (count,), generator=self._generator).tolist()
-            table = array("i", pages).tobytes()
-            chunks.append(Chunk(0, start, count, tokens, table, adapter or (), False, True, []))
+            chunks.append(Chunk(0, start, count, tokens, tables, adapter or (), False, True, []))
         rows = sum(chunk.count for chunk in chunks)
         shape = self._shapes.fit(rows, rows > len(chunks), [chunk.adapters for chunk in chunks])
         return self._batches.step(shape, in_row_order(chunks)), rows
+
+    def _table(self, group, start, count, fill):
+        """A block table with only the blocks that these tokens read."""
+        blocks = ceil_div(start + count, PAGE_TOKENS) - group.first_block(start)
+        pages = self._take(blocks * group.pages_per_block)
+        first_table = self.layout.layers[group.layers[0]].table
+        for layer in group.layers if fill else ():
+            place = self.layout.layers[layer]
+            kv = self.randn(blocks, *place.shape)
+            kv[-1, :, :, (start + count - 1) % PAGE_TOKENS + 1 :] = torch.nan
+            mine = pages[place.table - first_table :: group.pages_per_block]
+            self.ops.kv[layer][mine] = kv.to(self.ops.kv[layer].dtype)
+        return array("i", pages).tobytes()
 
     def _take(self, count):
         return [self._free.pop() for _ in range(count)]

@@ -1,5 +1,6 @@
 """Every op in plain torch. This is what the kernels must equal, and what other devices run."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -67,9 +68,12 @@ class Ops:
         """Work on this pool, [pages, bytes], from now on."""
         self.pool = pool
         self.items, self.words = pool.view(self.dtype).view(-1), pool.view(torch.int32).view(-1)
-        used = torch.Size(self.layout.kv_shape).numel()
-        kind = FP8 if self.layout.kv_bytes == 1 else self.dtype
-        self.kv = pool.view(kind)[:, :used].unflatten(1, self.layout.kv_shape)
+        pages = pool.view(FP8 if self.layout.kv_bytes == 1 else self.dtype)
+        #: For each layer, [pages, KV heads, key or value, token, head dimension].
+        self.kv = [
+            pages.narrow(1, layer.offset, math.prod(layer.shape)).unflatten(1, layer.shape)
+            for layer in self.layout.layers
+        ]
 
     def compiled(self) -> int:
         """How many kernels have been compiled or loaded so far."""
@@ -182,8 +186,9 @@ class Ops:
     def rotate_store(self, pending: Pending, rotation: Rotation, layer: int) -> Tensor:
         """Turn queries and keys, cache keys and values, and return queries [rows, heads, dim]."""
         batch, heads, kv_heads = pending.batch, self.sites.heads, self.sites.kv_heads
-        qkv = self.resolve(pending).unflatten(1, (-1, self.kv.shape[-1]))
-        q, k, *v = qkv.split([heads, *[kv_heads] * self.kv.shape[3]], 1)
+        kv = self.kv[layer]
+        qkv = self.resolve(pending).unflatten(1, (-1, kv.shape[-1]))
+        q, k, *v = qkv.split([heads, *[kv_heads] * kv.shape[2]], 1)
         if rotation.norms is not None:
             q, k = (
                 _norm(
@@ -194,10 +199,10 @@ class Ops:
         angles = rotation.table[batch.positions]
         q, k = (_turn(x, angles, rotation.interleaved) for x in (q, k))
         live = int(batch.spans.size.sum())
-        pages, offsets = batch.cells[:live] // PAGE_TOKENS, batch.cells[:live] % PAGE_TOKENS
+        slots = batch.slot_mappings[self.layout.layers[layer].table][:live]
         new = torch.stack([k, *v], 2)[:live]
-        new = to_fp8(new) if self.kv.dtype == FP8 else new.to(self.dtype)
-        self.kv[:, layer][pages, :, :, offsets] = new
+        new = to_fp8(new) if kv.dtype == FP8 else new.to(self.dtype)
+        kv[slots // PAGE_TOKENS, :, :, slots % PAGE_TOKENS] = new
         return q
 
     def attend(
@@ -205,11 +210,13 @@ class Ops:
     ) -> Tensor:
         """Causal attention over the cache, with this step's keys in it: [rows, heads * dim]."""
         out = torch.zeros_like(q)
-        for row, size, start, table in zip(*(x.tolist() for x in batch.spans[:4]), strict=True):
+        table_starts = batch.table_starts[self.layout.layers[layer].table].tolist()
+        for row, size, start, sequence in zip(*(x.tolist() for x in batch.spans[:4]), strict=True):
+            table = table_starts[sequence]
             end = start + size
             first = max(start + 1 - window, 0) // PAGE_TOKENS if window else 0
             pages = batch.pages[table + first : table + ceil_div(end, PAGE_TOKENS)]
-            cached = self.kv[:, layer][pages].to(q.dtype).permute(2, 1, 0, 3, 4).flatten(2, 3)
+            cached = self.kv[layer][pages].to(q.dtype).permute(2, 1, 0, 3, 4).flatten(2, 3)
             k, v = cached[[0, -1], None, :, : end - first * PAGE_TOKENS]  # [1, heads, tokens, dim]
             positions = torch.arange(first * PAGE_TOKENS, end, device=q.device)
             back = positions[-size:, None] - positions
@@ -227,7 +234,7 @@ class Ops:
 
     def route(self, logits: Tensor, bias: Tensor | None, how: Experts, batch: Batch) -> Routes:
         experts, weights = plain_experts.route(logits, bias, how)
-        return Routes(experts.where(batch.cells[:, None] >= 0, -1), weights, how.count)
+        return Routes(experts.where(batch.slot_mappings[0][:, None] >= 0, -1), weights, how.count)
 
     def sort(self, routes: Routes, site: Site) -> Routes:
         return replace(routes, lists=plain_experts.sort(routes, site))

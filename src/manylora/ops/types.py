@@ -52,7 +52,7 @@ class Spans(NamedTuple):
     row: Ints
     size: Ints
     start: Ints  # the tokens that the sequence has before this run
-    table: Ints  # where its pages start in `Batch.pages`
+    sequence: Ints  # its index in each of `Batch.table_starts`
     group: Ints  # a number for its list of adapters, or -1
     members: Ints  # [(group, adapter's address, rank, bits of its float32 weight)], by group
 
@@ -83,7 +83,11 @@ class Batch:
     spans: Spans
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows], each token's row in the rotary table
-    cells: Tensor  # [rows], its place in the cache as page * 16 + offset; -1 for padding
+    # These two have a tensor for each block table; a layer's `LayerCache` says which is its own.
+    slot_mappings: tuple[Tensor, ...]  # [rows], page * 16 + offset in the cache; -1 for padding
+    # [sequences]. Block b of sequence s is in the page `pages[table_starts[s] + b]`. Blocks that
+    # have left a layer's window are not listed, and their entries must not be read.
+    table_starts: tuple[Tensor, ...]
     owners: Tensor  # [rows], the address of its special adapter, or -1; in special steps only
     # For experts and latent attention, in adapted steps: [rows, members of a mix, (address or -1,
     # bits of its weight)]. `everyone` has all attention groups' rows, and `members` ours.

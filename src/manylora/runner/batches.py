@@ -12,12 +12,13 @@ from torch import Tensor
 
 from manylora.ops.plain import Ops
 from manylora.ops.types import Batch, Ints, Shape, Spans
+from manylora.spec.cache import pages_held
 from manylora.spec.messages import MAX_MIX
 from manylora.spec.pages import PAGE_TOKENS, ceil_div
 from manylora.spec.plan import Chunk, Limits, Resident
 
 _ALIGN = 4  # words; Triton compiles another kernel for a pointer that is not aligned to 16 bytes
-_COLUMNS = ("tokens", "positions", "cells", "owners")
+_COLUMNS = ("tokens", "positions", "owners")
 _NOTHING = np.zeros(0, np.int32)
 
 Adapters = tuple[Resident, ...]
@@ -94,7 +95,9 @@ class Batches:
     def __init__(self, ops: Ops) -> None:
         self._ops, limits = ops, ops.limits
         self._lone = any("router" in roles or "kv_b" in roles for roles in ops.sites.layers)
-        self._start = _aligned(limits.sequences * ceil_div(limits.length, PAGE_TOKENS))
+        self._tables = range(ops.layout.tables)
+        most_pages = pages_held(ops.layout.groups, limits.length, limits.tokens)
+        self._start = _aligned(limits.sequences * most_pages)
         largest = (Shape(limits.tokens, True, prefill, True) for prefill in (False, True))
         size = max(sum(map(_aligned, self._room(shape).values())) for shape in largest)
         self._buffer = torch.zeros(self._start + size, dtype=torch.int32, device=ops.device)
@@ -103,23 +106,26 @@ class Batches:
     def step(self, shape: Shape, *groups: Sequence[Chunk]) -> Batch:
         """The batch for each group's chunks in row order. A token still on the device is ~slot."""
         chunks = groups[self._ops.sites.shard.group] if groups[1:] else groups[0]
-        pages = np.frombuffer(b"".join([chunk.pages for chunk in chunks]), np.int32)
-        fields = [(c.count, c.start, len(c.pages) // 4, c.long) for c in chunks]
-        size, start, held, long = np.array(fields, np.int32).reshape(-1, 4).T
-        row, table = size.cumsum(dtype=np.int32) - size, held.cumsum(dtype=np.int32) - held
-        owner = np.repeat(np.arange(len(chunks)), size)
+        fields = [(c.count, c.start, c.long) for c in chunks]
+        size, start, long = np.array(fields, np.int32).reshape(-1, 3).T
+        row = size.cumsum(dtype=np.int32) - size
+        sequence = np.arange(len(chunks), dtype=np.int32)
+        owner = np.repeat(sequence, size)
         index = np.arange(len(owner)) + (start - row)[owner]
-        columns = np.zeros((3, shape.rows), np.int32)
+        columns = np.zeros((2, shape.rows), np.int32)
         columns[0, : len(owner)] = [t for chunk in chunks for t in chunk.tokens or (~chunk.slot,)]
         columns[1, : len(owner)] = index + long[owner] * self._ops.limits.length
-        page = pages[table[owner] + index // PAGE_TOKENS]
-        columns[2] = -1
-        columns[2, : len(owner)] = page * PAGE_TOKENS + index % PAGE_TOKENS
         adapters = [chunk.adapters for chunk in chunks]
-        spans = Spans(
-            row, size, start, table + (self._start - len(pages)), *_groups(self._ops, adapters)
-        )
+        spans = Spans(row, size, start, sequence, *_groups(self._ops, adapters))
         lists = dict(zip(_COLUMNS, columns, strict=False)) | self._owners(shape, adapters, size)
+
+        pages, table_starts = self._block_tables(chunks)
+        block, offset = np.divmod(index, PAGE_TOKENS)
+        for table, starts in enumerate(table_starts):
+            slots = np.full(shape.rows, -1, np.int32)
+            slots[: len(owner)] = pages[starts[owner] + block] * PAGE_TOKENS + offset
+            lists[f"slot_mapping {table}"] = slots
+            lists[f"table_starts {table}"] = starts + (self._start - len(pages))
         if self._lone and shape.adapted:
             lists["members"] = self._members(shape, groups)
         return self._upload(shape, spans, lists, pages)
@@ -131,6 +137,27 @@ class Batches:
         if not shape.adapted:
             return self._batch(shape, spans)
         return self._upload(shape, spans, self._owners(shape, adapters, spans.size), _NOTHING)
+
+    def _block_tables(self, chunks: Sequence[Chunk]) -> tuple[Ints, list[Ints]]:
+        """All block tables in one array, and for each table where each chunk's block 0 would be.
+
+        A cache group whose blocks take several pages becomes as many tables.
+        """
+        parts = []
+        table_starts = []
+        used = 0
+        for number, group in enumerate(self._ops.layout.groups):
+            tables = [chunk.block_tables[number] for chunk in chunks]
+            blocks = np.frombuffer(b"".join(tables), np.int32).reshape(-1, group.pages_per_block)
+            counts = np.array([*map(len, tables)], np.int32) // (4 * group.pages_per_block)
+            starts = counts.cumsum(dtype=np.int32) - counts
+            if group.window:
+                starts -= np.array([group.first_block(c.start) for c in chunks], np.int32)
+            for pages in blocks.T:
+                parts.append(pages)
+                table_starts.append(starts + used)
+                used += len(pages)
+        return np.concatenate(parts), table_starts
 
     def _owners(self, shape: Shape, adapters: Sequence[Adapters], size: Ints) -> dict[str, Ints]:
         if not shape.special:
@@ -173,20 +200,27 @@ class Batches:
 
     def _batch(self, shape: Shape, spans: Spans) -> Batch:
         views = {name: view for name, (_, view) in self._place(shape).items()}
-        tokens, positions, cells, owners = map(views.pop, _COLUMNS)
+        tokens, positions, owners = map(views.pop, _COLUMNS)
+        slots = tuple(views.pop(f"slot_mapping {table}") for table in self._tables)
+        starts = tuple(views.pop(f"table_starts {table}") for table in self._tables)
         members = everyone = views.pop("members")
         if len(everyone):
             shard = self._ops.sites.shard
             everyone = everyone.view(shard.groups * shape.rows, -1, 2)
             members = everyone[shard.group * shape.rows :][: shape.rows]
         return Batch(
-            shape, spans, tokens, positions, cells, owners, members, everyone, self._buffer, views
-        )
+            shape, spans, tokens, positions, slots, starts, owners, members, everyone,
+            self._buffer, views,
+        )  # fmt: skip
 
     def _room(self, shape: Shape) -> dict[str, int]:
         rows = self._ops.sites.shard.groups * shape.rows * (self._lone and shape.adapted)
         members = {"members": 2 * rows * (MAX_MIX if shape.special else 1)}
-        return dict.fromkeys(_COLUMNS, shape.rows) | members | self._ops.capacity(shape)
+        words = dict.fromkeys(_COLUMNS, shape.rows)
+        for table in self._tables:
+            words[f"slot_mapping {table}"] = shape.rows
+            words[f"table_starts {table}"] = shape.rows
+        return words | members | self._ops.capacity(shape)
 
     def _place(self, shape: Shape) -> dict[str, tuple[int, Tensor]]:
         if shape not in self._places:
@@ -202,7 +236,7 @@ def of_one_sequence(ops: Ops, adapters: Adapters, rows: int) -> Batch:
     shape = Shapes(ops.limits, padded=False).fit(rows, True, [adapters])
     zero, none = np.zeros(1, np.int32), torch.empty(0)
     spans = Spans(zero, zero + rows, zero, zero, *_groups(ops, [adapters]))
-    return Batch(shape, spans, none, none, none, none, none, none, none, {})
+    return Batch(shape, spans, none, none, (), (), none, none, none, none, {})
 
 
 def _groups(ops: Ops, adapters: Sequence[Adapters]) -> tuple[Ints, Ints]:

@@ -33,7 +33,7 @@ def warm_up(runner: Runner) -> None:
         slots = range(min(rows, runner.ops.limits.sequences))
         for sampling, adapters in product((everything, Sampling()), ((special,), (plain,), ())):
             request = Request(id=0, prompt=[0], sampling=sampling)
-            chunks = [Chunk(slot, 0, 1, [0], bytes(4), (), False, True, []) for slot in slots]
+            chunks = [Chunk(slot, 0, 1, [0], (), (), False, True, []) for slot in slots]
             plan = StepPlan(starts=[Start(slot, request, 0, []) for slot in slots])
             runner.forward(plan)
             step = Step(plan, chunks, runner.logits([0] * rows, [adapters] * rows)[: len(slots)])

@@ -304,7 +304,7 @@ class Scheduler:
             start,
             count,
             sequence.tokens[start:end],
-            sequence.pages,
+            (sequence.pages,),
             sequence.residents if start >= sequence.request.adapters_from else (),
             sequence.long,
             sample,

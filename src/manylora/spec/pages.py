@@ -1,7 +1,7 @@
-"""What a page of the pool holds: 16 tokens of KV for all layers, or a piece of an adapter.
+"""What a page of the pool holds: 16 tokens of KV for some layers, or a part of an adapter.
 
-KV is laid out as [layer, kv head, key or value, token, dimension]. In latent attention the
-key is the value too.
+KV is laid out as [layer, KV head, key or value, token, dimension]. The layers in a page belong to
+one cache group. In latent attention (MLA) the key is the value too, and is stored once.
 
 An adapter is stored as *rank rows*: rows of A, and rows of B transposed. No row crosses a page,
 so its pages may lie anywhere. Rows as long as the vocabulary are cut into pieces. Its first page
@@ -12,10 +12,11 @@ address is an int32 that counts `UNIT` bytes from the start of the pool.
 import math
 from dataclasses import dataclass
 
+from manylora.spec.cache import BLOCK_TOKENS, CacheGroup
 from manylora.spec.model import ModelSpec
 from manylora.spec.sites import MAX_SLICES, Sites
 
-PAGE_TOKENS = 16
+PAGE_TOKENS = BLOCK_TOKENS
 UNIT = 128
 MAX_POOL_BYTES = UNIT * 2**31
 MIN_PIECE = 1024  # no kernel's tile is wider, so none straddles two pieces
@@ -40,34 +41,95 @@ ENTRY_WORDS = 16
 
 
 @dataclass(frozen=True)
+class LayerCache:
+    """Where in the pool one layer's keys and values are."""
+
+    table: int  # which of a step's block tables lists its pages
+    offset: int  # elements from the start of a page
+    shape: tuple[int, int, int, int]  # [KV heads, key or value, token, head dimension]
+
+
+@dataclass(frozen=True)
 class PageLayout:
     page_bytes: int
-    item_bytes: int
+    item_bytes: int  # of one element of an adapter's matrices
     piece: int  # the elements in one piece of a vocabulary row
-    kv_shape: tuple[int, int, int, int, int]
     kv_bytes: int  # of one element of KV; 1 is FP8
+    groups: tuple[CacheGroup, ...]
+    layers: tuple[LayerCache, ...]
 
     @property
     def page_items(self) -> int:
-        """Of KV's type."""
+        """The elements of KV's type that a page holds."""
         return self.page_bytes // self.kv_bytes
 
     @property
     def page_units(self) -> int:
         return self.page_bytes // UNIT
 
+    @property
+    def tables(self) -> int:
+        """How many block tables the device sees: one for each page of each group's block."""
+        return sum(group.pages_per_block for group in self.groups)
+
 
 def page_layout(model: ModelSpec, sites: Sites, item_bytes: int, fp8: bool = False) -> PageLayout:
+    """Sort the layers into cache groups, choose the page's size, and give each layer its place."""
     kv_bytes = 1 if fp8 else item_bytes
-    kv_shape = (model.layers, sites.kv_heads, 1 if model.latent else 2, PAGE_TOKENS, model.head_dim)
-    kv_items = math.prod(kv_shape)
-    piece = max(MIN_PIECE, 1 << (kv_items // 8).bit_length() - 1)
-    # Only on a toy model is a row or the directory larger than the KV.
-    inner = list(sites)[1:-1]
-    widest = max(piece, *(max(site.bounds[-1], len(site.inputs)) for site in inner))
-    widest = max(widest, *(len(site.experts or ()) * 2 * _EXPERT_RANK for site in inner))
-    size = max(kv_items * kv_bytes, widest * 4, sites.entries * ENTRY_WORDS * 4)
-    return PageLayout(ceil_div(size, UNIT) * UNIT, item_bytes, piece, kv_shape, kv_bytes)
+    planes = 1 if model.latent else 2
+    shape = (sites.kv_heads, planes, PAGE_TOKENS, model.head_dim)
+    layer_items = math.prod(shape)
+    layers_by_window: dict[int | None, list[int]] = {}
+    for index in range(model.layers):
+        layers_by_window.setdefault(None, []).append(index)
+
+    group_sizes = [len(layers) for layers in layers_by_window.values()]
+    kv_page_bytes = _layers_per_page(group_sizes) * layer_items * kv_bytes
+    page_bytes = ceil_div(max(kv_page_bytes, _smallest_page(sites)), UNIT) * UNIT
+    layers_per_page = page_bytes // (layer_items * kv_bytes)
+
+    groups = []
+    places = {}
+    first_table = 0
+    for window, layers in layers_by_window.items():
+        for number, layer in enumerate(layers):
+            page, place = divmod(number, layers_per_page)
+            places[layer] = LayerCache(first_table + page, place * layer_items, shape)
+        pages = ceil_div(len(layers), layers_per_page)
+        groups.append(CacheGroup(window=window, pages_per_block=pages, layers=tuple(layers)))
+        first_table += pages
+
+    # A piece is short enough to pack well, and fits a page even as float32.
+    longest_piece = min(model.layers * layer_items // 8, page_bytes // 4)
+    piece = max(MIN_PIECE, 1 << (longest_piece.bit_length() - 1))
+    layer_places = tuple(places[layer] for layer in range(model.layers))
+    return PageLayout(page_bytes, item_bytes, piece, kv_bytes, tuple(groups), layer_places)
+
+
+def _layers_per_page(group_sizes: list[int]) -> int:
+    """The most layers in a page with which no group's block is padded by more than an eighth.
+
+    Large pages mean few block tables, and few copies when an adapter is loaded.
+    """
+
+    def pads_little(count: int) -> bool:
+        return all(8 * (-size % count) <= size for size in group_sizes)
+
+    return max(filter(pads_little, range(1, min(group_sizes) + 1)))
+
+
+def _smallest_page(sites: Sites) -> int:
+    """The bytes that an adapter needs in one page: for its directory, and for its widest row.
+
+    Only on a toy model is that more than the KV takes.
+    """
+    words = [MIN_PIECE, sites.entries * ENTRY_WORDS]
+    for site in sites:
+        if site is not sites.embedding and site is not sites.head:  # their rows are in pieces
+            words += [site.bounds[-1], len(site.inputs)]
+        if site.experts:
+            words.append(len(site.experts) * 2 * _EXPERT_RANK)
+    return 4 * max(words)
 
 
 def ceil_div(count: int, per: int) -> int:

@@ -40,12 +40,14 @@ class Chunk(msgspec.Struct, gc=False):
     start: int
     count: int
     tokens: list[int]  # empty: the token that this slot sampled last, still on the device
-    pages: bytes  # the sequence's page numbers, as int32
+    # For each cache group, int32 [block, page of the block]. A table starts at the first block
+    # that this chunk reads, and reaches at least to the last one that it writes.
+    block_tables: tuple[bytes, ...]
     adapters: tuple[Resident, ...]
     long: bool  # LongRoPE's second set of frequencies
     sample: bool  # whether a new token follows the last one
     targets: list[int]  # prompt tokens to score, one for each row from the first
-    group: int = 0  # of ranks, whose pool `pages` are in
+    group: int = 0  # of ranks, whose pool the block tables point into
 
 
 class Start(msgspec.Struct):

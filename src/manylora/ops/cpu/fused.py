@@ -132,7 +132,8 @@ def _weigh(scores: Pointer, count: int, state: Pointer, out: Pointer, dim: int, 
 
 @jit
 def attend(
-    task: int, out: Floats, queries: Floats, states: Floats, pool: Items, pages: Words, runs: Words,
+    task: int, out: Floats, queries: Floats, states: Floats, pool: Items, pages: Words,
+    table_starts: Words, runs: Words,
     layer_start: int, page_items: int, heads: int, kv_heads: int, planes: int, dim: int,
     window: int, scale: float,
 ) -> None:  # fmt: skip
@@ -141,7 +142,7 @@ def attend(
     Each token takes exactly the keys that it sees, so no mask has to hide what lies beside them.
     """
     run, kv_head, group = runs + task // kv_heads * 4, task % kv_heads, heads // kv_heads
-    row, count, start, table = run[0], run[1], run[2], pages + run[3]
+    row, count, start, table = run[0], run[1], run[2], pages + table_starts[run[3]]
     if not count:
         return
     keys = pool + (layer_start + kv_head * planes * PAGE_TOKENS * dim)

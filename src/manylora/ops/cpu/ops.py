@@ -73,7 +73,6 @@ class CpuOps(Ops):
         self._sample = self._kernel(sampling.sample, torch.float32)
         self._arena = Arena()
         self._empty = torch.empty(0, dtype=torch.float32).new_empty  # half the time of torch.empty
-        self._layer_items = torch.Size(layout.kv_shape[1:]).numel()
         self._states = self._empty(limits.tokens, sites.heads, 2)
 
     def attach(self, pool: Tensor) -> None:
@@ -89,8 +88,8 @@ class CpuOps(Ops):
 
     def work(self, shape: Shape, spans: Spans) -> dict[str, Ints]:
         runs = [
-            (row + at, min(fused.ROWS, size - at), start + at, table)
-            for row, size, start, table in np.stack(spans[:4], 1).tolist()
+            (row + at, min(fused.ROWS, size - at), start + at, sequence)
+            for row, size, start, sequence in np.stack(spans[:4], 1).tolist()
             for at in reversed(range(0, size, fused.ROWS))  # the longest tasks first
         ]
         lists = {"runs": _padded(runs, shape.rows, 4)}
@@ -187,15 +186,16 @@ class CpuOps(Ops):
 
     def rotate_store(self, pending: Pending, rotation: Rotation, layer: int) -> Tensor:
         own_norms = pending.batch.shape.special and rotation.norms is not None
-        if own_norms or self.kv.dtype != self.dtype:
+        if own_norms or self.kv[layer].dtype != self.dtype:
             return super().rotate_store(pending, rotation, layer).contiguous()
-        batch, sites, dim = pending.batch, self.sites, self.layout.kv_shape[-1]
+        batch, sites, cache = pending.batch, self.sites, self.layout.layers[layer]
+        _, planes, _, dim = cache.shape
         norms = None if rotation.norms is None else rotation.norms.float()
         queries = self._empty(batch.shape.rows, sites.heads, dim)
         self._rotate_store(
             batch.shape.rows, queries, self.resolve(pending), rotation.table, batch.positions,
-            norms, self.items, batch.cells, layer * self._layer_items,
-            self.layout.page_items, sites.heads, sites.kv_heads, self.layout.kv_shape[2], dim,
+            norms, self.items, batch.slot_mappings[cache.table], cache.offset,
+            self.layout.page_items, sites.heads, sites.kv_heads, planes, dim,
             rotation.table.shape[2], rotation.interleaved, rotation.norms is not None, rotation.eps,
         )  # fmt: skip
         return queries
@@ -203,14 +203,16 @@ class CpuOps(Ops):
     def attend(
         self, q: Tensor, layer: int, window: int | None, batch: Batch, scale: float | None = None
     ) -> Tensor:
-        if self.kv.dtype != self.dtype:  # no CPU has FP8 instructions
+        if self.kv[layer].dtype != self.dtype:  # no CPU has FP8 instructions
             return super().attend(q, layer, window, batch, scale)
         rows, heads, dim = q.shape
+        cache = self.layout.layers[layer]
         out, kv_heads = self._empty(rows, heads * dim), self.sites.kv_heads
         self._attend(
             _most_tiles(batch, fused.ROWS) * kv_heads, out, q, self._states, self.items,
-            batch.pages, batch.work["runs"], layer * self._layer_items, self.layout.page_items,
-            heads, kv_heads, self.layout.kv_shape[2], dim, window or self.limits.length,
+            batch.pages, batch.table_starts[cache.table], batch.work["runs"], cache.offset,
+            self.layout.page_items,
+            heads, kv_heads, cache.shape[1], dim, window or self.limits.length,
             scale or dim**-0.5,
         )  # fmt: skip
         return out

@@ -35,15 +35,20 @@ class Cache:
 @triton.jit
 def _scan(
     top: Value, total: Value, acc: Value, q: Value, q_lead: Value, positions: Value, kv: Value,
-    table: Value, low: Value, high: Value,
+    table: Value, oldest: Value, low: Value, high: Value,
     C: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, MASKED: tl.constexpr,
 ) -> tuple[Value, Value, Value]:  # fmt: skip
-    """Fold the keys from `low` up to `high` into a running softmax, kept in base 2."""
+    """Fold the keys from `low` up to `high` into a running softmax, kept in base 2.
+
+    `oldest` is the first key that any of the queries sees.
+    """
     d, scale = tl.arange(0, BD)[None, :], C.scale * 1.4426950408889634
     for n0 in range(low, high, BN):
         n = tl.multiple_of(n0, PAGE_TOKENS) + tl.arange(0, BN)
         # Cells past the end hold anything, NaN too, so they are not even read.
         there = n < high if MASKED else tl.full((BN,), True, tl.int1)
+        if MASKED and C.window:
+            there &= n >= oldest  # the pages of earlier tokens have been freed
         page = tl.load(table + n // PAGE_TOKENS, there, 0).to(tl.int64)
         cells = kv + (page * C.page_items + n % PAGE_TOKENS * C.dim)[:, None]
         ok = there[:, None] & (d < C.dim - C.lead) if C.dim - C.lead != BD else there[:, None]
@@ -88,8 +93,9 @@ def _join(
 
 @triton.jit
 def attend(
-    queries: Value, kv: Value, tables: Value, tiles: Value, out: Value, partial: Value,
-    arrived: Value, C: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    queries: Value, kv: Value, tables: Value, table_starts: Value, tiles: Value, out: Value,
+    partial: Value, arrived: Value,
+    C: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, BG: tl.constexpr, JOIN: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -97,7 +103,8 @@ def attend(
     index, head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     tile = tiles + index * QUERY_WORDS
     row, size, start = tl.load(tile).to(tl.int64), tl.load(tile + 1), tl.load(tile + 2)
-    table, part, parts = tables + tl.load(tile + 3), tl.load(tile + 4), tl.load(tile + 5)
+    table = tables + tl.load(table_starts + tl.load(tile + 3))
+    part, parts = tl.load(tile + 4), tl.load(tile + 5)
     follow(EARLY)
     if size == 0:
         return
@@ -117,7 +124,8 @@ def attend(
         q, lead = q.to(tl.float16), lead.to(tl.float16)
     top, total = tl.full((BM,), UNSEEN, tl.float32), tl.zeros((BM,), tl.float32)
     acc = tl.zeros((BM, BD), tl.float32)
-    low, high = tl.maximum(start + 1 - WINDOW, 0) // BN * BN if WINDOW else 0, start + size
+    oldest = tl.maximum(start + 1 - WINDOW, 0) if WINDOW else 0
+    low, high = oldest // BN * BN, start + size
 
     if partial is None:
         # Only the window's edge and the diagonal need masks.
@@ -125,11 +133,11 @@ def attend(
         if WINDOW:
             edge = tl.minimum(tl.cdiv(tl.maximum(high - WINDOW, 0), BN) * BN, diagonal)
             top, total, acc = _scan(
-                top, total, acc, q, lead, positions, kv, table, low, edge, C, BN, BD, True
+                top, total, acc, q, lead, positions, kv, table, oldest, low, edge, C, BN, BD, True
             )
             low = edge
         top, total, acc = _scan(
-            top, total, acc, q, lead, positions, kv, table, low, diagonal, C, BN, BD, False
+            top, total, acc, q, lead, positions, kv, table, oldest, low, diagonal, C, BN, BD, False
         )
         low = diagonal
     else:
@@ -137,7 +145,7 @@ def attend(
         low += part * share
         high = tl.minimum(low + share, high)
     top, total, acc = _scan(
-        top, total, acc, q, lead, positions, kv, table, low, high, C, BN, BD, True
+        top, total, acc, q, lead, positions, kv, table, oldest, low, high, C, BN, BD, True
     )
 
     result = acc / tl.maximum(total, 1e-30)[:, None]

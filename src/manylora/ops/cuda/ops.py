@@ -54,11 +54,10 @@ class CudaOps(Ops):
         if layout.kv_bytes == 1 and not tuning.fp8:
             raise ModelError("this GPU has no FP8, which came with Ada; drop --kv-cache-dtype fp8.")
         self._early = {"EARLY": tuning.early, "launch_pdl": tuning.early}
-        self._group, self._dim = sites.heads // sites.kv_heads, layout.kv_shape[-1]
+        _, planes, _, self._dim = layout.layers[0].shape
+        self._group = sites.heads // sites.kv_heads
         # A latent's first dimensions are its key's alone, and its heads are too many for a program.
-        self._key_only = (
-            self._dim - len(sites.layers[0]["kv_b"].inputs) if layout.kv_shape[2] == 1 else 0
-        )
+        self._key_only = self._dim - len(sites.layers[0]["kv_b"].inputs) if planes == 1 else 0
         if self._key_only:
             self._group = max(n for n in range(1, 17) if not sites.heads % n)
         tokens = tuning.prefill(self._group, self._dim - self._key_only).rows // self._group
@@ -241,11 +240,12 @@ class CudaOps(Ops):
         batch, heads, kv_heads = pending.batch, self.sites.heads, self.sites.kv_heads
         rows, pairs = len(pending.base), rotation.table.shape[-1]
         queries, tile = self._empty(rows, heads, self._dim), self._tuning.rotary(batch.shape)
-        rest, planes = self._dim - 2 * pairs, self.layout.kv_shape[2]
+        rest, planes = self._dim - 2 * pairs, self.layout.layers[layer].shape[1]
         tile = tile._replace(rows=min(tile.rows, 4)) if planes == 1 else tile
         fused.rotate_store[heads + planes * kv_heads, ceil_div(rows, tile.rows)](
             *self._source(pending), rotation.table, batch.positions, rotation.norms, rotation.eps,
-            rotation.entry, queries, self.kv[0, layer], batch.cells,
+            rotation.entry, queries, self.kv[layer],
+            batch.slot_mappings[self.layout.layers[layer].table],
             HEADS=heads, KV_HEADS=kv_heads, PLANES=planes, D=self._dim, PAIRS=pairs,
             INTERLEAVED=rotation.interleaved, PAGE_ITEMS=self.layout.page_items,
             BM=tile.rows, BP=_block(pairs), BREST=rest and _block(rest), BR=tile.ranks,
@@ -274,6 +274,7 @@ class CudaOps(Ops):
             self.sites.heads // self._group,
             self._dim - self._key_only,
         )
+        table_starts = batch.table_starts[self.layout.layers[layer].table]
         group, dim = next_power_of_2(self._group), _block(width)
         for kind in ("decode", "prefill")[: 1 + batch.shape.prefill]:
             programs, partial = len(batch.work[kind]) // QUERY_WORDS * teams, None
@@ -286,7 +287,7 @@ class CudaOps(Ops):
                 self.layout.page_items, window or 0, scale or self._dim**-0.5,
             )  # fmt: skip
             attention.attend[(programs,)](
-                q, self.kv[0, layer], batch.pages, batch.work[kind], out, partial,
+                q, self.kv[layer], batch.pages, table_starts, batch.work[kind], out, partial,
                 self._arrived["attention"], cache, KV_HEADS=teams, GROUP=self._group, BM=tile.rows,
                 BN=tile.columns, BD=dim, BG=group, JOIN=max(4096 // (group * dim), 1),
                 **self._options(tile),

@@ -31,7 +31,8 @@ class SparseOps(CudaOps):
         shape = len(logits), how.per_token
         chosen, weights = (self._empty(*shape, dtype=kind) for kind in (torch.int32, torch.float32))
         experts.route[(len(logits),)](
-            logits, bias, batch.cells, chosen, weights, how.scale, E=how.count, K=how.per_token,
+            logits, bias, batch.slot_mappings[0], chosen, weights, how.scale,
+            E=how.count, K=how.per_token,
             SIGMOID=how.sigmoid, NORMALIZED=how.normalized,
             GROUPS=how.groups, KEPT=how.kept_groups, BEST=how.group_best,
             BE=next_power_of_2(how.count), BK=next_power_of_2(how.per_token),

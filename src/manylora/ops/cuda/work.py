@@ -20,7 +20,7 @@ from manylora.spec.sites import MAX_SLICES
 HEADER = 4
 TILE_WORDS = 6  # adapter, row, size, offset in `low`, weight, a mix's members (0 in later ones)
 ITEM_WORDS = 6  # a tile's first five words, and a block of its rank rows
-QUERY_WORDS = 8  # row, size, start, table, part, parts
+QUERY_WORDS = 8  # row, size, start, sequence, part, parts
 _LEAST_PART = 128  # tokens of context
 
 
@@ -87,10 +87,10 @@ class Work:
 
     def _prefill(self, runs: Ints) -> Ints:
         owner, tile = spread(-(-runs[:, 1] // self._query_tokens))
-        row, size, start, table = runs[owner].T
+        row, size, start, sequence = runs[owner].T
         skip = tile * self._query_tokens
         size = np.minimum(size - skip, self._query_tokens)
-        records = _records(QUERY_WORDS, row + skip, size, start + skip, table)
+        records = _records(QUERY_WORDS, row + skip, size, start + skip, sequence)
         return records[np.argsort(-records[:, 2], kind="stable")]
 
 
