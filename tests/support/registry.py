@@ -13,9 +13,15 @@ def make_adapter(modules):
 
 
 def in_a_loop(test):
+    """Run an async test, with one deadline for everything that it awaits."""
+
+    async def within_deadline(*args, **kwargs):
+        async with asyncio.timeout(240):
+            await test(*args, **kwargs)
+
     @wraps(test)
     def run(*args, **kwargs):
-        asyncio.run(test(*args, **kwargs))
+        asyncio.run(within_deadline(*args, **kwargs))
 
     return run
 

@@ -20,7 +20,7 @@ from safetensors.torch import load
 
 from manylora.adapters.formats.config import parse_config
 from manylora.adapters.formats.peft import convert
-from manylora.adapters.registry import loader as origins
+from manylora.adapters.registry import loader
 from manylora.adapters.registry.registry import Registry, Unread, Upload, check_directories
 from manylora.adapters.storage.adapter_files import CONFIG, WEIGHTS
 from manylora.adapters.storage.blobs import StorageError
@@ -140,9 +140,9 @@ async def test_ten_thousand_subfolders_take_no_memory(opened, tmp_path):
 
 @in_a_loop
 async def test_stalled_downloads_delay_nothing_else(opened, plain, monkeypatch):
-    go, pin = threading.Event(), origins.pin
+    go, pin = threading.Event(), loader.pin
     monkeypatch.setattr(
-        origins, "pin", lambda s: pin(s) if s != "slow" else go.wait() and str(plain)
+        loader, "pin", lambda s: pin(s) if s != "slow" else go.wait(60) and str(plain)
     )
     with opened() as registry:
         slow = [asyncio.create_task(registry.load(str(n), "slow")) for n in range(64)]
@@ -201,7 +201,7 @@ async def test_a_push_that_cannot_spill_stays_in_memory(opened, plain, caplog):
 @in_a_loop
 async def test_a_cancelled_push_outlasts_its_spill(opened, store, state, plain, monkeypatch):
     go = threading.Event()
-    monkeypatch.setattr(origins, "write_pushed", lambda *_: go.wait())
+    monkeypatch.setattr(loader, "write_pushed", lambda *_: go.wait(60))
     with opened(state_dir=state) as registry:
         store.stall()
         pushing = asyncio.create_task(registry.push("a", *weights(plain)))

@@ -1,1 +1,1 @@
-"""Which version of an adapter each name points to."""
+"""Which version of an adapter each name points to. Start at `registry.py`."""

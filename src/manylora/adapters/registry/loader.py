@@ -1,4 +1,13 @@
-"""From any source to an adapter, and to files from which the same one can be read again."""
+"""Reads an adapter from any source, and keeps files from which the same one can be read again.
+
+The registry holds no tensors, so when the engine has evicted an adapter it is read once more.
+
+    a folder or a hub id   stays where it is, under its real path or its commit
+    an upload or s3://     is copied into a blob (see `blobs.py`)
+    pushed tensors         are written into a blob: during the load if the name is to be saved,
+                           and otherwise after it
+    a function             is called again
+"""
 
 import asyncio
 import os
@@ -14,150 +23,191 @@ import msgspec
 from torch import Tensor
 
 from manylora.adapters.canonical import Adapter
-from manylora.adapters.registry.threads import in_own_thread, mark_seen, to_the_end
+from manylora.adapters.registry.threads import in_daemon_thread, mark_retrieved, uninterrupted
 from manylora.adapters.storage import s3
 from manylora.adapters.storage.adapter_files import CONFIG, NEW_EMBEDDINGS, TEXT_FILES, WEIGHTS
-from manylora.adapters.storage.blobs import Blobs, Hashes, hash_files
-from manylora.adapters.storage.deferred_writes import Parking
+from manylora.adapters.storage.blobs import BlobStore, Hashes, hash_files
+from manylora.adapters.storage.deferred_writes import DeferredWriter
 from manylora.adapters.storage.sources import S3, locate, pin
-from manylora.adapters.storage.state import Origin
+from manylora.adapters.storage.state import StoredFiles
 from manylora.adapters.storage.uploads import Pushed, Upload, write_pushed, write_upload
 from manylora.spec.errors import AdapterError
 
 T = TypeVar("T")
-Reader = Callable[[], Adapter]
-Converter = Callable[[Mapping[str, Any], Mapping[str, Tensor]], Adapter]
-LOADS = 8  # that hold their tensors at once, which bounds the memory of a burst
-IN_MEMORY, UPLOADED = "<memory>", "<upload>"  # the `source` of entries that have no address
+#: A blocking function that makes an adapter.
+ReadAdapter = Callable[[], Adapter]
+#: Makes an adapter from PEFT's config and state dict.
+ConvertAdapter = Callable[[Mapping[str, Any], Mapping[str, Tensor]], Adapter]
+#: A folder, a hub id or an `s3://` prefix; uploaded files; or a function, which is never saved.
+LoadSource = str | Upload | ReadAdapter
+MAX_CONCURRENT_READS = 8  # each holds its tensors, so this bounds the memory of a burst
+# The `source` of entries that have no address.
+IN_MEMORY = "<memory>"
+UPLOADED = "<upload>"
 
 
 @dataclass(frozen=True)
-class Arrival:
-    """An adapter whose files are on this machine."""
+class ReceivedSource:
+    """A source that has reached this machine. Both functions block."""
 
-    read: Reader
-    #: Call it after `read`. It gives the caller one reference to the blob, if there is one.
-    settle: Callable[[], Origin | Reader]
+    read: ReadAdapter
+    #: Call it after `read`, to keep what the adapter can be read again from. If that is a blob,
+    #: the caller gets one reference to it.
+    keep: Callable[[], StoredFiles | ReadAdapter]
 
 
-class Origins:
-    def __init__(self, read: Callable[[str], Adapter], convert: Converter, blobs: Blobs) -> None:
+class SourceReader:
+    """`read` makes an adapter from a folder or a hub id, and `convert` from tensors."""
+
+    def __init__(
+        self, read: Callable[[str], Adapter], convert: ConvertAdapter, blobs: BlobStore
+    ) -> None:
         self._read = read
         self._convert = convert
         self._blobs = blobs
-        self._parking = Parking(blobs)
-        # Not asyncio's pool: a burst of loads would keep prompts from being tokenized.
-        self._pool = ThreadPoolExecutor(LOADS)
+        self._deferred = DeferredWriter(blobs)
+        # In asyncio's default pool, a burst of loads would keep prompts from being tokenized.
+        self._pool = ThreadPoolExecutor(MAX_CONCURRENT_READS)
 
     def run(self, work: Callable[[], T]) -> Awaitable[T]:
+        """Run a blocking read in the pool."""
         return asyncio.get_running_loop().run_in_executor(self._pool, work)
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
-        self._parking.close()
+        self._deferred.close()
 
     @asynccontextmanager
     async def receive(
-        self, source: str | Upload | Pushed | Reader, saved: bool
-    ) -> AsyncIterator[Arrival]:
-        """Downloads come before the queue of loads, where they would keep others waiting."""
-        if callable(source):
-            yield Arrival(source, lambda: source)
-        elif isinstance(source, Pushed) and not saved:
-            await self._parking.room()
-            converted = cache(partial(self._from_tensors, source))
-            yield Arrival(converted, lambda: self._parking.park(converted()))
-        elif isinstance(source, str) and not source.startswith(S3):
-            yield self._by_reference(await in_own_thread(pin, source), saved)
-        else:
-            with self._blobs.draft() as draft:
-                if isinstance(source, Pushed):
-                    async with self._spilling(source, draft) as arrival:
-                        yield arrival
-                    return
-                if isinstance(source, Upload):
-                    await to_the_end(in_own_thread(write_upload, source, draft))
-                else:  # if cancelled, it ends at its next chunk, which finds the draft gone
-                    await in_own_thread(s3.download, source, draft)
-                shown = source if isinstance(source, str) else "upload"
-                yield Arrival(partial(self._read_draft, draft, shown), partial(self._keep, draft))
+        self, source: LoadSource | Pushed, will_save: bool
+    ) -> AsyncIterator[ReceivedSource]:
+        """Bring a source's files to this machine. Those that were not kept go at the end.
 
-    async def reader(self, origin: Origin | Reader, verify: bool = False) -> Reader:
-        """With `verify`, reading fails unless the files are byte for byte the recorded ones."""
-        if callable(origin):
-            return origin
-        if origin.location is None:
-            location = str(self._blobs.path(origin.blob or ""))
-        elif not os.path.isabs(location := origin.location):
-            await in_own_thread(pin, location)  # the hub's cache may have been emptied
+        Downloads happen here and not in the pool, where a slow one would hold up other loads.
+        """
+        if callable(source):
+            yield ReceivedSource(read=source, keep=lambda: source)
+        elif isinstance(source, Pushed) and will_save:
+            with self._blobs.draft() as draft:
+                async with self._written_meanwhile(source, draft) as received:
+                    yield received
+        elif isinstance(source, Pushed):
+            await self._deferred.wait_for_backlog()
+            convert_once = cache(partial(self._convert_pushed, source))
+            yield ReceivedSource(convert_once, lambda: self._deferred.write_later(convert_once()))
+        elif isinstance(source, Upload):
+            with self._blobs.draft() as draft:
+                await uninterrupted(in_daemon_thread(write_upload, source, draft))
+                yield self._from_draft(draft, "upload")
+        elif source.startswith(S3):
+            with self._blobs.draft() as draft:
+                # A cancelled download ends at its next chunk, which finds the draft deleted.
+                await in_daemon_thread(s3.download, source, draft)
+                yield self._from_draft(draft, source)
+        else:
+            location = await in_daemon_thread(pin, source)
+            yield self._in_place(location, will_save)
+
+    async def reader(self, kept: StoredFiles | ReadAdapter, verify: bool = False) -> ReadAdapter:
+        """A function that reads an adapter again from what `ReceivedSource.keep` returned.
+
+        With `verify`, it fails unless the files are byte for byte the recorded ones.
+        """
+        if callable(kept):
+            return kept
+        if kept.location is None:
+            assert kept.blob
+            location = str(self._blobs.path(kept.blob))
+        else:
+            location = kept.location
+            is_hub_id = not os.path.isabs(location)
+            if is_hub_id:  # download it again, in case the hub's cache has been emptied
+                await in_daemon_thread(pin, location)
         if verify:
-            return partial(self._read_verified, location, origin.files)
+            return partial(self._read_verified, location, kept.hashes)
         return partial(self._read, location)
 
-    def _by_reference(self, location: str, saved: bool) -> Arrival:
+    def _in_place(self, location: str, will_save: bool) -> ReceivedSource:
+        """Read files where they lie. For a saved name, hash them to notice a later change."""
         hashes: dict[str, str | None] = {}
 
         def read_and_hash() -> Adapter:
             files = locate(location)
-            unused = WEIGHTS[WEIGHTS.index(files.weights.name) + 1 :]
-            names = {CONFIG, *WEIGHTS, NEW_EMBEDDINGS, *TEXT_FILES}.difference(unused)
-            with _unchanged(files.config.parent, sorted(names)):
+            folder = files.config.parent
+            # Files that are absent are recorded too, since adding one would change the adapter.
+            # That is not so for weights in a format that comes after the one that was found.
+            ignored = WEIGHTS[WEIGHTS.index(files.weights.name) + 1 :]
+            names = {CONFIG, *WEIGHTS, NEW_EMBEDDINGS, *TEXT_FILES}.difference(ignored)
+            with _refusing_changes(folder, sorted(names)):
                 adapter = self._read(location)
-                hashes.update(hash_files(files.config.parent, names))
+                hashes.update(hash_files(folder, names))
             return adapter
 
-        read = read_and_hash if saved else partial(self._read, location)
-        return Arrival(read, partial(Origin, location, None, hashes))
+        read = read_and_hash if will_save else partial(self._read, location)
+        return ReceivedSource(read, keep=lambda: StoredFiles(location, None, hashes))
 
     def _read_verified(self, location: str, recorded: Hashes) -> Adapter:
-        with _unchanged(folder := locate(location).config.parent, list(recorded)):
+        folder = locate(location).config.parent
+        with _refusing_changes(folder, list(recorded)):
             found = hash_files(folder, recorded)
-            if changed := [name for name in recorded if found[name] != recorded[name]]:
-                raise AdapterError(
-                    f"{changed[0]} in {location} has changed since it was loaded. "
-                    "Restore it, or load it again to serve the new weights."
-                )
+            for name in recorded:
+                if found[name] != recorded[name]:
+                    raise AdapterError(
+                        f"{name} in {location} has changed since it was loaded. "
+                        "Restore it, or load it again to serve the new weights."
+                    )
             return self._read(location)
 
     @asynccontextmanager
-    async def _spilling(self, pushed: Pushed, draft: Path) -> AsyncIterator[Arrival]:
-        """The files are written while the adapter is converted and staged."""
+    async def _written_meanwhile(
+        self, pushed: Pushed, draft: Path
+    ) -> AsyncIterator[ReceivedSource]:
+        """Write pushed tensors to a draft while the adapter is converted and staged."""
         with ThreadPoolExecutor(1) as writer:
-            spill = writer.submit(write_pushed, pushed, draft)
+            write = writer.submit(write_pushed, pushed, draft)
 
-            def settle() -> Origin:
-                spill.result()
-                return self._keep(draft)
+            def keep() -> StoredFiles:
+                write.result()
+                return self._keep_draft(draft)
 
             try:
-                yield Arrival(partial(self._from_tensors, pushed), settle)
-            finally:  # the caller may change the tensors as soon as we return
-                (written := asyncio.wrap_future(spill)).add_done_callback(mark_seen)
-                await to_the_end(asyncio.wait([written]))
+                yield ReceivedSource(partial(self._convert_pushed, pushed), keep)
+            finally:
+                # The write has to end first: the trainer may change the tensors once we return.
+                written = asyncio.wrap_future(write)
+                written.add_done_callback(mark_retrieved)
+                await uninterrupted(asyncio.wait([written]))
 
-    def _from_tensors(self, pushed: Pushed) -> Adapter:
-        # Through JSON, so that it is what the files will give.
+    def _convert_pushed(self, pushed: Pushed) -> Adapter:
+        # The config goes through JSON, so that reading the files later gives the same adapter.
         return self._convert(msgspec.json.decode(pushed.config), pushed.tensors)
 
-    def _read_draft(self, draft: Path, shown: str) -> Adapter:
-        try:
-            return self._read(str(draft))
-        except AdapterError as error:
-            raise type(error)(str(error).replace(str(draft), shown)) from error
+    def _from_draft(self, draft: Path, label: str) -> ReceivedSource:
+        """Read a draft. Errors show `label` in place of its path, which callers do not know."""
 
-    def _keep(self, draft: Path) -> Origin:
-        return Origin(None, *self._blobs.keep(draft))
+        def read() -> Adapter:
+            try:
+                return self._read(str(draft))
+            except AdapterError as error:
+                raise type(error)(str(error).replace(str(draft), label)) from error
+
+        return ReceivedSource(read, partial(self._keep_draft, draft))
+
+    def _keep_draft(self, draft: Path) -> StoredFiles:
+        blob, hashes = self._blobs.keep(draft)
+        return StoredFiles(None, blob, hashes)
 
 
-def describe(source: str | Upload | Pushed | Reader) -> str:
+def source_label(source: LoadSource | Pushed) -> str:
+    """What listings show as an entry's `source`."""
     if isinstance(source, str):
         return source
     return UPLOADED if isinstance(source, Upload) else IN_MEMORY
 
 
 @contextmanager
-def _unchanged(folder: Path, names: list[str]) -> Iterator[None]:
-    """What is hashed must be what is read."""
+def _refusing_changes(folder: Path, names: list[str]) -> Iterator[None]:
+    """Fail if one of these files changes meanwhile, so that what is hashed is what is read."""
 
     def versions() -> list[tuple[int, int, int]]:
         found = [(folder / name).stat() for name in names if (folder / name).is_file()]

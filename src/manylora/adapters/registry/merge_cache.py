@@ -1,4 +1,4 @@
-"""The merged adapters that requests use now, and the few that were used last."""
+"""Adapters merged from several others (LoRAX's `merged_adapters`), made once and shared."""
 
 import asyncio
 from collections import Counter
@@ -9,62 +9,79 @@ from weakref import WeakValueDictionary
 
 from manylora.adapters.canonical import Adapter
 from manylora.adapters.merging import Method, Recipe, merge
-from manylora.adapters.registry.entries import Entry, Holds
-from manylora.adapters.registry.loader import Reader
+from manylora.adapters.registry.entries import Entry
+from manylora.adapters.registry.loader import ReadAdapter
+from manylora.adapters.registry.references import EntryReferences
 from manylora.spec.errors import AdapterError
 
-MAX_IDLE = 32  # merges that no request uses
-_AT_ONCE = 2  # merges being made, each of which has all its members in memory
+MAX_IDLE = 32  # merges that are kept although no request uses them
+_MAX_CONCURRENT = 2  # merges being made, each of which has all its members in memory
 
 
-class Merges:
-    """A merge does not hold its members. Its requests do, and only they can need it made again."""
+class MergeCache:
+    """The merges that requests use now, and the `MAX_IDLE` that were used last.
+
+    A cached merge holds no reference to its members. They are needed only to make it again after
+    the engine has evicted it, which only a request can cause, and that request holds them.
+
+    `fetch` reads an adapter by its digest. `stage` makes an entry and gives the engine its weights.
+    """
 
     def __init__(
         self,
-        holds: Holds,
+        references: EntryReferences,
         fetch: Callable[[str], Awaitable[Adapter]],
-        admit: Callable[[str, Reader], Awaitable[Entry]],
+        stage: Callable[[str, ReadAdapter], Awaitable[Entry]],
     ) -> None:
-        self.entries: dict[str, Entry] = {}  # by name; the one used last comes last
-        self._holds, self._fetch, self._admit = holds, fetch, admit
+        self.entries: dict[str, Entry] = {}  # by name, least recently used first
+        self._references = references
+        self._fetch = fetch
+        self._stage = stage
         self._users: Counter[str] = Counter()
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._making = asyncio.Semaphore(_AT_ONCE)
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # by name
+        self._making = asyncio.Semaphore(_MAX_CONCURRENT)
 
     @asynccontextmanager
-    async def hold(self, members: Sequence[Entry], method: Method) -> AsyncIterator[str]:
-        """The merge's name. The caller holds the members for at least as long."""
-        _check(members)
+    async def use(self, members: Sequence[Entry], method: Method) -> AsyncIterator[str]:
+        """Make or find a merge, and yield its name. The caller holds the members meanwhile."""
+        _check_members(members)
         recipe = Recipe(tuple(member.digest for member in members), method)
         name = f"<merge {recipe.key}>"
         self._users[name] += 1
         try:
-            async with self._turns.setdefault(name, asyncio.Lock()):
+            async with self._locks.setdefault(name, asyncio.Lock()):
                 if name not in self.entries:
                     await self._make(name, recipe)
-            self.entries[name] = self.entries.pop(name)
+            self.entries[name] = self.entries.pop(name)  # now the most recently used
             yield name
         finally:
-            self._users -= Counter([name])
-            idle = [each for each in self.entries if each not in self._users]
-            for oldest in idle[:-MAX_IDLE]:
-                self._holds.release(self.entries.pop(oldest))
+            self._users[name] -= 1
+            if not self._users[name]:
+                del self._users[name]
+            self._evict_idle()
 
-    async def reader(self, recipe: Recipe) -> Reader:
-        return partial(merge, recipe, [await self._fetch(each) for each in recipe.digests])
+    async def reader(self, recipe: Recipe) -> ReadAdapter:
+        """Read the members, and return a blocking function that merges them."""
+        members = [await self._fetch(digest) for digest in recipe.digests]
+        return partial(merge, recipe, members)
 
     async def _make(self, name: str, recipe: Recipe) -> None:
         async with self._making:
             try:
-                entry = await self._admit(name, await self.reader(recipe))
+                entry = await self._stage(name, await self.reader(recipe))
             except AdapterError as error:
                 raise AdapterError(f"cannot merge these adapters: {error}") from error
-        self._holds.settle(entry, recipe)
+        self._references.set_backing(entry, recipe)
         self.entries[name] = entry
 
+    def _evict_idle(self) -> None:
+        idle = [name for name in self.entries if name not in self._users]
+        for name in idle[:-MAX_IDLE]:
+            self._references.release(self.entries.pop(name))
 
-def _check(members: Sequence[Entry]) -> None:
+
+def _check_members(members: Sequence[Entry]) -> None:
+    """Refuse members that are not plain LoRA of one rank."""
     first = members[0]
     for member in members:
         if member.special or member.invocation:

@@ -1,17 +1,18 @@
-"""Which version of an adapter each name points to."""
+"""Which version of an adapter each name points to. Every route resolves and changes names here.
+
+A name is looked up in three places, in this order:
+
+1. the *loaded* names, whose adapters this server has read and given to the engine;
+2. the *saved* names in the `NameStore`: the state directory, or all names of a cluster;
+3. the subfolders of `--lora-dir`.
+
+Saved names and subfolders are read at their first use.
+"""
 
 import asyncio
 import logging
-import time
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import (
-    AbstractContextManager,
-    ExitStack,
-    asynccontextmanager,
-    contextmanager,
-    suppress,
-)
-from functools import partial
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -19,106 +20,198 @@ from weakref import WeakValueDictionary
 from torch import Tensor
 
 from manylora.adapters.canonical import Adapter
-from manylora.adapters.merging import Method, Recipe
-from manylora.adapters.registry.catalog import Catalog, check_directories
-from manylora.adapters.registry.entries import Entry, Holds, PinError, Store, Texts, Unread
-from manylora.adapters.registry.loader import IN_MEMORY, LOADS, Converter, Origins, Reader, describe
-from manylora.adapters.registry.merge_cache import Merges
-from manylora.adapters.registry.names import Directory, check_name, shown
-from manylora.adapters.registry.threads import in_own_thread, mark_seen, to_the_end
-from manylora.adapters.storage.state import Origin, Record
-from manylora.adapters.storage.uploads import Pushed, Upload, check_pushed
-from manylora.spec.errors import AdapterError, AdapterNotFoundError
+from manylora.adapters.merging import Method
+from manylora.adapters.registry.entries import Entry, Unread
+from manylora.adapters.registry.first_reads import FirstReads
+from manylora.adapters.registry.installer import Installer
+from manylora.adapters.registry.loaded import LoadedNames
+from manylora.adapters.registry.loader import ConvertAdapter, LoadSource, SourceReader
+from manylora.adapters.registry.local_names import LocalNameStore
+from manylora.adapters.registry.name_store import NameStore, SavedName
+from manylora.adapters.registry.names import check_name, name_taken, naming_errors, unknown_name
+from manylora.adapters.registry.references import AdapterEngine, EntryReferences
+from manylora.adapters.registry.staging import Stager
+from manylora.adapters.registry.subfolders import Subfolders
+from manylora.adapters.registry.threads import in_daemon_thread, uninterrupted
+from manylora.adapters.storage.state import Directory, StateDirectory
+from manylora.adapters.storage.uploads import Upload, check_pushed
+from manylora.spec.errors import EngineError
 
 __all__ = ["Entry", "Registry", "Unread", "Upload", "check_directories"]
 logger = logging.getLogger("manylora")
-#: A folder, a hub id or an `s3://` prefix; files; or a function, which is never saved.
-Source = str | Upload | Reader
+
+
+def check_directories(lora_dirs: Iterable[Directory], state_dir: Directory | None) -> None:
+    """Raise at once the `AdapterError` that making a `Registry` on these directories would."""
+    Subfolders(lora_dirs)
+    if state_dir is not None:
+        StateDirectory(state_dir).close()
 
 
 class Registry:
     """Make and use it in one event loop, and `close` it. It keeps no tensors.
 
     `read` and `convert` make an adapter, in a thread. `reserved` are the base model's names.
-    Changes to one name take effect in the order of their calls.
+    Names are saved in `name_store` if one is given, and otherwise in `state_dir`, if any.
+    This server's changes to one name take effect in the order of their calls.
     """
 
     def __init__(
         self,
-        store: Store,
+        engine: AdapterEngine,
         read: Callable[[str], Adapter],
-        convert: Converter,
+        convert: ConvertAdapter,
         reserved: Collection[str],
         lora_dirs: Iterable[Directory] = (),
         state_dir: Directory | None = None,
+        name_store: NameStore | None = None,
     ) -> None:
         self._reserved = frozenset(reserved)
-        self._catalog = Catalog(lora_dirs, state_dir, self._reserved)
-        self._origins = Origins(read, convert, self._catalog.blobs)
-        self._holds = Holds(store, self._catalog.blobs)
-        self._texts = Texts()
-        admit = partial(self._admit, source=IN_MEMORY, pinned=False, created=0)
-        self._merges = Merges(self._holds, self.fetch, admit)
-        self._names: dict[str, Entry] = {}  # those that have been read
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # by name
-        self._loads = asyncio.Semaphore(LOADS)
-        self._readings: dict[str, asyncio.Task[None]] = {}
-        for name, record in self._catalog.saved.items():
-            if record.pinned:  # a pin is there to spare the first request the wait
-                self._reading(name).add_done_callback(_log_failure)
+        self._subfolders = Subfolders(lora_dirs, self._reserved)
+        self._store: NameStore = name_store or LocalNameStore(state_dir)
+        self._sources = SourceReader(read, convert, self._store.blobs)
+        self._references = EntryReferences(engine, self._store.blobs)
+        self._stager = Stager(self._sources, self._references)
+        self._loaded = LoadedNames(self._references, self._store.cache_size)
+        self._installer = Installer(
+            self._store, self._sources, self._stager, self._references, self._loaded
+        )
+        self._first_reads = FirstReads(self._read_first, self._references)
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # by name
+        self._launch_names: set[str] = set()
+        self._refresh_failure: str | None = None
+        for name in self._store.records:
+            self._read_if_pinned(name)
+
+    async def start(self) -> None:
+        """Begin to follow other servers' changes, and read what they have pinned so far."""
+        before = set(self._first_reads.tasks)
+        await self._store.follow(self._on_change)
+        await asyncio.gather(*(self._first_reads.tasks - before), return_exceptions=True)
 
     def close(self) -> None:
-        for reading in self._readings.values():
-            reading.cancel()
-        self._origins.close()
-        self._catalog.close()
+        self._first_reads.cancel()
+        self._sources.close()
+        self._store.close()
+
+    async def refresh(self) -> None:
+        """Take in all changes that other servers have acknowledged. Call it for each request.
+
+        A failure is raised only when a name is looked up, so the base model stays in service.
+        """
+        try:
+            await self._store.refresh()
+            self._refresh_failure = None
+        except EngineError as error:
+            self._refresh_failure = str(error)
+
+    # Looking names up
 
     def __contains__(self, name: object) -> bool:
         """Whether `resolve` knows this name, read or not."""
         return isinstance(name, str) and self.get(name) is not None
 
     def get(self, name: str) -> Entry | Unread | None:
-        if name in self._names:
-            return self._names[name]
-        if record := self._catalog.saved.get(name):
-            return Unread(name, record.source, record.created, record.pinned)
-        folder = self._catalog.subfolders.find(name)
+        self._check_refreshed()
+        if name in self._loaded.entries:
+            return self._loaded.entries[name]
+        saved = self._saved(name)
+        if saved is not None:
+            return _unread(name, saved)
+        folder = self._subfolders.find(name)
         return Unread(name, folder) if folder else None
 
     def entries(self) -> list[Entry]:
         """The names that have been read."""
-        return list(self._names.values())
+        return list(self._loaded.entries.values())
 
     async def listing(self) -> list[Entry | Unread]:
-        """Every name."""
-        folders = await in_own_thread(self._catalog.subfolders.scan)
-        known = {
-            name: each for name in self._names | self._catalog.saved if (each := self.get(name))
-        }
-        return [
-            *known.values(),
-            *(Unread(*each) for each in folders.items() if each[0] not in known),
-        ]
+        """Every name. It is gathered in a thread, since there may be 100,000."""
+        self._check_refreshed()
+        found: dict[str, Entry | Unread] = dict(self._loaded.entries)
+        records = dict(self._store.records)
+
+        def add_unread() -> list[Entry | Unread]:
+            for name, saved in records.items():
+                if not saved.is_removal:
+                    found.setdefault(name, _unread(name, saved))
+            for name, folder in self._subfolders.scan().items():
+                found.setdefault(name, Unread(name, folder))
+            return list(found.values())
+
+        return await in_daemon_thread(add_unread)
+
+    # Using adapters
+
+    async def resolve(self, name: str) -> Entry:
+        """`acquire`, after reading the name's adapter if this is its first use."""
+        merged = self._stager.merges.entries.get(name)
+        if merged is not None:
+            self._references.acquire(merged)
+            return merged
+        while isinstance(self.get(name), Unread):
+            entry = await self._first_reads.acquire(name)
+            if entry is not None:
+                return entry
+        return self.acquire(name)
+
+    def acquire(self, name: str) -> Entry:
+        """Keep a loaded name's present version usable, until one `release` of the result."""
+        if name not in self._loaded.entries:
+            raise unknown_name(name)
+        return self._loaded.acquire(name)
+
+    def release(self, entry: Entry) -> None:
+        self._references.release(entry)
+
+    @asynccontextmanager
+    async def merged(self, names: Iterable[str], method: Method) -> AsyncIterator[str]:
+        """Merge these names' present versions, and yield a name that only `resolve` knows."""
+        with ExitStack() as stack:
+            members = []
+            for name in names:
+                member = await self.resolve(name)
+                stack.callback(self.release, member)
+                members.append(member)
+            async with self._stager.merges.use(members, method) as merged:
+                yield merged
+
+    async def fetch(self, digest: str) -> Adapter:
+        """Read an acquired adapter again, for an engine that has evicted it."""
+        return await self._stager.read_again(digest)
+
+    # Changing names
 
     async def load(
-        self, name: str, source: Source, replace: bool = False, pinned: bool = False
+        self,
+        name: str,
+        source: LoadSource,
+        replace: bool = False,
+        pinned: bool = False,
+        fetched: bool = False,
     ) -> Entry:
-        """Point a name at an adapter, once the store and the disk have it, or change nothing."""
-        async with self._turn(name):
-            if not replace and (name in self._names or name in self._catalog.saved):
-                raise AdapterError(
-                    "this name has already been loaded. Unload it first, or set load_inplace on "
-                    "/v1/load_lora_adapter."
-                )
-            return await self._load(name, source, pinned, save=self._catalog.durable)
+        """Point a name at an adapter once the engine and the store have it, or change nothing.
 
-    async def preload(self, name: str, source: Source, pinned: bool = False) -> None:
-        """Load a name given at launch. It is not saved, and gives way to a saved one."""
-        async with self._turn(name):
-            if record := self._catalog.saved.get(name):
-                logger.warning("Adapter %r stays %r, as saved while serving", name, record.source)
+        `fetched` marks a name that `--fetch-adapters` adds, and that may be dropped again.
+        """
+        async with self._changing(name):
+            if not replace and (name in self._loaded.entries or self._saved(name)):
+                raise name_taken()
+            return await self._installer.load(
+                name, source, pinned, replace=replace, fetched=fetched
+            )
+
+    async def preload(self, name: str, source: LoadSource, pinned: bool = False) -> None:
+        """Load a name given at launch. It is not saved, and what the store says of it wins."""
+        self._launch_names.add(name)
+        async with self._changing(name):
+            record = self._store.records.get(name)
+            if record is None:
+                await self._installer.load(name, source, pinned, save=False)
+            elif record.is_removal:
+                logger.warning("Adapter %r stays unloaded, as it was deleted while serving", name)
             else:
-                await self._load(name, source, pinned, save=False)
+                logger.warning("Adapter %r stays %r, as saved while serving", name, record.source)
 
     async def push(
         self,
@@ -128,187 +221,91 @@ class Registry:
         pinned: bool = False,
     ) -> Entry:
         """Create or replace from a state dict, which is not read once this call has ended."""
-        async with self._turn(name):
+        async with self._changing(name):
             pushed = check_pushed(config, tensors)
-            return await self._load(name, pushed, pinned, save=self._catalog.durable)
+            return await self._installer.load(name, pushed, pinned)
 
     def scratch(self) -> AbstractContextManager[Path]:
-        """A folder for the weights of an `Upload`."""
-        return self._catalog.blobs.draft()
+        """A temporary folder for the weights of an `Upload`."""
+        return self._store.blobs.draft()
 
     def unload(self, name: str) -> None:
         """Drop what was read, at once. Saved names and subfolders are read again when used."""
-        self._holds.retire(self._find(name))
-        del self._names[name]
+        if name not in self._loaded.entries:
+            raise unknown_name(name)
+        self._loaded.drop(name)
 
     async def remove(self, name: str) -> None:
-        """Drop a name, from the state directory too. Requests that hold its entry go on."""
+        """Drop a name, from the store too. Requests that hold its entry go on."""
 
-        async def drop() -> None:
-            await self._catalog.delete(name)
-            if name in self._names:
-                self.unload(name)
+        async def delete() -> None:
+            from_flags = name in self._launch_names or self._subfolders.find(name) is not None
+            with naming_errors(name):
+                existed = await self._store.delete(name, remember=from_flags)
+            if not existed:
+                raise unknown_name(name)
+            self._loaded.drop(name)
 
-        async with self._turns.setdefault(name, asyncio.Lock()):
+        async with self._lock(name):
             if name not in self:
-                raise _unknown(name)
-            with _about(name):
-                await to_the_end(drop())
+                raise unknown_name(name)
+            await uninterrupted(delete())
 
-    def acquire(self, name: str) -> Entry:
-        """Keep a read name's present version fetchable, until one `release` of the result."""
-        self._holds.acquire(entry := self._find(name))
-        return entry
+    # Reading a name at its first use
 
-    async def resolve(self, name: str) -> Entry:
-        """`acquire`, after reading the name if this is its first use."""
-        if merged := self._merges.entries.get(name):
-            self._holds.acquire(merged)
-            return merged
-        while name not in self._names:
-            if name not in self:
-                raise _unknown(name)
-            await asyncio.shield(self._reading(name))  # others may wait for it too
-        return self.acquire(name)
+    async def _read_first(self, name: str) -> Entry | None:
+        """Read a saved name or a subfolder, and acquire the entry. None means: look again."""
+        async with self._changing(name):
+            if name in self._loaded.entries:
+                return None
+            saved = self._saved(name)
+            if saved is not None:
+                return await self._installer.restore(name, saved)
+            folder = self._subfolders.find(name)
+            if folder is not None:
+                await self._installer.load(name, folder, pinned=False, save=False)
+            return None
 
-    def release(self, entry: Entry) -> None:
-        self._holds.release(entry)
+    def _read_if_pinned(self, name: str) -> None:
+        """Read a pinned name without a request: a pin is there to spare the first one the wait."""
+        saved = self._saved(name)
+        if saved is not None and saved.pinned:
+            self._first_reads.start(name).add_done_callback(_log_failure)
+
+    def _on_change(self, name: str) -> None:
+        """The store has a new record from outside, so what was read under this name is outdated."""
+        self._loaded.drop(name)
+        self._first_reads.outdate(name)
+        self._read_if_pinned(name)
+
+    def _saved(self, name: str) -> SavedName | None:
+        record = self._store.records.get(name)
+        if record is None or record.is_removal:
+            return None
+        return record
+
+    def _check_refreshed(self) -> None:
+        if self._refresh_failure is not None:
+            raise EngineError(self._refresh_failure)
+
+    def _lock(self, name: str) -> asyncio.Lock:
+        return self._locks.setdefault(name, asyncio.Lock())
 
     @asynccontextmanager
-    async def merged(self, names: Iterable[str], method: Method) -> AsyncIterator[str]:
-        """A name for the merge of these names' present versions, which only `resolve` knows."""
-        with ExitStack() as stack:
-            members = []
-            for name in names:
-                members.append(await self.resolve(name))
-                stack.callback(self.release, members[-1])
-            async with self._merges.hold(members, method) as merged:
-                yield merged
-
-    async def fetch(self, digest: str) -> Adapter:
-        """Read an adapter again, from any source that still has the very same weights."""
-        failures = []
-        for entry, origin in self._holds.origins(digest).items():
-            try:
-                if isinstance(origin, Recipe):
-                    read = await self._merges.reader(origin)
-                else:
-                    read = await self._origins.reader(origin)
-                adapter = await self._origins.run(read)
-            except AdapterError as error:
-                failures.append(f'adapter "{entry.name}": cannot read it again: {error}')
-                continue
-            if not self._holds.origins(digest):  # staging it now would undo the `forget`
-                break
-            if adapter.digest == digest:
-                return adapter
-            failures.append(
-                f'adapter "{entry.name}": {entry.source} has changed since it was loaded. '
-                "Restore it, or load it again to serve the new weights."
-            )
-        if failures:
-            raise AdapterError(failures[0])
-        raise AdapterNotFoundError(f"the adapter with the digest {digest} is no longer loaded.")
-
-    @asynccontextmanager
-    async def _turn(self, name: str) -> AsyncIterator[None]:
+    async def _changing(self, name: str) -> AsyncIterator[None]:
+        """Check a name, wait for earlier changes to it, and mention it in errors."""
         check_name(name, self._reserved)
-        async with self._turns.setdefault(name, asyncio.Lock()):
-            with _about(name):
+        async with self._lock(name):
+            with naming_errors(name):
                 yield
 
-    def _reading(self, name: str) -> asyncio.Task[None]:
-        if name not in self._readings:
-            self._readings[name] = asyncio.create_task(self._read_first(name))
-            self._readings[name].add_done_callback(mark_seen)
-        return self._readings[name]
 
-    async def _read_first(self, name: str) -> None:
-        try:
-            async with self._turn(name):
-                if name in self._names:
-                    return
-                if record := self._catalog.saved.get(name):
-                    try:
-                        await self._restore(name, record, record.pinned)
-                    except PinError as error:  # a smaller pool must not put it out of service
-                        logger.warning("Adapter %r is served without its pin: %s", name, error)
-                        await self._restore(name, record, pinned=False)
-                elif folder := self._catalog.subfolders.find(name):
-                    await self._load(name, folder, pinned=False, save=False)
-        finally:
-            del self._readings[name]
-
-    async def _restore(self, name: str, record: Record, pinned: bool) -> None:
-        read = await self._origins.reader(record.origin, verify=True)
-        entry = await self._admit(name, read, record.source, pinned, record.created)
-        self._catalog.blobs.retain(record.origin.blob)
-        await to_the_end(self._commit(entry, lambda: record.origin, save=False))
-
-    async def _load(self, name: str, source: Source | Pushed, pinned: bool, save: bool) -> Entry:
-        async with self._origins.receive(source, save) as arrival:
-            entry = await self._admit(
-                name, arrival.read, describe(source), pinned, int(time.time())
-            )
-            await to_the_end(self._commit(entry, arrival.settle, save))
-            return entry
-
-    async def _admit(
-        self, name: str, read: Reader, source: str, pinned: bool, created: int
-    ) -> Entry:
-        """Read and stage an adapter. The caller is the result's one user."""
-
-        def read_entry() -> tuple[Adapter, Entry]:
-            made = read()
-            traits = made.special, made.vocab, made.invocation, self._texts.share(made.text)
-            return made, Entry(name, source, made.digest, made.rank, created, pinned, *traits)
-
-        async with self._loads:
-            adapter, entry = await to_the_end(self._origins.run(read_entry))
-            await self._holds.admit(entry, adapter)
-            return entry
-
-    async def _commit(
-        self, entry: Entry, settle: Callable[[], Origin | Reader], save: bool
-    ) -> None:
-        """Files, then the pin, then the database, and only then the name that requests see."""
-        try:
-            self._holds.settle(entry, origin := await in_own_thread(settle))
-            if entry.pinned:
-                await self._holds.pin(entry, replacing=self._names.get(entry.name))
-            if save and isinstance(origin, Origin):
-                record = Record(entry.source, origin, entry.pinned, entry.created)
-                await self._catalog.save(entry.name, record)
-            elif save:  # or a restart would bring back the version before this one
-                await self._catalog.delete(entry.name)
-        except BaseException:
-            self._holds.retire(entry)
-            if (old := self._names.get(entry.name)) and old.pinned:  # it may have given way
-                with suppress(AdapterError):
-                    await self._holds.pin(old)
-            raise
-        old, self._names[entry.name] = self._names.get(entry.name), entry
-        if old is not None:
-            self._holds.retire(old)
-
-    def _find(self, name: str) -> Entry:
-        if name not in self._names:
-            raise _unknown(name)
-        return self._names[name]
+def _unread(name: str, saved: SavedName) -> Unread:
+    if not saved.digest:
+        return Unread(name, saved.source, saved.created, saved.pinned)
+    return Unread(name, saved.source, saved.created, saved.pinned, saved.digest, saved.rank)
 
 
-def _unknown(name: str) -> AdapterNotFoundError:
-    return AdapterNotFoundError(f'adapter "{shown(name)}": no adapter has this name.')
-
-
-@contextmanager
-def _about(name: str) -> Iterator[None]:
-    try:
-        yield
-    except AdapterError as error:
-        raise type(error)(f'adapter "{name}": {error}') from error
-
-
-def _log_failure(reading: asyncio.Task[None]) -> None:
-    if not reading.cancelled() and (error := reading.exception()):
-        logger.error("Cannot restore a pinned adapter: %s", error)
+def _log_failure(read: asyncio.Task[Entry | None]) -> None:
+    if not read.cancelled() and read.exception():
+        logger.error("Cannot restore a pinned adapter: %s", read.exception())

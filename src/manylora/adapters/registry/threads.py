@@ -1,4 +1,4 @@
-"""Blocking work, awaited from the event loop."""
+"""Helpers for awaiting blocking or uninterruptible work from the event loop."""
 
 import asyncio
 import threading
@@ -9,8 +9,12 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-def in_own_thread(work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
-    """For work that may stall, as a download does: it holds up neither a pool nor the exit."""
+def in_daemon_thread(work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+    """Run `work` in a new thread.
+
+    This is for work that may stall, as a download does: it then holds up neither a pool's other
+    work nor the exit of the process.
+    """
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()
 
@@ -24,21 +28,22 @@ def in_own_thread(work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
     return asyncio.wrap_future(outcome)
 
 
-async def to_the_end(work: Awaitable[T]) -> T:
-    """Put off a cancellation until `work` has ended."""
-    running, cancelled = asyncio.ensure_future(work), None
+async def uninterrupted(work: Awaitable[T]) -> T:
+    """Await `work`. If the caller is cancelled meanwhile, raise that only once `work` has ended."""
+    running = asyncio.ensure_future(work)
+    cancellation = None
     while not running.done():
         try:
             await asyncio.wait([running])
         except asyncio.CancelledError as error:
-            cancelled = error
-    if cancelled is not None:
-        mark_seen(running)
-        raise cancelled
+            cancellation = error
+    if cancellation is not None:
+        mark_retrieved(running)
+        raise cancellation
     return running.result()
 
 
-def mark_seen(done: asyncio.Future[Any]) -> None:
-    """Whoever wanted this outcome has been told, or has left: asyncio need not log it."""
+def mark_retrieved(done: asyncio.Future[Any]) -> None:
+    """Keep asyncio from logging an exception whose waiters have been told, or have left."""
     if not done.cancelled():
         done.exception()

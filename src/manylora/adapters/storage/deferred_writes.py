@@ -1,6 +1,9 @@
-"""Pushed adapters that need not outlive the server, and so can go to disk after the reply.
+"""Writes pushed adapters to disk after the push has returned.
 
-The converted adapter is a private copy already, so it is written as it is.
+An adapter that a trainer pushes from memory has no files, yet must be readable again once the
+engine has evicted it. Without a state directory its copy need not survive a crash, so the push
+does not wait for the disk. The converted adapter is a private copy already, and is written as it
+is, in the frames that go to the engine.
 """
 
 import asyncio
@@ -14,76 +17,88 @@ from dataclasses import replace
 import numpy as np
 
 from manylora.adapters.canonical import Adapter, decode, encode
-from manylora.adapters.storage.blobs import Blobs, StorageError, writing
+from manylora.adapters.storage.blobs import BlobStore, StorageError, writing
 from manylora.spec.errors import AdapterError
 
 logger = logging.getLogger("manylora")
-_BACKLOG = 2  # adapters that wait for the disk before a push does
+_MAX_BACKLOG = 2  # adapters that may wait in memory for the disk before a new push has to
 
 
-class Parking:
-    def __init__(self, blobs: Blobs) -> None:
+class DeferredWriter:
+    """One thread that writes adapters in the order of their pushes."""
+
+    def __init__(self, blobs: BlobStore) -> None:
         self._blobs = blobs
-        self._writer = ThreadPoolExecutor(1)
+        self._thread = ThreadPoolExecutor(1)
         self._writes: deque[Future[None]] = deque()
 
-    async def room(self) -> None:
-        while len(self._writes) > _BACKLOG:
-            await asyncio.shield(asyncio.wrap_future(self._writes.popleft()))
+    async def wait_for_backlog(self) -> None:
+        """Wait until few enough adapters are unwritten, which bounds their memory."""
+        while len(self._writes) > _MAX_BACKLOG:
+            oldest = self._writes.popleft()
+            await asyncio.shield(asyncio.wrap_future(oldest))
 
-    def park(self, adapter: Adapter) -> "Parked":
-        parked = Parked(adapter, self._blobs, self._writer)
-        self._writes.append(self._writer.submit(parked.write))
-        return parked
+    def write_later(self, adapter: Adapter) -> "DeferredCopy":
+        copy = DeferredCopy(adapter, self._blobs, self._thread)
+        self._writes.append(self._thread.submit(copy.write))
+        return copy
 
     def close(self) -> None:
-        self._writer.shutdown(cancel_futures=True)
+        self._thread.shutdown(cancel_futures=True)
 
 
-class Parked:
-    """Call it to get the adapter back."""
+class DeferredCopy:
+    """An adapter that is in memory until it has been written, and on disk from then on."""
 
-    def __init__(self, adapter: Adapter, blobs: Blobs, writer: ThreadPoolExecutor) -> None:
-        self._adapter: Adapter | None = adapter  # until it is on disk
-        self._invocation = adapter.invocation
+    def __init__(self, adapter: Adapter, blobs: BlobStore, thread: ThreadPoolExecutor) -> None:
+        self._adapter: Adapter | None = adapter  # None once it is on disk, or discarded
+        self._invocation = adapter.invocation  # the frames do not hold it
         self._blobs = blobs
-        self._writer = writer
+        self._thread = thread
         self._blob: str | None = None
-        self._hashes: list[bytes] = []
+        self._hashes: list[bytes] = []  # of each frame
 
     def __call__(self) -> Adapter:
-        if (adapter := self._adapter) is not None:
+        """Return the adapter, from memory or from the disk. It blocks."""
+        adapter = self._adapter  # read once, since the writer's thread may clear it
+        if adapter is not None:
             return adapter
-        if (blob := self._blob) is None:
+        if self._blob is None:
             raise AdapterError("it has been unloaded.")
-        folder = self._blobs.path(blob)
+        folder = self._blobs.path(self._blob)
+        paths = [folder / str(number) for number in range(len(self._hashes))]
         try:
-            frames = [np.fromfile(folder / str(n), np.uint8).data for n in range(len(self._hashes))]
+            frames = [np.fromfile(path, np.uint8).data for path in paths]
         except OSError as error:
             raise AdapterError(f"cannot read {folder}: {error.strerror}.") from error
-        if _hash(frames) != self._hashes:
+        if _hash_frames(frames) != self._hashes:
             raise AdapterError(f"its copy in {folder} has changed. Push it again.")
         return replace(decode(frames), invocation=self._invocation)
 
     def write(self) -> None:
-        if (adapter := self._adapter) is None:
+        """Move the adapter to a blob. If the disk fails, it stays in memory."""
+        adapter = self._adapter
+        if adapter is None:
             return
         frames = encode(adapter)
         try:
             with self._blobs.draft() as draft, writing():
                 for number, frame in enumerate(frames):
                     (draft / str(number)).write_bytes(frame)
-                self._hashes = _hash(frames)
+                self._hashes = _hash_frames(frames)
                 self._blob, _ = self._blobs.keep(draft)
             self._adapter = None
         except StorageError as error:
             logger.error("Adapter %s stays in memory: %s", adapter.digest, error)
 
     def discard(self) -> None:
+        """Free the memory and the blob."""
         self._adapter = None
-        with suppress(RuntimeError):  # closed, and the whole directory goes
-            self._writer.submit(lambda: self._blobs.release(self._blob))  # so, after `write`
+        # The writer's thread releases the blob, because a write may be making it right now.
+        # A closed writer refuses the work, and then the whole directory is deleted anyway.
+        with suppress(RuntimeError):
+            self._thread.submit(lambda: self._blobs.release(self._blob))
 
 
-def _hash(frames: list[memoryview]) -> list[bytes]:
+def _hash_frames(frames: list[memoryview]) -> list[bytes]:
     return [hashlib.sha256(frame).digest() for frame in frames]

@@ -1,0 +1,84 @@
+"""Lets all requests that need an unread name share one read of its adapter."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any
+
+from manylora.adapters.registry.entries import Entry
+from manylora.adapters.registry.references import EntryReferences
+from manylora.adapters.registry.threads import mark_retrieved
+
+
+@dataclass(eq=False)
+class _FirstRead:
+    task: asyncio.Task[Entry | None]
+    holders: int = 1  # the task while it runs, and each request that waits for it
+
+
+class FirstReads:
+    """The reads that are under way, by name.
+
+    `read` returns the entry with one reference for this class, or None if there was nothing to
+    read. Requests get that very entry even if the name has been replaced meanwhile. Otherwise a
+    name that is replaced faster than it can be read would never be served.
+    """
+
+    def __init__(
+        self, read: Callable[[str], Coroutine[Any, Any, Entry | None]], references: EntryReferences
+    ) -> None:
+        self._read = read
+        self._references = references
+        self._joinable: dict[str, _FirstRead] = {}
+        self.tasks: set[asyncio.Task[Entry | None]] = set()  # all that run, joinable or not
+
+    def start(self, name: str) -> asyncio.Task[Entry | None]:
+        """Read a name in the background, unless that is happening already."""
+        return self._find_or_start(name).task
+
+    async def acquire(self, name: str) -> Entry | None:
+        """Wait for a name's read, and take a reference to the entry if there is one."""
+        read = self._find_or_start(name)
+        read.holders += 1
+        try:
+            # One request that leaves must not cancel the read for the others.
+            entry = await asyncio.shield(read.task)
+            if entry is not None:
+                self._references.acquire(entry)
+            return entry
+        finally:
+            self._let_go(read)
+
+    def outdate(self, name: str) -> None:
+        """Keep later requests from joining the present read, because the name has changed."""
+        self._joinable.pop(name, None)
+
+    def cancel(self) -> None:
+        for task in self.tasks:
+            task.cancel()
+
+    def _find_or_start(self, name: str) -> _FirstRead:
+        read = self._joinable.get(name)
+        if read is not None and not read.task.done():
+            return read
+        started = _FirstRead(asyncio.create_task(self._read(name)))
+        self._joinable[name] = started
+        self.tasks.add(started.task)
+        started.task.add_done_callback(lambda _: self._finish(name, started))
+        return started
+
+    def _finish(self, name: str, read: _FirstRead) -> None:
+        mark_retrieved(read.task)
+        self.tasks.remove(read.task)
+        if self._joinable.get(name) is read:
+            del self._joinable[name]
+        self._let_go(read)
+
+    def _let_go(self, read: _FirstRead) -> None:
+        """With the last holder, release the reference that came with the read's result."""
+        read.holders -= 1
+        if read.holders or read.task.cancelled() or read.task.exception():
+            return
+        entry = read.task.result()
+        if entry is not None:
+            self._references.release(entry)
