@@ -41,3 +41,14 @@ def test_wrong_flags(line, cause, tmp_path, monkeypatch):
     result = CliRunner().invoke(make_app(), line.split())
     assert (result.exit_code, cause in result.output) == (2, True), result.output
     assert (tmp_path / "in.jsonl").read_text() == "{}"
+
+
+def test_the_first_line_of_the_log_comes_before_torch(tmp_path):
+    code = (
+        "import logging, os, sys, manylora.cli;"
+        "stop = lambda line: (print(line.getMessage(), 'torch' in sys.modules), os._exit(0));"
+        "logging.getLogger('manylora').addFilter(stop); manylora.cli.main()"
+    )
+    command = [sys.executable, "-uc", code, "serve", tmp_path, "--tp", "2", "--port", "0"]
+    output = subprocess.check_output(command, text=True, timeout=60)
+    assert output.endswith(f"is starting {str(tmp_path)!r} False\n")

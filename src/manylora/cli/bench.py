@@ -130,7 +130,8 @@ def serve(
         _check_writable(json)  # a bad path should show before the run, not after it
 
     if url is None:
-        report = run(in_process(launch.settings, launch.adapters, launch.pinned, workload))
+        work = in_process(launch.settings, launch.adapters, launch.pinned, workload)
+        report = run(work, model=launch.settings.model)
     else:
         report = run(over_http(url, launch.names[0], names, workload, vocab_size, api_key))
     typer.echo(table(report), err=to_stdout)

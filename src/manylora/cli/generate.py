@@ -16,7 +16,7 @@ from manylora.cli.launch import (
     with_quota_flags,
     with_text_flags,
 )
-from manylora.cli.process import run
+from manylora.cli.process import import_frontend, run
 from manylora.spec.errors import ManyloraError
 from manylora.spec.options import Quotas, TextOptions
 
@@ -51,6 +51,7 @@ def generate(
         _check_target(target, source)
 
     async def work() -> int:
+        await import_frontend()
         from manylora.frontend.frontend import Frontend
         from manylora.server.api.openai.lines import answer_lines, split_lines
 
@@ -59,7 +60,7 @@ def generate(
             with _writing(target) as output:  # only now, so that a failed start keeps older answers
                 return await answer_lines(lines, frontend, output)
 
-    if run(work()):
+    if run(work(), model=launch.settings.model):
         raise typer.Exit(1)
 
 

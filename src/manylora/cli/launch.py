@@ -7,6 +7,7 @@ import msgspec
 from typer import Argument, BadParameter, Option
 
 from manylora.cli.flags import flags_of, json_object, size, with_flags
+from manylora.cli.torchrun import join_torchrun
 from manylora.spec.options import Quotas, TextOptions
 from manylora.spec.settings import Settings
 
@@ -75,10 +76,7 @@ def _launch(
         if item.name in adapters or item.name in names:
             raise BadParameter(f"the name {item.name!r} is taken already.", param_hint="--lora")
         adapters[item.name] = item.path
-    if settings.tp > 1:
-        from manylora.engine.follower import follow_if_asked  # it brings torch
-
-        settings = follow_if_asked(settings)
+    settings = join_torchrun(settings)
     return Launch(settings, adapters, names, frozenset(item.name for item in items if item.pinned))
 
 

@@ -15,7 +15,7 @@ from manylora.cli.launch import (
     with_quota_flags,
     with_text_flags,
 )
-from manylora.cli.process import run
+from manylora.cli.process import import_frontend, run
 from manylora.spec.errors import RequestError
 from manylora.spec.options import Quotas, ServerOptions, TextOptions
 from manylora.spec.sampling import Sampling
@@ -88,19 +88,20 @@ def serve(
         for warning in context.obj.warnings:
             logger.warning("%s", warning)
         logger.setLevel(log_level.upper())
+        await import_frontend()
+        from manylora.frontend.frontend import Frontend
+        from manylora.server import app
+
+        frontend = Frontend(
+            launch.settings,
+            launch.adapters,
+            launch.names,
+            lora_dir or (),
+            state_dir,
+            quotas,
+            text,
+            pinned=launch.pinned,
+        )
         await app.serve(frontend, options)
 
-    from manylora.frontend.frontend import Frontend
-    from manylora.server import app
-
-    frontend = Frontend(
-        launch.settings,
-        launch.adapters,
-        launch.names,
-        lora_dir or (),
-        state_dir,
-        quotas,
-        text,
-        pinned=launch.pinned,
-    )
-    run(work(), status_on_sigterm=0)
+    run(work(), model=launch.settings.model, status_on_sigterm=0)

@@ -1,6 +1,10 @@
-"""A rank's process. Rank 0 passes messages to and from the loop until the front is gone."""
+"""The process of one rank of an engine, as the front (the HTTP server or `LLM`) starts it.
 
-import gc
+Rank 0 loads the model, and then passes messages between the front's sockets and the engine loop.
+Any other rank becomes a follower. Each ends when its standard input closes, which means that the
+front is gone.
+"""
+
 import logging
 import os
 import shutil
@@ -9,128 +13,158 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import msgspec
 import torch
 import zmq
 
 from manylora.adapters.canonical import decode
-from manylora.engine.follower import follow
-from manylora.engine.followers import Followers, watch, watch_steps
+from manylora.engine.follower_process import follow, tune_interpreter
+from manylora.engine.followers import Followers
 from manylora.engine.loop import Engine
+from manylora.engine.watchdog import watch_followers, watch_steps
 from manylora.engine.wire import BEAT_SECONDS, Launch, open_socket
-from manylora.parallel.lines import Lines
+from manylora.parallel.connections import RankConnections
 from manylora.runner.placement import Placement
 from manylora.runner.startup import start_runner
 from manylora.spec import messages
 from manylora.spec.errors import ModelError
 from manylora.spec.model import read_model
 
-Send = Callable[[messages.FromEngine], None]
+
+class _FrontConnection:
+    """This rank's sockets to the front. Any thread may send."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._exit_thread = threading.Thread(target=_exit_with_front, args=(launch,), daemon=True)
+        self._exit_thread.start()
+        self._context = zmq.Context()
+        self._directory = launch.sockets
+        self._events = open_socket(self._context, self._directory, "events", front=False)
+        self._lock = threading.Lock()
+
+    def open_inputs(self) -> None:
+        """Open the sockets on which commands and adapters come in. Only rank 0 does."""
+        self.commands = open_socket(self._context, self._directory, "commands", front=False)
+        self.adapters = open_socket(self._context, self._directory, "adapters", front=False)
+
+    def send(self, message: messages.FromEngine) -> None:
+        with self._lock:
+            self._events.send(msgspec.msgpack.encode(message))
+
+    def send_heartbeats(self) -> NoReturn:
+        while True:
+            time.sleep(BEAT_SECONDS)
+            self.send(messages.Beat())
+
+    def end_with(self, message: messages.FromEngine) -> NoReturn:
+        """Send why the engine cannot go on, and wait for the front to end every rank.
+
+        Exiting at once could lose the message, and the front would only see a dead process.
+        """
+        self.send(message)
+        self._exit_thread.join()
+        raise SystemExit
 
 
-class _Forward(logging.Handler):
-    """Log lines go to the front, where the user's logging is set up."""
+class _LogToFront(logging.Handler):
+    """Sends log lines to the front, where the user's logging is set up."""
 
-    def __init__(self, send: Send) -> None:
+    def __init__(self, front: _FrontConnection) -> None:
         super().__init__()
-        self._send = send
+        self._front = front
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._send(messages.Log(record.levelno, record.getMessage()))
+        self._front.send(messages.Log(record.levelno, record.getMessage()))
 
 
-def _end_with_front(launch: Launch) -> None:
-    while os.read(0, 1):
-        pass
-    for peer in launch.peers:  # a frozen one would not see that the front is gone
-        with suppress(ProcessLookupError):
-            os.kill(peer, signal.SIGKILL)
-    shutil.rmtree(launch.sockets, ignore_errors=True)
-    os._exit(0)
+def main(launch: Launch) -> NoReturn:
+    front = _FrontConnection(launch)
+    torch.set_grad_enabled(False)
+    try:
+        engine, info = _start_engine(launch, front)
+    except ModelError as error:
+        front.end_with(messages.Refused(str(error)))
+    tune_interpreter()
+    front.open_inputs()
+    front.send(info)
+    threading.Thread(target=front.send_heartbeats, daemon=True).start()
+    _serve(engine, front)
 
 
-def _beat(send: Send) -> None:
-    while True:
-        time.sleep(BEAT_SECONDS)
-        send(messages.Beat())
+def _start_engine(launch: Launch, front: _FrontConnection) -> tuple[Engine, messages.EngineInfo]:
+    """Load the model and start the watchdogs. On a follower, this never returns."""
+
+    def end(reason: str) -> NoReturn:
+        front.end_with(messages.Ended(reason))
+
+    settings = launch.settings
+    folder = Path(launch.folder)
+    placement = Placement.of(settings, launch.replica, launch.rank)
+    connections = None
+    store = None
+    if settings.tp > 1:
+        meeting_folder = None if settings.torchrun else launch.sockets
+        connections = RankConnections(placement.shard, meeting_folder)
+        store = connections.store
+        if launch.rank > 0:
+            follow(settings, placement, connections, folder)
+        watch_followers(connections, end)
+
+    logger = logging.getLogger("manylora")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(_LogToFront(front))
+    model = read_model(folder, settings.quantization)
+    runner, info = start_runner(settings, model, folder, placement, store)
+    engine = Engine(runner, info, model.rope.long_after, settings, Followers(connections, model))
+
+    # On a GPU no step is long. On a CPU one may be, so there only a wait for other ranks counts.
+    group = runner.ops.group
+    if runner.on_gpu:
+        watch_steps(lambda: engine.step_began, end)
+    elif group:
+        watch_steps(lambda: group.waiting_since, end)
+    return engine, info
 
 
-def _serve(engine: Engine, commands: Any, adapters: Any, send: Send) -> None:
-    poller, decoder = zmq.Poller(), msgspec.msgpack.Decoder(messages.ToEngine)
-    for source in (commands, adapters, engine.intake.doorbell):
+def _serve(engine: Engine, front: _FrontConnection) -> NoReturn:
+    """Take all that has come in, run one step, send its results, and repeat. Sleep while idle."""
+    decoder = msgspec.msgpack.Decoder(messages.ToEngine)
+    poller = zmq.Poller()
+    for source in (front.commands, front.adapters, engine.intake.doorbell):
         poller.register(source, zmq.POLLIN)
     busy = False
     while True:
         while ready := dict(poller.poll(0 if busy else None)):
             busy = True
-            if commands in ready:
-                engine.handle(decoder.decode(commands.recv()))
-            if adapters in ready:
-                frames = [frame.buffer for frame in adapters.recv_multipart(copy=False)]
+            if front.commands in ready:
+                engine.handle(decoder.decode(front.commands.recv()))
+            if front.adapters in ready:
+                frames = [frame.buffer for frame in front.adapters.recv_multipart(copy=False)]
                 engine.intake.offer(partial(decode, frames))
-                del frames
-            if engine.intake.doorbell in ready:
+                del frames  # so that the adapter's bytes are freed as soon as it is packed
+            if engine.intake.doorbell in ready:  # a thread has finished with an adapter
                 engine.intake.silence()
         engine.step_began = time.monotonic()
-        busy, engine.step_began = engine.step(), None
+        busy = engine.step()
+        engine.step_began = None
         for message in engine.take_news():
-            send(message)
+            front.send(message)
 
 
-def main(launch: Launch) -> None:
-    front = threading.Thread(target=_end_with_front, args=(launch,), daemon=True)
-    front.start()
-    context, lock = zmq.Context(), threading.Lock()
-    events = open_socket(context, launch.sockets, "events", front=False)
-
-    def send(message: messages.FromEngine) -> None:
-        with lock:
-            events.send(msgspec.msgpack.encode(message))
-
-    def end(reason: str) -> NoReturn:
-        send(messages.Ended(reason))
-        front.join()  # which kills every rank, and must hear why first
-        raise SystemExit
-
-    torch.set_grad_enabled(False)
-    settings, folder = launch.settings, Path(launch.folder)
-    try:
-        placement = Placement.of(settings, launch.replica, launch.rank)
-        lines = None
-        if settings.tp > 1:
-            lines = Lines(placement.shard, None if settings.torchrun else launch.sockets)
-            if launch.rank:
-                follow(settings, placement, lines, folder)
-            watch(lines, end)
-        logger = logging.getLogger("manylora")
-        logger.setLevel(logging.INFO)
-        logger.addHandler(_Forward(send))
-        model = read_model(folder, settings.quantization)
-        runner, info = start_runner(
-            settings, model, folder, placement, lines.store if lines else None
-        )
-    except ModelError as error:
-        send(messages.Refused(str(error)))
-        front.join()
-        return
-    engine = Engine(runner, info, model.rope.long_after, settings, Followers(lines, model))
-    if runner.on_gpu:  # where no step is long; on a CPU only a wait for other ranks tells
-        watch_steps(lambda: engine.step_began, end)
-    elif group := runner.ops.group:
-        watch_steps(lambda: group.waiting_since, end)
-    gc.freeze()  # or each full collection walks all of torch, for longer than a step takes
-    sys.setswitchinterval(0.0005)  # how long a thread that packs an adapter can hold up the loop
-    commands = open_socket(context, launch.sockets, "commands", front=False)
-    adapters = open_socket(context, launch.sockets, "adapters", front=False)
-    send(info)
-    threading.Thread(target=_beat, args=(send,), daemon=True).start()
-    _serve(engine, commands, adapters, send)
+def _exit_with_front(launch: Launch) -> NoReturn:
+    """Wait for standard input to close; then end the other ranks, clean up and exit."""
+    while os.read(0, 1):
+        pass
+    for peer in launch.peers:  # a frozen rank would not notice by itself
+        with suppress(ProcessLookupError):
+            os.kill(peer, signal.SIGKILL)
+    shutil.rmtree(launch.sockets, ignore_errors=True)
+    os._exit(0)
 
 
 if __name__ == "__main__":

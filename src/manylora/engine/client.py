@@ -17,6 +17,7 @@ import zmq
 import zmq.asyncio
 
 from manylora.adapters.canonical import Adapter, encode
+from manylora.engine.child_process import start_child
 from manylora.engine.wire import SILENCE_SECONDS, Launch, open_socket
 from manylora.spec import messages
 from manylora.spec.errors import AdapterError, EngineError, ManyloraError, ModelError
@@ -248,7 +249,7 @@ class EngineClient:
 def _start(launch: Launch) -> subprocess.Popen[bytes]:
     # A fresh interpreter imports nothing of the caller's, so scripts need no `__main__` guard.
     # It has its own session so that Ctrl-C reaches only the front, and ends with its stdin.
-    return subprocess.Popen(
+    return start_child(
         [sys.executable, "-P", "-m", "manylora.engine", msgspec.json.encode(launch)],
         stdin=subprocess.PIPE,
         stdout=2,

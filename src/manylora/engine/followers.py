@@ -1,20 +1,20 @@
-"""Rank 0's side of the other ranks: it sends them plans and adapters, and watches over them."""
+"""Rank 0's side of tensor parallelism: it sends step plans and adapters to the other ranks.
 
-import threading
-import time
+Those ranks are the *followers*, and `follower_process.py` is their side. An adapter reaches a
+follower's host cache in two rounds, since all ranks must use the same page numbers: the follower
+gets its shard and says how many pages that needs; then it is told which pages to write.
+"""
+
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
-from typing import NoReturn
 
 import msgspec
 
 from manylora.adapters.canonical import Adapter, encode
 from manylora.adapters.sharding import share
-from manylora.engine.wire import BEAT_SECONDS, SILENCE_SECONDS
-from manylora.parallel.lines import Lines
+from manylora.parallel.connections import RankConnections
 from manylora.spec.errors import AdapterError
 from manylora.spec.model import ModelSpec
 from manylora.spec.plan import StepPlan
@@ -22,101 +22,84 @@ from manylora.spec.sites import model_sites
 
 
 class Offer:
-    """An adapter that the followers have laid out. They drop it if this is dropped unwritten."""
+    """An adapter between the two rounds: the followers have their shards, and wait for pages.
 
-    def __init__(self, lines: list[Connection]) -> None:
-        self._lines = lines
-        self.pages = max(self._answers(), default=0)  # the most that a rank needs
+    Dropping this object closes its connections, and the followers then drop their shards.
+    """
 
-    def write(self, pages: list[int], own: Callable[[], None]) -> None:
-        """Every rank fills these pages of its host cache. Afterwards none writes any more."""
-        for line in self._lines:
-            line.send_bytes(msgspec.msgpack.encode(pages))
+    def __init__(self, connections: list[Connection]) -> None:
+        self._connections = connections
+        #: The most pages that a follower needs for its shard.
+        self.pages = max(self._read_replies(), default=0)
+
+    def write(self, pages: list[int], write_here: Callable[[], None]) -> None:
+        """Have each follower fill these pages of its host cache, while `write_here` does rank 0's.
+
+        When this returns or raises, no rank is writing any more.
+        """
+        for connection in self._connections:
+            connection.send_bytes(msgspec.msgpack.encode(pages))
         try:
-            own()
+            write_here()
         finally:
-            self._answers()
+            self._read_replies()
 
-    def _answers(self) -> list[int]:
-        answers = [msgspec.msgpack.decode(line.recv_bytes()) for line in self._lines]
-        for rank, answer in enumerate(answers, 1):
-            if isinstance(answer, str):
-                raise AdapterError(f"on rank {rank}: {answer}")
-        return answers
+    def _read_replies(self) -> list[int]:
+        """Wait for a number from each follower. One that refuses sends its reason in place."""
+        replies = [msgspec.msgpack.decode(each.recv_bytes()) for each in self._connections]
+        for rank, reply in enumerate(replies, 1):
+            if isinstance(reply, str):
+                raise AdapterError(f"on rank {rank}: {reply}")
+        return replies
 
 
 class Followers:
-    """Made without arguments, there are none."""
+    """All followers of an engine. Made without arguments, it stands for none."""
 
-    def __init__(self, lines: Lines | None = None, model: ModelSpec | None = None) -> None:
-        self._lines = lines
-        self._plans = lines.connect("plans") if lines else []
-        shards = [replace(lines.shard, rank=r) for r in range(1, lines.shard.size)] if lines else []
-        self._sites = [model_sites(model, shard) for shard in shards if model]
+    def __init__(
+        self, connections: RankConnections | None = None, model: ModelSpec | None = None
+    ) -> None:
+        self._connections = connections
+        # Plans go out on these, and the digests of adapters that have reached a pool come back.
+        self._plan_connections: list[Connection] = []
+        self._sites = []  # for each follower, its shards of the model's linear layers
+        if connections and model:
+            self._plan_connections = connections.connect("plans")
+            for rank in range(1, connections.shard.size):
+                self._sites.append(model_sites(model, replace(connections.shard, rank=rank)))
+        # For each adapter that is in the pools of some ranks but not all: how many have it.
         self._arrivals: Counter[str] = Counter()
 
     @property
     def copying(self) -> bool:
+        """Whether some rank is still copying an adapter that rank 0 has in its pool."""
         return bool(self._arrivals)
 
     def send(self, plan: StepPlan) -> None:
-        if self._plans and (plan.chunks or plan.starts or plan.loads):
+        """Send a step's plan to every follower, unless it is empty."""
+        if self._plan_connections and (plan.chunks or plan.starts or plan.loads):
             data = msgspec.msgpack.encode(plan)
-            for line in self._plans:
-                line.send_bytes(data)
+            for connection in self._plan_connections:
+                connection.send_bytes(data)
 
-    def arrived(self, here: list[str]) -> list[str]:
-        """The adapters that are now in the pool of every rank."""
-        self._arrivals.update(here)
-        for line in self._plans if self._arrivals else ():
-            while line.poll():
-                self._arrivals[line.recv_bytes().decode()] += 1
-        everywhere = [d for d, ranks in self._arrivals.items() if ranks > len(self._plans)]
+    def arrived(self, on_rank_0: list[str]) -> list[str]:
+        """Take the digests that have just reached rank 0's pool; return those now in every pool."""
+        self._arrivals.update(on_rank_0)
+        if not self._arrivals:
+            return []
+        for connection in self._plan_connections:
+            while connection.poll():
+                self._arrivals[connection.recv_bytes().decode()] += 1
+        ranks = 1 + len(self._plan_connections)
+        everywhere = [digest for digest, count in self._arrivals.items() if count >= ranks]
         for digest in everywhere:
             del self._arrivals[digest]
         return everywhere
 
     def offer(self, adapter: Adapter) -> Offer:
-        """It blocks, and any thread may call it."""
-        lines = self._lines.connect("adapter") if self._lines else []
-        for line, sites in zip(lines, self._sites, strict=True):
+        """Send each follower its shard of an adapter. It blocks, and any thread may call it."""
+        connections = self._connections.connect("adapter") if self._connections else []
+        for connection, sites in zip(connections, self._sites, strict=True):
             for frame in encode(share(adapter, sites)):
-                line.send_bytes(frame)
-        return Offer(lines)
-
-
-def keep_pulse(
-    line: Connection, peer: str, end: Callable[[str], NoReturn], patience: int = SILENCE_SECONDS
-) -> NoReturn:
-    """Both ends of the line call this."""
-    silent = 0.0  # counted and not timed, since this process may be the one that was suspended
-    with suppress(OSError, EOFError):
-        while silent < patience:
-            line.send_bytes(b"")
-            time.sleep(BEAT_SECONDS)
-            silent += BEAT_SECONDS
-            while line.poll():
-                silent = 0
-                line.recv_bytes()
-        end(f"{peer} has been silent for {patience} seconds.")
-    end(f"{peer} has died; see its log.")
-
-
-def watch(lines: Lines, end: Callable[[str], NoReturn]) -> None:
-    """Call `end` if a follower dies or falls silent."""
-    for rank, line in enumerate(lines.connect("pulse"), 1):
-        threading.Thread(target=keep_pulse, args=(line, f"rank {rank}", end), daemon=True).start()
-
-
-def watch_steps(began: Callable[[], float | None], end: Callable[[str], NoReturn]) -> None:
-    """Call `end` if a wait does not end although every process is alive."""
-
-    def check() -> None:
-        since, waited = None, 0.0
-        while waited < SILENCE_SECONDS:
-            time.sleep(BEAT_SECONDS)
-            waited = waited + BEAT_SECONDS if since and since == began() else 0
-            since = began()
-        end(f"a rank or its device is stuck: a step has waited for {SILENCE_SECONDS} seconds.")
-
-    threading.Thread(target=check, daemon=True).start()
+                connection.send_bytes(frame)
+        return Offer(connections)

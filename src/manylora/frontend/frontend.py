@@ -20,7 +20,7 @@ from manylora.frontend.base_model import Base
 from manylora.frontend.choice import Choice
 from manylora.frontend.generation import Generation
 from manylora.frontend.multimodal.media import Shown
-from manylora.frontend.progress import Progress
+from manylora.frontend.progress import Progress, log_while_starting
 from manylora.frontend.query import Chat, Query
 from manylora.frontend.results import Result, Tokens
 from manylora.frontend.selection import Selection, select
@@ -86,6 +86,10 @@ class Frontend:
         await self.close()
 
     async def start(self) -> None:
+        with log_while_starting("loading the model"):
+            await self._start()
+
+    async def _start(self) -> None:
         try:
             check_directories(self._lora_dirs, self._state_dir)  # before the long wait, not after
             self.base = await asyncio.to_thread(Base, self.settings)

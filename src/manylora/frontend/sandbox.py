@@ -13,6 +13,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from manylora.engine.child_process import start_child
+
 MAX_BYTES = 2**29  # of memory
 _PROCESSES = 2
 
@@ -79,7 +81,7 @@ class Sandbox:
 
 def _start(*arguments: str) -> subprocess.Popen[bytes]:
     paths = os.pathsep.join(filter(None, sys.path))
-    return subprocess.Popen(
+    return start_child(
         [sys.executable, "-P", "-m", __name__, *arguments],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
