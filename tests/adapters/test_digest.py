@@ -1,6 +1,7 @@
 import torch
 
-from manylora.adapters.canonical import Lora, decode, encode
+from manylora.adapters.canonical import Adapter, Lora, Rows, decode, encode
+from manylora.adapters.digest import seal
 from tests.support.registry import make_adapter
 
 
@@ -39,3 +40,20 @@ def test_digest_follows_the_effective_scale(llama, edit):
     digest = llama.read(edit(lora_alpha=16)).digest
     assert llama.read(edit(alpha_pattern={".*": 16}, lora_dropout=0.1)).digest == digest
     assert llama.read(edit(lora_alpha=16, use_rslora=True)).digest != digest
+
+
+def test_digest_is_that_of_the_first_release():
+    def values(*shape):
+        return (torch.arange(torch.Size(shape).numel()) % 251).float().view(shape)
+
+    shared, rows = values(4, 6), Rows(torch.tensor([1, 5]), values(2, 6))
+    modules = {
+        "q": Lora(values(3, 400_000), values(400_000, 3).T, 2),
+        "e.up": Lora(shared, values(4, 5), 0.5, (1, 3)),
+        "e.gate": Lora(shared, values(4, 7), 0.5, (1, 3)),
+    }
+    vectors = {"q": values(9)}, {"q": values(8)}, {"norm": values(6)}
+    draft = Adapter("", modules, *vectors, {"in": rows, "out": rows}, 7, (1, 2), {"a": b"text"})
+    assert seal(draft, torch.bfloat16).digest == (
+        "817e72c5ce47673efecbbada36788a6d39575e12528f656ed65a518fa238872e"
+    )

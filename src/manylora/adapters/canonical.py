@@ -1,44 +1,52 @@
-"""The one form that every adapter takes once it has been read and checked.
+"""The one form that every adapter takes once it has been read and checked, and its wire format.
 
-With an adapter, a module computes `gain * (base(x) + lora(x)) + bias + shift`, where `base` has
-the adapter's own `rows` in place of the model's.
+With an adapter, a module computes `gain * (base(x) + lora(x)) + bias + shift`. In the embedding
+and the head, `base` has the adapter's `rows` in place of the model's.
 """
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import msgspec
 import numpy as np
 import torch
 from torch import Tensor
 
-from manylora.adapters.pacing import paced
+_ALIGNMENT = 16  # bytes
 
-_ALIGN = 16  # bytes
+#: A function that the engine's work on an arriving adapter calls between its small steps, so that
+#: the engine can hold that work back while it launches a step.
+Pause = Callable[[], None]
+
+
+def never_pause() -> None:
+    """The `Pause` of a caller that has nothing more urgent to do."""
 
 
 @dataclass(frozen=True)
 class Lora:
-    """`scale * (x @ a.T) @ b`. An embedding's x is one-hot."""
+    """The term `scale * (x @ a.T) @ b` of one module. An embedding's x is one-hot."""
 
     a: Tensor  # [rank, inputs]
     b: Tensor  # [rank, outputs]: PEFT's B, transposed
     scale: float
-    ranks: tuple[int, ...] = ()  # for routed experts, each one's: their rows follow each other
+    #: For routed experts, each expert's rank. Their rows follow each other in `a` and `b`.
+    ranks: tuple[int, ...] = ()
 
     @property
     def rank(self) -> int:
         return max(self.ranks, default=len(self.a))
 
     def of_experts(self, first: int, end: int) -> "Lora":
+        """The part that belongs to the experts from `first` up to but not including `end`."""
         rows = slice(sum(self.ranks[:first]), sum(self.ranks[:end]))
         return Lora(self.a[rows], self.b[rows], self.scale, self.ranks[first:end])
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Tokens whose rows in the embedding or the head are the adapter's own."""
+    """The rows of the embedding or the head that an adapter replaces or adds."""
 
     ids: Tensor  # [tokens], int32, ascending
     values: Tensor  # [tokens, hidden]
@@ -46,10 +54,10 @@ class Rows:
 
 @dataclass(frozen=True)
 class Adapter:
-    """Keys are the paths of `Sites.modules` or `Sites.norms`. All values are finite.
+    """An adapter's weights, by the paths of the model's modules and norms. All are finite.
 
     Matrices are in the engine's dtype, and vectors in float32. Along the vocabulary they are
-    `vocab` long, and both ends have rows for every token past the base's.
+    `vocab` long, and the embedding and the head have `rows` for every token past the base's.
     """
 
     digest: str  # SHA-256, in hex
@@ -59,9 +67,9 @@ class Adapter:
     norms: dict[str, Tensor] = field(default_factory=dict)  # weights in place of the base's
     rows: dict[str, Rows] = field(default_factory=dict)
     vocab: int | None = None  # if it differs from the base's; at most `Sites.vocab`
-    # The front alone needs these two.
-    invocation: tuple[int, ...] = ()  # activated LoRA: it applies from their last occurrence on
-    text: dict[str, bytes] = field(default_factory=dict)  # its tokenizer's files, by name
+    # The last two are not sent to the engine.
+    invocation: tuple[int, ...] = ()  # activated LoRA applies from these tokens' last occurrence
+    text: dict[str, bytes] = field(default_factory=dict)  # tokenizer and template files, by name
 
     @property
     def rank(self) -> int:
@@ -82,61 +90,96 @@ class Adapter:
 
 
 class _Header(msgspec.Struct):
+    """An adapter without the values of its tensors."""
+
     digest: str
     vocab: int | None
-    scales: dict[str, tuple[float, tuple[int, ...]]]  # with the ranks
-    paths: tuple[list[str], list[str], list[str], list[str]]  # gains, shifts, norms, rows
-    tensors: list[tuple[int, str, list[int]]]  # as `Adapter.tensors` yields them: byte, type, shape
+    modules: dict[str, tuple[float, tuple[int, ...]]]  # each one's scale and experts' ranks
+    gains: list[str]
+    shifts: list[str]
+    norms: list[str]
+    rows: list[str]
+    #: The offset in bytes, the dtype and the shape, in the order of `Adapter.tensors`.
+    tensors: list[tuple[int, str, tuple[int, ...]]]
 
 
 def encode(adapter: Adapter) -> list[memoryview]:
-    """A header, and all tensors in one buffer, to send to an engine."""
+    """Return two frames to send to an engine: a header, and all tensors in one buffer."""
     tensors = list(adapter.tensors())
-    weights, starts = _in_one_buffer(list({id(tensor): tensor for tensor in tensors}.values()))
+    distinct = list({id(tensor): tensor for tensor in tensors}.values())
+    buffer, offsets = _shared_buffer(distinct) or _copied_buffer(distinct)
     header = _Header(
         adapter.digest,
         adapter.vocab,
-        {path: (lora.scale, lora.ranks) for path, lora in adapter.modules.items()},
-        (list(adapter.gains), list(adapter.shifts), list(adapter.norms), list(adapter.rows)),
-        [(starts[id(t)], str(t.dtype).removeprefix("torch."), list(t.shape)) for t in tensors],
+        modules={path: (lora.scale, lora.ranks) for path, lora in adapter.modules.items()},
+        gains=list(adapter.gains),
+        shifts=list(adapter.shifts),
+        norms=list(adapter.norms),
+        rows=list(adapter.rows),
+        tensors=[
+            (offsets[id(tensor)], str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
+            for tensor in tensors
+        ],
     )
-    return [memoryview(msgspec.msgpack.encode(header)), weights.numpy().data]
+    return [memoryview(msgspec.msgpack.encode(header)), buffer.numpy().data]
 
 
-def _in_one_buffer(tensors: list[Tensor]) -> tuple[Tensor, dict[int, int]]:
-    """Bytes, and where each tensor starts. Those that lie close together are not copied."""
-    if tensors and all(t.is_contiguous() for t in tensors):
-        storage = tensors[0].untyped_storage()
-        starts = {id(t): t.data_ptr() - storage.data_ptr() for t in tensors}
-        first = min(starts.values()) // _ALIGN * _ALIGN
-        end = max(starts[id(t)] + t.nbytes for t in tensors)
-        shared = all(t.untyped_storage().data_ptr() == storage.data_ptr() for t in tensors)
-        if shared and end - first <= sum(t.nbytes + 4 * _ALIGN for t in tensors):
-            whole = torch.empty(0, dtype=torch.uint8).set_(storage)
-            return whole[first:end], {key: start - first for key, start in starts.items()}
-    parts, starts, end = [np.zeros(_ALIGN, np.uint8)], {}, _ALIGN
-    for tensor in paced(tensors):
-        starts[id(tensor)], gap = end, -tensor.nbytes % _ALIGN
-        parts += [tensor.reshape(-1).view(torch.uint8).numpy(), parts[0][:gap]]
-        end += tensor.nbytes + gap
-    # numpy asks for huge pages, which are much quicker to touch first.
-    return torch.from_numpy(np.concatenate(parts)), starts
-
-
-def decode(frames: Sequence[memoryview]) -> Adapter:
+def decode(frames: Sequence[memoryview], pause: Pause = never_pause) -> Adapter:
     """The reverse of `encode`. The tensors are views of the second frame."""
     header = msgspec.msgpack.decode(frames[0], type=_Header)
-    made: dict[Any, Tensor] = {}  # what was one tensor is one again, and is stored once
-
-    def tensor(start: int, kind: str, shape: list[int]) -> Tensor:
-        dtype, count = getattr(torch, kind), torch.Size(shape).numel()
-        if not count:  # a rank's share can be empty
-            return torch.empty(shape, dtype=dtype)
-        view = torch.frombuffer(frames[1], dtype=dtype, count=count, offset=start).view(shape)
-        return made.setdefault((start, kind, *shape), view)
-
-    tensors = (tensor(*each) for each in paced(header.tensors))
-    modules = {path: Lora(next(tensors), next(tensors), *s) for path, s in header.scales.items()}
-    gains, shifts, norms = ({path: next(tensors) for path in paths} for paths in header.paths[:3])
-    rows = {path: Rows(next(tensors), next(tensors)) for path in header.paths[3]}
+    # A tensor that was used twice is one object again, so that packing stores it once.
+    views = {}
+    for description in dict.fromkeys(header.tensors):
+        pause()
+        views[description] = _view(frames[1], *description)
+    tensors = (views[description] for description in header.tensors)
+    modules = {
+        path: Lora(next(tensors), next(tensors), scale, ranks)
+        for path, (scale, ranks) in header.modules.items()
+    }
+    gains = {path: next(tensors) for path in header.gains}
+    shifts = {path: next(tensors) for path in header.shifts}
+    norms = {path: next(tensors) for path in header.norms}
+    rows = {path: Rows(next(tensors), next(tensors)) for path in header.rows}
     return Adapter(header.digest, modules, gains, shifts, norms, rows, header.vocab)
+
+
+def _shared_buffer(tensors: list[Tensor]) -> tuple[Tensor, dict[int, int]] | None:
+    """If the tensors lie close together in one storage: its bytes, and their offsets by `id`."""
+    if not tensors or not all(tensor.is_contiguous() for tensor in tensors):
+        return None
+    storage = tensors[0].untyped_storage()
+    address = storage.data_ptr()
+    if any(tensor.untyped_storage().data_ptr() != address for tensor in tensors):
+        return None
+    offsets = {id(tensor): tensor.data_ptr() - address for tensor in tensors}
+    start = min(offsets.values()) // _ALIGNMENT * _ALIGNMENT
+    end = max(offsets[id(tensor)] + tensor.nbytes for tensor in tensors)
+    size_with_small_gaps = sum(tensor.nbytes + 4 * _ALIGNMENT for tensor in tensors)
+    if end - start > size_with_small_gaps:
+        return None
+    whole = torch.empty(0, dtype=torch.uint8).set_(storage)
+    return whole[start:end], {key: offset - start for key, offset in offsets.items()}
+
+
+def _copied_buffer(tensors: list[Tensor]) -> tuple[Tensor, dict[int, int]]:
+    """Copy the tensors into a new buffer, and return its bytes and their offsets by `id`."""
+    zeros = np.zeros(_ALIGNMENT, np.uint8)
+    parts = [zeros]  # so that the buffer is never empty
+    offsets = {}
+    end = _ALIGNMENT
+    for tensor in tensors:
+        offsets[id(tensor)] = end
+        padding = -tensor.nbytes % _ALIGNMENT
+        parts += [tensor.reshape(-1).view(torch.uint8).numpy(), zeros[:padding]]
+        end += tensor.nbytes + padding
+    # numpy asks for huge pages, which are much quicker to touch for the first time.
+    return torch.from_numpy(np.concatenate(parts)), offsets
+
+
+def _view(buffer: memoryview, offset: int, dtype_name: str, shape: tuple[int, ...]) -> Tensor:
+    dtype = getattr(torch, dtype_name)
+    count = math.prod(shape)
+    if count == 0:  # a tensor-parallel shard can be empty, which `frombuffer` refuses
+        return torch.empty(shape, dtype=dtype)
+    return torch.frombuffer(buffer, dtype=dtype, count=count, offset=offset).view(*shape)

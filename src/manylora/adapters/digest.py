@@ -1,4 +1,8 @@
-"""Seal an `Adapter`: a private, finite copy in one buffer, named after its content."""
+"""*Seals* an adapter: copies it into one private buffer, checks it, and names it by its content.
+
+Clients and stores keep digests, so nothing that goes into one may change: not the order of the
+tensors in the buffer, not the size of a hashed block, and not the description that is hashed last.
+"""
 
 import hashlib
 import math
@@ -9,125 +13,170 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from manylora.adapters.canonical import Adapter, Lora, Rows
+from manylora.adapters.copying import copy_all
 from manylora.adapters.formats.keys import describe
-from manylora.adapters.pacing import paced
 from manylora.spec.errors import AdapterError
-from manylora.spec.pages import ceil_div
 
-_PIECE = 4 * 2**20  # bytes that are hashed as one; changing it changes every digest
+_HASH_BLOCK_BYTES = 4 * 2**20  # blocks are hashed apart, so that threads can share the work
+_CHECK_BLOCK_VALUES = 2**20
 _THREADS = 8
-#: The most values that torch works on without its own threads. Those are slower than ours on small
-#: tensors, and take every core from the streams while they wait for more.
-_GRAIN = 2**15
-_CALL = 48  # pieces of that size that a thread copies in one call
 
 
 def seal(draft: Adapter, dtype: torch.dtype) -> Adapter:
-    """Copy and cast the tensors, which may be of any type and anywhere, and compute the digest.
+    """Copy and cast the tensors, which may be of any type and on any device, and set the digest.
 
-    It covers every field but the draft's own digest, and not the order of their keys.
+    The digest covers every other field, but not the order of their keys.
     """
-    modules, rows = sorted(draft.modules.items()), sorted(draft.rows.items())
-    vectors = [sorted(each.items()) for each in (draft.gains, draft.shifts, draft.norms)]
-    distinct = {id(each): each for _, each in rows}  # tied ends have one
-    firsts: dict[int | str, str] = {}  # stacked experts have one A for gate_proj and up_proj
-    owners = {p: firsts.setdefault(id(x.a) if x.ranks else p, p) for p, x in modules}
-    factors = [side for p, x in modules for side in (x.a, x.b)[owners[p] != p :]]
-    groups = [  # the types of four bytes come first, so all are aligned with no gaps to hash
-        (torch.int32, [each.ids for each in distinct.values()]),
-        (torch.float32, [vector for each in vectors for _, vector in each]),
-        (dtype, [each.values for each in distinct.values()] + factors),
+    modules = dict(sorted(draft.modules.items()))
+    rows = dict(sorted(draft.rows.items()))
+    vectors = [dict(sorted(each.items())) for each in (draft.gains, draft.shifts, draft.norms)]
+    distinct_rows = {id(each): each for each in rows.values()}  # a tied head shares its rows
+    a_owners = _a_owners(modules)
+
+    matrices = [each.values for each in distinct_rows.values()]
+    for path, lora in modules.items():
+        matrices += [lora.a, lora.b] if a_owners[path] == path else [lora.b]
+    # The types of four bytes come first, so all tensors are aligned with no gaps to hash.
+    groups = [
+        (torch.int32, [each.ids for each in distinct_rows.values()]),
+        (torch.float32, [vector for each in vectors for vector in each.values()]),
+        (dtype, matrices),
     ]
-    # One buffer makes the check and the hash a few long calls that release the GIL. It is
-    # numpy's because numpy asks for huge pages, which are much quicker to touch first.
-    sizes = [kind.itemsize * sum(t.numel() for t in given) for kind, given in groups]
-    buffer = np.empty(sum(sizes), np.uint8)
-    parts = torch.from_numpy(buffer).split(sizes)
-    flats = [part.view(kind) for part, (kind, _) in zip(parts, groups, strict=True)]
-    with ThreadPoolExecutor(_THREADS) as pool:
-        ids, floats, matrices = (
-            iter(_copy(flat, given, pool)) for flat, (_, given) in zip(flats, groups, strict=True)
-        )
-        pieces = [buffer[start : start + _PIECE].data for start in range(0, len(buffer), _PIECE)]
-        hashed = pool.map(hashlib.sha256, pieces)
-        finite = all(pool.map(_is_finite, [x for f in flats[1:] for x in f.split(_PIECE // 4)]))
-        hashes = [piece.digest() for piece in hashed]
-    copies = {key: Rows(next(ids), next(matrices)) for key in distinct}
-    gains, shifts, norms = ({path: next(floats) for path, _ in each} for each in vectors)
+    copies, hashes, is_finite = _copy_and_hash(groups)
+
+    # The copies are handed out in the order in which their originals were listed.
+    id_copies, vector_copies, matrix_copies = map(iter, copies)
+    row_copies = {key: Rows(next(id_copies), next(matrix_copies)) for key in distinct_rows}
+    gains, shifts, norms = ({path: next(vector_copies) for path in each} for each in vectors)
     loras: dict[str, Lora] = {}
-    for path, lora in modules:
-        a = next(matrices) if owners[path] == path else loras[owners[path]].a
-        loras[path] = Lora(a, next(matrices), float(lora.scale), lora.ranks)
+    for path, lora in modules.items():
+        a = next(matrix_copies) if a_owners[path] == path else loras[a_owners[path]].a
+        loras[path] = Lora(a, next(matrix_copies), float(lora.scale), lora.ranks)
     sealed = replace(
         draft,
         modules=loras,
         gains=gains,
         shifts=shifts,
         norms=norms,
-        rows={path: copies[id(each)] for path, each in rows},
+        rows={path: row_copies[id(each)] for path, each in rows.items()},
     )
-    if not finite:
-        raise _not_finite(draft, sealed)
-
-    layout = [(path, role, tuple(tensor.shape)) for path, role, tensor in _named(sealed)]
-    scales = [(x.scale, *x.ranks, *{owners[p]} - {p}) for p, x in loras.items()]
-    text = [(name, hashlib.sha256(draft.text[name]).digest()) for name in sorted(draft.text)]
-    content = str(dtype), layout, scales, hashes, draft.vocab, draft.invocation, text
-    return replace(sealed, digest=hashlib.sha256(msgspec.msgpack.encode(content)).hexdigest())
+    if not is_finite:
+        raise _not_finite_error(draft, sealed)
+    return replace(sealed, digest=_digest(sealed, dtype, hashes, a_owners))
 
 
-def _copy(flat: Tensor, given: list[Tensor], pool: ThreadPoolExecutor) -> list[Tensor]:
-    """A thread gets many pieces in one call, which frees the GIL once, while more are cut."""
-    copies: list[Tensor] = []
-    rooms: list[Tensor] = []
-    values: list[Tensor] = []
-    calls = []
-    for part, tensor in zip(flat.split([t.numel() for t in given]), paced(given), strict=True):
-        copies.append(room := part.view(tensor.shape))
-        count = ceil_div(max(part.numel(), 1), _GRAIN) if tensor.is_cpu else 1
-        # With a third dimension torch skips its 2-D transpose, which is slower on thin matrices.
-        dim = 1 + max(range(tensor.ndim), key=tensor.stride)
-        length = max(tensor.shape[dim - 1], 1)
-        count = ceil_div(length, max(length // count, 1))
-        rooms += room[None].chunk(count, dim)
-        values += tensor.detach()[None].chunk(count, dim)
-        while rooms[_CALL:] or (rooms and len(copies) == len(given)):
-            calls.append(pool.submit(torch._foreach_copy_, rooms[:_CALL], values[:_CALL]))
-            del rooms[:_CALL], values[:_CALL]
-    for call in calls:
-        call.result()
-    return copies
+def _a_owners(modules: dict[str, Lora]) -> dict[str, str]:
+    """For each module, the first one with the same A, which is the only one to store it.
+
+    That is the module itself, but for stacked experts, whose gate_proj and up_proj have one A.
+    """
+    first_users: dict[int, str] = {}
+    owners = {}
+    for path, lora in modules.items():
+        owners[path] = first_users.setdefault(id(lora.a), path) if lora.ranks else path
+    return owners
 
 
-def _named(adapter: Adapter) -> Iterator[tuple[str, str, Tensor]]:
-    """Each tensor of floats, with its module and PEFT's name for what it came from."""
+def _copy_and_hash(
+    groups: list[tuple[torch.dtype, list[Tensor]]],
+) -> tuple[list[list[Tensor]], list[bytes], bool]:
+    """Copy groups of tensors, each cast to its group's dtype, one after the other into a buffer.
+
+    Return each group's copies, the hashes of the buffer's blocks, and whether all is finite. One
+    buffer makes the check and the hash a few long calls that release the GIL.
+    """
+    sizes = [dtype.itemsize * sum(t.numel() for t in tensors) for dtype, tensors in groups]
+    # numpy asks for huge pages, which are much quicker to touch for the first time.
+    buffer = np.empty(sum(sizes), np.uint8)
+    copies = []
+    float_blocks: list[Tensor] = []
+    for section, (dtype, tensors) in zip(
+        torch.from_numpy(buffer).split(sizes), groups, strict=True
+    ):
+        values = section.view(dtype)
+        parts = values.split([tensor.numel() for tensor in tensors])
+        copies.append([part.view(*t.shape) for part, t in zip(parts, tensors, strict=True)])
+        if dtype.is_floating_point:
+            float_blocks += values.split(_CHECK_BLOCK_VALUES)
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        targets = [copy for group in copies for copy in group]
+        sources = [tensor for _, tensors in groups for tensor in tensors]
+        copy_all(targets, sources, pool, _THREADS)
+        hashes = pool.map(_sha256, _hash_blocks(buffer))
+        is_finite = all(pool.map(_is_finite, float_blocks))
+        return copies, list(hashes), is_finite
+
+
+def _hash_blocks(buffer: NDArray[np.uint8]) -> Iterator[memoryview]:
+    for start in range(0, len(buffer), _HASH_BLOCK_BYTES):
+        yield buffer[start : start + _HASH_BLOCK_BYTES].data
+
+
+def _sha256(content: bytes | memoryview) -> bytes:
+    return hashlib.sha256(content).digest()
+
+
+def _digest(
+    adapter: Adapter, dtype: torch.dtype, block_hashes: list[bytes], a_owners: dict[str, str]
+) -> str:
+    """Hash the hashes of the values together with all that gives those values their meaning."""
+    shapes = [(path, role, tuple(tensor.shape)) for path, role, tensor in _named_tensors(adapter)]
+    terms = []
     for path, lora in adapter.modules.items():
-        yield from ((path, "lora_A", lora.a), (path, "lora_B", lora.b))
-    yield from ((path, "lora_magnitude_vector", gain) for path, gain in adapter.gains.items())
-    yield from ((path, "bias", shift) for path, shift in adapter.shifts.items())
-    yield from ((path, "weight", weight) for path, weight in adapter.norms.items())
-    yield from ((path, "weight", rows.values) for path, rows in adapter.rows.items())
+        shared_with = [] if a_owners[path] == path else [a_owners[path]]
+        terms.append((lora.scale, *lora.ranks, *shared_with))
+    text = [(name, _sha256(adapter.text[name])) for name in sorted(adapter.text)]
+    content = str(dtype), shapes, terms, block_hashes, adapter.vocab, adapter.invocation, text
+    return hashlib.sha256(msgspec.msgpack.encode(content)).hexdigest()
+
+
+def _named_tensors(adapter: Adapter) -> Iterator[tuple[str, str, Tensor]]:
+    """Yield each tensor of floats, after its module's path and PEFT's name for its role."""
+    for path, lora in adapter.modules.items():
+        yield path, "lora_A", lora.a
+        yield path, "lora_B", lora.b
+    for path, gain in adapter.gains.items():
+        yield path, "lora_magnitude_vector", gain
+    for path, shift in adapter.shifts.items():
+        yield path, "bias", shift
+    for path, weight in adapter.norms.items():
+        yield path, "weight", weight
+    for path, rows in adapter.rows.items():
+        yield path, "weight", rows.values
 
 
 def _is_finite(tensor: Tensor) -> bool:
-    """Whether no value has all the bits of infinity, as NaN does too."""
-    kind = getattr(torch, f"int{8 * tensor.itemsize}")
-    infinity = torch.tensor(math.inf, dtype=tensor.dtype).view(kind).item()
-    return bool((tensor.view(kind).numpy() & infinity).max(initial=0) < infinity)
+    """Whether no value has all exponent bits set, which is what infinities and NaN have.
+
+    This uses numpy on the bits, since numpy has no bfloat16 and torch would start its threads.
+    """
+    integers = getattr(torch, f"int{8 * tensor.itemsize}")
+    exponent_bits = torch.tensor(math.inf, dtype=tensor.dtype).view(integers).item()
+    exponents = tensor.view(integers).numpy() & exponent_bits
+    return bool(exponents.max(initial=0) < exponent_bits)
 
 
-def _not_finite(given: Adapter, cast: Adapter) -> AdapterError:
-    path, role, after = next(each for each in _named(cast) if not _is_finite(each[2]))
-    before = next(t for *name, t in _named(given) if name == [path, role]).detach().double()
-    if not before.isfinite().all():
+def _not_finite_error(draft: Adapter, sealed: Adapter) -> AdapterError:
+    """Name the first tensor that is not finite, and say whether the cast made it so."""
+    originals = {(path, role): tensor for path, role, tensor in _named_tensors(draft)}
+    path, role, cast = next(each for each in _named_tensors(sealed) if not _is_finite(each[2]))
+    original = originals[path, role].detach().double()
+    if not original.isfinite().all():
         return AdapterError(
             f"{describe(path, role)} holds NaN or infinity. Training has diverged; use an earlier "
             "checkpoint."
         )
+    largest = original.abs().max().item()
+    if largest <= torch.finfo(torch.bfloat16).max:
+        advice = "Serve the model in a type with a wider range: --dtype bfloat16 or float32."
+    else:
+        advice = "Training has diverged; use an earlier checkpoint."
     return AdapterError(
-        f"{describe(path, role)} holds a value of size {before.abs().max():.3g}, which overflows "
-        f"{str(after.dtype).removeprefix('torch.')}. Serve the model in a type with a wider range."
+        f"{describe(path, role)} holds a value of size {largest:.3g}, which overflows "
+        f"{str(cast.dtype).removeprefix('torch.')}. {advice}"
     )

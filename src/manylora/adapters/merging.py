@@ -11,7 +11,6 @@ from torch import Tensor
 
 from manylora.adapters.canonical import Adapter, Lora
 from manylora.adapters.digest import seal
-from manylora.adapters.pacing import paced
 from manylora.spec.errors import AdapterError
 
 Strategy = Literal["linear", "ties", "dare_linear", "dare_ties"]
@@ -44,7 +43,7 @@ def merge(recipe: Recipe, members: Sequence[Adapter]) -> Adapter:
     scales = {lora.scale for lora in first.modules.values()}
     dtype = next(first.tensors()).dtype
     modules = {}
-    for path in paced(sorted({path for member in members for path in member.modules})):
+    for path in sorted({path for member in members for path in member.modules}):
         present = [i for i, member in enumerate(members) if path in member.modules]
         loras = [members[i].modules[path] for i in present]
         if len(ranks := {len(lora.a) for lora in loras}) > 1:

@@ -1,17 +1,21 @@
-"""Lays this rank's share of an adapter out in pages, in the form that `spec.pages` describes."""
+"""Packs this rank's shard of an adapter into pages, in the format that `spec.pages` describes.
+
+A *site* is one matrix product of the model, and its *slices* are the modules that it fuses, as
+q_proj, k_proj and v_proj. A *rank row* is a row of A, or of B transposed. The first page starts
+with a *directory*, whose entry for each site points to the addresses of that site's rank rows.
+Rows and vectors that are as long as the vocabulary are cut into *pieces*, to fit in a page.
+"""
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from manylora.adapters.canonical import Adapter, Rows
-from manylora.adapters.pacing import paced
+from manylora.adapters.canonical import Adapter, Pause, Rows, never_pause
+from manylora.adapters.page_plan import WORD_BYTES, Addresses, Page, PagePlan, Relocation
 from manylora.spec.errors import AdapterError
 from manylora.spec.pages import (
     A_ROWS,
@@ -24,203 +28,214 @@ from manylora.spec.pages import (
     RANK_STEP,
     SCALES,
     SHIFTS,
-    UNIT,
     PageLayout,
-    ceil_div,
 )
 from manylora.spec.plan import Footprint
 from manylora.spec.shards import Run, Site
 from manylora.spec.sites import HEAD, MAX_SLICES, Sites
 
-Page = NDArray[np.uint8]
-Addresses = NDArray[np.int64]
-_THREADS = 3
+_BOUNDS_FIELDS = slice(RANK_BOUNDS, RANK_BOUNDS + MAX_SLICES + 1)
 
 
-@dataclass(frozen=True)
-class Relocation:
-    """The addresses in an adapter's tables, which depend on the pages that it is loaded into."""
+class _RankRows(NamedTuple):
+    """Where the rank rows of one site are, for all its slices and experts."""
 
-    page_units: int
-    words: dict[int, tuple[Addresses, Addresses]]  # by page: which words, and their first values
-
-    def apply(self, image: Mapping[int, Page], destination: Sequence[int]) -> None:
-        shifts = (np.array(destination) - np.arange(len(destination))) * self.page_units
-        for page, (where, addresses) in self.words.items():
-            image[page].view(np.int32)[where] = addresses + shifts[addresses // self.page_units]
+    a: Addresses  # [pieces, rows]
+    b: Addresses  # [pieces, rows]
+    scales: NDArray[np.float32]  # [rows]
 
 
 class Packing:
-    """Finds everything a place, as if the adapter's pages began the pool, and puts it there."""
+    """Making one plans the pages and gives the `footprint`. `write` then copies the weights."""
 
-    def __init__(self, adapter: Adapter, sites: Sites, layout: PageLayout) -> None:
-        self._layout, self._sites, self._end = layout, sites, 0
-        self._copies: list[tuple[int, NDArray[np.uint8]]] = []  # an address, and rows of bytes
-        self._pointers: list[tuple[int, Sequence[int] | Addresses]] = []  # from a word on
-        self._placed: dict[tuple[int, ...], Addresses] = {}
+    def __init__(
+        self, adapter: Adapter, sites: Sites, layout: PageLayout, pause: Pause = never_pause
+    ) -> None:
+        self._adapter = adapter
+        self._sites = sites
+        self._layout = layout
+        self._pause = pause
+        self._plan = PagePlan(layout)
+        self._placed: dict[tuple[int, ...], Addresses] = {}  # what is used twice is placed once
+
         self._directory = np.zeros((sites.entries, ENTRY_WORDS), np.int32)
         self._directory[:, [GAINS, SHIFTS, OWN_ROWS, EXPERT_BOUNDS]] = -1
-        self._place(self._directory.reshape(1, -1).view(np.uint8))
+        self._plan.place_array(self._directory)  # by reference, so later changes are written too
         if adapter.special:
-            self._place_own(adapter)
-        # These tables follow all weights, so that few pages need relocating.
-        tables = [(site, self._place_weights(adapter, site)) for site in paced(sites)]
-        for site, lists in paced(tables):
-            if lists:
-                self._place_lists(site, *lists)
-        ranks = np.diff(self._directory[:, RANK_BOUNDS : RANK_BOUNDS + MAX_SLICES + 1])
-        pages = ceil_div(self._end, layout.page_units)
-        parts = adapter.modules, adapter.gains, adapter.shifts, adapter.rows
-        head = bool(adapter.vocab) or any(HEAD in part for part in parts)
-        towers = {part.module for site in sites.tower.values() for part in site.slices}
-        tower = any(not towers.isdisjoint(part) for part in parts)
-        rank = int(ranks.max())
-        self.footprint = Footprint(pages, rank, head, adapter.special, adapter.vocab or 0, tower)
+            self._place_vectors_and_token_rows()
+        self._place_loras()
+        self.footprint = self._footprint()
 
     def write(self, image: Sequence[Page]) -> Relocation:
-        """Fill `footprint.pages` pages, but for the addresses."""
-        units = self._layout.page_units
+        """Fill `footprint.pages` pages, except for the addresses, which the result sets."""
+        return self._plan.write(image, self._pause)
 
-        def copy(first: int) -> None:
-            for address, rows in paced(self._copies[first::_THREADS]):
-                stride, start = ceil_div(rows.shape[1], UNIT) * UNIT, address % units * UNIT
-                room = image[address // units][start : start + len(rows) * stride]
-                room.reshape(len(rows), stride)[:, : rows.shape[1]] = rows
+    def _footprint(self) -> Footprint:
+        adapter = self._adapter
+        changed = {*adapter.modules, *adapter.gains, *adapter.shifts, *adapter.rows}
+        changes_head = bool(adapter.vocab) or HEAD in changed
+        tower = {part.module for site in self._sites.tower.values() for part in site.slices}
+        changes_tower = not tower.isdisjoint(changed)
+        rank = int(np.diff(self._directory[:, _BOUNDS_FIELDS]).max())
+        return Footprint(
+            self._plan.pages, rank, changes_head, adapter.special, adapter.vocab or 0, changes_tower
+        )
 
-        with ThreadPoolExecutor(_THREADS) as pool:
-            list(pool.map(copy, range(_THREADS)))
-        none = np.zeros(0, np.int64)
-        where = np.concatenate([none, *(np.arange(at, at + len(x)) for at, x in self._pointers)])
-        addresses = np.concatenate([none, *(targets for _, targets in self._pointers)])
-        where, addresses = where[addresses >= 0], addresses[addresses >= 0]
-        pages, offsets = np.divmod(where, self._layout.page_bytes // 4)
-        words = {int(p): (offsets[pages == p], addresses[pages == p]) for p in np.unique(pages)}
-        return Relocation(units, words)
+    def _place_loras(self) -> None:
+        placed = []
+        for site in self._sites:
+            self._pause()
+            if site.experts is None:
+                rows = self._place_dense_site(site)
+            else:
+                rows = self._place_expert_site(site, site.experts)
+            if rows is not None:
+                placed.append((site, rows))
+        # The lists of addresses follow all weights, so that few pages need relocating.
+        for site, rows in placed:
+            self._pause()
+            self._place_row_lists(site, rows)
 
-    def _place_weights(
-        self, adapter: Adapter, site: Site
-    ) -> tuple[Addresses, Addresses, NDArray[np.float32]] | None:
-        if site.experts is not None:
-            return self._place_experts(adapter, site, site.experts)
-        a, b, scales, bounds = [], [], [], [0] * (MAX_SLICES + 1)
+    def _place_dense_site(self, site: Site) -> _RankRows | None:
+        """Place A and B of each slice, and enter where each slice's rows begin in the directory."""
+        a_rows, b_rows = [], []
+        scales: list[float] = []
+        bounds = [0] * (MAX_SLICES + 1)
         for index, part in enumerate(site.slices):
-            if lora := adapter.modules.get(part.module):
-                a.append(self._share(lora.a, site.inputs, site is self._sites.embedding))
-                b.append(self._share(lora.b, part.outputs, site is self._sites.head))
-                rank = a[-1].shape[1]
-                if repeats := -rank % RANK_STEP:
-                    rows = np.arange(rank + repeats) % rank
-                    a[-1], b[-1] = a[-1][:, rows], b[-1][:, rows]
-                scales += [lora.scale] * rank + [0.0] * repeats
-                bounds[index + 1 :] = [len(scales)] * (MAX_SLICES - index)
+            lora = self._adapter.modules.get(part.module)
+            if lora is None:
+                continue
+            a = self._place_columns(lora.a, site.inputs, in_pieces=site is self._sites.embedding)
+            b = self._place_columns(lora.b, part.outputs, in_pieces=site is self._sites.head)
+            rank = a.shape[1]
+            # Kernels take ranks in steps. The filling repeats rows that exist, at a scale of 0.
+            filling = -rank % RANK_STEP
+            if filling:
+                repeated = np.arange(rank + filling) % rank
+                a, b = a[:, repeated], b[:, repeated]
+            a_rows.append(a)
+            b_rows.append(b)
+            scales += [lora.scale] * rank + [0.0] * filling
+            bounds[index + 1 :] = [len(scales)] * (MAX_SLICES - index)
         if not scales:
             return None
-        self._directory[site.index, RANK_BOUNDS : RANK_BOUNDS + MAX_SLICES + 1] = bounds
-        return np.concatenate(a, 1), np.concatenate(b, 1), np.array(scales, np.float32)
+        self._directory[site.index, _BOUNDS_FIELDS] = bounds
+        return _RankRows(
+            np.concatenate(a_rows, 1), np.concatenate(b_rows, 1), np.array(scales, np.float32)
+        )
 
-    def _place_experts(
-        self, adapter: Adapter, site: Site, mine: Run
-    ) -> tuple[Addresses, Addresses, NDArray[np.float32]] | None:
-        """Rows are listed by expert, and then by slice. Experts without any take no room."""
-        a, b, scales, owners, slices = [], [], [], [], len(site.slices)
+    def _place_expert_site(self, site: Site, experts: Run) -> _RankRows | None:
+        """Place A and B of this rank's experts. Rows are listed by expert, and then by slice."""
+        slices = len(site.slices)
+        a_rows, b_rows, scales = [], [], []
+        groups = []  # for each row, `expert * slices + slice`
         for index, part in enumerate(site.slices):
-            if (whole := adapter.modules.get(part.module)) and any(
-                whole.ranks[mine.start : mine.stop]
-            ):
-                lora = whole.of_experts(mine.start, mine.stop)
-                a.append(self._share(lora.a, site.inputs, False))
-                b.append(self._share(lora.b, part.outputs, False))
-                scales.append(np.full(len(lora.a), lora.scale, np.float32))
-                owners.append(np.repeat(np.arange(len(lora.ranks)) * slices + index, lora.ranks))
-        if not owners:
+            whole = self._adapter.modules.get(part.module)
+            if whole is None or not any(whole.ranks[experts.start : experts.stop]):
+                continue
+            lora = whole.of_experts(experts.start, experts.stop)
+            a_rows.append(self._place_columns(lora.a, site.inputs, in_pieces=False))
+            b_rows.append(self._place_columns(lora.b, part.outputs, in_pieces=False))
+            scales.append(np.full(len(lora.a), lora.scale, np.float32))
+            groups.append(np.repeat(np.arange(len(lora.ranks)) * slices + index, lora.ranks))
+        if not groups:
             return None
-        order = np.argsort(joined := np.hstack(owners), kind="stable")
-        bounds = np.searchsorted(joined[order], np.arange(len(mine) * slices + 1)).astype(np.int32)
-        self._link(site.index, EXPERT_BOUNDS, self._place(bounds[None].view(np.uint8)))
-        return np.hstack(a)[:, order], np.hstack(b)[:, order], np.hstack(scales)[order]
+        group_of_row = np.hstack(groups)
+        order = np.argsort(group_of_row, kind="stable")
+        bounds = np.searchsorted(group_of_row[order], np.arange(len(experts) * slices + 1))
+        self._link(site.index, EXPERT_BOUNDS, self._plan.place_array(bounds.astype(np.int32)))
+        return _RankRows(
+            np.hstack(a_rows)[:, order], np.hstack(b_rows)[:, order], np.hstack(scales)[order]
+        )
 
-    def _share(self, matrix: Tensor, columns: Run, in_pieces: bool) -> Addresses:
-        """Place some columns of a matrix, once: a fused module's slices have one A."""
+    def _place_columns(self, matrix: Tensor, columns: Run, in_pieces: bool) -> Addresses:
+        """Place a run of a matrix's columns, padded with zeros. Returns [pieces, rows].
+
+        Placing the same again gives the same addresses: a fused module's slices have one A.
+        """
         key = matrix.data_ptr(), *matrix.shape, columns.start, columns.stop, len(columns)
         if key not in self._placed:
-            size = self._layout.item_bytes
-            rows = matrix.contiguous().view(torch.uint8).numpy()
-            rows = rows[:, columns.start * size : columns.stop * size]
-            if missing := len(columns) * size - rows.shape[1]:
-                rows = np.pad(rows, ((0, 0), (0, missing)))
-            width = self._layout.piece * size if in_pieces else rows.shape[1]
-            starts = range(0, rows.shape[1], width)
-            self._placed[key] = np.array([self._place(rows[:, at : at + width]) for at in starts])
-        return self._placed[key]  # [piece, row]
-
-    def _place_lists(
-        self, site: Site, a: Addresses, b: Addresses, scales: NDArray[np.float32]
-    ) -> None:
-        if max(a.size, b.size) * 4 > self._layout.page_bytes:
-            most = self._layout.page_bytes // 4 // max(len(a), len(b))
-            raise AdapterError(
-                f"{site.slices[0].module} and the modules fused with it have a rank of "
-                f"{len(scales)} together, but this model's pages can list only {most}."
-            )
-        self._link(site.index, A_ROWS, self._place_addresses(a.ravel()))
-        self._link(site.index, B_ROWS, self._place_addresses(b.ravel()))
-        self._link(site.index, SCALES, self._place(scales[None].view(np.uint8)))
-
-    def _place_own(self, adapter: Adapter) -> None:
-        for site in paced(self._sites):
-            for field, vectors, neutral in ((GAINS, adapter.gains, 1), (SHIFTS, adapter.shifts, 0)):
-                applies = field == GAINS or site.shifts
-                if applies and any(part.module in vectors for part in site.slices):
-                    values = np.full(site.bounds[-1], neutral, np.float32)
-                    for start, part in zip(site.bounds, site.slices, strict=False):
-                        if part.module in vectors:
-                            mine = vectors[part.module][part.outputs.start : part.outputs.stop]
-                            values[start : start + len(mine)] = mine.numpy()
-                    self._place_vector(site.index, field, values, site is self._sites.head)
-            if rows := adapter.rows.get(site.slices[0].module):
-                tokens = site.slices[0].outputs if site is self._sites.head else site.inputs
-                self._place_vector(site.index, OWN_ROWS, self._place_rows(rows, tokens), True)
-        for path, weight in adapter.norms.items():
-            self._place_vector(self._sites.norms[path].index, GAINS, weight.numpy(), False)
-
-    def _place_rows(self, rows: Rows, tokens: Run) -> Addresses:
-        """Each token's own row, or -1. Tied ends have the same rows, which are placed once."""
-        key = (id(rows.values), tokens.start, tokens.stop)
-        if key not in self._placed:
-            ids = rows.ids.numpy()
-            mine = slice(*np.searchsorted(ids, [tokens.start, tokens.stop]))
-            addresses = self._placed[key] = np.full(len(tokens), -1)
-            values = rows.values[mine].contiguous().view(torch.uint8).numpy()
-            addresses[ids[mine] - tokens.start] = self._place(values)
+            item_bytes = self._layout.item_bytes
+            rows = _as_bytes(matrix)[:, columns.start * item_bytes : columns.stop * item_bytes]
+            row_bytes = len(columns) * item_bytes
+            if rows.shape[1] < row_bytes:
+                rows = np.pad(rows, ((0, 0), (0, row_bytes - rows.shape[1])))
+            piece_bytes = self._layout.piece * item_bytes if in_pieces else row_bytes
+            pieces = [rows[:, at : at + piece_bytes] for at in range(0, row_bytes, piece_bytes)]
+            self._placed[key] = np.array([self._plan.place_rows(piece) for piece in pieces])
         return self._placed[key]
 
-    def _place_vector(self, index: int, field: int, values: NDArray[Any], in_pieces: bool) -> None:
-        width = self._layout.piece if in_pieces else len(values)
-        pieces = [
-            self._place_addresses(piece)
-            if field == OWN_ROWS
-            else self._place(piece[None].view(np.uint8))
-            for piece in np.split(values, range(width, len(values), width))
-        ]
-        self._link(index, field, self._place_addresses(np.concatenate(pieces)))
+    def _place_row_lists(self, site: Site, rows: _RankRows) -> None:
+        """Place the lists through which kernels find a site's rank rows. Each must fit a page."""
+        page_words = self._layout.page_bytes // WORD_BYTES
+        if max(rows.a.size, rows.b.size) > page_words:
+            most = page_words // max(len(rows.a), len(rows.b))
+            raise AdapterError(
+                f"{site.slices[0].module} and the modules fused with it have a rank of "
+                f"{len(rows.scales)} together, but this model's pages can list only {most}."
+            )
+        self._link(site.index, A_ROWS, self._plan.place_pointers(rows.a.ravel()))
+        self._link(site.index, B_ROWS, self._plan.place_pointers(rows.b.ravel()))
+        self._link(site.index, SCALES, self._plan.place_array(rows.scales))
 
-    def _place_addresses(self, addresses: Addresses) -> list[int]:
-        place = self._place(addresses.astype(np.int32)[None].view(np.uint8))
-        self._pointers.append((place[0] * UNIT // 4, addresses))
-        return place
+    def _place_vectors_and_token_rows(self) -> None:
+        """Place all that is not LoRA: gains, bias shifts, replaced tokens' rows, and norms."""
+        adapter = self._adapter
+        for site in self._sites:
+            self._pause()
+            self._place_output_vector(site, GAINS, adapter.gains, neutral=1)
+            if site.shifts:
+                self._place_output_vector(site, SHIFTS, adapter.shifts, neutral=0)
+            if rows := adapter.rows.get(site.slices[0].module):
+                tokens = site.slices[0].outputs if site is self._sites.head else site.inputs
+                pieces = self._pieces(self._place_token_rows(rows, tokens))
+                addresses = [self._plan.place_pointers(piece) for piece in pieces]
+                self._link_pieces(site.index, OWN_ROWS, addresses)
+        for path, weight in adapter.norms.items():
+            address = self._plan.place_array(weight.numpy())
+            self._link_pieces(self._sites.norms[path].index, GAINS, [address])
 
-    def _link(self, index: int, field: int, address: list[int]) -> None:
-        self._pointers.append((index * ENTRY_WORDS + field, address))
+    def _place_output_vector(
+        self, site: Site, field: int, vectors: Mapping[str, Tensor], neutral: float
+    ) -> None:
+        """Place one float for each of a site's outputs, if any of its slices has such a vector."""
+        if not any(part.module in vectors for part in site.slices):
+            return
+        values = np.full(site.bounds[-1], neutral, np.float32)
+        for start, part in zip(site.bounds, site.slices, strict=False):
+            if part.module in vectors:
+                shard = vectors[part.module][part.outputs.start : part.outputs.stop]
+                values[start : start + len(shard)] = shard.numpy()
+        pieces = self._pieces(values) if site is self._sites.head else [values]
+        self._link_pieces(site.index, field, [self._plan.place_array(piece) for piece in pieces])
 
-    def _place(self, rows: NDArray[np.uint8]) -> list[int]:
-        """Give each row an address, skipping the end of a page where one does not fit."""
-        units, stride = self._layout.page_units, ceil_div(rows.shape[1], UNIT)
-        addresses: list[int] = []
-        while len(rows):
-            left = units - self._end % units
-            if fitting := min(len(rows), left // stride):
-                self._copies.append((self._end, rows[:fitting]))
-                addresses += range(self._end, self._end + fitting * stride, stride)
-            self._end += fitting * stride or left
-            rows = rows[fitting:]
-        return addresses
+    def _place_token_rows(self, rows: Rows, tokens: Run) -> Addresses:
+        """Return for each token the address of the adapter's row, or -1 where the base's applies.
+
+        A tied head and embedding have the same rows, which are placed once.
+        """
+        key = id(rows.values), tokens.start, tokens.stop
+        if key not in self._placed:
+            ids = rows.ids.numpy()
+            shard = slice(*np.searchsorted(ids, [tokens.start, tokens.stop]))
+            addresses = np.full(len(tokens), -1)
+            values = _as_bytes(rows.values[shard])
+            addresses[ids[shard] - tokens.start] = self._plan.place_rows(values)
+            self._placed[key] = addresses
+        return self._placed[key]
+
+    def _pieces(self, vector: NDArray[Any]) -> list[NDArray[Any]]:
+        length = self._layout.piece
+        return [vector[start : start + length] for start in range(0, len(vector), length)]
+
+    def _link_pieces(self, entry: int, field: int, addresses: list[int]) -> None:
+        """Point a field of the directory to a list of a vector's pieces."""
+        self._link(entry, field, self._plan.place_pointers(np.array(addresses)))
+
+    def _link(self, entry: int, field: int, address: int) -> None:
+        """Point a field of the directory to an address."""
+        self._plan.point(entry * ENTRY_WORDS + field, address)
+
+
+def _as_bytes(matrix: Tensor) -> NDArray[np.uint8]:
+    return matrix.contiguous().view(torch.uint8).numpy()  # [rows, bytes]

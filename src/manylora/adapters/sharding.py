@@ -1,58 +1,69 @@
-"""Cuts out one rank's share of an adapter, so that a rank is sent no more than it keeps."""
+"""Cuts out one tensor-parallel rank's *share* of an adapter, so that it is sent no more than that.
 
-from collections.abc import Iterator
+A `Site` is one matrix product of the model, and says which runs of the whole module's inputs and
+outputs a rank holds.
+"""
+
 from dataclasses import replace
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from manylora.adapters.canonical import Adapter, Rows
-from manylora.adapters.pacing import paced
-from manylora.spec.shards import Run, Site, Slice
+from manylora.adapters.canonical import Adapter, Pause, Rows, never_pause
+from manylora.spec.shards import Run, Site
 from manylora.spec.sites import Sites
 
 
-def share(adapter: Adapter, sites: Sites) -> Adapter:
-    """`Packing` makes of it, with `within_share(sites)`, what it makes of the whole."""
+def share(adapter: Adapter, sites: Sites, pause: Pause = never_pause) -> Adapter:
+    """Return the parts of the adapter that the rank with these sites needs.
 
-    @cache  # tied ends have the same rows
-    def own_rows(ids: Tensor, values: Tensor, tokens: Run) -> Rows:
-        first, end = torch.searchsorted(ids, torch.tensor([tokens.start, tokens.stop])).tolist()
-        return Rows(ids[first:end] - tokens.start, values[first:end])
-
+    Packing the result with `within_share(sites)` gives the same pages as packing the whole adapter
+    with `sites`.
+    """
+    rows_among = cache(_rows_among)  # a tied head and embedding have one `Rows`, and keep one
     part = Adapter(adapter.digest, {}, norms=adapter.norms, vocab=adapter.vocab)
-    for site in paced(sites):
+    for site in sites:
+        pause()
+        # A module that the checkpoint fuses, such as qkv_proj, has several slices in its site.
         for module in dict.fromkeys(each.module for each in site.slices):
             outputs = [each.outputs for each in site.slices if each.module == module]
             if lora := adapter.modules.get(module):
                 if site.experts is not None:
                     lora = lora.of_experts(site.experts.start, site.experts.stop)
-                a, b = _columns(lora.a, [site.inputs]), _columns(lora.b, outputs)
-                part.modules[module] = replace(lora, a=a, b=b)
-            for whole, cut in ((adapter.gains, part.gains), (adapter.shifts, part.shifts)):
-                if module in whole:
-                    cut[module] = _columns(whole[module], outputs)
+                part.modules[module] = replace(
+                    lora, a=_columns(lora.a, [site.inputs]), b=_columns(lora.b, outputs)
+                )
+            if module in adapter.gains:
+                part.gains[module] = _columns(adapter.gains[module], outputs)
+            if module in adapter.shifts:
+                part.shifts[module] = _columns(adapter.shifts[module], outputs)
             if rows := adapter.rows.get(module):
                 tokens = outputs[0] if site is sites.head else site.inputs
-                part.rows[module] = own_rows(rows.ids, rows.values, tokens)
+                part.rows[module] = rows_among(rows.ids, rows.values, tokens)
     return part
 
 
 def within_share(sites: Sites) -> Sites:
-    """The same sites, with their runs counted in a share."""
+    """Return the same sites, with their runs counted from the start of the rank's share."""
+    return sites.map(_site_within_share)
 
-    def move(site: Site) -> Site:
-        experts = None if site.experts is None else site.experts.at(0)
-        return replace(site, slices=tuple(slices(site)), inputs=site.inputs.at(0), experts=experts)
 
-    def slices(site: Site) -> Iterator[Slice]:
-        starts: dict[str, int] = {}
-        for each in site.slices:
-            yield replace(each, outputs=(run := each.outputs.at(starts.get(each.module, 0))))
-            starts[each.module] = run.stop
+def _site_within_share(site: Site) -> Site:
+    slices = []
+    ends: dict[str, int] = {}  # in a share, the slices of one module follow each other
+    for each in site.slices:
+        outputs = each.outputs.at(ends.get(each.module, 0))
+        ends[each.module] = outputs.stop
+        slices.append(replace(each, outputs=outputs))
+    experts = None if site.experts is None else site.experts.at(0)
+    return replace(site, slices=tuple(slices), inputs=site.inputs.at(0), experts=experts)
 
-    return sites.map(move)
+
+def _rows_among(ids: Tensor, values: Tensor, tokens: Run) -> Rows:
+    """The rows of a run of tokens, with their ids counted from its start."""
+    first, end = torch.searchsorted(ids, torch.tensor([tokens.start, tokens.stop])).tolist()
+    return Rows(ids[first:end] - tokens.start, values[first:end])
 
 
 def _columns(tensor: Tensor, runs: list[Run]) -> Tensor:

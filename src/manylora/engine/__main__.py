@@ -145,7 +145,7 @@ def _serve(engine: Engine, front: _FrontConnection) -> NoReturn:
                 engine.handle(decoder.decode(front.commands.recv()))
             if front.adapters in ready:
                 frames = [frame.buffer for frame in front.adapters.recv_multipart(copy=False)]
-                engine.intake.offer(partial(decode, frames))
+                engine.intake.offer(partial(decode, frames, engine.intake.pacer.pause))
                 del frames  # so that the adapter's bytes are freed as soon as it is packed
             if engine.intake.doorbell in ready:  # a thread has finished with an adapter
                 engine.intake.silence()

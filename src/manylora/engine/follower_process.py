@@ -24,6 +24,7 @@ from manylora.adapters.canonical import decode
 from manylora.adapters.packing import Packing
 from manylora.adapters.sharding import within_share
 from manylora.checkpoint.source import locate
+from manylora.engine.pacing import Pacer
 from manylora.engine.watchdog import exchange_heartbeats
 from manylora.engine.wire import SILENCE_SECONDS
 from manylora.parallel.connections import RankConnections
@@ -122,7 +123,9 @@ def _receive_adapter(connection: Connection, runner: Runner) -> None:
     """
     try:
         frames = [memoryview(bytearray(connection.recv_bytes())) for _ in range(2)]
-        packing = Packing(decode(frames), within_share(runner.ops.sites), runner.ops.layout)
+        pause = Pacer().pause
+        sites = within_share(runner.ops.sites)
+        packing = Packing(decode(frames, pause), sites, runner.ops.layout, pause)
         connection.send_bytes(msgspec.msgpack.encode(packing.footprint.pages))
         pages = msgspec.msgpack.decode(connection.recv_bytes(), type=list[int])
         runner.host_cache.write(packing, pages)

@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 
 import msgspec
 
-from manylora.adapters.canonical import Adapter, encode
+from manylora.adapters.canonical import Adapter, Pause, encode
 from manylora.adapters.sharding import share
 from manylora.parallel.connections import RankConnections
 from manylora.spec.errors import AdapterError
@@ -96,10 +96,10 @@ class Followers:
             del self._arrivals[digest]
         return everywhere
 
-    def offer(self, adapter: Adapter) -> Offer:
+    def offer(self, adapter: Adapter, pause: Pause) -> Offer:
         """Send each follower its shard of an adapter. It blocks, and any thread may call it."""
         connections = self._connections.connect("adapter") if self._connections else []
         for connection, sites in zip(connections, self._sites, strict=True):
-            for frame in encode(share(adapter, sites)):
+            for frame in encode(share(adapter, sites, pause)):
                 connection.send_bytes(frame)
         return Offer(connections)

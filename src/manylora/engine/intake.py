@@ -12,6 +12,7 @@ import msgspec
 from manylora.adapters.canonical import Adapter
 from manylora.adapters.packing import Packing
 from manylora.engine.followers import Followers, Offer
+from manylora.engine.pacing import Pacer
 from manylora.runner.runner import Runner
 from manylora.scheduler.pool import Block
 from manylora.scheduler.scheduler import Scheduler
@@ -33,6 +34,7 @@ class Intake:
     def __init__(self, runner: Runner, scheduler: Scheduler, followers: Followers) -> None:
         self._runner, self._adapters, self._followers = runner, scheduler.adapters, followers
         self._threads = ThreadPoolExecutor(4, "intake")
+        self.pacer = Pacer()
         self._offered: deque[Future[tuple[str, _Laid | AdapterError]]] = deque()
         self._writing: deque[tuple[str, Footprint, Block, Future[None]]] = deque()
         #: Becomes readable when a thread has finished something for `advance` to pick up.
@@ -80,8 +82,8 @@ class Intake:
     def _lay_out(self, adapter: Adapter) -> tuple[str, _Laid | AdapterError]:
         ops = self._runner.ops
         try:
-            packing = Packing(adapter, ops.sites, ops.layout)
-            offer = self._followers.offer(adapter)
+            packing = Packing(adapter, ops.sites, ops.layout, self.pacer.pause)
+            offer = self._followers.offer(adapter, self.pacer.pause)
             pages = max(packing.footprint.pages, offer.pages)
             footprint = msgspec.structs.replace(packing.footprint, pages=pages)
             self._check(footprint)

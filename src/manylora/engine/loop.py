@@ -5,7 +5,6 @@ from contextlib import nullcontext, suppress
 
 import msgspec
 
-from manylora.adapters.pacing import right_of_way
 from manylora.engine.followers import Followers
 from manylora.engine.grammar_manager import GrammarManager
 from manylora.engine.intake import Intake
@@ -43,7 +42,7 @@ class Engine:
         #: it launches, so there this would only delay them.
         self.ahead = runner.on_gpu
         # On a CPU the loop is launching all the time, which would starve the intake.
-        self._launching = right_of_way if runner.on_gpu else nullcontext
+        self._launching = self.intake.pacer.launching if runner.on_gpu else nullcontext
         self.step_began: float | None = None  # while one is under way
         self._in_flight: Step | None = None
         self._steps, self._compiled = 0, runner.ops.compiled()

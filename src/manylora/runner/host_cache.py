@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manylora.adapters.packing import Packing, Relocation
+from manylora.adapters.packing import Packing
+from manylora.adapters.page_plan import Relocation
 from manylora.spec.plan import Load
 
 _SLAB_BYTES = 64 * 2**20

@@ -9,7 +9,6 @@ from torch import Tensor
 from manylora.adapters.canonical import Lora
 from manylora.adapters.formats.config import MERGE, Config
 from manylora.adapters.formats.keys import describe
-from manylora.adapters.pacing import paced
 from manylora.spec.errors import AdapterError
 from manylora.spec.names import STACKS
 
@@ -45,7 +44,7 @@ def gather(loras: Mapping[str, Lora], count: int) -> Iterator[tuple[str, Lora]]:
     for path, lora in loras.items():
         owner, index, module = path.rsplit(".", 2)
         modules.setdefault(f"{owner}.{module}", {})[int(index)] = lora
-    for path, given in paced(modules.items()):
+    for path, given in modules.items():
         each = [given[index] for index in sorted(given)]
         ranks = tuple(len(given[index].a) if index in given else 0 for index in range(count))
         a, b = _join([x.a for x in each]), _join([x.b.T for x in each], 1).T
@@ -60,7 +59,7 @@ def without_idle_rows(modules: Mapping[str, Lora]) -> dict[str, Lora]:
     """Rows whose B is zero add nothing: an expert that no token reached, for one."""
     kept = {}
     shared: dict[tuple[int, ...], Tensor] = {}  # what was one A stays one
-    for path, lora in paced(modules.items()):
+    for path, lora in modules.items():
         b = lora.b if lora.b.itemsize > 1 else lora.b.float()
         rows = b.any(1).nonzero()[:, 0].cpu()
         if len(rows) == len(b):

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from manylora.adapters.formats.config import CONVERT, MERGE, RETRAIN, Config
 from manylora.adapters.formats.tensors import SAVE_AGAIN
-from manylora.adapters.pacing import paced
 from manylora.spec.errors import AdapterError
 from manylora.spec.model import ModelSpec
 from manylora.spec.names import (
@@ -73,7 +72,7 @@ def assign_roles(
     copied_together = (
         model.tied and config.ensure_weight_tying and any(map(config.saves_whole, ENDS))
     )
-    for key in paced(sorted(tensors)):
+    for key in sorted(tensors):
         spelled = _ADAPTER_NAME.sub("", _PREFIXES.sub("", _WRAPPERS.sub("", key)))
         name = canonical(spelled)
         if _TRAINING_ONLY.search(name):  # VeLoRA's and MonteCLoRA's, which PEFT too leaves unused

@@ -9,7 +9,6 @@ from typing import TypeVar
 
 import regex
 
-from manylora.adapters.pacing import paced
 from manylora.spec.errors import AdapterError
 
 MAX_SECONDS = 2.0  # of processor time, for all keys of one map
@@ -29,7 +28,7 @@ def look_up(field: str, patterns: Mapping[str, Value], paths: list[str]) -> dict
             if (seconds := deadline - time.thread_time()) <= 0:
                 raise TimeoutError
             matches = _compile(key, seconds)
-            for path in paced(paths):
+            for path in paths:
                 if path not in found and matches(path):
                     found[path] = value
                 if time.thread_time() > deadline:

@@ -9,7 +9,6 @@ from manylora.adapters.formats.config import MERGE, Config
 from manylora.adapters.formats.experts import are_turned, gather, unstack, without_idle_rows
 from manylora.adapters.formats.keys import ENDS, assign_roles, describe, is_stack, shape_of
 from manylora.adapters.formats.tensors import FLOATS, SAVE_AGAIN, is_dense, wrong_type
-from manylora.adapters.pacing import paced
 from manylora.spec.errors import AdapterError
 from manylora.spec.model import ModelSpec
 from manylora.spec.names import ROUTED
@@ -67,7 +66,7 @@ class Saved:
         modules: dict[str, Lora] = {}
         single: dict[str, Lora] = {}
         routed: dict[str, Lora] = {}
-        for path, key in paced(roles.a.items()):
+        for path, key in roles.a.items():
             a, b, shape = self.matrix(key), self.matrix(roles.b[path]), self.shape(path)
             rank, scale = settings[roles.spelled[path]]
             if path in stacks:
