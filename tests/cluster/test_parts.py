@@ -12,11 +12,11 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 from ray.serve.schema import ServeDeploySchema
 
-from manylora.cluster import metrics
 from manylora.cluster.calls import Call, relayed, with_names
 from manylora.cluster.config import read_config
 from manylora.cluster.router import rank
 from manylora.server.app import ROUTES
+from manylora.server.metrics.joining import join_pages
 from manylora.spec.errors import ModelError
 from tests.support.launcher import has_ended, wait_until
 
@@ -74,7 +74,7 @@ def test_a_hot_adapter_takes_more_replicas_as_its_load_grows(requests, homes):
 
 def test_metrics_of_replicas_are_told_apart():
     page = b'# HELP x:n_total N\n# TYPE x:n_total counter\nx:n_total{adapter="a\\"b"} %d\n'
-    text = metrics.join({"one": page % 1, "two": page % 2}).decode()
+    text = join_pages({"one": page % 1, "two": page % 2}).decode()
     [family] = text_string_to_metric_families(text)
     assert [(each.name, each.labels, each.value) for each in family.samples] == [
         ("x:n_total", {"adapter": 'a"b', "replica": "one"}, 1),

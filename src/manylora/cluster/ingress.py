@@ -15,13 +15,13 @@ from starlette.responses import Response, StreamingResponse
 
 from manylora.adapters.registry.names import MAX_NAME_CHARS
 from manylora.adapters.storage.blobs import StorageError, writing
-from manylora.cluster import metrics
 from manylora.cluster.calls import Call, Reply, failure, relayed, with_names
 from manylora.cluster.config import Config
 from manylora.cluster.managing import SPOOLED
 from manylora.cluster.store import Store
 from manylora.cluster.table import new_id
 from manylora.server.errors import ErrorInfo, error_info
+from manylora.server.metrics.joining import join_pages
 from manylora.spec.settings import format_size
 
 _FOR_ALL = {"/metrics", "/flush_cache", "/reset_prefix_cache", "/abort_request"}
@@ -89,7 +89,7 @@ class Ingress:
         if call.path != "/metrics" or worst.status != 200:
             return worst
         pages = {replica: reply.body for replica, reply in replies.items()}
-        return worst.holding(await asyncio.to_thread(metrics.join, pages))
+        return worst.holding(await asyncio.to_thread(join_pages, pages))
 
     async def _spool(self, call: Call, begun: bytearray, rest: AsyncIterator[bytes]) -> Response:
         """Ray passes arguments whole, so a large upload reaches its replica by the store."""

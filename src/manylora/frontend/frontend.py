@@ -12,6 +12,7 @@ from typing import Any, Self
 import msgspec
 
 from manylora.adapters.canonical import Adapter
+from manylora.adapters.registry.name_store import NameStore
 from manylora.adapters.registry.registry import Entry, Registry, check_directories
 from manylora.checkpoint.source import find_folder
 from manylora.engine.client import EngineClient
@@ -67,6 +68,7 @@ class Frontend:
         quotas: Quotas = Quotas(),
         text: TextOptions = TextOptions(),
         pinned: Collection[str] = (),
+        name_store: NameStore | None = None,
     ) -> None:
         """`adapters` are loaded at the start. `names` are the base model's, if not its source."""
         self.settings, self.quotas, self.text = settings, quotas, text
@@ -75,6 +77,7 @@ class Frontend:
         self._pinned = pinned  # of those
         self._lora_dirs = lora_dirs
         self._state_dir = state_dir
+        self._name_store = name_store  # a cluster's names, in place of a state directory
         self._ids = count()
         self._ready = False
 
@@ -96,6 +99,7 @@ class Frontend:
             self._adopt(await self._start_parts())
             if tokenizer := self.tokenizers.base.tokenizer:
                 await self.engine.prepare(await self.grammars.file(tokenizer), self.base.spec.vocab)
+            await self.registry.start()
             await self._load_first_adapters()
         except BaseException:
             await self.close()
@@ -319,6 +323,7 @@ class Frontend:
             self.names,
             lora_dirs=self._lora_dirs,
             state_dir=self._state_dir,
+            name_store=self._name_store,
         )
 
     async def _load_first_adapters(self) -> None:

@@ -25,6 +25,7 @@ from manylora.server.auth.lora_roots import LoraRoots
 from manylora.server.http import FRONTEND, OPTIONS, STARTED, json_response
 from manylora.server.metrics import prometheus as metrics
 from manylora.server.metrics.traffic import TRAFFIC, Traffic
+from manylora.server.relayed import IN_CLUSTER, REPLICA_VARIABLE
 from manylora.server.routes import Route
 from manylora.server.serving import LORA_ROOTS
 from manylora.spec.errors import EngineError, ManyloraError
@@ -57,6 +58,7 @@ def make_app(frontend: Frontend, options: ServerOptions, loopback_only: bool) ->
     app[FRONTEND], app[OPTIONS], app[STARTED] = frontend, options, int(time.time())
     app[TRAFFIC], app[metrics.ADAPTER_SERIES] = Traffic(), metrics.Rendered()
     app[FETCHED] = {}
+    app[IN_CLUSTER] = REPLICA_VARIABLE in os.environ
     app[RELAY_KEY] = os.environ.get("MANYLORA_RELAY_KEY", "")
     app[LOOPBACK_ONLY] = loopback_only and not app[RELAY_KEY]
     app[LORA_ROOTS] = LoraRoots(options.lora_roots, required=not app[LOOPBACK_ONLY])

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
+from urllib.parse import quote
 
 import msgspec
 from aiohttp import web
@@ -11,6 +12,7 @@ from aiohttp import web
 from manylora.frontend.frontend import Frontend
 from manylora.server.bodies import read_object
 from manylora.server.errors import error_info
+from manylora.server.relayed import IN_CLUSTER, LAST_EVENTS_HEADER, REPLICA_ENDED
 from manylora.server.routes import ERROR_FORMATTER
 from manylora.spec.errors import ManyloraError
 from manylora.spec.options import ServerOptions
@@ -72,6 +74,10 @@ async def send_events(
             **(headers or {}),
         }
     )
+    ending = b"data: [DONE]\n\n" if done else b""
+    if request.app[IN_CLUSTER]:
+        _, failure = request[ERROR_FORMATTER](REPLICA_ENDED)
+        response.headers[LAST_EVENTS_HEADER] = quote(_event(failure) + ending)
     with suppress(ConnectionError):  # the client has left
         await response.prepare(request)
         try:
@@ -79,7 +85,7 @@ async def send_events(
                 await response.write(_event(event))
         except ManyloraError as error:  # the status has gone out already
             await response.write(_event(request[ERROR_FORMATTER](error_info(error))[1]))
-        await response.write_eof(b"data: [DONE]\n\n" if done else b"")
+        await response.write_eof(ending)
     return response
 
 

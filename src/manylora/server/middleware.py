@@ -11,6 +11,7 @@ from manylora.server.auth.access import require
 from manylora.server.errors import ErrorInfo, error_info, openai_error
 from manylora.server.http import FRONTEND, OPTIONS, json_response
 from manylora.server.metrics.traffic import FLIGHT, TRAFFIC
+from manylora.server.relayed import ACCESS_CHECK_HEADER, IN_CLUSTER
 from manylora.server.routes import ERROR_FORMATTER, Route
 from manylora.spec.errors import EngineError, ManyloraError
 
@@ -22,10 +23,14 @@ _CLIENT_LEFT = 499  # as nginx logs it
 async def enter(route: Route, request: web.Request) -> web.StreamResponse:
     request[_ROUTE], request[ERROR_FORMATTER] = route, route.format_error
     require(request, route.access)
+    if request.app[IN_CLUSTER] and ACCESS_CHECK_HEADER in request.headers:
+        return web.Response(status=204)
     if not route.always:
         request.app[FRONTEND].check_health()
         if request.app[TRAFFIC].draining:
             raise EngineError("the server is shutting down.")
+        if route.access != "open":  # in a cluster, the handler must see other replicas' loads
+            await request.app[FRONTEND].registry.refresh()
     return await route.handler(request)
 
 

@@ -1,5 +1,6 @@
 """One row of the table from which the router, the key check and the OpenAPI document are made."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,6 +13,15 @@ from manylora.server.errors import ErrorFormatter, openai_error
 Access = Literal["open", "api", "control", "admin"]
 #: How this request's errors are shown. A route that two dialects share sets it once it knows.
 ERROR_FORMATTER: web.RequestKey[ErrorFormatter] = web.RequestKey("render")
+#: Where today's dialects name an adapter in a body, the likeliest first.
+ADAPTER_FIELDS = (
+    "adapters",
+    "lora_path",
+    "adapter_id",
+    "parameters.adapter_id",
+    "parameters.merged_adapters.ids",
+    "model",
+)
 
 
 @dataclass(frozen=True)
@@ -26,3 +36,13 @@ class Route:
     body: Any = None  # the msgspec type of its JSON, or a union of several
     format_error: ErrorFormatter = openai_error
     always: bool = False  # no 503 while the model loads or the server drains
+
+    # The rest is for a cluster, in which every route that concerns one replica works without it.
+    #: Send the request to every replica. The client gets the reply with the highest status.
+    broadcast: bool = False
+    #: For a broadcast that all replicas answer with 200: makes one body of theirs, by replica.
+    join_replies: Callable[[Mapping[str, bytes]], bytes] | None = None
+    #: Requests with the same name in one of these fields go to the same replica, for its caches.
+    adapter_fields: tuple[str, ...] = ADAPTER_FIELDS
+    #: If two dialects share the route: a field that only the second has, and its errors' format.
+    second_dialect: tuple[str, ErrorFormatter] | None = None

@@ -67,11 +67,12 @@ async def load_adapter(
     source: str | Upload,
     replace: bool = False,
     pinned: bool = False,
+    fetched: bool = False,
 ) -> Entry:
     """A path outside `--lora-root` raises `web.HTTPForbidden`."""
     if isinstance(source, str) and not is_relay(request):
         source = await asyncio.to_thread(request.app[LORA_ROOTS].confine, source)
-    entry = await request.app[FRONTEND].registry.load(name, source, replace, pinned)
+    entry = await request.app[FRONTEND].registry.load(name, source, replace, pinned, fetched)
     logger.info("Loaded adapter %r from %r", name, entry.source)
     return entry
 

@@ -74,8 +74,8 @@ def _card(adapter: Entry | Unread, places: dict[str, Place]) -> dict[str, Any]:
         "source": printable(adapter.source),
         "created": adapter.created,
         "pinned": adapter.pinned,
-        "digest": entry.digest if entry else None,
-        "rank": entry.rank if entry else None,
+        "digest": adapter.digest,
+        "rank": adapter.rank,
         "bytes": place.bytes if place else None,
         "place": place.tier if place else "source",
     }

@@ -25,7 +25,10 @@ async def _generate(request: web.Request) -> web.StreamResponse:
 
 _BODY = sglang_request.SGLangBody | lorax_request.LoraxBody
 _SUMMARY = "Generate as in SGLang or in LoRAX"
+_LORAX = ("inputs", lorax_error)
 ROUTES = [
-    Route(method, "/generate", _generate, "api", _SUMMARY, _BODY, sglang_error)
+    Route(
+        method, "/generate", _generate, "api", _SUMMARY, _BODY, sglang_error, second_dialect=_LORAX
+    )
     for method in ("POST", "PUT")
 ]

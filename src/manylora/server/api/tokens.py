@@ -99,7 +99,9 @@ def _with_spans(found: Tokens) -> list[dict[str, Any]]:
 
 
 ROUTES = [
-    Route("POST", prefix + path, handler, "api", summary, body)
+    Route(
+        "POST", prefix + path, handler, "api", summary, body, second_dialect=("inputs", lorax_error)
+    )
     for prefix in ("", "/v1")
     for path, handler, summary, body in (
         ("/tokenize", _tokenize, "A text's or a chat's tokens", _Tokenize),

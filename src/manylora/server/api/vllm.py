@@ -63,7 +63,9 @@ _NO_PATH, _NO_NAME = _errors("lora_path"), _errors("lora_name")
 ROUTES = [
     Route("POST", "/v1/load_lora_adapter", _load, "admin", "Load an adapter", _Load, _NO_PATH),
     Route("POST", "/v1/unload_lora_adapter", _unload, "admin", "Unload one", _Unload, _NO_NAME),
-    Route("POST", "/reset_prefix_cache", _reset, "control", "Drop the cached prefixes"),
+    Route(
+        "POST", "/reset_prefix_cache", _reset, "control", "Drop the cached prefixes", broadcast=True
+    ),
     Route("GET", "/version", _version, "api", "manylora's version"),
     *(
         Route("GET", path, _health, "open", "200 while the server takes requests, else 503")

@@ -14,6 +14,7 @@ from prometheus_client.core import HistogramMetricFamily, Metric
 
 from manylora.frontend.frontend import Frontend
 from manylora.server.http import FRONTEND, printable
+from manylora.server.metrics.joining import join_pages
 from manylora.server.metrics.traffic import BOUNDS, TRAFFIC, Durations, Traffic, Usage
 from manylora.server.routes import Route
 from manylora.spec.messages import Activity, EngineInfo, Stats
@@ -163,4 +164,15 @@ class _Scrape:
         return self.families
 
 
-ROUTES = [Route("GET", "/metrics", _metrics, "open", "Metrics in Prometheus's format", always=True)]
+ROUTES = [
+    Route(
+        "GET",
+        "/metrics",
+        _metrics,
+        "open",
+        "Metrics in Prometheus's format",
+        always=True,
+        broadcast=True,
+        join_replies=join_pages,
+    )
+]

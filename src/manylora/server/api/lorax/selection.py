@@ -57,7 +57,7 @@ async def _find(request: web.Request, given: str, source: str | None) -> str | N
         lambda: LoraRoots(options.lora_roots, required=True).confine(given)
     )
     try:
-        fetched[given] = await load_adapter(request, given, path)
+        fetched[given] = await load_adapter(request, given, path, fetched=True)
     except AdapterError:
         if given not in frontend.registry:  # else another request was first
             raise

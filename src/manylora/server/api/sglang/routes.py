@@ -106,11 +106,12 @@ def _names(request: web.Request) -> dict[str, Any]:
 
 
 _route = partial(Route, format_error=sglang_error)
+_control = partial(_route, broadcast=True)
 ROUTES = [
     *adapters.ROUTES,
-    _route("GET", "/flush_cache", _flush, "control", "Drop the cached prefixes, once idle"),
-    _route("POST", "/flush_cache", _flush, "control", "Drop the cached prefixes, once idle"),
-    _route("POST", "/abort_request", _abort, "control", "End requests", _Abort, always=True),
+    _control("GET", "/flush_cache", _flush, "control", "Drop the cached prefixes, once idle"),
+    _control("POST", "/flush_cache", _flush, "control", "Drop the cached prefixes, once idle"),
+    _control("POST", "/abort_request", _abort, "control", "End requests", _Abort, always=True),
     _route("GET", "/model_info", _model_info, "api", "The base model, as SGLang describes it"),
     _route("GET", "/get_model_info", _model_info, "api", "The same as /model_info"),
     _route("GET", "/server_info", _server_info, "api", "The settings in force"),
