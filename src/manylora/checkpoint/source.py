@@ -1,4 +1,4 @@
-"""From what the user typed to a folder."""
+"""Finds the folder of a model that the user has named, and downloads it if it is a hub id."""
 
 from pathlib import Path
 from typing import Any
@@ -7,8 +7,10 @@ from manylora.spec.errors import ModelError
 from manylora.spec.model import QUANTIZATION_FILES, read_json
 from manylora.spec.vision import PROCESSOR_FILES
 
-INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
-_TEXT_FILES = [
+INDEX = "model.safetensors.index.json"  # of a checkpoint in several files
+SINGLE = "model.safetensors"
+# All that is read of a model besides its weights, as patterns.
+_SMALL_FILES = [
     "config.json",
     *QUANTIZATION_FILES,
     *PROCESSOR_FILES,
@@ -25,26 +27,34 @@ _TEXT_FILES = [
 
 
 def locate(model: str, weights: bool) -> Path:
-    """The folder that holds a model."""
+    """The folder that holds a model. Without `weights`, only its small files are downloaded."""
     folder = find_folder(model, "config.json", weights)
-    if not (folder / "config.json").is_file():
-        adapter = (folder / "adapter_config.json").is_file()
-        hint = " It is an adapter: name its base model, and pass it with --lora." * adapter
-        raise ModelError(f"{model} has no config.json.{hint}")
-    return folder
+    if (folder / "config.json").is_file():
+        return folder
+    message = f"{model} has no config.json."
+    if (folder / "adapter_config.json").is_file():
+        message += " It is an adapter: name its base model, and pass it with --lora."
+    raise ModelError(message)
 
 
-def find_folder(source: str, first: str, weights: bool = False) -> Path:
-    """A hub id, with or without `@revision`, is downloaded. It must have the file `first`."""
+def find_folder(source: str, required: str, weights: bool = False) -> Path:
+    """The folder `source`, or else the download of that hub id, which may end in `@revision`.
+
+    A repository without the file `required` is refused before anything else is downloaded.
+    """
     folder = Path(source).expanduser()
-    if not folder.is_dir():
-        folder = _download(source, first, [*_TEXT_FILES, *([INDEX, SINGLE] if weights else [])])
-        if weights:
-            _download(source, first, weight_files(folder), commit=folder.name)
+    if folder.is_dir():
+        return folder
+    if not weights:
+        return _download(source, required, _SMALL_FILES)
+    # The index names the other weight files. The cache names a download's folder after its commit.
+    folder = _download(source, required, [*_SMALL_FILES, INDEX, SINGLE])
+    _download(source, required, weight_files(folder), commit=folder.name)
     return folder
 
 
 def weight_files(folder: Path) -> list[str]:
+    """The names of a checkpoint's safetensors files."""
     # An index beside a single file is left over from an earlier save; transformers ignores it too.
     if (folder / SINGLE).is_file() or not (folder / INDEX).is_file():
         return [SINGLE]
@@ -54,27 +64,30 @@ def weight_files(folder: Path) -> list[str]:
     return sorted(set(files.values()))
 
 
-def _download(model: str, first: str, files: list[str], commit: str | None = None) -> Path:
+def _download(model: str, required: str, patterns: list[str], commit: str | None = None) -> Path:
+    """Fetch the files that match `patterns` into the hub's cache, and return their folder."""
     # These are slow to import, and often not needed.
     from huggingface_hub import errors, hf_hub_download, snapshot_download
     from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
 
-    class Patient(tqdm):
-        """No bar for files that are cached already."""
+    class DelayedBar(tqdm):
+        """A progress bar that appears after a second, and so not for files that are cached."""
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs | {"delay": 1})
 
     repository, _, revision = model.partition("@")
     try:
-        # The commit that a file comes from: a mirror may describe a later one than it holds.
         if not commit:
-            commit = Path(hf_hub_download(repository, first, revision=revision or None)).parent.name
-        return Path(
-            snapshot_download(repository, revision=commit, allow_patterns=files, tqdm_class=Patient)
+            # Take the commit from a downloaded file: a mirror may list a later one than it holds.
+            file = hf_hub_download(repository, required, revision=revision or None)
+            commit = Path(file).parent.name
+        folder = snapshot_download(
+            repository, revision=commit, allow_patterns=patterns, tqdm_class=DelayedBar
         )
+        return Path(folder)
     except errors.RemoteEntryNotFoundError as error:
-        raise ModelError(f"{model} has no {first}.") from error
+        raise ModelError(f"{model} has no {required}.") from error
     except errors.HFValidationError as error:
         raise ModelError(f"{model} is neither a folder nor a hub id.") from error
     except errors.GatedRepoError as error:
@@ -84,3 +97,10 @@ def _download(model: str, first: str, files: list[str], commit: str | None = Non
         raise ModelError(message) from error
     except (errors.HfHubHTTPError, OSError) as error:
         raise ModelError(f"{model} is not a folder and cannot be downloaded: {error}") from error
+    # The hub's client lets a broken connection through as its HTTP library's error, or with Xet
+    # storage as a RuntimeError.
+    except (errors.HTTPError, RuntimeError) as error:  # type: ignore[attr-defined]
+        raise ModelError(
+            f"the download of {model} was cut off: {error}. Check the network and start again; "
+            "the files that are complete stay in the cache."
+        ) from error
