@@ -16,8 +16,13 @@ from manylora.spec.settings import Settings
 
 COMMIT = "c" * 40
 CONFIG = {
-    **{"model_type": "llama", "vocab_size": 64, "hidden_size": 64, "intermediate_size": 64},
-    **{"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 64},
+    "model_type": "llama",
+    "vocab_size": 64,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 64,
 }
 
 

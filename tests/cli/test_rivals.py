@@ -278,7 +278,7 @@ def test_each_flag_has_one_row_and_is_in_the_docs_but_not_in_the_help():
     page = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
     assert set(names) - set(re.findall(r"`(-[\w*-]+)", page)) == set()
     shown = CliRunner().invoke(make_app(), ["serve", "--help"]).output
-    assert "--tp" in shown and not re.search("--tp-size|--enable-lora|--fetch-adapters", shown)
+    assert "--tp" in shown and not re.search("--tp-size|--enable-lora", shown)
 
 
 def started(line):

@@ -1,6 +1,7 @@
 """`LLM` on a tiny model, against transformers and PEFT."""
 
 import asyncio
+import inspect
 import logging
 import os
 import shutil
@@ -8,6 +9,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 
+import msgspec
 import psutil
 import pytest
 import torch
@@ -16,6 +18,8 @@ import manylora
 from manylora import LLM, AdapterNotFoundError, EngineError, ModelError, RequestError, Sampling
 from manylora.frontend import progress
 from manylora.frontend.structured.grammars import Grammars
+from manylora.spec.options import TextOptions
+from manylora.spec.settings import INTERNAL_SETTINGS, Settings
 from tests.support.launcher import has_ended, wait_until
 from tests.support.text import save_tokenizer
 from tests.support.tiny import Oracle, save_adapter, save_model
@@ -243,6 +247,37 @@ def test_a_failed_start_leaves_no_process(files):
     with pytest.raises(ModelError, match="is an adapter"):
         LLM(files / "a", lora_dir=None, **SMALL)
     assert psutil.Process().children() == before
+
+
+def test_every_setting_is_a_keyword_that_reaches_the_frontend(monkeypatch, tmp_path):
+    def frontend(settings, *_, text, **__):
+        raise StopIteration(settings, text)
+
+    monkeypatch.setattr("manylora.frontend.llm.Frontend", frontend)
+    keywords = inspect.signature(LLM).parameters
+    for field in msgspec.structs.fields(Settings)[1:]:
+        assert field.name in INTERNAL_SETTINGS or keywords[field.name].default == field.default
+    engine = {"memory_fraction": 0.5, "pool_tokens": 99, "seed": 7}
+    engine |= {"prefix_caching": False, "graphs": False}
+    text = {"tokenizer": "t", "tool_format": "hermes", "reasoning": "none"}
+    text |= {"truncate_prompts": True, "image_hosts": ("a",)}
+    (tmp_path / "t.jinja").write_text("{{ a }}")
+    with pytest.raises(StopIteration) as reached:
+        LLM("m", chat_template=tmp_path / "t.jinja", **engine, **text)
+    expected = Settings(model="m", **engine), TextOptions(chat_template="{{ a }}", **text)
+    assert reached.value.args == expected
+    with pytest.raises(ModelError, match="tool_format"):
+        LLM("m", tool_format="xml")
+
+
+@pytest.mark.slow
+def test_a_seed_repeats_a_session(files):
+    def session():
+        with LLM(files / "base", seed=7, **SMALL) as llm:
+            return [llm.generate([1], Sampling(max_tokens=8))[0].token_ids for _ in range(2)]
+
+    first, second = session()
+    assert first != second and session() == [first, second]
 
 
 def test_every_public_name_exists():

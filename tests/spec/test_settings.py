@@ -43,6 +43,9 @@ def test_sizes_are_shown_in_a_form_that_can_be_typed():
         ("max_num_batched_tokens", 1.5),
         ("pool_size", "1GiB"),
         ("host_cache", 2**70),
+        ("seed", "7"),
+        ("memory_fraction", "0.5"),
+        ("graphs", "no"),
     ],
 )
 def test_bad_settings_are_named(name, value):

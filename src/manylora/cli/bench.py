@@ -1,4 +1,4 @@
-"""`manylora bench`."""
+"""`manylora bench serve`: measures an engine in this process, or a server at a URL."""
 
 import math
 import os
@@ -10,7 +10,7 @@ import typer
 from typer import BadParameter, Option
 
 from manylora.bench.workload import MIXED_RANKS, Popularity, Workload
-from manylora.cli.launch import Launch, with_launch_flags
+from manylora.cli.engine_flags import EngineArgs, with_engine_flags
 from manylora.cli.process import run
 from manylora.spec.errors import RequestError
 from manylora.spec.settings import Settings
@@ -25,9 +25,9 @@ def make_bench() -> typer.Typer:
     return app
 
 
-@with_launch_flags
+@with_engine_flags
 def serve(
-    launch: Launch,
+    engine: EngineArgs,
     requests: Annotated[int, Option(metavar="N", min=1, help="Requests to measure.")] = 256,
     input_len: Annotated[int, Option(metavar="N", min=1, help="Tokens in a prompt.")] = 512,
     output_len: Annotated[int, Option(metavar="N", min=1, help="Tokens in an answer.")] = 128,
@@ -87,9 +87,9 @@ def serve(
     from manylora.bench.serve import in_process, over_http
 
     if url is None:
-        names = _local_names(launch, adapter_name or [], adapters)
+        names = _local_names(engine, adapter_name or [], adapters)
     else:
-        _check_url(url, launch)
+        _check_url(url, engine)
         if api_key and not api_key.isprintable():
             raise BadParameter("it holds a line break or a control code.", param_hint="--api-key")
         names = _remote_names(adapter_name or [], adapters)
@@ -99,22 +99,27 @@ def serve(
             "--lora, --adapters, --rate and --concurrency.",
             param_hint="--replace",
         )
-    generated = adapters and not names
-    if rank is not None and not (generated or replace):
+    generates_adapters = adapters > 0 and not names
+    if rank is not None and not (generates_adapters or replace):
         raise BadParameter("it is for generated adapters only.", param_hint="--rank")
-    if dora and not generated:
+    if dora and not generates_adapters:
         raise BadParameter("it is for generated adapters only.", param_hint="--dora")
     if rate is not None and not 0 < rate < math.inf:
         raise BadParameter("it must be above 0.", param_hint="--rate")
+    if concurrency is None and not (rate or replace):
+        concurrency = _CONCURRENCY
+    ranks: tuple[int, ...] = ()
+    if generates_adapters or replace:
+        ranks = _parse_ranks("16" if rank is None else rank)
     workload = Workload(
         requests=requests,
         input_len=input_len,
         output_len=output_len,
-        concurrency=concurrency or (None if rate or replace else _CONCURRENCY),
+        concurrency=concurrency,
         rate=rate,
         adapters=len(names) or adapters,
         popularity=popularity,
-        ranks=_ranks("16" if rank is None else rank) if generated or replace else (),
+        ranks=ranks,
         dora=dora,
         replacements=replace,
         temperature=temperature,
@@ -130,12 +135,12 @@ def serve(
         _check_writable(json)  # a bad path should show before the run, not after it
 
     if url is None:
-        work = in_process(launch.settings, launch.adapters, launch.pinned, workload)
-        report = run(work, model=launch.settings.model)
+        work = in_process(engine.settings, engine.adapters, engine.pinned, workload)
+        report = run(work, model=engine.settings.model)
     else:
-        report = run(over_http(url, launch.names[0], names, workload, vocab_size, api_key))
+        report = run(over_http(url, engine.names[0], names, workload, vocab_size, api_key))
     typer.echo(table(report), err=to_stdout)
-    record = {"model": launch.settings.model, "url": url} | msgspec.to_builtins(report)
+    record = {"model": engine.settings.model, "url": url} | msgspec.to_builtins(report)
     text = msgspec.json.format(msgspec.json.encode(record)).decode()
     if to_stdout:
         typer.echo(text)
@@ -145,15 +150,17 @@ def serve(
         raise typer.Exit(1)
 
 
-def _local_names(launch: Launch, given: list[str], count: int) -> list[str]:
+def _local_names(engine: EngineArgs, given: list[str], count: int) -> list[str]:
+    """The adapters to draw from in process: those of --lora. If empty, they are generated."""
     if given:
         raise BadParameter("it needs --url; in process, use --lora.", param_hint="--adapter-name")
-    if launch.adapters and count:
+    if engine.adapters and count:
         raise BadParameter("choose it or --lora.", param_hint="--adapters")
-    return list(launch.adapters)
+    return list(engine.adapters)
 
 
 def _remote_names(given: list[str], count: int) -> list[str]:
+    """The adapters to draw from at a URL: the `given` names, or `count` made from one pattern."""
     if not count:
         return given
     if len(given) != 1 or "{}" not in given[0]:
@@ -164,10 +171,10 @@ def _remote_names(given: list[str], count: int) -> list[str]:
     return [given[0].replace("{}", str(i)) for i in range(count)]
 
 
-def _check_url(url: str, launch: Launch) -> None:
+def _check_url(url: str, engine: EngineArgs) -> None:
     if not url.startswith(("http://", "https://")):
         raise BadParameter("it must start with http:// or https://.", param_hint="--url")
-    if launch.adapters or launch.settings != Settings(model=launch.settings.model):
+    if engine.adapters or engine.settings != Settings(model=engine.settings.model):
         raise BadParameter(
             "--lora and the engine's flags cannot change a running server. Name its adapters "
             "with --adapter-name.",
@@ -175,7 +182,7 @@ def _check_url(url: str, launch: Launch) -> None:
         )
 
 
-def _ranks(text: str) -> tuple[int, ...]:
+def _parse_ranks(text: str) -> tuple[int, ...]:
     if text == "mixed":
         return MIXED_RANKS
     parts = text.split(",")

@@ -1,4 +1,4 @@
-"""`manylora generate`."""
+"""`manylora generate`: answers a file of requests, without a server."""
 
 import sys
 from collections.abc import Iterator
@@ -9,25 +9,20 @@ from typing import Annotated, BinaryIO
 import typer
 from typer import Option
 
-from manylora.cli.launch import (
-    Launch,
-    LoraDirs,
-    with_launch_flags,
-    with_quota_flags,
-    with_text_flags,
-)
+from manylora.cli.engine_flags import EngineArgs, LoraDirs, with_engine_flags
 from manylora.cli.process import import_frontend, run
+from manylora.cli.request_flags import with_quota_flags, with_text_flags
 from manylora.spec.errors import ManyloraError
 from manylora.spec.options import Quotas, TextOptions
 
-_STANDARD = Path("-")
+_STDIO = Path("-")  # as a file's name: standard input or output
 
 
-@with_launch_flags
+@with_engine_flags
 @with_text_flags
 @with_quota_flags
 def generate(
-    launch: Launch,
+    engine: EngineArgs,
     source: Annotated[
         Path,
         Option(
@@ -39,7 +34,7 @@ def generate(
     target: Annotated[
         Path,
         Option("--output", metavar="FILE", help="A reply on each line; - is standard output."),
-    ] = _STANDARD,
+    ] = _STDIO,
     lora_dir: LoraDirs = None,
     *,
     text: TextOptions,
@@ -47,7 +42,7 @@ def generate(
 ) -> None:
     """Answer a JSONL file of requests, in order. Exits with 1 if any line got an error."""
     data = _read(source)
-    if target != _STANDARD:
+    if target != _STDIO:
         _check_target(target, source)
 
     async def work() -> int:
@@ -55,27 +50,39 @@ def generate(
         from manylora.frontend.frontend import Frontend
         from manylora.server.api.openai.lines import answer_lines, split_lines
 
-        lines, model = split_lines(data), (launch.settings, launch.adapters, launch.names)
-        async with Frontend(*model, lora_dir or (), None, quotas, text, launch.pinned) as frontend:
-            with _writing(target) as output:  # only now, so that a failed start keeps older answers
+        lines = split_lines(data)
+        frontend = Frontend(
+            engine.settings,
+            engine.adapters,
+            engine.names,
+            lora_dir or (),
+            quotas=quotas,
+            text=text,
+            pinned=engine.pinned,
+        )
+        async with frontend:
+            # The output is opened only now, so that a failed start keeps the older answers.
+            with _writing(target) as output:
                 return await answer_lines(lines, frontend, output)
 
-    if run(work(), model=launch.settings.model):
+    failed = run(work(), model=engine.settings.model)
+    if failed:
         raise typer.Exit(1)
 
 
 def _read(source: Path) -> bytes:
     try:
-        return sys.stdin.buffer.read() if source == _STANDARD else source.read_bytes()
+        return sys.stdin.buffer.read() if source == _STDIO else source.read_bytes()
     except OSError as error:
         raise typer.BadParameter(f"{source}: {error.strerror}.", param_hint="--input") from error
 
 
 def _check_target(target: Path, source: Path) -> None:
+    """Refuse an output that cannot be written before the model loads, and leave its content."""
     try:
-        if target.is_file() and source != _STANDARD and target.samefile(source):
+        if target.is_file() and source != _STDIO and target.samefile(source):
             raise typer.BadParameter("it is the input file too.", param_hint="--output")
-        if not target.is_fifo():  # its reader would take the closing for the end
+        if not target.is_fifo():  # a pipe's reader would take the close for the end of the output
             target.open("ab").close()
     except OSError as error:
         raise typer.BadParameter(f"{target}: {error.strerror}.", param_hint="--output") from error
@@ -84,7 +91,7 @@ def _check_target(target: Path, source: Path) -> None:
 @contextmanager
 def _writing(target: Path) -> Iterator[BinaryIO]:
     try:
-        if target == _STANDARD:
+        if target == _STDIO:
             yield sys.stdout.buffer
         else:
             with target.open("wb") as output:

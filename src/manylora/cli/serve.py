@@ -1,36 +1,29 @@
-"""`manylora serve`."""
+"""`manylora serve`: a model and its adapters over HTTP."""
 
 import logging
-import textwrap
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import BadParameter, Context, Option
 
+from manylora.cli.engine_flags import EngineArgs, LoraDirs, with_engine_flags
 from manylora.cli.flags import flags_of, json_object, one_of, with_flags
-from manylora.cli.launch import (
-    Launch,
-    LoraDirs,
-    with_launch_flags,
-    with_quota_flags,
-    with_text_flags,
-)
 from manylora.cli.process import import_frontend, run
+from manylora.cli.request_flags import with_quota_flags, with_text_flags
 from manylora.spec.errors import RequestError
 from manylora.spec.options import Quotas, ServerOptions, TextOptions
 from manylora.spec.sampling import Sampling
 
-_QUOTAS = textwrap.fill(
-    "Limits on requests: " + ", ".join(f"--{name}" for name in Quotas.__struct_fields__), 76
-).replace("_", "-")
-EPILOG = f"\b\n{_QUOTAS}.\n\nSGLang's, vLLM's and LoRAX's flags work too; see docs/migrating.md."
+EPILOG = "SGLang's, vLLM's and LoRAX's flags work too; see docs/migrating.md."
 _LEVELS = ("debug", "info", "warning", "error", "critical")
+_LEVEL_ALIASES = {"trace": "debug", "warn": "warning"}
 logger = logging.getLogger("manylora")
 
 
-def _sampling(text: str) -> dict[str, Any]:
+def _sampling_fields(text: str) -> dict[str, Any]:
     fields = json_object(text)
-    if unknown := fields.keys() - set(Sampling.__struct_fields__):
+    unknown = fields.keys() - set(Sampling.__struct_fields__)
+    if unknown:
         raise BadParameter(f"{min(unknown)!r} is not a sampling field.")
     try:
         Sampling(**fields)
@@ -39,11 +32,12 @@ def _sampling(text: str) -> dict[str, Any]:
     return fields
 
 
-def _level(text: str) -> str:
-    return one_of(_LEVELS, {"trace": "debug", "warn": "warning"}.get(text.lower(), text.lower()))
+def _log_level(text: str) -> str:
+    name = text.lower()
+    return one_of(_LEVELS, _LEVEL_ALIASES.get(name, name))
 
 
-_server = flags_of(
+_read_server_options = flags_of(
     ServerOptions,
     host=Option(metavar="HOST", help="The address to listen on."),
     port=Option(metavar="N", min=0, max=65535, help="0 takes any free port."),
@@ -53,17 +47,34 @@ _server = flags_of(
         "--lora-root", metavar="DIR", help="Requests may load from here. Repeatable."
     ),
     drain_seconds=Option(metavar="S", min=0, help="How long requests may go on after SIGTERM."),
-    default_sampling=Option(parser=_sampling, hidden=True),
+    open_admin=Option(help="Without an admin key, whoever may generate may change adapters."),
+    fetch_adapters=Option(help="LoRAX's routes load an unknown adapter_id on first use."),
+    default_adapter=Option(metavar="NAME", help="For LoRAX's routes, when a request names none."),
+    model_sampling=Option(help="OpenAI's routes start from the model's generation_config.json."),
+    default_sampling=Option(
+        metavar="JSON",
+        parser=_sampling_fields,
+        help="Sampling fields that win over generation_config.json.",
+    ),
+    priority=Option(
+        metavar="ORDER",
+        help="low_first or high_first: which values of a request's priority go first.",
+        show_default="priorities have no effect",
+    ),
+    incremental_streaming=Option(help="SGLang's /generate streams only what is new."),
+    tokens_as_ids=Option(help="Logprobs name tokens by their ids, unless a request says not to."),
+    always_usage=Option(help="Every stream reports its usage."),
+    log_requests=Option(help="Log a line for each request."),
 )
 
 
-@with_launch_flags
-@with_flags("options", _server)
+@with_engine_flags
+@with_flags("options", _read_server_options)
 @with_text_flags
 @with_quota_flags
 def serve(
     context: Context,
-    launch: Launch,
+    engine: EngineArgs,
     *,
     lora_dir: LoraDirs = None,
     state_dir: Annotated[
@@ -74,16 +85,17 @@ def serve(
     text: TextOptions,
     quotas: Quotas,
     log_level: Annotated[
-        str, Option(metavar="LEVEL", parser=_level, help="debug, info, warning or error.")
+        str, Option(metavar="LEVEL", parser=_log_level, help="debug, info, warning or error.")
     ] = "info",
-    config: Annotated[  # `rivals` has read it already
+    config: Annotated[  # only for --help: `rivals` has read the file already
         str | None, Option(metavar="FILE", help="A YAML file of these flags.")
     ] = None,
 ) -> None:
     """Serve a model and its adapters over HTTP."""
 
     async def work() -> None:
-        for note in context.obj.notes:  # whatever the level, as they say what the flags did
+        # What became of other servers' flags is logged before --log-level can hide it.
+        for note in context.obj.notes:
             logger.info("%s", note)
         for warning in context.obj.warnings:
             logger.warning("%s", warning)
@@ -93,15 +105,15 @@ def serve(
         from manylora.server import app
 
         frontend = Frontend(
-            launch.settings,
-            launch.adapters,
-            launch.names,
+            engine.settings,
+            engine.adapters,
+            engine.names,
             lora_dir or (),
             state_dir,
             quotas,
             text,
-            pinned=launch.pinned,
+            pinned=engine.pinned,
         )
         await app.serve(frontend, options)
 
-    run(work(), model=launch.settings.model, status_on_sigterm=0)
+    run(work(), model=engine.settings.model, status_on_sigterm=0)

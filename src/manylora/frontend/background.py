@@ -18,7 +18,11 @@ _TICK_SECONDS = 0.25
 
 
 class Background:
-    """It refers to nothing of its owner's, so that dropping the owner can close it."""
+    """The thread and its event loop, on which other threads run coroutines.
+
+    It holds no reference to the `LLM` that owns it, so that a finalizer can close it when that
+    `LLM` is collected.
+    """
 
     def __init__(self, frontend: Frontend) -> None:
         self._frontend = frontend
@@ -29,7 +33,7 @@ class Background:
         self._thread.start()
 
     def run(self, work: Coroutine[Any, Any, T], tick: Callable[[], None] | None = None) -> T:
-        """Wait for `work`, and call `tick` now and then. Ctrl-C cancels the work."""
+        """Run `work` and return its result, calling `tick` now and then. Ctrl-C cancels it."""
         try:
             future = asyncio.run_coroutine_threadsafe(work, self._loop)
         except RuntimeError:
@@ -37,7 +41,8 @@ class Background:
             raise EngineError(_CLOSED) from None
         try:
             while not futures.wait([future], _TICK_SECONDS).done:
-                # It may have closed just before the work came, and a fork has no such thread.
+                # The loop may have closed just before the work came, and in a forked process the
+                # thread does not exist.
                 if not self._thread.is_alive():
                     break
                 if tick:
@@ -46,21 +51,26 @@ class Background:
                 raise EngineError(_CLOSED)
             return future.result()
         finally:
-            with suppress(RuntimeError):
+            with suppress(RuntimeError):  # the loop is closed
                 future.cancel()
-            del future  # or an error's traceback would keep the caller alive, in a cycle
+            del future  # or it would form a cycle with its error's traceback, and keep the caller
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> None:
-        """Start tidying up without waiting, as the garbage collector must. Closed is tidy."""
+        """Start clean-up `work` without waiting, which the garbage collector could not do.
+
+        If the loop is closed, nothing is left to clean up, and the work is dropped.
+        """
         try:
             asyncio.run_coroutine_threadsafe(work, self._loop)
         except RuntimeError:
             work.close()
 
     def close(self) -> None:
+        """Cancel all work, close the frontend and end the thread. It may be called again."""
         with suppress(RuntimeError):  # closed already
             self._loop.call_soon_threadsafe(self._closing.set)
-        if threading.current_thread() is not self._thread:  # the collector runs in any thread
+        # The garbage collector can call this on the loop's thread, which cannot join itself.
+        if threading.current_thread() is not self._thread:
             self._thread.join()
 
     def _serve(self) -> None:

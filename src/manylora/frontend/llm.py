@@ -1,10 +1,12 @@
-"""The engine as a Python object."""
+"""`LLM`: the engine as a Python object, with blocking calls."""
 
 import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack
 from typing import Any, Self
+
+import msgspec
 
 from manylora.frontend.background import Background
 from manylora.frontend.frontend import Frontend, Location
@@ -13,11 +15,12 @@ from manylora.frontend.progress import Progress
 from manylora.frontend.query import Chat, Query, for_each, read_mix
 from manylora.frontend.results import Delta, Result
 from manylora.frontend.trainer_weights import from_trainer
-from manylora.spec.errors import AdapterError, RequestError
+from manylora.spec.errors import AdapterError, ModelError, RequestError
+from manylora.spec.options import TextOptions, read_chat_template
 from manylora.spec.sampling import Sampling
 from manylora.spec.settings import Settings, parse_size
 
-Named = str | Mapping[str, float] | None  # an adapter, a mix with its weights, or the base model
+AdapterChoice = str | Mapping[str, float] | None  # a name, a mix with weights, or the base model
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]]  # in OpenAI's form
@@ -51,7 +54,19 @@ class LLM:
         dp: int = 1,
         enable_expert_parallel: bool = False,
         enable_dp_attention: bool = False,
+        memory_fraction: float | None = None,
+        pool_tokens: int | None = None,
+        prefix_caching: bool = True,
+        graphs: bool = True,
+        seed: int | None = None,
+        tokenizer: Location | None = None,
+        chat_template: Location | None = None,
+        tool_format: str = "auto",
+        reasoning: str = "auto",
+        truncate_prompts: bool = False,
+        image_hosts: Sequence[str] = (),
     ) -> None:
+        """Start the engine and load `adapters`. The keywords are the flags of `manylora serve`."""
         settings = Settings(
             model=os.fspath(model),
             device=str(device),
@@ -68,15 +83,29 @@ class LLM:
             dp=dp,
             enable_expert_parallel=enable_expert_parallel,
             enable_dp_attention=enable_dp_attention,
+            memory_fraction=memory_fraction,
+            pool_tokens=pool_tokens,
+            prefix_caching=prefix_caching,
+            graphs=graphs,
+            seed=seed,
+        )
+        text = _text_options(
+            tokenizer=tokenizer and os.fspath(tokenizer),
+            chat_template=chat_template and read_chat_template(os.fspath(chat_template)),
+            tool_format=tool_format,
+            reasoning=reasoning,
+            truncate_prompts=truncate_prompts,
+            image_hosts=image_hosts,
         )
         lora_dirs = [lora_dir] if isinstance(lora_dir, str | os.PathLike) else list(lora_dir or ())
         self._frontend = Frontend(
-            settings, _sources(adapters), lora_dirs=lora_dirs, state_dir=state_dir
+            settings, _sources(adapters), lora_dirs=lora_dirs, state_dir=state_dir, text=text
         )
         self._background = Background(self._frontend)
         weakref.finalize(self, self._background.close)
         try:
-            self._background.run(self._frontend.start())
+            with Progress("Loading the model") as progress:
+                self._background.run(self._frontend.start(), progress.update)
         except BaseException:
             self.close()
             raise
@@ -96,7 +125,7 @@ class LLM:
         prompts: Prompt | Sequence[Prompt],
         sampling: Sampling | Sequence[Sampling] | None = None,
         *,
-        adapter: Named | Sequence[Named] = None,
+        adapter: AdapterChoice | Sequence[AdapterChoice] = None,
         cache_salt: str | None = None,
     ) -> list[Result]:
         """Continue one prompt or many, each a text or a list of token ids.
@@ -105,8 +134,9 @@ class LLM:
         flat list: each prompt's `n` results, in the order of the prompts.
         """
         given = _as_list(prompts, "prompts")
-        one = isinstance(given, str) or (given and isinstance(given[0], int))
-        each = [_as_list(prompt, "a prompt") for prompt in ([given] if one else given)]
+        if isinstance(given, str) or (given and isinstance(given[0], int)):
+            given = [given]  # it is one prompt
+        each = [_as_list(prompt, "a prompt") for prompt in given]
         return self._complete(_queries(each, sampling, adapter, cache_salt))
 
     def chat(
@@ -114,7 +144,7 @@ class LLM:
         conversations: Conversation | Sequence[Conversation],
         sampling: Sampling | Sequence[Sampling] | None = None,
         *,
-        adapter: Named | Sequence[Named] = None,
+        adapter: AdapterChoice | Sequence[AdapterChoice] = None,
         cache_salt: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Tools | None = None,
@@ -122,8 +152,9 @@ class LLM:
         """Answer one conversation or many, each a list of messages. The rest is as `generate`."""
         if not isinstance(conversations, list | tuple):
             raise RequestError('a conversation is a list like [{"role": "user", "content": "Hi"}].')
-        one = conversations and isinstance(conversations[0], Mapping)
-        given: Sequence[Any] = [conversations] if one else conversations
+        given: Sequence[Any] = conversations
+        if given and isinstance(given[0], Mapping):
+            given = [given]  # it is one conversation
         chats = [_chat(messages, chat_template_kwargs, tools) for messages in given]
         return self._complete(_queries(chats, sampling, adapter, cache_salt))
 
@@ -132,7 +163,7 @@ class LLM:
         prompt: Prompt | Conversation,
         sampling: Sampling | None = None,
         *,
-        adapter: Named = None,
+        adapter: AdapterChoice = None,
         cache_salt: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Tools | None = None,
@@ -148,7 +179,10 @@ class LLM:
         stack = AsyncExitStack()
         try:
             generation = self._background.run(stack.enter_async_context(stream))
-            while (delta := self._background.run(_next(generation))) is not None:
+            while True:
+                delta = self._background.run(_next_delta(generation))
+                if delta is None:
+                    return
                 yield delta
         finally:
             self._background.spawn(stack.aclose())
@@ -176,24 +210,32 @@ class LLM:
         self._background.run(self._frontend.unload(name))
 
     def _complete(self, queries: list[Query]) -> list[Result]:
-        running: list[Generation] = []
+        """Run the queries to their end, with a progress bar if there are several sequences."""
+        started: list[Generation] = []  # the one generation, once the other thread has begun it
 
         async def complete() -> list[Result]:
             async with self._frontend.stream(queries) as generation:
-                running.append(generation)
+                started.append(generation)
                 return await generation.results()
 
         def tick() -> None:
             if total > 1:
-                progress.update(running[0].finished if running else 0)
+                progress.update(started[0].finished if started else 0)
 
         total = sum(query.sampling.n for query in queries)
         with Progress("Generating", total) as progress:
             return self._background.run(complete(), tick)
 
 
-async def _next(generation: Generation) -> Delta | None:
+async def _next_delta(generation: Generation) -> Delta | None:
     return await anext(generation, None)
+
+
+def _text_options(**fields: Any) -> TextOptions:
+    try:
+        return msgspec.convert(fields, TextOptions)
+    except msgspec.ValidationError as error:
+        raise ModelError(f"a keyword of LLM is wrong: {error}") from error
 
 
 def _chat(messages: Conversation, variables: Mapping[str, Any] | None, tools: Tools | None) -> Chat:
@@ -208,6 +250,7 @@ def _check_name(name: object) -> None:
 
 
 def _sources(adapters: Mapping[str, Location] | None) -> Mapping[str, Location]:
+    """Check the `adapters` argument of `LLM`."""
     if not isinstance(adapters, Mapping | None):
         raise RequestError('adapters is a dict like {"sql": "path/to/sql"}.', "adapters")
     for name, source in (adapters or {}).items():
@@ -222,7 +265,10 @@ def _sources(adapters: Mapping[str, Location] | None) -> Mapping[str, Location]:
 
 
 def _as_list(value: Any, what: str) -> str | list[Any]:
-    """A copy, so that the caller may change the original. Arrays and tensors count as lists."""
+    """Copy a sequence, an array or a tensor to a list, so the caller may change the original.
+
+    A string is returned as it is. `what` names the argument in an error.
+    """
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, str):
@@ -233,16 +279,17 @@ def _as_list(value: Any, what: str) -> str | list[Any]:
 
 
 def _unboxed(item: Any) -> Any:
-    """Iterating over an array or a tensor gives its own scalars, and not Python's."""
+    """Turn a NumPy or torch scalar into a Python number, and leave anything else as it is."""
     return item.item() if getattr(item, "ndim", None) == 0 else item
 
 
 def _queries(
     prompts: Sequence[str | list[int] | Chat],
     sampling: Sampling | Sequence[Sampling] | None,
-    adapter: Named | Sequence[Named],
+    adapter: AdapterChoice | Sequence[AdapterChoice],
     cache_salt: str | None,
 ) -> list[Query]:
+    """Pair each prompt with its sampling and adapter, which are one for all or one for each."""
     samplings = for_each(Sampling() if sampling is None else sampling, len(prompts), "sampling")
     named = for_each(adapter, len(prompts), "adapter")
     adapters = [read_mix(one) if isinstance(one, Mapping) else one for one in named]

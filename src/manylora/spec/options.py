@@ -1,20 +1,31 @@
-"""What an operator may choose about requests and replies. `settings` has the engine's choices."""
+"""What an operator may choose about requests and replies. `settings.py` has the engine's choices.
+
+Each field is a flag of `manylora serve`, whose help text is in `cli/`.
+"""
 
 import re
+from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
-from manylora.spec.errors import ManyloraError
+from manylora.spec.errors import ManyloraError, ModelError
 from manylora.spec.sampling import MAX_LOGPROBS, MAX_N, MAX_STOPS
 
 _CEILINGS = {
     "max_n": MAX_N,
     "max_logprobs": MAX_LOGPROBS,
     "max_stops": MAX_STOPS,
-    "max_json_depth": 256,  # what walks a body recursively must not run out of stack
+    "max_json_depth": 256,  # code that walks a body recursively must not run out of stack
 }
-_MAY_BE_ZERO = ("max_stops", "max_logprobs", "max_queued", "max_images", "max_image_redirects")
+_MAY_BE_ZERO = (
+    "max_stops",
+    "max_logprobs",
+    "max_queued",
+    "max_images",
+    "max_frames",
+    "max_image_redirects",
+)
 
 
 class Quotas(msgspec.Struct, frozen=True, kw_only=True):
@@ -29,26 +40,28 @@ class Quotas(msgspec.Struct, frozen=True, kw_only=True):
     max_logprobs: int = 100
     max_prompt_len: int | None = None  # tokens; None: what the context holds
     max_schema_size: int = 2**18  # characters of a schema, regex, grammar or list of choices
-    max_compile_seconds: float = 5.0  # for one of those
+    max_compile_seconds: float = 5.0  # to compile a schema, regex, grammar or list of choices
     max_template_seconds: float = 2.0
     max_queued: int = 8192  # sequences that wait for their first token, over HTTP
     max_images: int = 64  # pictures and videos in one prompt
-    max_frames: int = 256  # of its videos together
+    max_frames: int = 256  # of a prompt's videos together
     max_image_size: int = 20 * 2**20  # bytes of one file
     max_image_pixels: int = 2**26
-    max_prompt_pixels: int = 2**30  # of all its pictures and frames
-    max_fetch_size: int = 64 * 2**20  # bytes from all its URLs
-    max_fetch_seconds: float = 10.0  # likewise
+    max_prompt_pixels: int = 2**30  # of a prompt's pictures and frames together
+    max_fetch_size: int = 64 * 2**20  # bytes from a prompt's URLs together
+    max_fetch_seconds: float = 10.0  # for a prompt's URLs together
     max_image_redirects: int = 3
 
     def __post_init__(self) -> None:
         for name, value in msgspec.structs.asdict(self).items():
-            zero, most = name in _MAY_BE_ZERO, _CEILINGS.get(name, 2**62)
-            if value is not None and not (0 < value <= most or (zero and value == 0)):
-                raise ManyloraError(
-                    f"--{name.replace('_', '-')} is {value}; it must be "
-                    f"{'at least' if zero else 'above'} 0 and at most {most}."
-                )
+            may_be_zero = name in _MAY_BE_ZERO
+            if value is None or (may_be_zero and value == 0):
+                continue
+            ceiling = _CEILINGS.get(name, 2**62)
+            if not 0 < value <= ceiling:
+                flag = "--" + name.replace("_", "-")
+                floor = "at least 0" if may_be_zero else "above 0"
+                raise ManyloraError(f"{flag} is {value}; it must be {floor} and at most {ceiling}.")
 
 
 class TextOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -68,7 +81,27 @@ class TextOptions(msgspec.Struct, frozen=True, kw_only=True):
                 raise ManyloraError(f"--image-host is {host!r}; write it like cdn.example.com.")
 
 
+def read_chat_template(source: str) -> str:
+    """The Jinja template that `source` is, or that is in the file of this name."""
+    if _is_jinja(source):
+        return source
+    try:
+        template = Path(source).expanduser().read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        message = f"the chat template is neither a Jinja template nor a UTF-8 file: {error}."
+        raise ModelError(message) from error
+    if not _is_jinja(template):
+        raise ModelError(f"{source} holds no Jinja template.")
+    return template
+
+
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
 class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """Where the HTTP server listens, who may do what, and the defaults of its routes."""
+
     host: str = "127.0.0.1"
     port: int = 8000
     api_keys: tuple[str, ...] = ()
@@ -79,10 +112,10 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
     default_adapter: str | None = None  # for LoRAX's routes, when a request names none
     model_sampling: bool = True  # OpenAI's routes start from generation_config.json
     default_sampling: dict[str, Any] = {}  # fields of `Sampling` that win over that file
-    priority: Literal["low_first", "high_first"] | None = None  # None: requests' have no effect
+    priority: Literal["low_first", "high_first"] | None = None  # None: priorities are ignored
     incremental_streaming: bool = False  # SGLang's /generate streams only what is new
-    tokens_as_ids: bool = False
-    always_usage: bool = False
+    tokens_as_ids: bool = False  # the default of a request's `return_tokens_as_token_ids`
+    always_usage: bool = False  # every stream reports its usage
     log_requests: bool = True
     drain_seconds: float = 30.0  # how long running requests may go on after SIGTERM
 

@@ -1,4 +1,4 @@
-"""What a user may choose at launch."""
+"""The engine's settings, which a user chooses at launch, and sizes in bytes as users write them."""
 
 import re
 
@@ -8,15 +8,27 @@ from manylora.spec.errors import ModelError
 from manylora.spec.shards import Shard
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
-_UNITS = {"": 1} | {
-    letter + suffix: base**power
-    for power, letter in enumerate("kmgt", 1)
-    for suffix, base in (("", 1000), ("i", 1024))
+#: The fields of `Settings` that are neither a flag nor a keyword of `LLM`.
+INTERNAL_SETTINGS = ("torchrun", "emulate_rounding")
+
+_CHOICES = {
+    "dtype": ("auto", *ITEM_BYTES),
+    "load_format": ("auto", "dummy"),
+    "kv_cache_dtype": ("auto", "fp8"),
 }
+_COUNTS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "tp", "dp", "pool_tokens")
+_SIZES = ("pool_size", "host_cache")
+_SWITCHES = ("enable_expert_parallel", "enable_dp_attention", "prefix_caching", "graphs")
+_DECIMAL_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_BINARY_UNITS = {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_UNITS = _DECIMAL_UNITS | _BINARY_UNITS
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    """`None` and "auto" leave the choice to the engine, which reports it in `EngineInfo`."""
+    """How the engine runs the base model.
+
+    `None` and "auto" leave the choice to the engine, which reports it in `EngineInfo`.
+    """
 
     model: str  # a folder or a hub id
     device: str = "auto"
@@ -27,36 +39,38 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     pool_size: int | None = None  # bytes, for KV and adapters together
     host_cache: int | None = None  # bytes
     load_format: str = "auto"
-    quantization: str | None = None  # "fp8" converts a 16-bit checkpoint; others must be its own
+    quantization: str | None = None  # the checkpoint's format, or "fp8" to convert a 16-bit one
     kv_cache_dtype: str = "auto"
     emulate_rounding: bool = False  # round activations as FP8 kernels do, where there are none
-    tp: int = 1  # ranks that one engine's matrices are divided over
-    dp: int = 1  # engines
+    tp: int = 1  # tensor parallelism: the ranks that one engine's matrices are divided over
+    dp: int = 1  # data parallelism: the number of engines, or replicas
     enable_expert_parallel: bool = False  # each rank holds whole experts
-    enable_dp_attention: bool = False  # then `dp` is not engines, but groups of the `tp` ranks
-    torchrun: bool = False  # it has started the ranks, perhaps on several machines
+    enable_dp_attention: bool = False  # `dp` then counts attention groups among the `tp` ranks
+    torchrun: bool = False  # torchrun has started the ranks, perhaps on several machines
     memory_fraction: float | None = None  # of a GPU's memory, for weights, pool and all else
     pool_tokens: int | None = None  # another way to give the pool's size
     prefix_caching: bool = True
-    graphs: bool = True
+    graphs: bool = True  # CUDA graphs
     seed: int | None = None  # from which the seeds of requests that name none are drawn
 
     def __post_init__(self) -> None:
-        choices = {
-            "dtype": ("auto", *ITEM_BYTES),
-            "load_format": ("auto", "dummy"),
-            "kv_cache_dtype": ("auto", "fp8"),
-        }
-        for name, allowed in choices.items():
-            if (value := getattr(self, name)) not in allowed:
+        for name, allowed in _CHOICES.items():
+            value = getattr(self, name)
+            if value not in allowed:
                 raise ModelError(f"{name} is {value!r}; choose one of {', '.join(allowed)}.")
-        counts = "max_model_len", "max_num_seqs", "max_num_batched_tokens", "tp", "dp"
-        for name in (*counts, "pool_size", "pool_tokens", "host_cache"):
+        for name in (*_COUNTS, *_SIZES):
             value = getattr(self, name)
             if value is not None and (type(value) is not int or not 0 < value < 2**62):
                 raise ModelError(f"{name} is {value!r}; it must be a positive whole number.")
-        if self.memory_fraction is not None and not 0 < self.memory_fraction <= 1:
-            raise ModelError(f"memory_fraction is {self.memory_fraction}; it must be in (0, 1].")
+        for name in _SWITCHES:
+            value = getattr(self, name)
+            if type(value) is not bool:
+                raise ModelError(f"{name} is {value!r}; it must be True or False.")
+        if self.seed is not None and type(self.seed) is not int:
+            raise ModelError(f"seed is {self.seed!r}; it must be a whole number.")
+        fraction = self.memory_fraction
+        if fraction is not None and (type(fraction) not in (int, float) or not 0 < fraction <= 1):
+            raise ModelError(f"memory_fraction is {fraction!r}; it must be in (0, 1].")
         if self.tp % self.groups:
             raise ModelError(
                 f"with --enable-dp-attention, --dp {self.dp} must divide --tp {self.tp}."
@@ -64,14 +78,20 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def replicas(self) -> int:
+        """The number of engines, each with a whole copy of the model."""
         return 1 if self.enable_dp_attention else self.dp
 
     @property
     def groups(self) -> int:
-        """Without a `dp`, each rank is one."""
-        return (self.tp if self.dp == 1 else self.dp) if self.enable_dp_attention else 1
+        """The number of attention groups in an engine, each with its own sequences and KV."""
+        if not self.enable_dp_attention:
+            return 1
+        if self.dp == 1:  # no number was given, and each rank is a group
+            return self.tp
+        return self.dp
 
     def shard(self, rank: int = 0) -> Shard:
+        """Which part of the model a rank holds."""
         return Shard(rank, self.tp, self.groups, self.enable_expert_parallel)
 
 
@@ -86,6 +106,7 @@ def parse_size(size: str | int) -> int:
 
 
 def format_size(size: int) -> str:
+    """Write a number of bytes for a reader, in a form that `parse_size` takes."""
     for power, unit in ((3, "GiB"), (2, "MiB"), (1, "KiB")):
         if size >= 1024**power:
             return f"{size / 1024**power:.1f} {unit}"

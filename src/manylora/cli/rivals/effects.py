@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 from typer import BadParameter
 
+from manylora.cli.engine_flags import LoraFlag
 from manylora.cli.flags import json_object, one_of
-from manylora.cli.launch import Item
 from manylora.cli.rivals.line import Line
 
 Effect = Callable[[Line, str, Any], None]  # the line, the flag's name, and one of its values
@@ -91,14 +91,14 @@ def adapter(line: Line, flag: str, text: str) -> None:
         fields = {key.removeprefix("lora_"): value for key, value in json_object(text).items()}
         for key in ("base_model_name", "is_3d_lora_weight"):  # the adapter's files say both
             fields.pop(key, None)
-        line.add("--lora", msgspec.json.encode(msgspec.convert(fields, Item)).decode())
+        line.add("--lora", msgspec.json.encode(msgspec.convert(fields, LoraFlag)).decode())
     else:
         line.add("--lora", text if "=" in text else f"{text}={text}")
 
 
 def adapter_id(line: Line, flag: str, text: str) -> None:
     if text:
-        line.add("--lora", msgspec.json.encode(Item(text, text)).decode())
+        line.add("--lora", msgspec.json.encode(LoraFlag(text, text)).decode())
         if flag == "--adapter-id":
             line.add("--default-adapter", text)
 
