@@ -9,7 +9,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from manylora.engine.router import Router
+from manylora.engine.router import ReplicaRouter
 from manylora.spec.messages import Request
 from manylora.spec.sampling import Sampling
 from tests.support.checks import assert_matches, prompt
@@ -25,7 +25,7 @@ def request(tokens, adapter=None, salt=None):
 
 
 def test_a_conversation_returns_to_its_prefix_unless_that_replica_is_overloaded():
-    router, first, second = Router(2), prompt(600), prompt(600, 1)
+    router, first, second = ReplicaRouter(2), prompt(600), prompt(600, 1)
     assert [router.route(request(tokens), BOTH) for tokens in (first, second)] == [0, 1]
     router.done(request(first), 0)
     assert router.route(request(second + prompt(50)), BOTH) == 1
@@ -34,7 +34,7 @@ def test_a_conversation_returns_to_its_prefix_unless_that_replica_is_overloaded(
 
 
 def test_an_adapter_stays_at_home_until_it_is_evicted_or_its_replica_is_gone():
-    router = Router(2)
+    router = ReplicaRouter(2)
     assert [router.route(request([1], name), BOTH) for name in "abcd"] == [0, 1, 0, 1]
     for name in "ac":
         router.done(request([1], name), 0)

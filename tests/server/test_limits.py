@@ -14,7 +14,8 @@ from types import SimpleNamespace
 import pytest
 
 from manylora.server import middleware, serving
-from manylora.server.metrics.traffic import TRAFFIC
+from manylora.server.metrics.counters import COUNTERS
+from manylora.server.open_requests import OPEN_REQUESTS
 from manylora.spec.errors import ManyloraError
 from manylora.spec.options import Quotas
 from tests.support.launcher import fetch, open_url, wait_until
@@ -74,7 +75,9 @@ def test_the_body_limit_holds_in_chunks_and_under_compression(tiny, quotas):
             (iter([body]), {}),
         ]
         for data, headers in forms[: 1 if size > 1001 else 3]:
-            with closing(http.client.HTTPConnection(tiny.url.removeprefix("http://"))) as client:
+            with closing(
+                http.client.HTTPConnection(tiny.url.removeprefix("http://"), timeout=60)
+            ) as client:
                 client.request("POST", COMPLETIONS, data, headers)
                 assert client.getresponse().status == status
     assert tiny.fetch(COMPLETIONS, b"not gzip", {"Content-Encoding": "gzip"})[0] == 400
@@ -91,26 +94,42 @@ def test_a_full_queue_gives_429_until_it_has_room(tiny, quotas):
     seats = tiny.frontend.engine.info.max_num_seqs
     with tiny.listen() as server, ThreadPoolExecutor(1) as pool:
         crowd = pool.submit(server.complete, **ENDLESS, n=2 * seats)  # an empty queue takes it
-        wait_until(lambda: 4 < server.app[TRAFFIC].queued < 2 * seats)
+        wait_until(lambda: 4 < server.app[OPEN_REQUESTS].admission.waiting < 2 * seats)
         with open_url(server.url + COMPLETIONS, {"prompt": "a", "stream": True}) as response:
             assert (response.status, response.headers["Retry-After"]) == (429, "1")
         abort(server, None)
-        choices = crowd.result()["choices"]
+        choices = crowd.result(60)["choices"]
         assert {choice["finish_reason"] for choice in choices} == {"abort"}
         assert {bool(choice["token_ids"]) for choice in choices} == {True, False}
-        assert server.app[TRAFFIC].queued == 0
+        assert server.app[OPEN_REQUESTS].admission.waiting == 0
         server.complete()
+
+
+def test_a_full_queue_refuses_that_adapter_and_its_mixes_but_no_other(tiny, quotas):
+    quotas(max_queued=4)
+    seats = tiny.frontend.engine.info.max_num_seqs
+    with tiny.listen() as server, ThreadPoolExecutor(1) as pool:
+        crowd = pool.submit(server.complete, **ENDLESS, model="a", n=2 * seats)
+        try:
+            wait_until(lambda: server.app[OPEN_REQUESTS].admission.waiting > 4)
+            for mix in ({"a": 1}, {"a": 1.001}, {"a": 0.5, "head": 1}):
+                assert server.fetch(COMPLETIONS, {"prompt": "a", "adapters": mix})[0] == 429
+            server.complete(model="head", max_tokens=1)
+            server.complete(adapters={"a": 0, "head": 1}, max_tokens=1)
+        finally:
+            abort(server, None)
+        crowd.result(60)
 
 
 def test_abort_finishes_only_the_request_with_that_id(tiny):
     with tiny.listen() as server, ThreadPoolExecutor(2) as pool:
         one, other = (pool.submit(server.complete, **ENDLESS, rid=id) for id in ("one", "one2"))
-        wait_until(lambda: server.app[TRAFFIC].total.requests == 2)
+        wait_until(lambda: server.app[COUNTERS].total.requests == 2)
         abort(server, "one")
-        [choice] = one.result()["choices"]
+        [choice] = one.result(60)["choices"]
         assert choice["finish_reason"] == "abort" and not other.done()
         abort(server, "one2")
-        assert other.result()["choices"][0]["token_ids"][0] == choice["token_ids"][0]
+        assert other.result(60)["choices"][0]["token_ids"][0] == choice["token_ids"][0]
         wait_until(lambda: not tiny.stats().running)
 
 
@@ -132,12 +151,15 @@ def test_a_client_that_stops_reading_has_little_of_its_reply_buffered(tiny, monk
     )
     fields = {"prompt": [5] * 200, "n": 64, "max_tokens": 1, "echo": True, "logprobs": 40}
     body = json.dumps(fields | {"stream": True, "return_tokens_as_token_ids": True})
-    with tiny.listen() as server, closing(http.client.HTTPConnection(server.url[7:])) as client:
+    with (
+        tiny.listen() as server,
+        closing(http.client.HTTPConnection(server.url[7:], timeout=60)) as client,
+    ):
         client.connect()
         client.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
         client.request("POST", COMPLETIONS, body)
         response = client.getresponse()
-        wait_until(lambda: sum(server.app[TRAFFIC].total.whole.counts) == 64)
+        wait_until(lambda: sum(server.app[COUNTERS].total.request_latency.counts) == 64)
         server.complete()
         unsent = served[0].transport.get_write_buffer_size()
         assert 0 < unsent < 2**20 and len(response.read()) > 2**24
@@ -172,4 +194,4 @@ def test_the_logprobs_of_all_prompts_have_a_limit(tiny):
     status, reply = tiny.fetch(COMPLETIONS, body)
     assert status == 400 and "is 12928000; the limit is 8388608" in reply["message"]
     wait_until(lambda: not tiny.stats().waiting)
-    assert tiny.app[TRAFFIC].queued == 0
+    assert tiny.app[OPEN_REQUESTS].admission.waiting == 0

@@ -14,7 +14,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from manylora.server.app import drain
 from manylora.server.metrics import prometheus as metrics
-from manylora.server.metrics.traffic import TRAFFIC
+from manylora.server.metrics.counters import COUNTERS
+from manylora.server.open_requests import OPEN_REQUESTS
 from tests.support.launcher import fetch, open_url, serving, wait_until
 from tests.support.tiny import save_adapter
 
@@ -45,6 +46,10 @@ class Scrape:
         return {sample.labels["adapter"] for sample in self.samples if "adapter" in sample.labels}
 
 
+def traffic(server):
+    return {card["id"]: card["traffic"] for card in server.fetch("/v1/adapters")[1]["data"]}
+
+
 def load(server, name, folder):
     body = {"lora_name": name, "lora_path": str(folder), "is_3d_lora_weight": False}
     assert server.fetch("/v1/load_lora_adapter", body)[0] == 200
@@ -61,7 +66,7 @@ def test_counts_are_those_of_the_replies(server):
     assert server.fetch("/v1/completions", {"model": "nan", "prompt": "a"})[0] == 424
     assert server.fetch("/no/such/route")[0] == 404
     found = Scrape(server)
-    assert found("vllm:prompt_tokens_total", model_name="tiny", engine="0") == 5 * 40
+    assert found("vllm:prompt_tokens_total", model_name="tiny", engine="0") == 4 * 40
     assert found("vllm:generation_tokens_total") == sum(u["completion_tokens"] for u in usages)
     assert found("vllm:prefix_cache_queries_total") > found("vllm:prefix_cache_hits_total") >= 32
     for reason, count in {"length": 5, "error": 1, "abort": 0}.items():
@@ -77,9 +82,11 @@ def test_counts_are_those_of_the_replies(server):
     listing = server.fetch("/v1/adapters")[1]
     cards = {card["id"]: card["traffic"] for card in (*listing["data"], listing["base"])}
     for name, count in {"a": 3, "head": 1, "tiny": 2}.items():
-        for field, each in {"requests": 1, "prompt_tokens": 40, "generated_tokens": 5}.items():
-            assert found(f"manylora:adapter_{field}_total", adapter=name) == count * each
-            assert cards[name][field] == count * each
+        prompts = 1 if name == "tiny" else count  # the base model's two samples share one
+        expected = {"requests": count, "prompt_tokens": prompts * 40, "generated_tokens": count * 5}
+        for field, value in expected.items():
+            assert found(f"manylora:adapter_{field}_total", adapter=name) == value
+            assert cards[name][field] == value
         assert found("manylora:adapter_request_latency_seconds_count", adapter=name) == count
     assert found("manylora:adapter_loads_total", adapter="a") == cards["a"]["loads"] > 0
     assert found("manylora:http_requests_total", route="POST /v1/completions", status="200") == 4
@@ -103,6 +110,39 @@ def test_a_router_sees_what_runs_and_a_disconnect_counts_as_an_abort(server):
     assert found("vllm:lora_requests_info", **names) == pytest.approx(time.time(), abs=600)
     wait_until(lambda: Scrape(server)("vllm:request_success_total", finished_reason="abort"))
     wait_until(lambda: Scrape(server).one("vllm:lora_requests_info").labels != names)
+
+
+def test_a_prompt_counts_once_for_all_its_samples(server, caplog):
+    caplog.set_level(logging.INFO, "manylora")
+    usage = server.complete(model="a", prompt=[6] * 31, n=8, max_tokens=1)["usage"]
+    found = Scrape(server)
+    assert usage["prompt_tokens"] == traffic(server)["a"]["prompt_tokens"] == 31
+    assert found("vllm:prompt_tokens_total") == found("vllm:prefix_cache_queries_total") == 31
+    assert found("manylora:adapter_prompt_tokens_total", adapter="a") == 31
+    assert found("vllm:prefix_cache_hits_total") == usage["prompt_tokens_details"]["cached_tokens"]
+    assert " prompt_tokens=31 generated_tokens=8 " in caplog.text
+
+
+def test_names_that_share_weights_have_their_own_requests(server):
+    def open_requests():
+        counts = traffic(server)
+        return {name: (counts[name]["running"], counts[name]["waiting"]) for name in ("a", "twin")}
+
+    load(server, "twin", server.files / "a")
+    seats = server.frontend.engine.info.max_num_seqs
+    with open_url(f"{server.url}/v1/completions", ENDLESS | {"model": "twin", "n": 2 * seats}):
+        during = open_requests()
+        labels = Scrape(server).one("vllm:lora_requests_info").labels
+    assert during["a"] == (0, 0) and min(during["twin"]) > 0 and sum(during["twin"]) == 2 * seats
+    assert labels["running_lora_adapters"] == labels["waiting_lora_adapters"] == "twin"
+    wait_until(lambda: open_requests()["twin"] == (0, 0))
+    unload(server, "twin")
+
+
+@pytest.mark.parametrize("path", ["/metrics", "/v1/models", "/no/such/route", "/flush_cache", "/"])
+def test_text_replies_name_their_charset(server, path):
+    with open_url(server.url + path) as response:
+        assert response.headers.get_content_charset() == "utf-8"
 
 
 def test_evictions_are_counted_for_each_adapter(server):
@@ -143,7 +183,7 @@ def test_rounds_of_load_request_and_unload_level_off(server, tmp_path, rounds):
         return counts, [(each.num_fds(), each.memory_info().rss) for each in processes]
 
     (counts, early), (later_counts, late) = after(range(rounds // 5)), after(range(rounds))
-    assert counts == later_counts and not server.app[TRAFFIC].adapters
+    assert counts == later_counts and not server.app[COUNTERS].adapters
     for (files, memory), (later_files, later_memory) in zip(early, late, strict=True):
         assert later_files <= files + 2 and later_memory < memory + 2**24
 
@@ -153,16 +193,17 @@ def test_one_line_for_each_request_and_no_prompt_or_key(tiny, caplog):
     with tiny.listen() as server:
         body = {"model": "a", "prompt": "secret", "max_tokens": 3, "ignore_eos": True}
         server.fetch("/v1/completions?secret", body | {"rid": "x\ny"}, {"Authorization": "secret"})
-        server.fetch("/v1/completions", body | {"top_p": "secret"})
+        server.fetch("/v1/completions", body | {"top_p": "secret", "rid": "z"})
         server.fetch("/health")
-        server.fetch("/a%0Ab")
+        server.fetch("/a%0Ab", headers={"X-Request-Id": "w"})
     with tiny.listen(log_requests=False) as server:
         server.complete()
     assert [re.sub(r" [\d.]+s\b", "", line) for line in caplog.messages] == [
         r"127.0.0.1 POST '/v1/completions' 200 id='x\ny' adapters=['a'] prompt_tokens=8"
         " generated_tokens=3 finish=length",
-        "127.0.0.1 POST '/v1/completions' 400",
-        r"127.0.0.1 GET '/a\nb' 404",
+        "127.0.0.1 POST '/v1/completions' 400 id='z' model='a' error=RequestError param='top_p'"
+        " reason='Expected `float | null`, got `str` - at `$.top_p`'",
+        r"127.0.0.1 GET '/a\nb' 404 id='w' error=HTTPNotFound reason='404: Not Found'",
     ]
 
 
@@ -170,7 +211,7 @@ def test_broken_http_is_neither_quoted_nor_traced_in_the_log(tiny, caplog):
     caplog.set_level(logging.WARNING)
     head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 6\r\n"
     for header in (b"Authorization: Bearer secret\r", b"Content-Encoding: gzip"):
-        with socket.create_connection(tiny.url.removeprefix("http://").split(":")) as client:
+        with socket.create_connection(tiny.url.removeprefix("http://").split(":"), 60) as client:
             client.sendall(head + header + b"\r\n\r\nsecret")
             reply = client.makefile("rb").read()
         assert b" 400 " in reply
@@ -192,7 +233,7 @@ def test_version_health_and_resetting_the_cache(tiny):
 def test_draining_ends_at_its_deadline(tiny):
     with tiny.listen(drain_seconds=0) as server, open_url(f"{server.url}/v1/completions", ENDLESS):
         server.background.run(drain(server.app))
-        assert server.app[TRAFFIC].handlers == 1
+        assert server.app[OPEN_REQUESTS].handlers == 1
         assert Scrape(server)("vllm:num_requests_running") == 1
         assert server.fetch("/abort_request", {"abort_all": True})[0] == 200
 

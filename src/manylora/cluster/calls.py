@@ -70,7 +70,7 @@ def relayed(headers: Iterable[tuple[str, str]]) -> Headers:
 
 
 def json_reply(body: Any, status: int = 200) -> Reply:
-    return Reply(status, [("Content-Type", "application/json")]).holding(body)
+    return Reply(status, [("Content-Type", "application/json; charset=utf-8")]).holding(body)
 
 
 def failure(call: Call, fault: ErrorInfo) -> Reply:

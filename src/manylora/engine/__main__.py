@@ -27,7 +27,7 @@ from manylora.engine.follower_process import follow, tune_interpreter
 from manylora.engine.followers import Followers
 from manylora.engine.loop import Engine
 from manylora.engine.watchdog import watch_followers, watch_steps
-from manylora.engine.wire import BEAT_SECONDS, Launch, open_socket
+from manylora.engine.wire import BEAT_SECONDS, EngineLaunch, open_socket
 from manylora.parallel.connections import RankConnections
 from manylora.runner.placement import Placement
 from manylora.runner.startup import start_runner
@@ -39,7 +39,7 @@ from manylora.spec.model import read_model
 class _FrontConnection:
     """This rank's sockets to the front. Any thread may send."""
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: EngineLaunch) -> None:
         self._exit_thread = threading.Thread(target=_exit_with_front, args=(launch,), daemon=True)
         self._exit_thread.start()
         self._context = zmq.Context()
@@ -82,7 +82,7 @@ class _LogToFront(logging.Handler):
         self._front.send(messages.Log(record.levelno, record.getMessage()))
 
 
-def main(launch: Launch) -> NoReturn:
+def main(launch: EngineLaunch) -> NoReturn:
     front = _FrontConnection(launch)
     torch.set_grad_enabled(False)
     try:
@@ -96,7 +96,9 @@ def main(launch: Launch) -> NoReturn:
     _serve(engine, front)
 
 
-def _start_engine(launch: Launch, front: _FrontConnection) -> tuple[Engine, messages.EngineInfo]:
+def _start_engine(
+    launch: EngineLaunch, front: _FrontConnection
+) -> tuple[Engine, messages.EngineInfo]:
     """Load the model and start the watchdogs. On a follower, this never returns."""
 
     def end(reason: str) -> NoReturn:
@@ -156,7 +158,7 @@ def _serve(engine: Engine, front: _FrontConnection) -> NoReturn:
             front.send(message)
 
 
-def _exit_with_front(launch: Launch) -> NoReturn:
+def _exit_with_front(launch: EngineLaunch) -> NoReturn:
     """Wait for standard input to close; then end the other ranks, clean up and exit."""
     while os.read(0, 1):
         pass
@@ -169,7 +171,7 @@ def _exit_with_front(launch: Launch) -> NoReturn:
 
 if __name__ == "__main__":
     try:
-        main(msgspec.json.decode(sys.argv[1], type=Launch))
+        main(msgspec.json.decode(sys.argv[1], type=EngineLaunch))
     except BaseException:
         traceback.print_exc()
         os._exit(1)  # without waiting for threads, or for a device that may be stuck

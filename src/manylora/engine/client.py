@@ -1,4 +1,8 @@
-"""The front's end of the line to an engine process."""
+"""Starts an engine's processes and talks to them, from the front's event loop.
+
+To *stage* an adapter is to send its weights to the engine's host cache, from where the engine
+copies them to the device when a request needs them.
+"""
 
 import asyncio
 import logging
@@ -7,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
@@ -18,69 +23,85 @@ import zmq.asyncio
 
 from manylora.adapters.canonical import Adapter, encode
 from manylora.engine.child_process import start_child
-from manylora.engine.wire import SILENCE_SECONDS, Launch, open_socket
+from manylora.engine.wire import SILENCE_SECONDS, EngineLaunch, open_socket
 from manylora.spec import messages
 from manylora.spec.errors import AdapterError, EngineError, ManyloraError, ModelError
 from manylora.spec.messages import EngineInfo, Failure, Output, Request, Stats
 from manylora.spec.settings import Settings
 
 logger = logging.getLogger("manylora")
-_POLL_SECONDS = 0.2
-_TRANSFERS = 4  # adapters on their way to the engine at once, which bounds their memory
-_ENVIRONMENT = {  # of the engine, where the user has not set them
+_POLL_SECONDS = 0.2  # how often a silent engine's processes are looked at
+_MAX_TRANSFERS = 4  # adapters on their way to the engine at once, which bounds their memory
+_OUTPUTS_PER_TURN = 8192  # taken in without yielding the event loop; some tens of milliseconds
+_MAX_REST_SECONDS = 0.05  # between two turns, while the front is behind
+#: The engine's environment variables, where the user has not set them.
+_ENVIRONMENT = {
     # Each adapter arrives in a new buffer, and touching that in small pages outlasts the copy.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
     # Idle threads that spin for long make a CPU that has other work several times slower.
     "GOMP_SPINCOUNT": "3000",
 }
 
-
-Fetch = Callable[[str], Awaitable[Adapter]]
+#: Reads the adapter with this digest from its source again.
+FetchAdapter = Callable[[str], Awaitable[Adapter]]
+#: Is called with each output of a request.
+Listener = Callable[[Output], None]
 
 
 class EngineClient:
-    """Use it from one event loop: `await start()`, then the rest, then `await close()`.
+    """One engine. Use it from one event loop: `await start()`, the rest, then `await close()`.
 
-    `fetch` reads an adapter again, by digest, when a request needs one that the engine has
-    dropped from its host cache. If it raises, those requests fail with its message.
+    `fetch` is called when a request needs an adapter that the engine has dropped from its host
+    cache. If it raises, the requests for that adapter fail with its message.
     """
 
-    info: EngineInfo
+    info: EngineInfo  # once it has started
 
-    def __init__(self, settings: Settings, folder: Path, fetch: Fetch, replica: int = 0) -> None:
-        self._fetch = fetch
-        self._sockets = tempfile.mkdtemp(prefix="manylora-")  # only this user may enter it
-        self._launch = Launch(settings, str(folder), self._sockets, replica)
-        self._context = zmq.asyncio.Context()
-        self._commands = open_socket(zmq.Context(self._context), self._sockets, "commands", True)
-        self._adapters = open_socket(zmq.Context(self._context), self._sockets, "adapters", True)
-        self._events = open_socket(self._context, self._sockets, "events", True)
-        self._processes: list[subprocess.Popen[bytes]] = []
-        self._listeners: dict[int, Callable[[Output], None]] = {}
-        self._staging: dict[str, asyncio.Future[Any]] = {}
-        self.kept: set[str] = set()  # staged, and not forgotten since
-        self.silent = 0.0  # seconds since it was last heard
-        self._label = f"replica {replica}: " * (settings.replicas > 1)
-        self.on_eviction: Callable[[list[str]], None] = lambda digests: None
-        self._replies: deque[asyncio.Future[Any]] = deque()  # they come in the order of asking
-        self._transfers = asyncio.Semaphore(_TRANSFERS)
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._ready: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+    def __init__(
+        self, settings: Settings, folder: Path, fetch: FetchAdapter, replica: int = 0
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
         #: Resolves, with the reason, when the engine has died or was closed.
-        self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self.ended: asyncio.Future[str] = self._loop.create_future()
+        #: The digests that were staged and not forgotten since.
+        self.staged_digests: set[str] = set()
+        #: Seconds since the engine was last heard.
+        self.silent = 0.0
+        #: Is called with the digests of adapters that had to leave the device's pool.
+        self.on_eviction: Callable[[list[str]], None] = lambda digests: None
+
+        self._fetch = fetch
+        self._log_prefix = f"replica {replica}: " if settings.replicas > 1 else ""
+        self._sockets = tempfile.mkdtemp(prefix="manylora-")  # only this user may enter it
+        self._launch = EngineLaunch(settings, str(folder), self._sockets, replica)
+        self._context = zmq.asyncio.Context()
+        plain_context = zmq.Context(self._context)  # sends never block, so they need no `await`
+        self._commands = open_socket(plain_context, self._sockets, "commands", front=True)
+        self._adapters = open_socket(plain_context, self._sockets, "adapters", front=True)
+        self._events = open_socket(self._context, self._sockets, "events", front=True)
+        self._decoder = msgspec.msgpack.Decoder(messages.FromEngine)
+        self._processes: list[subprocess.Popen[bytes]] = []  # by rank
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._transfers = asyncio.Semaphore(_MAX_TRANSFERS)
+        # Those who wait for something from the engine.
+        self._ready: asyncio.Future[EngineInfo] = self._loop.create_future()
+        self._listeners: dict[int, Listener] = {}  # by request id
+        self._staging: dict[str, asyncio.Future[str | None]] = {}  # by digest; gives any refusal
+        self._replies: deque[asyncio.Future[Any]] = deque()  # they come in the order of asking
 
     @property
     def pid(self) -> int:
-        """Of rank 0."""
+        """The process id of rank 0."""
         return self._processes[0].pid
 
     async def start(self) -> None:
         """Return once the engine is ready. Raises `ModelError` or `EngineError`."""
         settings = self._launch.settings
-        for rank in reversed(range(1 if settings.torchrun else settings.tp)):
-            peers = [] if rank else [process.pid for process in self._processes]
+        ranks = 1 if settings.torchrun else settings.tp  # torchrun starts the other ranks itself
+        for rank in reversed(range(ranks)):  # rank 0 comes last, to be told the others' ids
+            peers = [process.pid for process in self._processes] if rank == 0 else []
             launch = msgspec.structs.replace(self._launch, rank=rank, peers=peers)
-            self._processes.insert(0, _start(launch))
+            self._processes.insert(0, _start_process(launch))
         self._spawn(self._receive())
         try:
             self.info = await self._wait(self._ready)
@@ -89,13 +110,15 @@ class EngineClient:
             raise
 
     def check(self) -> None:
+        """Raise `EngineError` if the engine has ended."""
         if self.ended.done():
             raise EngineError(self.ended.result())
 
-    def submit(self, requests: list[Request], listener: Callable[[Output], None]) -> None:
+    def submit(self, requests: list[Request], listener: Listener) -> None:
         """Start requests together. `listener` gets each one's outputs, through to the last."""
         self._send(messages.Add(requests))
-        self._listeners.update({request.id: listener for request in requests})
+        for request in requests:
+            self._listeners[request.id] = listener
 
     def cancel(self, request_id: int) -> None:
         """End a request, if it still runs. Its listener hears no more of it."""
@@ -104,87 +127,153 @@ class EngineClient:
 
     async def stage(self, adapter: Adapter) -> None:
         """Put an adapter in the host cache. Raises `AdapterError` if it can never be served."""
-        self.kept.add(adapter.digest)
+        self.staged_digests.add(adapter.digest)
         await self._transfer(adapter)
+
+    async def restage(self, digest: str) -> None:
+        """Read an adapter again and stage it. If that fails, so do the requests for it."""
+        try:
+            await self._transfer(await self._fetch(digest))
+            # If it was forgotten meanwhile, that command may have arrived before the weights.
+            if digest not in self.staged_digests:
+                self.forget(digest)
+        except Exception as error:
+            if not isinstance(error, ManyloraError):
+                logger.exception("cannot read adapter %s again", digest)
+            if not self.ended.done():
+                self._send(messages.Unavailable(digest, str(error)))
 
     def forget(self, digest: str) -> None:
         """Free an adapter's memory once its requests have ended."""
-        self.kept.discard(digest)
+        self.staged_digests.discard(digest)
         if not self.ended.done():
             self._send(messages.Forget(digest))
 
     async def pin(self, digest: str, pinned: bool) -> None:
-        """Keep a staged adapter in the pool, until the opposite call or `forget`.
+        """Keep a staged adapter in the device's pool, until the opposite call or `forget`.
 
         Raises `AdapterError` if pinned adapters would take more than half of the pool.
         """
-        if refusal := (await self._ask(messages.Pin(digest, pinned))).refusal:
-            raise AdapterError(refusal)
+        reply: messages.Pinned = await self._ask(messages.Pin(digest, pinned))
+        if reply.refusal:
+            raise AdapterError(reply.refusal)
 
     async def places(self) -> dict[str, messages.Place]:
         """Where each adapter that was staged and not forgotten is now, by digest."""
-        return (await self._ask(messages.GetPlaces())).adapters
+        reply: messages.Places = await self._ask(messages.GetPlaces())
+        return reply.adapters
 
     async def stats(self) -> Stats:
         return await self._ask(messages.GetStats())
 
     async def prepare(self, tokenizer: str, vocab: int) -> None:
-        """Load a tokenizer for grammars now, which else holds up the step that first needs it."""
+        """Load a tokenizer for grammars now, or it would hold up the step that first needs it."""
         self._send(messages.Prepare(tokenizer, vocab))
-        await self.stats()  # which is answered after it
+        await self.stats()  # commands are handled in order, so this waits for the loading
 
     def flush(self) -> None:
         """Drop the cached prefixes that no request uses, before any later request starts."""
         self._send(messages.Flush())
 
     async def close(self) -> None:
-        """End the process, which frees its device. Open requests fail."""
+        """End the processes, which frees their devices. Open requests fail."""
         self._end("the engine was closed.")
         for task in self._tasks:
             task.cancel()
         for process in self._processes:
-            with process:  # closes its stdin, and waits
+            with process:  # leaving this block closes its stdin and waits for it
                 pass
         for socket in (self._commands, self._adapters, self._events):
             socket.close()
         self._context.term()
         shutil.rmtree(self._sockets, ignore_errors=True)
 
+    # Sending
+
     def _send(self, message: messages.ToEngine) -> None:
         self.check()
         self._commands.send(msgspec.msgpack.encode(message))
 
     async def _ask(self, question: messages.ToEngine) -> Any:
+        """Send a command that has a reply, and return that reply."""
         self._send(question)
-        self._replies.append(reply := self._ready.get_loop().create_future())
+        reply = self._loop.create_future()
+        self._replies.append(reply)
         return await self._wait(reply)
 
+    async def _transfer(self, adapter: Adapter) -> None:
+        """Send an adapter's weights, unless they are on their way, and wait for the verdict."""
+        async with self._transfers:
+            frames = await asyncio.to_thread(encode, adapter)
+            self.check()
+            if adapter.digest not in self._staging:
+                self._staging[adapter.digest] = self._loop.create_future()
+                self._adapters.send_multipart(frames, copy=False)
+            refusal = await self._wait(self._staging[adapter.digest])
+            if refusal:
+                raise AdapterError(refusal)
+
     async def _wait(self, reply: asyncio.Future[Any]) -> Any:
+        """The result of `reply`. Raises `EngineError` if the engine ends first."""
         await asyncio.wait([reply, self.ended], return_when=asyncio.FIRST_COMPLETED)
         if not reply.done():
             self.check()
         return reply.result()
 
     def _spawn(self, work: Coroutine[None, None, None]) -> None:
-        self._tasks.add(task := asyncio.create_task(work))
+        """Run `work` in the background, until it is done or the client closes."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
+    # Receiving
+
     async def _receive(self) -> None:
-        decoder = msgspec.msgpack.Decoder(messages.FromEngine)
+        """Handle the engine's events, and watch for its death, until it ends."""
         try:
             while not self.ended.done():
                 if await self._events.poll(_POLL_SECONDS * 1000):
-                    self._handle(decoder.decode(await self._events.recv()))
                     self.silent = 0
-                elif statuses := [s for p in self._processes if (s := p.poll()) is not None]:
-                    self._end(f"the engine died with exit status {min(statuses)}; see its log.")
-                elif self.silent > SILENCE_SECONDS:
-                    self._end(f"the engine has been frozen for {SILENCE_SECONDS} seconds.")
-                elif self._ready.done():
-                    self.silent += _POLL_SECONDS
+                    await self._take_turn()
+                else:
+                    self._check_silent_engine()
         except Exception as error:
             logger.exception("cannot follow the engine")
             self._end(f"the line to the engine broke: {error!r}")
+
+    async def _take_turn(self) -> None:
+        """Handle the events that have queued up, and only then let the streams write.
+
+        Writing a chunk costs several times as much as taking in a token. When the front is behind,
+        each stream thus sends several steps' tokens in one chunk, and the front catches up.
+        """
+        began = time.monotonic()
+        outputs = 0
+        while outputs < _OUTPUTS_PER_TURN and self._has_event() and not self.ended.done():
+            data = await self._events.recv()  # it is there already, so this does not yield
+            message = self._decoder.decode(data)
+            self._handle(message)
+            outputs += len(message.outputs) if isinstance(message, messages.Outputs) else 1
+        await asyncio.sleep(0)  # the streams that have news write it now
+        if self._has_event():
+            # The front is behind. A new connection needs many rounds of the event loop until its
+            # request reaches the engine, so leave a fifth of the time for rounds that are short.
+            busy_seconds = time.monotonic() - began
+            await asyncio.sleep(min(busy_seconds / 4, _MAX_REST_SECONDS))
+
+    def _has_event(self) -> bool:
+        return bool(self._events.get(zmq.EVENTS) & zmq.POLLIN)
+
+    def _check_silent_engine(self) -> None:
+        """After a poll without events: end the client if the engine has died or is frozen."""
+        statuses = [process.poll() for process in self._processes]
+        exit_statuses = [status for status in statuses if status is not None]
+        if exit_statuses:
+            self._end(f"the engine died with exit status {min(exit_statuses)}; see its log.")
+        elif self.silent > SILENCE_SECONDS:
+            self._end(f"the engine has been frozen for {SILENCE_SECONDS} seconds.")
+        elif self._ready.done():  # heartbeats begin only then
+            self.silent += _POLL_SECONDS
 
     def _handle(self, message: messages.FromEngine) -> None:
         match message:
@@ -196,7 +285,7 @@ class EngineClient:
             case messages.Fetch(digest):
                 self._spawn(self.restage(digest))
             case messages.Log(level, text):
-                logger.log(level, "%s%s", self._label, text)
+                logger.log(level, "%s%s", self._log_prefix, text)
             case messages.Evicted(digests):
                 self.on_eviction(digests)
             case messages.Ended(reason):
@@ -209,50 +298,33 @@ class EngineClient:
                 self._ready.set_result(message)
 
     def _deliver(self, output: Output) -> None:
-        if (listener := self._listeners.get(output.id)) is not None:
-            if output.finish or output.failure:
-                del self._listeners[output.id]
-            listener(output)
-
-    async def _transfer(self, adapter: Adapter) -> None:
-        async with self._transfers:
-            frames = await asyncio.to_thread(encode, adapter)
-            self.check()
-            if (staged := self._staging.get(adapter.digest)) is None:
-                staged = self._staging[adapter.digest] = self._ready.get_loop().create_future()
-                self._adapters.send_multipart(frames, copy=False)
-            if refusal := await self._wait(staged):
-                raise AdapterError(refusal)
-
-    async def restage(self, digest: str) -> None:
-        """Read an adapter again and stage it. If that fails, so do the requests for it."""
-        try:
-            await self._transfer(await self._fetch(digest))
-            if digest not in self.kept:  # its `Forget` may have overtaken the weights
-                self.forget(digest)
-        except Exception as error:
-            if not isinstance(error, ManyloraError):
-                logger.exception("cannot read adapter %s again", digest)
-            if not self.ended.done():
-                self._send(messages.Unavailable(digest, str(error)))
+        listener = self._listeners.get(output.id)
+        if listener is None:  # the request was cancelled while this was on its way
+            return
+        if output.finish or output.failure:
+            del self._listeners[output.id]
+        listener(output)
 
     def _end(self, reason: str) -> None:
-        if not self.ended.done():
-            self.ended.set_result(reason)
-            for process in self._processes:
-                process.kill()  # it holds nothing that needs saving
-            listeners, self._listeners = self._listeners, {}
-            for request_id, listener in listeners.items():
-                listener(Output(request_id, failure=Failure("engine", reason)))
+        """Kill the processes and fail the open requests, unless that has been done."""
+        if self.ended.done():
+            return
+        self.ended.set_result(reason)
+        for process in self._processes:
+            process.kill()  # it holds nothing that needs saving
+        listeners = self._listeners
+        self._listeners = {}
+        for request_id, listener in listeners.items():
+            listener(Output(request_id, failure=Failure("engine", reason)))
 
 
-def _start(launch: Launch) -> subprocess.Popen[bytes]:
+def _start_process(launch: EngineLaunch) -> subprocess.Popen[bytes]:
+    """Start one rank. It exits when its stdin closes, and so never outlives the front."""
     # A fresh interpreter imports nothing of the caller's, so scripts need no `__main__` guard.
-    # It has its own session so that Ctrl-C reaches only the front, and ends with its stdin.
     return start_child(
         [sys.executable, "-P", "-m", "manylora.engine", msgspec.json.encode(launch)],
         stdin=subprocess.PIPE,
-        stdout=2,
-        start_new_session=True,
+        stdout=2,  # to standard error, since the front's output may be data
+        start_new_session=True,  # so that Ctrl-C reaches only the front
         env={**_ENVIRONMENT, **os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
     )

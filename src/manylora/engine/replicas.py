@@ -1,9 +1,9 @@
-"""Several engines that the front uses as it would one `EngineClient`."""
+"""Data parallelism: several engines, the *replicas*, behind the interface of one `EngineClient`."""
 
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -12,221 +12,275 @@ from typing import TypeVar
 import msgspec
 
 from manylora.adapters.canonical import Adapter
-from manylora.engine.client import EngineClient, Fetch
-from manylora.engine.router import Router
+from manylora.engine.client import EngineClient, FetchAdapter, Listener
+from manylora.engine.router import ReplicaRouter
 from manylora.spec.errors import AdapterError, EngineError, ManyloraError
 from manylora.spec.messages import Activity, EngineInfo, Output, Place, Request, Stats
 from manylora.spec.settings import Settings
 
 logger = logging.getLogger("manylora")
 T = TypeVar("T")
-_RETRY_SECONDS = (1, 60)  # at first, and at most
-_DOUBT_SECONDS = 3
-_TIERS = ("device", "host", "source")
+_FIRST_RETRY_SECONDS = 2  # after a replica has failed to start; it doubles with each failure
+_MAX_RETRY_SECONDS = 60
+_UNRESPONSIVE_SECONDS = 3  # of silence, after which a replica may be frozen and gets no requests
+_TIERS = ("device", "host", "source")  # where an adapter can be, nearest first
+#: The fields of `Stats` that count up over an engine's life. The others describe one moment.
+_CUMULATIVE = ("steps", "preemptions", "adapter_loads", "adapter_evictions", "late_compiles")
 
 
 class Replicas:
-    """An adapter is staged on all of them. One that dies is started again, and fetches on demand.
+    """Routes each request to one replica, and stages each adapter on all of them.
 
-    They count as ended only when a start fails while none is running.
+    The public methods do what `EngineClient`'s do. A replica that dies is started again, and then
+    fetches adapters as requests need them. The whole has ended only when such a start fails while
+    no replica is running.
     """
 
-    info: EngineInfo
+    info: EngineInfo  # of the replica with the smallest pool
 
-    def __init__(self, settings: Settings, folder: Path, fetch: Fetch) -> None:
-        self._settings, self._folder, self._fetch = settings, folder, fetch
-        self._router = Router(settings.replicas)
-        #: By replica, those that have started and not been found dead.
-        self.engines: dict[int, EngineClient] = {}
-        self._open: dict[int, tuple[Request, int]] = {}  # by id
-        self._kept: set[str] = set()
-        self._pins: set[str] = set()
-        self._prepared: list[tuple[str, int]] = []
-        self._past: list[Stats] = []  # of dead engines, so that counts never fall
-        self._latest: dict[EngineClient, Stats] = {}
-        self._keepers: list[asyncio.Task[None]] = []
+    def __init__(self, settings: Settings, folder: Path, fetch: FetchAdapter) -> None:
         self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        #: By index, the replicas that have started and have not been found dead.
+        self.engines: dict[int, EngineClient] = {}
+        self._settings = settings
+        self._folder = folder
+        self._fetch = fetch
+        self._router = ReplicaRouter(settings.replicas)
+        self._open: dict[int, tuple[Request, int]] = {}  # by id: a request and its replica's index
+        self._supervisors: list[asyncio.Task[None]] = []
+        # What a restarted replica has to be told.
+        self._staged_digests: set[str] = set()
+        self._pinned_digests: set[str] = set()
+        self._prepared: list[tuple[str, int]] = []  # the arguments of each `prepare`
+        # Dead replicas' counts stay in the sum, so that counters never fall.
+        self._latest_stats: dict[EngineClient, Stats] = {}
+        self._stats_of_dead = _sum_stats([])
 
     async def start(self) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
                 for index in range(self._settings.replicas):
-                    tasks.create_task(self._start(index))
+                    tasks.create_task(self._start_replica(index))
         except BaseException as error:
             await self.close()
-            raise error.exceptions[0] if isinstance(error, ExceptionGroup) else error from None
-        self.info = min((each.info for each in self.engines.values()), key=lambda i: i.pool_pages)
-        self._keepers = [asyncio.create_task(self._keep(index)) for index in self.engines]
+            if isinstance(error, ExceptionGroup):
+                raise error.exceptions[0] from None
+            raise
+        infos = [engine.info for engine in self.engines.values()]
+        self.info = min(infos, key=lambda info: info.pool_pages)
+        self._supervisors = [asyncio.create_task(self._supervise(index)) for index in self.engines]
 
     async def close(self) -> None:
         if not self.ended.done():
             self.ended.set_result("the engine was closed.")
-        for keeper in self._keepers:
-            keeper.cancel()
+        for supervisor in self._supervisors:
+            supervisor.cancel()
         for engine in list(self.engines.values()):
             await engine.close()
-        await asyncio.gather(*self._keepers, return_exceptions=True)
+        await asyncio.gather(*self._supervisors, return_exceptions=True)
 
     def check(self) -> None:
         self._alive()
 
-    def submit(
-        self, requests: list[Request], listener: Callable[[Output], None], again: bool = True
-    ) -> None:
-        """A request whose replica dies before its first token moves, once: it may be the cause."""
-        unheard = {request.id for request in requests if again}
+    def submit(self, requests: list[Request], listener: Listener, retry: bool = True) -> None:
+        """With `retry`, a request whose replica dies before its first token goes to another.
+
+        That happens only once, since the request may be what kills replicas.
+        """
+        may_retry = {request.id for request in requests} if retry else set()
 
         def relay(output: Output) -> None:
             if output.finish or output.failure:
                 request, index = self._open.pop(output.id)
                 self._router.done(request, index)
-                if output.id in unheard and output.failure and output.failure.kind == "engine":
-                    with suppress(EngineError):
-                        return self.submit([request], listener, again=False)
-            unheard.discard(output.id)
+                replica_died = output.failure is not None and output.failure.kind == "engine"
+                if replica_died and output.id in may_retry:
+                    with suppress(EngineError):  # no replica is left, so the failure stands
+                        self.submit([request], listener, retry=False)
+                        return
+            may_retry.discard(output.id)
             listener(output)
 
-        awake, routed = self._awake(), defaultdict(list)
+        engines = self._responsive()
+        by_replica = defaultdict(list)
         for request in requests:
-            routed[index := self._router.route(request, awake)].append(request)
-            self._open[request.id] = request, index
-        for index, some in routed.items():
-            awake[index].submit(some, relay)
+            index = self._router.route(request, engines)
+            by_replica[index].append(request)
+            self._open[request.id] = (request, index)
+        for index, routed in by_replica.items():
+            engines[index].submit(routed, relay)
 
     def cancel(self, request_id: int) -> None:
-        if found := self._open.pop(request_id, None):
-            self._router.done(*found)
-            self.engines[found[1]].cancel(request_id)
+        if request_id in self._open:
+            request, index = self._open.pop(request_id)
+            self._router.done(request, index)
+            self.engines[index].cancel(request_id)
 
     async def stage(self, adapter: Adapter) -> None:
-        self._kept.add(adapter.digest)
-        await self._on_all(lambda engine: engine.stage(adapter))
+        self._staged_digests.add(adapter.digest)
+        await _call_each(self._responsive(), lambda engine: engine.stage(adapter))
 
     def forget(self, digest: str) -> None:
-        self._kept.discard(digest)
-        self._pins.discard(digest)
+        self._staged_digests.discard(digest)
+        self._pinned_digests.discard(digest)
         self._router.forget(digest)
         for engine in self.engines.values():
             engine.forget(digest)
 
     async def pin(self, digest: str, pinned: bool) -> None:
-        (self._pins.add if pinned else self._pins.discard)(digest)
+        """If one replica refuses the pin, none keeps it."""
+        if pinned:
+            self._pinned_digests.add(digest)
+        else:
+            self._pinned_digests.discard(digest)
         try:
-            await self._on_all(lambda engine: self._pin(engine, digest, pinned), frozen=True)
+            await _call_each(self._alive(), lambda engine: self._pin_on(engine, digest, pinned))
         except AdapterError:
             await self.pin(digest, False)
             raise
 
     async def places(self) -> dict[str, Place]:
-        """The nearest on any replica."""
-        found = [each for p in await self._on_all(EngineClient.places) for each in p.items()]
-        return dict(sorted(found, key=lambda pair: -_TIERS.index(pair[1].tier)))
+        """For each adapter, the nearest place that it has on any replica."""
+        nearest: dict[str, Place] = {}
+        for places in await _call_each(self._responsive(), EngineClient.places):
+            for digest, place in places.items():
+                known = nearest.get(digest)
+                if known is None or _TIERS.index(place.tier) <= _TIERS.index(known.tier):
+                    nearest[digest] = place
+        return nearest
 
     async def stats(self) -> Stats:
-        async def ask(engine: EngineClient) -> None:
-            self._latest[engine] = await engine.stats()
+        """The sum over all replicas. An unresponsive one counts with its latest answer."""
 
-        await self._on_all(ask)
-        return _total([*self._latest.values(), *self._past])
+        async def update(engine: EngineClient) -> None:
+            self._latest_stats[engine] = await engine.stats()
+
+        await _call_each(self._responsive(), update)
+        return _sum_stats([*self._latest_stats.values(), self._stats_of_dead])
 
     async def prepare(self, tokenizer: str, vocab: int) -> None:
         self._prepared.append((tokenizer, vocab))
-        await self._on_all(lambda engine: engine.prepare(tokenizer, vocab), frozen=True)
+        await _call_each(self._alive(), lambda engine: engine.prepare(tokenizer, vocab))
 
     def flush(self) -> None:
         for engine in self._alive().values():
             engine.flush()
 
     def _alive(self) -> dict[int, EngineClient]:
+        """The replicas that have not ended, by index. Raises `EngineError` if there is none."""
         if self.ended.done():
             raise EngineError(self.ended.result())
-        if not (alive := {i: each for i, each in self.engines.items() if not each.ended.done()}):
+        alive = {index: each for index, each in self.engines.items() if not each.ended.done()}
+        if not alive:
             raise EngineError("every replica has died, and is being started again.")
         return alive
 
-    def _awake(self) -> dict[int, EngineClient]:
-        """Without those that seem frozen, unless all do."""
+    def _responsive(self) -> dict[int, EngineClient]:
+        """The live replicas without those that seem frozen, unless all of them do."""
         alive = self._alive()
-        return {i: each for i, each in alive.items() if each.silent < _DOUBT_SECONDS} or alive
+        heard = {i: each for i, each in alive.items() if each.silent < _UNRESPONSIVE_SECONDS}
+        return heard or alive
 
-    async def _on_all(
-        self, call: Callable[[EngineClient], Awaitable[T]], frozen: bool = False
-    ) -> list[T]:
-        """Replicas that die meanwhile are left out."""
-        engines = (self._alive() if frozen else self._awake()).values()
-        answers = await asyncio.gather(*map(call, engines), return_exceptions=True)
-        errors = [each for each in answers if isinstance(each, BaseException)]
-        for error in errors:
-            if not isinstance(error, EngineError) or len(errors) == len(answers):
-                raise error
-        return [each for each in answers if not isinstance(each, BaseException)]
-
-    async def _pin(self, engine: EngineClient, digest: str, pinned: bool) -> None:
-        if pinned and digest not in await engine.places():  # it has started since the load
+    async def _pin_on(self, engine: EngineClient, digest: str, pinned: bool) -> None:
+        if pinned and digest not in await engine.places():  # it started after the adapter's load
             await engine.restage(digest)
-        await engine.pin(digest, pinned and digest in self._pins)
+        # The pin may have been taken back during those waits.
+        await engine.pin(digest, pinned and digest in self._pinned_digests)
 
-    async def _start(self, index: int) -> None:
+    async def _start_replica(self, index: int) -> None:
+        """Start one replica, and add it to `engines` once it can take requests."""
         settings = self._settings
-        if settings.seed is not None:  # or replicas would give equal samples
+        if settings.seed is not None:  # with one seed, replicas would give equal samples
             settings = msgspec.structs.replace(settings, seed=settings.seed + index)
-        if self._keepers:  # requests have been checked against it
+        is_restart = bool(self._supervisors)
+        if is_restart:  # requests are checked against the first start's length, so it must stay
             settings = msgspec.structs.replace(settings, max_model_len=self.info.max_model_len)
         engine = EngineClient(settings, self._folder, self._fetch, index)
-        engine.kept, engine.on_eviction = self._kept, partial(self._router.evicted, index)
+        engine.staged_digests = self._staged_digests  # one set, shared by all replicas
+        engine.on_eviction = partial(self._router.evicted, index)
         await engine.start()
         try:
-            for each in self._prepared:  # before any request is sent to it
-                await engine.prepare(*each)
+            for tokenizer, vocab in self._prepared:
+                await engine.prepare(tokenizer, vocab)
         except BaseException:
             await engine.close()
             raise
         self.engines[index] = engine
 
-    async def _keep(self, index: int) -> None:
+    async def _supervise(self, index: int) -> None:
+        """Start a replica again whenever it dies."""
         while True:
-            reason = await asyncio.shield((engine := self.engines[index]).ended)
+            engine = self.engines[index]
+            reason = await asyncio.shield(engine.ended)
             logger.error("Replica %d is being started again: %s", index, reason)
-            await self.engines.pop(index).close()
+            del self.engines[index]
+            await engine.close()
             self._router.emptied(index)
-            if last := self._latest.pop(engine, None):
-                self._past = [_total([_counts(last), *self._past])]
-            pause = _RETRY_SECONDS[0]
-            while index not in self.engines:
-                try:
-                    await self._start(index)
-                except ManyloraError as error:
-                    if not self.engines:
-                        return self.ended.set_result(f"no replica can be started: {error}")
-                    logger.error("Replica %d cannot start: %s", index, error)
-                    await asyncio.sleep(pause := min(2 * pause, _RETRY_SECONDS[1]))
+            if engine in self._latest_stats:
+                counts = _cumulative_only(self._latest_stats.pop(engine))
+                self._stats_of_dead = _sum_stats([self._stats_of_dead, counts])
+            if not await self._restart(index):
+                return
             logger.info("Replica %d serves again", index)
-            for digest in list(self._pins):
+            for digest in list(self._pinned_digests):
                 try:
-                    await self._pin(self.engines[index], digest, True)
+                    await self._pin_on(self.engines[index], digest, True)
                 except ManyloraError as error:
                     logger.warning("Replica %d cannot pin %s again: %s", index, digest, error)
 
+    async def _restart(self, index: int) -> bool:
+        """Try to start a replica until it runs. If it fails while no other runs, end all."""
+        pause = _FIRST_RETRY_SECONDS
+        while True:
+            try:
+                await self._start_replica(index)
+                return True
+            except ManyloraError as error:
+                if not self.engines:
+                    if not self.ended.done():  # another supervisor may have given up first
+                        self.ended.set_result(f"no replica can be started: {error}")
+                    return False
+                logger.error("Replica %d cannot start: %s", index, error)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _MAX_RETRY_SECONDS)
 
-def connect(settings: Settings, folder: Path, fetch: Fetch) -> EngineClient | Replicas:
-    """Still to be started. A lone engine is not started again: its end is the server's."""
-    return (Replicas if settings.replicas > 1 else EngineClient)(settings, folder, fetch)
+
+def connect(settings: Settings, folder: Path, fetch: FetchAdapter) -> EngineClient | Replicas:
+    """The engine or engines for these settings, not yet started.
+
+    A lone engine is not started again if it dies: its end is the server's.
+    """
+    if settings.replicas > 1:
+        return Replicas(settings, folder, fetch)
+    return EngineClient(settings, folder, fetch)
 
 
-def _counts(stats: Stats) -> Stats:
-    """Without what describes a moment."""
-    kept = ("steps", "preemptions", "adapter_loads", "adapter_evictions", "late_compiles")
-    zeros = {name: 0 for name in stats.__struct_fields__ if name not in kept}
-    return msgspec.structs.replace(stats, **zeros | {"adapters": {}})
+async def _call_each(
+    engines: Mapping[int, EngineClient], call: Callable[[EngineClient], Awaitable[T]]
+) -> list[T]:
+    """Call all these replicas at once. Those that die meanwhile are left out, unless all do."""
+    answers = await asyncio.gather(*map(call, engines.values()), return_exceptions=True)
+    errors = [each for each in answers if isinstance(each, BaseException)]
+    for error in errors:
+        if not isinstance(error, EngineError) or len(errors) == len(answers):
+            raise error
+    return [each for each in answers if not isinstance(each, BaseException)]
 
 
-def _total(parts: list[Stats]) -> Stats:
-    names = (name for name in Stats.__struct_fields__ if name != "adapters")
-    rows = defaultdict(list)
+def _cumulative_only(stats: Stats) -> Stats:
+    """The same counts, with zeros for all that describes one moment."""
+    counts = {name: getattr(stats, name) for name in _CUMULATIVE}
+    return msgspec.structs.replace(_sum_stats([]), **counts)
+
+
+def _sum_stats(parts: list[Stats]) -> Stats:
+    """The sum of each field, also for each adapter."""
+    names = [name for name in Stats.__struct_fields__ if name != "adapters"]
+    sums = {name: sum(getattr(part, name) for part in parts) for name in names}
+    adapters: dict[str, Activity] = defaultdict(Activity)
     for part in parts:
         for digest, activity in part.adapters.items():
-            rows[digest].append(msgspec.structs.astuple(activity))
-    return Stats(
-        **{name: sum(getattr(part, name) for part in parts) for name in names},
-        adapters={d: Activity(*map(sum, zip(*each, strict=True))) for d, each in rows.items()},
-    )
+            total = adapters[digest]
+            for name in Activity.__struct_fields__:
+                setattr(total, name, getattr(total, name) + getattr(activity, name))
+    return Stats(**sums, adapters=dict(adapters))

@@ -1,6 +1,12 @@
-"""The sockets between the front and an engine. They carry msgpack and raw weights, never pickles.
+"""The ZeroMQ sockets between the *front* (the server's or `LLM`'s process) and an engine process.
 
-Adapters have a socket of their own, so that no request waits behind one.
+| Socket     | Direction       | Carries                                                    |
+|------------|-----------------|------------------------------------------------------------|
+| `commands` | front to engine | `messages.ToEngine`                                        |
+| `adapters` | front to engine | weights, apart so that no command waits behind an adapter  |
+| `events`   | engine to front | `messages.FromEngine`                                      |
+
+They carry msgpack and raw weights, never pickles.
 """
 
 from typing import Any, Literal
@@ -10,19 +16,23 @@ import zmq
 
 from manylora.spec.settings import Settings
 
-BEAT_SECONDS = 0.5
+BEAT_SECONDS = 0.5  # between an engine's heartbeats
 SILENCE_SECONDS = 20  # after which a process, or a step that waits for other ranks, is given up
+#: Events that may queue up at each end, beside those in the kernel's buffer. With more, the engine
+#: waits for the front. Otherwise a front that is short of CPU would fall ever further behind, and a
+#: new request's first token would wait behind that whole backlog.
+MAX_QUEUED_EVENTS = 16
 
 
-class Launch(msgspec.Struct):
-    """The engine process's one argument."""
+class EngineLaunch(msgspec.Struct):
+    """What an engine process is started with. It gets this as JSON in its one argument."""
 
     settings: Settings
     folder: str  # the model's files
-    sockets: str  # a private directory
+    sockets: str  # the private directory that holds the sockets
     replica: int = 0
     rank: int = 0
-    peers: list[int] = []  # for rank 0, the process ids of the others
+    peers: list[int] = []  # for rank 0, the process ids of the other ranks
 
 
 def open_socket(
@@ -31,9 +41,20 @@ def open_socket(
     name: Literal["commands", "adapters", "events"],
     front: bool,
 ) -> Any:
-    """The receiver binds and the sender connects, so that sending never blocks."""
-    sends = front != (name == "events")
+    """Open one end of a socket: the front's if `front`, and else the engine's.
+
+    The receiver binds and the sender connects, so a sender can queue messages before the receiver
+    exists. The front's sends never block, so the two sides cannot wait for each other.
+    """
+    front_sends = name != "events"
+    sends = front == front_sends
     socket = context.socket(zmq.PUSH if sends else zmq.PULL)
-    socket.hwm, socket.linger, socket.reconnect_ivl = 0, 0, 10
-    (socket.connect if sends else socket.bind)(f"ipc://{directory}/{name}")
+    socket.hwm = 0 if front_sends else MAX_QUEUED_EVENTS  # 0: no limit
+    socket.linger = 0  # closing drops what is unsent
+    socket.reconnect_ivl = 10  # milliseconds
+    address = f"ipc://{directory}/{name}"
+    if sends:
+        socket.connect(address)
+    else:
+        socket.bind(address)
     return socket

@@ -1,4 +1,4 @@
-"""The sequences of one call, while they run."""
+"""The sequences of one call to `Frontend.stream`, while they run."""
 
 import asyncio
 from collections.abc import Callable, Container
@@ -13,8 +13,9 @@ from manylora.spec.errors import (
     ManyloraError,
     RequestError,
 )
-from manylora.spec.messages import Output
+from manylora.spec.messages import Failure, Output
 
+#: The exception for each `Failure.kind`.
 _ERRORS: dict[str, type[ManyloraError]] = {
     "request": RequestError,
     "adapter": AdapterError,
@@ -24,66 +25,63 @@ _ERRORS: dict[str, type[ManyloraError]] = {
 
 
 class Generation:
-    """Iterate for deltas, or await `results()`. If one sequence fails, all end and those raise.
+    """Carries the engine's outputs to one reader, who iterates for deltas or awaits `results()`.
 
-    Nothing queues up for a slow reader: its next delta is just longer.
+    If one sequence fails, all end, and the reader gets the error. Nothing queues up for a slow
+    reader: its next delta is just longer.
     """
 
     def __init__(self, choices: dict[int, Choice], cancel: Callable[[int], None]) -> None:
-        """`choices` are by their request's id, which is what `cancel` takes."""
+        """`choices` are by the id of their engine request. `cancel` ends the request with an id."""
         self.choices = list(choices.values())
-        #: Hears of each output once its choice has taken it in.
-        self.watch: Callable[[Choice, Output], None] | None = None
+        #: Called with each output, once its choice has taken it in.
+        self.on_output: Callable[[Choice, Output], None] | None = None
         self.failed = False
-        self._running = choices
-        self._cancel = cancel
-        self._unread: dict[int, Choice] = {}
+        self._unfinished = choices  # by request id
+        self._cancel_request = cancel
+        self._unread: dict[int, Choice] = {}  # by index: the choices with news, oldest first
         self._started = False
         self._error: ManyloraError | None = None
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
 
     @property
     def finished(self) -> int:
-        return len(self.choices) - len(self._running)
+        """How many sequences have ended."""
+        return len(self.choices) - len(self._unfinished)
 
     def receive(self, output: Output) -> None:
-        choice = self._running[output.id]
-        if failure := output.failure:
-            del self._running[output.id]
-            self.failed = True
-            where = f"sequence {choice.index}: " if len(self.choices) > 1 else ""
-            self._error = self._error or _ERRORS[failure.kind](where + failure.message)
-            if failure.kind != "engine":  # then the others are about to hear the same
-                self.cancel()
-        else:
-            choice.add(output)
-            if self.watch:
-                self.watch(choice, output)
-            self._publish(output.id, choice)
-        self._news.set()
+        """Take in an output from the engine, and wake the reader."""
+        if output.failure is not None:
+            self._fail(output.id, output.failure)
+            return
+        choice = self._unfinished[output.id]
+        choice.add(output)
+        if self.on_output is not None:
+            self.on_output(choice, output)
+        self._mark_unread(output.id, choice)
 
     def abort(self, indices: Container[int]) -> None:
         """Finish these choices with the reason "abort", if they still run."""
-        for request_id, choice in [*self._running.items()]:
+        for request_id, choice in list(self._unfinished.items()):
             if choice.index in indices:
                 choice.abort()
-                self._publish(request_id, choice)
-                self._news.set()
+                self._mark_unread(request_id, choice)
 
     def cancel(self) -> None:
-        """End the sequences that still run."""
-        if self._running:
-            self._error = self._error or GenerationError("the request was cancelled.")
-            self._news.set()
-        while self._running:
-            self._cancel(self._running.popitem()[0])
+        """End the sequences that still run. A reader who waits for them gets an error."""
+        if self._unfinished:
+            self._set_error(GenerationError("the request was cancelled."))
+        while self._unfinished:
+            request_id, _ = self._unfinished.popitem()
+            self._cancel_request(request_id)
 
     async def started(self) -> None:
         """Wait for the first output, which tells whether the engine takes the request at all."""
-        await self._until(lambda: self._started)
+        await self._wait_until(lambda: self._started)
 
     async def finish(self) -> None:
-        await self._until(lambda: not self._running)
+        """Wait until every sequence has finished."""
+        await self._wait_until(lambda: not self._unfinished)
 
     async def results(self) -> list[Result]:
         await self.finish()
@@ -93,25 +91,45 @@ class Generation:
         return self
 
     async def __anext__(self) -> Delta:
+        """The news of the choice that has waited longest. An error comes after all earlier text."""
         while not self._unread:
             if self._error:
                 raise self._error
-            if not self._running:
+            if not self._unfinished:
                 raise StopAsyncIteration
-            self._news.clear()
-            await self._news.wait()
-        return self._unread.pop(next(iter(self._unread))).take()
+            self._changed.clear()
+            await self._changed.wait()
+        oldest = next(iter(self._unread))
+        return self._unread.pop(oldest).take()
 
-    def _publish(self, request_id: int, choice: Choice) -> None:
+    def _mark_unread(self, request_id: int, choice: Choice) -> None:
+        """Tell the reader that a choice has news, and let go of it if it has finished."""
         self._started = True
         self._unread[choice.index] = choice
         if choice.finish_reason:
-            del self._running[request_id]
-            self._cancel(request_id)  # in case that the engine does not know it
+            del self._unfinished[request_id]
+            # The engine goes on after a stop string or an abort, which only this side knows of.
+            self._cancel_request(request_id)
+        self._changed.set()
 
-    async def _until(self, condition: Callable[[], bool]) -> None:
+    def _fail(self, request_id: int, failure: Failure) -> None:
+        choice = self._unfinished.pop(request_id)
+        self.failed = True
+        where = f"sequence {choice.index}: " if len(self.choices) > 1 else ""
+        self._set_error(_ERRORS[failure.kind](where + failure.message))
+        # An engine that has ended takes no more commands, and fails the other sequences itself.
+        if failure.kind != "engine":
+            self.cancel()
+
+    def _set_error(self, error: ManyloraError) -> None:
+        """Wake the reader with an error. Only the first one counts."""
+        if self._error is None:
+            self._error = error
+        self._changed.set()
+
+    async def _wait_until(self, condition: Callable[[], bool]) -> None:
         while not (self._error or condition()):
-            self._news.clear()
-            await self._news.wait()
+            self._changed.clear()
+            await self._changed.wait()
         if self._error:
             raise self._error

@@ -228,7 +228,11 @@ class LLM:
 
 
 async def _next_delta(generation: Generation) -> Delta | None:
-    return await anext(generation, None)
+    """The next delta, with its logprobs in a plain list, or None after the last."""
+    delta = await anext(generation, None)
+    if delta is None or delta.logprobs is None:
+        return delta
+    return msgspec.structs.replace(delta, logprobs=list(delta.logprobs))
 
 
 def _text_options(**fields: Any) -> TextOptions:

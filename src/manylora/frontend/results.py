@@ -1,15 +1,17 @@
-"""What a generation gives back."""
+"""What generating and tokenizing give back to their caller."""
 
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Iterator, Sequence
+from typing import Literal, overload
 
 import msgspec
+
+from manylora.spec.messages import Logprob
 
 Finish = Literal["stop", "length", "abort"]
 
 
 class TokenLogprob(msgspec.Struct, frozen=True, kw_only=True, gc=False):
-    """One position, in the model's raw distribution: before bias, penalties and temperature."""
+    """The log-probabilities at one position, before bias, penalties and temperature."""
 
     token_id: int
     logprob: float
@@ -18,8 +20,53 @@ class TokenLogprob(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     listed: dict[int, float]  # of `Sampling.logprob_token_ids`
 
 
+class PackedLogprobs(Sequence[TokenLogprob]):
+    """The logprobs of a run of tokens, kept as the engine sent them and unpacked one at a time.
+
+    Unpacked, they take about ten times the memory, and making millions at once takes seconds.
+    """
+
+    def __init__(
+        self, token_ids: list[int], packed: list[Logprob], listed_ids: Sequence[int]
+    ) -> None:
+        """`packed` has an entry for each token. `listed_ids` is `Sampling.logprob_token_ids`."""
+        self._token_ids = token_ids
+        self._packed = packed
+        self._listed_ids = listed_ids
+
+    def values(self) -> Iterator[float]:
+        """Each token's log-probability, without the work of unpacking its alternatives."""
+        return (position.value for position in self._packed)
+
+    def __len__(self) -> int:
+        return len(self._packed)
+
+    def __iter__(self) -> Iterator[TokenLogprob]:
+        return map(self._unpack, self._token_ids, self._packed)
+
+    @overload
+    def __getitem__(self, index: int) -> TokenLogprob: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> "PackedLogprobs": ...
+
+    def __getitem__(self, index: int | slice) -> "TokenLogprob | PackedLogprobs":
+        if isinstance(index, slice):
+            return PackedLogprobs(self._token_ids[index], self._packed[index], self._listed_ids)
+        return self._unpack(self._token_ids[index], self._packed[index])
+
+    def _unpack(self, token_id: int, position: Logprob) -> TokenLogprob:
+        return TokenLogprob(
+            token_id=token_id,
+            logprob=position.value,
+            top=dict(zip(position.top_ids, position.top_values, strict=True)),
+            rank=position.rank,
+            listed=dict(zip(self._listed_ids, position.listed, strict=True)),
+        )
+
+
 class Tokens(msgspec.Struct, frozen=True):
-    """A tokenized text. The two last lists are empty unless they were asked for."""
+    """A tokenized text. `spans` and `names` are empty unless they were asked for."""
 
     text: str  # of a chat, what the template wrote
     ids: list[int]
@@ -28,7 +75,7 @@ class Tokens(msgspec.Struct, frozen=True):
 
 
 class CallPart(msgspec.Struct, frozen=True, gc=False):
-    """A call of a tool, or in a delta what is new of one."""
+    """A tool call. In a delta, it is only what is new of that call."""
 
     index: int  # among the answer's calls
     name: str | None  # in its first part only
@@ -41,7 +88,7 @@ class Delta(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     index: int  # prompt * n + sample
     text: str  # lags behind the tokens while it may be half a character or a stop string
     token_ids: list[int]
-    logprobs: list[TokenLogprob] | None
+    logprobs: Sequence[TokenLogprob] | None  # from `LLM.stream`, a list
     finish_reason: Finish | None  # set in the last delta only
     stop_reason: str | int | None
     adapter_digest: str | None  # as in `Result`

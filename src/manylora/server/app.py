@@ -22,9 +22,17 @@ from manylora.server.api.openai import routes as openai
 from manylora.server.api.sglang import routes as sglang
 from manylora.server.auth.access import LOOPBACK_ONLY, RELAY_KEY, is_loopback
 from manylora.server.auth.lora_roots import LoraRoots
-from manylora.server.http import FRONTEND, OPTIONS, STARTED, json_response
+from manylora.server.http import (
+    FRONTEND,
+    LARGE_BODY_LOCK,
+    LONG_REPLY_LOCK,
+    OPTIONS,
+    STARTED,
+    json_response,
+)
 from manylora.server.metrics import prometheus as metrics
-from manylora.server.metrics.traffic import TRAFFIC, Traffic
+from manylora.server.metrics.counters import COUNTERS, ServerCounters
+from manylora.server.open_requests import OPEN_REQUESTS, OpenRequests
 from manylora.server.relayed import IN_CLUSTER, REPLICA_VARIABLE
 from manylora.server.routes import Route
 from manylora.server.serving import LORA_ROOTS
@@ -56,7 +64,11 @@ _FAREWELL_SECONDS = 2  # for open requests to hear that the engine has ended
 def make_app(frontend: Frontend, options: ServerOptions, loopback_only: bool) -> web.Application:
     app = web.Application(middlewares=[middleware.record])
     app[FRONTEND], app[OPTIONS], app[STARTED] = frontend, options, int(time.time())
-    app[TRAFFIC], app[metrics.ADAPTER_SERIES] = Traffic(), metrics.Rendered()
+    app[OPEN_REQUESTS] = OpenRequests()
+    app[COUNTERS] = ServerCounters()
+    app[metrics.ADAPTER_SERIES] = metrics.CachedSeries()
+    app[LARGE_BODY_LOCK] = asyncio.Lock()
+    app[LONG_REPLY_LOCK] = asyncio.Lock()
     app[FETCHED] = {}
     app[IN_CLUSTER] = REPLICA_VARIABLE in os.environ
     app[RELAY_KEY] = os.environ.get("MANYLORA_RELAY_KEY", "")
@@ -85,13 +97,13 @@ async def serve(frontend: Frontend, options: ServerOptions) -> None:
 
 async def drain(app: web.Application) -> None:
     """Refuse new requests, and give the open ones their time."""
-    traffic, seconds = app[TRAFFIC], app[OPTIONS].drain_seconds
-    traffic.draining, deadline = True, time.monotonic() + seconds
-    logger.info("Draining %d open requests, for up to %g s", traffic.handlers, seconds)
-    while traffic.handlers and time.monotonic() < deadline:
+    open_requests, seconds = app[OPEN_REQUESTS], app[OPTIONS].drain_seconds
+    open_requests.draining, deadline = True, time.monotonic() + seconds
+    logger.info("Draining %d open requests, for up to %g s", open_requests.handlers, seconds)
+    while open_requests.handlers and time.monotonic() < deadline:
         await asyncio.sleep(0.02)
-    if traffic.handlers:
-        logger.warning("Ending %d requests that are still open", traffic.handlers)
+    if open_requests.handlers:
+        logger.warning("Ending %d requests that are still open", open_requests.handlers)
 
 
 @asynccontextmanager

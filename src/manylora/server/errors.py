@@ -1,4 +1,4 @@
-"""What went wrong with a request, and how each dialect says it."""
+"""What went wrong with a request, and the error format of each API dialect."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,24 +15,29 @@ from manylora.spec.errors import (
     RequestError,
 )
 
-_LORAX_KINDS = {404: "not_found", 424: "generation", 429: "overloaded"}
+_LORAX_ERROR_TYPES = {404: "not_found", 424: "generation", 429: "overloaded"}
 
 
 class ErrorInfo(msgspec.Struct, frozen=True):
+    """An error as a client is told it, in no dialect yet."""
+
     status: int  # as OpenAI's routes give it
-    kind: str
+    kind: str  # OpenAI's `type`
     message: str
-    param: str | None = None
+    param: str | None = None  # the request's field that is at fault
 
 
-#: A dialect's status and body for an error.
+#: Gives the HTTP status and the JSON body with which one dialect reports an error.
 ErrorFormatter = Callable[[ErrorInfo], tuple[int, dict[str, Any]]]
 
 
 def error_info(error: ManyloraError | web.HTTPError) -> ErrorInfo:
+    """What to tell the client whose request raised `error`."""
     if isinstance(error, web.HTTPError):
-        return ErrorInfo(error.status, error.reason.replace(" ", "") + "Error", error.text or "")
-    message = str(error).encode(errors="backslashreplace").decode()  # a path may be any bytes
+        kind = error.reason.replace(" ", "") + "Error"
+        return ErrorInfo(error.status, kind, error.text or "")
+    # The message may hold a path, whose bytes need not be UTF-8.
+    message = str(error).encode(errors="backslashreplace").decode()
     match error:
         case AdapterNotFoundError():
             return ErrorInfo(404, "NotFoundError", message, "model")
@@ -42,23 +47,30 @@ def error_info(error: ManyloraError | web.HTTPError) -> ErrorInfo:
             return ErrorInfo(507, "InsufficientStorageError", message)
         case EngineError():
             return ErrorInfo(503, "ServiceUnavailableError", message)
-    param = error.param if isinstance(error, RequestError) else None
-    return ErrorInfo(400, "BadRequestError", message, param)
+        case RequestError():
+            return ErrorInfo(400, "BadRequestError", message, error.param)
+    return ErrorInfo(400, "BadRequestError", message)
 
 
 def openai_error(info: ErrorInfo) -> tuple[int, dict[str, Any]]:
-    """vLLM's nested form, with SGLang's flat one beside it."""
-    status = info.status
-    error = {"message": info.message, "type": info.kind, "param": info.param, "code": status}
-    return status, {"error": error, "object": "error", **error}
+    """Both forms at once: vLLM nests the fields under `error`, and SGLang has them at the top."""
+    fields = {"message": info.message, "type": info.kind, "param": info.param, "code": info.status}
+    return info.status, {"error": fields, "object": "error", **fields}
 
 
 def sglang_error(info: ErrorInfo) -> tuple[int, dict[str, Any]]:
-    error = {"message": info.message, "type": info.kind, "code": info.status}
-    return info.status, {"error": error | {"retryable": info.status in (429, 503)}}
+    """The form of SGLang's native routes."""
+    fields = {
+        "message": info.message,
+        "type": info.kind,
+        "code": info.status,
+        "retryable": info.status in (429, 503),
+    }
+    return info.status, {"error": fields}
 
 
 def lorax_error(info: ErrorInfo) -> tuple[int, dict[str, Any]]:
+    """The form of LoRAX's routes, where a bad request is a 422."""
     status = 422 if info.status == 400 else info.status
-    kind = _LORAX_KINDS.get(status, "validation" if status < 500 else "incomplete_generation")
-    return status, {"error": info.message, "error_type": kind}
+    otherwise = "validation" if status < 500 else "incomplete_generation"
+    return status, {"error": info.message, "error_type": _LORAX_ERROR_TYPES.get(status, otherwise)}

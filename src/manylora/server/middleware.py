@@ -1,7 +1,9 @@
-"""What every request passes: the key check, errors in its dialect, and its line in the log."""
+"""What every request passes through: the key check, errors in its dialect, and the log."""
 
 import logging
+import string
 import time
+from urllib.parse import quote
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -10,24 +12,28 @@ from aiohttp.typedefs import Handler
 from manylora.server.auth.access import require
 from manylora.server.errors import ErrorInfo, error_info, openai_error
 from manylora.server.http import FRONTEND, OPTIONS, json_response
-from manylora.server.metrics.traffic import FLIGHT, TRAFFIC
+from manylora.server.metrics.counters import COUNTERS
+from manylora.server.open_requests import OPEN_REQUESTS
 from manylora.server.relayed import ACCESS_CHECK_HEADER, IN_CLUSTER
+from manylora.server.request_log import LOG_ENTRY, LogEntry, note_error
 from manylora.server.routes import ERROR_FORMATTER, Route
 from manylora.spec.errors import EngineError, ManyloraError
 
 logger = logging.getLogger("manylora")
 _ROUTE = web.RequestKey("route", Route)
-_CLIENT_LEFT = 499  # as nginx logs it
+_CLIENT_LEFT = 499  # the status that nginx logs for it
 
 
 async def enter(route: Route, request: web.Request) -> web.StreamResponse:
-    request[_ROUTE], request[ERROR_FORMATTER] = route, route.format_error
+    """Call a route's handler, if the client may use it and the server is ready for it."""
+    request[_ROUTE] = route
+    request[ERROR_FORMATTER] = route.format_error
     require(request, route.access)
     if request.app[IN_CLUSTER] and ACCESS_CHECK_HEADER in request.headers:
-        return web.Response(status=204)
+        return web.Response(status=204)  # the cluster only asked whether this client may call it
     if not route.always:
         request.app[FRONTEND].check_health()
-        if request.app[TRAFFIC].draining:
+        if request.app[OPEN_REQUESTS].draining:
             raise EngineError("the server is shutting down.")
         if route.access != "open":  # in a cluster, the handler must see other replicas' loads
             await request.app[FRONTEND].registry.refresh()
@@ -36,26 +42,26 @@ async def enter(route: Route, request: web.Request) -> web.StreamResponse:
 
 @web.middleware
 async def record(request: web.Request, handler: Handler) -> web.StreamResponse:
-    traffic, start, status = request.app[TRAFFIC], time.monotonic(), _CLIENT_LEFT
-    traffic.handlers += 1
+    """Answer a request, also if its handler raises, and then count and log it."""
+    open_requests = request.app[OPEN_REQUESTS]
+    request[LOG_ENTRY] = LogEntry(id=request.headers.get("X-Request-Id") or None)
+    start = time.monotonic()
+    status = _CLIENT_LEFT  # aiohttp cancels the handler then, so no other status is set
+    open_requests.handlers += 1
     try:
         response = await _answer(request, handler)
         status = response.status
-        # So that the client's next request finds another server, or a connection that works.
-        if traffic.draining or request.content.exception():
+        # Closing makes the client's next request find another server, or a working connection.
+        if open_requests.draining or request.content.exception():
             response.force_close()
         return response
     finally:
-        traffic.handlers -= 1
-        route, flight = request.get(_ROUTE), request.get(FLIGHT)
-        traffic.replies[f"{route.method} {route.path}" if route else "other", status] += 1
+        open_requests.handlers -= 1
+        route = request.get(_ROUTE)
+        label = f"{route.method} {route.path}" if route else "other"
+        request.app[COUNTERS].http_requests[label, status] += 1
         if request.app[OPTIONS].log_requests:
-            logger.log(
-                logging.DEBUG if route and route.access == "open" else logging.INFO,
-                "%s %s %.300r %d %.3fs%s",
-                *(request.remote, request.method, request.path, status),
-                *(time.monotonic() - start, flight.summary if flight else ""),
-            )
+            _log(request, status, time.monotonic() - start)
 
 
 def hide_malformed(record: logging.LogRecord) -> bool:
@@ -66,25 +72,53 @@ def hide_malformed(record: logging.LogRecord) -> bool:
     return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
 
 
+def _log(request: web.Request, status: int, seconds: float) -> None:
+    route = request.get(_ROUTE)
+    # Probes and scrapers, which need no key, would drown out the other lines.
+    level = logging.DEBUG if route and route.access == "open" else logging.INFO
+    logger.log(
+        level,
+        "%s %s %.300r %d %.3fs%s",
+        request.remote,
+        request.method,
+        request.path,
+        status,
+        seconds,
+        request[LOG_ENTRY].text(),
+    )
+
+
 async def _answer(request: web.Request, handler: Handler) -> web.StreamResponse:
-    headers = {}
+    """The handler's response, or else its error in the format of the request's dialect."""
     try:
         return await handler(request)
     except ManyloraError as error:
-        info = error_info(error)
+        return _error_response(request, error, error_info(error))
     except web.HTTPError as error:
-        info = error_info(error)
         headers = {name: value for name, value in error.headers.items() if name != "Content-Type"}
-        if request.method == "OPTIONS" and "Allow" in headers:  # it grants other origins nothing
+        if request.method == "OPTIONS" and "Allow" in headers:
+            # Without CORS headers, this answer grants pages of other origins nothing.
             return web.Response(status=204, headers=headers)
+        response = _error_response(request, error, error_info(error))
+        response.headers.update(headers)
+        return response
     except web.RequestPayloadError as error:
         info = ErrorInfo(400, "BadRequestError", f"cannot read the request's body: {error}")
+        return _error_response(request, ManyloraError(info.message), info)
     except Exception:
         if request.writer.output_size:  # a reply has begun, and aiohttp can only break it off
             raise
         logger.exception("Cannot answer %s %r", request.method, request.path)
         info = ErrorInfo(500, "InternalServerError", "the server failed; see its log.")
-    status, body = request.get(ERROR_FORMATTER, openai_error)(info)
+        return _error_response(request, ManyloraError(info.message), info)
+
+
+def _error_response(request: web.Request, error: Exception, info: ErrorInfo) -> web.Response:
+    """The reply that tells the client `info`. Its `X-Request-Id` finds `error` in the log."""
+    note_error(request, error)
+    format_error = request.get(ERROR_FORMATTER, openai_error)
+    status, body = format_error(info)
     response = json_response(body, status)
-    response.headers.update(headers)
+    request_id = request[LOG_ENTRY].id or ""
+    response.headers["X-Request-Id"] = quote(request_id[:256], string.punctuation, errors="replace")
     return response

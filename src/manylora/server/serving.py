@@ -1,9 +1,9 @@
-"""The one way in which every dialect generates, aborts, loads and unloads."""
+"""The one way in which every API dialect generates, aborts, loads and unloads."""
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager
 
 import msgspec
 from aiohttp import web
@@ -14,15 +14,19 @@ from manylora.frontend.query import Chat, Query
 from manylora.server.auth.access import is_relay
 from manylora.server.auth.lora_roots import LoraRoots
 from manylora.server.http import FRONTEND, OPTIONS
-from manylora.server.metrics.traffic import FLIGHT, TRAFFIC, Flight
+from manylora.server.metrics.counters import COUNTERS
+from manylora.server.open_requests import OPEN_REQUESTS, RequestTracker
+from manylora.server.request_log import LOG_ENTRY
 from manylora.spec.errors import RequestError
 from manylora.spec.options import Quotas
 from manylora.spec.sampling import MAX_N
 
 logger = logging.getLogger("manylora")
-LORA_ROOTS = web.AppKey("roots", LoraRoots)
+LORA_ROOTS = web.AppKey("lora_roots", LoraRoots)
 MAX_PROMPT_SIZE = 2**25  # characters or token ids of all prompts, times n
-MAX_SCORES = 2**23  # logprobs of prompts in one reply; each is an object, made on the event loop
+MAX_PROMPT_LOGPROBS = 2**23  # in one reply, which holds them in memory until it is sent
+# The engine starts lower priorities first. Without --priority, those of requests have no effect.
+_PRIORITY_SIGN = {"low_first": 1, "high_first": -1, None: 0}
 
 
 @asynccontextmanager
@@ -32,33 +36,33 @@ async def generating(
     ids: Sequence[str] = (),
     members: Sequence[str] = (),
 ) -> AsyncIterator[Generation]:
-    """`Frontend.stream` under the server's rules. Each `priority` is as the client sent it.
+    """`Frontend.stream`, with the server's quotas, queue limit, metrics and log.
 
-    `ids` are for `abort` and the log: one for the whole request, or one for each query.
-    The metrics and the log name `members`, if given, in place of the queries' adapters.
+    Each query's `priority` is as the client sent it. `ids` are for `abort` and the log: one for the
+    whole request, or one for each query. If the queries use a merged adapter, `members` are the
+    adapters that it was made of, and the request counts against those.
     """
-    frontend, traffic = request.app[FRONTEND], request.app[TRAFFIC]
-    queries = admitted(queries, frontend.quotas, request.app[OPTIONS].priority)
-    limit = frontend.quotas.max_queued
-    # An empty queue takes any request, or a large one could be told to retry for ever.
-    if traffic.queued and traffic.queued + sum(query.sampling.n for query in queries) > limit:
-        raise web.HTTPTooManyRequests(
-            text=f"{traffic.queued} sequences are waiting, and the limit is {limit} "
-            "(--max-queued). Try again shortly.",
-            headers={"Retry-After": "1"},
-        )
-    request[FLIGHT] = flight = Flight(traffic, queries, ids, members)
-    with closing(flight):
+    app = request.app
+    frontend = app[FRONTEND]
+    log_entry = request[LOG_ENTRY]
+    if ids:
+        log_entry.id = ids[0]
+    queries = check_queries(queries, frontend.quotas, app[OPTIONS].priority)
+    tracker = RequestTracker(app[OPEN_REQUESTS], app[COUNTERS], queries, ids, members)
+    tracker.admit(frontend.quotas.max_queued)
+    try:
         async with frontend.stream(queries) as generation:
-            check_scores(generation)
-            flight.follow(generation)
+            check_prompt_logprobs(generation)
+            tracker.follow(generation)
             yield generation
+    finally:
+        log_entry.usage = tracker.close()
 
 
 def abort(request: web.Request, id: str | None) -> None:
     """Finish the sequences that have this id, or all, with the reason "abort"."""
-    for flight in request.app[TRAFFIC].flights:
-        flight.abort(id)
+    for tracker in request.app[OPEN_REQUESTS].trackers:
+        tracker.abort(id)
 
 
 async def load_adapter(
@@ -69,7 +73,7 @@ async def load_adapter(
     pinned: bool = False,
     fetched: bool = False,
 ) -> Entry:
-    """A path outside `--lora-root` raises `web.HTTPForbidden`."""
+    """Load an adapter for a client. A path outside `--lora-root` raises `web.HTTPForbidden`."""
     if isinstance(source, str) and not is_relay(request):
         source = await asyncio.to_thread(request.app[LORA_ROOTS].confine, source)
     entry = await request.app[FRONTEND].registry.load(name, source, replace, pinned, fetched)
@@ -78,56 +82,63 @@ async def load_adapter(
 
 
 async def unload_adapter(request: web.Request, name: str) -> None:
+    """Unload an adapter for a client, and drop its metrics."""
     await request.app[FRONTEND].unload(name)
-    request.app[TRAFFIC].adapters.pop(name, None)
+    request.app[COUNTERS].adapters.pop(name, None)
     logger.info("Unloaded adapter %r", name)
 
 
 def check_prompt_count(count: int, quotas: Quotas) -> None:
-    """Call it before making a query of each: a body has room for millions."""
+    """Refuse too many prompts. Call it before making a query of each: a body can hold millions."""
     _at_most("the number of prompts", count, quotas.max_prompts, "prompt", "--max-prompts")
 
 
-def admitted(queries: Sequence[Query], quotas: Quotas, order: str | None = None) -> list[Query]:
-    """The queries, if within the quotas, with their priorities as the engine takes them."""
+def check_queries(
+    queries: Sequence[Query], quotas: Quotas, priority_order: str | None = None
+) -> list[Query]:
+    """Refuse queries beyond the quotas. Return them with priorities as the engine takes them."""
     check_prompt_count(len(queries), quotas)
-    for sampling in (query.sampling for query in queries):
+    sequences = 0
+    prompt_size = 0
+    for query in queries:
+        sampling = query.sampling
         _at_most("n", sampling.n, quotas.max_n, "n", "--max-n")
-        _at_most(
-            "the number of stops", len(sampling.stops), quotas.max_stops, "stop", "--max-stops"
-        )
+        stops = len(sampling.stops)
+        _at_most("the number of stops", stops, quotas.max_stops, "stop", "--max-stops")
         for name in ("logprobs", "prompt_logprobs"):
             count = getattr(sampling, name) or 0
             _at_most(name, count, quotas.max_logprobs, name, "--max-logprobs")
-    most = max(MAX_N, quotas.max_prompts)
-    _at_most("prompts times n", sum(query.sampling.n for query in queries), most, "prompt")
-    size = sum(q.sampling.n * len(q.prompt) for q in queries if not isinstance(q.prompt, Chat))
-    _at_most("the prompts' length times n", size, MAX_PROMPT_SIZE, "prompt")
-    return _prioritized(queries, order)
+        sequences += sampling.n
+        if not isinstance(query.prompt, Chat):
+            prompt_size += sampling.n * len(query.prompt)
+    _at_most("prompts times n", sequences, max(MAX_N, quotas.max_prompts), "prompt")
+    _at_most("the prompts' length times n", prompt_size, MAX_PROMPT_SIZE, "prompt")
+    return [_with_engine_priority(query, priority_order) for query in queries]
 
 
-def check_scores(generation: Generation) -> None:
-    """Only now are the prompts tokens."""
-    count = sum(
-        len(choice.prompt) * (1 + asked.prompt_logprobs + len(asked.logprob_token_ids))
-        for choice in generation.choices
-        if (asked := choice.query.sampling).prompt_logprobs is not None
-    )
-    _at_most("the prompts' tokens times n times logprobs", count, MAX_SCORES, "prompt_logprobs")
+def check_prompt_logprobs(generation: Generation) -> None:
+    """Refuse a reply with too many prompt logprobs, which is known only after tokenizing."""
+    count = 0
+    for choice in generation.choices:
+        sampling = choice.query.sampling
+        if sampling.prompt_logprobs is not None:
+            for_each_token = 1 + sampling.prompt_logprobs + len(sampling.logprob_token_ids)
+            count += len(choice.prompt) * for_each_token
+    what = "the prompts' tokens times n times logprobs"
+    _at_most(what, count, MAX_PROMPT_LOGPROBS, "prompt_logprobs")
 
 
 def _at_most(what: str, value: int, limit: int, param: str, flag: str = "") -> None:
+    """Refuse a `value` above `limit`. The error names the field `param` and the limit's `flag`."""
     if value > limit:
-        raise RequestError(
-            f"{what} is {value}; the limit is {limit}{flag and f' ({flag})'}.", param
-        )
+        set_by = f" ({flag})" if flag else ""
+        raise RequestError(f"{what} is {value}; the limit is {limit}{set_by}.", param)
 
 
-def _prioritized(queries: Sequence[Query], order: str | None) -> list[Query]:
-    sign = {"low_first": 1, "high_first": -1, None: 0}[order]
-    if any(abs(query.priority) >= 2**63 for query in queries):
+def _with_engine_priority(query: Query, priority_order: str | None) -> Query:
+    if query.priority == 0:
+        return query
+    if abs(query.priority) >= 2**63:
         raise RequestError("priority must fit in 64 bits.", "priority")
-    return [
-        msgspec.structs.replace(query, priority=sign * query.priority) if query.priority else query
-        for query in queries
-    ]
+    priority = _PRIORITY_SIGN[priority_order] * query.priority
+    return msgspec.structs.replace(query, priority=priority)

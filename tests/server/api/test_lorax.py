@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from safetensors.torch import load_file, save_file
 
-from manylora.server.metrics.traffic import TRAFFIC
+from manylora.server.metrics.counters import COUNTERS
 from tests.support.checks import TOLERANCE
 from tests.support.events import read_events
 from tests.support.launcher import open_url, wait_until
@@ -145,7 +145,7 @@ def test_a_merge_is_peft_on_the_summed_factors_and_follows_a_replace(tiny, tmp_p
     tiny.background.run(registry.remove("second"))
     for path in ("/v1/models", "/v1/adapters", "/metrics"):
         assert "<merge" not in str(tiny.fetch(path)[1])
-    assert not any("<merge" in name for name in tiny.app[TRAFFIC].adapters)
+    assert not any("<merge" in name for name in tiny.app[COUNTERS].adapters)
 
 
 def test_every_strategy_repeats_and_one_id_ignores_its_weight(tiny):

@@ -15,7 +15,7 @@ HELLO = [{"role": "user", "content": "hello"}]
 
 def events(tiny, path, **body):
     with open_url(tiny.url + path, body | {"stream": True}) as response:
-        assert response.headers["Content-Type"] == "text/event-stream"
+        assert response.headers["Content-Type"] == "text/event-stream; charset=utf-8"
         *chunks, done, rest = response.read().decode().split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
     return [strict_json(chunk.removeprefix("data: ")) for chunk in chunks]

@@ -1,4 +1,4 @@
-"""`/v1/adapters`: list, create, replace and delete."""
+"""`/v1/adapters`: list, describe, create, replace and delete adapters."""
 
 import asyncio
 from typing import Any
@@ -10,42 +10,51 @@ from manylora.adapters.registry.registry import Entry, Unread
 from manylora.server.api.uploads import receive_upload
 from manylora.server.bodies import Name, convert
 from manylora.server.http import FRONTEND, json_list, json_response, printable, read_fields
+from manylora.server.metrics.counters import COUNTERS, Usage
 from manylora.server.metrics.prometheus import pool_bytes
-from manylora.server.metrics.traffic import TRAFFIC, Traffic, Usage
+from manylora.server.open_requests import OPEN_REQUESTS
 from manylora.server.routes import Route
 from manylora.server.serving import load_adapter, unload_adapter
 from manylora.spec.errors import AdapterNotFoundError
 from manylora.spec.messages import Activity, Place, Stats
 
 
-class _Put(msgspec.Struct, forbid_unknown_fields=True):  # or a misspelt pin would do nothing
+# Unknown fields are refused, or a misspelt `pinned` would do nothing.
+class _Put(msgspec.Struct, forbid_unknown_fields=True):
     source: Name
     pinned: bool = False
 
 
 async def _list(request: web.Request) -> web.Response:
-    frontend, traffic = request.app[FRONTEND], request.app[TRAFFIC]
-    engine = frontend.engine
-    listing, places, stats = await asyncio.gather(
-        frontend.registry.listing(), engine.places(), engine.stats()
+    frontend = request.app[FRONTEND]
+    adapters, places, stats = await asyncio.gather(
+        frontend.registry.listing(), frontend.engine.places(), frontend.engine.stats()
     )
-    pool = pool_bytes(stats, engine.info)
+    cards = (
+        _card(adapter, places) | {"traffic": _traffic(request.app, adapter, stats)}
+        for adapter in adapters
+    )
+    base_traffic = _usage_counts(request.app[COUNTERS].base)
+    pool = pool_bytes(stats, frontend.engine.info)
     return await json_list(
-        (_card(each, places) | {"traffic": _traffic(each, traffic, stats)} for each in listing),
-        base={"id": printable(frontend.names[0]), "traffic": _counts(traffic.base)},
+        cards,
+        base={"id": printable(frontend.names[0]), "traffic": base_traffic},
         pool={"bytes": sum(pool.values()), **pool},
     )
 
 
 async def _get(request: web.Request) -> web.Response:
-    frontend, name = request.app[FRONTEND], request.match_info["name"]
-    if (found := frontend.registry.get(name)) is None:
+    frontend = request.app[FRONTEND]
+    name = request.match_info["name"]
+    adapter = frontend.registry.get(name)
+    if adapter is None:
         raise AdapterNotFoundError(f"no adapter has the name {name!r:.300}.")
-    return json_response(_card(found, await frontend.engine.places()))
+    return json_response(_card(adapter, await frontend.engine.places()))
 
 
 async def _put(request: web.Request) -> web.Response:
-    frontend, name = request.app[FRONTEND], request.match_info["name"]
+    frontend = request.app[FRONTEND]
+    name = request.match_info["name"]
     if request.content_type == "multipart/form-data":
         with frontend.registry.scratch() as folder:
             upload, pinned = await receive_upload(request, folder)
@@ -57,17 +66,16 @@ async def _put(request: web.Request) -> web.Response:
 
 
 async def _delete(request: web.Request) -> web.Response:
-    frontend, name = request.app[FRONTEND], request.match_info["name"]
+    name = request.match_info["name"]
     await unload_adapter(request, name)
     # A subfolder of --lora-dir keeps its name for as long as it exists.
-    return json_response(
-        {"id": name, "object": "adapter", "deleted": name not in frontend.registry}
-    )
+    deleted = name not in request.app[FRONTEND].registry
+    return json_response({"id": name, "object": "adapter", "deleted": deleted})
 
 
 def _card(adapter: Entry | Unread, places: dict[str, Place]) -> dict[str, Any]:
-    entry = adapter if isinstance(adapter, Entry) else None
-    place = places.get(entry.digest) if entry else None
+    """An adapter as these routes describe it. `places` are the engine's, by digest."""
+    place = places.get(adapter.digest) if isinstance(adapter, Entry) else None
     return {
         "id": adapter.name,
         "object": "adapter",
@@ -81,14 +89,22 @@ def _card(adapter: Entry | Unread, places: dict[str, Place]) -> dict[str, Any]:
     }
 
 
-def _traffic(adapter: Entry | Unread, traffic: Traffic, stats: Stats) -> dict[str, int]:
+def _traffic(app: web.Application, adapter: Entry | Unread, stats: Stats) -> dict[str, int]:
+    """An adapter's counts. Requests are counted by its name, and pool copies by its weights."""
+    open_requests = app[OPEN_REQUESTS]
     activity = stats.adapters.get(adapter.digest) if isinstance(adapter, Entry) else None
-    counts = _counts(traffic.adapters.get(adapter.name))
-    return counts | msgspec.structs.asdict(activity or Activity())
+    activity = activity or Activity()
+    return _usage_counts(app[COUNTERS].adapters.get(adapter.name)) | {
+        "running": open_requests.running_by_name[adapter.name],
+        "waiting": open_requests.admission.waiting_by_name[adapter.name],
+        "loads": activity.loads,
+        "evictions": activity.evictions,
+    }
 
 
-def _counts(usage: Usage | None) -> dict[str, int]:
-    fields = "requests", "prompt_tokens", "generated_tokens"
+def _usage_counts(usage: Usage | None) -> dict[str, int]:
+    """None stands for an adapter that has had no request yet."""
+    fields = ("requests", "prompt_tokens", "generated_tokens")
     return {field: getattr(usage, field) if usage else 0 for field in fields}
 
 

@@ -1,163 +1,222 @@
-"""`/metrics`: the rivals' names for the whole server, and manylora's own for each adapter."""
+"""`/metrics`: vLLM's and SGLang's names for the whole server, and manylora's for each adapter."""
 
 import asyncio
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate, islice
 
 from aiohttp import web
 from prometheus_client import generate_latest
-from prometheus_client.core import CounterMetricFamily as Counter
-from prometheus_client.core import GaugeMetricFamily as Gauge
-from prometheus_client.core import HistogramMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 
-from manylora.frontend.frontend import Frontend
 from manylora.server.http import FRONTEND, printable
+from manylora.server.metrics.counters import (
+    BOUNDS,
+    COUNTERS,
+    LatencyHistogram,
+    ServerCounters,
+    Usage,
+)
 from manylora.server.metrics.joining import join_pages
-from manylora.server.metrics.traffic import BOUNDS, TRAFFIC, Durations, Traffic, Usage
+from manylora.server.open_requests import OPEN_REQUESTS, OpenRequests
 from manylora.server.routes import Route
 from manylora.spec.messages import Activity, EngineInfo, Stats
 from manylora.spec.pages import PAGE_TOKENS
 
-MAX_ADAPTERS = 256  # that have series in one scrape: those used last
-# Routers scrape twenty times a second, and the adapters' series are many. They are reused for
-# this long for each adapter, which holds their cost near 1% of the server's time.
+MAX_ADAPTERS = 256  # only this many have series in a scrape: those that were used last
+# Routers scrape twenty times a second, and the adapters' series are many. Their text is reused
+# this long for each adapter in it, which holds its cost near 1% of the server's time.
 _SECONDS_PER_ADAPTER = 0.02
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 Labels = dict[str, str]
 
 
 @dataclass
-class Rendered:
+class CachedSeries:
+    """The text of the per-adapter series, and the `time.monotonic()` until which it is reused."""
+
     text: bytes = b""
     expires: float = 0
 
 
-ADAPTER_SERIES = web.AppKey("adapter_series", Rendered)
+ADAPTER_SERIES = web.AppKey("adapter_series", CachedSeries)
 
 
 def pool_bytes(stats: Stats, info: EngineInfo) -> dict[str, int]:
-    rest = {"cached": stats.cached_pages, "adapters": stats.adapter_pages, "free": stats.free_pages}
-    parts = {"kv": stats.pool_pages - sum(rest.values()), **rest}
-    return {part: pages * info.page_bytes for part, pages in parts.items()}
+    """The pool's bytes by use: KV of running requests, cached prefixes, adapters, and free."""
+    kv_pages = stats.pool_pages - stats.cached_pages - stats.adapter_pages - stats.free_pages
+    pages = {
+        "kv": kv_pages,
+        "cached": stats.cached_pages,
+        "adapters": stats.adapter_pages,
+        "free": stats.free_pages,
+    }
+    return {part: count * info.page_bytes for part, count in pages.items()}
 
 
 async def _metrics(request: web.Request) -> web.Response:
-    frontend, traffic = request.app[FRONTEND], request.app[TRAFFIC]
+    frontend = request.app[FRONTEND]
+    counters = request.app[COUNTERS]
     frontend.check_health()
-    stats, series = await frontend.engine.stats(), request.app[ADAPTER_SERIES]
+    stats = await frontend.engine.stats()
+    info = frontend.engine.info
+    base_name = printable(frontend.names[0])
     digests = {entry.name: entry.digest for entry in frontend.registry.entries()}
-    active = {
-        name: stats.adapters[each] for name, each in digests.items() if each in stats.adapters
-    }
-    if (now := time.monotonic()) >= series.expires:
-        traffic.keep(digests)
-        usages = dict(islice(reversed(traffic.adapters.items()), MAX_ADAPTERS))
-        series.expires = now + _SECONDS_PER_ADAPTER * len(usages)
-        usages[printable(frontend.names[0])] = traffic.base
-        series.text = await asyncio.to_thread(_text, _of_adapters(usages, active))
-    text = _text(_of_server(frontend, traffic, stats, active)) + series.text
-    return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4"})
+
+    cached = request.app[ADAPTER_SERIES]
+    now = time.monotonic()
+    if now >= cached.expires:
+        counters.keep_only(digests)
+        usages = dict(islice(reversed(counters.adapters.items()), MAX_ADAPTERS))
+        cached.expires = now + _SECONDS_PER_ADAPTER * len(usages)
+        activities = {
+            name: stats.adapters[digests[name]]
+            for name in usages
+            if digests[name] in stats.adapters
+        }
+        usages[base_name] = counters.base
+        cached.text = await asyncio.to_thread(_render, _adapter_metrics(usages, activities))
+
+    labels = {"model_name": base_name, "engine": "0"}
+    families = [
+        *_engine_metrics(stats, info, labels),
+        *_request_metrics(counters, labels),
+        _adapters_in_use(request.app[OPEN_REQUESTS], digests, info),
+    ]
+    text = _render(families) + cached.text
+    return web.Response(body=text, headers={"Content-Type": _CONTENT_TYPE})
 
 
-def _of_server(
-    frontend: Frontend, traffic: Traffic, stats: Stats, active: Mapping[str, Activity]
-) -> Iterator[Metric]:
-    info, total, pool = frontend.engine.info, traffic.total, pool_bytes(stats, frontend.engine.info)
-    model = {"model_name": printable(frontend.names[0]), "engine": "0"}
-    # As a router means it: what a new request could not take.
-    kv = pool["kv"] / max(1, pool["kv"] + pool["cached"] + pool["free"])
-    for kind, names, about, value in (
-        (Gauge, "vllm:num_requests_waiting sglang:num_queue_reqs", "Queued", stats.waiting),
-        (Gauge, "vllm:num_requests_running sglang:num_running_reqs", "Running", stats.running),
-        (Gauge, "vllm:kv_cache_usage_perc vllm:gpu_cache_usage_perc", "Share of KV in use", kv),
-        (Gauge, "sglang:token_usage", "Share of KV in use", kv),
-        (Counter, "vllm:prompt_tokens", "Prompt tokens", total.prompt_tokens),
-        (Counter, "vllm:generation_tokens", "Generated tokens", total.generated_tokens),
-        (Counter, "vllm:prefix_cache_queries", "Prompt tokens", total.prompt_tokens),
-        (Counter, "vllm:prefix_cache_hits", "Prompt tokens from the cache", total.cached_tokens),
-        (Counter, "vllm:num_preemptions", "Preemptions", stats.preemptions),
-        (Counter, "manylora:pool_loads", "Adapters copied to the pool", stats.adapter_loads),
-        (Counter, "manylora:pool_evictions", "Adapters evicted", stats.adapter_evictions),
+def _engine_metrics(stats: Stats, info: EngineInfo, labels: Labels) -> Iterator[Metric]:
+    """What the engine reports of its queue and its pool."""
+    pool = pool_bytes(stats, info)
+    # A router takes this for the share that a new request could not have.
+    kv_usage = pool["kv"] / max(1, pool["kv"] + pool["cached"] + pool["free"])
+    for name in ("vllm:num_requests_waiting", "sglang:num_queue_reqs"):
+        yield _gauge(name, "Queued", [(labels, stats.waiting)])
+    for name in ("vllm:num_requests_running", "sglang:num_running_reqs"):
+        yield _gauge(name, "Running", [(labels, stats.running)])
+    for name in ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc", "sglang:token_usage"):
+        yield _gauge(name, "Share of KV in use", [(labels, kv_usage)])
+    for name, about, count in (
+        ("vllm:num_preemptions", "Preemptions", stats.preemptions),
+        ("manylora:pool_loads", "Adapters copied to the pool", stats.adapter_loads),
+        ("manylora:pool_evictions", "Adapters evicted", stats.adapter_evictions),
     ):
-        for name in names.split():
-            yield _family(kind(name, about), [(model, value)])
-    for name, about, durations in (
-        ("time_to_first_token", "From arrival to the first token", total.first_token),
-        ("inter_token_latency", "Between two tokens", traffic.gaps),
-        ("e2e_request_latency", "From arrival to the last token", total.whole),
-        ("request_queue_time", "In the engine's queue", traffic.queue_time),
+        yield _counter(name, about, [(labels, count)])
+    config = {"block_size": str(PAGE_TOKENS), "num_gpu_blocks": str(stats.pool_pages)}
+    yield _gauge("vllm:cache_config_info", "The pool's pages", [(config, 1)])
+    parts = [(labels | {"part": part}, size) for part, size in pool.items()]
+    yield _gauge("manylora:pool_bytes", "The pool, by what it holds", parts)
+
+
+def _request_metrics(counters: ServerCounters, labels: Labels) -> Iterator[Metric]:
+    """What the server has counted over all requests."""
+    total = counters.total
+    for name, about, count in (
+        ("vllm:prompt_tokens", "Prompt tokens", total.prompt_tokens),
+        ("vllm:generation_tokens", "Generated tokens", total.generated_tokens),
+        ("vllm:prefix_cache_queries", "Prompt tokens", total.prompt_tokens),
+        ("vllm:prefix_cache_hits", "Prompt tokens from the cache", total.cached_tokens),
     ):
-        yield _histogram(f"vllm:{name}_seconds", about, model.keys(), [(model.values(), durations)])
-    yield _family(
-        Counter("vllm:request_success", "Sequences that have ended"),
-        [(model | {"finished_reason": why}, count) for why, count in traffic.finishes.items()],
-    )
-    lora = {
+        yield _counter(name, about, [(labels, count)])
+    for name, about, histogram in (
+        ("time_to_first_token", "From arrival to the first token", total.time_to_first_token),
+        ("inter_token_latency", "Between two tokens", counters.inter_token_latency),
+        ("e2e_request_latency", "From arrival to the last token", total.request_latency),
+        ("request_queue_time", "In the engine's queue", counters.queue_time),
+    ):
+        yield _histogram(f"vllm:{name}_seconds", about, [(labels, histogram)])
+    finished = [
+        (labels | {"finished_reason": reason}, count)
+        for reason, count in counters.finish_reasons.items()
+    ]
+    yield _counter("vllm:request_success", "Sequences that have ended", finished)
+    answered = [
+        ({"route": route, "status": str(status)}, count)
+        for (route, status), count in counters.http_requests.items()
+    ]
+    yield _counter("manylora:http_requests", "HTTP requests", answered)
+
+
+def _adapters_in_use(
+    open_requests: OpenRequests, loaded: Container[str], info: EngineInfo
+) -> Metric:
+    """The series from which routers learn which adapters have requests. Its value is the time."""
+
+    def listed(counts: Counter[str]) -> str:
+        return ",".join(name for name in counts if name in loaded)
+
+    labels = {
         "max_lora": str(info.max_num_seqs),
-        "running_lora_adapters": ",".join(name for name in active if active[name].running),
-        "waiting_lora_adapters": ",".join(name for name in active if active[name].waiting),
+        "running_lora_adapters": listed(open_requests.running_by_name),
+        "waiting_lora_adapters": listed(open_requests.admission.waiting_by_name),
     }
-    yield _family(Gauge("vllm:lora_requests_info", "Adapters in use"), [(lora, time.time())])
-    cache = {"block_size": str(PAGE_TOKENS), "num_gpu_blocks": str(stats.pool_pages)}
-    yield _family(Gauge("vllm:cache_config_info", "The pool's pages"), [(cache, 1)])
-    yield _family(
-        Gauge("manylora:pool_bytes", "The pool, by what it holds"),
-        [(model | {"part": part}, size) for part, size in pool.items()],
-    )
-    yield _family(
-        Counter("manylora:http_requests", "HTTP requests"),
-        [
-            ({"route": route, "status": str(code)}, n)
-            for (route, code), n in traffic.replies.items()
-        ],
-    )
+    return _gauge("vllm:lora_requests_info", "Adapters in use", [(labels, time.time())])
 
 
-def _of_adapters(usages: Mapping[str, Usage], active: Mapping[str, Activity]) -> Iterator[Metric]:
-    activities = {name: active[name] for name in usages if name in active}
-    for field, about, holders in (
+def _adapter_metrics(
+    usages: Mapping[str, Usage], activities: Mapping[str, Activity]
+) -> Iterator[Metric]:
+    """The series with the label `adapter`. Both arguments are by name."""
+    for field, about, by_name in (
         ("requests", "Sequences that have begun", usages),
         ("prompt_tokens", "Prompt tokens", usages),
         ("generated_tokens", "Generated tokens", usages),
         ("loads", "Copies to the pool", activities),
         ("evictions", "Evictions from the pool", activities),
     ):
-        values = [({"adapter": name}, getattr(each, field)) for name, each in holders.items()]
-        yield _family(Counter(f"manylora:adapter_{field}", about), values)
-    for metric, field, about in (
-        ("time_to_first_token", "first_token", "From arrival to the first token"),
-        ("request_latency", "whole", "From arrival to the last token"),
+        counts = [({"adapter": name}, getattr(each, field)) for name, each in by_name.items()]
+        yield _counter(f"manylora:adapter_{field}", about, counts)
+    for field, about in (
+        ("time_to_first_token", "From arrival to the first token"),
+        ("request_latency", "From arrival to the last token"),
     ):
-        rows = [([name], getattr(usage, field)) for name, usage in usages.items()]
-        yield _histogram(f"manylora:adapter_{metric}_seconds", about, ["adapter"], rows)
+        histograms = [({"adapter": name}, getattr(each, field)) for name, each in usages.items()]
+        yield _histogram(f"manylora:adapter_{field}_seconds", about, histograms)
 
 
-def _family(family: Metric, values: Iterable[tuple[Labels, float]]) -> Metric:
-    for labels, value in values:
-        family.add_sample(family.name + "_total" * (family.type == "counter"), labels, value)
+def _gauge(name: str, about: str, series: Iterable[tuple[Labels, float]]) -> Metric:
+    family = GaugeMetricFamily(name, about)
+    for labels, value in series:
+        family.add_sample(name, labels, value)
     return family
 
 
-def _histogram(
-    name: str, about: str, labels: Iterable[str], rows: Iterable[tuple[Iterable[str], Durations]]
-) -> Metric:
-    family, bounds = (
-        HistogramMetricFamily(name, about, labels=[*labels]),
-        [*map(str, BOUNDS), "+Inf"],
-    )
-    for values, durations in rows:
-        buckets = [*zip(bounds, accumulate(durations.counts), strict=True)]
-        family.add_metric([*values], buckets, durations.sum)
+def _counter(name: str, about: str, series: Iterable[tuple[Labels, float]]) -> Metric:
+    family = CounterMetricFamily(name, about)
+    for labels, value in series:
+        family.add_sample(f"{name}_total", labels, value)
     return family
 
 
-def _text(families: Iterable[Metric]) -> bytes:
-    return generate_latest(_Scrape(families))
+def _histogram(name: str, about: str, series: list[tuple[Labels, LatencyHistogram]]) -> Metric:
+    """`series` is not empty, and all in it have the same label names."""
+    first_labels, _ = series[0]
+    family = HistogramMetricFamily(name, about, labels=list(first_labels))
+    bounds = [*map(str, BOUNDS), "+Inf"]
+    for labels, histogram in series:
+        buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
+        family.add_metric(list(labels.values()), buckets, histogram.sum)
+    return family
+
+
+def _render(families: Iterable[Metric]) -> bytes:
+    """The families in Prometheus's text format."""
+    return generate_latest(_FixedCollector(families))
 
 
 @dataclass
-class _Scrape:
+class _FixedCollector:
+    """Hands ready-made families to prometheus_client, which reads only from collectors."""
+
     families: Iterable[Metric]
 
     def collect(self) -> Iterable[Metric]:

@@ -14,7 +14,7 @@ from manylora.server.api.lorax.reply import events, whole
 from manylora.server.api.lorax.request import LoraxBody, make_query, read_body
 from manylora.server.api.lorax.selection import selected
 from manylora.server.errors import lorax_error
-from manylora.server.http import FRONTEND, json_response, read_fields, send_events
+from manylora.server.http import FRONTEND, json_response, read_fields, send_events, send_json
 from manylora.server.routes import Route
 from manylora.server.serving import generating
 from manylora.spec.errors import AdapterError, AdapterNotFoundError, GenerationError
@@ -52,11 +52,10 @@ async def _answer(
         raise
     except AdapterError as error:  # in LoRAX, loading is a part of generating
         raise GenerationError(str(error)) from error
-    response, count = json_response([reply] if in_list else reply), len(choice.token_ids)
+    count = len(choice.token_ids)
     headers["x-generated-tokens"] = str(count)
     headers["x-total-tokens"] = str(len(choice.prompt) + count)
-    response.headers.update(headers)
-    return response
+    return await send_json(request, [reply] if in_list else reply, headers)
 
 
 def _headers(request: web.Request, members: list[str], choice: Choice) -> dict[str, str]:

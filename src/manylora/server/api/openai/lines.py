@@ -7,8 +7,6 @@ from collections import deque
 from itertools import islice
 from typing import BinaryIO
 
-import msgspec
-
 from manylora.frontend.frontend import Frontend
 from manylora.frontend.progress import Progress
 from manylora.server.api.openai.reply import Json, answer
@@ -16,7 +14,8 @@ from manylora.server.api.openai.request import read_call
 from manylora.server.api.openai.schema import ChatBody, CompletionBody
 from manylora.server.bodies import read_object
 from manylora.server.errors import error_info, openai_error
-from manylora.server.serving import admitted, check_scores
+from manylora.server.json_stream import encode_in_pieces
+from manylora.server.serving import check_prompt_logprobs, check_queries
 from manylora.spec.errors import EngineError, ManyloraError, RequestError
 from manylora.spec.options import ServerOptions
 
@@ -53,7 +52,7 @@ async def answer_lines(lines: list[Line], frontend: Frontend, output: BinaryIO) 
                 if "error" in reply:
                     failed += 1
                     logger.warning("Line %d: %r", number, reply["message"])
-                output.write(msgspec.json.encode(reply) + b"\n")
+                output.write(b"".join(encode_in_pieces(reply)) + b"\n")
                 output.flush()
     finally:
         for task in running:
@@ -70,8 +69,8 @@ async def _answer_line(number: int, line: bytes, frontend: Frontend) -> Json:
             raise RequestError("a request has either prompt or messages.")
         kind = ChatBody if "messages" in fields else CompletionBody
         call = read_call(fields, kind, frontend, ServerOptions())
-        async with frontend.stream(admitted(call.queries, frontend.quotas)) as generation:
-            check_scores(generation)
+        async with frontend.stream(check_queries(call.queries, frontend.quotas)) as generation:
+            check_prompt_logprobs(generation)
             return await (await answer(call, generation, frontend)).whole()
     except EngineError:
         raise

@@ -1,9 +1,13 @@
-"""A generation, as one reply or as a stream of chunks."""
+"""A generation in OpenAI's formats for completions and chat, whole or as a stream of chunks.
+
+Long lists are iterators here, which `json_stream` writes.
+"""
 
 import time
 import uuid
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Iterable, Iterator
+from itertools import chain, repeat
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -11,10 +15,10 @@ from manylora.frontend.choice import Choice
 from manylora.frontend.frontend import Frontend
 from manylora.frontend.generation import Generation
 from manylora.frontend.query import Chat
-from manylora.frontend.results import CallPart, Delta, TokenLogprob
+from manylora.frontend.results import CallPart, Delta, PackedLogprobs
 from manylora.server.api.openai.logprobs import (
-    Offsets,
-    Spelling,
+    TextOffsets,
+    TokenNames,
     chat_logprobs,
     completion_logprobs,
     prompt_logprobs,
@@ -23,96 +27,119 @@ from manylora.server.api.openai.request import OpenAICall
 from manylora.server.api.openai.schema import ChatBody
 
 Json = dict[str, Any]
-Echo = tuple[str, list[int]]  # a prompt's text, and where its tokens start
 
 
-async def answer(call: OpenAICall, generation: Generation, frontend: Frontend) -> "Reply":
-    """Whatever refuses the call is raised here, before a stream has to begin."""
-    echoed = generation.choices[:: call.queries[0].sampling.n] if call.body.echo else []
-    echoes = [await _echo(choice, frontend) for choice in echoed]
+class Echo(NamedTuple):
+    """What `echo` puts before an answer."""
+
+    text: str
+    offsets: list[int]  # the character at which each of the prompt's tokens starts
+
+
+async def answer(call: OpenAICall, generation: Generation, frontend: Frontend) -> "OpenAIReply":
+    """Wait until the reply can begin. Whatever refuses the call is raised here, before a 200."""
+    echoes = []
+    if call.body.echo:
+        for first_sample in generation.choices[:: call.queries[0].sampling.n]:
+            echoes.append(await _echo(first_sample, frontend))
     await generation.started()
-    return Reply(call, generation, echoes, frontend)
+    return OpenAIReply(call, generation, echoes, frontend)
 
 
 async def _echo(choice: Choice, frontend: Frontend) -> Echo:
-    if isinstance(chat := choice.query.prompt, Chat):  # the message that the answer goes on with
-        return chat.last_text() if chat.messages[-1]["role"] == "assistant" else "", []
+    prompt = choice.query.prompt
+    if isinstance(prompt, Chat):
+        # A chat echoes only an assistant's message that the answer goes on with.
+        is_continued = prompt.messages[-1]["role"] == "assistant"
+        return Echo(prompt.last_text() if is_continued else "", [])
     text, offsets = await frontend.prompts.spell(choice.query, choice.tokenizer)
-    if len(offsets) == len(choice.prompt):
-        return text, offsets
-    truncated = replace(choice.query, prompt=choice.prompt)
-    return await frontend.prompts.spell(truncated, choice.tokenizer)
+    if len(offsets) != len(choice.prompt):  # it was truncated, so echo the tokens that were kept
+        truncated = replace(choice.query, prompt=choice.prompt)
+        text, offsets = await frontend.prompts.spell(truncated, choice.tokenizer)
+    return Echo(text, offsets)
 
 
-class Reply:
-    """Use either `whole` or `chunks`, once."""
+class OpenAIReply:
+    """The reply to one request. Use either `whole` or `chunks`, once."""
 
     def __init__(
         self, call: OpenAICall, generation: Generation, echoes: list[Echo], frontend: Frontend
     ) -> None:
-        self._body = body = call.body
+        """`echoes` has one entry for each prompt, or none without `echo`."""
+        self._body = call.body
         self._sampling = call.queries[0].sampling
         self._n = self._sampling.n
         self._generation = generation
+        self._first_samples = generation.choices[:: self._n]  # one choice for each prompt
         self._echoes = echoes
-        self._is_chat = isinstance(body, ChatBody)
-        self._offsets: dict[int, Offsets] = {}  # by choice, once its first part has gone out
+        self._is_chat = isinstance(call.body, ChatBody)
+        self._offsets: dict[int, TextOffsets] = {}  # by choice, once its first part has gone out
         self._sent_tokens = 0
-        self._callers: set[int] = set()  # the choices that have called a tool
-        digests = [choice.adapter_digest for choice in generation.choices[:: self._n]]
-        self._head = {
+        self._tool_callers: set[int] = set()  # the choices that have called a tool
+        digests = [choice.adapter_digest for choice in self._first_samples]
+        self._common_fields: Json = {
             "id": call.id,
             "object": "chat.completion" if self._is_chat else "text_completion",
             "created": int(time.time()),
-            "model": body.model or frontend.names[0],
-            # A list in `lora_path` can give each prompt its own.
+            "model": call.body.model or frontend.names[0],
+            # A list in `lora_path` can give each prompt another adapter.
             "adapter_digest": digests[0] if len(set(digests)) == 1 else digests,
         }
 
     async def whole(self) -> Json:
+        """Wait for all sequences to finish, and return the reply."""
         await self._generation.finish()
-        deltas = [choice.take() for choice in self._generation.choices]
-        self._sent_tokens = sum(len(delta.token_ids) for delta in deltas)
-        if not self._is_chat:
-            return self._head | {"choices": [*map(self._text, deltas)], "usage": self._usage()}
-        choices = []
-        for delta in deltas:
-            message = {"role": "assistant", "content": self._chat_echo() + delta.text}
-            choices.append(self._message(delta, "message", message) | self._prompt_ids(delta.index))
-        prompt = self._prompt_ids(0) | self._prompt_logprobs(0)
-        return self._head | {"choices": choices, "usage": self._usage()} | prompt
+        choices = self._generation.choices
+        self._sent_tokens = sum(len(choice.token_ids) for choice in choices)
+        deltas = (choice.take() for choice in choices)
+        format_choice = self._whole_chat_choice if self._is_chat else self._completion_choice
+        reply = {
+            **self._common_fields,
+            "choices": map(format_choice, deltas),
+            "usage": self._usage(),
+        }
+        if self._is_chat:  # a completion has these in each choice, since it may have many prompts
+            reply |= self._prompt_ids(0) | self._prompt_logprobs(0)
+        return reply
 
-    async def chunks(self) -> AsyncIterator[Json]:
-        options, head = self._body.stream_options, self._head
-
-        def chunk(choice: Json) -> Json:
-            if options.continuous_usage_stats:
-                return {**head, "choices": [choice], "usage": self._usage()}
-            return {**head, "choices": [choice]}
-
+    async def chunks(self) -> AsyncIterator[list[Json]]:
+        """The stream's chunks, in batches as `send_events` takes them."""
         if self._is_chat:
-            head = head | {"object": "chat.completion.chunk"}
-            for index in range(self._n):
-                opening = {
-                    "index": index,
-                    "delta": {"role": "assistant", "content": self._chat_echo()},
-                }
-                rest = {"logprobs": None, "finish_reason": None} | self._prompt_ids(index)
-                yield chunk(opening | rest) | self._prompt_ids(index)
-        unscored = self._body.prompt_logprobs is not None
+            self._common_fields["object"] = "chat.completion.chunk"
+            yield [self._opening_chunk(index) for index in range(self._n)]
+        owes_prompt_logprobs = self._is_chat  # they go with the first delta of choice 0
         async for delta in self._generation:
             self._sent_tokens += len(delta.token_ids)
             if self._is_chat:
-                made = chunk(self._message(delta, "delta", {"content": delta.text}))
-                if unscored and not delta.index:
-                    made, unscored = made | self._prompt_logprobs(0), False
-                yield made
+                chunk = self._chunk(self._chat_choice(delta, "delta", {"content": delta.text}))
             else:
-                yield chunk(self._text(delta))
-        if options.include_usage:
-            yield {**head, "choices": [], "usage": self._usage()}
+                chunk = self._chunk(self._completion_choice(delta))
+            if owes_prompt_logprobs and delta.index == 0:
+                chunk |= self._prompt_logprobs(0)
+                owes_prompt_logprobs = False
+            yield [chunk]
+        if self._body.stream_options.include_usage:
+            yield [{**self._common_fields, "choices": [], "usage": self._usage()}]
+
+    def _chunk(self, choice: Json) -> Json:
+        chunk = {**self._common_fields, "choices": [choice]}
+        if self._body.stream_options.continuous_usage_stats:
+            chunk["usage"] = self._usage()
+        return chunk
+
+    def _opening_chunk(self, index: int) -> Json:
+        """The first chunk of a chat's choice, which names the role."""
+        choice = {
+            "index": index,
+            "delta": {"role": "assistant", "content": self._chat_echo()},
+            "logprobs": None,
+            "finish_reason": None,
+            **self._prompt_ids(index),
+        }
+        return self._chunk(choice) | self._prompt_ids(index)
 
     def _choice(self, delta: Delta, content: Json, logprobs: Json | None) -> Json:
+        """An entry of `choices`. `content` has its `text`, `message` or `delta`."""
         choice = {
             "index": delta.index,
             **content,
@@ -120,80 +147,111 @@ class Reply:
             "finish_reason": delta.finish_reason,
         }
         if delta.finish_reason:
-            if delta.finish_reason == "stop" and delta.index in self._callers:
+            if delta.finish_reason == "stop" and delta.index in self._tool_callers:
                 choice["finish_reason"] = "tool_calls"
-            choice["stop_reason"] = choice["matched_stop"] = delta.stop_reason
+            choice["stop_reason"] = delta.stop_reason  # vLLM's name
+            choice["matched_stop"] = delta.stop_reason  # SGLang's name
         if self._body.return_token_ids:
-            choice["token_ids"] = choice["response_token_ids"] = delta.token_ids
+            choice["token_ids"] = delta.token_ids  # vLLM's name
+            choice["response_token_ids"] = delta.token_ids  # SGLang's name
         return choice
 
-    def _message(self, delta: Delta, key: str, message: Json) -> Json:
+    def _whole_chat_choice(self, delta: Delta) -> Json:
+        message = {"role": "assistant", "content": self._chat_echo() + delta.text}
+        return self._chat_choice(delta, "message", message) | self._prompt_ids(delta.index)
+
+    def _chat_choice(self, delta: Delta, key: str, message: Json) -> Json:
+        """A chat's choice, with reasoning and tool calls added to `message`.
+
+        `key` is "message" in a whole reply, and "delta" in a stream.
+        """
         if delta.reasoning and getattr(self._body, "include_reasoning", True):
-            message["reasoning"] = message["reasoning_content"] = delta.reasoning
+            message["reasoning"] = delta.reasoning
+            message["reasoning_content"] = delta.reasoning
         if delta.tool_calls:
-            self._callers.add(delta.index)
-            message["tool_calls"] = [_tool_call(part, key == "delta") for part in delta.tool_calls]
+            self._tool_callers.add(delta.index)
+            streamed = key == "delta"
+            message["tool_calls"] = [_tool_call(part, streamed) for part in delta.tool_calls]
         if delta.reasoning or delta.tool_calls:
             message["content"] = message["content"] or None
         logprobs = None
         if delta.logprobs is not None:
-            logprobs = chat_logprobs(delta.logprobs, self._spelling(delta.index))
+            logprobs = chat_logprobs(delta.logprobs, self._token_names(delta.index))
         return self._choice(delta, {key: message}, logprobs)
 
-    def _text(self, delta: Delta) -> Json:
-        index, choice = delta.index, self._generation.choices[delta.index]
-        first = index not in self._offsets
-        echoed = first and self._body.echo
-        text, offsets = self._echoes[index // self._n] if echoed else ("", [])
-        if first:
-            skip = self._sampling.skip_special_tokens
-            self._offsets[index] = Offsets(choice.pieces, skip, len(text))
-        logprobs = None
-        if delta.logprobs is not None:
-            before: list[TokenLogprob | None] = []
-            if echoed:
-                before = [None, *(choice.prompt_logprobs or ())]
-                before += [None] * (len(choice.prompt) - len(before))  # if it was aborted early
-            logprobs = completion_logprobs(
-                choice.prompt + delta.token_ids if echoed else delta.token_ids,
-                [*before, *delta.logprobs],
-                [*offsets, *map(self._offsets[index].add, delta.token_ids)],
-                self._spelling(index),
-                self._sampling.logprobs or 0,
-            )
-        made = self._choice(delta, {"text": text + delta.text}, logprobs)
-        return made | self._prompt_ids(index) | self._prompt_logprobs(index) if first else made
+    def _completion_choice(self, delta: Delta) -> Json:
+        """A completion's choice. Its first part also has all that concerns the prompt."""
+        index = delta.index
+        if index in self._offsets:
+            return self._choice(delta, {"text": delta.text}, self._completion_logprobs(delta, None))
+        echo = self._echoes[index // self._n] if self._echoes else None
+        echoed_text = echo.text if echo else ""
+        token_bytes = self._generation.choices[index].token_bytes
+        skip_special_tokens = self._sampling.skip_special_tokens
+        self._offsets[index] = TextOffsets(token_bytes, skip_special_tokens, len(echoed_text))
+        logprobs = self._completion_logprobs(delta, echo)
+        choice = self._choice(delta, {"text": echoed_text + delta.text}, logprobs)
+        return choice | self._prompt_ids(index) | self._prompt_logprobs(index)
+
+    def _completion_logprobs(self, delta: Delta, echo: Echo | None) -> Json | None:
+        """The logprobs of a delta's tokens, after those of the prompt if there is an `echo`."""
+        if delta.logprobs is None:
+            return None
+        assert isinstance(delta.logprobs, PackedLogprobs)
+        token_ids = delta.token_ids
+        values: Iterator[float | None] = delta.logprobs.values()
+        positions: Iterable[Any] = delta.logprobs
+        offsets: Iterator[int] = map(self._offsets[delta.index].add, delta.token_ids)
+        if echo is not None:
+            choice = self._generation.choices[delta.index]
+            token_ids = choice.prompt + token_ids
+            offsets = chain(echo.offsets, offsets)
+            scored = choice.prompt_logprobs
+            if scored is None:  # it was aborted before its prompt was computed
+                values = chain(repeat(None, len(choice.prompt)), values)
+                positions = chain(repeat(None, len(choice.prompt)), positions)
+            else:  # nothing predicts the first token
+                values = chain([None], scored.values(), values)
+                positions = chain([None], scored, positions)
+        names = self._token_names(delta.index)
+        count = self._sampling.logprobs or 0
+        return completion_logprobs(token_ids, values, positions, offsets, names, count)
 
     def _chat_echo(self) -> str:
-        return self._echoes[0][0] if self._echoes else ""
+        return self._echoes[0].text if self._echoes else ""
 
-    def _spelling(self, index: int) -> Spelling:
-        pieces = self._generation.choices[index].pieces
-        return Spelling(pieces, bool(self._body.return_tokens_as_token_ids))
+    def _token_names(self, index: int) -> TokenNames:
+        token_bytes = self._generation.choices[index].token_bytes
+        return TokenNames(token_bytes, bool(self._body.return_tokens_as_token_ids))
 
     def _prompt_ids(self, index: int) -> Json:
+        """The field `prompt_token_ids` for this choice, if it was asked for."""
         if not self._body.return_token_ids:
             return {}
         return {"prompt_token_ids": self._generation.choices[index].prompt}
 
     def _prompt_logprobs(self, index: int) -> Json:
-        if (count := self._body.prompt_logprobs) is None:
+        """The field `prompt_logprobs` for this choice, if it was asked for."""
+        count = self._body.prompt_logprobs
+        if count is None:
             return {}
         positions = self._generation.choices[index].prompt_logprobs or ()
-        return {"prompt_logprobs": prompt_logprobs(positions, self._spelling(index), count)}
+        return {"prompt_logprobs": prompt_logprobs(positions, self._token_names(index), count)}
 
     def _usage(self) -> Json:
-        firsts = self._generation.choices[:: self._n]  # a prompt counts once
-        prompt_tokens = sum(len(choice.prompt) for choice in firsts)
+        """The token counts so far. A prompt counts once, however many samples it has."""
+        prompt_tokens = sum(len(choice.prompt) for choice in self._first_samples)
+        cached_tokens = sum(choice.cached_tokens for choice in self._first_samples)
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": self._sent_tokens,
             "total_tokens": prompt_tokens + self._sent_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(c.cached_tokens for c in firsts)},
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
         }
 
 
 def _tool_call(part: CallPart, streamed: bool) -> Json:
+    """An entry of `tool_calls`. In a stream, only a call's first part has its id and name."""
     call: Json = {"index": part.index} if streamed else {}
     if part.name is None:
         return call | {"function": {"arguments": part.arguments}}

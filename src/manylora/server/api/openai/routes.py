@@ -16,6 +16,7 @@ from manylora.server.http import (
     printable,
     read_fields,
     send_events,
+    send_json,
 )
 from manylora.server.model_names import resolve
 from manylora.server.routes import Route
@@ -41,7 +42,8 @@ async def _generate(request: web.Request, kind: type[OpenAIBody]) -> web.StreamR
         reply = await answer(call, generation, frontend)
         if call.body.stream:
             return await send_events(request, reply.chunks())
-        return json_response(await reply.whole())
+        whole = await reply.whole()
+    return await send_json(request, whole)
 
 
 async def _models(request: web.Request) -> web.Response:

@@ -16,6 +16,7 @@ from manylora.adapters.registry.registry import Upload
 from manylora.server.bodies import Name, convert
 from manylora.server.errors import ErrorInfo, error_info
 from manylora.server.http import FRONTEND, json_response, printable, read_fields
+from manylora.server.request_log import note_error
 from manylora.server.routes import Route
 from manylora.server.serving import load_adapter, unload_adapter
 from manylora.spec.errors import ManyloraError, RequestError
@@ -92,6 +93,7 @@ async def _report(change: _Change, request: web.Request) -> web.Response:
     try:
         await change(request)
     except ManyloraError as error:
+        note_error(request, error)
         status, reply = _refusal(error_info(error))
     listing = await request.app[FRONTEND].registry.listing()
     loaded = await asyncio.to_thread(lambda: {each.name: _path(each.source) for each in listing})

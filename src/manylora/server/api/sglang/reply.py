@@ -1,135 +1,169 @@
-"""Answers to SGLang's `/generate`, whole or as a stream."""
+"""Answers to SGLang's `/generate`, whole or as a stream.
 
-import asyncio
+By default SGLang's streams are *cumulative*: each event repeats all of the answer so far. Long
+lists are iterators here, which `json_stream` writes.
+"""
+
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 from aiohttp import web
 
 from manylora.frontend.choice import Choice
 from manylora.frontend.generation import Generation
-from manylora.frontend.results import Delta, TokenLogprob
+from manylora.frontend.results import Delta, PackedLogprobs
 from manylora.server.api.sglang.request import SGLangBody, read_call
-from manylora.server.http import FRONTEND, OPTIONS, json_response, send_events
+from manylora.server.http import FRONTEND, OPTIONS, send_events, send_json
+from manylora.server.json_stream import GrowingList
 from manylora.server.serving import generating
 from manylora.spec.errors import RequestError
 
 Json = dict[str, Any]
+#: How SGLang reports one token: its logprob, its id, and its text if that was asked for.
+Triple = tuple[float | None, int, str | None]
 
 
 async def generate(request: web.Request, fields: Json) -> web.StreamResponse:
-    began, call = time.monotonic(), read_call(fields, request.app[FRONTEND])
+    began = time.monotonic()
+    call = read_call(fields, request.app[FRONTEND])
+    cumulative = call.body.stream and not request.app[OPTIONS].incremental_streaming
     async with generating(request, call.queries, call.ids) as generation:
-        prompts = [i for i, query in enumerate(call.queries) for _ in range(query.sampling.n)]
-        answers = [
-            _Answer(choice, call.body, call.ids[i], call.starts[i], began)
-            for choice, i in zip(generation.choices, prompts, strict=True)
+        prompt_of = [i for i, query in enumerate(call.queries) for _ in range(query.sampling.n)]
+        replies = [
+            _SGLangReply(
+                choice, call.body, call.ids[prompt], call.starts[prompt], began, cumulative
+            )
+            for choice, prompt in zip(generation.choices, prompt_of, strict=True)
         ]
         if call.body.stream:
             await generation.started()
-            cumulative = not request.app[OPTIONS].incremental_streaming
-            events = _events(generation, answers, cumulative, call.is_list)
-            return await send_events(request, events)
+            return await send_events(request, _events(generation, replies, call.is_list))
         await generation.finish()
-        made = (answer.add(answer.choice.take(), cumulative=False) for answer in answers)
-        # Spelling out the logprobs of many prompts would delay the running streams.
-        replies = await asyncio.to_thread(list, made) if call.body.return_logprob else [*made]
-        return json_response(replies if call.is_list else replies[0])
+    wholes = (reply.report(reply.choice.take()) for reply in replies)
+    return await send_json(request, wholes if call.is_list else next(wholes))
 
 
 async def _events(
-    generation: Generation, answers: list["_Answer"], cumulative: bool, indexed: bool
-) -> AsyncIterator[Json]:
+    generation: Generation, replies: list["_SGLangReply"], indexed: bool
+) -> AsyncIterator[list[Json]]:
+    """An event for each delta. If `indexed`, it says which sequence it belongs to."""
     async for delta in generation:
-        reply = answers[delta.index].add(delta, cumulative)
-        yield reply | {"index": delta.index} if indexed else reply
+        event = replies[delta.index].report(delta)
+        if indexed:
+            event["index"] = delta.index
+        yield [event]
 
 
-class _Answer:
-    """What has been reported of one sequence."""
+class _SGLangReply:
+    """Reports one sequence, delta by delta."""
 
     def __init__(
-        self, choice: Choice, body: SGLangBody, rid: str, start: int, began: float
+        self, choice: Choice, body: SGLangBody, rid: str, start: int, began: float, cumulative: bool
     ) -> None:
+        """`start` is the prompt's first token with logprobs, or -1. `began` is the arrival time."""
         if start > len(choice.prompt):
             raise RequestError(
                 f"logprob_start_len is {start}, but the prompt has {len(choice.prompt)} tokens.",
                 "logprob_start_len",
             )
-        self.choice, self._body, self._rid, self._start = choice, body, rid, start
-        self._began, self._first = began, True
-        self._text, self._reported = "", 0
-        self._logprobs: dict[str, list[Any]] = {}
+        self.choice = choice
+        self._body = body
+        self._rid = rid
+        self._start = start
+        self._began = began
+        self._cumulative = cumulative
+        self._token_bytes = choice.token_bytes if body.return_text_in_logprobs else None
+        self._reported_tokens = 0
+        self._reported_prompt = False
+        # What a cumulative stream repeats.
+        self._text = ""
+        self._logprob_lists: defaultdict[str, GrowingList] = defaultdict(GrowingList)
 
-    def add(self, delta: Delta, cumulative: bool) -> Json:
+    def report(self, delta: Delta) -> Json:
+        """The event for the next delta, or the whole reply if that delta is the only one."""
         choice = self.choice
-        if not cumulative:
-            self._text, self._logprobs = "", {}
-        self._text += delta.text
-        since = 0 if cumulative else self._reported
-        self._reported += len(delta.token_ids)
-        if delta.logprobs is not None:
-            self._add_logprobs("input", self._of_prompt() if self._first else [])
-            self._add_logprobs("output", delta.logprobs)
-        self._first = False
-        meta: Json = {
+        self._reported_tokens += len(delta.token_ids)
+        meta_info: Json = {
             "id": self._rid,
             "finish_reason": self._finish_reason(delta),
             "prompt_tokens": len(choice.prompt),
-            "completion_tokens": self._reported,
+            "completion_tokens": self._reported_tokens,
             "cached_tokens": choice.cached_tokens,
             "adapter_digest": choice.adapter_digest,
             "weight_version": "default",
             "num_retractions": 0,
             "reasoning_tokens": 0,
-            **self._logprobs,
         }
+        if delta.logprobs is not None:
+            assert isinstance(delta.logprobs, PackedLogprobs)
+            meta_info |= self._logprobs(delta.token_ids, delta.logprobs)
         if delta.finish_reason:
-            meta["e2e_latency"] = time.monotonic() - self._began
-        reply: Json = {"text": self._text, "output_ids": choice.token_ids[since : self._reported]}
+            meta_info["e2e_latency"] = time.monotonic() - self._began
+        reply: Json
+        if self._cumulative:
+            self._text += delta.text
+            reply = {"text": self._text, "output_ids": choice.token_ids[: self._reported_tokens]}
+        else:
+            reply = {"text": delta.text, "output_ids": delta.token_ids}
         if self._body.return_prompt_token_ids:
             reply["prompt_token_ids"] = choice.prompt
-        return reply | {"meta_info": meta}
+        reply["meta_info"] = meta_info
+        return reply
 
     def _finish_reason(self, delta: Delta) -> Json | None:
         match delta.finish_reason:
             case None:
                 return None
             case "length":
-                return {"type": "length", "length": self._reported}
+                return {"type": "length", "length": self._reported_tokens}
+            case "stop" if delta.stop_reason is None:  # one of the model's end tokens
+                return {"type": "stop", "matched": self.choice.token_ids[-1]}
             case "stop":
-                matched = delta.stop_reason
-                last = self.choice.token_ids[-1]
-                return {"type": "stop", "matched": last if matched is None else matched}
+                return {"type": "stop", "matched": delta.stop_reason}
         return {"type": "abort", "message": "Aborted", "status_code": None, "err_type": None}
 
-    def _of_prompt(self) -> Sequence[TokenLogprob | int]:
-        """The first position is a bare token id: SGLang gives it no logprob, wherever it is."""
-        start, choice = self._start, self.choice
-        if start < 0:
-            return []
-        return [*choice.prompt[start : start + 1], *(choice.prompt_logprobs or [])[start:]]
+    def _logprobs(self, token_ids: list[int], logprobs: PackedLogprobs) -> dict[str, Iterator[Any]]:
+        """The logprob fields of `meta_info`, given a delta's tokens and their logprobs."""
+        prompt_ids: list[int] = []
+        of_prompt = logprobs[:0]
+        if self._start >= 0 and not self._reported_prompt:
+            prompt_ids = self.choice.prompt[self._start :]
+            if self.choice.prompt_logprobs is not None:
+                of_prompt = self.choice.prompt_logprobs[self._start :]  # they begin one token later
+        self._reported_prompt = True
+        # SGLang gives no logprob for the first input token that it reports, wherever that is.
+        fields = self._lists("input", prompt_ids[:1], prompt_ids[1:], of_prompt)
+        fields |= self._lists("output", [], token_ids, logprobs)
+        if not self._cumulative:
+            return fields
+        return {name: self._logprob_lists[name].extended_by(new) for name, new in fields.items()}
 
-    def _add_logprobs(self, side: str, positions: Sequence[TokenLogprob | int]) -> None:
-        sampling, lists = self.choice.query.sampling, self._logprobs
-        lists.setdefault(f"{side}_token_logprobs", []).extend(
-            self._triple(at) if isinstance(at, int) else self._triple(at.token_id, at.logprob)
-            for at in positions
-        )
-        for name, field, wanted in (
-            ("top", "top", sampling.logprobs),
-            ("token_ids", "listed", sampling.logprob_token_ids),
-        ):
-            if wanted:
-                lists.setdefault(f"{side}_{name}_logprobs", []).extend(
-                    None
-                    if isinstance(at, int)
-                    else [self._triple(*each) for each in getattr(at, field).items()]
-                    for at in positions
-                )
+    def _lists(
+        self, side: str, unscored_ids: list[int], scored_ids: list[int], logprobs: PackedLogprobs
+    ) -> dict[str, Iterator[Any]]:
+        """The lists for the "input" or "output" side: tokens without logprobs, then those with."""
 
-    def _triple(self, token_id: int, logprob: float | None = None) -> tuple[Any, ...]:
-        pieces = self.choice.pieces if self._body.return_text_in_logprobs else None
-        text = None if pieces is None else pieces[token_id].decode(errors="replace")
-        return logprob, token_id, text
+        def per_token(alternatives: Iterable[Mapping[int, float]]) -> Iterator[list[Triple] | None]:
+            for _ in unscored_ids:
+                yield None
+            for by_id in alternatives:
+                yield [self._triple(token_id, logprob) for token_id, logprob in by_id.items()]
+
+        sampling = self.choice.query.sampling
+        unscored = map(self._triple, unscored_ids)
+        scored = map(self._triple, scored_ids, logprobs.values())
+        lists: dict[str, Iterator[Any]] = {f"{side}_token_logprobs": chain(unscored, scored)}
+        if sampling.logprobs:
+            lists[f"{side}_top_logprobs"] = per_token(position.top for position in logprobs)
+        if sampling.logprob_token_ids:
+            listed = (position.listed for position in logprobs)
+            lists[f"{side}_token_ids_logprobs"] = per_token(listed)
+        return lists
+
+    def _triple(self, token_id: int, logprob: float | None = None) -> Triple:
+        if self._token_bytes is None:
+            return logprob, token_id, None
+        return logprob, token_id, self._token_bytes[token_id].decode(errors="replace")

@@ -1,0 +1,174 @@
+"""The requests that the server is answering now, and how each of them is counted.
+
+A request has one or more prompts, and each prompt has `n` sequences. They are numbered through the
+request, like its choices. A sequence is *waiting* until its first token, and then *running*.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from time import monotonic
+
+from aiohttp import web
+
+from manylora.frontend.choice import Choice
+from manylora.frontend.generation import Generation
+from manylora.frontend.query import Query
+from manylora.server.admission import Admission, count_down
+from manylora.server.metrics.counters import ServerCounters, Usage
+from manylora.spec.messages import Output
+
+
+class OpenRequests:
+    """What is under way in one server."""
+
+    def __init__(self) -> None:
+        self.draining = False  # new requests are refused, as the server is shutting down
+        self.handlers = 0  # HTTP requests in progress, on any route
+        self.trackers: set[RequestTracker] = set()  # one for each of those that generates
+        self.admission = Admission()
+        # The engine knows only digests, which several names may share, so names are counted here.
+        self.running_by_name: Counter[str] = Counter()
+
+
+class RequestTracker:
+    """Follows one request from its admission to `close`, for the queue, metrics, log and abort."""
+
+    def __init__(
+        self,
+        open_requests: OpenRequests,
+        counters: ServerCounters,
+        queries: Sequence[Query],
+        ids: Sequence[str],
+        members: Sequence[str],
+    ) -> None:
+        """`ids` and `members` are as in `serving.generating`."""
+        self._open_requests = open_requests
+        self._counters = counters
+        self._ids = ids
+        self._arrived = monotonic()
+        self._generation: Generation | None = None
+        # By prompt:
+        self._names = [list(dict.fromkeys(members)) or _names_in_use(query) for query in queries]
+        self._usages: list[list[Usage]] = []
+        self._first_sequence: list[int] = []
+        self._counted_prompts: set[int] = set()
+        # By sequence:
+        self._prompt_of: list[int] = []
+        self._waiting: set[int] = set()
+        self._running: dict[int, float] = {}  # the time of its latest token
+        self._aborted: set[int] = set()
+        for prompt, query in enumerate(queries):
+            self._first_sequence.append(len(self._prompt_of))
+            self._prompt_of += [prompt] * query.sampling.n
+
+    def admit(self, max_queued: int) -> None:
+        """Join the queue, or raise a 429. After joining, `close` must follow."""
+        sequences = [self._names[prompt] for prompt in self._prompt_of]
+        self._open_requests.admission.admit(sequences, max_queued)
+        self._open_requests.trackers.add(self)
+        self._waiting = set(range(len(sequences)))
+
+    def follow(self, generation: Generation) -> None:
+        """Count this generation's outputs from now on."""
+        self._usages = [self._counters.usages_for(names) for names in self._names]
+        self._generation = generation
+        generation.on_output = self._count_output
+        self._apply_aborts()  # those that came while the prompts were being tokenized
+
+    def abort(self, id: str | None) -> None:
+        """Abort the sequences that have this id, or all if it is None.
+
+        As in SGLang, "x" also stands for the ids "x_0", "x_1", ... of a batch.
+        """
+        matching = {index for index, each in enumerate(self._ids) if each in (id, f"{id}_{index}")}
+        one_id_for_all = len(self._ids) != len(self._names)
+        if id is None or (matching and one_id_for_all):
+            self._aborted.update(range(len(self._prompt_of)))
+        elif matching:
+            self._aborted.update(
+                sequence for sequence, prompt in enumerate(self._prompt_of) if prompt in matching
+            )
+        self._apply_aborts()
+
+    def close(self) -> str:
+        """Stop counting the request as open, and return its usage as the log shows it."""
+        self._open_requests.trackers.remove(self)
+        for sequence in [*self._waiting, *self._running]:
+            self._count_as_ended(sequence)
+        generation = self._generation
+        if generation is None:
+            return ""
+        # The two refer to each other, and would otherwise wait for the garbage collector.
+        generation.on_output = None
+        self._generation = None
+
+        choices = generation.choices
+        if_unfinished = "error" if generation.failed else "abort"
+        finish_reasons = Counter(choice.finish_reason or if_unfinished for choice in choices)
+        self._counters.finish_reasons.update(finish_reasons)
+        all_names = list(dict.fromkeys(name for names in self._names for name in names))
+        prompt_tokens = sum(len(choices[first].prompt) for first in self._first_sequence)
+        generated_tokens = sum(len(choice.token_ids) for choice in choices)
+        return (
+            f" adapters={all_names!r:.300} prompt_tokens={prompt_tokens}"
+            f" generated_tokens={generated_tokens} finish={','.join(finish_reasons)}"
+        )
+
+    def _apply_aborts(self) -> None:
+        if self._generation is not None and self._aborted:
+            self._generation.abort(self._aborted)
+            for sequence in self._aborted:
+                self._count_as_ended(sequence)
+            self._aborted.clear()
+
+    def _count_output(self, choice: Choice, output: Output) -> None:
+        now = monotonic()
+        sequence = choice.index
+        usages = self._usages[self._prompt_of[sequence]]
+        if sequence in self._running:
+            self._counters.inter_token_latency.add(now - self._running[sequence])
+        else:
+            self._count_first_output(choice, output, now)
+        self._running[sequence] = now
+        if output.token is not None:
+            for usage in usages:
+                usage.generated_tokens += 1
+        if choice.finish_reason:
+            self._count_as_ended(sequence)
+            for usage in usages:
+                usage.request_latency.add(now - self._arrived)
+
+    def _count_first_output(self, choice: Choice, output: Output, now: float) -> None:
+        """Move a sequence from waiting to running, and count its prompt if no other sample has."""
+        prompt = self._prompt_of[choice.index]
+        self._waiting.remove(choice.index)
+        self._open_requests.admission.release(self._names[prompt])
+        self._open_requests.running_by_name.update(self._names[prompt])
+        self._counters.queue_time.add(output.queued or 0)
+        for usage in self._usages[prompt]:
+            usage.requests += 1
+            usage.time_to_first_token.add(now - self._arrived)
+            if prompt not in self._counted_prompts:
+                usage.prompt_tokens += len(choice.prompt)
+            if choice.index == self._first_sequence[prompt]:  # the sample that `usage` reports
+                usage.cached_tokens += choice.cached_tokens
+        self._counted_prompts.add(prompt)
+
+    def _count_as_ended(self, sequence: int) -> None:
+        names = self._names[self._prompt_of[sequence]]
+        if sequence in self._waiting:
+            self._waiting.remove(sequence)
+            self._open_requests.admission.release(names)
+        elif sequence in self._running:
+            del self._running[sequence]
+            count_down(self._open_requests.running_by_name, names)
+
+
+def _names_in_use(query: Query) -> list[str]:
+    """The query's adapters, without the members of a mix that have the weight 0."""
+    if isinstance(query.adapter, dict):
+        return [name for name, weight in query.adapter.items() if weight]
+    return query.names
+
+
+OPEN_REQUESTS = web.AppKey("open_requests", OpenRequests)
