@@ -18,7 +18,7 @@ from torch import Tensor
 
 from manylora.adapters.canonical import Adapter, Lora, Rows
 from manylora.adapters.copying import copy_all
-from manylora.adapters.formats.keys import describe
+from manylora.adapters.formats.advice import describe
 from manylora.spec.errors import AdapterError
 
 _HASH_BLOCK_BYTES = 4 * 2**20  # blocks are hashed apart, so that threads can share the work

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator
 from manylora.adapters.canonical import Adapter
 from manylora.adapters.formats.keys import ENDS
 from manylora.adapters.formats.peft import outline
-from manylora.adapters.formats.saved import Saved
+from manylora.adapters.formats.saved import SavedAdapter
 from manylora.adapters.packing import Packing
 from manylora.spec.names import ROUTED, ROUTER, TOWER
 from manylora.spec.pages import PAGE_TOKENS, page_layout
 from manylora.spec.settings import ITEM_BYTES, format_size
 
 
-def report(saved: Saved, text: Iterable[str], dtype: str) -> Iterator[tuple[str, str]]:
+def report(saved: SavedAdapter, text: Iterable[str], dtype: str) -> Iterator[tuple[str, str]]:
     """Labelled lines. Raises `AdapterError` where converting or packing would."""
     model, adapter = saved.model, outline(saved, dtype)
     for index, line in enumerate(_holdings(saved, adapter, text)):
@@ -26,11 +26,11 @@ def report(saved: Saved, text: Iterable[str], dtype: str) -> Iterator[tuple[str,
         size, tokens = format_size(pages * layout.page_bytes), pages * PAGE_TOKENS
         return f"{size} in {dtype}: {pages} of the pool's pages, as much as {tokens} tokens of KV"
 
-    compared = saved.roles.own or saved.roles.whole("bias")  # what equals the base's is dropped
+    compared = saved.roles.copied or saved.roles.whole("bias")  # what equals the base's is dropped
     yield "Costs", f"at most {cost(adapter)}" if compared else cost(adapter)
     conditions = []
-    if any((path, "weight") in saved.roles.base for path in ENDS):
-        most = cost(outline(saved, dtype, at_most=True))
+    if any((path, "weight") in saved.roles.overwritten for path in ENDS):
+        most = cost(outline(saved, dtype, assume_trained=True))
         if most != cost(adapter):
             yield "", f"if the saved embedding or head was trained, at most {most}"
             if adapter.invocation:
@@ -41,7 +41,7 @@ def report(saved: Saved, text: Iterable[str], dtype: str) -> Iterator[tuple[str,
     yield "Loads", "yes" + unless * bool(conditions)
 
 
-def _holdings(saved: Saved, adapter: Adapter, text: Iterable[str]) -> Iterator[str]:
+def _holdings(saved: SavedAdapter, adapter: Adapter, text: Iterable[str]) -> Iterator[str]:
     config, roles, loras = saved.config, saved.roles, saved.loras()
     ranks = _span(rank for x in loras.values() for rank in x.ranks or [len(x.a)] if rank)
     scales = _span(lora.scale for lora in loras.values())

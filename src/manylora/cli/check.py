@@ -34,7 +34,7 @@ def check(
 
 def _examine(model: str, source: str, dtype: str) -> list[tuple[str, str]]:
     from manylora.adapters.formats.peft import read_files
-    from manylora.adapters.formats.saved import Saved
+    from manylora.adapters.formats.saved import SavedAdapter
     from manylora.adapters.report import report
     from manylora.frontend.base_model import Base
     from manylora.frontend.text.adapter_tokenizers import AdapterTokenizers
@@ -44,7 +44,7 @@ def _examine(model: str, source: str, dtype: str) -> list[tuple[str, str]]:
     if dtype == "auto":
         dtype = base.spec.gpu_dtype
     config, tensors, text = read_files(source)
-    lines = list(report(Saved(config, tensors, base.spec), text, dtype))
+    lines = list(report(SavedAdapter(config, tensors, base.spec, model), text, dtype))
     if text:
         tokenizer = load_tokenizer(base.folder)
         with closing(

@@ -56,13 +56,20 @@ class Base:
             self._has_weights = True
 
     def read_adapter(self, source: str, dtype: str) -> Adapter:
-        return read_adapter(source, self.spec, dtype, self._weights())
+        return read_adapter(source, self.spec, dtype, self._weights(), self._settings.model)
 
     def convert_adapter(
         self, config: Mapping[str, Any], tensors: Mapping[str, Tensor], dtype: str
     ) -> Adapter:
         """From PEFT's config and a state dict on any device, which it copies."""
-        return convert(parse_config(config), tensors, self.spec, dtype, self._weights())
+        return convert(
+            parse_config(config),
+            tensors,
+            self.spec,
+            dtype,
+            self._weights(),
+            base_name=self._settings.model,
+        )
 
     def _weights(self) -> BaseWeight:
         """For one adapter: the files are opened only if it needs them, and closed after it."""

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from manylora.adapters.canonical import decode, encode
 from manylora.adapters.formats.config import parse_config
 from manylora.adapters.formats.peft import convert
-from manylora.adapters.formats.saved import Saved
+from manylora.adapters.formats.saved import SavedAdapter
 from manylora.adapters.merging import Method, Recipe, merge
 from manylora.adapters.report import report
 from manylora.spec.errors import AdapterError
@@ -202,7 +202,7 @@ def test_gemmas_own_norms(tmp_path):
 def test_the_report(deepseek):
     shared = factors({"model.layers.1.mlp.shared_experts.up_proj": (48, 64)})
     tensors = ONE | ROUTER | shared | factors({"model.layers.2.mlp.experts": (64, 48)}, 24)
-    saved = Saved(parse_config(LORA | STACKS), tensors, read_model(deepseek.folder))
+    saved = SavedAdapter(parse_config(LORA | STACKS), tensors, read_model(deepseek.folder))
     assert [line for _, line in report(saved, [], "float32")][:3] == [
         "LoRA of rank 2 and scale 4",
         "on router, shared_experts.up_proj",
@@ -241,5 +241,5 @@ def test_gemmas_tower_goes_unused():
     tower = factors({"vision_tower.vision_model.encoder.layers.0.self_attn.q_proj": (8, 8)})
     model = parse_model(CONFIGS["Gemma-3-4B"])
     assert list(load(model, text | tower).modules) == ["model.layers.0.mlp.up_proj"]
-    lines = report(Saved(parse_config(LORA), text | tower, model), [], "float32")
+    lines = report(SavedAdapter(parse_config(LORA), text | tower, model), [], "float32")
     assert any("2 unused tensors" in line for _, line in lines)

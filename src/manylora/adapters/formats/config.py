@@ -1,4 +1,4 @@
-"""What adapter_config.json says about inference."""
+"""Reads adapter_config.json: the fields that bear on inference, and those that cannot be served."""
 
 import json
 import logging
@@ -9,7 +9,9 @@ from typing import Annotated, Any
 
 import msgspec
 
+from manylora.adapters.formats.advice import CONVERT, MERGE, RETRAIN
 from manylora.adapters.formats.patterns import look_up
+from manylora.adapters.formats.trainers.translate import translate_config
 from manylora.spec.errors import AdapterError
 from manylora.spec.names import canonical
 from manylora.spec.settings import format_size
@@ -18,12 +20,6 @@ from manylora.spec.sites import EMBEDDING
 logger = logging.getLogger("manylora")
 
 MAX_CONFIG_BYTES = 2**20
-MERGE = "Merge the adapter into its base with PEFT's merge_and_unload(), and serve that model."
-RETRAIN = "Serve it with PEFT, or train a plain LoRA adapter."
-CONVERT = (
-    "Convert it to plain LoRA: save it with "
-    "save_pretrained(path_initial_model_for_weight_conversion=...)."
-)
 
 # Settings that change the answer in a way that is not served: what they are called, and what to do.
 _REFUSED = {
@@ -33,17 +29,38 @@ _REFUSED = {
     "arrow_config": ("Arrow routing", RETRAIN),
     "use_qalora": ("QA-LoRA", RETRAIN),
 }
-# These concern training only, or say what the saved tensors say too.
+# These concern training only, say what the tensors say too, or are read by `translate_config`.
 _IGNORED = {
-    *("auto_mapping", "revision", "inference_mode", "lora_dropout"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("bias", "fan_in_fan_out", "qalora_group_size"),
-    *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
-    *("velora_config", "monteclora_config", "megatron_config", "megatron_core", "runtime_config"),
+    "auto_mapping",
+    "revision",
+    "inference_mode",
+    "lora_dropout",
+    "target_modules",
+    "exclude_modules",
+    "layers_to_transform",
+    "layers_pattern",
+    "bias",
+    "fan_in_fan_out",
+    "qalora_group_size",
+    "loftq_config",
+    "eva_config",
+    "corda_config",
+    "astra_config",
+    "lora_ga_config",
+    "velora_config",
+    "monteclora_config",
+    "megatron_config",
+    "megatron_core",
+    "runtime_config",
+    "lora_B_layout",
+    "unsloth_fused_expert_lora",
+    "swift_type",
 }
-_OTHER_HEADS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
+_OTHER_HEADS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")  # values of task_type
+# Values of init_lora_weights. The first kind leaves the base as it is. The second takes a part out
+# of it that follows from the base alone. The third takes out what depends on data or on chance.
 _HARMLESS_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora")
-_REPEATABLE_INITS = ("pissa", "olora")  # what they took from the base follows from the base alone
+_REPEATABLE_INITS = ("pissa", "olora")
 _CONVERTIBLE_INITS = ("pissa_niter_", "corda", "astra", "lora_ga")
 
 _Rank = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
@@ -52,7 +69,7 @@ _Alpha = Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)]  # so the scale is a 
 
 
 class Config(msgspec.Struct, frozen=True, kw_only=True):
-    """Names and defaults are PEFT's."""
+    """The fields of PEFT's `LoraConfig` that inference needs, with PEFT's names and defaults."""
 
     r: _Rank = 8
     lora_alpha: _Alpha = 8.0
@@ -70,17 +87,24 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     peft_version: str | None = None
     task_type: str | None = None
     base_model_name_or_path: str | None = None
+    # The last two are not PEFT's, and are set by `translate_config`.
+    from_mlx: bool = False  # whether the tensors have MLX's names and orientation
+    expert_b_layouts: dict[str, str] = {}  # Unsloth's order of B's columns, by stacked parameter
 
     def ranks_and_scales(self, paths: list[str]) -> dict[str, tuple[int, float]]:
+        """Each module's rank and scale, by its name as the trainer spelled it."""
         ranks = look_up("rank_pattern", self.rank_pattern or {}, paths)
         alphas = look_up("alpha_pattern", self.alpha_pattern or {}, paths)
         found = {}
         for path in paths:
-            rank, alpha = ranks.get(path, self.r), alphas.get(path, self.lora_alpha)
-            found[path] = rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
+            rank = ranks.get(path, self.r)
+            alpha = alphas.get(path, self.lora_alpha)
+            divisor = math.sqrt(rank) if self.use_rslora else rank
+            found[path] = rank, alpha / divisor
         return found
 
-    def targets(self, parameter: str) -> bool:
+    def targets_parameter(self, parameter: str) -> bool:
+        """Whether `target_parameters` has this parameter's name, or an ending of it."""
         return any(f".{parameter}".endswith(f".{name}") for name in self.target_parameters or ())
 
     def saves_whole(self, path: str) -> bool:
@@ -96,16 +120,9 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def residual(self) -> str:
-        """The method that took a part out of the base before training, or an empty string."""
+        """The method, pissa or olora, that took a part out of the base before training, if any."""
         method = str(self.init_lora_weights).lower()
         return method if method in _REPEATABLE_INITS else ""
-
-    @property
-    def base_advice(self) -> str:
-        """What to tell someone whose adapter does not fit the model."""
-        if name := self.base_model_name_or_path:
-            return f"The adapter was trained on {name:.200}; serve that model instead."
-        return "Serve the model that the adapter was trained on."
 
 
 def read_config(path: Path) -> Config:
@@ -118,6 +135,7 @@ def read_config(path: Path) -> Config:
 
 
 def decode_config(content: bytes, name: str = "the config") -> Config:
+    """Parse the bytes of a config. `name` is what errors call the file."""
     if len(content) > MAX_CONFIG_BYTES:
         raise AdapterError(f"{name} is larger than the limit of {format_size(MAX_CONFIG_BYTES)}.")
     try:
@@ -130,10 +148,19 @@ def decode_config(content: bytes, name: str = "the config") -> Config:
 
 
 def parse_config(fields: Mapping[str, Any]) -> Config:
-    if (kind := fields.get("peft_type")) is None:
-        raise AdapterError("the config has no peft_type. Save the adapter with PEFT.")
+    """Check the fields of a config, which may be another trainer's. Unknown ones are logged."""
+    fields = translate_config(fields)
+    kind = fields.get("peft_type")
+    if kind is None:
+        raise AdapterError(
+            "the config has no peft_type, as PEFT's has, and no lora_parameters, as MLX's has. If "
+            'the tensors, r and lora_alpha follow PEFT, add "peft_type": "LORA".'
+        )
     if kind != "LORA":
-        raise AdapterError(f"peft_type is {kind!r:.40}, and only 'LORA' is supported. {RETRAIN}")
+        raise AdapterError(
+            f"peft_type is {kind!r:.40}, and only 'LORA' is supported. If that is another of "
+            f"PEFT's methods: {RETRAIN}"
+        )
     for field, (name, remedy) in _REFUSED.items():
         if fields.get(field):
             raise AdapterError(f"the config sets {field}, and {name} is not supported. {remedy}")
@@ -154,13 +181,14 @@ def parse_config(fields: Mapping[str, Any]) -> Config:
     if isinstance(config.init_lora_weights, str):
         _check_init(config.init_lora_weights)
     known = {"peft_type", *Config.__struct_fields__, *_REFUSED, *_IGNORED}
-    if unknown := [field for field, value in fields.items() if value and field not in known]:
+    unknown = [field for field, value in fields.items() if value and field not in known]
+    if unknown:
         logger.warning("ignoring unknown fields of an adapter's config: %.200r", unknown)
     return config
 
 
 def _check_init(method: str) -> None:
-    """Some methods change the base's weights, and leave no trace of it in the tensors."""
+    """Refuse an initialization that changed the base's weights in a way that cannot be repeated."""
     if method.lower() in (*_HARMLESS_INITS, *_REPEATABLE_INITS):
         return
     found = f"init_lora_weights is {method!r:.40}"

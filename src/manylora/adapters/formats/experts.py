@@ -1,4 +1,11 @@
-"""LoRA on routed experts, saved for each or stacked, as one `Lora` for each projection."""
+"""Turns LoRA on routed experts into one `Lora` for each projection of a layer.
+
+In that `Lora` the experts' rank rows follow each other. Trainers save them in three ways:
+
+- *apart*: a module for each expert, as `experts.3.up_proj`
+- *batched*: 3-D factors, with one matrix for each expert, as Tinker and MLX do
+- *stacked*: PEFT's 2-D factors for a parameter that holds all experts, as `experts.gate_up_proj`
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -7,71 +14,100 @@ import torch
 from torch import Tensor
 
 from manylora.adapters.canonical import Lora
-from manylora.adapters.formats.config import MERGE, Config
-from manylora.adapters.formats.keys import describe
+from manylora.adapters.formats.advice import MERGE, describe
+from manylora.adapters.formats.config import Config
+from manylora.adapters.formats.trainers.unsloth import is_grouped_by_expert
 from manylora.spec.errors import AdapterError
 from manylora.spec.names import STACKS
 
-_TURNED_BEFORE = (0, 19, 1)  # PEFT's version
+_SWAPPED_BEFORE = (0, 19, 1)  # PEFT's version
 
 
-def are_turned(stacks: Mapping[str, tuple[int, tuple[int, int]]], config: Config) -> bool:
-    """Older PEFT took a stack's outputs for its inputs. Given are the widths of A, and shapes."""
-    if telling := [width == shape[0] for width, shape in stacks.values() if shape[0] != shape[1]]:
-        return all(telling)
+def are_swapped(
+    a_widths: Mapping[str, int], shapes: Mapping[str, tuple[int, int]], config: Config
+) -> bool:
+    """Whether the stacks come from an older PEFT, which took their outputs for their inputs.
+
+    Both maps are by the stack's path. A shape is the outputs and inputs of one expert's matrix.
+    """
+    oblong = {path: shape for path, shape in shapes.items() if shape[0] != shape[1]}
+    if oblong:
+        return all(a_widths[path] == outputs for path, (outputs, _) in oblong.items())
     version = tuple(map(int, re.findall(r"\d{1,9}", config.peft_version or "")))
-    if stacks and version < _TURNED_BEFORE:
+    if shapes and version < _SWAPPED_BEFORE:
         which = f"{config.peft_version:.20}" if version else "0.17, which wrote no peft_version,"
         raise AdapterError(
-            f"{describe(min(stacks))} is square, and PEFT {which} may have saved "
+            f"{describe(min(shapes))} is square, and PEFT {which} may have saved "
             f"its factors the other way round. With that version: {MERGE}"
         )
     return False
 
 
-def unstack(path: str, lora: Lora, count: int, turned: bool) -> Iterator[tuple[str, Lora]]:
-    """In PEFT's A an expert's rows follow each other. In its B the experts take turns."""
-    rank, (owner, _, name) = len(lora.a) // count, path.rpartition(".")
-    a, b = lora.a, lora.b.unflatten(0, (rank, count)).transpose(0, 1).flatten(0, 1)
-    a, b = (b, a) if turned else (a, b)
-    for module, part in zip(STACKS[name], b.chunk(len(STACKS[name]), 1), strict=True):
-        yield f"{owner}.{module}", Lora(a, part, lora.scale, (rank,) * count)
+def from_stacked(
+    path: str, lora: Lora, experts: int, swapped: bool, config: Config
+) -> Iterator[tuple[str, Lora]]:
+    """Yield the projections in a stack. Those of gate_up_proj share one A."""
+    owner, _, parameter = path.rpartition(".")
+    rank = len(lora.a) // experts
+    a, b = lora.a, lora.b  # [experts * rank, inputs], [experts * rank, outputs]
+    # In A, an expert's rows follow each other. In PEFT's B, the experts take turns.
+    if rank > 1 and not is_grouped_by_expert(config.expert_b_layouts, parameter):
+        b = b.unflatten(0, (rank, experts)).transpose(0, 1).flatten(0, 1)
+    if swapped:
+        a, b = b, a
+    modules = STACKS[parameter]
+    for module, outputs in zip(modules, b.chunk(len(modules), 1), strict=True):
+        yield f"{owner}.{module}", Lora(a, outputs, lora.scale, (rank,) * experts)
 
 
-def gather(loras: Mapping[str, Lora], count: int) -> Iterator[tuple[str, Lora]]:
-    """From single experts' terms, by their paths."""
-    modules: dict[str, dict[int, Lora]] = {}
+def from_batched(a: Tensor, b: Tensor, scale: float, experts: int) -> Lora:
+    """From A of [experts, rank, inputs] and B of [experts, outputs, rank].
+
+    A factor that all experts share has a first dimension of 1.
+    """
+    rank = a.shape[1]
+    a_rows = a.expand(experts, -1, -1).flatten(0, 1)
+    b_rows = b.expand(experts, -1, -1).transpose(1, 2).flatten(0, 1)
+    return Lora(a_rows, b_rows, scale, (rank,) * experts)
+
+
+def from_apart(loras: Mapping[str, Lora], experts: int) -> Iterator[tuple[str, Lora]]:
+    """Join the terms of single experts, which may have different ranks and scales, or none."""
+    projections: dict[str, dict[int, Lora]] = {}
     for path, lora in loras.items():
-        owner, index, module = path.rsplit(".", 2)
-        modules.setdefault(f"{owner}.{module}", {})[int(index)] = lora
-    for path, given in modules.items():
-        each = [given[index] for index in sorted(given)]
-        ranks = tuple(len(given[index].a) if index in given else 0 for index in range(count))
-        a, b = _join([x.a for x in each]), _join([x.b.T for x in each], 1).T
-        scale = max((x.scale for x in each), key=abs)
-        if any(x.scale != scale for x in each):
-            shares = [x.scale / scale for x in each for _ in range(len(x.a))]
-            b = b.float() * torch.tensor(shares, device=b.device)[:, None]
+        owner, expert, module = path.rsplit(".", 2)
+        projections.setdefault(f"{owner}.{module}", {})[int(expert)] = lora
+    for path, by_expert in projections.items():
+        terms = [by_expert[expert] for expert in sorted(by_expert)]
+        ranks = tuple(len(by_expert[i].a) if i in by_expert else 0 for i in range(experts))
+        a = _concatenate([term.a for term in terms], dim=0)
+        b = _concatenate([term.b.T for term in terms], dim=1).T
+        # A `Lora` has one scale. Experts with a smaller one have the difference put into B.
+        scale = max((term.scale for term in terms), key=abs)
+        if any(term.scale != scale for term in terms):
+            ratios = [term.scale / scale for term in terms for _ in range(len(term.a))]
+            b = b.float() * torch.tensor(ratios, device=b.device)[:, None]
         yield path, Lora(a, b, scale, ranks)
 
 
-def without_idle_rows(modules: Mapping[str, Lora]) -> dict[str, Lora]:
-    """Rows whose B is zero add nothing: an expert that no token reached, for one."""
+def without_zero_rows(modules: Mapping[str, Lora]) -> dict[str, Lora]:
+    """Drop the rank rows whose B is zero, such as those of an expert that no token reached."""
     kept = {}
-    shared: dict[tuple[int, ...], Tensor] = {}  # what was one A stays one
+    reduced_a: dict[tuple[int, ...], Tensor] = {}  # projections that shared an A still do
     for path, lora in modules.items():
-        b = lora.b if lora.b.itemsize > 1 else lora.b.float()
+        b = lora.b if lora.b.itemsize > 1 else lora.b.float()  # float8 lacks the ops below
         rows = b.any(1).nonzero()[:, 0].cpu()
         if len(rows) == len(b):
             kept[path] = lora
         elif len(rows):
-            owners = torch.repeat_interleave(torch.tensor(lora.ranks))[rows]
-            ranks = tuple(owners.bincount(minlength=len(lora.ranks)).tolist())
-            a = shared.setdefault((id(lora.a), *rows.tolist()), lora.a[rows])
+            expert_of_row = torch.repeat_interleave(torch.tensor(lora.ranks))[rows]
+            ranks = tuple(expert_of_row.bincount(minlength=len(lora.ranks)).tolist())
+            a = reduced_a.setdefault((id(lora.a), *rows.tolist()), lora.a[rows])
             kept[path] = Lora(a, b[rows], lora.scale, ranks)
     return kept
 
 
-def _join(factors: list[Tensor], dim: int = 0) -> Tensor:
-    alike = len({factor.dtype for factor in factors}) == 1
-    return torch.cat(factors if alike else [factor.float() for factor in factors], dim)
+def _concatenate(factors: list[Tensor], dim: int) -> Tensor:
+    if len({factor.dtype for factor in factors}) > 1:
+        factors = [factor.float() for factor in factors]
+    return torch.cat(factors, dim)

@@ -1,14 +1,29 @@
-"""What each tensor in PEFT's file is for. One that has no use here is refused."""
+"""Sorts the keys of PEFT's file by what each tensor is for. A tensor with no use here is refused.
+
+A *key* is a tensor's name in the file. A *path* is a module's canonical name, the same however a
+trainer or a version of transformers spells it. The *ends* are the embedding and the head. A *stack*
+is one parameter that holds a matrix for each routed expert.
+"""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
-from manylora.adapters.formats.config import CONVERT, MERGE, RETRAIN, Config
-from manylora.adapters.formats.tensors import SAVE_AGAIN
+from manylora.adapters.formats.advice import (
+    CONVERT,
+    FUSE,
+    MATCHING_CONFIG,
+    MERGE,
+    RETRAIN,
+    SAVE_AGAIN,
+    BaseAdvice,
+    describe,
+    duplicate_error,
+)
+from manylora.adapters.formats.config import Config
+from manylora.adapters.formats.tensors import same
 from manylora.spec.errors import AdapterError
 from manylora.spec.model import ModelSpec
 from manylora.spec.names import (
@@ -25,7 +40,7 @@ from manylora.spec.sites import EMBEDDING, HEAD, Sites
 ENDS = (EMBEDDING, HEAD)
 ADDED_ROWS = {"input_embeddings": EMBEDDING, "output_embeddings": HEAD}  # new_embeddings' keys
 
-# What PEFT, torch.compile, DDP, FSDP and activation checkpointing add to a module's path.
+# What PEFT, torch.compile, DDP, FSDP and activation checkpointing add to a key.
 _WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _PREFIXES = re.compile(r"^(base_model\.model\.|module\.)+")
 _ADAPTER_NAME = re.compile(r"\.default(?=\.weight$|\.bias$|$)")
@@ -34,92 +49,68 @@ _FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 _MAGNITUDE = re.compile(r"(.+)\.lora_magnitude_vector(?:\.weight)?")
 _LORA_BIAS = re.compile(r"(.+)\.lora_B\.bias")
 _TOKENS = re.compile(r"(.+?)(?:\.base_layer)?\.token_adapter\.trainable_tokens_delta")
-_WHOLE = re.compile(
+_WHOLE = re.compile(  # the module, what PEFT wraps it in, and the parameter
     r"(.+?)((?:\.(?:base_layer|token_adapter|original_module|modules_to_save))*)"
     rf"\.(weight|bias|{CHOICE_BIAS})"
 )
-_EXPERT = re.compile(r"(.+\.experts)\.(0|[1-9]\d{0,8})(\.\w+)")
+_ONE_EXPERT = re.compile(r"(.+\.experts)\.(0|[1-9]\d{0,8})(\.\w+)")
 _STACK = re.compile(r"(.+\.experts)(\.base_layer|\.gate_up_proj|\.down_proj|)")
+# VeLoRA's and MonteCLoRA's state, which PEFT too leaves unused at inference.
 _TRAINING_ONLY = re.compile(r"\.lora_(velora_embed$|monteclora_sampler\.)")
+# A projection as most families name it. A model that lacks one has other layers, or fuses it.
+_COMMON_PROJECTION = re.compile(r"model\.layers\.\d+\.(self_attn|mlp)\.[\w.]+_proj")
 
 
 @dataclass
 class Roles:
-    """Keys of the file, by the canonical path of their module, or of their stack of experts."""
+    """The keys of the file, by the path of their module or stack."""
 
     a: dict[str, str] = field(default_factory=dict)
     b: dict[str, str] = field(default_factory=dict)
-    magnitudes: dict[str, str] = field(default_factory=dict)
+    magnitudes: dict[str, str] = field(default_factory=dict)  # DoRA's
     lora_biases: dict[str, str] = field(default_factory=dict)
     tokens: dict[str, str] = field(default_factory=dict)  # the rows of trainable_token_indices
-    added: dict[str, str] = field(default_factory=dict)  # rows that follow the base's
-    # Whole parameters, by path and "weight" or "bias". PEFT loads `own` ones (modules_to_save)
-    # into a copy of the module. The `base` ones overwrite the model's, and so what is tied to it.
-    own: dict[tuple[str, str], str] = field(default_factory=dict)
-    base: dict[tuple[str, str], str] = field(default_factory=dict)
-    spelled: dict[str, str] = field(default_factory=dict)  # what the config's patterns match
-    unused: list[str] = field(default_factory=list)  # keys in a tower that is not served
+    added: dict[str, str] = field(default_factory=dict)  # rows that follow the base's last token
+    # Whole parameters, by path and parameter name. PEFT loads those of `modules_to_save` into a
+    # copy of the module. The others overwrite the model's, and so also whatever is tied to it.
+    copied: dict[tuple[str, str], str] = field(default_factory=dict)
+    overwritten: dict[tuple[str, str], str] = field(default_factory=dict)
+    #: For each path with LoRA, the name that `rank_pattern` and `alpha_pattern` are matched with.
+    pattern_names: dict[str, str] = field(default_factory=dict)
+    unused: list[str] = field(default_factory=list)  # keys in a vision tower that is not served
 
-    def whole(self, kind: str) -> dict[str, str]:
-        """The weights or the biases that take effect."""
-        return {path: key for (path, its), key in (self.base | self.own).items() if its == kind}
+    def whole(self, parameter: str) -> dict[str, str]:
+        """The keys of the whole parameters of this name that take effect, by path."""
+        effective = self.overwritten | self.copied
+        return {path: key for (path, name), key in effective.items() if name == parameter}
 
 
 def assign_roles(
-    tensors: Mapping[str, Tensor], sites: Sites, model: ModelSpec, config: Config
+    tensors: Mapping[str, Tensor],
+    sites: Sites,
+    model: ModelSpec,
+    config: Config,
+    advice: BaseAdvice,
 ) -> Roles:
-    roles = Roles()
-    copied_together = (
-        model.tied and config.ensure_weight_tying and any(map(config.saves_whole, ENDS))
-    )
+    """Give every key its role, and check that the roles agree with each other and the config."""
+    sorter = _KeySorter(tensors, sites, model, config, advice)
     for key in sorted(tensors):
-        spelled = _ADAPTER_NAME.sub("", _PREFIXES.sub("", _WRAPPERS.sub("", key)))
-        name = canonical(spelled)
-        if _TRAINING_ONLY.search(name):  # VeLoRA's and MonteCLoRA's, which PEFT too leaves unused
-            continue
-        if model.family == "gemma3" and name.startswith(UNSERVED_TOWER):
-            roles.unused.append(key)
-        elif found := _adapter_role(name, roles):
-            role, path, fits = found
-            spelled = spelled.rpartition(".lora_")[0]
-            if _STACK.fullmatch(path):
-                path, spelled = _stack(key, path, spelled, config)
-            if not (fits and shape_of(path, sites, model)):
-                raise _misfit(key, name, "fits no module of this model.", model, config)
-            if role is roles.a:  # through target_parameters, PEFT knows a module by its weight
-                roles.spelled[path] = spelled + ".weight" * config.targets(f"{spelled}.weight")
-            if (first := role.setdefault(path, key)) != key:
-                raise _twice(first, key)
-        elif (whole := _WHOLE.fullmatch(name)) and _has_parameter(sites, model, whole[1], whole[3]):
-            path, wrapper, kind = whole.groups()
-            copied = config.saves_whole(path) or (copied_together and path in ENDS)
-            own = "modules_to_save" in wrapper or (copied and not wrapper)
-            # With save_embedding_layers, PEFT writes a copied module under two names.
-            first = (roles.own if own else roles.base).setdefault((path, kind), key)
-            if first != key and not same(tensors[first], tensors[key]):
-                raise _twice(first, key)
-        else:
-            fault = (
-                "is neither a LoRA tensor nor a parameter of this model. "
-                "If inference does not need it, remove it. Else:"
-            )
-            raise _misfit(key, name, fault, model, config)
-    _check_plain(roles, config)
-    _check_complete(roles, config)
-    return roles
+        sorter.add(key)
+    _check_plain_lora_modules(sorter.roles, config)
+    _check_complete(sorter.roles, config)
+    return sorter.roles
 
 
 def shape_of(path: str, sites: Sites, model: ModelSpec) -> tuple[int, int] | None:
-    """The outputs and inputs of a module, of one routed expert's, or of each in a stack."""
+    """The outputs and inputs of a module, of one routed expert's, or of each matrix in a stack."""
     if ROUTED not in path or not model.experts:
         return sites.modules.get(path)
-    if found := _EXPERT.fullmatch(path):
-        return (
-            sites.modules.get(found[1] + found[3]) if int(found[2]) < model.experts.count else None
-        )
+    if expert := _ONE_EXPERT.fullmatch(path):
+        owner, index, module = expert.groups()
+        return sites.modules.get(owner + module) if int(index) < model.experts.count else None
     if path.endswith(".gate_up_proj"):
-        half = sites.modules.get(path.replace("gate_up", "gate"))
-        return half and (2 * half[0], half[1])
+        gate = sites.modules.get(path.replace("gate_up", "gate"))
+        return None if gate is None else (2 * gate[0], gate[1])
     return sites.modules.get(path) if is_stack(path) else None
 
 
@@ -127,112 +118,197 @@ def is_stack(path: str) -> bool:
     return path.endswith((f"{ROUTED}gate_up_proj", f"{ROUTED}down_proj"))
 
 
-def describe(path: str, tensor: str = "") -> str:
-    """Name a module, or a tensor of it, as in "q_proj.lora_A in layer 0"."""
-    module = "router" if path.endswith(ROUTER) else path.rpartition(".")[2]
-    name = ".".join(filter(None, (module, tensor)))
-    if owner := re.search(r"\.(shared_)?experts\.(\d*)", path):
-        name += (
-            f" of expert {owner[2]}" if owner[2] else f" of the {'shared ' * bool(owner[1])}experts"
+@dataclass
+class _KeySorter:
+    """Fills `roles`, one key at a time."""
+
+    tensors: Mapping[str, Tensor]
+    sites: Sites
+    model: ModelSpec
+    config: Config
+    advice: BaseAdvice
+    roles: Roles = field(default_factory=Roles)
+
+    def add(self, key: str) -> None:
+        unwrapped = _ADAPTER_NAME.sub("", _PREFIXES.sub("", _WRAPPERS.sub("", key)))
+        name = canonical(unwrapped)
+        roles = self.roles
+        if _TRAINING_ONLY.search(name):
+            return
+        if self.model.family == "gemma3" and name.startswith(UNSERVED_TOWER):
+            roles.unused.append(key)
+        elif found := _FACTOR.fullmatch(name):
+            self._add_factor(key, found, module_as_saved=unwrapped.rpartition(".lora_")[0])
+        elif found := _MAGNITUDE.fullmatch(name):
+            self._add_extra(roles.magnitudes, key, found[1], unwrapped)
+        elif found := _LORA_BIAS.fullmatch(name):
+            self._check_kind(key, found[1] != EMBEDDING)
+            self._add_extra(roles.lora_biases, key, found[1], unwrapped)
+        elif found := _TOKENS.fullmatch(name):
+            self._check_kind(key, found[1] in ENDS)
+            _set_once(roles.tokens, found[1], key)
+        elif name in ADDED_ROWS:
+            _set_once(roles.added, ADDED_ROWS[name], key)
+        elif (found := _WHOLE.fullmatch(name)) and self._has_parameter(found[1], found[3]):
+            self._add_whole(key, *found.groups())
+        else:
+            raise self._unknown_tensor_error(key, name)
+
+    def _add_factor(self, key: str, found: re.Match[str], module_as_saved: str) -> None:
+        """Add an A or a B."""
+        path, linear_side, embedding_side = found.groups()
+        is_per_expert = self.tensors[key].ndim == 3 and ROUTED in path
+        if not (is_per_expert and path in self.sites.modules):
+            path, module_as_saved = self._find_module(key, path, module_as_saved)
+        self._check_kind(key, (path == EMBEDDING) == bool(embedding_side))
+        if "B" in (linear_side, embedding_side):
+            _set_once(self.roles.b, path, key)
+            return
+        _set_once(self.roles.a, path, key)
+        # PEFT knows a module that is targeted through `target_parameters` by its weight's name.
+        weight = f"{module_as_saved}.weight"
+        is_targeted = self.config.targets_parameter(weight)
+        self.roles.pattern_names[path] = weight if is_targeted else module_as_saved
+
+    def _add_extra(self, role: dict[str, str], key: str, path: str, unwrapped: str) -> None:
+        """Add a vector that goes with a module's A and B."""
+        path, _ = self._find_module(key, path, unwrapped.rpartition(".lora_")[0])
+        _set_once(role, path, key)
+
+    def _add_whole(self, key: str, path: str, wrapper: str, parameter: str) -> None:
+        """Add a saved weight or bias of the model itself."""
+        config = self.config
+        in_modules_to_save = config.saves_whole(path)
+        if path in ENDS and self.model.tied and config.ensure_weight_tying:
+            in_modules_to_save = any(config.saves_whole(end) for end in ENDS)
+        is_copied = "modules_to_save" in wrapper or (in_modules_to_save and not wrapper)
+        role = self.roles.copied if is_copied else self.roles.overwritten
+        # With save_embedding_layers, PEFT writes a copied module under two keys.
+        first = role.setdefault((path, parameter), key)
+        if first != key and not same(self.tensors[first], self.tensors[key]):
+            raise duplicate_error(first, key)
+
+    def _find_module(self, key: str, path: str, as_saved: str) -> tuple[str, str]:
+        """Return the path and the saved name of the module or stack that a LoRA tensor is for."""
+        if _STACK.fullmatch(path) and not is_stack(path):
+            path, as_saved = self._find_stack(key, path, as_saved)
+        if not shape_of(path, self.sites, self.model):
+            raise self._no_module_error(key, path)
+        return path, as_saved
+
+    def _find_stack(self, key: str, path: str, as_saved: str) -> tuple[str, str]:
+        """PEFT's keys name only the module that owns the stacks, so the config has to tell.
+
+        If two stacks are targeted, the second's LoRA layer wraps the first's, whose keys therefore
+        have `.base_layer` in them.
+        """
+        owner = as_saved.removesuffix(".base_layer")
+        depth = 2 if path.endswith(".base_layer") else 1
+        targeted = [name for name in STACKS if self.config.targets_parameter(f"{owner}.{name}")]
+        if len(targeted) < depth:
+            raise AdapterError(
+                f"{key!r:.200} is for a stack of experts that target_parameters does not name. "
+                f"{MATCHING_CONFIG}"
+            )
+        name = targeted[-depth]
+        return f"{path.removesuffix('.base_layer')}.{name}", f"{owner}.{name}"
+
+    def _has_parameter(self, path: str, parameter: str) -> bool:
+        sites, experts = self.sites, self.model.experts
+        if parameter == "weight":
+            return (path in sites.modules and ROUTED not in path) or path in sites.norms
+        if parameter == CHOICE_BIAS:
+            is_biased = experts is not None and experts.biased
+            return is_biased and path.endswith(ROUTER) and path in sites.modules
+        return any(part.module == path for site in sites if site.bias for part in site.slices)
+
+    def _check_kind(self, key: str, suits_module: bool) -> None:
+        if not suits_module:
+            raise AdapterError(
+                f"{key!r:.200} fits no module of this model: PEFT gives an embedding and a linear "
+                "layer different tensors, and this is of the other kind. Save it with PEFT."
+            )
+
+    def _no_module_error(self, key: str, path: str) -> AdapterError:
+        if self.model.vision and path.startswith(TOWER):
+            return self._tower_error(key)
+        if _COMMON_PROJECTION.fullmatch(path):
+            advice = self.advice.wrong_base()
+        else:
+            example = next(name for name in self.sites.modules if name not in ENDS)
+            advice = self.advice.or_wrong_base(
+                f"Modules must have the names that transformers gives them, such as {example}."
+            )
+        return AdapterError(f"{key!r:.200} fits no module of this model. {advice}")
+
+    def _unknown_tensor_error(self, key: str, name: str) -> AdapterError:
+        if self.model.vision and name.startswith(TOWER):
+            return self._tower_error(key)
+        if self.model.experts and ROUTED in name and ".lora_" not in name:
+            return AdapterError(
+                f"{key!r:.200} would replace a part of the routed experts, which take LoRA only. "
+                f"{MERGE}"
+            )
+        advice = self.advice.or_wrong_base("If inference does not need it, remove it.")
+        return AdapterError(
+            f"{key!r:.200} is neither a LoRA tensor nor a parameter of this model. {advice}"
         )
-    if layer := re.search(r"\.(?:layers|blocks)\.(\d+)\.", path):
-        name += f" in layer {layer[1]}"
-    return name + " of the vision tower" * path.startswith(TOWER)
 
-
-def same(one: Tensor, other: Tensor) -> bool:
-    return one.dtype == other.dtype and torch.equal(one, other.to(one.device))
-
-
-def _adapter_role(name: str, roles: Roles) -> tuple[dict[str, str], str, bool] | None:
-    """For a tensor that only adapters have: its role, its module, and whether the two agree."""
-    if found := _FACTOR.fullmatch(name):
-        fits = (found[1] == EMBEDDING) == bool(found[3])
-        return roles.a if "A" in found.group(2, 3) else roles.b, found[1], fits
-    if found := _MAGNITUDE.fullmatch(name):
-        return roles.magnitudes, found[1], True
-    if found := _LORA_BIAS.fullmatch(name):
-        return roles.lora_biases, found[1], found[1] != EMBEDDING
-    if found := _TOKENS.fullmatch(name):
-        return roles.tokens, found[1], found[1] in ENDS
-    return (roles.added, ADDED_ROWS[name], True) if name in ADDED_ROWS else None
-
-
-def _stack(key: str, path: str, spelled: str, config: Config) -> tuple[str, str]:
-    """Its key does not name the parameter. Of two, the first is wrapped by the second."""
-    if is_stack(path):
-        return path, spelled
-    owner, inner = spelled.removesuffix(".base_layer"), path.endswith(".base_layer")
-    targets = [name for name in STACKS if config.targets(f"{owner}.{name}")]
-    if len(targets) <= inner:
-        raise AdapterError(
-            f"{key!r:.200} is for a stack of experts that target_parameters does not name. Use "
-            "the config that was saved with these weights."
+    def _tower_error(self, key: str) -> AdapterError:
+        return AdapterError(
+            f"{key!r:.200} is not of a linear module of this model's vision tower, and its "
+            "convolutions, norms and position tables cannot be changed. "
+            f"{self.advice.or_wrong_base(MERGE)}"
         )
-    name = targets[-1 - inner]
-    return f"{path.removesuffix('.base_layer')}.{name}", f"{owner}.{name}"
 
 
-def _misfit(key: str, name: str, fault: str, model: ModelSpec, config: Config) -> AdapterError:
-    remedy = config.base_advice
-    if model.vision and name.startswith(TOWER):
-        fault = (
-            "is not of a linear module of this model's vision tower, and its convolutions, norms "
-            "and position tables cannot be changed."
-        )
-        remedy = f"If it was trained on this model: {MERGE} If not: {remedy}"
-    elif model.experts and ROUTED in name and ".lora_" not in name:
-        fault, remedy = "would replace a part of the routed experts, which take LoRA only.", MERGE
-    return AdapterError(f"{key!r:.200} {fault} {remedy}")
+def _set_once(role: dict[str, str], path: str, key: str) -> None:
+    first = role.setdefault(path, key)
+    if first != key:
+        raise duplicate_error(first, key)
 
 
-def _has_parameter(sites: Sites, model: ModelSpec, path: str, kind: str) -> bool:
-    if kind == "weight":
-        return (path in sites.modules and ROUTED not in path) or path in sites.norms
-    if kind == CHOICE_BIAS:
-        biased = model.experts is not None and model.experts.biased
-        return biased and path.endswith(ROUTER) and path in sites.modules
-    return any(part.module == path for site in sites if site.bias for part in site.slices)
-
-
-def _twice(first: str, second: str) -> AdapterError:
-    return AdapterError(f"{first!r:.200} and {second!r:.200} name one tensor. Keep one.")
-
-
-def _check_plain(roles: Roles, config: Config) -> None:
+def _check_plain_lora_modules(roles: Roles, config: Config) -> None:
     """Some modules' products are not computed as a linear layer's, and take plain LoRA only."""
-    special = (path for path in roles.a if ROUTED in path or path.endswith((ROUTER, ".kv_b_proj")))
-    if not (path := next(special, None)):
+    paths = [path for path in roles.a if ROUTED in path or path.endswith((ROUTER, ".kv_b_proj"))]
+    if not paths:
         return
-    for on, form, remedy in (
-        (config.use_dora, "DoRA", MERGE),
+    for is_used, variant, advice in (
+        (config.use_dora, "DoRA", FUSE if config.from_mlx else MERGE),
         (config.lora_bias, "lora_bias", "Train it again without that."),
         (config.residual, f"init_lora_weights={config.residual!r}", CONVERT),
         (config.alora_invocation_tokens, "activated LoRA", RETRAIN),
     ):
-        if on:
+        if is_used:
             raise AdapterError(
-                f"{describe(path)} has {form}, but routed experts, routers and kv_b_proj take "
-                f"plain LoRA only. {remedy}"
+                f"{describe(paths[0])} has {variant}, but routed experts, routers and kv_b_proj "
+                f"take plain LoRA only. {advice}"
             )
 
 
 def _check_complete(roles: Roles, config: Config) -> None:
-    if lone := sorted(roles.a.keys() ^ roles.b.keys()):
-        has, lacks = "AB" if lone[0] in roles.a else "BA"
+    """Each module with LoRA has an A, a B, and just the vectors that the config asks for."""
+    if unpaired := sorted(roles.a.keys() ^ roles.b.keys()):
+        has, lacks = ("A", "B") if unpaired[0] in roles.a else ("B", "A")
         raise AdapterError(
-            f"{describe(lone[0])} has lora_{has} but no lora_{lacks}. Save the adapter again."
+            f"{describe(unpaired[0])} has lora_{has} but no lora_{lacks}. Save the adapter again."
+        )
+    if not roles.a and roles.unused:
+        raise AdapterError(
+            "the adapter has LoRA only on the vision tower, and this model is served without it."
         )
     if not roles.a:
         raise AdapterError(f"the file holds no LoRA tensors. {SAVE_AGAIN}")
-    for setting, on, role, what in (
+    for setting, is_on, vectors, what in (
         ("use_dora", config.use_dora, roles.magnitudes, "DoRA magnitude"),
         ("lora_bias", config.lora_bias, roles.lora_biases, "lora_B.bias"),
     ):
-        if odd := sorted(role.keys() ^ (roles.a.keys() if on else set())):
+        expected = set(roles.a) if is_on else set()
+        if wrong := sorted(vectors.keys() ^ expected):
+            article = "a" if wrong[0] in vectors else "no"
             raise AdapterError(
-                f"{describe(odd[0])} has {'a' if odd[0] in role else 'no'} {what}, and {setting} "
-                f"is {str(bool(on)).lower()}. Use the config that was saved with these weights."
+                f"{describe(wrong[0])} has {article} {what}, and {setting} is "
+                f"{'true' if is_on else 'false'}. {MATCHING_CONFIG}"
             )
-    if both := sorted(path for path, _ in roles.own if path in roles.a):
+    if both := sorted(path for path, _ in roles.copied if path in roles.a):
         raise AdapterError(f"{describe(both[0])} has LoRA and is in modules_to_save too. {MERGE}")

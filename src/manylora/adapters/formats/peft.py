@@ -1,4 +1,9 @@
-"""From PEFT's files to an `Adapter` that gives PEFT's answers, or to a refusal that says why."""
+"""Turns a trainer's files into an `Adapter` that gives PEFT's answers, or refuses and says why.
+
+The steps are: read the files, give each tensor its role (`SavedAdapter`), collect a *draft* whose
+tensors are still the trainer's, and `seal` it, which copies, casts and hashes them. DoRA, PiSSA and
+OLoRA then need one more step, with the base's weights.
+"""
 
 import hashlib
 from collections.abc import Mapping
@@ -9,15 +14,21 @@ from torch import Tensor
 
 from manylora.adapters.canonical import Adapter, Lora
 from manylora.adapters.digest import seal
-from manylora.adapters.formats.config import CONVERT, RETRAIN, Config, read_config
+from manylora.adapters.formats.advice import CONVERT, MATCHING_CONFIG, RETRAIN, describe
+from manylora.adapters.formats.config import Config, read_config
 from manylora.adapters.formats.dora import gain
-from manylora.adapters.formats.keys import ADDED_ROWS, describe
-from manylora.adapters.formats.replaced import BaseWeight, bias_shifts, check_projections, own_norms
+from manylora.adapters.formats.keys import ADDED_ROWS
+from manylora.adapters.formats.replaced import (
+    BaseWeight,
+    bias_shifts,
+    changed_norms,
+    check_projections,
+)
 from manylora.adapters.formats.residual import on_whole_base
-from manylora.adapters.formats.saved import Saved
+from manylora.adapters.formats.saved import SavedAdapter
 from manylora.adapters.formats.tensors import read_tensors
 from manylora.adapters.formats.text_files import read_text
-from manylora.adapters.formats.vocabulary import is_tied, own_rows, whole_matrix
+from manylora.adapters.formats.vocabulary import changed_rows, is_tied, whole_matrix
 from manylora.adapters.storage.adapter_files import NEW_EMBEDDINGS
 from manylora.adapters.storage.sources import locate
 from manylora.spec.errors import AdapterError
@@ -28,24 +39,29 @@ from manylora.spec.sites import EMBEDDING, HEAD
 __all__ = ["BaseWeight", "convert", "outline", "read_adapter", "read_files"]
 
 
-def read_adapter(source: str, model: ModelSpec, dtype: str, base_weight: BaseWeight) -> Adapter:
-    """Read a folder or a hub id. Raises `AdapterError`, or its kind `AdapterNotFoundError`."""
+def read_adapter(
+    source: str, model: ModelSpec, dtype: str, base_weight: BaseWeight, base_name: str = ""
+) -> Adapter:
+    """Read and convert a source. Raises `AdapterError`, or its subclass `AdapterNotFoundError`."""
     config, tensors, text = read_files(source)
-    return convert(config, tensors, model, dtype, base_weight, text)
+    return convert(config, tensors, model, dtype, base_weight, text, base_name)
 
 
 def read_files(source: str) -> tuple[Config, dict[str, Tensor], dict[str, bytes]]:
-    files = locate(source)
-    config, tensors = read_config(files.config), read_tensors(files.weights)
-    if (path := files.config.with_name(NEW_EMBEDDINGS)).exists():
-        added = read_tensors(path)
-        if odd := sorted(key for key in added if key not in ADDED_ROWS or key in tensors):
+    """Return a source's config, all its tensors, and its tokenizer's and templates' files."""
+    paths = locate(source)
+    folder = paths.config.parent
+    config = read_config(paths.config)
+    tensors = read_tensors(paths.weights)
+    if (folder / NEW_EMBEDDINGS).exists():
+        added = read_tensors(folder / NEW_EMBEDDINGS)
+        if misplaced := sorted(key for key in added if key not in ADDED_ROWS or key in tensors):
             raise AdapterError(
-                f"{path} holds {odd[0]!r:.200}. It may hold only {' and '.join(ADDED_ROWS)}, "
-                "and no other file may."
+                f"{folder / NEW_EMBEDDINGS} holds {misplaced[0]!r:.200}. It may hold only "
+                f"{' and '.join(ADDED_ROWS)}, and no other file may."
             )
         tensors |= added
-    return config, tensors, read_text(files.config.parent)
+    return config, tensors, read_text(folder)
 
 
 @torch.no_grad()
@@ -56,80 +72,100 @@ def convert(
     dtype: str,
     base_weight: BaseWeight,
     text: Mapping[str, bytes] | None = None,
+    base_name: str = "",
 ) -> Adapter:
-    """Account for every tensor, named as PEFT saves it or as its model holds it."""
-    saved = Saved(config, tensors, model)
-    draft = _draft(saved, base_weight, at_most=False)
-    _check_activated(saved, draft)
+    """Make an adapter of tensors that are named as in a trainer's file or in its live model.
+
+    `base_name` is the served model's folder or hub id, which only refusals use.
+    """
+    saved = SavedAdapter(config, tensors, model, base_name)
+    draft = _draft(saved, base_weight, assume_trained=False)
+    _check_activated_lora(saved, draft)
     adapter = seal(replace(draft, text=dict(text or {})), getattr(torch, dtype))
-    residual = _on_residual(saved, base_weight)
-    if not residual and not adapter.gains:
+    residual_paths = _residual_paths(saved, base_weight)
+    if not residual_paths and not adapter.gains:
         return adapter
-
-    def weight(path: str, kind: str = "weight") -> Tensor:
-        if (found := base_weight(path, kind)) is None:
-            form = "DoRA" if adapter.gains else f"init_lora_weights={config.residual!r}"
-            raise AdapterError(f"{form} needs the base's real weights; drop --load-format dummy.")
-        return found
-
-    modules = adapter.modules | {
-        path: on_whole_base(adapter.modules[path], weight(path, "original"), config.residual)
-        for path in residual
-    }
-    gains = {
-        path: gain(path, magnitude, modules[path], weight(path), adapter.rows.get(path))
-        for path, magnitude in adapter.gains.items()
-    }
-    # The last bits of these results depend on the processor and its threads. A digest has to be
-    # the same after a restart, so it covers what they were computed from.
-    recipe = f"{adapter.digest} {config.residual} {residual}"
-    derived = seal(replace(adapter, modules=modules, gains=gains), getattr(torch, dtype))
-    return replace(derived, digest=hashlib.sha256(recipe.encode()).hexdigest())
+    derived = _derive_from_base(adapter, config, residual_paths, base_weight)
+    # The last bits of what was derived depend on the processor and its threads. A digest has to be
+    # the same after a restart, so it covers what those values were computed from.
+    recipe = f"{adapter.digest} {config.residual} {residual_paths}"
+    digest = hashlib.sha256(recipe.encode()).hexdigest()
+    return replace(seal(derived, getattr(torch, dtype)), digest=digest)
 
 
 @torch.no_grad()
-def outline(saved: Saved, dtype: str, at_most: bool = False) -> Adapter:
-    """The shapes that `convert` gives, and its refusals, as far as the base's config can tell.
+def outline(saved: SavedAdapter, dtype: str, assume_trained: bool = False) -> Adapter:
+    """Give the shapes that `convert` would, and its refusals, without the base's weights.
 
-    A saved matrix that PEFT does not train counts as the base's, unless `at_most`.
+    A saved matrix that PEFT does not train counts as the base's, unless `assume_trained` is set.
     """
 
-    def unknown(path: str, kind: str) -> None:
+    def no_weight(path: str, parameter: str) -> None:
         return None
 
-    draft = _draft(saved, unknown, at_most)
-    if not at_most:
-        _check_activated(saved, draft)
-    for path in _on_residual(saved, unknown):
+    draft = _draft(saved, no_weight, assume_trained)
+    if not assume_trained:
+        _check_activated_lora(saved, draft)
+    for path in _residual_paths(saved, no_weight):  # these get twice their rank
         lora = draft.modules[path]
         draft.modules[path] = Lora(lora.a.repeat(2, 1), lora.b.repeat(2, 1), lora.scale)
     return seal(draft, getattr(torch, dtype))
 
 
-def _draft(saved: Saved, base_weight: BaseWeight, at_most: bool) -> Adapter:
-    """Its gains are still DoRA's magnitudes."""
-    modules, magnitudes = saved.loras(), saved.roles.magnitudes
+def _draft(saved: SavedAdapter, base_weight: BaseWeight, assume_trained: bool) -> Adapter:
+    """Collect the adapter's parts. Its `gains` are still DoRA's magnitudes."""
+    modules = saved.loras()
     check_projections(saved, base_weight)
+    magnitudes = {
+        path: saved.tensor(key, saved.shape(path)[0])
+        for path, key in saved.roles.magnitudes.items()
+    }
     return Adapter(
         "",
         modules,
-        gains={path: saved.tensor(key, saved.shape(path)[0]) for path, key in magnitudes.items()},
+        gains=magnitudes,
         shifts=bias_shifts(saved, modules, base_weight),
-        norms=own_norms(saved, base_weight),
-        rows=own_rows(saved, base_weight, at_most),
+        norms=changed_norms(saved, base_weight),
+        rows=changed_rows(saved, base_weight, assume_trained),
         vocab=None if saved.vocab == saved.model.vocab else saved.vocab,
         invocation=tuple(saved.config.alora_invocation_tokens or ()),
     )
 
 
-def _on_residual(saved: Saved, base_weight: BaseWeight) -> list[str]:
-    """The modules whose matrix PiSSA or OLoRA changed, and which were saved without it."""
-    if not saved.config.residual:
+def _derive_from_base(
+    adapter: Adapter, config: Config, residual_paths: list[str], base_weight: BaseWeight
+) -> Adapter:
+    """Add PiSSA's or OLoRA's missing factors, and turn DoRA's magnitudes into gains."""
+
+    def real_weight(path: str, parameter: str) -> Tensor:
+        weight = base_weight(path, parameter)
+        if weight is None:
+            variant = "DoRA" if adapter.gains else f"init_lora_weights={config.residual!r}"
+            raise AdapterError(
+                f"{variant} needs the base's real weights; drop --load-format dummy."
+            )
+        return weight
+
+    modules = dict(adapter.modules)
+    for path in residual_paths:
+        modules[path] = on_whole_base(modules[path], real_weight(path, "original"), config.residual)
+    gains = {}
+    for path, magnitude in adapter.gains.items():
+        weight = real_weight(path, "weight")
+        gains[path] = gain(path, magnitude, modules[path], weight, adapter.rows.get(path))
+    return replace(adapter, modules=modules, gains=gains)
+
+
+def _residual_paths(saved: SavedAdapter, base_weight: BaseWeight) -> list[str]:
+    """The modules whose base matrix PiSSA or OLoRA changed, and which were saved without it."""
+    method = saved.config.residual
+    if not method:
         return []
-    if (form := saved.model.quantization) and not form.converted:
+    quantization = saved.model.quantization
+    if quantization and not quantization.converted:
         raise AdapterError(
-            f"init_lora_weights={saved.config.residual!r} was computed from the unquantized "
-            f"weights, which this {form.method} checkpoint does not hold. {CONVERT}"
+            f"init_lora_weights={method!r} was computed from the unquantized weights, which this "
+            f"{quantization.method} checkpoint does not hold. {CONVERT}"
         )
     paths = saved.roles.a.keys() - saved.roles.whole("weight").keys() - {EMBEDDING}
     if HEAD in paths:
@@ -138,14 +174,14 @@ def _on_residual(saved: Saved, base_weight: BaseWeight) -> list[str]:
             paths.remove(HEAD)
         elif tied or saved.vocab != saved.model.vocab:
             raise AdapterError(
-                f"init_lora_weights={saved.config.residual!r} changed a tied or resized head, "
-                f"which was not saved. {CONVERT}"
+                f"init_lora_weights={method!r} changed a tied or resized head, which was not "
+                f"saved. {CONVERT}"
             )
     return sorted(paths)
 
 
-def _check_activated(saved: Saved, draft: Adapter) -> None:
-    """Up to its invocation, activated LoRA has to be the base model."""
+def _check_activated_lora(saved: SavedAdapter, draft: Adapter) -> None:
+    """Up to its invocation tokens, activated LoRA has to compute just what the base model does."""
     if not draft.invocation:
         return
     if draft.special or EMBEDDING in draft.modules or saved.config.residual:
@@ -153,13 +189,14 @@ def _check_activated(saved: Saved, draft: Adapter) -> None:
             "the config sets alora_invocation_tokens, but the adapter holds more than plain LoRA "
             f"on linear layers, and so changes the tokens before its invocation too. {RETRAIN}"
         )
-    if seeing := [path for path in draft.modules if path.startswith(TOWER)]:
+    if in_tower := [path for path in draft.modules if path.startswith(TOWER)]:
         raise AdapterError(
-            f"the config sets alora_invocation_tokens, but {describe(seeing[0])} has LoRA, and a "
+            f"the config sets alora_invocation_tokens, but {describe(in_tower[0])} has LoRA, and a "
             f"picture is read before any invocation. {RETRAIN}"
         )
-    if (last := max(draft.invocation)) >= saved.vocab:
+    largest = max(draft.invocation)
+    if largest >= saved.vocab:
         raise AdapterError(
-            f"alora_invocation_tokens has {last}, but this model has {saved.vocab} tokens. "
-            f"{saved.config.base_advice}"
+            f"alora_invocation_tokens has {largest}, but this model has {saved.vocab} tokens. "
+            f"{saved.advice.or_wrong_base(MATCHING_CONFIG)}"
         )

@@ -1,4 +1,7 @@
-"""Parameters that an adapter saved whole. Only what differs from the base's is kept."""
+"""Norms, biases and projections that an adapter saved whole.
+
+Trainers often save parameters that they never changed, so only the differences are kept.
+"""
 
 from collections.abc import Callable
 
@@ -6,52 +9,52 @@ import torch
 from torch import Tensor
 
 from manylora.adapters.canonical import Lora
-from manylora.adapters.formats.config import MERGE
+from manylora.adapters.formats.advice import MERGE
 from manylora.adapters.formats.keys import ENDS
-from manylora.adapters.formats.saved import Saved
+from manylora.adapters.formats.saved import SavedAdapter
 from manylora.spec.errors import AdapterError
 from manylora.spec.names import CHOICE_BIAS, ROUTER
 
-#: As `Checkpoint.module_weight`; None if there is none to read.
+#: Reads a parameter of the base model by its module's path and its name, as
+#: `Checkpoint.module_weight` does. "weight" is the matrix as it is served, and "original" is the
+#: matrix before any quantization at load. It gives None if the base's weights are not at hand.
 BaseWeight = Callable[[str, str], Tensor | None]
 
-PIECE_ROWS = 2048  # at a time, so that casting a vocabulary takes little memory
+PIECE_ROWS = 2048  # rows that are worked on at a time, so that casting a head takes little memory
 
 
 def differing_rows(saved: Tensor, base: Tensor) -> Tensor:
-    """A mask of the rows that are not the base's, either exactly or rounded as trainers do."""
+    """A mask of the rows that are not the base's, neither exactly nor rounded to 16 bits."""
     masks = []
-    for theirs, ours in zip(saved.split(PIECE_ROWS), base.split(PIECE_ROWS), strict=True):
-        differs = torch.zeros(len(ours), dtype=torch.bool)
-        if theirs.dtype != ours.dtype or not torch.equal(theirs, ours):
-            differs, theirs = ~differs, theirs.float()
-            for held in {ours.dtype, torch.bfloat16, torch.float16}:
-                differs &= (theirs != ours.to(held).float()).any(1)
+    for saved_rows, base_rows in zip(saved.split(PIECE_ROWS), base.split(PIECE_ROWS), strict=True):
+        if saved_rows.dtype == base_rows.dtype and torch.equal(saved_rows, base_rows):
+            masks.append(torch.zeros(len(base_rows), dtype=torch.bool))
+            continue
+        values = saved_rows.float()
+        differs = torch.ones(len(base_rows), dtype=torch.bool)
+        for trainers_dtype in {base_rows.dtype, torch.bfloat16, torch.float16}:
+            differs &= (values != base_rows.to(trainers_dtype).float()).any(1)
         masks.append(differs)
     return torch.cat(masks)
 
 
-def check_projections(saved: Saved, base_weight: BaseWeight) -> None:
+def check_projections(saved: SavedAdapter, base_weight: BaseWeight) -> None:
+    """Refuse a saved projection or router that is not the base's, since none can be replaced."""
     for path, key in saved.roles.whole("weight").items():
         if path in saved.sites.modules and path not in ENDS:
-            matrix, base = saved.tensor(key, *saved.shape(path)), base_weight(path, "original")
+            matrix = saved.tensor(key, *saved.shape(path))
+            base = base_weight(path, "original")
             if base is not None and differing_rows(matrix, base).any():
-                raise _replaced(saved, path, key)
+                raise _replaced_error(saved, path, key)
     for path, key in saved.roles.whole(CHOICE_BIAS).items():
-        bias, base = saved.tensor(key, saved.shape(path)[0]), base_weight(path, CHOICE_BIAS)
+        bias = saved.tensor(key, saved.shape(path)[0])
+        base = base_weight(path, CHOICE_BIAS)
         if base is not None and _differs(bias, base):
-            raise _replaced(saved, path, key)
+            raise _replaced_error(saved, path, key)
 
 
-def _replaced(saved: Saved, path: str, key: str) -> AdapterError:
-    return AdapterError(
-        f"{key!r} differs from this model's {'router' if path.endswith(ROUTER) else 'matrix'}, "
-        "and only the embedding, the head, norms and linear layers' biases can be replaced. "
-        f"If it was trained: {MERGE} If not: {saved.config.base_advice}"
-    )
-
-
-def own_norms(saved: Saved, base_weight: BaseWeight) -> dict[str, Tensor]:
+def changed_norms(saved: SavedAdapter, base_weight: BaseWeight) -> dict[str, Tensor]:
+    """The weights of the norms that differ from the base's, as the model multiplies by them."""
     norms = {}
     for path, key in saved.roles.whole("weight").items():
         if norm := saved.sites.norms.get(path):
@@ -61,11 +64,17 @@ def own_norms(saved: Saved, base_weight: BaseWeight) -> dict[str, Tensor]:
     return norms
 
 
-def bias_shifts(saved: Saved, loras: dict[str, Lora], base_weight: BaseWeight) -> dict[str, Tensor]:
-    """A saved bias replaces the base's, and LoRA's own is scaled with the rest of its term."""
+def bias_shifts(
+    saved: SavedAdapter, loras: dict[str, Lora], base_weight: BaseWeight
+) -> dict[str, Tensor]:
+    """What to add to each module's bias, where that is not zero.
+
+    A saved bias replaces the base's. The bias of lora_B is scaled with the rest of LoRA's term.
+    """
     shifts = {}
     for path, key in saved.roles.whole("bias").items():
-        bias, base = saved.tensor(key, saved.shape(path)[0]), base_weight(path, "bias")
+        bias = saved.tensor(key, saved.shape(path)[0])
+        base = base_weight(path, "bias")
         if _differs(bias, base):
             shifts[path] = bias.float() - (0 if base is None else base.float())
     for path, key in saved.roles.lora_biases.items():
@@ -76,3 +85,12 @@ def bias_shifts(saved: Saved, loras: dict[str, Lora], base_weight: BaseWeight) -
 
 def _differs(vector: Tensor, base: Tensor | None) -> bool:
     return base is None or bool(differing_rows(vector[None], base[None]))
+
+
+def _replaced_error(saved: SavedAdapter, path: str, key: str) -> AdapterError:
+    what = "router" if path.endswith(ROUTER) else "matrix"
+    advice = saved.advice.or_wrong_base(f"If it was trained: {MERGE} If not, remove it.")
+    return AdapterError(
+        f"{key!r} differs from this model's {what}, and only the embedding, the head, norms and "
+        f"linear layers' biases can be replaced. {advice}"
+    )

@@ -1,51 +1,77 @@
-"""An adapter's tensors by their roles, each handed out only in the shape that the model needs."""
+"""An adapter as a trainer saved it, held against the shapes of the model that it is to run on.
+
+A *key* is a tensor's name in the file, and a *path* is a module's canonical name. The *ends* are
+the embedding and the head.
+"""
 
 from collections.abc import Mapping
 
 from torch import Tensor
 
 from manylora.adapters.canonical import Lora
-from manylora.adapters.formats.config import MERGE, Config
-from manylora.adapters.formats.experts import are_turned, gather, unstack, without_idle_rows
-from manylora.adapters.formats.keys import ENDS, assign_roles, describe, is_stack, shape_of
-from manylora.adapters.formats.tensors import FLOATS, SAVE_AGAIN, is_dense, wrong_type
+from manylora.adapters.formats import experts
+from manylora.adapters.formats.advice import (
+    MATCHING_CONFIG,
+    MERGE,
+    SAVE_AGAIN,
+    BaseAdvice,
+    describe,
+)
+from manylora.adapters.formats.config import Config
+from manylora.adapters.formats.keys import ENDS, assign_roles, is_stack, shape_of
+from manylora.adapters.formats.tensors import FLOATS, is_dense, wrong_type
+from manylora.adapters.formats.trainers.translate import translate_tensors
 from manylora.spec.errors import AdapterError
 from manylora.spec.model import ModelSpec
 from manylora.spec.names import ROUTED
 from manylora.spec.sites import EMBEDDING, HEAD, model_sites
 
 
-class Saved:
-    """Making one needs only the base's config."""
+class SavedAdapter:
+    """Knows each tensor's role, and hands it out only in the shape that the model needs.
 
-    def __init__(self, config: Config, tensors: Mapping[str, Tensor], model: ModelSpec) -> None:
+    It takes the base's config, not its weights. `base_name` is only for advice in refusals.
+    """
+
+    def __init__(
+        self, config: Config, tensors: Mapping[str, Tensor], model: ModelSpec, base_name: str = ""
+    ) -> None:
         for key, tensor in tensors.items():
             if not isinstance(key, str) or not is_dense(tensor):
                 raise AdapterError(f"{key!r:.200} is not a named, dense tensor. {SAVE_AGAIN}")
             if tensor.dtype not in FLOATS.values():
                 raise wrong_type(key, str(tensor.dtype))
-        self.config, self.model, self._tensors = config, model, tensors
+        self.config = config
+        self.model = model
         self.sites = model_sites(model)
-        self.roles = assign_roles(tensors, self.sites, model, config)
-        self.vocab = self._vocab()
+        self.advice = BaseAdvice(config.base_model_name_or_path, base_name)
+        self._tensors = translate_tensors(tensors, config.from_mlx, model)
+        self._experts = model.experts.count if model.experts else 0
+        self.roles = assign_roles(self._tensors, self.sites, model, config, self.advice)
+        self.vocab = self._find_vocab()
 
     def shape(self, path: str) -> tuple[int, int]:
         """A module's outputs and inputs, with this adapter's vocabulary."""
-        if path in ENDS:
-            shape = self.vocab, self.model.hidden
-            return shape if path == HEAD else shape[::-1]
+        if path == HEAD:
+            return self.vocab, self.model.hidden
+        if path == EMBEDDING:
+            return self.model.hidden, self.vocab
         return shape_of(path, self.sites, self.model) or self.sites.modules[path]
 
     def tensor(self, key: str, *shape: int) -> Tensor:
-        if (tensor := self._tensors[key]).shape != shape:
+        """The tensor on the CPU, if it has this shape."""
+        tensor = self._tensors[key]
+        if tensor.shape != shape:
+            # Sharded training flattens tensors. Another model changes only their sizes.
+            advice = self.advice.wrong_base() if tensor.ndim == len(shape) else SAVE_AGAIN
             raise AdapterError(
                 f"{key!r:.200} is {_size(tensor)}, where {' x '.join(map(str, shape))} is needed. "
-                f"{self.config.base_advice}"
+                f"{advice}"
             )
         return tensor.detach().cpu()
 
     def matrix(self, key: str) -> Tensor:
-        """On the device that it came on."""
+        """The tensor on the device that it came on, if it is a matrix of any size."""
         tensor = self._tensors[key]
         if tensor.ndim != 2 or not tensor.numel():
             raise AdapterError(
@@ -54,85 +80,142 @@ class Saved:
         return tensor
 
     def loras(self) -> dict[str, Lora]:
-        """By the paths of `Sites.modules`."""
-        roles, count = self.roles, self.model.experts.count if self.model.experts else 0
-        settings = self.config.ranks_and_scales([roles.spelled[path] for path in roles.a])
-        stacks = {
-            path: (self.matrix(key).shape[1], self.shape(path))
-            for path, key in roles.a.items()
-            if is_stack(path)
-        }
-        turned = are_turned(stacks, self.config)
-        modules: dict[str, Lora] = {}
-        single: dict[str, Lora] = {}
-        routed: dict[str, Lora] = {}
-        for path, key in roles.a.items():
-            a, b, shape = self.matrix(key), self.matrix(roles.b[path]), self.shape(path)
-            rank, scale = settings[roles.spelled[path]]
-            if path in stacks:
-                self._check_factors(path, a, b, shape[::-1] if turned else shape, rank, count)
-                routed.update(unstack(path, Lora(a, b.T, scale), count, turned))
+        """All low-rank terms, by path. The routed experts have one for each projection."""
+        roles = self.roles
+        settings = self.config.ranks_and_scales([roles.pattern_names[path] for path in roles.a])
+        batched = {path for path in roles.a if self._is_batched(path)}
+        stacks = [path for path in roles.a if is_stack(path) and path not in batched]
+        swapped = experts.are_swapped(
+            {path: self.matrix(roles.a[path]).shape[1] for path in stacks},
+            {path: self.shape(path) for path in stacks},
+            self.config,
+        )
+        dense: dict[str, Lora] = {}
+        single_experts: dict[str, Lora] = {}
+        projections: list[tuple[str, Lora]] = []  # of all routed experts in a layer
+        for path in roles.a:
+            rank, scale = settings[roles.pattern_names[path]]
+            if path in batched:
+                projections.append((path, self._batched_lora(path, rank, scale)))
+            elif path in stacks:
+                lora = self._lora(path, rank, scale, self._experts, swapped)
+                projections += experts.from_stacked(path, lora, self._experts, swapped, self.config)
+            elif ROUTED in path:
+                single_experts[path] = self._lora(path, rank, scale)
             else:
-                self._check_factors(path, a, b, shape, rank)
-                (single if ROUTED in path else modules)[path] = Lora(a, b.T, scale)
-        for path, lora in gather(single, count):
-            if routed.setdefault(path, lora) is not lora:
+                dense[path] = self._lora(path, rank, scale)
+        projections += experts.from_apart(single_experts, self._experts)
+
+        routed: dict[str, Lora] = {}
+        for path, lora in projections:
+            if path in routed:
                 raise AdapterError(f"{describe(path)} is saved both stacked and apart. Keep one.")
+            routed[path] = lora
+        loras = dense | experts.without_zero_rows(routed)
         # An adapter that was never trained changes nothing, but has to hold something.
-        return modules | without_idle_rows(routed) or dict([routed.popitem()])
+        return loras or dict([routed.popitem()])
+
+    def _is_batched(self, path: str) -> bool:
+        """Whether the factors have one matrix for each routed expert."""
+        is_routed = ROUTED in path and path in self.sites.modules
+        return is_routed and 3 in (factor.ndim for factor in self._factors(path))
+
+    def _factors(self, path: str) -> tuple[Tensor, Tensor]:
+        return self._tensors[self.roles.a[path]], self._tensors[self.roles.b[path]]
+
+    def _lora(
+        self, path: str, rank: int, scale: float, stacked: int = 1, swapped: bool = False
+    ) -> Lora:
+        """The term of a module, or of a stack of so many experts, whose sides may be swapped."""
+        a = self.matrix(self.roles.a[path])
+        b = self.matrix(self.roles.b[path])
+        shape = self.shape(path)
+        self._check_factors(path, a, b, shape[::-1] if swapped else shape, rank, stacked)
+        return Lora(a, b.T, scale)
+
+    def _batched_lora(self, path: str, rank: int, scale: float) -> Lora:
+        a, b = self._factors(path)  # [experts, rank, inputs], [experts, outputs, rank]
+        found = f"{describe(path, 'lora_A')} is {_size(a)} and its lora_B is {_size(b)}"
+        if a.ndim != b.ndim:
+            raise AdapterError(f"{found}, but both must have a matrix for each expert.")
+        if {len(a), len(b)} not in ({self._experts}, {1, self._experts}):
+            raise AdapterError(
+                f"{found}, but this model has {self._experts} experts. "
+                f"{self.advice.or_wrong_base(SAVE_AGAIN)}"
+            )
+        self._check_factors(path, a[0], b[0], self.shape(path), rank, stacked=1)
+        return experts.from_batched(a, b, scale, self._experts)
 
     def _check_factors(
-        self, path: str, a: Tensor, b: Tensor, shape: tuple[int, int], rank: int, experts: int = 1
+        self, path: str, a: Tensor, b: Tensor, shape: tuple[int, int], rank: int, stacked: int
     ) -> None:
-        (outputs, inputs), module = shape, path.rpartition(".")[2]
+        outputs, inputs = shape
+        module = path.rpartition(".")[2]
         if a.shape[1] != inputs:
             raise AdapterError(
                 f"{describe(path, 'lora_A')} is {_size(a)}, but this model's {module} takes "
-                f"{inputs} inputs. {self.config.base_advice}"
+                f"{inputs} inputs. {self._advice_on_shapes(a, b, shape)}"
             )
         if len(b) != outputs:
             raise AdapterError(
                 f"{describe(path, 'lora_B')} is {_size(b)}, but this model's {module} gives "
-                f"{outputs} outputs. {self.config.base_advice}"
+                f"{outputs} outputs. {self._advice_on_shapes(a, b, shape)}"
             )
-        # The scale depends on the rank, so a config that disagrees leaves it unknown.
-        if not len(a) == b.shape[1] == rank * experts:
-            each = f" for each of {experts} experts" * (experts > 1)
+        # The scale depends on the rank, so a config that disagrees leaves the scale unknown.
+        if not len(a) == b.shape[1] == rank * stacked:
+            per_expert = f" for each of {stacked} experts" if stacked > 1 else ""
             raise AdapterError(
                 f"{describe(path, 'lora_A')} is {_size(a)} and its lora_B is {_size(b)}, but the "
-                f"config gives it rank {rank}{each}. Use the config that was saved with these "
-                "weights."
+                f"config gives it rank {rank}{per_expert}. {MATCHING_CONFIG}"
             )
 
-    def _vocab(self) -> int:
-        """No field records a resized vocabulary; only the shapes do."""
-        roles, known = self.roles, self.model.vocab
-        sizes = {key: known + len(self.matrix(key)) for key in roles.added.values()}
-        for (path, _), key in (*roles.base.items(), *roles.own.items()):
-            if path in ENDS:
-                sizes[key] = len(self.matrix(key))
-        for factor, axis in ((roles.a.get(EMBEDDING), 1), (roles.b.get(HEAD), 0)):
-            if factor:
-                sizes[factor] = self.matrix(factor).shape[axis]
-        last = max((i for path in ENDS for i in self.config.token_indices(path)), default=0)
-        vocab = max(sizes.values(), default=max(known, last + 1))
-        if odd := [key for key, size in sizes.items() if size != vocab]:
+    def _advice_on_shapes(self, a: Tensor, b: Tensor, shape: tuple[int, int]) -> str:
+        """Blame the base model only if the factors are a sound pair for another shape."""
+        outputs, inputs = shape
+        if (len(a), b.shape[1]) == (inputs, outputs) and a.shape[1] == len(b):
+            return "Transpose both factors: A is rank x inputs, and B is outputs x rank."
+        if len(a) != b.shape[1]:
+            return SAVE_AGAIN
+        return self.advice.wrong_base()
+
+    def _find_vocab(self) -> int:
+        """The number of tokens. No field records a resized vocabulary; only the shapes do."""
+        base_vocab = self.model.vocab
+        sizes = self._vocab_sizes()
+        retrained = (index for path in ENDS for index in self.config.token_indices(path))
+        last_retrained = max(retrained, default=0)
+        vocab = max(sizes.values(), default=max(base_vocab, last_retrained + 1))
+        if smaller := [key for key, size in sizes.items() if size != vocab]:
+            largest = max(sizes, key=lambda key: sizes[key])
             raise AdapterError(
-                f"{odd[0]!r:.200} is for a vocabulary of {sizes[odd[0]]} tokens, and "
-                f"{max(sizes, key=sizes.__getitem__)!r:.200} for one of {vocab}. {SAVE_AGAIN}"
+                f"{smaller[0]!r:.200} is for a vocabulary of {sizes[smaller[0]]} tokens, and "
+                f"{largest!r:.200} for one of {vocab}. {SAVE_AGAIN}"
             )
-        if last >= vocab:
+        if last_retrained >= vocab:
             raise AdapterError(
-                f"trainable_token_indices has {last}, but the vocabulary has {vocab} tokens. "
-                "Use the config that was saved with these weights."
+                f"trainable_token_indices has {last_retrained}, but the vocabulary has {vocab} "
+                f"tokens. {MATCHING_CONFIG}"
             )
         if vocab > self.sites.vocab:
             raise AdapterError(
-                f"the adapter has a vocabulary of {vocab} tokens, but this model has {known} and "
-                f"room for {self.sites.vocab - known} more. If it was trained on this model: "
-                f"{MERGE} If not: {self.config.base_advice}"
+                f"the adapter has a vocabulary of {vocab} tokens, but this model has {base_vocab} "
+                f"and room for {self.sites.vocab - base_vocab} more. "
+                f"{self.advice.or_wrong_base(MERGE)}"
             )
         return vocab
+
+    def _vocab_sizes(self) -> dict[str, int]:
+        """The vocabulary that each tensor along it implies, by key."""
+        roles = self.roles
+        sizes = {key: self.model.vocab + len(self.matrix(key)) for key in roles.added.values()}
+        for (path, _), key in (*roles.overwritten.items(), *roles.copied.items()):
+            if path in ENDS:
+                sizes[key] = len(self.matrix(key))
+        if embedding_a := roles.a.get(EMBEDDING):
+            sizes[embedding_a] = self.matrix(embedding_a).shape[1]
+        if head_b := roles.b.get(HEAD):
+            sizes[head_b] = len(self.matrix(head_b))
+        return sizes
 
 
 def _size(tensor: Tensor) -> str:

@@ -1,4 +1,4 @@
-"""Named tensors from a safetensors or pickle file, which is trusted in nothing."""
+"""Reads named tensors from a safetensors or pickle file, without trusting anything in it."""
 
 import math
 import os
@@ -12,9 +12,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from manylora.adapters.formats.advice import SAVE_AGAIN
 from manylora.adapters.storage.adapter_files import check_size
 from manylora.spec.errors import AdapterError
 
+#: The types that an adapter's tensors may have, by their names in safetensors.
 FLOATS = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -23,13 +25,12 @@ FLOATS = {
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
 }
-SAVE_AGAIN = "Save the adapter again; under FSDP or DeepSpeed, gather its weights first."
-_AGAIN = "If it is cut off or still being written, load it again once it is whole."
-_ALIGNMENT = 64
+_MAYBE_INCOMPLETE = "If it is cut off or still being written, load it again once it is whole."
+_ALIGNMENT = 64  # bytes
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    """Read into memory. A mapped file could change under the tensors, or kill the process."""
+    """Read a file into memory. If it were mapped, a writer could change or truncate the tensors."""
     try:
         before = _version(path)
         check_size(str(path), path.stat().st_size)
@@ -52,39 +53,48 @@ def wrong_type(key: str, kind: str) -> AdapterError:
 
 
 def _read_safetensors(path: Path) -> dict[str, Tensor]:
-    """The library checks the header. It would hold the GIL to read the values, so we read them."""
+    """Read the values into one buffer. The library would hold the GIL while it read them."""
     header = _read_header(path)
     sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in header.values()]
-    starts = list(accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0))
-    buffer = np.empty(starts.pop(), np.uint8)
+    padded_sizes = [size + -size % _ALIGNMENT for size in sizes]
+    *starts, total = accumulate(padded_sizes, initial=0)
+    buffer = np.empty(total, np.uint8)
     tensors = {}
     with path.open("rb") as file:
         file.seek(-sum(sizes), os.SEEK_END)  # a valid file has no gaps, and nothing at its end
         for (key, (dtype, shape)), start, size in zip(header.items(), starts, sizes, strict=True):
             if not size:
                 raise AdapterError(f"{key!r:.200} is empty. {SAVE_AGAIN}")
-            file.readinto(values := buffer[start : start + size].data)
+            values = buffer[start : start + size].data
+            file.readinto(values)
             tensors[key] = torch.frombuffer(values, dtype=dtype).view(shape)
     return tensors
 
 
 def _read_header(path: Path) -> dict[str, tuple[torch.dtype, list[int]]]:
-    """Each tensor's type and shape, in the order of the file."""
+    """Have the library check the file. Returns each tensor's type and shape, in file order."""
     header = {}
     try:
         with safe_open(path, "pt", backend="pread") as file:
             for key in file.offset_keys():
                 tensor = file.get_slice(key)
-                if (kind := tensor.get_dtype()) not in FLOATS:
+                kind = tensor.get_dtype()
+                if kind not in FLOATS:
                     raise wrong_type(key, kind)
                 header[key] = FLOATS[kind], tensor.get_shape()
     except SafetensorError as error:
-        raise AdapterError(f"{path} is not a valid safetensors file: {error}. {_AGAIN}") from error
+        raise AdapterError(
+            f"{path} is not a valid safetensors file: {error}. {_MAYBE_INCOMPLETE}"
+        ) from error
     return header
 
 
 def _read_pickle(path: Path) -> dict[str, Tensor]:
-    only_tensors = f"{path} holds something other than named tensors. Save it as safetensors."
+    """Read what `torch.save` wrote. No code in the file runs."""
+    only_tensors = (
+        f"{path} holds something other than named tensors. Save just the adapter's state dict, "
+        "best as safetensors."
+    )
     try:
         with zipfile.ZipFile(path) as archive:
             check_size(f"{path}, unpacked,", sum(part.file_size for part in archive.infolist()))
@@ -94,7 +104,9 @@ def _read_pickle(path: Path) -> dict[str, Tensor]:
     except pickle.UnpicklingError as error:  # its message advises turning the protection off
         raise AdapterError(only_tensors) from error
     except Exception as error:  # a damaged pickle can raise anything
-        raise AdapterError(f"{path} is not a valid torch file: {error}. {_AGAIN}") from error
+        raise AdapterError(
+            f"{path} is not a valid torch file: {error}. {_MAYBE_INCOMPLETE}"
+        ) from error
     if not isinstance(content, dict) or not all(
         isinstance(key, str) and is_dense(value) for key, value in content.items()
     ):
@@ -108,11 +120,18 @@ def _read_pickle(path: Path) -> dict[str, Tensor]:
 
 
 def _version(path: Path) -> tuple[int, int, int]:
+    """What changes when a file is written or replaced."""
     status = path.stat()
     return status.st_ino, status.st_mtime_ns, status.st_size
 
 
+def same(one: Tensor, other: Tensor) -> bool:
+    """Whether two tensors have one type, shape and content, on whatever devices they are."""
+    return one.dtype == other.dtype and torch.equal(one, other.to(one.device))
+
+
 def is_dense(value: object) -> bool:
+    """Whether this is an ordinary tensor that has all its values."""
     return (
         isinstance(value, Tensor)
         and value.layout == torch.strided

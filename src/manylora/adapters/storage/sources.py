@@ -90,8 +90,8 @@ def _no_config_error(folder: Path) -> AdapterNotFoundError:
 
 def _torchtune_error(folder: Path) -> AdapterError:
     return AdapterError(
-        f"{folder} has only {_TORCHTUNE_WEIGHTS}, torchtune's internal format, which orders the "
-        "rows of q_proj and k_proj differently. torchtune's FullModelHFCheckpointer also writes "
+        f"{folder} has only {_TORCHTUNE_WEIGHTS}, torchtune's internal format, whose q_proj "
+        "and k_proj may have their rows in another order. Its FullModelHFCheckpointer also writes "
         "PEFT's files, except for Phi and Llama 3.2 Vision. Otherwise, serve the merged model "
         "that torchtune saves with save_adapter_weights_only=False."
     )

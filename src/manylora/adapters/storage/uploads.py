@@ -13,7 +13,8 @@ import msgspec
 import torch
 from torch import Tensor
 
-from manylora.adapters.formats.tensors import FLOATS, SAVE_AGAIN, is_dense, wrong_type
+from manylora.adapters.formats.advice import SAVE_AGAIN
+from manylora.adapters.formats.tensors import FLOATS, is_dense, wrong_type
 from manylora.adapters.storage.adapter_files import CONFIG, WEIGHTS, check_size
 from manylora.adapters.storage.blobs import writing
 from manylora.spec.errors import AdapterError

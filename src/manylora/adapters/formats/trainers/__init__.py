@@ -1,0 +1,1 @@
+"""What trainers save differently from PEFT. `translate.py` is the way in."""
