@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import yaml
 
+from tests.cluster.new_routes import python_path
 from tests.support.launcher import has_ended
 
 CONFIG = Path(__file__).parents[2] / "deploy/ray.yaml"
@@ -73,7 +74,7 @@ def running(args, environment):
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         Path(home, "loopback.py").write_text(_LOOPBACK)
         quiet = {
-            "PYTHONPATH": home,
+            "PYTHONPATH": os.pathsep.join([home, python_path(Path(home))]),
             "HOME": home,
             "TMPDIR": home,
             "RAY_USAGE_STATS_ENABLED": "0",
@@ -102,5 +103,5 @@ def running(args, environment):
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
             driver.kill()
-            driver.wait()
+            driver.wait(60)
             print(log.read_text())  # which pytest shows after a failure

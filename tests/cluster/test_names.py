@@ -1,4 +1,4 @@
-"""The names actor and its store, without Ray."""
+"""The coordinator of names and its storage, without Ray."""
 
 import asyncio
 import random
@@ -10,10 +10,10 @@ import pytest
 from msgspec.structs import replace
 
 from manylora.adapters.storage.blobs import StorageError
-from manylora.cluster import names as module
-from manylora.cluster.names import Names
-from manylora.cluster.store import Store
-from manylora.cluster.table import Changes, Record, Table, new_id
+from manylora.cluster.names import coordinator as module
+from manylora.cluster.names.coordinator import NameCoordinator
+from manylora.cluster.names.storage import SharedStorage
+from manylora.cluster.names.table import ChangeBatch, NameChange, NameTable, new_id
 from tests.support.registry import in_a_loop
 
 
@@ -32,18 +32,18 @@ def publish(url, tmp_path):
 
     def publish(name, hours_ago=0):
         blob = f"{int(time.time() - 3600 * hours_ago)}-{uuid4().hex}"
-        return Record(name, blob, Store(url).publish(blob, tmp_path, ["weights"]))
+        return NameChange(name, blob, SharedStorage(url).publish(blob, tmp_path, ["weights"]))
 
     return publish
 
 
 async def started(url):
-    await (names := Names(Store(url))).follow()
+    await (names := NameCoordinator(SharedStorage(url))).follow()
     return names
 
 
 async def seen(names, table=None):
-    table = table or Table()
+    table = table or NameTable()
     table.apply(await names.changes(table.head))
     return table.records
 
@@ -51,10 +51,10 @@ async def seen(names, table=None):
 @in_a_loop
 async def test_changes_outlive_the_actor_and_take_their_old_blobs_along(url, publish):
     names, first, second, other = await started(url), publish("a"), publish("a"), publish("b")
-    for record in (first, other, second, Record("b", new_id())):
+    for record in (first, other, second, NameChange("b", new_id())):
         assert await names.commit(record, None)
     assert await seen(await started(url)) == {"a": second}
-    assert Store(url).blobs() == [second.id]
+    assert SharedStorage(url).blobs() == [second.id]
 
 
 @in_a_loop
@@ -65,7 +65,7 @@ async def test_fetched_names_give_way_to_newer_ones(url, publish, monkeypatch):
         assert await names.commit(replace(publish(name), fetched=name != "a"), False)
     kept = await seen(await started(url))
     assert [*kept] == ["a", "c", "d"]
-    assert {*Store(url).blobs()} == {record.id for record in kept.values()}
+    assert {*SharedStorage(url).blobs()} == {record.id for record in kept.values()}
 
 
 @in_a_loop
@@ -73,9 +73,9 @@ async def test_a_refused_change_leaves_nothing(url, publish):
     names, first = await started(url), publish("a")
     assert await names.commit(first, False)
     assert not await names.commit(publish("a"), False)
-    assert not await names.commit(Record("b", new_id()), True)
+    assert not await names.commit(NameChange("b", new_id()), True)
     assert await seen(await started(url)) == {"a": first}
-    assert Store(url).blobs() == [first.id]
+    assert SharedStorage(url).blobs() == [first.id]
 
 
 @in_a_loop
@@ -83,24 +83,27 @@ async def test_of_two_actors_on_one_store_only_one_gets_a_new_name(url, publish)
     actors = [await started(url), await started(url)]
     for name in "abcdefgh":
         records = [publish(name), publish(name)]
-        won = await asyncio.gather(*map(Names.commit, actors, records, [False, False]))
+        won = await asyncio.gather(*map(NameCoordinator.commit, actors, records, [False, False]))
         assert sorted(won) == [False, True]
         assert (await seen(await started(url)))[name] == records[won.index(True)]
-    assert len(Store(url).blobs()) == 8
+    assert len(SharedStorage(url).blobs()) == 8
 
 
 @in_a_loop
 async def test_followers_agree_across_summaries_restarts_and_two_writers(url, monkeypatch):
-    monkeypatch.setattr(module, "SUMMARY_EVERY", 4)
+    monkeypatch.setattr(module, "SNAPSHOT_EVERY", 4)
     dice, expected = random.Random(0), {}
-    actors, tables = [await started(url), await started(url)], [Table(), Table(), Table()]
+    actors, tables = (
+        [await started(url), await started(url)],
+        [NameTable(), NameTable(), NameTable()],
+    )
     for step in range(150):
         if dice.random() < 0.1:
             actors[0] = await started(url)
         names, name = actors[step % 19 == 18], dice.choice("abcde")  # the second lags far behind
-        record = Record(name, new_id(), dice.choice(["", "x", "y"]))
+        record = NameChange(name, new_id(), dice.choice(["", "x", "y"]))
         assert await names.commit(record, None)
-        expected = {key: each for key, each in (expected | {name: record}).items() if each.live}
+        expected = {key: each for key, each in (expected | {name: record}).items() if each.checksum}
         for table, every in zip(tables, (1, 7, 60), strict=True):
             if step % every == 0:
                 assert await seen(names, table) == expected
@@ -110,7 +113,7 @@ async def test_followers_agree_across_summaries_restarts_and_two_writers(url, mo
 
 @in_a_loop
 async def test_a_failed_write_changes_nothing_unless_it_has_arrived(url, publish, monkeypatch):
-    names, real, record = await started(url), Store.append, publish("a")
+    names, real, record = await started(url), SharedStorage.append, publish("a")
 
     def fail(arrives):
         def append(*arguments):
@@ -118,7 +121,7 @@ async def test_a_failed_write_changes_nothing_unless_it_has_arrived(url, publish
                 real(*arguments)
             raise StorageError("timed out")
 
-        monkeypatch.setattr(Store, "append", append)
+        monkeypatch.setattr(SharedStorage, "append", append)
 
     fail(arrives=False)
     with pytest.raises(StorageError):
@@ -131,7 +134,7 @@ async def test_a_failed_write_changes_nothing_unless_it_has_arrived(url, publish
 
 @in_a_loop
 async def test_the_sweep_takes_only_old_blobs_without_a_name(url, publish, monkeypatch, tmp_path):
-    names, store = await started(url), Store(url)
+    names, store = await started(url), SharedStorage(url)
     named, orphan, arriving = publish("a", 3), publish("b", 3), publish("c")
     store.publish("not-ours", tmp_path, ["weights"])
     await names.sweep()  # with no names at all, they may have been lost
@@ -144,7 +147,7 @@ async def test_the_sweep_takes_only_old_blobs_without_a_name(url, publish, monke
 
 
 def test_a_blob_keeps_its_subfolders_and_cannot_write_elsewhere(url, tmp_path):
-    store, name = Store(url), "templates/tool_use.jinja"
+    store, name = SharedStorage(url), "templates/tool_use.jinja"
     (tmp_path / name).parent.mkdir()
     (tmp_path / name).write_text("{{ tools }}")
     assert store.publish("good", tmp_path, [name]) == store.fetch("good", tmp_path / "copy")
@@ -157,16 +160,16 @@ def test_a_blob_keeps_its_subfolders_and_cannot_write_elsewhere(url, tmp_path):
 
 @in_a_loop
 async def test_a_gap_in_the_log_is_an_error(url, publish):
-    Store(url).append(2, publish("a"))
+    SharedStorage(url).append(2, publish("a"))
     with pytest.raises(StorageError, match="cannot read"):
         await started(url)
 
 
 @in_a_loop
 async def test_a_hundred_thousand_names_are_one_file_and_a_change_is_one_record(url, publish):
-    records = [Record(f"user/{n}", f"id{n}", "x") for n in range(100_000)]
-    Store(url).compact(Changes(100_000, records, whole=True))
-    names, table = await started(url), Table()
+    records = [NameChange(f"user/{n}", f"id{n}", "x") for n in range(100_000)]
+    SharedStorage(url).compact(ChangeBatch(100_000, records, whole=True))
+    names, table = await started(url), NameTable()
     assert len(await seen(names, table)) == 100_000
     assert await names.commit(record := publish("user/7"), True)
-    assert await names.changes(table.head) == Changes(100_001, [record])
+    assert await names.changes(table.head) == ChangeBatch(100_001, [record])

@@ -1,6 +1,6 @@
-"""Reading calls and the config, routing, metrics and the tether."""
+"""Headers, the config, routing and the supervisor."""
 
-import json
+import select
 import subprocess
 import sys
 from collections import Counter
@@ -9,54 +9,35 @@ from pathlib import Path
 import psutil
 import pytest
 import yaml
-from prometheus_client.parser import text_string_to_metric_families
 from ray.serve.schema import ServeDeploySchema
 
-from manylora.cluster.calls import Call, relayed, with_names
+from manylora import cluster
 from manylora.cluster.config import read_config
-from manylora.cluster.router import rank
+from manylora.cluster.messages import relayed_headers
+from manylora.cluster.router import order_replicas
 from manylora.server.app import ROUTES
-from manylora.server.metrics.joining import join_pages
+from manylora.server.routes import ADAPTER_FIELDS
 from manylora.spec.errors import ModelError
 from tests.support.launcher import has_ended, wait_until
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 
 
-@pytest.mark.parametrize(
-    ("body", "named"),
-    [
-        ({"model": "a", "prompt": "x"}, ("a",)),
-        ({"model": "base", "lora_path": "a"}, ("a", "base")),
-        ({"text": ["x", "y", "z"], "lora_path": ["a", None, "b", "a"]}, ("a", "b")),
-        ({"adapters": {"a": 0.5, "b": 1}}, ("a", "b")),
-        ({"inputs": "x", "parameters": {"adapter_id": "a"}}, ("a",)),
-        ({"inputs": "x", "parameters": {"merged_adapters": {"ids": ["a", "b"]}}}, ("a", "b")),
-        ({"model": 3, "lora_path": [[1], {}], "parameters": [], "adapters": None}, ()),
-        (b'\xef\xbb\xbf{"model": "a", "mod\\u0065l": "b"}\r\n', ("b",)),
-        *((bad, ()) for bad in (b"", b"[]", b'{"model": "\xff"}', b'{"a":' + b"[" * 10**5)),
-    ],
-    ids=lambda value: str(value)[:40],
-)
-def test_names_are_found_in_every_dialect(body, named):
-    data = body if isinstance(body, bytes) else json.dumps(body).encode()
-    assert with_names(Call("POST", "/", body=data)).named == named
+def test_a_client_cannot_send_the_clusters_headers():
+    headers = [("x-manylora-ACCESS-check", "1"), ("Connection", "close"), ("Host", "example.com")]
+    assert relayed_headers(headers) == [("Host", "example.com")]
 
 
-def test_every_route_that_changes_adapters_is_taken_for_one():
-    for route in ROUTES:
-        call = Call(route.method, route.path.replace("{name:.+}", "a/b"))
-        assert (call.loads is not None) == (route.access == "admin"), route.path
-
-
-def test_a_client_cannot_pass_for_the_replica():
-    headers = [("x-manylora-RELAY", "guess"), ("Connection", "close"), ("Host", "example.com")]
-    assert relayed(headers) == [("Host", "example.com")]
+def test_the_cluster_names_no_route_and_no_field():
+    source = "".join(path.read_text() for path in Path(cluster.__file__).parent.rglob("*.py"))
+    paths = {route.path.partition("{")[0] for route in ROUTES} - {"/"}
+    assert [word for word in (*paths, *ADAPTER_FIELDS) if f'"{word}' in source] == []
+    assert "sqlite" not in source
 
 
 def test_adapters_spread_evenly_and_stay_when_a_replica_is_added():
     before, after = (
-        [rank(f"user/{n}", dict.fromkeys(replicas, 0))[0] for n in range(4000)]
+        [order_replicas(f"user/{n}", dict.fromkeys(replicas, 0))[0] for n in range(4000)]
         for replicas in ("abcd", "abcde")
     )
     assert all(850 < count < 1150 for count in Counter(before).values())
@@ -67,19 +48,9 @@ def test_adapters_spread_evenly_and_stay_when_a_replica_is_added():
 def test_a_hot_adapter_takes_more_replicas_as_its_load_grows(requests, homes):
     loads = dict.fromkeys("abcd", 0)
     for _ in range(requests):
-        loads[rank("hot", loads)[0]] += 1
+        loads[order_replicas("hot", loads)[0]] += 1
     assert sum(map(bool, loads.values())) == homes
     assert max(loads.values()) <= 1.25 * requests / 4 + 5
-
-
-def test_metrics_of_replicas_are_told_apart():
-    page = b'# HELP x:n_total N\n# TYPE x:n_total counter\nx:n_total{adapter="a\\"b"} %d\n'
-    text = join_pages({"one": page % 1, "two": page % 2}).decode()
-    [family] = text_string_to_metric_families(text)
-    assert [(each.name, each.labels, each.value) for each in family.samples] == [
-        ("x:n_total", {"adapter": 'a"b', "replica": "one"}, 1),
-        ("x:n_total", {"adapter": 'a"b', "replica": "two"}, 2),
-    ]
 
 
 def test_the_config_takes_numbers_and_sizes():
@@ -111,12 +82,13 @@ def test_the_examples_hold_valid_configs():
 
 
 @pytest.mark.parametrize("killed", [False, True])
-def test_the_tether_ends_its_command_and_removes_its_folder(tmp_path, killed):
+def test_the_supervisor_ends_its_command_and_removes_its_folder(tmp_path, killed):
     (folder := tmp_path / "replica").mkdir()
     sleeper = "sh", "-c", "echo $$; exec sleep 1000"
-    command = [sys.executable, "-m", "manylora.cluster.tether", folder, *sleeper]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as tether:
-        child = psutil.Process(int(tether.stdout.readline()))
+    command = [sys.executable, "-m", "manylora.cluster.supervisor", folder, *sleeper]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as supervisor:
+        assert select.select([supervisor.stdout], [], [], 60)[0]
+        child = psutil.Process(int(supervisor.stdout.readline()))
         if killed:  # as Ray does to a worker's children
-            tether.kill()
+            supervisor.kill()
     wait_until(lambda: has_ended(child) and not folder.exists())

@@ -19,12 +19,19 @@ from tests.support.launcher import has_ended
 pytestmark = pytest.mark.slow
 
 
+DEADLINE = 240  # seconds
+
+
 class Client:
     def __init__(self, cluster, files, store):
         self.cluster, self.files, self.store = cluster, files, store
 
+    def connect(self):
+        address = self.cluster.url.removeprefix("http://")
+        return http.client.HTTPConnection(address, timeout=DEADLINE)
+
     def open(self, method, path, body=None, key="user", headers=()):
-        connection = http.client.HTTPConnection(self.cluster.url.removeprefix("http://"))
+        connection = self.connect()
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
         given = {"Authorization": f"Bearer {key}", "Connection": "close", **dict(headers)}
         connection.request(method, path, data, given)
@@ -55,7 +62,9 @@ class Client:
             return self.metric("vllm:request_success_total")
 
         before, found = served(), set()
+        deadline = time.monotonic() + DEADLINE
         while True:
+            assert time.monotonic() < deadline
             found |= self.answers(model, 24, max_tokens=48)
             if sum(count > before.get(replica, 0) for replica, count in served().items()) == 2:
                 return found
@@ -75,7 +84,9 @@ class Client:
         return self.metric("vllm:num_requests_running")
 
     def wait(self, condition):
+        deadline = time.monotonic() + DEADLINE
         while True:
+            assert time.monotonic() < deadline
             self.cluster.check()
             with suppress(ConnectionError):
                 if condition():
@@ -121,6 +132,15 @@ def test_both_replicas_give_pefts_answers_and_follow_a_replace(client):
     assert len([*(client.store / "blobs").iterdir()]) == 1
 
 
+def test_routes_that_only_the_servers_know_work(client):
+    body = {"policy": "novel", "folder": str(client.files.root / "two")}
+    assert client.ask("POST", "/policies", body)[0] == 401
+    assert client.ask("POST", "/policies", body, key="admin")[0] == 200
+    assert client.on_both("novel") == {"two"}
+    status, reply = client.ask("POST", "/rollout", {"policy": "novel", "ids": client.files.prompt})
+    assert (status, client.files.author(reply)) == (200, "two")
+
+
 def test_an_adapter_with_little_traffic_stays_on_one_replica(client):
     client.put("quiet", "three")
     before = client.metric("vllm:request_success_total")
@@ -140,7 +160,7 @@ def test_a_stream_is_pefts_answer(client):
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_leaves_ends_its_request(client, stream):
     before = sum(client.metric("vllm:generation_tokens_total").values())
-    with closing(http.client.HTTPConnection(client.cluster.url.removeprefix("http://"))) as link:
+    with closing(client.connect()) as link:
         question = client.files.question("tiny", stream=stream, max_tokens=8000)
         link.request(
             "POST", "/v1/completions", json.dumps(question), {"Authorization": "Bearer user"}
@@ -197,11 +217,11 @@ def test_a_full_cluster_says_so_and_recovers(client):
     with ExitStack() as stack:
         links = {}
         for _ in range(4 * 24 + 8):  # two replicas, and the queues of two ingresses
-            link = http.client.HTTPConnection(client.cluster.url.removeprefix("http://"))
+            link = client.connect()
             stack.callback(link.close)
             link.request("POST", "/v1/completions", question, {"Authorization": "Bearer user"})
             links[link.sock] = link
-        [first, *_], _, _ = select.select(links, [], [])
+        [first, *_], _, _ = select.select(links, [], [], DEADLINE)
         with links[first].getresponse() as response:
             assert (response.status, response.headers["Retry-After"]) == (429, "1")
     client.wait(lambda: list(client.running().values()) == [0, 0])

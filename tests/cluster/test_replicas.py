@@ -1,44 +1,112 @@
-"""Two replicas with real servers and one names actor, in this process and without Ray."""
+"""Two replicas with real servers and one coordinator, in this process and without Ray."""
 
 import asyncio
 import base64
 import json
 import shutil
 import threading
+import time
+from types import SimpleNamespace
 
 import pytest
+from starlette.requests import Request
 
 from manylora.adapters.storage.blobs import StorageError
-from manylora.cluster.calls import RELAY_HEADER, Call, with_names
-from manylora.cluster.child import Child
-from manylora.cluster.names import Names
+from manylora.cluster import ingress
+from manylora.cluster.config import ClusterConfig
+from manylora.cluster.messages import RelayedRequest
+from manylora.cluster.names.coordinator import NameCoordinator
+from manylora.cluster.names.storage import SharedStorage
 from manylora.cluster.replica import Replica
-from manylora.cluster.store import Store
+from manylora.cluster.server_process import ServerProcess
 from manylora.spec.errors import EngineError
+from tests.cluster import new_routes
 
 USER, ADMIN = [("Authorization", "Bearer user")], [("Authorization", "Bearer admin")]
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
+DEADLINE = 240  # seconds
 
 
 def make_call(method, path, body=None, headers=ADMIN):
     data = b"" if body is None else json.dumps(body).encode()
-    return with_names(Call(method, path, "", headers, data))
+    return RelayedRequest(method, path, "", headers, data)
+
+
+class Answer:
+    def __init__(self, status, headers, body):
+        self.status, self.headers, self.body = status, headers, body
+
+    @classmethod
+    def of(cls, response):
+        return cls(response.status, response.headers, response.body)
+
+    def json(self):
+        return json.loads(self.body)
+
+
+class Handle:
+    """Stands in for Ray between an ingress and the replicas. Single requests go to `chosen`."""
+
+    def __init__(self, replicas):
+        self.replicas, self.chosen, self.adapters = replicas, 0, []
+
+    def options(self, stream, multiplexed_model_id):
+        self.adapters.append(multiplexed_model_id)
+        return SimpleNamespace(relay=SimpleNamespace(remote=self._relay))
+
+    def _relay(self, request):
+        return Parts(self.replicas[self.chosen].relay(request))
+
+    def broadcast(self, method, request):
+        async def results_async(return_exceptions):
+            return [(str(at), await r.server.send(request)) for at, r in enumerate(self.replicas)]
+
+        return SimpleNamespace(results_async=results_async)
+
+
+class Parts:
+    def __init__(self, parts):
+        self._parts = parts
+
+    def __aiter__(self):
+        return self
+
+    async def __anext__(self):
+        return await anext(self._parts)
+
+    def cancel(self):
+        pass
 
 
 class Pair:
-    def __init__(self, files, folder, run):
-        self.files, self.folder, self.run = files, folder, run
-        self.store = Store(str(folder / "store"))
+    def __init__(self, files, folder, runner):
+        self.files, self.folder, self._runner = files, folder, runner
+        self.store = SharedStorage(str(folder / "store"))
         shutil.copytree(files.root / "one", folder / "dir/sub")
-        flags = [
+        self.flags = [
             *(*files.flags, "--api-key", "user", "--admin-api-key", "admin"),
             *("--lora", f"own={files.root}/one", "--lora", f"default={files.root}/one"),
             *("--lora-dir", str(folder / "dir"), "--fetch-adapters"),
             *("--default-adapter", "default"),
         ]
         size = sum(file.stat().st_size for file in (files.root / "one").iterdir())
-        names = Names(self.store)
-        self.replicas = [Replica(Child(flags), names, self.store, 3 * size) for _ in range(2)]
+        self.names = NameCoordinator(self.store)
+        self.replicas = [Replica(self.flags, self.names, self.store, 3 * size) for _ in range(2)]
+        self.handle = Handle(self.replicas)
+        config = ClusterConfig(self.flags, str(folder / "store"), max_body_size=2**15)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(ingress, "ROUTES", [*ingress.ROUTES, *new_routes.ROUTES])
+            self.ingress = ingress.Ingress(config, self.handle)
+
+    def run(self, work):
+        return self._runner.run(asyncio.wait_for(work, DEADLINE))
+
+    def wait(self, condition):
+        """Keep the loop running, in which the replicas answer their servers."""
+        deadline = time.monotonic() + DEADLINE
+        while not condition():
+            assert time.monotonic() < deadline
+            self.run(asyncio.sleep(0.05))
 
     def both(self, work):
         async def gathered():
@@ -47,11 +115,26 @@ class Pair:
         return self.run(gathered())
 
     async def send(self, replica, *call, **options):
-        [reply] = [part async for part in replica.relay(make_call(*call, **options))]
-        return reply
+        [response] = [part async for part in replica.relay(make_call(*call, **options))]
+        return Answer.of(response)
 
     def ask(self, *call, at=0, **options):
         return self.run(self.send(self.replicas[at], *call, **options))
+
+    def enter(self, method, path, body, at=0, headers=ADMIN):
+        """Like `ask`, but through the ingress."""
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        raw = [(name.lower().encode(), value.encode()) for name, value in headers]
+        scope = {"type": "http", "method": method, "path": path, "query_string": b""}
+
+        async def receive():
+            return {"type": "http.request", "body": data}
+
+        self.handle.chosen = at
+        response = self.run(self.ingress(Request(scope | {"headers": raw}, receive)))
+        if hasattr(response, "body_iterator"):
+            return response
+        return Answer(response.status_code, response.headers.items(), response.body)
 
     def put(self, name, adapter, at=0, **fields):
         body = {"source": str(self.files.root / adapter)} | fields
@@ -66,29 +149,158 @@ class Pair:
         return [self.files.author(r.json()) if r.status == 200 else r.status for r in replies]
 
     def record(self, name):
-        self.run(self.replicas[0].mirror.refresh())
-        return self.replicas[0].mirror.table.live(name)
+        changes = self.run(self.names.changes(0)).records
+        last = {change.name: change for change in changes}.get(name)
+        return None if last is None or last.is_removal else last
 
-    def in_child(self, at):
-        cards = self.run(self.replicas[at].child.order("GET", "/v1/adapters")).json()["data"]
-        return {card["id"]: card for card in cards}
+    def held(self, at):
+        """The cards of the names whose weights a replica's engine has."""
+        cards = self.ask("GET", "/v1/adapters", at=at).json()["data"]
+        return {card["id"]: card for card in cards if card["place"] != "source"}
+
+    def copies(self, at):
+        return [*self.replicas[at].folder.glob("*/blobs/*")]
 
 
 @pytest.fixture(scope="module")
 def pair(files, tmp_path_factory):
     with asyncio.Runner() as runner:
-        pair = Pair(files, tmp_path_factory.mktemp("pair"), runner.run)
-        pair.both(lambda replica: replica.child.start())
+        pair = Pair(files, folder := tmp_path_factory.mktemp("pair"), runner)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PYTHONPATH", new_routes.python_path(folder))
+            pair.both(lambda replica: replica.start())
         yield pair
-        pair.both(lambda replica: replica.child.close())
-    assert not any(replica.child.folder.exists() for replica in pair.replicas)
+        pair.both(lambda replica: replica.close())
+    assert not any(replica.folder.exists() for replica in pair.replicas)
+
+
+@pytest.fixture
+def single_server(pair, tmp_path):
+    server = ServerProcess(pair.flags)
+    (tmp_path / "single").mkdir()
+    pair.run(server.start(tmp_path / "single", {}))
+    yield server
+    pair.run(server.close())
+
+
+def test_new_routes_load_and_generate_across_the_cluster(pair):
+    """Nothing in `cluster/` has heard of these paths, fields or replies."""
+
+    def authors():
+        body = {"policy": "novel", "ids": pair.files.prompt}
+        replies = [pair.enter("POST", "/rollout", body, at, USER) for at in (0, 1)]
+        return [pair.files.author(r.json()) if r.status == 200 else r.status for r in replies]
+
+    assert authors() == [404, 404]
+    for at, adapter in enumerate(("one", "two")):
+        body = {"policy": "novel", "folder": str(pair.files.root / adapter)}
+        assert pair.enter("POST", "/policies", body, at, USER).status == 401
+        assert pair.enter("POST", "/policies", body, at).body == b"<loaded>novel</loaded>"
+        assert authors() == pair.authors("novel") == [adapter, adapter]
+    assert pair.handle.adapters[-1] == "novel"  # the route's row names the field
+    listings = pair.enter("POST", "/census", {}).json()
+    assert listings.keys() == {"0", "1"}
+    assert all("novel" in names for names in listings.values())
+    assert pair.enter("DELETE", "/policies/novel", b"").status == 200
+    assert authors() == [404, 404]
+
+
+def test_a_large_body_goes_by_the_store_once_its_key_is_accepted(pair):
+    body = {"policy": "padded", "folder": str(pair.files.root / "one"), "pad": "x" * 2**15}
+    blobs = {*pair.store.blobs()}
+    assert pair.enter("POST", "/policies", body, headers=USER).status == 401
+    assert pair.enter("POST", "/rollout", body).status == 413
+    refusal = pair.enter("POST", "/generate_stream", body)
+    assert (refusal.status, refusal.json()["error_type"]) == (413, "validation")
+    assert pair.enter("POST", "/policies", body).status == 200
+    assert pair.authors("padded") == ["one", "one"]
+    assert {*pair.store.blobs()} - blobs == {pair.record("padded").id}
+    # The check of the key must not run the handler, which would leave nothing to delete.
+    assert pair.enter("DELETE", "/policies/padded", body).status == 200
+
+
+def test_an_uploads_template_reaches_the_other_replica(pair):
+    folder = pair.files.root / "one"
+    parts = {
+        "config": (folder / CONFIG).read_bytes(),
+        "weights": (folder / WEIGHTS).read_bytes(),
+        "chat_template.jinja": b"night {{ messages[0].content }}",
+    }
+    body = b"".join(
+        b'--edge\r\nContent-Disposition: form-data; name="%b"\r\n\r\n%b\r\n' % (name.encode(), data)
+        for name, data in parts.items()
+    )
+    headers = [*ADMIN, ("Content-Type", "multipart/form-data; boundary=edge")]
+    reply = pair.enter("PUT", "/v1/adapters/templated", body + b"--edge--\r\n", headers=headers)
+    assert reply.status == 200, reply.body
+    chat = {"model": "templated", "messages": [{"role": "user", "content": "in the"}]}
+    plain = {"prompt": "night in the", "add_special_tokens": False}
+    tokens = [pair.ask("POST", "/tokenize", each, at=1).json()["tokens"] for each in (chat, plain)]
+    assert tokens[0] == tokens[1]
+
+
+@pytest.mark.parametrize("dialect", ["openai", "lorax"])
+def test_a_stream_whose_server_dies_ends_in_its_dialect(pair, monkeypatch, dialect):
+    real = ServerProcess.stream
+
+    async def dying(server, request):
+        parts = real(server, request)
+        yield await anext(parts)
+        await parts.aclose()
+        raise EngineError("gone")
+
+    async def read(response):
+        return b"".join([part async for part in response.body_iterator])
+
+    monkeypatch.setattr(ServerProcess, "stream", dying)
+    if dialect == "openai":
+        call = "/v1/completions", pair.files.question("tiny", stream=True)
+    else:
+        call = "/generate_stream", {"inputs": "in the", "parameters": {"max_new_tokens": 2}}
+    error, *rest = pair.run(read(pair.enter("POST", *call))).split(b"\n\n")
+    error = json.loads(error.removeprefix(b"data: "))
+    if dialect == "openai":
+        assert (error["code"], rest) == (503, [b"data: [DONE]", b""])
+    else:
+        assert (error["error_type"], rest) == ("incomplete_generation", [b""])
+
+
+def test_a_load_goes_on_if_its_client_leaves(pair):
+    body = json.dumps({"source": str(pair.files.root / "one")}).encode()
+    request = RelayedRequest("PUT", "/v1/adapters/left", "", ADMIN, body, uninterrupted=True)
+
+    async def leave():
+        asking = asyncio.ensure_future(anext(pair.replicas[0].relay(request)))
+        await asyncio.sleep(0)
+        asking.cancel()
+
+    pair.run(leave())
+    pair.wait(lambda: pair.record("left"))
+    assert pair.authors("left") == ["one", "one"]
+
+
+def test_without_the_coordinator_and_the_store_only_the_base_model_goes_on(pair, monkeypatch):
+    async def unreachable(*arguments):
+        raise EngineError("down")
+
+    def unreadable(*arguments):
+        raise StorageError("down")
+
+    pair.put("outage", "two")
+    monkeypatch.setattr(NameCoordinator, "changes", unreachable)
+    assert pair.authors("outage") == ["two", "two"]
+    monkeypatch.setattr(SharedStorage, "read", unreadable)
+    assert (pair.authors("outage"), pair.authors("tiny")) == ([503, 503], [None, None])
+    assert pair.ask("GET", "/health").status == 200
+    monkeypatch.undo()
+    assert pair.authors("outage") == ["two", "two"]
 
 
 def test_a_load_a_replace_and_a_delete_hold_at_once_on_both(pair):
     name = 'team/é "x" 100%2F?#'
     assert pair.authors(name) == [404, 404]
     assert pair.put(name, "one")["id"] == name
-    assert name not in pair.in_child(1)  # until its first use
+    assert name not in pair.held(1)  # until its first use
     first = pair.record(name).id
     assert pair.authors(name) == ["one", "one"]
     pair.put(name, "two", at=1)
@@ -102,7 +314,7 @@ def test_a_load_a_replace_and_a_delete_hold_at_once_on_both(pair):
     assert not {first, second} & set(pair.store.blobs())
 
 
-def test_every_management_route_answers_as_a_single_server_does(pair):
+def test_every_management_route_answers_as_a_single_server_does(pair, single_server):
     one, two = (str(pair.files.root / name) for name in ("one", "two"))
     tensors = {
         "config_dict": json.loads((pair.files.root / "two" / CONFIG).read_text()),
@@ -148,7 +360,7 @@ def test_every_management_route_answers_as_a_single_server_does(pair):
         kind = dict(reply.headers)["Content-Type"]
         return reply.status, kind, plain(reply.json()) if "json" in kind else reply.body
 
-    alone = [pair.run(pair.replicas[0].child.ask(make_call(*step))) for step in steps]
+    alone = [Answer.of(pair.run(single_server.send(make_call(*step)))) for step in steps]
     assert {reply.status for reply in alone} == {200, 400, 404}
     for index, (step, expected) in enumerate(zip(steps, alone, strict=True)):
         assert shown(pair.ask(*step, at=index % 2)) == shown(expected), step[:2]
@@ -159,7 +371,7 @@ def test_a_source_is_fixed_at_its_load(pair):
     digest = pair.put("fixed", "moving")["digest"]
     shutil.copy(pair.files.root / "two" / WEIGHTS, moving)
     assert pair.authors("fixed") == ["one", "one"]
-    assert [pair.in_child(at)["fixed"]["digest"] for at in (0, 1)] == [digest, digest]
+    assert [pair.held(at)["fixed"]["digest"] for at in (0, 1)] == [digest, digest]
 
 
 def test_a_refused_load_changes_nothing(pair, monkeypatch):
@@ -169,17 +381,16 @@ def test_a_refused_load_changes_nothing(pair, monkeypatch):
     blobs, good = pair.store.blobs(), {"source": str(pair.files.root / "two")}
     refusal = pair.ask("PUT", "/v1/adapters/kept", {"source": str(broken)})
     assert (refusal.status, refusal.json()["message"][:15]) == (400, 'adapter "kept":')
-    real = Store.publish
+    real = SharedStorage.publish
 
     def full(*arguments):
         real(*arguments)
         raise StorageError("no space left")
 
-    monkeypatch.setattr(Store, "publish", full)
+    monkeypatch.setattr(SharedStorage, "publish", full)
     assert pair.ask("PUT", "/v1/adapters/kept", good).status == 507
     assert pair.authors("kept") == ["one", "one"]
     assert pair.store.blobs() == blobs
-    assert not any(name.startswith("trial") for name in pair.in_child(0))
 
 
 def test_keys_origins_and_roots_hold(pair):
@@ -195,7 +406,7 @@ def test_keys_origins_and_roots_hold(pair):
             for do in ("load", "unload")
         ),
     ):
-        for headers in ([], USER, [(RELAY_HEADER, "")]):
+        for headers in ([], USER, [("X-Manylora-Access-Check", "1")]):
             refusal = pair.ask(*step, headers=headers)
             assert refusal.status == 401
             assert b"guarded" not in refusal.body
@@ -206,7 +417,7 @@ def test_keys_origins_and_roots_hold(pair):
         assert pair.ask("GET", path, headers=[]).status == 401
     question = pair.files.question("guarded")
     assert pair.ask("POST", "/v1/completions", question, headers=[]).status == 401
-    assert "guarded" not in pair.in_child(0)  # a stranger has started no download
+    assert "guarded" not in pair.held(0)  # a stranger has started no download
     assert (pair.authors("guarded"), pair.store.blobs()) == (["one", "one"], blobs)
 
 
@@ -253,18 +464,17 @@ def test_names_from_flags_can_be_replaced_deleted_and_read_afresh(pair):
 
 def test_the_disk_holds_the_pinned_and_the_latest(pair):
     pair.put("pinned", "two", pinned=True)
-    pair.both(lambda replica: replica.mirror.settle())
+    pair.wait(lambda: pair.held(1).get("pinned", {}).get("place") == "device")
     for index in range(5):
         pair.put(f"many/{index}", "one")
         assert pair.authors(f"many/{index}") == ["one", "one"]
-    held = pair.in_child(1)
+    held = pair.held(1)
     assert (held["pinned"]["pinned"], held["pinned"]["place"]) == (True, "device")
     assert [name for name in held if name.startswith("many/")] == ["many/3", "many/4"]
-    assert len([*(pair.replicas[1].child.folder / "copies").iterdir()]) == 3
+    pair.wait(lambda: len(pair.copies(1)) == 3)
     assert pair.authors("many/0") == ["one", "one"]
     pair.ask("DELETE", "/v1/adapters/pinned")
-    pair.both(lambda replica: replica.mirror.settle())
-    assert "pinned" not in pair.in_child(1)
+    assert "pinned" not in pair.held(1)
 
 
 def test_a_damaged_blob_is_refused(pair):
@@ -277,29 +487,29 @@ def test_a_damaged_blob_is_refused(pair):
 
 def test_a_replace_during_a_fetch_fails_nobody(pair, monkeypatch):
     pair.put("raced", "one")
-    fetching, replaced, real = threading.Event(), threading.Event(), Store.fetch
+    fetching, replaced, real = threading.Event(), threading.Event(), SharedStorage.fetch
 
     def slow(*arguments):
         fetching.set()
-        replaced.wait()
+        replaced.wait(DEADLINE)
         return real(*arguments)
 
     async def race():
         question = ("POST", "/v1/completions", pair.files.question("raced"))
         asking = asyncio.create_task(pair.send(pair.replicas[1], *question))
-        await asyncio.to_thread(fetching.wait)
+        await asyncio.to_thread(fetching.wait, DEADLINE)
         source = {"source": str(pair.files.root / "two")}
         await pair.send(pair.replicas[0], "PUT", "/v1/adapters/raced", source)
         replaced.set()
         return await asking
 
-    monkeypatch.setattr(Store, "fetch", slow)
+    monkeypatch.setattr(SharedStorage, "fetch", slow)
     assert pair.files.author(pair.run(race()).json()) == "two"
 
 
-def test_a_stream_ends_on_its_version_whose_files_stay_until_then(pair):
+def test_a_stream_ends_on_its_version_whose_files_then_go(pair):
     pair.put("streamed", "one")
-    copies, replica = pair.replicas[0].child.folder / "copies", pair.replicas[0]
+    replica = pair.replicas[0]
     question = pair.files.question("streamed", stream=True, max_tokens=40)
     parts = replica.relay(make_call("POST", "/v1/completions", question))
 
@@ -307,14 +517,13 @@ def test_a_stream_ends_on_its_version_whose_files_stay_until_then(pair):
         return [part async for part in parts] if rest else await anext(parts)
 
     assert pair.run(take(rest=False)).streams
-    folder = max(copies.iterdir(), key=lambda each: each.stat().st_mtime_ns)
+    folder = max(pair.copies(0), key=lambda each: each.stat().st_mtime_ns)
     pair.put("streamed", "two", at=1)
     assert pair.authors("streamed") == ["two", "two"]
-    assert folder.exists()
     *events, done, _ = b"".join(pair.run(take(rest=True))).split(b"\n\n")
     assert done == b"data: [DONE]"
     assert pair.files.author(*(json.loads(event[6:]) for event in events)) == "one"
-    assert not folder.exists()
+    pair.wait(lambda: not folder.exists())
 
 
 def test_under_churn_no_answer_is_older_than_the_last_acknowledgement(pair):
@@ -343,14 +552,10 @@ def test_under_churn_no_answer_is_older_than_the_last_acknowledgement(pair):
     assert [pair.authors(name) for name in names] == [["three", "three"]] * 5
 
 
-def test_a_server_that_cannot_start_says_why(files):
+def test_a_server_that_cannot_start_says_why(files, tmp_path):
     async def start():
-        await Child([*files.flags, "--no-such-flag"]).start()
+        server = ServerProcess([*files.flags, "--no-such-flag"])
+        await asyncio.wait_for(server.start(tmp_path, {}), DEADLINE)
 
     with pytest.raises(EngineError, match="no-such-flag"):
         asyncio.run(start())
-
-
-def test_a_flood_of_names_is_refused(pair):
-    refusal = pair.ask("POST", "/generate", {"lora_path": [*map(str, range(10**5))]})
-    assert (refusal.status, "8192 adapters" in refusal.json()["message"]) == (400, True)

@@ -101,6 +101,7 @@ def serve(
             logger.warning("%s", warning)
         logger.setLevel(log_level.upper())
         await import_frontend()
+        from manylora.cluster.names.client import ClusterNameStore
         from manylora.frontend.frontend import Frontend
         from manylora.server import app
 
@@ -113,6 +114,7 @@ def serve(
             quotas,
             text,
             pinned=engine.pinned,
+            name_store=ClusterNameStore.from_environment(),
         )
         await app.serve(frontend, options)
 

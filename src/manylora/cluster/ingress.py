@@ -1,4 +1,8 @@
-"""From HTTP to a `Call` on the right replica, and back."""
+"""The cluster's HTTP entry. It passes each request to a replica, and the response back.
+
+It reads no request and edits no response. What it needs to know of a route comes from the server's
+route table, as a `Dispatch`.
+"""
 
 import asyncio
 import tempfile
@@ -7,128 +11,173 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from manylora.adapters.registry.names import MAX_NAME_CHARS
 from manylora.adapters.storage.blobs import StorageError, writing
-from manylora.cluster.calls import Call, Reply, failure, relayed, with_names
-from manylora.cluster.config import Config
-from manylora.cluster.managing import SPOOLED
-from manylora.cluster.store import Store
-from manylora.cluster.table import new_id
+from manylora.cluster.config import ClusterConfig
+from manylora.cluster.messages import BODY_FILE, RelayedRequest, RelayedResponse, relayed_headers
+from manylora.cluster.names.storage import SharedStorage
+from manylora.cluster.names.table import new_id
+from manylora.server.app import ROUTES
+from manylora.server.dispatch import Dispatch, Dispatcher
 from manylora.server.errors import ErrorInfo, error_info
-from manylora.server.metrics.joining import join_pages
+from manylora.server.relayed import ACCESS_CHECK_HEADER, REPLICA_ENDED
 from manylora.spec.settings import format_size
 
-_FOR_ALL = {"/metrics", "/flush_cache", "/reset_prefix_cache", "/abort_request"}
-_PATIENCE = dict.fromkeys(("/health", "/health_generate", "/ready", "/metrics"), 5)  # seconds
-_LARGE_BODY = 2**18  # reading more bytes than this would delay the running streams
-_GONE = ErrorInfo(503, "ServiceUnavailableError", "this request's replica has ended. Try again.")
-_SILENT = ErrorInfo(503, "ServiceUnavailableError", "no replica answers.")
-_FULL = ErrorInfo(429, "TooManyRequestsError", "every replica is full. Try again later.")
+_PROBE_SECONDS = 5  # that a health probe waits for a replica
+_LARGE_BODY = 2**18  # reading more bytes than this on the event loop would delay the streams
+_NO_REPLICA = ErrorInfo(503, "ServiceUnavailableError", "no replica answers.")
+_ALL_FULL = ErrorInfo(429, "TooManyRequestsError", "every replica is full. Try again later.")
 _COMPRESSED = ErrorInfo(415, "UnsupportedMediaTypeError", "a cluster takes no compressed bodies.")
 
 
 class Ingress:
-    def __init__(self, config: Config, replicas: DeploymentHandle) -> None:
-        self._config, self._replicas, self._store = config, replicas, Store(config.store)
+    def __init__(self, config: ClusterConfig, replicas: DeploymentHandle) -> None:
+        self._config = config
+        self._replicas = replicas
+        self._storage = SharedStorage(config.store)
+        self._dispatcher = Dispatcher(ROUTES)
 
-    async def __call__(self, request: Request) -> Response:
-        headers = [(n.decode(), value.decode(errors="replace")) for n, value in request.headers.raw]
-        query = request.scope["query_string"].decode(errors="replace")
-        call = Call(request.method, request.scope["path"], query, relayed(headers))
-        if request.headers.get("Content-Encoding", "identity") != "identity":
-            return _response(failure(call, _COMPRESSED))
+    async def __call__(self, incoming: Request) -> Response:
+        request = _without_body(incoming)
+        dispatch = self._dispatcher.dispatch(request.method, request.path)
+        request = replace(request, uninterrupted=dispatch.is_admin)
+        if incoming.headers.get("Content-Encoding", "identity") != "identity":
+            return _error(dispatch, _COMPRESSED)
         try:
-            body, chunks = bytearray(), request.stream()
+            body = bytearray()
+            chunks = incoming.stream()
             async for chunk in chunks:
                 body += chunk
                 if len(body) > self._config.max_body_size:
-                    return await self._spool(call, body, chunks)
-            call = msgspec.structs.replace(call, body=bytes(body))
-            large = len(body) > _LARGE_BODY
-            call = await asyncio.to_thread(with_names, call) if large else with_names(call)
-            async with asyncio.timeout(_PATIENCE.get(call.path)):
-                if call.path in _FOR_ALL:
-                    return _response(await self._ask_all(call))
-                return await self._ask_one(call)
+                    return await self._send_by_storage(request, dispatch, body, chunks)
+            request = replace(request, body=bytes(body))
+            dispatch = await self._dispatch_with_body(request)
+            async with asyncio.timeout(_PROBE_SECONDS if dispatch.is_probe else None):
+                if dispatch.broadcast:
+                    return await self._send_to_all(request, dispatch)
+                return await self._send_to_one(request, dispatch)
         except BackPressureError:
-            response = _response(failure(call, _FULL))
+            response = _error(dispatch, _ALL_FULL)
             response.headers["Retry-After"] = "1"
             return response
         except RayActorError:
-            return _response(failure(call, _GONE))
+            return _error(dispatch, REPLICA_ENDED)
         except (DeploymentUnavailableError, TimeoutError):
-            return _response(failure(call, _SILENT))
+            return _error(dispatch, _NO_REPLICA)
         except StorageError as error:
-            return _response(failure(call, error_info(error)))
+            return _error(dispatch, error_info(error))
 
-    async def _ask_one(self, call: Call) -> Response:
-        adapter = call.named[0][:MAX_NAME_CHARS] if call.named and call.loads is None else ""
-        handle = self._replicas.options(stream=True, multiplexed_model_id=adapter)
-        parts = handle.relay.remote(call)
+    async def _dispatch_with_body(self, request: RelayedRequest) -> Dispatch:
+        arguments = (request.method, request.path, request.body)
+        if len(request.body) > _LARGE_BODY:
+            return await asyncio.to_thread(self._dispatcher.dispatch, *arguments)
+        return self._dispatcher.dispatch(*arguments)
+
+    async def _send_to_one(self, request: RelayedRequest, dispatch: Dispatch) -> Response:
+        # Ray hands `multiplexed_model_id` to our `AdapterRouter`, which chooses the replica.
+        handle = self._replicas.options(stream=True, multiplexed_model_id=dispatch.adapter)
+        parts = handle.relay.remote(request)
         try:
-            reply = await anext(parts)
+            first = await anext(parts)
         except asyncio.CancelledError:
             parts.cancel()
             raise
-        if reply.streams:
-            return StreamingResponse(_events(call, parts), reply.status, dict(reply.headers))
-        return _response(reply)
+        if isinstance(first, ErrorInfo):
+            return _error(dispatch, first)
+        if first.streams:
+            events = _events(parts, first.last_events)
+            return StreamingResponse(events, first.status, dict(first.headers))
+        return _to_client(first)
 
-    async def _ask_all(self, call: Call) -> Reply:
-        asked = self._replicas.broadcast("ask", call)
-        results = await asked.results_async(return_exceptions=True)
-        if not (replies := dict(each for each in results if not isinstance(each, BaseException))):
-            return failure(call, _GONE)
-        worst: Reply = max(replies.values(), key=lambda reply: reply.status)
-        if call.path != "/metrics" or worst.status != 200:
-            return worst
-        pages = {replica: reply.body for replica, reply in replies.items()}
-        return worst.holding(await asyncio.to_thread(join_pages, pages))
+    async def _send_to_all(self, request: RelayedRequest, dispatch: Dispatch) -> Response:
+        """Answer with the highest status of the replicas that are alive."""
+        broadcast = self._replicas.broadcast("send_whole", request)
+        results = await broadcast.results_async(return_exceptions=True)
+        responses: dict[str, RelayedResponse] = dict(  # by replica
+            result for result in results if not isinstance(result, BaseException)
+        )
+        if not responses:
+            return _error(dispatch, REPLICA_ENDED)
+        worst = max(responses.values(), key=lambda response: response.status)
+        if dispatch.join_replies is None or worst.status != 200:
+            return _to_client(worst)
+        bodies = {replica: response.body for replica, response in responses.items()}
+        joined = await asyncio.to_thread(dispatch.join_replies, bodies)
+        return _to_client(replace(worst, body=joined))
 
-    async def _spool(self, call: Call, begun: bytearray, rest: AsyncIterator[bytes]) -> Response:
-        """Ray passes arguments whole, so a large upload reaches its replica by the store."""
-        if not call.loads:
-            return _too_large(call, self._config.max_body_size)
-        if (empty := await self._ask_one(call)).status_code in (401, 403):
-            return empty
-        blob, size = new_id(), len(begun)
+    async def _send_by_storage(
+        self,
+        request: RelayedRequest,
+        dispatch: Dispatch,
+        start: bytearray,
+        rest: AsyncIterator[bytes],
+    ) -> Response:
+        """Send a large upload as a blob, since Ray would hold an argument whole in memory."""
+        if not dispatch.is_admin or dispatch.broadcast:
+            return _too_large(dispatch, self._config.max_body_size)
+        # A caller without the key must not get to fill the disk and the storage.
+        check = replace(request, headers=[*request.headers, (ACCESS_CHECK_HEADER, "1")])
+        verdict = await self._send_to_one(check, dispatch)
+        if verdict.status_code != 204:
+            return verdict
+        blob = new_id()
         try:
             with writing(), tempfile.TemporaryDirectory() as folder:
-                with Path(folder, SPOOLED).open("wb") as file:
-                    await asyncio.to_thread(file.write, begun)
-                    async for chunk in rest:
-                        if (size := size + len(chunk)) > self._config.max_upload_size:
-                            return _too_large(call, self._config.max_upload_size)
-                        await asyncio.to_thread(file.write, chunk)
-                await asyncio.to_thread(self._store.publish, blob, Path(folder), [SPOOLED])
-            return await self._ask_one(msgspec.structs.replace(call, spooled=blob))
+                if not await self._write_body(Path(folder, BODY_FILE), start, rest):
+                    return _too_large(dispatch, self._config.max_upload_size)
+                await asyncio.to_thread(self._storage.publish, blob, Path(folder), [BODY_FILE])
+            return await self._send_to_one(replace(request, body_blob=blob), dispatch)
         finally:
-            await asyncio.to_thread(self._store.discard, blob)
+            await asyncio.to_thread(self._storage.discard, blob)
+
+    async def _write_body(self, path: Path, start: bytearray, rest: AsyncIterator[bytes]) -> bool:
+        """Write a body to a file. False if it turns out larger than `max_upload_size`."""
+        size = len(start)
+        with path.open("wb") as file:
+            await asyncio.to_thread(file.write, start)
+            async for chunk in rest:
+                size += len(chunk)
+                if size > self._config.max_upload_size:
+                    return False
+                await asyncio.to_thread(file.write, chunk)
+        return size <= self._config.max_upload_size
 
 
-async def _events(call: Call, parts: Any) -> AsyncIterator[bytes]:
-    def last(reply: Reply) -> bytes:
-        return b"data: %b\n\n%b" % (reply.body, b"" if call.lorax else b"data: [DONE]\n\n")
+def _without_body(incoming: Request) -> RelayedRequest:
+    headers = [
+        (name.decode(), value.decode(errors="replace")) for name, value in incoming.headers.raw
+    ]
+    query = incoming.scope["query_string"].decode(errors="replace")
+    return RelayedRequest(incoming.method, incoming.scope["path"], query, relayed_headers(headers))
 
+
+async def _events(parts: Any, last_events: bytes) -> AsyncIterator[bytes]:
+    """The rest of `Replica.relay`. If the server or its replica dies, `last_events` end it."""
     try:
         async for part in parts:
-            yield last(part) if isinstance(part, Reply) else part
+            yield last_events if isinstance(part, ErrorInfo) else part
     except RayActorError:
-        yield last(failure(call, _GONE))
+        yield last_events
     finally:
-        parts.cancel()  # if the client has left
+        parts.cancel()  # which aborts the request if the client has left
 
 
-def _too_large(call: Call, limit: int) -> Response:
+def _to_client(response: RelayedResponse) -> Response:
+    return Response(response.body, response.status, dict(response.headers))
+
+
+def _error(dispatch: Dispatch, info: ErrorInfo) -> Response:
+    """An error that the cluster itself reports, in the format of the request's route."""
+    status, body = dispatch.format_error(info)
+    return Response(msgspec.json.encode(body), status, media_type="application/json")
+
+
+def _too_large(dispatch: Dispatch, limit: int) -> Response:
     message = f"the body is larger than the cluster's limit of {format_size(limit)}."
-    return _response(failure(call, ErrorInfo(413, "RequestEntityTooLargeError", message)))
-
-
-def _response(reply: Reply) -> Response:
-    return Response(reply.body, reply.status, dict(reply.headers))
+    return _error(dispatch, ErrorInfo(413, "RequestEntityTooLargeError", message))

@@ -20,7 +20,7 @@ from manylora.server.api.lorax import routes as lorax
 from manylora.server.api.lorax.selection import FETCHED
 from manylora.server.api.openai import routes as openai
 from manylora.server.api.sglang import routes as sglang
-from manylora.server.auth.access import LOOPBACK_ONLY, RELAY_KEY, is_loopback
+from manylora.server.auth.access import LOOPBACK_ONLY, is_loopback
 from manylora.server.auth.lora_roots import LoraRoots
 from manylora.server.http import (
     FRONTEND,
@@ -71,8 +71,7 @@ def make_app(frontend: Frontend, options: ServerOptions, loopback_only: bool) ->
     app[LONG_REPLY_LOCK] = asyncio.Lock()
     app[FETCHED] = {}
     app[IN_CLUSTER] = REPLICA_VARIABLE in os.environ
-    app[RELAY_KEY] = os.environ.get("MANYLORA_RELAY_KEY", "")
-    app[LOOPBACK_ONLY] = loopback_only and not app[RELAY_KEY]
+    app[LOOPBACK_ONLY] = loopback_only and not app[IN_CLUSTER]
     app[LORA_ROOTS] = LoraRoots(options.lora_roots, required=not app[LOOPBACK_ONLY])
     for route in ROUTES:
         app.router.add_route(route.method, route.path, partial(middleware.enter, route))

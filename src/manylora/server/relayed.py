@@ -12,6 +12,8 @@ from manylora.server.errors import ErrorInfo
 #: The environment variable that is set for such a server. The cluster chooses its value.
 REPLICA_VARIABLE = "MANYLORA_REPLICA"
 IN_CLUSTER = web.AppKey("in_cluster", bool)
+#: The route that tells a replica whether its server is up.
+HEALTH_PATH = "/health"
 
 #: On a request: check the caller's key, answer 204 if it is accepted, and do nothing else.
 ACCESS_CHECK_HEADER = "X-Manylora-Access-Check"

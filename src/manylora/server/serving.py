@@ -11,7 +11,6 @@ from aiohttp import web
 from manylora.adapters.registry.registry import Entry, Upload
 from manylora.frontend.generation import Generation
 from manylora.frontend.query import Chat, Query
-from manylora.server.auth.access import is_relay
 from manylora.server.auth.lora_roots import LoraRoots
 from manylora.server.http import FRONTEND, OPTIONS
 from manylora.server.metrics.counters import COUNTERS
@@ -74,7 +73,7 @@ async def load_adapter(
     fetched: bool = False,
 ) -> Entry:
     """Load an adapter for a client. A path outside `--lora-root` raises `web.HTTPForbidden`."""
-    if isinstance(source, str) and not is_relay(request):
+    if isinstance(source, str):
         source = await asyncio.to_thread(request.app[LORA_ROOTS].confine, source)
     entry = await request.app[FRONTEND].registry.load(name, source, replace, pinned, fetched)
     logger.info("Loaded adapter %r from %r", name, entry.source)

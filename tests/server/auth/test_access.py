@@ -127,13 +127,10 @@ def test_a_key_that_no_client_could_send_stops_the_launch(keys):
         ServerOptions(**keys)
 
 
-def test_a_relay_is_trusted_and_its_clients_are_not(tiny, monkeypatch):
-    with tiny.listen(**KEYS) as server:
-        assert load(server, tiny.files / "a", {"X-Manylora-Relay": ""})[0] == 401
-    monkeypatch.setenv("MANYLORA_RELAY_KEY", "secret")
+def test_in_a_cluster_callers_on_loopback_count_as_remote(tiny, monkeypatch):
+    monkeypatch.setenv("MANYLORA_REPLICA", "{}")
     with tiny.listen() as server:
-        assert load(server, tiny.files / "a", {"X-Manylora-Relay": "secret"})[0] == 200
-        assert load(server, tiny.files / "a", {"X-Manylora-Relay": "guess"})[0] == 403
+        assert load(server, tiny.files / "a", {})[0] == 403
 
 
 @pytest.fixture

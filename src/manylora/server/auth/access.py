@@ -12,13 +12,6 @@ from manylora.server.routes import Access
 
 #: Whether every socket that the server listens on is a loopback one.
 LOOPBACK_ONLY = web.AppKey("loopback_only", bool)
-#: Of a cluster's replica, which passes outside clients on to this server, and manages it itself.
-RELAY_KEY = web.AppKey("relay_key", str)
-
-
-def is_relay(request: web.Request) -> bool:
-    key = request.app[RELAY_KEY]
-    return bool(key) and _is_one_of(request.headers.get("X-Manylora-Relay", ""), [key])
 
 
 def is_loopback(host: str) -> bool:
@@ -26,7 +19,7 @@ def is_loopback(host: str) -> bool:
 
 
 def require(request: web.Request, access: Access) -> None:
-    if access == "open" or is_relay(request):
+    if access == "open":
         return
     options = request.app[OPTIONS]
     admin = (options.admin_api_key,) if options.admin_api_key else ()
