@@ -8,14 +8,18 @@ import os
 import re
 import shlex
 import sys
+import tomllib
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import typer
 from msgspec.structs import asdict
 from typer.testing import CliRunner
 
 from manylora.cli import make_app
+from manylora.cli.rivals.launch_line import LaunchLine
+from manylora.cli.rivals.missing_flags import missing_flags
 from manylora.cli.rivals.table import TABLE
 from manylora.spec.options import Quotas, ServerOptions, TextOptions
 from manylora.spec.settings import Settings
@@ -95,7 +99,23 @@ LINES = {
     },
     "org/m -q awq_marlin --kv-cache-dtype fp8_e4m3": dict(quantization="awq", kv_cache_dtype="fp8"),
     "--revision v2 org/m": {"model": "org/m@v2"},
+    """--enable-reasoning --swap-space 16 org/m --disable-log-requests --tokenizer-mode auto -O3
+       --distributed-executor-backend mp --nnodes 1 -tp 2 -ep --no-enable-sleep-mode
+       --cudagraph-capture-sizes 1 2 4 -cc.mode=0 --shutdown-timeout 5""": dict(
+        log_requests=False, tp=2, enable_expert_parallel=True, drain_seconds=5
+    ),
+    """org/m --limit-mm-per-prompt '{"image":2,"video":0}'""": dict(max_images=2, max_frames=0),
+    "org/m --limit-mm-per-prompt image=4,video=1": dict(max_images=5),
+    """org/m --limit-mm-per-prompt.video.count 3 --limit_mm_per_prompt.image=1
+       --default-chat-template-kwargs.enable_thinking false --speculative-config.method mtp
+       --default-chat-template-kwargs.mood calm""": dict(
+        max_images=4, chat_template_kwargs={"enable_thinking": False, "mood": "calm"}
+    ),
+    "org/m --language-model-only --reasoning-parser glm45": dict(max_images=0, reasoning="think"),
     # SGLang
+    "org/m --attn-dp-size 2 --ep 4 --tp 4 --enable-p2p-check --dist-init-addr a:1": dict(
+        tp=4, dp=2, enable_expert_parallel=True, enable_dp_attention=True
+    ),
     """--model-path org/m --enable-lora --lora-paths lora0=org/a lora1=org/b
        --max-loras-per-batch 2 --log-level warning""": dict(
         adapters={"lora0": "org/a", "lora1": "org/b"}, port=30000
@@ -135,6 +155,9 @@ LINES = {
         **dict(default_adapter="org/a", max_prompt_len=40, max_model_len=50, pool_tokens=600),
         **dict(port=80, host="::1", prefix_caching=False, tp=2, max_num_seqs=9, max_queued=9),
     },
+    "--model-id org/m --max-best-of 2 --max-stop-sequences 4 --sharded false --source hub": dict(
+        max_n=2, max_stops=4, port=3000
+    ),
     # Ours
     "--served-model-name x --api-key -k --lora a=b org/m": dict(
         names=["x"], api_keys=("-k",), adapters={"a": "b"}
@@ -155,7 +178,18 @@ def test_a_line_sets_what_it_says_and_nothing_else(launch, line):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("org/m --swap-space 4", "--swap-space: there is no such flag"),
+        ("org/m --warp-speed 4", "--warp-speed: there is no such flag"),
+        ("org/m --disable-log-request-s", "Did you mean --disable-log-requests?"),
+        ("org/m --swap-spcae 4", "Did you mean --swap-space?"),
+        ("org/m --nnodes 2", "--nnodes: it is a flag of SGLang and vLLM that manylora lacks"),
+        ("org/m --tokenizer-mode mistral", "lacks, except as auto or hf"),
+        ("org/m --ssl-keyfile k", "put a proxy in front"),
+        ("org/m --hf-overrides.rope_theta 5", "--hf-overrides: it is a flag of vLLM"),
+        ("--model-id org/m --merge-adapter-weights", "a flag of LoRAX"),
+        ("org/m --limit-mm-per-prompt images=1", "'images' is not"),
+        ("org/m --limit-mm-per-prompt.image", "needs a value"),
+        ("org/m --enforce-eager.a 1", "has no keys"),
+        ("org/m --tp 4 --dp 2 --attn-dp-size 2", "cannot be combined"),
         ("org/m --max-lora-rnak 4", "Did you mean --max-lora-rank?"),
         ("org/m --max-lora 4", "it could be --max-lora-chunk-size or --max-lora-rank"),
         ("org/m --no-max-loras", "no such flag"),
@@ -197,6 +231,44 @@ def test_the_log_says_what_had_no_effect_and_what_differs(launch):
     assert "Unlike SGLang, the port is 8000" in quiet.log and quiet.level == logging.WARNING
     assert "--fetch-adapters" in launch("--model-id org/m").log
     assert "--fetch-adapters" not in launch("--model-id org/m --fetch-adapters").log
+
+
+@pytest.mark.parametrize("flag", ["--disable-prefix-caching", "--disable-chunked-prefill"])
+def test_a_flag_is_never_answered_with_its_opposite(launch, flag):
+    error = launch(f"org/m {flag}").error
+    assert "no such flag" in error and "mean --enable" not in error
+
+
+def test_each_flag_that_we_lack_is_logged_or_refused_with_its_reason():
+    command = typer.main.get_command(make_app()).commands["serve"]
+    text = (Path(sys.modules["manylora.cli.rivals"].__path__[0]) / "missing_flags.toml").read_text()
+    entries = {
+        (entry, group["action"], group["reason"])
+        for group in tomllib.loads(text)["group"]
+        for rival in ("SGLang", "vLLM", "LoRAX")
+        for entry in group.get(rival, "").split()
+    }
+    rules = missing_flags()
+    assert len(rules) == len(entries) > 700  # so no flag is in two groups
+    translated = {name for rule in TABLE for name in rule.names()}
+    assert rules.keys().isdisjoint(translated | {option.opts[0] for option in command.params})
+    for entry, action, reason in entries:
+        name = entry.partition("=")[0]
+        flag, line = name if name[0] == "-" else f"--{name}", LaunchLine(set())
+        if action == "refuse":
+            with pytest.raises(typer.BadParameter) as refusal:
+                rules[flag].effect(line, flag, "other")
+            assert "manylora lacks" in refusal.value.message and reason in refusal.value.message
+        else:
+            rules[flag].effect(line, flag, "other")
+            logged = {"warn": line.warnings, "ignore": line.notes}[action]
+            assert logged == [f"{flag} has no effect: {reason}"] and not line.flags
+
+
+def test_experts_over_replicas_get_advice_that_works(launch):
+    assert "add --enable-dp-attention" in launch("org/m -dp 8 -ep").log
+    advised = launch("org/m -dp 8 -ep --enable-dp-attention --tp 8")
+    assert advised.changed["tp"] == 8 and "WARNING" not in advised.log
 
 
 def test_variables(launch, monkeypatch):
@@ -254,7 +326,7 @@ def test_a_config_file_gives_way_to_the_line(launch, encoding):
         ("port: [1", "line 1"),
         ("port: 1\nport: 2", "line 2 sets --port again"),
         ("port: [1, 2]", "--port: it takes one value"),
-        ("swap-space: 4", "c.yaml: --swap-space: there is no such flag"),
+        ("warp-speed: 4", "c.yaml: --warp-speed: there is no such flag"),
         ("enforce-eager: maybe", "true or false"),
         ("config: c.yaml", "cannot name another"),
         ("compilation-config: &a {b: *a}", "Circular"),

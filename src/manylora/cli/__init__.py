@@ -8,7 +8,7 @@ import typer
 from manylora.cli.bench import make_bench
 from manylora.cli.check import check
 from manylora.cli.generate import generate
-from manylora.cli.rivals.command import Translating
+from manylora.cli.rivals.command import TranslatingCommand
 from manylora.cli.serve import EPILOG, serve
 
 
@@ -18,13 +18,13 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-def _options(
+def _global_options(
     _: Annotated[
         bool,
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    pass
+    """Declares the flags that come before a command. `--version` acts in its callback."""
 
 
 def make_app() -> typer.Typer:
@@ -36,8 +36,8 @@ def make_app() -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    app.callback()(_options)
-    app.command(cls=Translating, epilog=EPILOG)(serve)
+    app.callback()(_global_options)
+    app.command(cls=TranslatingCommand, epilog=EPILOG)(serve)
     app.command()(generate)
     app.command()(check)
     app.add_typer(make_bench())

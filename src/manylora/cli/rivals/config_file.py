@@ -1,4 +1,4 @@
-"""`--config FILE.yaml`: flags as keys, without their dashes."""
+"""Reads `--config FILE.yaml`, whose keys are flags without their dashes."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,7 @@ from typer import BadParameter
 
 
 def read_config(path: str) -> list[tuple[str, list[str]]]:
-    """Each flag with its values. They stay as typed, so that a key of `0123` is no number."""
+    """Each flag in the file with its values, which stay text: an API key of 0123 is no number."""
     try:
         with Path(path).expanduser().open("rb") as file:
             root = yaml.compose(file, yaml.SafeLoader)
@@ -34,6 +34,7 @@ def _flags(root: yaml.Node) -> list[tuple[str, list[str]]]:
 
 
 def _text(node: yaml.Node) -> str:
+    """A value as it would be typed on a command line: a scalar as written, all else as JSON."""
     if isinstance(node, yaml.ScalarNode):
         return str(node.value)
     return json.dumps(yaml.constructor.SafeConstructor().construct_document(node))
