@@ -11,7 +11,7 @@ applications:
     import_path: manylora.cluster.app:build
     args:
       # What follows `manylora serve`: any flags but --host, --port and --state-dir.
-      serve: [HuggingFaceTB/SmolLM2-135M-Instruct, --tp, 1]
+      serve: [HuggingFaceTB/SmolLM2-135M-Instruct, --device, cuda, --tp, 1]
       # Names and adapters are kept here. For several machines, give a URL such as
       # s3://bucket/manylora, or a folder that all of them have mounted.
       store: /var/tmp/manylora-store
@@ -25,7 +25,7 @@ applications:
         # Or, in place of num_replicas:
         # autoscaling_config: {min_replicas: 1, max_replicas: 8, target_ongoing_requests: 128}
         ray_actor_options:
-          num_gpus: 1  # as many as --tp; 0 serves on the CPU
+          num_gpus: 1  # as many as --tp; or 0, with --device cpu
           num_cpus: 4
         max_ongoing_requests: 1024  # on one replica
         max_queued_requests: 4096   # at one ingress, beyond which a request gets a 429

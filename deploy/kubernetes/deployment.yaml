@@ -26,9 +26,9 @@ spec:
           args:
             - serve
             - Qwen/Qwen3-8B
+            - --device=cuda  # stop if the GPU cannot be used, and do not serve on the CPU
             - --host=0.0.0.0
             - --state-dir=/state
-            - --host-cache=32GiB  # within the memory limit
           envFrom:
             - secretRef: {name: manylora}
           ports:

@@ -16,7 +16,7 @@ spec:
         route_prefix: /
         import_path: manylora.cluster.app:build
         args:
-          serve: [Qwen/Qwen3-8B, --host-cache, 32GiB]
+          serve: [Qwen/Qwen3-8B, --device, cuda]
           store: s3://my-bucket/manylora
           cache_size: 50GiB
         deployments:

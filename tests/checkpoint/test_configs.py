@@ -32,7 +32,8 @@ def saved(folder, **fields):
     ("config", "cause"),
     [
         ({"quant_method": "mxfp4"}, "'mxfp4' is not supported, only 'fp8'"),
-        ({"quant_algo": "NVFP4"}, "quant_method None"),
+        ({"quant_algo": "NVFP4"}, "NVIDIA ModelOpt .quant_algo 'NVFP4'"),
+        ({"algorithm": "other"}, "quant_method None"),
         ("awq", "wrong kind"),
         (GPTQ | {"bits": 3}, "bits 3 is not supported, only 4, 8"),
         (GPTQ | {"dynamic": {"+:.*up": {"bits": 2}}}, "bits 2"),

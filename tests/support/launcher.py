@@ -75,9 +75,10 @@ def strict_json(text):
     return json.loads(text, parse_constant=refuse)
 
 
-def wait_until(condition):
-    """Only pytest's timeout ends this."""
+def wait_until(condition, seconds=300):
+    deadline = time.monotonic() + seconds
     while not condition():
+        assert time.monotonic() < deadline, f"the condition did not hold within {seconds} s"
         time.sleep(0.01)
 
 

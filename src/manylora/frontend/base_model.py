@@ -1,4 +1,7 @@
-"""The base model as the front sees it: its files, and what its publisher says about generating."""
+"""The base model as the frontend's process sees it: its files and configs, but no loaded weights.
+
+Adapters are checked and converted against it before they go to the engine.
+"""
 
 import logging
 from collections.abc import Mapping
@@ -33,21 +36,26 @@ _SAMPLING_KEYS = (
 
 
 class Base:
-    """Every call blocks. Making one reads only the small files, and refuses what cannot run."""
+    """A base model on disk. Every call blocks.
+
+    Making one downloads and reads only the small files, and refuses a model that cannot run with
+    these settings. `fetch_weights` downloads the rest.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._has_weights = False
         self.folder = locate(settings.model, weights=False).absolute()
         self.spec = read_model(self.folder, settings.quantization)
-        model_sites(self.spec, settings.shard())  # these two refuse before weights download
+        # The engine does these two again. Here they refuse a bad --tp or --device early.
+        model_sites(self.spec, settings.shard())
         placement = Placement.of(settings)
         if placement.device_warning:
             logger.warning("%s", placement.device_warning)
         path = self.folder / "generation_config.json"
         generation = read_json(path) if path.exists() else {}
-        #: Fields of `Sampling`, for the dialects that start from the publisher's values.
-        self.sampling = _sampling(generation, path)
+        #: Fields of `Sampling` from generation_config.json, which some routes take as defaults.
+        self.sampling = _sampling_defaults(generation, path)
         self.end_tokens = self._end_tokens(generation, path)
 
     def fetch_weights(self) -> None:
@@ -56,38 +64,50 @@ class Base:
             self._has_weights = True
 
     def read_adapter(self, source: str, dtype: str) -> Adapter:
-        return read_adapter(source, self.spec, dtype, self._weights(), self._settings.model)
+        """Read an adapter's files into the form that the engine takes."""
+        return read_adapter(source, self.spec, dtype, self._weight_reader(), self._settings.model)
 
     def convert_adapter(
         self, config: Mapping[str, Any], tensors: Mapping[str, Tensor], dtype: str
     ) -> Adapter:
-        """From PEFT's config and a state dict on any device, which it copies."""
+        """Make an adapter from PEFT's config and a state dict on any device, which it copies."""
         return convert(
             parse_config(config),
             tensors,
             self.spec,
             dtype,
-            self._weights(),
+            self._weight_reader(),
             base_name=self._settings.model,
         )
 
-    def _weights(self) -> BaseWeight:
-        """For one adapter: the files are opened only if it needs them, and closed after it."""
+    def _weight_reader(self) -> BaseWeight:
+        """Make the function with which one adapter, such as a DoRA, reads base weights.
+
+        The checkpoint is opened on first use, and closed when the function is dropped. Without
+        downloaded weights, the function returns None.
+        """
         opened = cache(lambda: Checkpoint(self.folder, self.spec.quantization))
         return lambda path, kind: opened().module_weight(path, kind) if self._has_weights else None
 
     def _end_tokens(self, generation: dict[str, Any], path: Path) -> set[int]:
-        if (ends := generation.get("eos_token_id")) is None:
+        """The ids that end an answer: from generation_config.json, else from config.json."""
+        ends = generation.get("eos_token_id")
+        if ends is None:
             path = self.folder / "config.json"
             config = read_json(path)
-            ends = config.get("eos_token_id", (config.get("text_config") or {}).get("eos_token_id"))
-        ends = [] if ends is None else ends if isinstance(ends, list) else [ends]
+            text_config = config.get("text_config") or {}
+            ends = config.get("eos_token_id", text_config.get("eos_token_id"))
+        if ends is None:
+            return set()
+        if not isinstance(ends, list):
+            ends = [ends]
         if any(type(token) is not int for token in ends):
             raise ModelError(f"{path}: eos_token_id must be a token id or a list of them.")
         return set(ends)
 
 
-def _sampling(generation: dict[str, Any], path: Path) -> dict[str, Any]:
+def _sampling_defaults(generation: dict[str, Any], path: Path) -> dict[str, Any]:
+    """The fields of `Sampling` that generation_config.json sets, checked. `path` is that file."""
     fields = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
     try:
         Sampling(**fields)

@@ -1,4 +1,4 @@
-"""The routes together, and a server's life from its port to its end."""
+"""The HTTP server: its table of routes, and its life from opening the port to draining."""
 
 import asyncio
 import gc
@@ -58,12 +58,15 @@ ROUTES = [
 ]
 logger = logging.getLogger("manylora")
 _BACKLOG = 2048  # load generators connect all at once
-_FAREWELL_SECONDS = 2  # for open requests to hear that the engine has ended
+_SHUTDOWN_SECONDS = 2  # for open requests to tell their clients that the engine has ended
 
 
 def make_app(frontend: Frontend, options: ServerOptions, loopback_only: bool) -> web.Application:
+    """Build the application. `loopback_only` says that only this machine can reach its port."""
     app = web.Application(middlewares=[middleware.record])
-    app[FRONTEND], app[OPTIONS], app[STARTED] = frontend, options, int(time.time())
+    app[FRONTEND] = frontend
+    app[OPTIONS] = options
+    app[STARTED] = int(time.time())
     app[OPEN_REQUESTS] = OpenRequests()
     app[COUNTERS] = ServerCounters()
     app[metrics.ADAPTER_SERIES] = metrics.CachedSeries()
@@ -81,23 +84,29 @@ def make_app(frontend: Frontend, options: ServerOptions, loopback_only: bool) ->
 
 
 async def serve(frontend: Frontend, options: ServerOptions) -> None:
-    """Start the frontend and serve until cancelled. Raises `EngineError` if the engine dies."""
+    """Start the frontend and serve until cancelled. Raises `EngineError` if the engine dies.
+
+    A cancellation whose argument is SIGTERM drains the open requests first.
+    """
     async with listening(frontend, options) as (url, app), frontend:
         gc.freeze()  # or each full collection walks all of torch, and streams pause for it
         count = len(await frontend.registry.listing())
         logger.info("Serving %r and %d adapters at %s", frontend.names[0], count, url)
         try:
-            raise EngineError(await asyncio.shield(frontend.engine.ended))
+            reason = await asyncio.shield(frontend.engine.ended)
         except asyncio.CancelledError as cancelled:
             if signal.SIGTERM in cancelled.args:
                 await drain(app)
             raise
+        raise EngineError(reason)
 
 
 async def drain(app: web.Application) -> None:
-    """Refuse new requests, and give the open ones their time."""
-    open_requests, seconds = app[OPEN_REQUESTS], app[OPTIONS].drain_seconds
-    open_requests.draining, deadline = True, time.monotonic() + seconds
+    """Refuse new requests, and wait for the open ones, for `--drain-seconds` at most."""
+    open_requests = app[OPEN_REQUESTS]
+    open_requests.draining = True
+    seconds = app[OPTIONS].drain_seconds
+    deadline = time.monotonic() + seconds
     logger.info("Draining %d open requests, for up to %g s", open_requests.handlers, seconds)
     while open_requests.handlers and time.monotonic() < deadline:
         await asyncio.sleep(0.02)
@@ -109,32 +118,38 @@ async def drain(app: web.Application) -> None:
 async def listening(
     frontend: Frontend, options: ServerOptions
 ) -> AsyncIterator[tuple[str, web.Application]]:
-    """It comes before the model, so that a port in use shows at once and probes get a 503."""
+    """Answer on the port while the block runs, and yield the server's URL and its application.
+
+    Enter it before the model loads, so that a port in use shows at once and probes get a 503.
+    """
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(_bind(options.host, options.port))
         address, port = listener.getsockname()[:2]
-        (errors := logger.getChild("http")).addFilter(middleware.hide_malformed)
+        http_logger = logger.getChild("http")
+        http_logger.addFilter(middleware.hide_malformed)
         runner = web.AppRunner(
             make_app(frontend, options, is_loopback(address)),
             handler_cancellation=True,  # a client that leaves ends its request
             access_log=None,
-            logger=errors,
-            shutdown_timeout=_FAREWELL_SECONDS,
+            logger=http_logger,
+            shutdown_timeout=_SHUTDOWN_SECONDS,
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         await web.SockSite(runner, listener, backlog=_BACKLOG).start()
-        yield f"http://{f'[{address}]' if ':' in address else address}:{port}", runner.app
+        host = f"[{address}]" if ":" in address else address  # IPv6 takes brackets
+        yield f"http://{host}:{port}", runner.app
 
 
 def _bind(host: str, port: int) -> socket.socket:
+    """Listen on the host's first IPv4 address, else on its first one. `::` takes IPv4 too."""
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        both = address[0] == "::" and socket.has_dualstack_ipv6()
-        return socket.create_server(address, family=family, dualstack_ipv6=both)
+        dual_stack = address[0] == "::" and socket.has_dualstack_ipv6()
+        return socket.create_server(address, family=family, dualstack_ipv6=dual_stack)
     except (OSError, UnicodeError) as error:
-        reason = str(error).partition(" (while")[0]
+        reason = str(error).partition(" (while")[0]  # the rest repeats the address
         raise ManyloraError(
             f"cannot listen on {host!r}, port {port}: {reason}. Choose another --host or --port."
         ) from error

@@ -1,4 +1,8 @@
-"""How a checkpoint's matrices are quantized, from its `quantization_config` alone."""
+"""How a checkpoint's matrices are quantized, from its `quantization_config` alone.
+
+Each supported `quant_method` has a function here that turns its config into *schemes*, which say
+how the matrices of the modules that match a pattern are stored. All else is refused by name.
+"""
 
 import re
 from collections.abc import Mapping
@@ -9,68 +13,79 @@ import msgspec
 from manylora.spec.errors import ModelError
 
 Config = Mapping[str, Any]
-_ALL = ""  # as a pattern
+_ALL = ""  # the pattern that matches every module
+# The oldest GPTQ and AWQ files name no method, nor do some from bitsandbytes. These keys show it.
+_METHOD_BY_KEY = {"w_bit": "awq", "bits": "gptq", "load_in_4bit": "bitsandbytes"}
+_PER_TENSOR = (0, 0)  # as a `Scheme.block`
+_PER_CHANNEL = (1, 0)
 
 
 class Scheme(msgspec.Struct, frozen=True):
-    """One matrix's storage. In a block or a group, a size of 0 stands for all there are."""
+    """How one matrix is stored. A size of 0 in `block` or `input_group` is the whole dimension."""
 
     layout: Literal["fp8", "packed", "gptq", "gptq_v2", "awq", "bitsandbytes"]
     bits: int
-    block: tuple[int, int]  # the outputs and inputs that share a scale
+    block: tuple[int, int]  # how many outputs and inputs share a scale
     symmetric: bool = True
-    shuffled: bool = False  # the inputs of a group are not side by side
-    inputs: Literal["exact", "dynamic", "static"] = "exact"  # the last two are rounded to FP8
-    input_group: int = 0
+    shuffled: bool = False  # act-order: the inputs that share a scale are not side by side
+    # Activations stay as they are, or become FP8 with a scale that is computed or is stored.
+    inputs: Literal["exact", "dynamic", "static"] = "exact"
+    input_group: int = 0  # how many of a token's activations share a computed scale
 
 
 class Quantization(msgspec.Struct, frozen=True):
-    """Patterns match the start of a module's name, and the first that matches counts."""
+    """How a whole model is quantized.
+
+    A pattern is a regular expression for the start of a module's name. The first match counts.
+    """
 
     method: str
-    schemes: tuple[tuple[str, Scheme], ...]
-    skipped: tuple[str, ...] = ()  # for made-up weights only: in files, the tensors tell
+    schemes: tuple[tuple[str, Scheme], ...]  # each with its pattern
+    # Patterns of modules left in 16 bits. Only dummy weights need them: in files, the tensors tell.
+    skipped: tuple[str, ...] = ()
     converted: bool = False  # the files hold 16-bit weights, which become FP8 as they are read
 
     def scheme(self, module: str) -> Scheme | None:
+        """The scheme of a module, if its matrix is quantized."""
         return next((each for pattern, each in self.schemes if re.match(pattern, module)), None)
 
     def covers(self, module: str) -> bool:
-        """Whether it is one of the layers' projections that the config means to be quantized."""
+        """Whether a module is a projection in a decoder layer that the config does not skip."""
         skipped = any(re.match(pattern, module) for pattern in self.skipped)
         projection = module.endswith(("_proj", "_proj_with_mqa"))
         return module.startswith("model.layers.") and projection and not skipped
 
 
-def choose_quantization(own: Quantization | None, asked: str | None) -> Quantization | None:
-    if asked is None or (own and own.method == asked):
-        return own
-    if own:
+def choose_quantization(stored: Quantization | None, asked: str | None) -> Quantization | None:
+    """Reconcile the checkpoint's quantization with the method that --quantization asks for."""
+    if asked is None or (stored and stored.method == asked):
+        return stored
+    if stored:
         raise ModelError(
             f"--quantization is {asked!r}, but this checkpoint is quantized already, as "
-            f"{own.method!r}. Leave the option out."
+            f"{stored.method!r}. Leave the option out."
         )
     if asked != "fp8":
         raise ModelError(
             f"--quantization is {asked!r}, but this checkpoint is not quantized, and only 'fp8' "
             "can be made while loading."
         )
-    return Quantization("fp8", ((_ALL, Scheme("fp8", 8, (1, 0), inputs="dynamic")),), (), True)
+    scheme = Scheme("fp8", 8, _PER_CHANNEL, inputs="dynamic")
+    return Quantization("fp8", ((_ALL, scheme),), converted=True)
 
 
 def parse_quantization(config: Config) -> Quantization:
-    # The oldest GPTQ and AWQ files name no method, nor do some from bitsandbytes.
-    marks = {"w_bit": "awq", "bits": "gptq", "load_in_4bit": "bitsandbytes"}
+    """Read a `quantization_config`, or raise a `ModelError` that names what is not supported."""
     try:
         config = {key: value for key, value in config.items() if value is not None}
         _refuse_modelopt(config)
-        implied = next((method for key, method in marks.items() if key in config), None)
+        implied = next((method for key, method in _METHOD_BY_KEY.items() if key in config), None)
         method = _one_of(config, "quant_method", *_METHODS, default=implied)
         schemes, skipped = _METHODS[method](config)
         for key in ("modules_to_not_convert", "ignored_layers", "llm_int8_skip_modules"):
             skipped += [rf"(.*\.)?{re.escape(name)}(\.|$)" for name in config.get(key, ())]
         for pattern in (*dict(schemes), *skipped):
-            re.compile(pattern)
+            re.compile(pattern)  # a bad one is refused now, and not while the weights load
     except KeyError as error:
         raise ModelError(f"quantization_config has no {error.args[0]!r}.") from error
     except (TypeError, ValueError, AttributeError, re.error) as error:
@@ -90,7 +105,7 @@ def _refuse_modelopt(config: Config) -> None:
         )
 
 
-_Rules = tuple[list[tuple[str, Scheme]], list[str]]  # the schemes, and what is skipped
+_Rules = tuple[list[tuple[str, Scheme]], list[str]]  # `Quantization.schemes` and `.skipped`
 
 
 def _fp8(config: Config) -> _Rules:
@@ -108,17 +123,20 @@ def _gptq(config: Config) -> _Rules:
     layout = _one_of(config, key, "gptq", "gptq_v2", default="gptq")
 
     def scheme(fields: Config) -> Scheme:
-        bits, block = _one_of(fields, "bits", 4, 8), _block((1, fields.get("group_size", -1)))
+        bits = _one_of(fields, "bits", 4, 8)
+        block = _block((1, fields.get("group_size", -1)))
         shuffled = bool(fields.get("desc_act") and block[1])
         return Scheme(layout, bits, block, bool(fields.get("sym", True)), shuffled)
 
-    dynamic = config.get("dynamic", {})
-    overrides = [
-        (pattern.removeprefix("+:"), scheme({**config, **changes}))
-        for pattern, changes in dynamic.items()
-        if not pattern.startswith("-:")
-    ]
-    return [*overrides, (_ALL, scheme(config))], [x[2:] for x in dynamic if x.startswith("-:")]
+    # GPTQModel's `dynamic` maps patterns to changed fields. A pattern after "-:" is skipped.
+    overrides = []
+    skipped = []
+    for pattern, changes in config.get("dynamic", {}).items():
+        if pattern.startswith("-:"):
+            skipped.append(pattern.removeprefix("-:"))
+        else:
+            overrides.append((pattern.removeprefix("+:"), scheme({**config, **changes})))
+    return [*overrides, (_ALL, scheme(config))], skipped
 
 
 def _awq(config: Config) -> _Rules:
@@ -132,7 +150,7 @@ def _awq(config: Config) -> _Rules:
 
 
 def _bitsandbytes(config: Config) -> _Rules:
-    """Each matrix carries its own table and block size."""
+    """The block size here is nominal: each stored matrix has its own, and its table of values."""
     if not config.get("load_in_4bit"):
         raise ModelError("bitsandbytes' LLM.int8 (load_in_8bit) is not supported; 4 bits are.")
     _one_of(config, "bnb_4bit_quant_type", "nf4", "fp4", default="fp4")
@@ -152,22 +170,35 @@ def _compressed_tensors(config: Config) -> _Rules:
         raise ModelError("quantization_config: a quantized Embedding is not supported.")
 
     def pattern(name: str) -> str:
-        exact = _ALL if name == "Linear" else f"{re.escape(name)}$"
-        return name[3:] if name.startswith("re:") else exact
+        """A target is the class Linear, a regular expression after "re:", or a module's name."""
+        if name == "Linear":
+            return _ALL
+        if name.startswith("re:"):
+            return name.removeprefix("re:")
+        return f"{re.escape(name)}$"
 
-    # As the library has it: names come first, then patterns, then the class.
+    # In compressed-tensors a name wins over a regular expression, and that over the class.
     order = sorted(targets, key=lambda name: (name == "Linear", name.startswith("re:"), name))
-    return [(pattern(x), targets[x]) for x in order], [*map(pattern, config.get("ignore", ()))]
+    schemes = [(pattern(name), targets[name]) for name in order]
+    return schemes, [pattern(name) for name in config.get("ignore", ())]
 
 
 def _config_group(group: Config) -> Scheme:
+    """The scheme of one entry in compressed-tensors' `config_groups`."""
     stored = _one_of(group, "format", "float-quantized", "naive-quantized", "pack-quantized")
     _refuse(group, "output_activations")
-    weights, inputs = group["weights"], group.get("input_activations")
+    weights = group["weights"]
+    inputs = group.get("input_activations")
     strategy = _one_of(weights, "strategy", "tensor", "channel", "group", "block", of="weights")
-    block = {"tensor": (0, 0), "channel": (1, 0)}.get(strategy) or _block(
-        weights["block_structure"] if strategy == "block" else (1, weights["group_size"])
-    )
+    if strategy == "tensor":
+        block = _PER_TENSOR
+    elif strategy == "channel":
+        block = _PER_CHANNEL
+    elif strategy == "group":
+        block = _block((1, weights["group_size"]))
+    else:
+        block = _block(weights["block_structure"])
+
     if stored == "pack-quantized":
         _refuse(group, "input_activations")
         _one_of(weights, "type", "int", of="packed weights")
@@ -175,7 +206,9 @@ def _config_group(group: Config) -> Scheme:
         bits = _one_of(weights, "num_bits", 4, 8, of="weights")
         shuffled = weights.get("actorder") in (True, "group", "dynamic")
         return Scheme("packed", bits, block, bool(weights.get("symmetric", True)), shuffled)
-    for name in ("weights", "input_activations")[: 1 + bool(inputs)]:
+
+    in_fp8 = ["weights", "input_activations"] if inputs else ["weights"]
+    for name in in_fp8:
         _one_of(group[name], "type", "float", of=name)
         _one_of(group[name], "num_bits", 8, of=name)
         _one_of(group[name], "symmetric", True, default=True, of=name)
@@ -190,20 +223,28 @@ def _config_group(group: Config) -> Scheme:
 
 
 def _one_of(config: Config, key: str, *known: Any, default: Any = None, of: str = "") -> Any:
+    """Return the field `key` if it is one of `known`, ignoring case, and else refuse it.
+
+    `of` names the part of the config for the message.
+    """
     value = default if config.get(key) is None else config[key]
     value = value.lower() if isinstance(value, str) else value
     if value not in known:
-        name, others = f"{key} {value!r}" + f" for {of}" * bool(of), ", ".join(map(repr, known))
+        name = f"{key} {value!r} for {of}" if of else f"{key} {value!r}"
+        others = ", ".join(map(repr, known))
         raise ModelError(f"quantization_config: {name} is not supported, only {others}.")
-    return known[known.index(value)]
+    return known[known.index(value)]  # ours, since a config's 8.0 or 1 also equals 8 or True
 
 
 def _refuse(config: Config, *keys: str) -> None:
-    for key in filter(config.get, keys):
-        raise ModelError(f"quantization_config: {key} is not supported in this format.")
+    """Refuse a config that sets any of these fields."""
+    for key in keys:
+        if config.get(key):
+            raise ModelError(f"quantization_config: {key} is not supported in this format.")
 
 
 def _block(sizes: Any) -> tuple[int, int]:
+    """Check a config's (outputs, inputs), whose -1 for a whole dimension becomes our 0."""
     outputs, inputs = sizes
     for size in sizes:
         if type(size) is not int or (size < 1 and size != -1):

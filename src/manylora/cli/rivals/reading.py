@@ -33,13 +33,10 @@ def read_line(words: Sequence[str], rules: Mapping[str, Rule]) -> list[FlagUse]:
     """The flags on a command line. A model that is given without a flag comes first, as MODEL."""
     end_of_flags = words.index("--") if "--" in words else len(words)
     positional, uses = _split_at_flags(words[:end_of_flags], rules)
-    # While the model is still to come, a flag that takes a list must not swallow it.
-    model_is_known = bool(positional) or any(
-        use.rule.effect is effects.model or use.flag == "--config" for use in uses
-    )
+    model_has_flag = any(use.rule.effect is effects.model or use.flag == "--config" for use in uses)
     checked = []
     for use in uses:
-        count = _value_count(use, model_is_known)
+        count = _value_count(use, model_is_known=model_has_flag or bool(positional))
         left_over = use.values[count:]
         positional += left_over
         if left_over and len(positional) > 1:
@@ -91,7 +88,10 @@ def _split_at_flags(
 
 
 def _value_count(use: FlagUse, model_is_known: bool) -> int:
-    """How many of the words that follow a flag are its values."""
+    """How many of the words that follow a flag are its values.
+
+    While the model is still to come, a list takes one word only, lest it swallow the model.
+    """
     if use.rule.takes == "switch":
         return 1 if use.values and use.values[0].lower() in BOOLEANS else 0
     if use.rule.takes == "value" or not model_is_known:
