@@ -15,7 +15,7 @@ GREEDY = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
 
 def generate(model, *arguments, **options):
     command = [*MANYLORA, "generate", model, *arguments, "--device", "cpu", "--pool-size", "8MiB"]
-    return subprocess.run(command, capture_output=True, **options)
+    return subprocess.run(command, capture_output=True, timeout=300, **options)
 
 
 def test_replies_come_in_order_and_bad_lines_get_their_numbers(files, tmp_path):

@@ -24,7 +24,7 @@ pytestmark = COMPLETIONS_ARE_FINE
 
 
 def endless_stream(server):
-    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0, timeout=300)
     return client.completions.create(
         model="", prompt=[1], max_tokens=8000, stream=True, extra_body={"ignore_eos": True}
     )
@@ -69,7 +69,7 @@ def test_idle_clients_do_not_use_up_a_low_limit_on_files(files):
         ExitStack() as clients,
     ):
         for _ in range(128):
-            clients.enter_context(socket.create_connection(server.url[7:].split(":")))
+            clients.enter_context(socket.create_connection(server.url[7:].split(":"), 60))
         assert fetch(f"{server.url}/health")[0] == 200
 
 
@@ -79,13 +79,13 @@ def test_ctrl_c_while_the_engine_starts_leaves_no_process(files):
         wait_until(psutil.Process(process.pid).children)
         [engine] = psutil.Process(process.pid).children()
         process.send_signal(signal.SIGINT)
-        assert "Traceback" not in process.stderr.read()
+        assert "Traceback" not in process.communicate(timeout=300)[1]
     assert (process.returncode, has_ended(engine)) == (130, True)
 
 
 def fails(*arguments):
     command = [*MANYLORA, "serve", *map(str, arguments), "--device", "cpu"]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
     return done.stderr
 

@@ -65,7 +65,7 @@ def test_it_is_not_ready_while_the_engine_loads_the_tokenizer(files, tmp_path, m
         starting = thread.submit(LLM, files / "base", **SMALL)
         with pipe.open("w"):  # which returns once the engine is reading
             early = wait([starting], 0.3).done
-        starting.result().close()
+        starting.result(300).close()
     assert not early
 
 
@@ -234,7 +234,7 @@ print(engine.pid)
 def test_a_script_without_a_main_guard_leaves_nothing_behind(files, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     command = [sys.executable, tmp_path / "script.py", files / "bare"]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert "Traceback" not in done.stderr and "never awaited" not in done.stderr
     assert not psutil.pid_exists(int(done.stdout))

@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 MANYLORA = [sys.executable, "-m", "manylora"]
+TIMEOUT = 300  # seconds, for any one wait
 #: The `openai` client calls its completions route deprecated.
 COMPLETIONS_ARE_FINE = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
 
@@ -22,20 +23,24 @@ class Server:
     def __init__(self, process):
         self.process = process
         self.log = []
+        deadline = threading.Timer(TIMEOUT, process.kill)  # which ends the loop below
+        deadline.daemon = True
+        deadline.start()
         for line in process.stderr:
             self.log.append(line)
             if found := re.search(r"Serving .* at (http://\S+)", line):
                 break
         else:
             raise AssertionError("the server did not start:\n" + "".join(self.log))
+        deadline.cancel()
         self.url = found[1]
         [self.engine] = psutil.Process(process.pid).children()
         self._reader = threading.Thread(target=self.log.extend, args=[process.stderr], daemon=True)
         self._reader.start()
 
     def wait(self):
-        status = self.process.wait()
-        self._reader.join()
+        status = self.process.wait(TIMEOUT)
+        self._reader.join(TIMEOUT)
         return status
 
 
@@ -47,7 +52,10 @@ def serving(*arguments, program=MANYLORA, device="cpu", **options):
             yield Server(process)
         finally:
             process.terminate()
-            process.wait()
+            try:
+                process.wait(TIMEOUT)
+            finally:
+                process.kill()
 
 
 def open_url(url, body=None, headers=(), method=None):
@@ -55,7 +63,9 @@ def open_url(url, body=None, headers=(), method=None):
     data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        return opener.open(urllib.request.Request(url, data, dict(headers), method=method))
+        return opener.open(
+            urllib.request.Request(url, data, dict(headers), method=method), timeout=TIMEOUT
+        )
     except urllib.error.HTTPError as response:
         return response
 
@@ -75,7 +85,7 @@ def strict_json(text):
     return json.loads(text, parse_constant=refuse)
 
 
-def wait_until(condition, seconds=300):
+def wait_until(condition, seconds=TIMEOUT):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, f"the condition did not hold within {seconds} s"
