@@ -6,7 +6,9 @@ import torch
 from manylora.frontend.base_model import Base
 from manylora.runner import placement
 from manylora.runner.placement import Placement, limit_threads
+from manylora.runner.startup import start_runner
 from manylora.spec.errors import ModelError
+from manylora.spec.model import read_model
 from manylora.spec.settings import Settings
 from tests.support.tiny import save_model
 
@@ -76,3 +78,10 @@ def test_threads_follow_the_cpu_quota(monkeypatch, quota, ranks, threads):
     monkeypatch.setattr(torch, "set_num_threads", chosen.append)
     limit_threads(ranks)
     assert chosen == threads
+
+
+def test_the_engine_reports_the_warning_for_the_page(machine):
+    (machine / "nvidia0").touch()
+    folder = save_model(machine / "base")
+    _, info = start_runner(Settings(model="m", pool_size=2**23), read_model(folder), folder)
+    assert info.device == "cpu" and TOO_OLD in info.device_warning

@@ -74,6 +74,7 @@ def make_app(frontend: Frontend, options: ServerOptions, loopback_only: bool) ->
     app[LONG_REPLY_LOCK] = asyncio.Lock()
     app[FETCHED] = {}
     app[IN_CLUSTER] = REPLICA_VARIABLE in os.environ
+    # Under Ray the port is on loopback, but remote clients' requests are relayed to it.
     app[LOOPBACK_ONLY] = loopback_only and not app[IN_CLUSTER]
     app[LORA_ROOTS] = LoraRoots(options.lora_roots, required=not app[LOOPBACK_ONLY])
     for route in ROUTES:

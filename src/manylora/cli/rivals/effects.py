@@ -201,9 +201,9 @@ def media_limits(line: LaunchLine, flag: str, text: str) -> None:
     counts = {}
     for kind, limit in limits.items():
         one_of(("image", "video", "audio"), kind)  # no model of ours takes audio in any case
-        number = limit.get("count") if isinstance(limit, dict) else limit
-        if number is not None:
-            counts[kind] = count(str(number))
+        most = limit.get("count") if isinstance(limit, dict) else limit
+        if most is not None:
+            counts[kind] = count(str(most))
 
     if counts.get("video") == 0:
         line.add("--max-frames", 0)
