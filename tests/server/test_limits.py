@@ -6,13 +6,14 @@ import json
 import re
 import socket
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from manylora.engine.flow_control import backlog_limit
 from manylora.server import middleware, serving
 from manylora.server.metrics.counters import COUNTERS
 from manylora.server.open_requests import OPEN_REQUESTS
@@ -119,6 +120,27 @@ def test_a_full_queue_refuses_that_adapter_and_its_mixes_but_no_other(tiny, quot
         finally:
             abort(server, None)
         crowd.result(60)
+
+
+def test_the_engine_waits_for_a_front_that_does_not_confirm_its_outputs(tiny, monkeypatch):
+    sender, withheld = tiny.frontend.engine._receipt_sender, []
+    limit = backlog_limit(tiny.frontend.engine.info.max_num_seqs)
+
+    async def release():
+        monkeypatch.undo()
+        sender.confirm(sum(withheld))
+
+    monkeypatch.setattr(sender, "confirm", withheld.append)
+    with ThreadPoolExecutor(1) as pool:
+        fields = ENDLESS | {"prompt": ["a"] * 2, "n": 128, "max_tokens": 40}
+        reply = pool.submit(tiny.complete, **fields)
+        try:
+            wait_until(lambda: sum(withheld) > limit * 3 // 4)
+            wait([reply], timeout=1)  # time enough for an engine that does not wait to run on
+            assert sum(withheld) <= limit + 128
+        finally:
+            tiny.background.run(release())
+        assert reply.result(60)["usage"]["completion_tokens"] == 256 * 40 > limit + 128
 
 
 def test_abort_finishes_only_the_request_with_that_id(tiny):

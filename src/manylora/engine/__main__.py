@@ -23,6 +23,7 @@ import torch
 import zmq
 
 from manylora.adapters.canonical import decode
+from manylora.engine.flow_control import OutputBacklog
 from manylora.engine.follower_process import follow, tune_interpreter
 from manylora.engine.followers import Followers
 from manylora.engine.loop import Engine
@@ -48,9 +49,11 @@ class _FrontConnection:
         self._lock = threading.Lock()
 
     def open_inputs(self) -> None:
-        """Open the sockets on which commands and adapters come in. Only rank 0 does."""
+        """Open the sockets on which the front sends. Only rank 0 does."""
         self.commands = open_socket(self._context, self._directory, "commands", front=False)
         self.adapters = open_socket(self._context, self._directory, "adapters", front=False)
+        receipts = open_socket(self._context, self._directory, "receipts", front=False)
+        self.backlog = OutputBacklog(receipts)
 
     def send(self, message: messages.FromEngine) -> None:
         with self._lock:
@@ -156,6 +159,8 @@ def _serve(engine: Engine, front: _FrontConnection) -> NoReturn:
         engine.step_began = None
         for message in engine.take_news():
             front.send(message)
+            if isinstance(message, messages.Outputs):
+                front.backlog.add_and_wait(len(message.outputs))
 
 
 def _exit_with_front(launch: EngineLaunch) -> NoReturn:

@@ -23,6 +23,7 @@ import zmq.asyncio
 
 from manylora.adapters.canonical import Adapter, encode
 from manylora.engine.child_process import start_child
+from manylora.engine.flow_control import ReceiptSender, backlog_limit
 from manylora.engine.wire import SILENCE_SECONDS, EngineLaunch, open_socket
 from manylora.spec import messages
 from manylora.spec.errors import AdapterError, EngineError, ManyloraError, ModelError
@@ -32,8 +33,7 @@ from manylora.spec.settings import Settings
 logger = logging.getLogger("manylora")
 _POLL_SECONDS = 0.2  # how often a silent engine's processes are looked at
 _MAX_TRANSFERS = 4  # adapters on their way to the engine at once, which bounds their memory
-_OUTPUTS_PER_TURN = 8192  # taken in without yielding the event loop; some tens of milliseconds
-_MAX_REST_SECONDS = 0.05  # between two turns, while the front is behind
+_MAX_REST_SECONDS = 0.05  # between two turns of reading events, while the front is behind
 #: The engine's environment variables, where the user has not set them.
 _ENVIRONMENT = {
     # Each adapter arrives in a new buffer, and touching that in small pages outlasts the copy.
@@ -78,6 +78,8 @@ class EngineClient:
         plain_context = zmq.Context(self._context)  # sends never block, so they need no `await`
         self._commands = open_socket(plain_context, self._sockets, "commands", front=True)
         self._adapters = open_socket(plain_context, self._sockets, "adapters", front=True)
+        self._receipts = open_socket(plain_context, self._sockets, "receipts", front=True)
+        self._receipt_sender = ReceiptSender(self._receipts)
         self._events = open_socket(self._context, self._sockets, "events", front=True)
         self._decoder = msgspec.msgpack.Decoder(messages.FromEngine)
         self._processes: list[subprocess.Popen[bytes]] = []  # by rank
@@ -183,7 +185,7 @@ class EngineClient:
         for process in self._processes:
             with process:  # leaving this block closes its stdin and waits for it
                 pass
-        for socket in (self._commands, self._adapters, self._events):
+        for socket in (self._commands, self._adapters, self._receipts, self._events):
             socket.close()
         self._context.term()
         shutil.rmtree(self._sockets, ignore_errors=True)
@@ -249,11 +251,16 @@ class EngineClient:
         """
         began = time.monotonic()
         outputs = 0
-        while outputs < _OUTPUTS_PER_TURN and self._has_event() and not self.ended.done():
+        while self._has_event() and not self.ended.done():
             data = await self._events.recv()  # it is there already, so this does not yield
             message = self._decoder.decode(data)
             self._handle(message)
-            outputs += len(message.outputs) if isinstance(message, messages.Outputs) else 1
+            if isinstance(message, messages.Outputs):
+                outputs += len(message.outputs)
+                # Half of a full backlog keeps a turn to some tens of milliseconds.
+                if outputs >= backlog_limit(len(message.outputs)) // 2:
+                    break
+        self._receipt_sender.confirm(outputs)
         await asyncio.sleep(0)  # the streams that have news write it now
         if self._has_event():
             # The front is behind. A new connection needs many rounds of the event loop until its

@@ -4,6 +4,7 @@
 |------------|-----------------|------------------------------------------------------------|
 | `commands` | front to engine | `messages.ToEngine`                                        |
 | `adapters` | front to engine | weights, apart so that no command waits behind an adapter  |
+| `receipts` | front to engine | how many outputs the front has read; see `flow_control`    |
 | `events`   | engine to front | `messages.FromEngine`                                      |
 
 They carry msgpack and raw weights, never pickles.
@@ -18,10 +19,6 @@ from manylora.spec.settings import Settings
 
 BEAT_SECONDS = 0.5  # between an engine's heartbeats
 SILENCE_SECONDS = 20  # after which a process, or a step that waits for other ranks, is given up
-#: Events that may queue up at each end, beside those in the kernel's buffer. With more, the engine
-#: waits for the front. Otherwise a front that is short of CPU would fall ever further behind, and a
-#: new request's first token would wait behind that whole backlog.
-MAX_QUEUED_EVENTS = 16
 
 
 class EngineLaunch(msgspec.Struct):
@@ -38,18 +35,18 @@ class EngineLaunch(msgspec.Struct):
 def open_socket(
     context: zmq.Context[Any],
     directory: str,
-    name: Literal["commands", "adapters", "events"],
+    name: Literal["commands", "adapters", "receipts", "events"],
     front: bool,
 ) -> Any:
     """Open one end of a socket: the front's if `front`, and else the engine's.
 
-    The receiver binds and the sender connects, so a sender can queue messages before the receiver
-    exists. The front's sends never block, so the two sides cannot wait for each other.
+    Sending never blocks: queues have no limit, and since the receiver binds and the sender
+    connects, a sender can queue messages before the receiver exists.
     """
     front_sends = name != "events"
     sends = front == front_sends
     socket = context.socket(zmq.PUSH if sends else zmq.PULL)
-    socket.hwm = 0 if front_sends else MAX_QUEUED_EVENTS  # 0: no limit
+    socket.hwm = 0  # no limit
     socket.linger = 0  # closing drops what is unsent
     socket.reconnect_ivl = 10  # milliseconds
     address = f"ipc://{directory}/{name}"
