@@ -16,7 +16,7 @@ import pytest
 from manylora.engine.flow_control import backlog_limit
 from manylora.server import middleware, serving
 from manylora.server.metrics.counters import COUNTERS
-from manylora.server.open_requests import OPEN_REQUESTS
+from manylora.server.tracking.open_requests import OPEN_REQUESTS
 from manylora.spec.errors import ManyloraError
 from manylora.spec.options import Quotas
 from tests.support.launcher import fetch, open_url, wait_until

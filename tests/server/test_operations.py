@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from manylora.server.app import drain
 from manylora.server.metrics import prometheus as metrics
 from manylora.server.metrics.counters import COUNTERS
-from manylora.server.open_requests import OPEN_REQUESTS
+from manylora.server.tracking.open_requests import OPEN_REQUESTS
 from tests.support.launcher import fetch, open_url, serving, wait_until
 from tests.support.tiny import save_adapter
 

@@ -42,7 +42,11 @@ _read_quotas = flags_of(
     ),
     max_compile_seconds=Option(metavar="S", help="Most processor time to compile a grammar."),
     max_template_seconds=Option(metavar="S", help="Most processor time to render a chat."),
-    max_queued=Option(metavar="N", help="Most sequences that wait for their first token."),
+    max_queued=Option(
+        metavar="N",
+        help="Most sequences that wait for their first token. As many more may wait for adapters "
+        "that have few waiting.",
+    ),
     max_images=Option(metavar="N", help="Most pictures and videos in a prompt."),
     max_frames=Option(metavar="N", help="Most frames in a prompt's videos together."),
     max_image_size=Option(metavar="SIZE", parser=size, help="The largest image file."),

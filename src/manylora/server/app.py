@@ -32,10 +32,10 @@ from manylora.server.http import (
 )
 from manylora.server.metrics import prometheus as metrics
 from manylora.server.metrics.counters import COUNTERS, ServerCounters
-from manylora.server.open_requests import OPEN_REQUESTS, OpenRequests
 from manylora.server.relayed import IN_CLUSTER, REPLICA_VARIABLE
 from manylora.server.routes import Route
 from manylora.server.serving import LORA_ROOTS
+from manylora.server.tracking.open_requests import OPEN_REQUESTS, OpenRequests
 from manylora.spec.errors import EngineError, ManyloraError
 from manylora.spec.options import ServerOptions
 

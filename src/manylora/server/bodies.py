@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from manylora.server.json_limits import check_json_limits
+from manylora.server.large_json.json_limits import check_json_limits
 from manylora.spec.errors import RequestError
 from manylora.spec.options import Quotas
 

@@ -14,12 +14,12 @@ import msgspec
 from aiohttp import web
 
 from manylora.frontend.frontend import Frontend
-from manylora.server import request_log
 from manylora.server.bodies import read_object
 from manylora.server.errors import ErrorInfo, error_info
-from manylora.server.json_stream import SLICE_BYTES, encode_in_pieces, join_into_slices
+from manylora.server.large_json.json_stream import SLICE_BYTES, encode_in_pieces, join_into_slices
 from manylora.server.relayed import IN_CLUSTER, LAST_EVENTS_HEADER, REPLICA_ENDED
 from manylora.server.routes import ERROR_FORMATTER
+from manylora.server.tracking import request_log
 from manylora.spec.errors import ManyloraError
 from manylora.spec.options import ServerOptions
 from manylora.spec.resources import total_memory

@@ -13,10 +13,10 @@ from manylora.server.auth.access import require
 from manylora.server.errors import ErrorInfo, error_info, openai_error
 from manylora.server.http import FRONTEND, OPTIONS, json_response
 from manylora.server.metrics.counters import COUNTERS
-from manylora.server.open_requests import OPEN_REQUESTS
 from manylora.server.relayed import ACCESS_CHECK_HEADER, IN_CLUSTER
-from manylora.server.request_log import LOG_ENTRY, LogEntry, note_error
 from manylora.server.routes import ERROR_FORMATTER, Route
+from manylora.server.tracking.open_requests import OPEN_REQUESTS
+from manylora.server.tracking.request_log import LOG_ENTRY, LogEntry, note_error
 from manylora.spec.errors import EngineError, ManyloraError
 
 logger = logging.getLogger("manylora")

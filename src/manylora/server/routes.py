@@ -1,4 +1,4 @@
-"""One row of the table from which the router, the key check and the OpenAPI document are made."""
+"""How a route is declared. The router, the key check and the OpenAPI document are made from it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,10 +9,11 @@ from aiohttp.typedefs import Handler
 
 from manylora.server.errors import ErrorFormatter, openai_error
 
-#: "control" takes the admin key if there is one, and else is like "api". See `access`.
+#: Who may call a route. `auth/access.py` explains the levels.
 Access = Literal["open", "api", "control", "admin"]
-#: How this request's errors are shown. A route that two dialects share sets it once it knows.
-ERROR_FORMATTER: web.RequestKey[ErrorFormatter] = web.RequestKey("render")
+#: The format of this request's errors. It starts as the route's, and the handler of a route that
+#: two API dialects share changes it once it knows which one the client speaks.
+ERROR_FORMATTER: web.RequestKey[ErrorFormatter] = web.RequestKey("error_formatter")
 #: Where today's dialects name an adapter in a body, the likeliest first.
 ADAPTER_FIELDS = (
     "adapters",
@@ -26,16 +27,19 @@ ADAPTER_FIELDS = (
 
 @dataclass(frozen=True)
 class Route:
-    """A handler refuses by raising a `ManyloraError` or one of aiohttp's `HTTPError`s."""
+    """One method on one path.
+
+    Its handler refuses a request by raising a `ManyloraError` or one of aiohttp's `HTTPError`s.
+    """
 
     method: str
     path: str  # as aiohttp's router takes it
     handler: Handler
     access: Access
-    summary: str
+    summary: str  # for the OpenAPI document
     body: Any = None  # the msgspec type of its JSON, or a union of several
     format_error: ErrorFormatter = openai_error
-    always: bool = False  # no 503 while the model loads or the server drains
+    always: bool = False  # if set, it gives no 503 while the model loads or the server drains
 
     # The rest is for a cluster, in which every route that concerns one replica works without it.
     #: Send the request to every replica. The client gets the reply with the highest status.

@@ -14,8 +14,8 @@ from manylora.frontend.query import Chat, Query
 from manylora.server.auth.lora_roots import LoraRoots
 from manylora.server.http import FRONTEND, OPTIONS
 from manylora.server.metrics.counters import COUNTERS
-from manylora.server.open_requests import OPEN_REQUESTS, RequestTracker
-from manylora.server.request_log import LOG_ENTRY
+from manylora.server.tracking.open_requests import OPEN_REQUESTS, RequestTracker
+from manylora.server.tracking.request_log import LOG_ENTRY
 from manylora.spec.errors import RequestError
 from manylora.spec.options import Quotas
 from manylora.spec.sampling import MAX_N

@@ -12,9 +12,9 @@ from manylora.server.bodies import Name, convert
 from manylora.server.http import FRONTEND, json_list, json_response, printable, read_fields
 from manylora.server.metrics.counters import COUNTERS, Usage
 from manylora.server.metrics.prometheus import pool_bytes
-from manylora.server.open_requests import OPEN_REQUESTS
 from manylora.server.routes import Route
 from manylora.server.serving import load_adapter, unload_adapter
+from manylora.server.tracking.open_requests import OPEN_REQUESTS
 from manylora.spec.errors import AdapterNotFoundError
 from manylora.spec.messages import Activity, Place, Stats
 

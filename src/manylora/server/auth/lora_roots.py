@@ -9,41 +9,61 @@ from manylora.adapters.storage.adapter_files import CONFIG, NEW_EMBEDDINGS, TEXT
 from manylora.adapters.storage.sources import HUB_ID, S3
 from manylora.spec.errors import ManyloraError, RequestError
 
-_READ = (CONFIG, NEW_EMBEDDINGS, *WEIGHTS, *TEXT_FILES)
+#: The files that loading reads from an adapter's folder. Each could be a link out of the roots.
+_ADAPTER_FILES = (CONFIG, NEW_EMBEDDINGS, *WEIGHTS, *TEXT_FILES)
 
 
 class LoraRoots:
+    """Keeps the paths that clients load adapters from within the operator's folders."""
+
     def __init__(self, folders: Iterable[str], required: bool) -> None:
-        """Without folders, every path is allowed, or none if they are `required`."""
-        self._roots = [os.path.join(_real(folder), "") for folder in folders]
+        """Without folders, every path is allowed, or none if folders are `required`."""
+        # The closing separator keeps the root "/a" from holding "/ab".
+        self._roots = tuple(os.path.join(_real_path(folder), "") for folder in folders)
         self._confined = required or bool(self._roots)
         for root in self._roots:
             if not os.path.isdir(root):
                 raise ManyloraError(f"--lora-root {root} is not a folder.")
 
     def confine(self, source: str) -> str:
-        """What to load for a request's `source`. No answer depends on files outside the roots."""
+        """What to load for a client's `source`: a folder, a hub id or an S3 address.
+
+        A path outside the roots raises the same 403 whether or not it exists.
+        """
         if "\0" in source:
             raise RequestError("a path or id holds no null character.")
         if not self._confined or source.startswith(S3):
             return source
-        folder, hub = _real(source), HUB_ID.fullmatch(source)
-        if hub and not (self._holds(folder) and os.path.exists(folder)):
-            # With its revision, an id is not mistaken for a folder in the working directory.
-            if not os.path.lexists(revised := source if hub[2] else f"{source}@main"):
-                return revised
-        elif all(self._holds(os.path.join(folder, name)) for name in ("", *_READ)):
-            return folder
-        raise web.HTTPForbidden(
-            text=f"{source!r:.300} is not within a folder that --lora-root names."
-            if self._roots
-            else "this server listens beyond loopback, so loading by path needs --lora-root."
-        )
+        folder = _real_path(source)
+        hub_id = HUB_ID.fullmatch(source)
+        # "org/name" means a folder only if there is such a folder within a root.
+        if hub_id and not (self._is_within(folder) and os.path.exists(folder)):
+            # With its revision, the loader cannot mistake the id for a path outside the roots.
+            has_revision = bool(hub_id[2])
+            with_revision = source if has_revision else f"{source}@main"
+            if os.path.lexists(with_revision):
+                raise self._forbidden(source)
+            return with_revision
+        files = [os.path.join(folder, name) for name in _ADAPTER_FILES]
+        if not all(self._is_within(path) for path in (folder, *files)):
+            raise self._forbidden(source)
+        return folder
 
-    def _holds(self, path: str) -> bool:
-        return os.path.join(os.path.realpath(path), "").startswith(tuple(self._roots))
+    def _is_within(self, path: str) -> bool:
+        """Whether `path` is within a root once its links are followed."""
+        return os.path.join(os.path.realpath(path), "").startswith(self._roots)
+
+    def _forbidden(self, source: str) -> web.HTTPForbidden:
+        if self._roots:
+            text = f"{source!r:.300} is not within a folder that --lora-root names."
+        else:
+            text = "this server listens beyond loopback, so loading by path needs --lora-root."
+        return web.HTTPForbidden(text=text)
 
 
-def _real(path: str) -> str:
-    """`..` goes before links are followed, or it could tell whether something outside is a link."""
+def _real_path(path: str) -> str:
+    """The absolute path without links.
+
+    `..` is resolved before links are, or a client could tell whether an outside path is a link.
+    """
     return os.path.realpath(os.path.abspath(os.path.expanduser(path)))

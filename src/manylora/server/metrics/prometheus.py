@@ -25,8 +25,8 @@ from manylora.server.metrics.counters import (
     Usage,
 )
 from manylora.server.metrics.joining import join_pages
-from manylora.server.open_requests import OPEN_REQUESTS, OpenRequests
 from manylora.server.routes import Route
+from manylora.server.tracking.open_requests import OPEN_REQUESTS, OpenRequests
 from manylora.spec.messages import Activity, EngineInfo, Stats
 from manylora.spec.pages import PAGE_TOKENS
 

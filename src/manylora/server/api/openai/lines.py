@@ -14,7 +14,7 @@ from manylora.server.api.openai.request import read_call
 from manylora.server.api.openai.schema import ChatBody, CompletionBody
 from manylora.server.bodies import read_object
 from manylora.server.errors import error_info, openai_error
-from manylora.server.json_stream import encode_in_pieces
+from manylora.server.large_json.json_stream import encode_in_pieces
 from manylora.server.serving import check_prompt_logprobs, check_queries
 from manylora.spec.errors import EngineError, ManyloraError, RequestError
 from manylora.spec.options import ServerOptions

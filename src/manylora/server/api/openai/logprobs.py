@@ -17,12 +17,18 @@ class TokenNames:
     def __init__(self, token_bytes: TokenBytes | None, as_ids: bool) -> None:
         self._token_bytes = token_bytes
         self._as_ids = as_ids
+        self._names: dict[int, str] = {}  # the same tokens come up at most positions
 
     def raw(self, token_id: int) -> bytes:
         """The token's bytes, which are empty if the model has no tokenizer."""
         return b"" if self._token_bytes is None else self._token_bytes[token_id]
 
     def name(self, token_id: int) -> str:
+        if token_id not in self._names:
+            self._names[token_id] = self._spell(token_id)
+        return self._names[token_id]
+
+    def _spell(self, token_id: int) -> str:
         data = b"" if self._as_ids else self.raw(token_id)
         if not data:
             return f"token_id:{token_id}"

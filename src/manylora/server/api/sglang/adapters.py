@@ -16,9 +16,9 @@ from manylora.adapters.registry.registry import Upload
 from manylora.server.bodies import Name, convert
 from manylora.server.errors import ErrorInfo, error_info
 from manylora.server.http import FRONTEND, json_response, printable, read_fields
-from manylora.server.request_log import note_error
 from manylora.server.routes import Route
 from manylora.server.serving import load_adapter, unload_adapter
+from manylora.server.tracking.request_log import note_error
 from manylora.spec.errors import ManyloraError, RequestError
 
 _Change = Callable[[web.Request], Awaitable[None]]

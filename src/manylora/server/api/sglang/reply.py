@@ -17,7 +17,7 @@ from manylora.frontend.generation import Generation
 from manylora.frontend.results import Delta, PackedLogprobs
 from manylora.server.api.sglang.request import SGLangBody, read_call
 from manylora.server.http import FRONTEND, OPTIONS, send_events, send_json
-from manylora.server.json_stream import GrowingList
+from manylora.server.large_json.json_stream import GrowingList
 from manylora.server.serving import generating
 from manylora.spec.errors import RequestError
 

@@ -55,10 +55,9 @@ def note_fields(request: web.Request, fields: Mapping[str, Any]) -> None:
     entry = request[LOG_ENTRY]
     entry.id = _first_text(fields.get("rid"), entry.id, fields.get("request_id"))
     parameters = fields.get("parameters")
-    adapter_id = parameters.get("adapter_id") if isinstance(parameters, dict) else None
-    entry.model = _first_text(
-        fields.get("lora_name"), fields.get("lora_path"), adapter_id, fields.get("model")
-    )
+    nested_id = parameters.get("adapter_id") if isinstance(parameters, dict) else None
+    names = [fields.get(field) for field in ("lora_name", "lora_path", "adapter_id", "model")]
+    entry.model = _first_text(nested_id, *names)
 
 
 def note_error(request: web.Request, error: Exception) -> None:

@@ -3,7 +3,7 @@
 import pytest
 from aiohttp import web
 
-from manylora.server.admission import Admission
+from manylora.server.tracking.admission import Admission
 
 LIMIT = 100
 

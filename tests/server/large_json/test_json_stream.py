@@ -6,8 +6,8 @@ import json
 import pytest
 
 from manylora.frontend.results import PackedLogprobs
-from manylora.server import json_stream
-from manylora.server.json_stream import (
+from manylora.server.large_json import json_stream
+from manylora.server.large_json.json_stream import (
     SLICE_BYTES,
     GrowingList,
     encode_in_pieces,

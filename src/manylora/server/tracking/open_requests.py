@@ -13,8 +13,8 @@ from aiohttp import web
 from manylora.frontend.choice import Choice
 from manylora.frontend.generation import Generation
 from manylora.frontend.query import Query
-from manylora.server.admission import Admission, count_down
 from manylora.server.metrics.counters import ServerCounters, Usage
+from manylora.server.tracking.admission import Admission, count_down
 from manylora.spec.messages import Output
 
 

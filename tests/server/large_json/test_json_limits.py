@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from manylora.server import json_limits
 from manylora.server.bodies import read_object
-from manylora.server.json_limits import MAX_PARTS, check_json_limits
+from manylora.server.large_json import json_limits
+from manylora.server.large_json.json_limits import MAX_PARTS, check_json_limits
 from manylora.spec.errors import RequestError
 
 TEXT = st.text('[]{}:,"\\aé', max_size=6)

@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from manylora.server.request_log import LOG_ENTRY, LogEntry, note_error
+from manylora.server.tracking.request_log import LOG_ENTRY, LogEntry, note_error
 from manylora.spec.errors import RequestError
 from tests.support.launcher import open_url, wait_until
 

@@ -1,0 +1,1 @@
+"""Reads and writes large JSON without pausing the other requests."""

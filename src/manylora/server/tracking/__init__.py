@@ -1,0 +1,1 @@
+"""What the server keeps about each open request: its place in the queue, and its log line."""
