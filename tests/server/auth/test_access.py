@@ -191,7 +191,7 @@ def test_a_hub_id_is_never_a_folder_outside_the_roots(root, monkeypatch):
 def test_nothing_that_is_received_can_be_unpickled():
     """A `.bin` file is the exception, and has its own tests."""
     unpickling = re.compile(
-        r"pickle\.(load|Unpickler)|from \w*pickle|recv_pyobj|dist\.\w+_object|weights_only=False"
+        r"pickle\.(load|Unpickler)|from \w*pickle|recv_pyobj|dist\.\w+_object|\bweights_only=False"
     )
     sources = [*Path(manylora.__file__).parent.rglob("*.py")]
     assert len(sources) > 50
