@@ -1,1 +1,1 @@
-"""From PEFT's files to one canonical form, and from there to pages."""
+"""Adapters: from a trainer's files to one canonical form, and from there to pages of the pool."""

@@ -1,9 +1,13 @@
-"""What an adapter holds and will cost, in words, from its files and the base's config."""
+"""Says in words what an adapter holds and will cost, for `manylora check`.
+
+It has only the base's config, not its weights. So it cannot tell whether a parameter that was saved
+whole differs from the base's, and states bounds and conditions instead.
+"""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
-from manylora.adapters.canonical import Adapter
+from manylora.adapters.canonical import Adapter, Lora
 from manylora.adapters.formats.keys import ENDS
 from manylora.adapters.formats.peft import outline
 from manylora.adapters.formats.saved import SavedAdapter
@@ -14,50 +18,49 @@ from manylora.spec.settings import ITEM_BYTES, format_size
 
 
 def report(saved: SavedAdapter, text: Iterable[str], dtype: str) -> Iterator[tuple[str, str]]:
-    """Labelled lines. Raises `AdapterError` where converting or packing would."""
-    model, adapter = saved.model, outline(saved, dtype)
-    for index, line in enumerate(_holdings(saved, adapter, text)):
-        yield "" if index else "Holds", line
+    """Yield pairs of a label and a line. Raises `AdapterError` where loading would.
 
-    layout = page_layout(model, saved.sites, ITEM_BYTES[dtype])
+    `text` has the names of the adapter's tokenizer and template files.
+    """
+    roles = saved.roles
+    adapter = outline(saved, dtype)
+    for index, line in enumerate(_contents(saved, adapter, text)):
+        yield "Holds" if index == 0 else "", line
 
-    def cost(adapter: Adapter) -> str:
-        pages = Packing(adapter, saved.sites, layout).footprint.pages
-        size, tokens = format_size(pages * layout.page_bytes), pages * PAGE_TOKENS
-        return f"{size} in {dtype}: {pages} of the pool's pages, as much as {tokens} tokens of KV"
+    cost = _cost(adapter, saved, dtype)
+    may_equal_base = roles.copied or roles.whole("bias")  # a load drops what does
+    yield "Costs", f"at most {cost}" if may_equal_base else cost
 
-    compared = saved.roles.copied or saved.roles.whole("bias")  # what equals the base's is dropped
-    yield "Costs", f"at most {cost(adapter)}" if compared else cost(adapter)
-    conditions = []
-    if any((path, "weight") in saved.roles.overwritten for path in ENDS):
-        most = cost(outline(saved, dtype, assume_trained=True))
-        if most != cost(adapter):
-            yield "", f"if the saved embedding or head was trained, at most {most}"
+    must_equal_base = []
+    if any((path, "weight") in roles.overwritten for path in ENDS):
+        cost_if_trained = _cost(outline(saved, dtype, assume_trained=True), saved, dtype)
+        if cost_if_trained != cost:
+            yield "", f"if the saved embedding or head was trained, at most {cost_if_trained}"
             if adapter.invocation:
-                conditions.append("embedding or head")
-    if saved.roles.whole("weight").keys() & (saved.sites.modules.keys() - set(ENDS)):
-        conditions.append("projections")
-    unless = f", unless its saved {' or '.join(conditions)} and the base's differ"
-    yield "Loads", "yes" + unless * bool(conditions)
+                must_equal_base.append("embedding or head")
+    if any(path in saved.sites.modules and path not in ENDS for path in roles.whole("weight")):
+        must_equal_base.append("projections")
+    if must_equal_base:
+        yield "Loads", f"yes, unless its saved {' or '.join(must_equal_base)} and the base's differ"
+    else:
+        yield "Loads", "yes"
 
 
-def _holdings(saved: SavedAdapter, adapter: Adapter, text: Iterable[str]) -> Iterator[str]:
-    config, roles, loras = saved.config, saved.roles, saved.loras()
-    ranks = _span(rank for x in loras.values() for rank in x.ranks or [len(x.a)] if rank)
-    scales = _span(lora.scale for lora in loras.values())
-    yield f"{'DoRA' if adapter.gains else 'LoRA'} of rank {ranks} and scale {scales}"
-    if text_side := [p for p in loras if ROUTED not in p and not p.startswith(TOWER)]:
-        yield f"on {_counted(text_side)}"
-    if routed := {path: lora.ranks for path, lora in loras.items() if lora.ranks}:
-        layers = ((path.rpartition(".")[0], ranks) for path, ranks in routed.items())
-        touched = {(layer, i) for layer, ranks in layers for i, rank in enumerate(ranks) if rank}
-        yield f"on {len(touched)} of the routed experts: {_counted(routed)}"
-    if tower := [path for path in loras if path.startswith(TOWER)]:
-        yield f"on the vision tower and its projector: {_counted(tower)}"
+def _cost(adapter: Adapter, saved: SavedAdapter, dtype: str) -> str:
+    layout = page_layout(saved.model, saved.sites, ITEM_BYTES[dtype])
+    pages = Packing(adapter, saved.sites, layout).footprint.pages
+    size = format_size(pages * layout.page_bytes)
+    tokens = pages * PAGE_TOKENS
+    return f"{size} in {dtype}: {pages} of the pool's pages, as much as {tokens} tokens of KV"
+
+
+def _contents(saved: SavedAdapter, adapter: Adapter, text: Iterable[str]) -> Iterator[str]:
+    roles = saved.roles
+    yield from _lora_lines("DoRA" if adapter.gains else "LoRA", saved.loras())
     if roles.unused:
         yield f"{len(roles.unused)} unused tensors of the vision tower, which is not served"
-    if config.residual:
-        yield f"unconverted {config.residual}: twice that rank, and a slow first load"
+    if saved.config.residual:
+        yield f"unconverted {saved.config.residual}: twice that rank, and a slow first load"
     if adapter.invocation:
         yield f"activated by the tokens {list(adapter.invocation)}"
     for what, paths in (
@@ -67,25 +70,52 @@ def _holdings(saved: SavedAdapter, adapter: Adapter, text: Iterable[str]) -> Ite
         ("retrained tokens", roles.tokens),
     ):
         if paths:
-            yield f"{what} of {_counted(paths)}"
+            yield f"{what} of {_count_modules(paths)}"
     if adapter.vocab:
         yield f"a vocabulary of {adapter.vocab} tokens, where the base has {saved.model.vocab}"
     if text:
         yield f"its own {', '.join(text)}"
 
 
-def _span(values: Iterable[float]) -> str:
-    least, *others = sorted(set(values))
+def _lora_lines(method: str, loras: Mapping[str, Lora]) -> Iterator[str]:
+    """The ranks and scales, and the modules that have them."""
+    ranks = {rank for lora in loras.values() for rank in lora.ranks or [lora.rank]}
+    ranks.discard(0)  # of experts that the adapter leaves alone
+    scales = {lora.scale for lora in loras.values()}
+    yield f"{method} of rank {_range(ranks)} and scale {_range(scales)}"
+
+    routed = [path for path in loras if ROUTED in path]
+    tower = [path for path in loras if path.startswith(TOWER)]
+    others = [path for path in loras if ROUTED not in path and not path.startswith(TOWER)]
+    if others:
+        yield f"on {_count_modules(others)}"
+    if routed:
+        experts = set()
+        for path in routed:
+            layer = path.rpartition(".")[0]
+            experts |= {(layer, index) for index, rank in enumerate(loras[path].ranks) if rank}
+        yield f"on {len(experts)} of the routed experts: {_count_modules(routed)}"
+    if tower:
+        yield f"on the vision tower and its projector: {_count_modules(tower)}"
+
+
+def _range(values: Iterable[float]) -> str:
+    least, *others = sorted(values)
     return f"{least:g} to {others[-1]:g}" if others else f"{least:g}"
 
 
-def _kind(path: str) -> str:
-    *_, owner, name = "", *path.split(".")
+def _count_modules(paths: Iterable[str]) -> str:
+    """As in "k_proj x 3, lm_head"."""
+    counts = Counter(map(_short_name, paths))
+    return ", ".join(f"{name} x {n}" if n > 1 else name for name, n in sorted(counts.items()))
+
+
+def _short_name(path: str) -> str:
+    """The last part of a path, with the one before it where the last alone would mislead."""
     if path.endswith(ROUTER):
         return "router"
-    return f"{owner}.{name}" if owner == "shared_experts" or name.isdigit() else name
-
-
-def _counted(paths: Iterable[str]) -> str:
-    counts = Counter(map(_kind, paths))
-    return ", ".join(f"{name} x {n}" if n > 1 else name for name, n in sorted(counts.items()))
+    parent, _, name = path.rpartition(".")
+    owner = parent.rpartition(".")[2]
+    if owner == "shared_experts" or name.isdigit():
+        return f"{owner}.{name}"
+    return name

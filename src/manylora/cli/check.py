@@ -1,4 +1,4 @@
-"""`manylora check`."""
+"""`manylora check`: whether an adapter loads on a model, and what it holds and costs."""
 
 from contextlib import closing
 from typing import Annotated
@@ -12,7 +12,7 @@ from manylora.spec.settings import ITEM_BYTES, Settings
 
 def check(
     model: Annotated[str, Argument(metavar="MODEL", help="The base model: a folder or a hub id.")],
-    adapter: Annotated[str, Argument(metavar="ADAPTER", help="A folder or a hub id.")],
+    adapter: Annotated[str, Argument(metavar="ADAPTER", help="A folder, a hub id or s3://.")],
     dtype: Annotated[
         str, Option(help="auto (as on a GPU), float32, bfloat16 or float16.")
     ] = "auto",
@@ -33,6 +33,8 @@ def check(
 
 
 def _examine(model: str, source: str, dtype: str) -> list[tuple[str, str]]:
+    """Return the report as labels and lines. Raises what loading the adapter would."""
+    # These import torch, which would slow down `--help` and every other command.
     from manylora.adapters.formats.peft import read_files
     from manylora.adapters.formats.saved import SavedAdapter
     from manylora.adapters.report import report
@@ -47,8 +49,7 @@ def _examine(model: str, source: str, dtype: str) -> list[tuple[str, str]]:
     lines = list(report(SavedAdapter(config, tensors, base.spec, model), text, dtype))
     if text:
         tokenizer = load_tokenizer(base.folder)
-        with closing(
-            AdapterTokenizers(base.folder, tokenizer, base.spec.vocab, base.end_tokens)
-        ) as known:
-            known.check(text)
+        tokenizers = AdapterTokenizers(base.folder, tokenizer, base.spec.vocab, base.end_tokens)
+        with closing(tokenizers):
+            tokenizers.check(text)
     return lines

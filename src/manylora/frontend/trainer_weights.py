@@ -1,4 +1,4 @@
-"""An adapter in a trainer's memory."""
+"""Takes an adapter from a trainer in this process, as the config and tensors that it would save."""
 
 import sys
 from collections.abc import Mapping
@@ -13,6 +13,8 @@ from manylora.spec.errors import AdapterError
 
 @dataclass(frozen=True)
 class Weights:
+    """An adapter that has no files. The tensors are the trainer's, not copies."""
+
     config: Mapping[str, Any]  # as in adapter_config.json
     tensors: Mapping[str, Tensor]  # named as PEFT saves them, on any device
 
@@ -38,26 +40,37 @@ def from_trainer(source: Any, config: Any, vocab: int) -> Weights:
 
 
 def _from_model(model: Any, vocab: int) -> tuple[Mapping[str, Tensor], Any]:
+    """The state dict and the config of a PEFT model's one active adapter."""
     active = model.active_adapters
-    names = active() if callable(active) else active  # a method on transformers' own models
+    names = active() if callable(active) else active  # a method in transformers, a list in PEFT
     if len(names) != 1:
         raise AdapterError(f"the model has {len(names)} active adapters; choose with set_adapter.")
-    # As `save_pretrained` decides, but without asking the hub for the base's vocabulary each time.
-    ends = model.get_input_embeddings(), model.get_output_embeddings()
-    adapted = any(hasattr(end, "base_layer") for end in ends)
-    with_ends = model.config.vocab_size != vocab or ("auto" if adapted else False)
     tensors = sys.modules["peft"].get_peft_model_state_dict(  # the caller has imported it
-        model, adapter_name=names[0], save_embedding_layers=with_ends
+        model, adapter_name=names[0], save_embedding_layers=_save_embedding_layers(model, vocab)
     )
     return tensors, model.peft_config[names[0]]
 
 
+def _save_embedding_layers(model: Any, vocab: int) -> bool | str:
+    """Whether the state dict has the whole embedding and head, as `save_pretrained` decides it.
+
+    Left to itself, PEFT would ask the hub for the base's vocabulary at every call.
+    """
+    if model.config.vocab_size != vocab:
+        return True
+    modules = model.get_input_embeddings(), model.get_output_embeddings()
+    has_adapter = any(hasattr(module, "base_layer") for module in modules)
+    return "auto" if has_adapter else False
+
+
 def _as_saved(value: Any) -> Any:
-    """A copy in JSON's types."""
+    """Copy a config's value into the types that JSON has."""
     if isinstance(value, Enum):
         return value.value
     if isinstance(value, Mapping):
         return {key: _as_saved(inner) for key, inner in value.items()}
-    if isinstance(value, set | list | tuple):
-        return [*map(_as_saved, sorted(value) if isinstance(value, set) else value)]
+    if isinstance(value, set):
+        value = sorted(value)
+    if isinstance(value, list | tuple):
+        return [_as_saved(inner) for inner in value]
     return value

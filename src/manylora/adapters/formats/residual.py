@@ -1,4 +1,9 @@
-"""PiSSA and OLoRA train on `W - B₀ A₀`. Appending `-B₀ A₀` to the adapter lets it run on `W`."""
+"""Makes PiSSA and OLoRA adapters run on the unchanged base model.
+
+These methods take a low-rank part `B₀ A₀` out of each weight `W`, and train on the *residual*
+`W - B₀ A₀`. That part follows from `W` alone, so it can be found again and appended to the adapter
+with a minus sign.
+"""
 
 import hashlib
 import logging
@@ -18,30 +23,36 @@ logger = logging.getLogger("manylora")
 
 
 def on_whole_base(lora: Lora, weight: Tensor, method: str) -> Lora:
-    """Plain LoRA of twice the rank."""
-    a, b = _cached(weight, method, min(len(lora.a), *weight.shape))
-    if method == "pissa":  # OLoRA removes its part times the scale, and PiSSA as it is
+    """Return plain LoRA of twice the rank, which gives on `weight` what `lora` did in training."""
+    rank = min(len(lora.a), *weight.shape)
+    a, b = _cached(weight, method, rank)
+    if method == "pissa":  # OLoRA removes the scale times B₀ A₀, and PiSSA just B₀ A₀
         b = b / lora.scale
     return Lora(torch.cat([lora.a.float(), a]), torch.cat([lora.b.float(), -b]), lora.scale)
 
 
 def _removed(weight: Tensor, method: str, rank: int) -> tuple[Tensor, Tensor]:
-    """A₀ and B₀ᵀ. Both methods remove the projection of `W` on `rank` orthonormal vectors."""
-    if method == "olora":  # the first columns of Q depend only on the first columns of W
+    """Return A₀ and B₀ᵀ. Both methods remove `W`'s projection on `rank` orthonormal vectors."""
+    if (
+        method == "olora"
+    ):  # in W = Q R, the first columns of Q depend only on the first columns of W
         basis = torch.linalg.qr(weight[:, :rank].double()).Q.T.float()
         return basis @ weight.float(), basis
-    # Eigenvectors on the short side come several times sooner than an SVD. The product squares
-    # the condition number, hence float64.
+    # PiSSA takes the top singular vectors. Eigenvectors on the short side give those several
+    # times sooner than an SVD. Their product squares the condition number, hence float64.
     tall = len(weight) > weight.shape[1]
-    wide = (weight.T if tall else weight).double()
-    basis = torch.linalg.eigh(wide @ wide.T).eigenvectors[:, -rank:].T
-    long = basis @ wide
-    root = long.norm(dim=1, keepdim=True).sqrt().clamp_min(1e-30)  # like sizes suit 16-bit types
-    short, long = (basis * root).float(), (long / root).float()
+    wide = (weight.T if tall else weight).double()  # [short, long]
+    basis = torch.linalg.eigh(wide @ wide.T).eigenvectors[:, -rank:].T  # [rank, short]
+    projected = basis @ wide  # [rank, long]
+    # Each factor gets the root of the singular values, since like sizes suit 16-bit types.
+    root = projected.norm(dim=1, keepdim=True).sqrt().clamp_min(1e-30)
+    short = (basis * root).float()
+    long = (projected / root).float()
     return (short, long) if tall else (long, short)
 
 
 def _cached(weight: Tensor, method: str, rank: int) -> tuple[Tensor, Tensor]:
+    """`_removed`, through a cache on disk that goes by the weight's content."""
     content = hashlib.sha256(f"{weight.dtype} {list(weight.shape)}".encode())
     content.update(weight.contiguous().view(torch.uint8).numpy().data)
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
@@ -59,9 +70,11 @@ def _cached(weight: Tensor, method: str, rank: int) -> tuple[Tensor, Tensor]:
 
 
 def _write(path: Path, content: bytes) -> None:
+    """Write atomically, since other processes share the cache."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        with (draft := Path(folder, path.name)).open("wb") as file:
+        draft = Path(folder, path.name)
+        with draft.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())

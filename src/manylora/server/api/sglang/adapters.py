@@ -21,32 +21,32 @@ from manylora.server.serving import load_adapter, unload_adapter
 from manylora.server.tracking.request_log import note_error
 from manylora.spec.errors import ManyloraError, RequestError
 
-_Change = Callable[[web.Request], Awaitable[None]]
+_Change = Callable[[web.Request], Awaitable[None]]  # loads or unloads what a request names
 
 
-class _Unload(msgspec.Struct):
+class _UnloadBody(msgspec.Struct):
     lora_name: Name
 
 
-class _Load(_Unload):
+class _LoadBody(_UnloadBody):
     lora_path: Name
     pinned: bool = False
 
 
-class _Tensors(_Unload):
+class _LoadTensorsBody(_UnloadBody):
     config_dict: dict[str, Any]
-    serialized_named_tensors: Annotated[list[str], msgspec.Meta(min_length=1)]
+    serialized_named_tensors: Annotated[list[str], msgspec.Meta(min_length=1)]  # one for each rank
     pinned: bool = False
     expected_checksums: dict[str, str] | None = None  # SHA-256 of each tensor's bytes
 
 
 async def _load(request: web.Request) -> None:
-    body = convert(await read_fields(request), _Load)
+    body = convert(await read_fields(request), _LoadBody)
     await load_adapter(request, body.lora_name, body.lora_path, pinned=body.pinned)
 
 
 async def _unload(request: web.Request) -> None:
-    await unload_adapter(request, convert(await read_fields(request), _Unload).lora_name)
+    await unload_adapter(request, convert(await read_fields(request), _UnloadBody).lora_name)
 
 
 async def _load_tensors(request: web.Request) -> None:
@@ -54,18 +54,21 @@ async def _load_tensors(request: web.Request) -> None:
     for name in ("load_format", "added_tokens_config"):
         if fields.get(name):
             raise RequestError(f"{name} is not supported; leave it out.", name)
-    body = convert(fields, _Tensors)
-    upload = Upload(msgspec.json.encode(body.config_dict), await asyncio.to_thread(_weights, body))
+    body = convert(fields, _LoadTensorsBody)
+    weights = await asyncio.to_thread(_decode_weights, body)
+    upload = Upload(msgspec.json.encode(body.config_dict), weights)
     await load_adapter(request, body.lora_name, upload, pinned=body.pinned)
 
 
-def _weights(body: _Tensors) -> bytes:
+def _decode_weights(body: _LoadTensorsBody) -> bytes:
+    """Return the safetensors file in a request. SGLang itself takes a pickle there."""
     first, *others = body.serialized_named_tensors
     try:
         data = binascii.a2b_base64("".join(first.split()), strict_mode=True)
     except ValueError as error:
         raise RequestError(f"serialized_named_tensors is not base64: {error}.") from None
-    if data[8:9] != b"{" or int.from_bytes(data[:8], "little") > len(data):
+    header_length = int.from_bytes(data[:8], "little")  # safetensors: a length, and then JSON
+    if header_length > len(data) or data[8:9] != b"{":
         raise RequestError(
             "serialized_named_tensors does not hold safetensors. A pickle can run code, so none "
             "is ever read: send [base64(safetensors.torch.save(tensors))]."
@@ -73,47 +76,58 @@ def _weights(body: _Tensors) -> bytes:
     if any(other != first for other in others):
         raise RequestError("serialized_named_tensors takes one whole adapter, for all ranks.")
     if body.expected_checksums is not None:
-        _verify(data, body.expected_checksums)
+        _verify_checksums(data, body.expected_checksums)
     return data
 
 
-def _verify(data: bytes, expected: dict[str, str]) -> None:
+def _verify_checksums(data: bytes, expected: dict[str, str]) -> None:
     try:
         tensors = safetensors.deserialize(data)
     except safetensors.SafetensorError as error:
         raise RequestError(f"serialized_named_tensors is broken: {error!s:.300}.") from None
     found = {name: hashlib.sha256(tensor["data"]).hexdigest() for name, tensor in tensors}
-    if wrong := found.items() ^ expected.items():
-        raise RequestError(f"expected_checksums and the tensors differ at {min(wrong)[0]!r:.200}.")
+    differing = [name for name, _ in found.items() ^ expected.items()]
+    if differing:
+        raise RequestError(f"expected_checksums and the tensors differ at {min(differing)!r:.200}.")
 
 
-async def _report(change: _Change, request: web.Request) -> web.Response:
-    """SGLang has one status for all that is wrong with a request, and always lists the names."""
-    status, reply = 200, {"success": True, "error_message": ""}
+async def _handle(change: _Change, request: web.Request) -> web.Response:
+    """Make the change, and reply as SGLang does: with all loaded names, even after a failure."""
+    status = 200
+    reply = {"success": True, "error_message": ""}
     try:
         await change(request)
     except ManyloraError as error:
         note_error(request, error)
         status, reply = _refusal(error_info(error))
     listing = await request.app[FRONTEND].registry.listing()
-    loaded = await asyncio.to_thread(lambda: {each.name: _path(each.source) for each in listing})
+    loaded = await asyncio.to_thread(
+        lambda: {each.name: _lora_path(each.source) for each in listing}
+    )
     return json_response(reply | {"loaded_adapters": loaded}, status)
 
 
-def _path(source: str) -> str:
+def _lora_path(source: str) -> str:
+    """An adapter's source as SGLang shows it."""
     return "__tensor__" if source == UPLOADED else printable(source)
 
 
 def _refusal(info: ErrorInfo) -> tuple[int, dict[str, Any]]:
+    """The status and body of an error. SGLang answers an unknown name or path with a 400."""
     status = 400 if info.status == 404 else info.status
     return status, {"success": False, "error_message": info.message}
 
 
 ROUTES = [
-    Route("POST", path, partial(_report, change), "admin", summary, body, _refusal)
+    Route("POST", path, partial(_handle, change), "admin", summary, body, _refusal)
     for path, change, summary, body in (
-        ("/load_lora_adapter", _load, "Load an adapter, as in SGLang", _Load),
-        ("/load_lora_adapter_from_tensors", _load_tensors, "Load base64 safetensors", _Tensors),
-        ("/unload_lora_adapter", _unload, "Unload an adapter, as in SGLang", _Unload),
+        ("/load_lora_adapter", _load, "Load an adapter, as in SGLang", _LoadBody),
+        (
+            "/load_lora_adapter_from_tensors",
+            _load_tensors,
+            "Load base64 safetensors",
+            _LoadTensorsBody,
+        ),
+        ("/unload_lora_adapter", _unload, "Unload an adapter, as in SGLang", _UnloadBody),
     )
 ]
