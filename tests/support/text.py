@@ -20,6 +20,8 @@ TEMPLATE = (
     "{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
+#: A Lark grammar for "7", whose compile overflows a stack of the usual 8 MiB.
+LONG_CHAIN = "start:r0\n" + "".join(f"r{i}:r{i + 1}\n" for i in range(15_000)) + 'r15000:"7"'
 
 
 def byte_ids(data):

@@ -118,7 +118,7 @@ class EngineClient:
 
     def submit(self, requests: list[Request], listener: Listener) -> None:
         """Start requests together. `listener` gets each one's outputs, through to the last."""
-        self._send(messages.Add(requests))
+        self._send(messages.Add.pack(requests))
         for request in requests:
             self._listeners[request.id] = listener
 

@@ -1,114 +1,165 @@
-"""Which tokens each constrained sequence may emit next. Threads work it out; the loop only asks."""
+"""Works out which tokens each sequence with a grammar may sample next.
 
+A *mask* has one bit for each token of the vocabulary. Threads compile the grammars and compute
+the masks while the device runs the layers, so the engine's loop only collects them. A sequence
+whose mask is late is paused until the mask is there, and then computes its last token again.
+"""
+
+from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
-from functools import lru_cache
-from weakref import WeakKeyDictionary
+from functools import lru_cache, partial
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
+from manylora.engine.grammar_matcher import (
+    COMPILER_STACK_BYTES,
+    make_matcher,
+    make_tokenizer,
+    plain_error,
+)
+from manylora.engine.shortest_first import ShortestFirstPool
 from manylora.scheduler.scheduler import Scheduler
 from manylora.scheduler.sequence import Sequence
-from manylora.spec.messages import Failure, Request
+from manylora.spec.messages import Failure, Grammar, Request
 from manylora.spec.plan import Chunk, StepPlan
 
 _PATIENCE = 0.003  # seconds for which a step waits for masks; the device computes meanwhile
-_TOKENIZERS = 8
-_END = "<|manylora-end|>"
+_CACHED_TOKENIZERS = 8
+_CACHED_GRAMMARS = 16  # beyond those that sequences still use
+# More than the front's trial compile had, so that a grammar which passed it cannot overflow here.
+_STACK_BYTES = COMPILER_STACK_BYTES + 2**24
 
 
 @dataclass
-class _Guide:
-    length: int  # of the sequence that the mask continues
-    mask: Future[bytes] = field(init=False)  # a bit for each token
-    matcher: LLMatcher = field(init=False)  # these two are there once the first mask is
-    end: int = field(init=False)
+class _CompiledGrammar:
+    matcher: LLMatcher  # at the start of the answer; each sequence advances a copy
+    placeholder_end: int  # the id of llguidance's end token, which no request uses
+
+
+@dataclass
+class _GrammarState:
+    """Where one sequence is in its grammar."""
+
+    compiled: Future[_CompiledGrammar]
+    length: int  # of the sequence that `mask` continues
+    mask: Future[bytes] = field(init=False)
+    matcher: LLMatcher | None = None  # copied when the first mask is computed
 
 
 class GrammarManager:
-    """A sequence whose mask is late sits out until it is there, and computes its token again."""
+    """Each step calls `resume` before its plan, `ask` after it, and `masks` before sampling."""
 
-    def __init__(self, scheduler: Scheduler, ring: Callable[[], None]) -> None:
-        """`ring` wakes the loop."""
-        self._scheduler, self._ring = scheduler, ring
-        self._compilers = ThreadPoolExecutor(2, "grammar")  # apart, as compiling can take seconds
-        self._threads = ThreadPoolExecutor(8, "mask")
-        self._guides: WeakKeyDictionary[Sequence, _Guide] = WeakKeyDictionary()
-        self._late: list[Sequence] = []
-        #: Takes the GIL for up to a second, so the front has the base's loaded at the start.
-        self.tokenizer = lru_cache(_TOKENIZERS)(
-            lambda path, vocab: for_grammars(Tokenizer.from_file(path), vocab)
-        )
+    def __init__(self, scheduler: Scheduler, wake_loop: Callable[[], None]) -> None:
+        self._scheduler = scheduler
+        self._wake_loop = wake_loop
+        # A compile cannot be interrupted and may take seconds, so slow ones get separate threads.
+        self._quick_compilers = ShortestFirstPool(2, "grammar", _STACK_BYTES)
+        self._slow_compilers = ShortestFirstPool(2, "slow-grammar", _STACK_BYTES)
+        self._mask_threads = ShortestFirstPool(8, "mask")
+        # A compiled grammar lasts while a sequence's state or `_recent` refers to it.
+        self._compiled: WeakValueDictionary[Grammar, Future[_CompiledGrammar]]
+        self._compiled = WeakValueDictionary()
+        self._recent: deque[Future[_CompiledGrammar]] = deque(maxlen=_CACHED_GRAMMARS)
+        self._states: WeakKeyDictionary[Sequence, _GrammarState] = WeakKeyDictionary()
+        self._paused: list[Sequence] = []
+        #: Loading holds the GIL for up to a second, so the front has the base model's tokenizer
+        #: loaded before the first request.
+        self.tokenizer = lru_cache(_CACHED_TOKENIZERS)(_load_tokenizer)
 
     def resume(self) -> None:
-        for sequence in self._late:
-            sequence.paused = not self._guides[sequence].mask.done()
-        self._late = [sequence for sequence in self._late if sequence.paused and not sequence.ended]
+        """Let the paused sequences whose masks have arrived be scheduled again."""
+        for sequence in self._paused:
+            sequence.paused = not self._states[sequence].mask.done()
+        self._paused = [each for each in self._paused if each.paused and not each.ended]
 
     def ask(self, plan: StepPlan) -> None:
-        """Start on the masks of those sequences whose last token is known."""
+        """Start on the masks of the plan's sequences, as far as their last token is known."""
         for sequence, _ in self._constrained(plan):
-            request, length = sequence.request, len(sequence.tokens)
-            if (guide := self._guides.get(sequence)) is None:
-                guide = self._guides[sequence] = _Guide(length)
-                guide.mask = self._compilers.submit(self._first_mask, request, guide)
-            elif guide.length < length:
-                new, guide.length = sequence.tokens[guide.length :], length
-                guide.mask = self._threads.submit(_mask, guide, request, new)
+            request = sequence.request
+            assert request.grammar
+            length = len(sequence.tokens)
+            state = self._states.get(sequence)
+            if state is None:
+                state = _GrammarState(self._start_compile(request.grammar), length)
+                self._states[sequence] = state
+            elif state.length == length:
+                continue
+            new_tokens = sequence.tokens[state.length :]
+            state.length = length
+            work = partial(_mask, state, request, new_tokens)
+            cost = len(request.grammar.text)
+            state.mask = self._mask_threads.submit(cost, work, after=state.compiled)
 
     def masks(self, plan: StepPlan) -> dict[int, bytes]:
-        """By slot. Call it when all earlier steps are committed, and before the next plan."""
+        """Collect the plan's masks by slot, and pause or fail the sequences that have none.
+
+        Call it when all earlier steps are committed, and before the next plan.
+        """
         self.ask(plan)
-        due = [(s, c, self._guides[s].mask) for s, c in self._constrained(plan) if c.sample]
-        if not due:
+        sampling = [(each, chunk) for each, chunk in self._constrained(plan) if chunk.sample]
+        if not sampling:
             return {}
-        wait([mask for *_, mask in due], _PATIENCE)
+        wait([self._states[sequence].mask for sequence, _ in sampling], _PATIENCE)
         masks = {}
-        for sequence, chunk, mask in due:
+        for sequence, chunk in sampling:
+            mask = self._states[sequence].mask
             if not mask.done():
                 self._scheduler.pause(chunk)
-                self._late.append(sequence)
-                mask.add_done_callback(lambda _: self._ring())
-            elif error := mask.exception():
-                message = f"the answer cannot follow its constraint: {error!s:.500}"
+                self._paused.append(sequence)
+                mask.add_done_callback(lambda _: self._wake_loop())
+            elif mask.exception():
+                message = f"the answer cannot follow its constraint: {mask.exception()!s:.500}"
                 self._scheduler.fail(sequence, Failure("request", message))
             else:
                 masks[chunk.slot] = mask.result()
         return masks
 
     def _constrained(self, plan: StepPlan) -> Iterator[tuple[Sequence, Chunk]]:
+        """The plan's sequences that have a grammar and have not ended, with their chunks."""
         running = self._scheduler.running
         for chunk in plan.chunks:
-            if (sequence := running[chunk.slot]).request.grammar and not sequence.ended:
+            sequence = running[chunk.slot]
+            if sequence.request.grammar and not sequence.ended:
                 yield sequence, chunk
 
-    def _first_mask(self, request: Request, guide: _Guide) -> bytes:
-        assert request.grammar
-        tokenizer = self.tokenizer(request.grammar.tokenizer, request.grammar.vocab)
-        guide.matcher = LLMatcher(tokenizer, request.grammar.text, log_level=0)
-        guide.end = tokenizer.eos_token
-        return _mask(guide, request, [])
+    def _start_compile(self, grammar: Grammar) -> Future[_CompiledGrammar]:
+        """Have a grammar compiled, unless that is done or under way."""
+        compiled = self._compiled.get(grammar)
+        if compiled is None:
+            pool = self._slow_compilers if grammar.slow else self._quick_compilers
+            compiled = pool.submit(len(grammar.text), partial(self._compile, grammar))
+            self._compiled[grammar] = compiled
+            self._recent.append(compiled)
+        return compiled
+
+    def _compile(self, grammar: Grammar) -> _CompiledGrammar:
+        tokenizer = self.tokenizer(grammar.tokenizer, grammar.vocab)
+        return _CompiledGrammar(make_matcher(tokenizer, grammar.text), tokenizer.eos_token)
 
 
-def for_grammars(tokenizer: Tokenizer, vocab: int) -> LLTokenizer:
-    """Requests differ in their end tokens, so llguidance gets one of its own that none has."""
-    tokenizer.add_special_tokens([_END])
-    size = max(vocab, tokenizer.get_vocab_size())
-    return LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=tokenizer.token_to_id(_END))
+def _load_tokenizer(path: str, vocab: int) -> LLTokenizer:
+    return make_tokenizer(Tokenizer.from_file(path), vocab)
 
 
-def _mask(guide: _Guide, request: Request, new: list[int]) -> bytes:
+def _mask(state: _GrammarState, request: Request, new_tokens: list[int]) -> bytes:
+    """Advance a sequence's matcher over its new tokens, and compute the mask for the next one."""
     assert request.grammar
-    matcher = guide.matcher
-    matcher.consume_tokens(new)
+    compiled = state.compiled.result()
+    if state.matcher is None:
+        state.matcher = compiled.matcher.deep_copy()
+    matcher = state.matcher
+    matcher.consume_tokens(new_tokens)
     bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
     if matcher.is_error():
-        raise ValueError(matcher.get_error().partition("\n")[0])
-    allowed = np.unpackbits(bits, count=request.grammar.vocab, bitorder="little")
-    allowed[guide.end : guide.end + 1] = 0  # a padded vocabulary has that id
+        raise ValueError(plain_error(matcher.get_error()))
+    allowed = np.unpackbits(bits, count=request.grammar.vocab, bitorder="little")  # [vocab]
+    if compiled.placeholder_end < len(allowed):  # the model's vocabulary is padded
+        allowed[compiled.placeholder_end] = 0
     allowed[list(request.end_tokens)] = matcher.is_accepting()
     if not allowed.any():
         raise ValueError("only tokens that would stop it can come next.")

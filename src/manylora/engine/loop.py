@@ -50,8 +50,8 @@ class Engine:
 
     def handle(self, message: ToEngine) -> None:
         match message:
-            case messages.Add(requests):
-                for request in requests:
+            case messages.Add():
+                for request in message.unpack():
                     self.scheduler.add(request)
             case messages.Cancel(request_id):
                 self.scheduler.cancel(request_id)

@@ -38,8 +38,8 @@ from manylora.spec.options import Quotas, TextOptions
 from manylora.spec.settings import Settings
 
 logger = logging.getLogger("manylora")
-MAX_GRAMMARS = 2**27  # characters in one call; each sequence brings the engine its own
-MAX_COPIES = 2**30  # bytes of pixels in one call, for the samples after the first; likewise
+MAX_GRAMMARS = 2**27  # characters in one call; each prompt may bring the engine another
+MAX_COPIES = 2**30  # bytes of pixels in one call, for the samples after the first
 Location = str | os.PathLike[str]
 #: A folder, a hub id, or a function that makes the adapter, in the engine's dtype.
 Source = Location | Callable[[], Adapter]
@@ -193,10 +193,10 @@ class Frontend:
                     if len(queries) == 1:
                         raise
                     raise RequestError(f"prompt {index}: {error}", error.param) from None
-                grammar_size += len(grammar.text) * query.sampling.n if grammar else 0
+                grammar_size += len(grammar.text) if grammar else 0
                 if grammar_size > MAX_GRAMMARS:
                     raise RequestError(
-                        f"the constraints of all sequences have over {MAX_GRAMMARS} characters; "
+                        f"the constraints of all prompts have over {MAX_GRAMMARS} characters; "
                         "ask for fewer at once."
                     )
                 for request in self._requests(query, prompt, selection, grammar, shown, images):

@@ -1,4 +1,9 @@
-"""Runs what strangers wrote in child processes, where time and memory can be bounded."""
+"""Runs programs that users wrote, such as chat templates and grammars, in child processes.
+
+There their processor time and memory can be bounded, and a crash harms nobody else. A child
+imports one module and calls its `work(job, bounds)` for each line of JSON on its standard input.
+It replies with one line: the text that `work` returned, or the fields of a `SandboxError`.
+"""
 
 import json
 import os
@@ -7,130 +12,204 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from manylora.engine.child_process import start_child
+from manylora.engine.shortest_first import start_thread
 
-MAX_BYTES = 2**29  # of memory
-_PROCESSES = 2
+MAX_BYTES = 2**29  # of memory that one job may add
+PROCESSES = 2  # for each `Sandbox`
+_OUT_OF_MEMORY = f"it took more than {MAX_BYTES >> 20} MiB."
 
 
 class SandboxError(Exception):
-    def __init__(self, message: str, broken: bool = False, repeats: bool = True) -> None:
+    def __init__(
+        self, message: str, broken: bool = False, repeats: bool = True, timed_out: bool = False
+    ) -> None:
         super().__init__(message)
-        self.broken = broken  # it is no program or overran a bound, rather than refused its input
-        self.repeats = repeats  # the same job would fail again
+        #: The program is invalid or overran a bound, as opposed to refusing this one input.
+        self.broken = broken
+        #: The same job would fail again, so the failure may be cached.
+        self.repeats = repeats
+        self.timed_out = timed_out
 
 
 class Sandbox:
-    """Calls block, and `threads` are for making them. Processes start when first needed."""
+    """A few child processes, which start when first needed and are replaced when they die."""
 
     def __init__(self, module: str, seconds: float) -> None:
-        """The module's `work(job, bounds)` returns a text, and takes its risks `with bounds`."""
-        self.threads = ThreadPoolExecutor(_PROCESSES, "manylora-sandbox")
-        self._module, self._seconds = module, seconds
-        self._turns = threading.Semaphore(_PROCESSES)
+        """`module` has the function `work`. `seconds` is the processor time for one job."""
+        #: `run` blocks, so an event loop calls it in these threads.
+        self.threads = ThreadPoolExecutor(PROCESSES, "manylora-sandbox")
+        self._module = module
+        self._seconds = seconds
+        self._free_processes = threading.Semaphore(PROCESSES)
         self._idle: list[subprocess.Popen[bytes]] = []
         self._closed = False
 
     def run(self, job: dict[str, Any]) -> str:
+        """Wait for a process, and return its text for the job. Raises `SandboxError`."""
         try:
             line = json.dumps(job).encode() + b"\n"
         except (TypeError, ValueError, RecursionError) as error:
             raise SandboxError(f"it takes only what JSON can hold: {error}") from None
-        with self._turns:
-            reply = self._ask(line)
-        if "text" not in reply:
-            raise SandboxError(reply["error"], reply["broken"])
-        return reply["text"]
+        with self._free_processes:
+            reply = self._exchange(line)
+        return _decode_reply(reply)
 
     def close(self) -> None:
+        """End the idle processes now, and the busy ones when they have replied."""
         self._closed = True
         self.threads.shutdown(wait=False)
-        with suppress(IndexError):
-            while True:
-                _end(self._idle.pop())
+        while (process := self._pop_idle()) is not None:
+            process.kill()
+            _reap(process)
 
-    def _ask(self, line: bytes) -> dict[str, Any]:
-        process = self._process()
+    def _exchange(self, line: bytes) -> bytes:
+        """Send a line to a process, and read its reply."""
+        process = self._take_process()
         assert process.stdin and process.stdout
-        with suppress(BrokenPipeError):
+        with suppress(BrokenPipeError):  # the missing reply shows that the process has died
             process.stdin.write(line)
             process.stdin.flush()
-        if not (reply := process.stdout.readline()).endswith(b"\n"):
-            if (status := _end(process, kill=False)) == -signal.SIGPROF:
-                raise SandboxError(f"it ran for more than {self._seconds:g} seconds.", True)
-            ended = f"the process that ran it ended with status {status}."
-            raise SandboxError(ended, True, repeats=False)
+        reply = process.stdout.readline()
+        if not reply.endswith(b"\n"):
+            raise _cause_of_death(_reap(process), self._seconds)
         self._idle.append(process)
         if self._closed:
             self.close()
-        return json.loads(reply)
+        return reply
 
-    def _process(self) -> subprocess.Popen[bytes]:
-        with suppress(IndexError):
-            while (process := self._idle.pop()).poll() is not None:
-                _end(process)
-            return process
-        return _start(self._module, str(self._seconds))
+    def _take_process(self) -> subprocess.Popen[bytes]:
+        """An idle process that is still alive, or else a new one."""
+        while (process := self._pop_idle()) is not None:
+            if process.poll() is None:
+                return process
+            _reap(process)
+        import_paths = os.pathsep.join(filter(None, sys.path))
+        return start_child(
+            [sys.executable, "-P", "-m", __name__, self._module, str(self._seconds)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C is for the front; the child ends with its stdin
+            env=os.environ | {"PYTHONPATH": import_paths, "TRANSFORMERS_VERBOSITY": "error"},
+        )
+
+    def _pop_idle(self) -> subprocess.Popen[bytes] | None:
+        try:
+            return self._idle.pop()  # atomic, where a test for emptiness before it would race
+        except IndexError:
+            return None
 
 
-def _start(*arguments: str) -> subprocess.Popen[bytes]:
-    paths = os.pathsep.join(filter(None, sys.path))
-    return start_child(
-        [sys.executable, "-P", "-m", __name__, *arguments],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        start_new_session=True,  # Ctrl-C is for the front; this ends with its stdin
-        env=os.environ | {"PYTHONPATH": paths, "TRANSFORMERS_VERBOSITY": "error"},
-    )
-
-
-def _end(process: subprocess.Popen[bytes], kill: bool = True) -> int:
-    if kill:
-        process.kill()
-    with suppress(BrokenPipeError), process:  # closes the pipes
+def _reap(process: subprocess.Popen[bytes]) -> int:
+    """Close the pipes of a process that is ending, and return its exit status."""
+    with suppress(BrokenPipeError), process:
         pass
     return process.wait()
 
 
+def _cause_of_death(status: int, seconds: float) -> SandboxError:
+    """Explain the exit status of a process that ended without a reply."""
+    if status == -signal.SIGPROF:
+        message = f"it ran for more than {seconds:g} seconds."
+        return SandboxError(message, broken=True, timed_out=True)
+    if status == -signal.SIGABRT:  # how Rust code ends when an allocation fails
+        return SandboxError(_OUT_OF_MEMORY, broken=True)
+    if status == -signal.SIGSEGV:  # how native code ends when its stack overflows
+        return SandboxError("it is nested too deeply, or has too long a chain.", broken=True)
+    message = f"the process that ran it ended with status {status}."
+    return SandboxError(message, broken=True, repeats=False)
+
+
+def _encode_reply(work: Callable[[], str]) -> str:
+    """Call `work`, and put its text or its failure into one line of JSON."""
+    try:
+        return json.dumps({"text": work()})
+    except MemoryError:
+        return json.dumps({"message": _OUT_OF_MEMORY, "broken": True})
+    except Exception as error:  # a job is a program, and may raise anything
+        # Not `isinstance`: in a child this module is loaded twice, once as `__main__`.
+        flags = ("broken", "repeats", "timed_out")
+        fields = {flag: getattr(error, flag) for flag in flags if hasattr(error, flag)}
+        return json.dumps({"message": f"{error!s:.500}", **fields})
+
+
+def _decode_reply(line: str | bytes) -> str:
+    reply = json.loads(line)
+    if "text" not in reply:
+        raise SandboxError(**reply)
+    return reply["text"]
+
+
 class Bounds:
-    """On processor time and on further memory, in the child."""
+    """In the child, limits the processor time and the further memory of a `with` block."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self._before = resource.getrlimit(resource.RLIMIT_AS)
+        self._memory_limits = resource.getrlimit(resource.RLIMIT_AS)  # soft and hard
 
     def __enter__(self) -> None:
-        if (usage := Path("/proc/self/statm")).exists():  # only Linux enforces this limit
-            limit = int(usage.read_text().split()[0]) * resource.getpagesize() + MAX_BYTES
-            with suppress(ValueError):  # a lower one is in force
-                resource.setrlimit(resource.RLIMIT_AS, (limit, self._before[1]))
+        usage = Path("/proc/self/statm")
+        if usage.exists():  # only Linux enforces a limit on memory
+            mapped_bytes = int(usage.read_text().split()[0]) * resource.getpagesize()
+            hard_limit = self._memory_limits[1]
+            with suppress(ValueError):  # a lower hard limit is in force
+                resource.setrlimit(resource.RLIMIT_AS, (mapped_bytes + MAX_BYTES, hard_limit))
         # With no handler the signal ends the process, even in the middle of one long C call.
         signal.setitimer(signal.ITIMER_PROF, self._seconds)
 
     def __exit__(self, *_: object) -> None:
         signal.setitimer(signal.ITIMER_PROF, 0)
-        resource.setrlimit(resource.RLIMIT_AS, self._before)
+        resource.setrlimit(resource.RLIMIT_AS, self._memory_limits)
+
+    def run_in_fork(self, work: Callable[[], str], stack_bytes: int) -> str:
+        """Call `work` within the bounds, in a copy of this process with a stack of this size.
+
+        An overrun then ends only the copy, and what this process has loaded serves the next job.
+        """
+        read_end, write_end = os.pipe()
+
+        def reply_within_bounds() -> None:
+            with self:
+                reply = _encode_reply(work)
+            with open(write_end, "w") as pipe:
+                pipe.write(reply)
+            os._exit(0)
+
+        pid = os.fork()
+        if pid == 0:
+            try:
+                start_thread(reply_within_bounds, "job", stack_bytes).join()
+            finally:
+                os._exit(1)
+        os.close(write_end)
+        with open(read_end) as pipe:
+            line = pipe.read()
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        if status != 0:
+            raise _cause_of_death(status, self._seconds)
+        return _decode_reply(line)
 
 
 def _serve(module: str, seconds: str) -> None:
+    """The child's main function."""
     sys.modules["torch"] = None  # type: ignore[assignment]  # unneeded, and seconds to import
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    work, bounds = import_module(module).work, Bounds(float(seconds))
+    work = import_module(module).work
+    bounds = Bounds(float(seconds))
     for line in sys.stdin.buffer:
-        reply: dict[str, Any]
-        try:
-            reply = {"text": work(json.loads(line), bounds)}
-        except MemoryError:
-            reply = {"error": f"it took more than {MAX_BYTES >> 20} MiB.", "broken": True}
-        except Exception as error:  # a job is a program, and may raise anything
-            reply = {"error": f"{error!s:.500}", "broken": getattr(error, "broken", False)}
-        print(json.dumps(reply), flush=True)
+        print(_encode_reply(partial(_run_job, work, line, bounds)), flush=True)
+
+
+def _run_job(work: Callable[[Any, Bounds], str], line: bytes, bounds: Bounds) -> str:
+    return work(json.loads(line), bounds)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What the front and the engine say to each other."""
 
 from array import array
+from itertools import pairwise
 from typing import Literal
 
 import msgspec
@@ -16,6 +17,7 @@ class Grammar(msgspec.Struct, frozen=True):
     text: str  # as llguidance's matcher takes it
     tokenizer: str  # the path of a tokenizer.json, whose content never changes
     vocab: int
+    slow: bool = False  # to compile, so that quick ones must not queue behind it
 
 
 class Image(msgspec.Struct, frozen=True):
@@ -143,7 +145,29 @@ class Stats(msgspec.Struct, frozen=True, tag=True):
 
 
 class Add(msgspec.Struct, tag=True):
+    """Start requests. The `n` samples of a prompt have one grammar, whose text is sent once."""
+
     requests: list[Request]
+    same_grammar: frozenset[int] = frozenset()  # ids of those that have their predecessor's
+
+    @classmethod
+    def pack(cls, requests: list[Request]) -> "Add":
+        packed = requests[:1]
+        same_grammar = set()
+        for previous, request in pairwise(requests):
+            if request.grammar and request.grammar == previous.grammar:
+                same_grammar.add(request.id)
+                request = msgspec.structs.replace(request, grammar=None)
+            packed.append(request)
+        return cls(packed, frozenset(same_grammar))
+
+    def unpack(self) -> list[Request]:
+        requests: list[Request] = []
+        for request in self.requests:
+            if request.id in self.same_grammar:
+                request = msgspec.structs.replace(request, grammar=requests[-1].grammar)
+            requests.append(request)
+        return requests
 
 
 class Cancel(msgspec.Struct, tag=True):

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import http.server
 import json
+import re
 import threading
 from contextlib import closing
 from pathlib import Path
@@ -13,6 +14,7 @@ from llguidance import LLMatcher, LLTokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from manylora import RequestError, Sampling
+from manylora.engine.grammar_matcher import make_matcher
 from manylora.frontend.query import Chat, Query
 from manylora.frontend.structured import grammars as module
 from manylora.frontend.structured.answer_format import AnswerFormat
@@ -20,7 +22,7 @@ from manylora.frontend.structured.grammars import Grammars
 from manylora.frontend.text.adapter_tokenizers import TokenizerInfo
 from manylora.frontend.text.tokenizer import Tokenizer
 from manylora.spec.options import Quotas
-from tests.support.text import SMOL, make_backend
+from tests.support.text import LONG_CHAIN, SMOL, make_backend
 
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]"]
 COUNT = {"properties": {"n": {"type": "integer"}}, "required": ["n"]}
@@ -30,6 +32,23 @@ CALL = f"<tool_call>\n{F}\n</tool_call>"
 # Each rule is used twice by the one before it, which the converter from GBNF is slow to follow.
 SLOW = "root ::= r0\n" + "".join(f"r{i} ::= r{i + 1} r{i + 1}\n" for i in range(9000))
 SLOW += 'r9000 ::= "a"'
+EXHAUSTED_PATTERN = {
+    "type": "object",
+    "properties": {"n": {"const": 1}},
+    "required": ["n"],
+    "additionalProperties": False,
+    "patternProperties": {"^n$": {"type": "integer"}},
+}
+
+
+def chain(length):
+    links = {f"a{i}": {"$ref": f"#/$defs/a{i + 1}"} for i in range(length)}
+    return {"$ref": "#/$defs/a0", "$defs": links | {f"a{length}": {"const": 1}}}
+
+
+def optional(count, **more):
+    properties = {f"p{i}": {"type": "string"} for i in range(count)}
+    return {"type": "object", "properties": properties, **more}
 
 
 class Bench:
@@ -47,7 +66,9 @@ class Bench:
 
     def find(self, layout=None, tools=(), **sampling):
         query = Query(Chat([], tools=tools), Sampling(**sampling))
-        return asyncio.run(self.grammars.find(query, self.tokenizer_info, layout))
+        return asyncio.run(
+            asyncio.wait_for(self.grammars.find(query, self.tokenizer_info, layout), 60)
+        )
 
     def takes(self, grammar, *texts):
         """Whether the masks let these texts through, each tokenized alone, and then an end."""
@@ -119,12 +140,32 @@ def test_json_cannot_run_on_in_white_space(plain, layout, own):
         ({"const": object()}, "cannot be written as JSON"),
         ({"const": "\ud800"}, "cannot be written as JSON"),
         ("[" * 100_000, "recursion"),
+        ('{"items":' * 121 + "{}" + "}" * 121, "limit of 120 levels"),
+        (chain(3000), "more than 1,000 \\$refs"),
+        (chain(140) | {"type": "integer"}, "more than 128 \\$refs"),
+        (optional(1025), "more than 1,024 optional properties"),
+        ({"items": optional(1025, required=["first"])}, "more than 1,024 optional properties"),
+        (EXHAUSTED_PATTERN, "patternProperties '\\^n\\$' matches no name"),
+        ({"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}, "into itself"),
+        ({"type": "string", "pattern": "^x", "format": "date"}, "no string fits"),
+        ({"type": "string", "pattern": "a", "minLength": 10**6}, "too complex"),
     ],
     ids=lambda value: repr(value)[:30].partition(" at ")[0].partition("<")[0],
 )
 def test_what_cannot_be_enforced_is_refused_by_name(plain, schema, cause):
-    with pytest.raises(RequestError, match=cause):
+    with pytest.raises(RequestError, match=cause) as refusal:
         plain.find(json_schema=schema)
+    assert not re.search("Parser|[Ll]exer|NoExtension|verbose|status|start:", str(refusal.value))
+
+
+def test_the_largest_and_deepest_constraints_within_the_limits_are_served(marked):
+    marked.check(marked.find(json_schema=chain(999)), ["1"], ["2"])
+    assert marked.find(grammar=LONG_CHAIN)
+    grammar = marked.find(json_schema=optional(1024, additionalProperties=False))
+    matcher = make_matcher(marked._theirs, grammar.text)
+    for token in marked._theirs.greedy_tokenize('{"p0":"a", "p1023":"b"}'):
+        assert matcher.compute_logit_bias()[token] and matcher.consume_token(token)
+    assert matcher.is_accepting()
 
 
 def test_a_ref_fetches_nothing(plain, tmp_path):
@@ -199,7 +240,37 @@ def test_a_slow_grammar_is_killed_off_the_loop_and_holds_up_no_other(marked):
         assert await find(regex="d")
 
     with closing(Grammars(Quotas(max_compile_seconds=1))) as grammars:
-        asyncio.run(race(grammars))
+        asyncio.run(asyncio.wait_for(race(grammars), 60))
+
+
+def test_many_slow_grammars_leave_the_quick_lane_to_a_quick_one(marked, monkeypatch):
+    grammars, release, tried = marked.grammars, threading.Event(), []
+    run_quickly = grammars._quick.sandbox.run
+    monkeypatch.setattr(
+        grammars._quick.sandbox, "run", lambda job: tried.append(job["kind"]) or run_quickly(job)
+    )
+    monkeypatch.setattr(grammars._slow.sandbox, "run", lambda job: release.wait(60) and "slow")
+
+    async def race():
+        def find(**constraint):
+            query = Query("", Sampling(**constraint))
+            return asyncio.create_task(grammars.find(query, marked.tokenizer_info, None))
+
+        await find(regex="the tokenizer's file is written")
+        tried.clear()
+        slow = [find(grammar=SLOW + "\n" * i) for i in range(6)]
+        assert not (await find(regex="[ab]{4}")).slow
+        assert tried.index("regex") <= 3  # it overtook those that were waiting
+        while len(tried) < 7:
+            await asyncio.sleep(0.01)
+        assert await find(regex="[ab]{5}") and not any(task.done() for task in slow)
+        release.set()
+        assert all(grammar.slow for grammar in await asyncio.gather(*slow))
+
+    try:
+        asyncio.run(asyncio.wait_for(race(), 60))
+    finally:
+        release.set()
 
 
 def test_an_end_token_is_needed_but_may_lie_outside_the_tokenizer(marked, monkeypatch):
@@ -213,9 +284,9 @@ def test_an_end_token_is_needed_but_may_lie_outside_the_tokenizer(marked, monkey
 
 def test_a_compiler_that_died_is_replaced(marked):
     marked.find(regex="before")
-    for process in marked.grammars._sandbox._idle:
+    for process in marked.grammars._quick.sandbox._idle:
         process.kill()
-        process.wait()
+        process.wait(30)
     assert marked.takes(marked.find(regex="after"), "after")
 
 
@@ -224,7 +295,8 @@ def test_outcomes_are_cached_and_the_cache_is_bounded(plain, monkeypatch):
     monkeypatch.setattr(module, "MAX_CACHED", 2)
     with closing(Grammars(Quotas())) as grammars:
         monkeypatch.setattr(plain, "grammars", grammars)
-        monkeypatch.setattr(grammars._sandbox, "run", lambda job: jobs.append(job["value"]) or "")
+        sandbox = grammars._quick.sandbox
+        monkeypatch.setattr(sandbox, "run", lambda job: jobs.append(job["value"]) or "")
         for regex in "abacab":
             plain.find(regex=regex)
     assert jobs == [*"abcb"]

@@ -1,4 +1,10 @@
-"""From what a query's answer must follow to a `Grammar` that is known to compile in time."""
+"""Finds the `Grammar` that a query's answer must follow, and makes sure that it compiles in time.
+
+A constraint is compiled on trial in a sandbox before the engine sees it. There are two *lanes*,
+each with its own queue and processes. Every constraint starts in the quick lane, which gives it a
+tenth of a second. One that needs more starts again in the slow lane, where it delays only other
+slow ones. In both lanes the shortest waiting constraint goes first.
+"""
 
 import asyncio
 import hashlib
@@ -8,15 +14,18 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from manylora.adapters.storage.blobs import StorageError
+from manylora.engine.shortest_first import ShortestFirstPool
 from manylora.frontend.lru_cache import LRUCache
 from manylora.frontend.query import Chat, Query
-from manylora.frontend.sandbox import Sandbox, SandboxError
+from manylora.frontend.sandbox import PROCESSES, Sandbox, SandboxError
 from manylora.frontend.structured.answer_format import AnswerFormat
 from manylora.frontend.text.adapter_tokenizers import TokenizerInfo
 from manylora.frontend.text.tokenizer import Tokenizer
@@ -24,117 +33,187 @@ from manylora.spec.errors import RequestError
 from manylora.spec.messages import Grammar
 from manylora.spec.options import Quotas
 
-T = TypeVar("T")
 MAX_CACHED = 256  # grammars and refusals
+QUICK_SECONDS = 0.1  # of processor time
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
-class Grammars:
-    def __init__(self, quotas: Quotas) -> None:
-        self._max_size = quotas.max_schema_size
-        self._sandbox = Sandbox("manylora.frontend.structured.compiler", quotas.max_compile_seconds)
-        self._outcomes: LRUCache[tuple[bool, str]] = LRUCache(MAX_CACHED)  # a grammar, or why not
-        self._files: dict[int, tuple[str, Callable[[], object]]] = {}
-        self._writing = threading.Lock()
+@dataclass(frozen=True)
+class _Outcome:
+    """What a trial compile gave: a grammar's text, or the reason why there is none."""
 
-    async def find(
-        self, query: Query, tokenizer_info: TokenizerInfo, layout: AnswerFormat | None
-    ) -> Grammar | None:
-        sampling, layout = query.sampling, layout or AnswerFormat()
-        kind = None if layout.call_required else sampling.constraint
-        tools = _enforced_tools(query, layout)
-        if not (kind or tools):
-            return None
-        param, value = kind or "tools", getattr(sampling, kind) if kind else None
-        self._check_size([value, tools] if tools else value, param)
-        ends = tokenizer_info.end_tokens or sampling.stop_token_ids
-        if (tokenizer := tokenizer_info.tokenizer) is None or not ends:
-            lack = "an end token" if tokenizer else "a tokenizer"
-            raise RequestError(f"{param} needs {lack}, and this model has none.", param)
-        if sampling.min_tokens:
-            raise RequestError(f"{param} decides where the answer ends, not min_tokens.", param)
-        await asyncio.sleep(0)  # a batch may bring thousands, and cached ones never wait
-        path = await self.file(tokenizer)
-        job = {"kind": kind, "value": value, "tools": tools, "layout": msgspec.to_builtins(layout)}
-        job |= {"tokenizer": path, "vocab": tokenizer_info.vocab}
-        key = hashlib.sha256(msgspec.json.encode(job)).hexdigest()
-        good, text = self._outcomes.find(key) or await self._run(self._compile, key, job)
-        if not good:
-            raise RequestError(f"cannot enforce {param}: {text}", param)
-        return Grammar(text, path, tokenizer_info.vocab)
+    text: str = ""
+    refusal: str | None = None
+    timed_out: bool = False
 
-    async def file(self, tokenizer: Tokenizer) -> str:
-        """Its tokenizer.json, which lasts as long as the tokenizer. Each `Choice` holds that."""
-        return self._written(tokenizer) or await self._run(self._write, tokenizer)
+
+class _Lane:
+    """Compiles jobs within one limit of time, and remembers the outcomes."""
+
+    def __init__(self, seconds: float) -> None:
+        self.sandbox = Sandbox("manylora.frontend.structured.compiler", seconds)
+        self._threads = ShortestFirstPool(PROCESSES, "manylora-grammar")
+        self._outcomes: LRUCache[_Outcome] = LRUCache(MAX_CACHED)
+
+    async def compile(self, key: str, job: dict[str, Any], size: int) -> _Outcome:
+        """`key` identifies the job. A caller that is cancelled leaves the queue."""
+        cached = self._outcomes.find(key)
+        if cached:
+            return cached
+        return await asyncio.wrap_future(self._threads.submit(size, partial(self._run, key, job)))
 
     def close(self) -> None:
-        self._sandbox.close()
-        for _, remove in list(self._files.values()):
-            remove()
+        self._threads.close()
+        self.sandbox.close()
 
-    async def _run(self, work: Callable[..., T], *args: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._sandbox.threads, work, *args)
-
-    def _check_size(self, value: Any, param: str) -> None:
+    def _run(self, key: str, job: dict[str, Any]) -> _Outcome:
+        cached = self._outcomes.find(key)  # an equal job may have run while this one waited
+        if cached:
+            return cached
         try:
-            encoded = msgspec.json.encode(value)
+            outcome = _Outcome(text=self.sandbox.run(job))
+        except SandboxError as error:
+            outcome = _Outcome(refusal=str(error), timed_out=error.timed_out)
+            if not error.repeats:
+                return outcome
+        return self._outcomes.put(key, outcome)
+
+
+class Grammars:
+    """Use it from one event loop, and `close` it."""
+
+    def __init__(self, quotas: Quotas) -> None:
+        self._max_size = quotas.max_schema_size
+        self._quick = _Lane(min(QUICK_SECONDS, quotas.max_compile_seconds))
+        self._slow = _Lane(quotas.max_compile_seconds)
+        self._files = _TokenizerFiles()
+
+    async def find(
+        self, query: Query, tokenizer_info: TokenizerInfo, answer_format: AnswerFormat | None
+    ) -> Grammar | None:
+        """The query's grammar, or None if its answer is free. Raises `RequestError`."""
+        sampling = query.sampling
+        answer_format = answer_format or AnswerFormat()
+        kind = None if answer_format.call_required else sampling.constraint
+        tools = _enforced_tools(query, answer_format)
+        if not (kind or tools):
+            return None
+        param = kind or "tools"
+        value = getattr(sampling, kind) if kind else None
+        size = self._checked_size([value, tools] if tools else value, param)
+        if tokenizer_info.tokenizer is None:
+            raise RequestError(f"{param} needs a tokenizer, and this model has none.", param)
+        if not (tokenizer_info.end_tokens or sampling.stop_token_ids):
+            raise RequestError(f"{param} needs an end token, and this model has none.", param)
+        if sampling.min_tokens:
+            raise RequestError(f"{param} decides where the answer ends, not min_tokens.", param)
+        # Yield to other requests: a batch may bring thousands of queries that all hit the cache.
+        await asyncio.sleep(0)
+        path = await self.file(tokenizer_info.tokenizer)
+        job = {
+            "kind": kind,
+            "value": value,
+            "tools": tools,
+            "answer_format": msgspec.to_builtins(answer_format),
+            "tokenizer": path,
+            "vocab": tokenizer_info.vocab,
+        }
+        key = hashlib.sha256(msgspec.json.encode(job)).hexdigest()
+        outcome = await self._quick.compile(key, job, size)
+        slow = outcome.timed_out
+        if slow:
+            outcome = await self._slow.compile(key, job, size)
+        if outcome.refusal is not None:
+            raise RequestError(f"cannot enforce {param}: {outcome.refusal}", param)
+        return Grammar(outcome.text, path, tokenizer_info.vocab, slow)
+
+    async def file(self, tokenizer: Tokenizer) -> str:
+        """The path of a tokenizer.json from which other processes can load this tokenizer.
+
+        The file lasts as long as the tokenizer, which each open request's `Choice` keeps alive.
+        """
+        return self._files.find(tokenizer) or await asyncio.to_thread(self._files.write, tokenizer)
+
+    def close(self) -> None:
+        self._quick.close()
+        self._slow.close()
+        self._files.close()
+
+    def _checked_size(self, constraint: Any, param: str) -> int:
+        """Count a constraint's characters, and refuse it if they are too many."""
+        try:
+            encoded = msgspec.json.encode(constraint)
         except (TypeError, ValueError, RecursionError) as error:
             raise RequestError(f"{param} cannot be written as JSON: {error}", param) from None
-        if (size := len(value if isinstance(value, str) else encoded.decode())) > self._max_size:
+        size = len(constraint if isinstance(constraint, str) else encoded.decode())
+        if size > self._max_size:
             raise RequestError(
                 f"{param} has {size} characters; the limit is {self._max_size} "
                 "(--max-schema-size).",
                 param,
             )
+        return size
 
-    def _compile(self, key: str, job: dict[str, Any]) -> tuple[bool, str]:
-        if outcome := self._outcomes.find(key):  # while it waited for a thread
-            return outcome
-        try:
-            return self._outcomes.put(key, (True, self._sandbox.run(job)))
-        except SandboxError as error:
-            refusal = False, str(error)
-            return self._outcomes.put(key, refusal) if error.repeats else refusal
 
-    def _written(self, tokenizer: Tokenizer) -> str | None:
-        found = self._files.get(id(tokenizer.token_bytes))
-        return found[0] if found and os.path.exists(found[0]) else None  # systems sweep /tmp
+class _TokenizerFiles:
+    """A temporary tokenizer.json for each vocabulary, removed when that is garbage collected.
 
-    def _write(self, tokenizer: Tokenizer) -> str:
-        """Tokenizers that differ only in their templates have the same `pieces`."""
+    Tokenizers that differ only in their chat templates share one `token_bytes` object, so that
+    object's identity stands for the vocabulary.
+    """
+
+    def __init__(self) -> None:
+        self._paths: dict[int, str] = {}
+        self._removers: dict[int, Callable[[], object]] = {}
+        self._writing = threading.Lock()
+
+    def find(self, tokenizer: Tokenizer) -> str | None:
+        path = self._paths.get(id(tokenizer.token_bytes))
+        if path and os.path.exists(path):  # some systems delete old temporary files
+            return path
+        return None
+
+    def write(self, tokenizer: Tokenizer) -> str:
         with self._writing:
-            if written := self._written(tokenizer):
+            written = self.find(tokenizer)
+            if written:
                 return written
             key = id(tokenizer.token_bytes)
             try:
                 folder = tempfile.mkdtemp(prefix="manylora-")
-                remove = weakref.finalize(tokenizer.token_bytes, _remove, folder, self._files, key)
-                (path := Path(folder, "tokenizer.json")).write_text(tokenizer.to_json(), "utf-8")
+                remover = weakref.finalize(tokenizer.token_bytes, self._remove, key, folder)
+                path = Path(folder, "tokenizer.json")
+                path.write_text(tokenizer.to_json(), "utf-8")
             except OSError as error:
                 raise StorageError(f"cannot write a temporary file: {error.strerror}.") from error
-            self._files[key] = str(path), remove
+            self._paths[key] = str(path)
+            self._removers[key] = remover
             return str(path)
 
+    def close(self) -> None:
+        for remove in list(self._removers.values()):
+            remove()
 
-def _remove(folder: str, files: dict[int, Any], key: int) -> None:
-    files.pop(key, None)
-    shutil.rmtree(folder, ignore_errors=True)
+    def _remove(self, key: int, folder: str) -> None:
+        self._paths.pop(key, None)
+        self._removers.pop(key, None)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
-def _enforced_tools(query: Query, layout: AnswerFormat) -> dict[str, Any]:
-    """The schema of each tool's arguments, if its calls have to go through a grammar."""
-    if not layout.tool_format or not isinstance(query.prompt, Chat):
+def _enforced_tools(query: Query, answer_format: AnswerFormat) -> dict[str, Any]:
+    """The schema of each tool's arguments, or nothing if calls need not go through a grammar."""
+    if not answer_format.tool_format or not isinstance(query.prompt, Chat):
         return {}
     functions = query.prompt.functions()
-    strict = any(function.get("strict") for function in functions.values())
-    if not (layout.call_required or strict or query.sampling.constraint):
+    required = answer_format.call_required
+    any_strict = any(function.get("strict") for function in functions.values())
+    if not (required or any_strict or query.sampling.constraint):
         return {}
-    return {
-        name: _arguments(function, layout.call_required) for name, function in functions.items()
-    }
+    return {name: _arguments_schema(function, required) for name, function in functions.items()}
 
 
-def _arguments(function: Mapping[str, Any], forced: bool) -> Mapping[str, Any]:
-    if not (forced or function.get("strict")):
+def _arguments_schema(function: Mapping[str, Any], call_required: bool) -> Mapping[str, Any]:
+    """A tool's `parameters` if they are enforced, and otherwise any object."""
+    if not (call_required or function.get("strict")):
         return {"type": "object"}
     return {"type": "object", **(function.get("parameters") or _NO_ARGUMENTS)}
