@@ -2,7 +2,6 @@
 
 import re
 from codecs import BOM_UTF8
-from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -41,13 +40,3 @@ def convert(fields: dict[str, Any], kind: type[T]) -> T:
         raise RequestError(f"{error!s:.500}", field[1] if field else None) from None
     except (OverflowError, SystemError):  # msgspec 0.19, at an integer too large for a float
         raise RequestError("a number in the request is out of range.") from None
-
-
-def refuse(fields: Mapping[str, Any], unsupported: Mapping[str, tuple[Any, ...]]) -> None:
-    """Refuse fields that would change the answer in a way that is not implemented.
-
-    `unsupported` maps each such field to its harmless values, which change nothing and pass.
-    """
-    for name, harmless in unsupported.items():
-        if name in fields and fields[name] not in harmless:
-            raise RequestError(f"{name} is not supported; leave it out.", name)

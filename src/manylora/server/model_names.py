@@ -1,4 +1,8 @@
-"""From a request's `model` to an adapter. An unknown name never falls back to the base."""
+"""From the names in a request to an adapter. An unknown name never falls back to the base model.
+
+A *model name* is what a client puts in `model` or `adapter_id`: a name of the base model, an
+adapter's name, or `BASE:ADAPTER`.
+"""
 
 from collections.abc import Container, Sequence
 
@@ -10,15 +14,17 @@ MAX_FETCHED = 1024  # names that `--fetch-adapters` has added and that are kept
 def resolve(
     model: str, lora_path: str | None, bases: Sequence[str], adapters: Container[str]
 ) -> str | None:
-    """The name of a loaded adapter, or None for the base model."""
-    found = meanings(model, bases)
-    name = next((each for each in found if each in adapters), found[-1] if found else None)
+    """The loaded adapter that a request selects, or None for the base model.
+
+    `lora_path` is SGLang's field, and holds an adapter's name despite its spelling. `bases` are the
+    base model's names, and `adapters` those of the loaded adapters.
+    """
+    candidates = meanings(model, bases)
+    name = next((each for each in candidates if each in adapters), None)
+    if name is None and candidates:
+        name = candidates[-1]  # for the errors below
     if name is not None and lora_path and lora_path != name:
-        raise RequestError(
-            f"model names the adapter {name!r:.300} and lora_path names {lora_path!r:.300}; "
-            "give only one.",
-            "lora_path",
-        )
+        raise _two_adapters(name, lora_path, "lora_path")
     if name is None:
         name = lora_path or None
     if name is not None and name not in adapters:
@@ -29,10 +35,31 @@ def resolve(
     return name
 
 
+def one_model_name(model: str, adapter_id: str, bases: Sequence[str]) -> str:
+    """The model name of a request that has two fields for it. An adapter wins over the base."""
+    by_model = meanings(model, bases)
+    by_adapter_id = meanings(adapter_id, bases)
+    if by_model and by_adapter_id and set(by_model).isdisjoint(by_adapter_id):
+        raise _two_adapters(model, adapter_id, "adapter_id")
+    if by_model:
+        return model
+    return adapter_id or model
+
+
 def meanings(model: str, bases: Sequence[str]) -> list[str]:
-    """The adapters that `model` may stand for, in the order of looking them up."""
+    """The adapters that a model name may stand for, in the order of looking them up."""
     if not model or model in bases:
         return []
     prefixes = [f"{base}:" for base in bases if model.startswith(f"{base}:")]
-    longest = max(prefixes, key=len, default="")  # a base's name may hold a colon
-    return [model, model.removeprefix(longest).strip()] if longest else [model]
+    if not prefixes:
+        return [model]
+    longest = max(prefixes, key=len)  # a base's name may hold a colon
+    return [model, model.removeprefix(longest).strip()]
+
+
+def _two_adapters(first: str, second: str, param: str) -> RequestError:
+    return RequestError(
+        f"the request names the adapter {first!r:.300}, and {param} names {second!r:.300}; "
+        "give only one.",
+        param,
+    )

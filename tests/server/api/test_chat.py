@@ -217,6 +217,37 @@ def test_calls_by_the_models_own_choice(tiny, says, model, text, content):
     assert (last.message.content, last.finish_reason) == ("Booked.", "stop")
 
 
+def test_allowed_tools_narrow_what_may_be_called(tiny, says):
+    def allow(mode, *tools):
+        choice = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+        return calls(chat(tiny, "hermes", tools=TOOLS, tool_choice=choice, max_tokens=300))
+
+    for tool in TOOLS:
+        assert {name for name, _ in allow("required", tool)} == {tool["function"]["name"]}
+    says("hermes", f"<tool_call>{TRIP}</tool_call>")
+    assert allow("auto", TOOLS[0]) == [["trip", OSLO]]
+    assert allow("auto", TOOLS[1]) == allow("auto") == []
+
+
+def test_deprecated_functions_are_answered_in_their_form(tiny, says):
+    create = tiny.client.chat.completions.create
+    functions = [tool["function"] for tool in TOOLS]
+    fields = {"model": "hermes", "messages": HELLO, "functions": functions}
+    [forced] = create(**fields, function_call={"name": "stay"}).choices
+    assert forced.message.function_call.name == "stay"
+    Stay.model_validate_json(forced.message.function_call.arguments)
+
+    says("hermes", f"<tool_call>{TRIP}</tool_call>" * 2)
+    [choice] = create(**fields).choices
+    assert (choice.finish_reason, choice.message.tool_calls) == ("function_call", None)
+    assert choice.message.function_call.to_dict() == {"name": "trip", "arguments": OSLO}
+    parts = [chunk.choices[0] for chunk in create(**fields, stream=True)]
+    pieces = [part.delta.function_call for part in parts if part.delta.function_call]
+    assert (pieces[0].name, "".join(piece.arguments for piece in pieces)) == ("trip", OSLO)
+    assert parts[-1].finish_reason == "function_call"
+    assert OSLO in create(**fields, function_call="none").choices[0].message.content
+
+
 def test_the_clients_own_accumulator_takes_the_fragments(tiny):
     fields = {"tools": [openai.pydantic_function_tool(Trip)], "tool_choice": "required"}
     with tiny.client.chat.completions.stream(

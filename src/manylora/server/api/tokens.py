@@ -1,101 +1,145 @@
 """`/tokenize` and `/detokenize`, in vLLM's, SGLang's and LoRAX's shapes."""
 
 import asyncio
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from aiohttp import web
 
 from manylora.frontend.frontend import Frontend
-from manylora.frontend.query import Chat
+from manylora.frontend.query import Chat, for_each
 from manylora.frontend.results import Tokens
-from manylora.server.bodies import convert, refuse
+from manylora.server.api.field_table import SELECTOR_FIELDS, PROMPT_FIELDS
+from manylora.server.api.fields import read_struct
+from manylora.server.api.openai.chat import read_chat
+from manylora.server.api.openai.request import select_adapter
+from manylora.server.api.openai.schema import AdapterChoice, ChatBody, FunctionName, ToolChoice
 from manylora.server.errors import lorax_error
 from manylora.server.http import FRONTEND, OPTIONS, json_response, read_fields
-from manylora.server.model_names import resolve
+from manylora.server.model_names import one_model_name, resolve
 from manylora.server.routes import ERROR_FORMATTER, Route
-from manylora.server.serving import check_prompt_count
 from manylora.spec.errors import RequestError
 
 
-class _Tokenize(msgspec.Struct, kw_only=True):
-    model: str = ""
+class TokenizeParameters(msgspec.Struct, frozen=True):
+    """What matters to the tokenizer in LoRAX's `parameters`."""
+
+    adapter_id: str = ""
+
+
+class TokenizeBody(AdapterChoice, kw_only=True):
+    """It has one of `prompt`, `inputs` and `messages`."""
+
     prompt: str | list[str] | None = None
     inputs: str | None = None  # LoRAX's
-    messages: list[dict[str, Any]] | None = None
-    tools: list[dict[str, Any]] = []
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
+    parameters: TokenizeParameters = TokenizeParameters()
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
+    # The fields of `ChatBody` that go into the prompt.
+    messages: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
+    tools: list[dict[str, Any]] = msgspec.field(default_factory=list)
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
+    functions: list[dict[str, Any]] = msgspec.field(default_factory=list)
+    function_call: Literal["none", "auto"] | FunctionName = "auto"
+    reasoning_effort: str | None = None
 
 
-class _Detokenize(msgspec.Struct):
+class DetokenizeBody(AdapterChoice, kw_only=True):
     tokens: list[int | list[int]]
-    model: str = ""
-    skip_special_tokens: bool = True
+    skip_special_tokens: bool | None = None
 
 
 async def _tokenize(request: web.Request) -> web.Response:
-    frontend, fields = request.app[FRONTEND], await read_fields(request)
+    frontend = request.app[FRONTEND]
+    fields = await read_fields(request)
     if len(fields.keys() & {"prompt", "messages", "inputs"}) != 1:
         raise RequestError("give one of prompt, messages and inputs.", "prompt")
     if "inputs" in fields:
         request[ERROR_FORMATTER] = lorax_error
-    refuse(fields, {"chat_template": ()})
-    body = convert(fields, _Tokenize)
+    body = read_struct(fields, TokenizeBody, frontend, PROMPT_FIELDS)
+    body.adapter_id = one_model_name(body.adapter_id, body.parameters.adapter_id, frontend.names)
     if body.inputs is not None:
-        adapter = _adapter(body.model or request.app[OPTIONS].default_adapter or "", frontend)
-        found = await frontend.tokenize(body.inputs, adapter, body.add_special_tokens, detail=True)
-        return json_response(await asyncio.to_thread(_with_spans, found))
-    adapter, given = _adapter(body.model, frontend), body.prompt
-    prompts = given if isinstance(given, list) else [_chat(body) if given is None else given]
-    check_prompt_count(len(prompts), frontend.quotas)
-    options = adapter, body.add_special_tokens, body.return_token_strs
-    each = [await frontend.tokenize(prompt, *options) for prompt in prompts]
-    reply: dict[str, Any] = {"tokens": [x.ids for x in each], "count": [len(x.ids) for x in each]}
+        return await _tokenize_as_lorax(request, body, body.inputs)
+
+    prompts: list[str | Chat]
+    if body.prompt is None:
+        prompts = [read_chat(msgspec.convert(body, ChatBody, from_attributes=True))]
+    elif isinstance(body.prompt, str):
+        prompts = [body.prompt]
+    else:
+        prompts = [*body.prompt]
+    adapters = _tokenizer_owners(body, len(prompts), frontend)
+    results = [
+        await frontend.tokenize(prompt, adapter, body.add_special_tokens, body.return_token_strs)
+        for prompt, adapter in zip(prompts, adapters, strict=True)
+    ]
+
+    reply: dict[str, Any] = {
+        "tokens": [result.ids for result in results],
+        "count": [len(result.ids) for result in results],
+    }
     if body.return_token_strs:
-        reply["token_strs"] = [x.names for x in each]
-    if not isinstance(given, list):
-        reply = {"token_strs": None} | {name: value for name, [value] in reply.items()}
+        reply["token_strs"] = [result.names for result in results]
+    if not isinstance(body.prompt, list):
+        reply = {"token_strs": None} | {name: values[0] for name, values in reply.items()}
     return json_response(reply | {"max_model_len": frontend.engine.info.max_model_len})
 
 
+async def _tokenize_as_lorax(request: web.Request, body: TokenizeBody, text: str) -> web.Response:
+    frontend = request.app[FRONTEND]
+    if not (body.model or body.adapter_id or body.lora_path or body.adapters):
+        body.adapter_id = request.app[OPTIONS].default_adapter or ""
+    [adapter] = _tokenizer_owners(body, 1, frontend)
+    tokens = await frontend.tokenize(text, adapter, body.add_special_tokens, detail=True)
+    return json_response(await asyncio.to_thread(_with_spans, tokens))
+
+
+def _with_spans(tokens: Tokens) -> list[dict[str, Any]]:
+    return [
+        {"id": token_id, "text": tokens.text[start:stop], "start": start, "stop": stop}
+        for token_id, (start, stop) in zip(tokens.ids, tokens.spans, strict=True)
+    ]
+
+
 async def _detokenize(request: web.Request) -> web.Response:
-    frontend, fields = request.app[FRONTEND], await read_fields(request)
-    body = convert(fields, _Detokenize)
-    adapter = _adapter(body.model, frontend)
-    if len(kinds := set(map(type, body.tokens))) > 1:
+    frontend = request.app[FRONTEND]
+    body = read_struct(await read_fields(request), DetokenizeBody, frontend, SELECTOR_FIELDS)
+    entry_types = set(map(type, body.tokens))
+    if len(entry_types) > 1:
         raise RequestError("tokens mixes token ids with lists of them.", "tokens")
-    lists: Any = body.tokens if list in kinds else [body.tokens]
-    check_prompt_count(len(lists), frontend.quotas)
+    is_batch = list in entry_types
+    id_lists: Any = body.tokens if is_batch else [body.tokens]
+    adapters = _tokenizer_owners(body, len(id_lists), frontend)
 
     async def decode(skip_special_tokens: bool) -> str | list[str]:
-        texts = [await frontend.detokenize(ids, adapter, skip_special_tokens) for ids in lists]
-        return texts if list in kinds else texts[0]
+        texts = [
+            await frontend.detokenize(ids, adapter, skip_special_tokens)
+            for ids, adapter in zip(id_lists, adapters, strict=True)
+        ]
+        return texts if is_batch else texts[0]
 
-    # Unless the request decides, vLLM's field keeps special tokens and SGLang's does not.
-    skip, decided = body.skip_special_tokens, "skip_special_tokens" in fields
-    text = await decode(skip)
-    return json_response({"prompt": text if decided else await decode(False), "text": text})
-
-
-def _adapter(model: str, frontend: Frontend) -> str | None:
-    return resolve(model, None, frontend.names, frontend.registry)
-
-
-def _chat(body: _Tokenize) -> Chat:
-    opens, continues = body.add_generation_prompt, body.continue_final_message
-    opens = not continues if opens is None else opens
-    return Chat(body.messages or (), opens, continues, body.chat_template_kwargs, body.tools)
+    if body.skip_special_tokens is None:
+        # vLLM's `prompt` keeps special tokens by default, and SGLang's `text` does not.
+        return json_response({"prompt": await decode(False), "text": await decode(True)})
+    text = await decode(body.skip_special_tokens)
+    return json_response({"prompt": text, "text": text})
 
 
-def _with_spans(found: Tokens) -> list[dict[str, Any]]:
-    return [
-        {"id": token_id, "text": found.text[start:stop], "start": start, "stop": stop}
-        for token_id, (start, stop) in zip(found.ids, found.spans, strict=True)
-    ]
+def _tokenizer_owners(choice: AdapterChoice, count: int, frontend: Frontend) -> list[str | None]:
+    """For each of `count` prompts, the adapter whose tokenizer applies, or None for the base's."""
+    owners = []
+    for lora_path in for_each(choice.lora_path, count, "lora_path"):
+        adapter = select_adapter(choice, lora_path, frontend)
+        if isinstance(adapter, dict):
+            # A mix has the base model's tokenizer, but an unknown member is still a 404.
+            for member in adapter:
+                resolve("", member, frontend.names, frontend.registry)
+            adapter = None
+        owners.append(adapter)
+    return owners
 
 
 ROUTES = [
@@ -104,7 +148,7 @@ ROUTES = [
     )
     for prefix in ("", "/v1")
     for path, handler, summary, body in (
-        ("/tokenize", _tokenize, "A text's or a chat's tokens", _Tokenize),
-        ("/detokenize", _detokenize, "The text of tokens", _Detokenize),
+        ("/tokenize", _tokenize, "A text's or a chat's tokens", TokenizeBody),
+        ("/detokenize", _detokenize, "The text of tokens", DetokenizeBody),
     )
 ]

@@ -1,4 +1,4 @@
-"""A LoRAX body, to the frontend's query."""
+"""The body of a LoRAX request, to the frontend's query."""
 
 import secrets
 from typing import Annotated, Any, Literal
@@ -7,18 +7,21 @@ import msgspec
 from msgspec import Meta
 
 from manylora.adapters.merging import Election, Strategy
+from manylora.frontend.frontend import Frontend
 from manylora.frontend.query import MAX_WEIGHT, Query
-from manylora.server.bodies import convert, refuse
+from manylora.server.api.fields import read_struct
+from manylora.server.model_names import one_model_name
 from manylora.spec.errors import RequestError
 from manylora.spec.messages import MAX_MIX
 from manylora.spec.sampling import Sampling
 
-#: Parameters that would change the answer, with the values at which they do not.
-_UNSUPPORTED = {"typical_p": (1,), "watermark": (False,), "adapters": ({},)}
 _Positive = Annotated[int, Meta(ge=1)]
+_SEED_BITS = 53  # of a random seed, so that JavaScript reads it exactly
 
 
-class Merge(msgspec.Struct):
+class MergedAdapters(msgspec.Struct):
+    """`parameters.merged_adapters`: adapters whose A and B matrices are merged into one's."""
+
     ids: Annotated[list[str], Meta(min_length=1, max_length=MAX_MIX)]
     weights: list[Annotated[float, Meta(ge=-MAX_WEIGHT, le=MAX_WEIGHT)]]
     merge_strategy: Strategy | None = None
@@ -34,7 +37,7 @@ class LoraxResponseFormat(msgspec.Struct):
 class Parameters(msgspec.Struct, kw_only=True):
     adapter_id: str = ""
     adapter_source: Literal["hub", "local", "s3", "pbase"] | None = None
-    merged_adapters: Merge | None = None
+    merged_adapters: MergedAdapters | None = None
     do_sample: bool = False
     temperature: float = 1.0
     top_k: _Positive | None = None
@@ -56,8 +59,10 @@ class Parameters(msgspec.Struct, kw_only=True):
 
     @property
     def sampled(self) -> bool:
-        asked = self.do_sample or self.temperature != 1 or self.top_k or self.top_p < 1
-        return bool(asked and self.temperature)
+        """LoRAX is greedy unless a parameter asks for sampling, and always at temperature 0."""
+        if self.temperature == 0:
+            return False
+        return self.do_sample or self.temperature != 1 or self.top_k is not None or self.top_p < 1
 
 
 class LoraxBody(msgspec.Struct):
@@ -65,54 +70,75 @@ class LoraxBody(msgspec.Struct):
     parameters: Parameters = msgspec.field(default_factory=Parameters)
     stream: bool = False  # on `/` only
     add_special_tokens: bool = True
+    model: str = ""  # as on OpenAI's routes
+    adapter_id: str = ""  # as on OpenAI's routes
 
 
-def read_body(fields: dict[str, Any]) -> LoraxBody:
-    if isinstance(given := fields.get("parameters"), dict):
-        given = {name: value for name, value in given.items() if value is not None}
-        refuse(given, _UNSUPPORTED)
-        fields = fields | {"parameters": given}
-    return convert(fields, LoraxBody)
+def read_body(fields: dict[str, Any], frontend: Frontend) -> LoraxBody:
+    """The body, with the adapter in `parameters.adapter_id` whichever field named it."""
+    body = read_struct(fields, LoraxBody, frontend)
+    parameters = body.parameters
+    outer_name = one_model_name(body.model, body.adapter_id, frontend.names)
+    if parameters.merged_adapters and outer_name in frontend.names:
+        return body  # a merge applies to the base model, so naming that is no conflict
+    parameters.adapter_id = one_model_name(outer_name, parameters.adapter_id, frontend.names)
+    return body
 
 
 def make_query(body: LoraxBody, stream: bool) -> Query:
-    """For the base model. Every parameter is checked before an adapter is fetched or merged."""
-    given = body.parameters
-    _check(given, stream)
-    schema = None
-    if (form := given.response_format) and form.type != "text":
-        schema = {"type": "object"} if form.schema is None else form.schema
-    # A reply names its seed, so that the answer can be had again.
-    seed = secrets.randbits(53) if given.seed is None else given.seed
-    scored = stream or given.details or given.decoder_input_details or given.best_of > 1
+    """The query, still without its adapter.
+
+    That way every parameter is checked before an adapter is fetched or merged.
+    """
+    parameters = body.parameters
+    _check_combinations(parameters, stream)
+
+    seed = None
+    if parameters.sampled:
+        # A reply names its seed, so that the answer can be had again.
+        seed = secrets.randbits(_SEED_BITS) if parameters.seed is None else parameters.seed
+    lists_tokens = stream or parameters.details or parameters.decoder_input_details
+    needs_logprobs = lists_tokens or parameters.best_of > 1
+    alternatives = parameters.return_k_alternatives or 0
     sampling = Sampling(
-        max_tokens=given.max_new_tokens,
-        n=given.best_of,
-        temperature=given.temperature if given.sampled else 0,
-        top_k=given.top_k or 0,
-        top_p=given.top_p,
-        presence_penalty=given.presence_penalty,
-        frequency_penalty=given.frequency_penalty,
-        repetition_penalty=given.repetition_penalty,
-        seed=seed if given.sampled else None,
-        stop=given.stop,
-        ignore_eos=given.ignore_eos_token,
+        max_tokens=parameters.max_new_tokens,
+        n=parameters.best_of,
+        temperature=parameters.temperature if parameters.sampled else 0,
+        top_k=parameters.top_k or 0,
+        top_p=parameters.top_p,
+        presence_penalty=parameters.presence_penalty,
+        frequency_penalty=parameters.frequency_penalty,
+        repetition_penalty=parameters.repetition_penalty,
+        seed=seed,
+        stop=parameters.stop,
+        ignore_eos=parameters.ignore_eos_token,
         include_stop_str_in_output=True,
-        logprobs=(given.return_k_alternatives or 0) if scored else None,
-        prompt_logprobs=0 if given.decoder_input_details else None,
-        json_schema=schema,
+        logprobs=alternatives if needs_logprobs else None,
+        prompt_logprobs=0 if parameters.decoder_input_details else None,
+        json_schema=_json_schema(parameters.response_format),
     )
-    special, keep = body.add_special_tokens, given.truncate
-    return Query(body.inputs, sampling, add_special_tokens=special, truncate=keep, must_fit=True)
+    return Query(
+        body.inputs,
+        sampling,
+        add_special_tokens=body.add_special_tokens,
+        truncate=parameters.truncate,
+        must_fit=True,
+    )
 
 
-def _check(given: Parameters, stream: bool) -> None:
-    if merge := given.merged_adapters:
-        if given.adapter_id:
-            raise RequestError("give adapter_id or merged_adapters, not both.")
-        if len(merge.ids) != len(merge.weights):
-            raise RequestError("merged_adapters needs as many weights as ids.")
-    if given.best_of > 1 and (stream or not given.sampled):
+def _json_schema(form: LoraxResponseFormat | None) -> dict[str, Any] | None:
+    if form is None or form.type == "text":
+        return None
+    return {"type": "object"} if form.schema is None else form.schema
+
+
+def _check_combinations(parameters: Parameters, stream: bool) -> None:
+    merge = parameters.merged_adapters
+    if merge and parameters.adapter_id:
+        raise RequestError("give adapter_id or merged_adapters, not both.")
+    if merge and len(merge.ids) != len(merge.weights):
+        raise RequestError("merged_adapters needs as many weights as ids.")
+    if parameters.best_of > 1 and (stream or not parameters.sampled):
         raise RequestError("best_of above 1 needs sampling, and cannot be streamed.")
-    if stream and given.decoder_input_details:
+    if stream and parameters.decoder_input_details:
         raise RequestError("decoder_input_details cannot be streamed.")

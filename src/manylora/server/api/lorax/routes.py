@@ -21,15 +21,17 @@ from manylora.spec.errors import AdapterError, AdapterNotFoundError, GenerationE
 
 
 async def generate(request: web.Request, fields: dict[str, Any]) -> web.StreamResponse:
-    return await _answer(request, read_body(fields), stream=False)
+    return await _answer(request, read_body(fields, request.app[FRONTEND]), stream=False)
 
 
 async def _stream(request: web.Request) -> web.StreamResponse:
-    return await _answer(request, read_body(await read_fields(request)), stream=True)
+    return await _answer(
+        request, read_body(await read_fields(request), request.app[FRONTEND]), stream=True
+    )
 
 
 async def _either(request: web.Request) -> web.StreamResponse:
-    body = read_body(await read_fields(request))
+    body = read_body(await read_fields(request), request.app[FRONTEND])
     return await _answer(request, body, body.stream, in_list=True)
 
 

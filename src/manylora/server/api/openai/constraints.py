@@ -1,4 +1,4 @@
-"""The many ways in which a body can constrain its answer, to one field of `Sampling`."""
+"""The many fields with which a request can constrain its answer, to one field of `Sampling`."""
 
 import json
 from typing import Any
@@ -8,13 +8,18 @@ from manylora.spec.errors import RequestError
 
 _ANY_OBJECT = {"type": "object"}
 
+#: The name of a field of `Sampling`, and its value. The value is None if the request sets none.
+_Constraint = tuple[str, Any]
+
 
 def read_constraint(body: OpenAIBody) -> dict[str, Any]:
+    """The argument of `Sampling` for the body's constraint; empty if it has none."""
     outputs = body.structured_outputs
-    every = {
-        "response_format": _response_format(body.response_format),
+    any_object = _ANY_OBJECT if outputs.json_object else None
+    by_field: dict[str, _Constraint] = {
+        "response_format": _from_response_format(body.response_format),
         "structured_outputs.json": ("json_schema", outputs.json),
-        "structured_outputs.json_object": ("json_schema", outputs.json_object and _ANY_OBJECT),
+        "structured_outputs.json_object": ("json_schema", any_object),
         "structured_outputs.regex": ("regex", outputs.regex),
         "structured_outputs.choice": ("choice", outputs.choice),
         "structured_outputs.grammar": ("grammar", outputs.grammar),
@@ -28,21 +33,21 @@ def read_constraint(body: OpenAIBody) -> dict[str, Any]:
         "ebnf": ("grammar", body.ebnf),
         "structural_tag": ("grammar", body.structural_tag),
     }
-    given = [name for name, (_, value) in every.items() if value not in (None, False)]
+    given = [field for field, (_, value) in by_field.items() if value is not None]
     if len(given) > 1:
-        raise RequestError(f"give {given[0]} or {given[1]}, not both.", given[1].split(".")[0])
-    for name in ("whitespace_pattern", "disable_any_whitespace", "disable_additional_properties"):
-        if getattr(outputs, name):
-            raise RequestError(f"{name} is not supported; leave it out.", "structured_outputs")
-    return dict(every[name] for name in given)
+        first, second = given[:2]
+        raise RequestError(f"give {first} or {second}, not both.", second.split(".")[0])
+    return dict(by_field[field] for field in given)
 
 
-def _response_format(given: ResponseFormat | None) -> tuple[str, Any]:
-    if given is None or given.type == "text":
+def _from_response_format(form: ResponseFormat | None) -> _Constraint:
+    if form is None or form.type == "text":
         return "json_schema", None
-    if given.type == "structural_tag":
-        return "grammar", json.dumps({"structures": given.structures, "triggers": given.triggers})
-    schema = given.json_schema.schema if given.json_schema else given.schema
-    if schema is None and given.type == "json_schema":
+    if form.type == "structural_tag":
+        return "grammar", json.dumps({"structures": form.structures, "triggers": form.triggers})
+    if form.type == "json_schema" and form.json_schema is None and form.schema is None:
         raise RequestError("response_format needs json_schema.schema.", "response_format")
-    return "json_schema", _ANY_OBJECT if schema is None else schema
+    if form.json_schema is not None and form.json_schema.schema is not None:
+        return "json_schema", form.json_schema.schema
+    # OpenAI's `json_schema` needs only a name. Without a schema, any object will do.
+    return "json_schema", _ANY_OBJECT if form.schema is None else form.schema

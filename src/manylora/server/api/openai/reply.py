@@ -16,6 +16,7 @@ from manylora.frontend.frontend import Frontend
 from manylora.frontend.generation import Generation
 from manylora.frontend.query import Chat
 from manylora.frontend.results import CallPart, Delta, PackedLogprobs
+from manylora.server.api.openai.best_of import keep_best
 from manylora.server.api.openai.logprobs import (
     TextOffsets,
     TokenNames,
@@ -66,6 +67,7 @@ class OpenAIReply:
         self, call: OpenAICall, generation: Generation, echoes: list[Echo], frontend: Frontend
     ) -> None:
         """`echoes` has one entry for each prompt, or none without `echo`."""
+        self._call = call
         self._body = call.body
         self._sampling = call.queries[0].sampling
         self._n = self._sampling.n
@@ -73,6 +75,9 @@ class OpenAIReply:
         self._first_samples = generation.choices[:: self._n]  # one choice for each prompt
         self._echoes = echoes
         self._is_chat = isinstance(call.body, ChatBody)
+        # A request with OpenAI's deprecated `functions` gets a `function_call`, not `tool_calls`.
+        uses_functions = isinstance(call.body, ChatBody) and call.body.functions
+        self._call_field = "function_call" if uses_functions else "tool_calls"
         self._offsets: dict[int, TextOffsets] = {}  # by choice, once its first part has gone out
         self._sent_tokens = 0
         self._tool_callers: set[int] = set()  # the choices that have called a tool
@@ -93,11 +98,10 @@ class OpenAIReply:
         self._sent_tokens = sum(len(choice.token_ids) for choice in choices)
         deltas = (choice.take() for choice in choices)
         format_choice = self._whole_chat_choice if self._is_chat else self._completion_choice
-        reply = {
-            **self._common_fields,
-            "choices": map(format_choice, deltas),
-            "usage": self._usage(),
-        }
+        entries: Iterator[Json] = map(format_choice, deltas)
+        if self._call.keep_best is not None:
+            entries = keep_best(self._call, choices, entries)
+        reply = {**self._common_fields, "choices": entries, "usage": self._usage()}
         if self._is_chat:  # a completion has these in each choice, since it may have many prompts
             reply |= self._prompt_ids(0) | self._prompt_logprobs(0)
         return reply
@@ -148,7 +152,7 @@ class OpenAIReply:
         }
         if delta.finish_reason:
             if delta.finish_reason == "stop" and delta.index in self._tool_callers:
-                choice["finish_reason"] = "tool_calls"
+                choice["finish_reason"] = self._call_field
             choice["stop_reason"] = delta.stop_reason  # vLLM's name
             choice["matched_stop"] = delta.stop_reason  # SGLang's name
         if self._body.return_token_ids:
@@ -171,7 +175,9 @@ class OpenAIReply:
         if delta.tool_calls:
             self._tool_callers.add(delta.index)
             streamed = key == "delta"
-            message["tool_calls"] = [_tool_call(part, streamed) for part in delta.tool_calls]
+            calls = [_tool_call(part, streamed) for part in delta.tool_calls]
+            is_list = self._call_field == "tool_calls"
+            message[self._call_field] = calls if is_list else calls[0]["function"]
         if delta.reasoning or delta.tool_calls:
             message["content"] = message["content"] or None
         logprobs = None

@@ -1,4 +1,4 @@
-"""A completions or chat body, to the frontend's queries."""
+"""The body of a completions or chat request, to the frontend's queries: one for each prompt."""
 
 import uuid
 from typing import Any
@@ -7,94 +7,82 @@ import msgspec
 
 from manylora.frontend.frontend import Frontend
 from manylora.frontend.query import Chat, Query, check_unicode, for_each, joint_salt, read_mix
+from manylora.server.api.fields import read_struct
+from manylora.server.api.openai.chat import read_chat
 from manylora.server.api.openai.constraints import read_constraint
-from manylora.server.api.openai.schema import (
-    UNSUPPORTED,
-    ChatBody,
-    CompletionBody,
-    NamedTool,
-    OpenAIBody,
-)
-from manylora.server.bodies import convert, refuse
-from manylora.server.model_names import resolve
-from manylora.server.serving import check_prompt_count
+from manylora.server.api.openai.schema import AdapterChoice, ChatBody, CompletionBody, OpenAIBody
+from manylora.server.model_names import one_model_name, resolve
 from manylora.spec.errors import RequestError
 from manylora.spec.options import ServerOptions
 from manylora.spec.sampling import Sampling
 
 MAX_ID_CHARS = 256
-_COMPLETION_TOKENS = 16
-_SHARED = [name for name in Sampling.__struct_fields__ if name in OpenAIBody.__struct_fields__]
+_DEFAULT_COMPLETION_TOKENS = 16  # a chat's default is the rest of the context
+#: Fields that have the same name and meaning in a body and in `Sampling`.
+_SAMPLING_FIELDS = [
+    name for name in Sampling.__struct_fields__ if name in OpenAIBody.__struct_fields__
+]
 
 
 class OpenAICall(msgspec.Struct, frozen=True):
+    """A request that has been read and checked."""
+
     body: OpenAIBody
     queries: list[Query]
     id: str  # the reply's
     ids: list[str]  # by which it can be aborted: one, or one for each prompt
+    #: How many of each prompt's sequences the reply holds, if `best_of` makes more than that.
+    keep_best: int | None = None
 
 
 def read_call(
     fields: dict[str, Any], kind: type[OpenAIBody], frontend: Frontend, options: ServerOptions
 ) -> OpenAICall:
-    refuse(fields, UNSUPPORTED)
-    body = convert(fields, kind)
-    if body.return_tokens_as_token_ids is None:
-        body.return_tokens_as_token_ids = options.tokens_as_ids
-    if options.always_usage:
-        body.stream_options.include_usage = body.stream_options.continuous_usage_stats = True
+    """Read the fields as a `CompletionBody` or a `ChatBody`, with the server's defaults."""
+    body = read_struct(fields, kind, frontend)
+    _apply_reply_options(body, options)
+
     prompts: list[str | list[int] | Chat]
     if isinstance(body, ChatBody):
-        prompts, length, own = [_chat(body)], None, _chat_options(body)
+        prompts = [read_chat(body)]
     else:
         assert isinstance(body, CompletionBody)
-        prompts, length, own = [*_prompts(body)], _COMPLETION_TOKENS, _completion_options(body)
-    check_prompt_count(len(prompts), frontend.quotas)
-    given = {name: value for name, value in (_options(body) | own).items() if value is not None}
-    defaults = (frontend.base.sampling if options.model_sampling else {}) | options.default_sampling
-    sampling = Sampling(**{"max_tokens": length, **defaults, **given})
-    if body.best_of not in (None, 1, sampling.n):
-        raise RequestError("best_of is not supported; use n, and choose among them.", "best_of")
-    per_prompt = [
-        for_each(getattr(body, name), len(prompts), name)
-        for name in ("lora_path", "cache_salt", "extra_key")
-    ]
+        prompts = [*_completion_prompts(body)]
+
+    sampling = _sampling(body, frontend, options)
+    keep_best = None
+    if body.best_of not in (None, 0, 1, sampling.n):
+        keep_best = sampling.n
+        sampling = _with_candidates(sampling, body)
+
+    count = len(prompts)
+    lora_paths = for_each(body.lora_path, count, "lora_path")
+    salts = for_each(body.cache_salt, count, "cache_salt")
+    extra_keys = for_each(body.extra_key, count, "extra_key")
     queries = [
         Query(
             prompt,
             sampling,
-            _adapter(body, lora_path, frontend),
-            joint_salt(salt, extra_key),
-            body.add_special_tokens,
+            adapter=select_adapter(body, lora_paths[index], frontend),
+            cache_salt=joint_salt(salts[index], extra_keys[index]),
+            add_special_tokens=body.add_special_tokens,
             priority=body.priority,
             truncate=body.truncate_prompt_tokens,
             truncate_side=body.truncation_side,
         )
-        for prompt, lora_path, salt, extra_key in zip(prompts, *per_prompt, strict=True)
+        for index, prompt in enumerate(prompts)
     ]
-    return OpenAICall(body, queries, *_ids(body, len(queries)))
+    reply_id, abort_ids = _request_ids(body, count)
+    return OpenAICall(body, queries, reply_id, abort_ids, keep_best)
 
 
-def _ids(body: OpenAIBody, prompts: int) -> tuple[str, list[str]]:
-    """SGLang's reply repeats `rid` as it is, and vLLM's has `request_id` behind its prefix."""
-    prefix = "chatcmpl" if isinstance(body, ChatBody) else "cmpl"
-    made = f"{prefix}-{body.request_id or uuid.uuid4().hex}"
-    param, given = ("rid", body.rid) if body.rid else ("request_id", body.request_id or made)
-    ids = [given] if isinstance(given, str) else given
-    if len(ids) not in (1, prompts):
-        raise RequestError(f"rid has {len(ids)} entries, but there are {prompts} prompts.", param)
-    for each in ids:
-        check_unicode(each, param)
-        if len(each) > MAX_ID_CHARS:
-            raise RequestError(f"{param} has more than {MAX_ID_CHARS} characters.", param)
-    return ids[0] if body.rid else made, ids
-
-
-def _adapter(
-    body: OpenAIBody, lora_path: str | None, frontend: Frontend
+def select_adapter(
+    choice: AdapterChoice, lora_path: str | None, frontend: Frontend
 ) -> str | dict[str, float] | None:
-    name = resolve(body.model, lora_path, frontend.names, frontend.registry)
-    if not body.adapters:
+    """One prompt's adapter: a name, a mix, or None for the base model."""
+    model = one_model_name(choice.model, choice.adapter_id, frontend.names)
+    name = resolve(model, lora_path, frontend.names, frontend.registry)
+    if not choice.adapters:
         return name
     if name is not None:
         raise RequestError(
@@ -102,65 +90,109 @@ def _adapter(
             f"Set model to {frontend.names[0]!r}, and put all adapters in the mix.",
             "adapters",
         )
-    return read_mix(body.adapters)
+    return read_mix(choice.adapters)
 
 
-def _options(body: OpenAIBody) -> dict[str, Any]:
-    """Fields of `Sampling`, here and below. None leaves one to its default."""
-    options = {name: getattr(body, name) for name in _SHARED} | read_constraint(body)
-    if body.ignore_eos_token:
-        options["ignore_eos"] = True
-    if body.no_stop_trim:
-        options["include_stop_str_in_output"] = True
-    return options | {"stop": () if body.stop == "" else body.stop}
+def _apply_reply_options(body: OpenAIBody, options: ServerOptions) -> None:
+    """Set the body's fields about the reply that follow from the server's flags or other fields."""
+    if body.return_tokens_as_token_ids is None:
+        body.return_tokens_as_token_ids = options.tokens_as_ids
+    if options.always_usage:
+        body.stream_options.include_usage = True
+        body.stream_options.continuous_usage_stats = True
+    if body.return_prompt_token_ids:
+        body.return_token_ids = True
 
 
-def _completion_options(body: CompletionBody) -> dict[str, Any]:
-    if not body.echo or body.logprobs is None:
-        return {"logprobs": body.logprobs}
-    both = max(body.logprobs, body.prompt_logprobs or 0)
-    return {"logprobs": body.logprobs, "prompt_logprobs": both}
-
-
-def _chat_options(body: ChatBody) -> dict[str, Any]:
-    if body.top_logprobs and not body.logprobs:
-        raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-    newer = body.max_completion_tokens
-    return {
-        "max_tokens": body.max_tokens if newer is None else newer,
-        "logprobs": body.top_logprobs if body.logprobs else None,
-    }
-
-
-def _chat(body: ChatBody) -> Chat:
-    opens_turn, continues = body.add_generation_prompt, body.continue_final_message
-    if opens_turn and continues:
-        raise RequestError(
-            "add_generation_prompt and continue_final_message cannot both be true.",
-            "continue_final_message",
-        )
-    choice, variables = body.tool_choice, body.chat_template_kwargs
-    if choice not in ("none", "auto") and not body.tools:
-        raise RequestError("tool_choice asks for a call, but there are no tools.", "tool_choice")
-    if effort := body.reasoning_effort:
-        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
-    names = [choice.function.name] if isinstance(choice, NamedTool) else None
-    return Chat(
-        body.messages,
-        not continues if opens_turn is None else opens_turn,
-        continues,
-        variables,
-        body.tools,
-        tool_choice="required" if isinstance(choice, NamedTool) else choice,
-        callable_tools=names,
-        parallel_tool_calls=body.parallel_tool_calls and not names,
-        separate_reasoning=body.separate_reasoning,
-    )
-
-
-def _prompts(body: CompletionBody) -> list[str | list[int]]:
-    given: Any = body.prompt
-    kinds = {int} if isinstance(given, str) else set(map(type, given))
-    if int in kinds and len(kinds) > 1:
+def _completion_prompts(body: CompletionBody) -> list[str | list[int]]:
+    """`prompt` is a text, a list of token ids, or a list of those two."""
+    prompt: Any = body.prompt
+    if isinstance(prompt, str):
+        return [prompt]
+    entry_types = set(map(type, prompt))
+    if entry_types <= {int}:
+        return [prompt]
+    if int in entry_types:
         raise RequestError("prompt mixes token ids with whole prompts.", "prompt")
-    return [given] if kinds <= {int} else given
+    return list(prompt)
+
+
+def _sampling(body: OpenAIBody, frontend: Frontend, options: ServerOptions) -> Sampling:
+    """The request's values win over `--default-sampling`, and that over the model's."""
+    arguments: dict[str, Any] = {
+        "max_tokens": None if isinstance(body, ChatBody) else _DEFAULT_COMPLETION_TOKENS
+    }
+    if options.model_sampling:
+        arguments |= frontend.base.sampling
+    arguments |= options.default_sampling
+    requested = _requested_sampling(body) | _requested_logprobs(body) | read_constraint(body)
+    arguments |= {name: value for name, value in requested.items() if value is not None}
+    return Sampling(**arguments)
+
+
+def _requested_sampling(body: OpenAIBody) -> dict[str, Any]:
+    """Arguments of `Sampling`. None leaves one to its default."""
+    arguments = {name: getattr(body, name) for name in _SAMPLING_FIELDS}
+    if body.max_completion_tokens is not None:
+        arguments["max_tokens"] = body.max_completion_tokens
+    if body.ignore_eos_token:
+        arguments["ignore_eos"] = True
+    if body.no_stop_trim:
+        arguments["include_stop_str_in_output"] = True
+    # As in LoRAX, a temperature, top-k or top-p asks for sampling whatever `do_sample` says.
+    shapes_distribution = (body.temperature, body.top_k, body.top_p) != (None, None, None)
+    if body.do_sample is False and not shapes_distribution:
+        arguments["temperature"] = 0
+    if body.stop is not None:
+        stops = [body.stop] if isinstance(body.stop, str) else body.stop
+        arguments["stop"] = [stop for stop in stops if stop]  # OpenAI allows empty ones
+    return arguments
+
+
+def _requested_logprobs(body: OpenAIBody) -> dict[str, Any]:
+    """Arguments of `Sampling`, from the fields in which the two routes differ."""
+    if isinstance(body, ChatBody):
+        if body.top_logprobs and not body.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        return {"logprobs": body.top_logprobs if body.logprobs else None}
+    assert isinstance(body, CompletionBody)
+    if body.echo and body.logprobs is not None:
+        # An echo's logprobs cover the prompt, which `prompt_logprobs` may ask about too.
+        for_prompt = max(body.logprobs, body.prompt_logprobs or 0)
+        return {"logprobs": body.logprobs, "prompt_logprobs": for_prompt}
+    return {"logprobs": body.logprobs}
+
+
+def _with_candidates(sampling: Sampling, body: OpenAIBody) -> Sampling:
+    """Sample `best_of` sequences, with the logprobs by which the best are chosen."""
+    assert body.best_of is not None
+    if body.best_of < sampling.n:
+        raise RequestError(f"best_of is {body.best_of}, which is less than n.", "best_of")
+    if body.stream:
+        raise RequestError("best_of above n cannot be streamed.", "best_of")
+    return msgspec.structs.replace(sampling, n=body.best_of, logprobs=sampling.logprobs or 0)
+
+
+def _request_ids(body: OpenAIBody, prompt_count: int) -> tuple[str, list[str]]:
+    """The reply's id, and the ids by which the request can be aborted.
+
+    SGLang's reply repeats `rid` as it is, and vLLM's has `request_id` behind its prefix.
+    """
+    if body.rid:
+        param = "rid"
+        abort_ids = [body.rid] if isinstance(body.rid, str) else body.rid
+        reply_id = abort_ids[0]
+    else:
+        param = "request_id"
+        prefix = "chatcmpl" if isinstance(body, ChatBody) else "cmpl"
+        reply_id = f"{prefix}-{body.request_id or uuid.uuid4().hex}"
+        abort_ids = [body.request_id or reply_id]
+    if len(abort_ids) not in (1, prompt_count):
+        raise RequestError(
+            f"rid has {len(abort_ids)} entries, but there are {prompt_count} prompts.", param
+        )
+    for abort_id in abort_ids:
+        check_unicode(abort_id, param)
+        if len(abort_id) > MAX_ID_CHARS:
+            raise RequestError(f"{param} has more than {MAX_ID_CHARS} characters.", param)
+    return reply_id, abort_ids
