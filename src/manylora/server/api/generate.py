@@ -15,7 +15,8 @@ from manylora.spec.errors import RequestError
 async def _generate(request: web.Request) -> web.StreamResponse:
     fields = await read_fields(request)
     is_sglang = not fields.keys().isdisjoint(("text", "input_ids", "input_embeds"))
-    if is_sglang == ("inputs" in fields):
+    is_lorax = "inputs" in fields
+    if is_sglang == is_lorax:  # both, or neither
         raise RequestError("give either text or input_ids, as to SGLang, or inputs, as to LoRAX.")
     if is_sglang:
         return await sglang.generate(request, fields)
@@ -23,12 +24,16 @@ async def _generate(request: web.Request) -> web.StreamResponse:
     return await lorax.generate(request, fields)
 
 
-_BODY = sglang_request.SGLangBody | lorax_request.LoraxBody
-_SUMMARY = "Generate as in SGLang or in LoRAX"
-_LORAX = ("inputs", lorax_error)
 ROUTES = [
     Route(
-        method, "/generate", _generate, "api", _SUMMARY, _BODY, sglang_error, second_dialect=_LORAX
+        method,
+        "/generate",
+        _generate,
+        access="api",
+        summary="Generate as in SGLang or in LoRAX",
+        body=sglang_request.SGLangBody | lorax_request.LoraxBody,
+        format_error=sglang_error,
+        second_dialect=("inputs", lorax_error),
     )
     for method in ("POST", "PUT")
 ]

@@ -9,7 +9,7 @@ from aiohttp import web
 from manylora.frontend.frontend import Frontend
 from manylora.frontend.query import Chat, for_each
 from manylora.frontend.results import Tokens
-from manylora.server.api.field_table import SELECTOR_FIELDS, PROMPT_FIELDS
+from manylora.server.api.field_table import PROMPT_FIELDS, SELECTOR_FIELDS
 from manylora.server.api.fields import read_struct
 from manylora.server.api.openai.chat import read_chat
 from manylora.server.api.openai.request import select_adapter

@@ -1,4 +1,4 @@
-"""vLLM's own routes, and the probes."""
+"""vLLM's routes for loading adapters and resetting the cache, and the health probes."""
 
 from importlib.metadata import version
 
@@ -12,31 +12,32 @@ from manylora.server.routes import Route
 from manylora.server.serving import load_adapter, unload_adapter
 
 
-class _Unload(msgspec.Struct):
+class VllmUnloadBody(msgspec.Struct):
     lora_name: Name
     lora_int_id: int | None = None  # no effect: the name decides
 
 
-class _Load(msgspec.Struct):
+class VllmLoadBody(msgspec.Struct):
     lora_name: Name
     lora_path: Name
-    load_inplace: bool = False
+    load_inplace: bool = False  # whether it may replace an adapter of that name
     is_3d_lora_weight: bool = False  # no effect: the tensors tell their layout
 
 
 async def _load(request: web.Request) -> web.Response:
-    body = convert(await read_fields(request), _Load)
+    body = convert(await read_fields(request), VllmLoadBody)
     await load_adapter(request, body.lora_name, body.lora_path, body.load_inplace)
     return web.Response(text=f"Success: LoRA adapter '{body.lora_name}' added successfully.")
 
 
 async def _unload(request: web.Request) -> web.Response:
-    body = convert(await read_fields(request), _Unload)
+    body = convert(await read_fields(request), VllmUnloadBody)
     await unload_adapter(request, body.lora_name)
     return web.Response(text=f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 
 
 async def _health(request: web.Request) -> web.Response:
+    """Always a 200: the middleware answers 503 in its place while the server takes no requests."""
     return web.Response()
 
 
@@ -44,27 +45,50 @@ async def _version(request: web.Request) -> web.Response:
     return json_response({"version": version("manylora")})
 
 
-async def _reset(request: web.Request) -> web.Response:
+async def _reset_prefix_cache(request: web.Request) -> web.Response:
     request.app[FRONTEND].engine.flush()
     return web.Response()
 
 
-def _errors(missing: str) -> ErrorFormatter:
-    """`missing` is the field that a 404 is about."""
+def _vllm_errors(not_found_param: str) -> ErrorFormatter:
+    """Errors as vLLM's adapter routes write them. A 404 blames the field `not_found_param`."""
 
-    def render(info: ErrorInfo) -> tuple[int, dict[str, object]]:
-        changes = {400: {"kind": "InvalidUserInput"}, 404: {"param": missing}}
-        return openai_error(msgspec.structs.replace(info, **changes.get(info.status, {})))
+    def format_error(info: ErrorInfo) -> tuple[int, dict[str, object]]:
+        if info.status == 400:
+            info = msgspec.structs.replace(info, kind="InvalidUserInput")
+        elif info.status == 404:
+            info = msgspec.structs.replace(info, param=not_found_param)
+        return openai_error(info)
 
-    return render
+    return format_error
 
 
-_NO_PATH, _NO_NAME = _errors("lora_path"), _errors("lora_name")
 ROUTES = [
-    Route("POST", "/v1/load_lora_adapter", _load, "admin", "Load an adapter", _Load, _NO_PATH),
-    Route("POST", "/v1/unload_lora_adapter", _unload, "admin", "Unload one", _Unload, _NO_NAME),
     Route(
-        "POST", "/reset_prefix_cache", _reset, "control", "Drop the cached prefixes", broadcast=True
+        "POST",
+        "/v1/load_lora_adapter",
+        _load,
+        access="admin",
+        summary="Load an adapter",
+        body=VllmLoadBody,
+        format_error=_vllm_errors("lora_path"),
+    ),
+    Route(
+        "POST",
+        "/v1/unload_lora_adapter",
+        _unload,
+        access="admin",
+        summary="Unload an adapter",
+        body=VllmUnloadBody,
+        format_error=_vllm_errors("lora_name"),
+    ),
+    Route(
+        "POST",
+        "/reset_prefix_cache",
+        _reset_prefix_cache,
+        access="control",
+        summary="Drop the cached prefixes",
+        broadcast=True,
     ),
     Route("GET", "/version", _version, "api", "manylora's version"),
     *(

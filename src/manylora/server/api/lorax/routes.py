@@ -1,4 +1,4 @@
-"""LoRAX's routes. `server.generate` has the one that it shares with SGLang."""
+"""LoRAX's routes. `api.generate` has the one that it shares with SGLang."""
 
 import string
 from functools import partial
@@ -19,18 +19,23 @@ from manylora.server.routes import Route
 from manylora.server.serving import generating
 from manylora.spec.errors import AdapterError, AdapterNotFoundError, GenerationError
 
+#: Characters that a header shows as they are. All others, and so "%" too, are percent-encoded.
+_PLAIN_IN_HEADERS = string.punctuation.replace("%", "") + " "
+
 
 async def generate(request: web.Request, fields: dict[str, Any]) -> web.StreamResponse:
-    return await _answer(request, read_body(fields, request.app[FRONTEND]), stream=False)
+    """`/generate`, once its fields have turned out to be LoRAX's."""
+    body = read_body(fields, request.app[FRONTEND])
+    return await _answer(request, body, stream=False)
 
 
-async def _stream(request: web.Request) -> web.StreamResponse:
-    return await _answer(
-        request, read_body(await read_fields(request), request.app[FRONTEND]), stream=True
-    )
+async def _generate_stream(request: web.Request) -> web.StreamResponse:
+    body = read_body(await read_fields(request), request.app[FRONTEND])
+    return await _answer(request, body, stream=True)
 
 
-async def _either(request: web.Request) -> web.StreamResponse:
+async def _generate_at_root(request: web.Request) -> web.StreamResponse:
+    """`POST /`, which `lorax-client` calls. The body says whether to stream."""
     body = read_body(await read_fields(request), request.app[FRONTEND])
     return await _answer(request, body, body.stream, in_list=True)
 
@@ -38,6 +43,7 @@ async def _either(request: web.Request) -> web.StreamResponse:
 async def _answer(
     request: web.Request, body: LoraxBody, stream: bool, in_list: bool = False
 ) -> web.StreamResponse:
+    """Generate and reply. With `in_list`, a reply that is not streamed is a list of one."""
     query = make_query(body, stream)
     try:
         async with (
@@ -47,12 +53,15 @@ async def _answer(
             headers = _headers(request, members, generation.choices[0])
             if stream:
                 await generation.started()
-                return await send_events(request, events(body, generation), False, headers)
+                return await send_events(
+                    request, events(body, generation), done=False, headers=headers
+                )
             await generation.finish()
             reply, choice = whole(body, generation.choices)
     except AdapterNotFoundError:
-        raise
-    except AdapterError as error:  # in LoRAX, loading is a part of generating
+        raise  # it stays a 404
+    except AdapterError as error:
+        # LoRAX loads and merges as a part of generating, so its clients expect that kind of error.
         raise GenerationError(str(error)) from error
     count = len(choice.token_ids)
     headers["x-generated-tokens"] = str(count)
@@ -61,19 +70,24 @@ async def _answer(
 
 
 def _headers(request: web.Request, members: list[str], choice: Choice) -> dict[str, str]:
+    """The headers that are known before the answer. `members` are the adapters that it uses."""
     values = {
         "x-prompt-tokens": str(len(choice.prompt)),
         "x-model-id": request.app[FRONTEND].names[0],
         "x-adapter-id": ",".join(members),
         "x-adapter-digest": choice.adapter_digest,
     }
-    safe = string.punctuation.replace("%", " ")
-    return {key: quote(text, safe, errors="replace") for key, text in values.items() if text}
+    return {
+        key: quote(text, _PLAIN_IN_HEADERS, errors="replace")
+        for key, text in values.items()
+        if text
+    }
 
 
 async def _info(request: web.Request) -> web.Response:
     frontend = request.app[FRONTEND]
-    info, quotas = frontend.engine.info, frontend.quotas
+    info = frontend.engine.info
+    quotas = frontend.quotas
     return json_response(
         {
             "model_id": frontend.names[0],
@@ -92,7 +106,15 @@ async def _info(request: web.Request) -> web.Response:
 
 _route = partial(Route, access="api", format_error=lorax_error)
 ROUTES = [
-    _route("POST", "/", _either, summary="Generate as in LoRAX, streamed or not", body=LoraxBody),
-    _route("POST", "/generate_stream", _stream, summary="Stream as in LoRAX", body=LoraxBody),
+    _route(
+        "POST",
+        "/",
+        _generate_at_root,
+        summary="Generate as in LoRAX, streamed or not",
+        body=LoraxBody,
+    ),
+    _route(
+        "POST", "/generate_stream", _generate_stream, summary="Stream as in LoRAX", body=LoraxBody
+    ),
     _route("GET", "/info", _info, summary="The model and its limits, as LoRAX describes them"),
 ]

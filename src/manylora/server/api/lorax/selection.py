@@ -1,4 +1,8 @@
-"""From `adapter_id` or `merged_adapters` to a name that the frontend knows."""
+"""From LoRAX's `adapter_id` or `merged_adapters` to a name that the frontend knows.
+
+With `--fetch-adapters`, an id that is not loaded is *fetched*: loaded from the hub, S3 or a folder
+on first use, as LoRAX does.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -9,61 +13,94 @@ from aiohttp import web
 from manylora.adapters.merging import Method
 from manylora.adapters.registry.registry import Entry
 from manylora.adapters.storage.sources import S3
-from manylora.server.api.lorax.request import Parameters
+from manylora.server.api.lorax.request import MergedAdapters, Parameters
 from manylora.server.auth.lora_roots import LoraRoots
 from manylora.server.http import FRONTEND, OPTIONS
 from manylora.server.model_names import MAX_FETCHED, resolve
 from manylora.server.serving import load_adapter, unload_adapter
 from manylora.spec.errors import AdapterError, AdapterNotFoundError, RequestError
 
-#: What `--fetch-adapters` has loaded; the one used last is last.
+#: The fetched adapters by name, from the least to the most recently used.
 FETCHED = web.AppKey("fetched", dict[str, Entry])
 
 
 @asynccontextmanager
 async def selected(
-    request: web.Request, given: Parameters
+    request: web.Request, parameters: Parameters
 ) -> AsyncIterator[tuple[str | None, list[str]]]:
-    """The name to generate with, or None for the base model; and the adapters behind it."""
-    merge = given.merged_adapters
-    ids = merge.ids if merge else [given.adapter_id or request.app[OPTIONS].default_adapter or ""]
-    found = [await _find(request, each, given.adapter_source) for each in ids]
-    names = [name for name in found if name is not None]
-    if merge is None or len(ids) == 1:
-        yield found[0], names
+    """Yield the name to generate with (None for the base model), and the adapters behind it.
+
+    A merge has a temporary name, which is valid until the block ends.
+    """
+    merge = parameters.merged_adapters
+    if merge is None:
+        ids = [parameters.adapter_id or request.app[OPTIONS].default_adapter or ""]
+    else:
+        ids = merge.ids
+    names = [await _resolve_or_fetch(request, each, parameters.adapter_source) for each in ids]
+    members = [name for name in names if name is not None]
+    if merge is None or len(ids) == 1:  # LoRAX ignores the weight of a single id
+        yield names[0], members
         return
-    if len(names) < len(ids):
+    if len(members) < len(ids):
         raise RequestError("merged_adapters takes adapters only, and not the base model.")
-    strategy, election = merge.merge_strategy or "linear", merge.majority_sign_method or "total"
-    density = 1.0 if strategy == "linear" else merge.density or 0.0
-    method = Method(tuple(merge.weights), strategy, density, election)
-    async with request.app[FRONTEND].registry.merged(names, method) as merged:
-        yield merged, names
+    async with request.app[FRONTEND].registry.merged(members, _merge_method(merge)) as merged_name:
+        yield merged_name, members
 
 
-async def _find(request: web.Request, given: str, source: str | None) -> str | None:
-    frontend, options, fetched = request.app[FRONTEND], request.app[OPTIONS], request.app[FETCHED]
-    if given in fetched:
-        fetched[given] = fetched.pop(given)
+def _merge_method(merge: MergedAdapters) -> Method:
+    """How to merge, with LoRAX's defaults."""
+    strategy = merge.merge_strategy or "linear"
+    election = merge.majority_sign_method or "total"
+    density = merge.density or 0.0
+    if strategy == "linear":
+        density = 1.0  # it drops nothing, so merges that differ only in density are the same
+    return Method(tuple(merge.weights), strategy, density, election)
+
+
+async def _resolve_or_fetch(
+    request: web.Request, adapter_id: str, source: str | None
+) -> str | None:
+    """The loaded adapter's name for an id, or None for the base model."""
+    frontend = request.app[FRONTEND]
+    fetched = request.app[FETCHED]
+    if adapter_id in fetched:
+        fetched[adapter_id] = fetched.pop(adapter_id)  # now the most recently used
     try:
-        return resolve(given, None, frontend.names, frontend.registry)
+        return resolve(adapter_id, None, frontend.names, frontend.registry)
     except AdapterNotFoundError:
-        if not options.fetch_adapters:
+        if not request.app[OPTIONS].fetch_adapters:
             raise
-    if source == "pbase" or (source == "s3" and not given.startswith(S3)):
+    await _fetch(request, adapter_id, source)
+    await _unload_least_recent(request)
+    return adapter_id
+
+
+async def _fetch(request: web.Request, adapter_id: str, source: str | None) -> None:
+    """Load an adapter from the place that its id names, with that id as its name."""
+    if source == "pbase" or (source == "s3" and not adapter_id.startswith(S3)):
         raise RequestError("an adapter is fetched from a folder, the hub or a whole s3:// address.")
-    # Whoever may generate gets here, so even on loopback a folder has to be in a root.
-    path = await asyncio.to_thread(
-        lambda: LoraRoots(options.lora_roots, required=True).confine(given)
-    )
+
+    def confine() -> str:
+        # Whoever may generate gets here, so even on loopback a folder has to be in a --lora-root.
+        return LoraRoots(request.app[OPTIONS].lora_roots, required=True).confine(adapter_id)
+
+    location = await asyncio.to_thread(confine)
     try:
-        fetched[given] = await load_adapter(request, given, path, fetched=True)
+        entry = await load_adapter(request, adapter_id, location, fetched=True)
+        request.app[FETCHED][adapter_id] = entry
     except AdapterError:
-        if given not in frontend.registry:  # else another request was first
+        # If the name is there now, another request fetched it first, and all is well.
+        if adapter_id not in request.app[FRONTEND].registry:
             raise
+
+
+async def _unload_least_recent(request: web.Request) -> None:
+    """Keep `MAX_FETCHED` fetched adapters at most."""
+    fetched = request.app[FETCHED]
     while len(fetched) > MAX_FETCHED:
         oldest = fetched.pop(next(iter(fetched)))
-        if frontend.registry.get(oldest.name) is oldest:  # else an administrator has replaced it
+        # An adapter that an administrator has put under the same name stays.
+        if request.app[FRONTEND].registry.get(oldest.name) is oldest:
             with suppress(AdapterNotFoundError):
                 await unload_adapter(request, oldest.name)
-    return given

@@ -1,4 +1,4 @@
-"""A JSONL file of request bodies, to a file of their replies."""
+"""Answers a JSONL file of completions and chat bodies, for `manylora generate`."""
 
 import asyncio
 import codecs
@@ -21,7 +21,9 @@ from manylora.spec.options import ServerOptions
 
 logger = logging.getLogger("manylora")
 Line = tuple[int, bytes]  # its number, from 1, and its content
-_BATCHES_AHEAD = 16  # so that one long answer, which the later ones wait behind, idles nothing
+#: How many full batches of lines are started ahead. Replies are written in order, so later ones
+#: wait behind one long answer, and the engine needs this much other work meanwhile.
+_BATCHES_AHEAD = 16
 
 
 def split_lines(data: bytes) -> list[Line]:
@@ -37,18 +39,19 @@ def split_lines(data: bytes) -> list[Line]:
 
 async def answer_lines(lines: list[Line], frontend: Frontend, output: BinaryIO) -> int:
     """Write one reply for each line, in order. Return how many of them are errors."""
-    starts = (asyncio.create_task(_answer_line(*line, frontend)) for line in lines)
-    running = deque(islice(starts, _BATCHES_AHEAD * frontend.engine.info.max_num_seqs))
+    # Taking a task from this generator is what starts its line.
+    unstarted = (asyncio.create_task(_answer_line(*line, frontend)) for line in lines)
+    running = deque(islice(unstarted, _BATCHES_AHEAD * frontend.engine.info.max_num_seqs))
     failed = 0
     try:
         with Progress("Requests", len(lines)) as progress:
-            for done, (number, _) in enumerate(lines):
+            for written, (number, _) in enumerate(lines):
                 while not running[0].done():
-                    if not output.isatty():  # there a bar would cut into the replies
-                        progress.update(done + sum(task.done() for task in running))
+                    if not output.isatty():  # on a terminal, a bar would cut into the replies
+                        progress.update(written + sum(task.done() for task in running))
                     await asyncio.wait([running[0]], timeout=1)
                 reply = running.popleft().result()
-                running.extend(islice(starts, 1))
+                running.extend(islice(unstarted, 1))
                 if "error" in reply:
                     failed += 1
                     logger.warning("Line %d: %r", number, reply["message"])
@@ -63,6 +66,7 @@ async def answer_lines(lines: list[Line], frontend: Frontend, output: BinaryIO) 
 
 
 async def _answer_line(number: int, line: bytes, frontend: Frontend) -> Json:
+    """The reply to one line, or its error with the line's number. A dead engine ends the run."""
     try:
         fields = read_object(line, frontend.quotas)
         if ("messages" in fields) == ("prompt" in fields):
@@ -71,8 +75,10 @@ async def _answer_line(number: int, line: bytes, frontend: Frontend) -> Json:
         call = read_call(fields, kind, frontend, ServerOptions())
         async with frontend.stream(check_queries(call.queries, frontend.quotas)) as generation:
             check_prompt_logprobs(generation)
-            return await (await answer(call, generation, frontend)).whole()
+            reply = await answer(call, generation, frontend)
+            return await reply.whole()
     except EngineError:
         raise
     except ManyloraError as error:
-        return openai_error(error_info(error))[1] | {"line": number}
+        _, body = openai_error(error_info(error))
+        return body | {"line": number}

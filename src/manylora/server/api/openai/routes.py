@@ -1,4 +1,4 @@
-"""Completions, chat and the list of models."""
+"""OpenAI's routes: completions, chat and the list of models."""
 
 from aiohttp import web
 
@@ -23,7 +23,8 @@ from manylora.server.routes import Route
 from manylora.server.serving import generating
 from manylora.spec.errors import AdapterNotFoundError
 
-_HEADERS = {"X-Request-Id": "request_id", "X-Vllm-Priority": "priority"}  # they win over the body
+#: Headers that stand for a field of the body, and win over it.
+_FIELD_BY_HEADER = {"X-Request-Id": "request_id", "X-Vllm-Priority": "priority"}
 
 
 async def _completions(request: web.Request) -> web.StreamResponse:
@@ -35,8 +36,11 @@ async def _chat(request: web.Request) -> web.StreamResponse:
 
 
 async def _generate(request: web.Request, kind: type[OpenAIBody]) -> web.StreamResponse:
-    frontend, fields = request.app[FRONTEND], await read_fields(request)
-    fields |= {name: value for key, name in _HEADERS.items() if (value := request.headers.get(key))}
+    frontend = request.app[FRONTEND]
+    fields = await read_fields(request)
+    for header, field in _FIELD_BY_HEADER.items():
+        if request.headers.get(header):
+            fields[field] = request.headers[header]
     call = read_call(fields, kind, frontend, request.app[OPTIONS])
     async with generating(request, call.queries, call.ids) as generation:
         reply = await answer(call, generation, frontend)
@@ -46,35 +50,42 @@ async def _generate(request: web.Request, kind: type[OpenAIBody]) -> web.StreamR
     return await send_json(request, whole)
 
 
-async def _models(request: web.Request) -> web.Response:
+async def _list_models(request: web.Request) -> web.Response:
     frontend = request.app[FRONTEND]
     models: list[str | Entry | Unread] = [*frontend.names, *await frontend.registry.listing()]
-    return await json_list(_card(request.app, model) for model in models)
+    return await json_list(_model_card(request.app, model) for model in models)
 
 
-async def _model(request: web.Request) -> web.Response:
-    frontend, given = request.app[FRONTEND], request.match_info["name"]
+async def _get_model(request: web.Request) -> web.Response:
+    frontend = request.app[FRONTEND]
+    given = request.match_info["name"]
     name = resolve(given, None, frontend.names, frontend.registry)
     model = given if name is None else frontend.registry.get(name)
-    if model is None:  # its folder went away just now
+    if model is None:  # its folder under --lora-dir was removed just now
         raise AdapterNotFoundError(f"the model {name!r:.300} does not exist.")
-    return json_response(_card(request.app, model))
+    return json_response(_model_card(request.app, model))
 
 
 def _model_error(info: ErrorInfo) -> tuple[int, Json]:
+    """On this route, OpenAI and SGLang give a 404 a word as its code."""
     status, body = openai_error(info)
     if status == 404:
         body["error"]["code"] = "model_not_found"
     return status, body
 
 
-def _card(app: web.Application, model: str | Entry | Unread) -> Json:
-    """A string is one of the base model's names."""
-    frontend, parent = app[FRONTEND], None
+def _model_card(app: web.Application, model: str | Entry | Unread) -> Json:
+    """OpenAI's description of an adapter, or of the base model under one of its names."""
+    frontend = app[FRONTEND]
     if isinstance(model, str):
-        name, created, root = model, app[STARTED], frontend.settings.model
+        name = model
+        created = app[STARTED]
+        root = frontend.settings.model
+        parent = None
     else:
-        name, created, root = model.name, model.created or app[STARTED], model.source
+        name = model.name
+        created = model.created or app[STARTED]
+        root = model.source
         parent = frontend.names[0]
     return {
         "id": name,
@@ -91,13 +102,13 @@ def _card(app: web.Application, model: str | Entry | Unread) -> Json:
 ROUTES = [
     Route("POST", "/v1/completions", _completions, "api", "Continue prompts", CompletionBody),
     Route("POST", "/v1/chat/completions", _chat, "api", "Answer a conversation", ChatBody),
-    Route("GET", "/v1/models", _models, "api", "List the base model's names and the adapters"),
+    Route("GET", "/v1/models", _list_models, "api", "List the base model's names and the adapters"),
     Route(
         "GET",
         "/v1/models/{name:.+}",
-        _model,
+        _get_model,
         "api",
-        "Describe one of those",
+        "Describe the base model or an adapter",
         format_error=_model_error,
     ),
 ]

@@ -22,20 +22,26 @@ from manylora.spec.pages import PAGE_TOKENS
 _POLL_SECONDS = 0.05
 
 
-class _Flush(msgspec.Struct):
+class FlushQuery(msgspec.Struct):
     timeout: Annotated[float, msgspec.Meta(ge=0, le=3600)] = 0  # seconds
 
 
-class _Abort(msgspec.Struct):
+class AbortBody(msgspec.Struct):
     rid: str = ""
     abort_all: bool = False
 
 
 async def _flush(request: web.Request) -> web.Response:
-    """Pages in use would stay, so a 200 has to wait until there are none."""
+    """Drop the cached prefixes, once no request is active.
+
+    The pages of active requests would stay, so a 200 before that would not be true.
+    """
     engine = request.app[FRONTEND].engine
-    deadline = time.monotonic() + convert(dict(request.query), _Flush).timeout
-    while (stats := await engine.stats()).running or stats.waiting:
+    deadline = time.monotonic() + convert(dict(request.query), FlushQuery).timeout
+    while True:
+        stats = await engine.stats()
+        if not stats.running and not stats.waiting:
+            break
         if time.monotonic() >= deadline:
             text = "Cache not flushed: requests are active. Set ?timeout=SECONDS to wait.\n"
             return web.Response(status=400, text=text)
@@ -45,7 +51,7 @@ async def _flush(request: web.Request) -> web.Response:
 
 
 async def _abort(request: web.Request) -> web.Response:
-    body = convert(await read_fields(request), _Abort)
+    body = convert(await read_fields(request), AbortBody)
     if not (body.rid or body.abort_all):
         raise RequestError("give rid, or set abort_all.", "rid")
     abort(request, None if body.abort_all else body.rid)
@@ -56,22 +62,29 @@ async def _model_info(request: web.Request) -> web.Response:
     frontend = request.app[FRONTEND]
     config = await asyncio.to_thread(read_json, frontend.base.folder / "config.json")
     return web.json_response(
-        _names(request)
-        | {name: config.get(name) for name in ("model_type", "architectures")}
-        | {"is_generation": True, "weight_version": "default", "preferred_sampling_params": None}
-        | {"has_image_understanding": frontend.base.spec.vision is not None}
-        | {"has_audio_understanding": False}
+        {
+            **_model_names(request),
+            "model_type": config.get("model_type"),
+            "architectures": config.get("architectures"),
+            "is_generation": True,
+            "weight_version": "default",
+            "preferred_sampling_params": None,
+            "has_image_understanding": frontend.base.spec.vision is not None,
+            "has_audio_understanding": False,
+        }
     )
 
 
 async def _server_info(request: web.Request) -> web.Response:
     """Every setting under manylora's name, and under SGLang's where that differs."""
-    frontend, options = request.app[FRONTEND], request.app[OPTIONS]
-    settings, info = frontend.settings, frontend.engine.info
+    frontend = request.app[FRONTEND]
+    options = request.app[OPTIONS]
+    settings = frontend.settings
+    info = frontend.engine.info
     flat: dict[str, Any] = {}
     for group in (settings, frontend.quotas, frontend.text, options, info):
         flat |= msgspec.structs.asdict(group)
-    flat |= _names(request) | {
+    flat |= _model_names(request) | {
         "api_key": options.api_keys,
         "tp_size": settings.tp,
         "dp_size": settings.dp,
@@ -90,13 +103,14 @@ async def _server_info(request: web.Request) -> web.Response:
         "incremental_streaming_output": options.incremental_streaming,
         "version": version("manylora"),
     }
+    # Of an API key, show only whether there is one.
     flat |= {name: "***" if value else None for name, value in flat.items() if "key" in name}
     stats = msgspec.structs.asdict(await frontend.engine.stats())
-    del stats["adapters"]
+    del stats["adapters"]  # it has an entry for each adapter; /v1/adapters lists those
     return web.json_response(flat | {"internal_states": [stats]})
 
 
-def _names(request: web.Request) -> dict[str, Any]:
+def _model_names(request: web.Request) -> dict[str, Any]:
     frontend = request.app[FRONTEND]
     return {
         "model_path": frontend.settings.model,
@@ -106,12 +120,12 @@ def _names(request: web.Request) -> dict[str, Any]:
 
 
 _route = partial(Route, format_error=sglang_error)
-_control = partial(_route, broadcast=True)
+_broadcast = partial(_route, broadcast=True)  # a cluster sends these to every replica
 ROUTES = [
     *adapters.ROUTES,
-    _control("GET", "/flush_cache", _flush, "control", "Drop the cached prefixes, once idle"),
-    _control("POST", "/flush_cache", _flush, "control", "Drop the cached prefixes, once idle"),
-    _control("POST", "/abort_request", _abort, "control", "End requests", _Abort, always=True),
+    _broadcast("GET", "/flush_cache", _flush, "control", "Drop the cached prefixes, once idle"),
+    _broadcast("POST", "/flush_cache", _flush, "control", "Drop the cached prefixes, once idle"),
+    _broadcast("POST", "/abort_request", _abort, "control", "End requests", AbortBody, always=True),
     _route("GET", "/model_info", _model_info, "api", "The base model, as SGLang describes it"),
     _route("GET", "/get_model_info", _model_info, "api", "The same as /model_info"),
     _route("GET", "/server_info", _server_info, "api", "The settings in force"),
