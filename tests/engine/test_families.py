@@ -175,6 +175,31 @@ def test_gemma_with_a_tower_is_its_text_model(tmp_path):
     assert_matches(Local(whole).generate(prompt(30)), Oracle(text))
 
 
+def test_a_window_serves_a_prompt_four_times_the_pool(tmp_path):
+    base = save_family(tmp_path, "mistral", max_position_embeddings=1024)
+    path = save_adapter(tmp_path / "a", base, r=2, target_modules=["v_proj", "down_proj"])
+    local, oracle = Local(base, pages=8, max_num_batched_tokens=48), Oracle(base, path)
+    assert local.info.max_model_len == 1024
+    digest, tokens = local.load(path), prompt(4 * local.info.pool_tokens + 5)
+    first, again = (local.generate(tokens, digest) for _ in range(2))
+    assert_matches(first, oracle, unlike=Oracle(base))
+    assert_matches(again, oracle)
+    assert again.outputs[0].cached_tokens == len(tokens) - 5
+
+
+def test_local_and_global_layers_share_a_small_pool(tmp_path):
+    kinds = ["sliding_attention"] * 3 + ["full_attention"]
+    base = save_family(tmp_path, "gemma3_text", num_hidden_layers=4, layer_types=kinds)
+    local, oracle = Local(base, pages=32, max_num_batched_tokens=24), Oracle(base)
+    assert local.info.max_model_len > local.info.pool_tokens
+    answers = [local.submit(prompt(length), max_tokens=90) for length in (30, 47, 140)]
+    local.run()
+    assert local.engine.stats().preemptions
+    for answer in answers:
+        assert len(answer.tokens) == 90
+        assert_matches(answer, oracle)
+
+
 def test_generated_adapters_on_made_up_weights(tmp_path):
     local = Local(save_family(tmp_path, "qwen3_moe"), load_format="dummy")
     adapter = AdapterMaker(local.model, "float32").make("a", 8)

@@ -186,6 +186,21 @@ def test_attention(heads, kv_heads, dim, window, dtype, runs):
     compare(run, dtype, num_attention_heads=heads, num_key_value_heads=kv_heads, head_dim=dim)
 
 
+def test_attention_reads_each_groups_table_and_nothing_before_a_window():
+    def run(rig):
+        assert [group.pages_per_block for group in rig.layout.groups] == [2, 1]
+        runs = [(700, 1), (3, 1), (100, 1), (250, 70)]
+        batch, rows = rig.batch([(*each, None) for each in runs], fill=True)
+        q = rig.randn(batch.shape.rows, 4, 64, scale=2)
+        return [
+            rig.ops.attend(q, i, window, batch)[:rows] for i, window in enumerate((40, 40, None))
+        ]
+
+    kinds = ["sliding_attention", "sliding_attention", "full_attention"]
+    shape = {"num_hidden_layers": 3, "layer_types": kinds, "sliding_window": 40, "head_dim": 64}
+    compare(run, model_type="gemma3_text", **shape)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["decode", "mixed"])
 def test_pages_past_two_to_the_32_elements(kind):

@@ -7,6 +7,6 @@ from tests.scheduler.world import FETCHES
 @pytest.fixture(autouse=True)
 def small_world(monkeypatch):
     """Adapters need no packing, and margins are narrow enough for short sequences to cross."""
-    monkeypatch.setattr("manylora.scheduler.scheduler._GROWTH", 1)
-    monkeypatch.setattr("manylora.scheduler.residency._FETCHES", FETCHES)
+    monkeypatch.setattr("manylora.scheduler.admission._GROWTH_TOKENS", 1)
+    monkeypatch.setattr("manylora.scheduler.cache.adapter_residency._MAX_FETCHES", FETCHES)
     monkeypatch.setattr(intake, "Packing", lambda adapter, sites, layout, pause: adapter)

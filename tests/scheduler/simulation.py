@@ -23,7 +23,8 @@ def choose(request, tokens, long):
 
 
 def named_pages(chunk):
-    return [chunk.group * APART + page for page in memoryview(chunk.block_tables[0]).cast("i")]
+    pages = memoryview(b"".join(chunk.block_tables)).cast("i")
+    return [chunk.group * APART + page for page in pages]
 
 
 class Threads:
@@ -82,9 +83,11 @@ class Device:
 
     on_gpu = True
 
-    def __init__(self, limits, long_after, groups):
+    def __init__(self, limits, long_after, groups, cache_groups):
         self.groups = groups
-        layout = SimpleNamespace(page_bytes=1024)
+        tables = sum(group.pages_per_block for group in cache_groups)
+        layout = SimpleNamespace(page_bytes=1024, groups=cache_groups, tables=tables)
+        self._cache_groups = cache_groups
         self.ops = SimpleNamespace(limits=limits, layout=layout, sites=None, compiled=int)
         self.host_cache = HostCache(self)
         self.pages = {}
@@ -152,20 +155,29 @@ class Device:
         others = {page for load in self.host_cache.copies for page in load.pages}
         for other in (c for p in (plan, *(s.plan for s in self.steps)) for c in p.chunks):
             others.update(named_pages(other) if other.slot != chunk.slot else ())
-        pages = named_pages(chunk)
-        for position in range(chunk.start, end):
-            page, cell = pages[position // PAGE_TOKENS], position % PAGE_TOKENS
+        for layers, page, position in self._places(chunk, written=True):
             assert page not in others, "a page is written while it is shared"
-            if not cell:
+            if position % PAGE_TOKENS == 0:
                 self.pages[page] = [None] * PAGE_TOKENS
-            self.pages[page][cell] = self._cell(chunk, position)
+            self.pages[page][position % PAGE_TOKENS] = layers, self._cell(chunk, position)
+
+    def _places(self, chunk, written):
+        """Yields which layers a page is for, the page, and a position that it is to hold."""
+        tables = zip(self._cache_groups, chunk.block_tables, strict=True)
+        for number, (group, table) in enumerate(tables):
+            pages = memoryview(table).cast("i")
+            oldest_seen = max(chunk.start + 1 - group.window, 0) if group.window else 0
+            first = chunk.start if written else oldest_seen
+            for position in range(first, chunk.start + chunk.count):
+                row = position // PAGE_TOKENS - oldest_seen // PAGE_TOKENS
+                for column in range(group.pages_per_block):
+                    page = chunk.group * APART + pages[row * group.pages_per_block + column]
+                    yield (number, column), page, position
 
     def _read(self, chunk, result):
         (request, tokens), end = self._slots[chunk.slot], chunk.start + chunk.count
-        pages = named_pages(chunk)
-        for position in range(end):
-            page, cell = divmod(position, PAGE_TOKENS)
-            assert self.pages[pages[page]][cell] == self._cell(chunk, position)
+        for layers, page, position in self._places(chunk, written=False):
+            assert self.pages[page][position % PAGE_TOKENS] == (layers, self._cell(chunk, position))
         assert not chunk.start < request.adapters_from < end
         active = request.adapters if chunk.start >= request.adapters_from else ()
         for (digest, weight), adapter in zip(active, chunk.adapters, strict=True):

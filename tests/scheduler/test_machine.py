@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -32,9 +33,9 @@ requests = st.fixed_dictionaries(
 
 
 class Machine(RuleBasedStateMachine):
-    def __init__(self, seen):
+    def __init__(self, seen, cache):
         super().__init__()
-        self.seen, self.world = seen, None
+        self.seen, self.cache, self.world = seen, cache, None
 
     @initialize(
         pages=st.sampled_from([7, 4, 9, 16]),
@@ -44,9 +45,14 @@ class Machine(RuleBasedStateMachine):
         long_after=st.sampled_from([None, 40, 32]),
         ahead=st.sampled_from([True, True, False]),
         groups=st.sampled_from([1, 1, 2, 3]),
+        attended_keys=st.sampled_from([2**62, 100]),
     )
-    def start(self, **sizes):
-        self.world = World(**sizes)
+    def start(self, pages, **sizes):
+        if self.cache == "both":  # its blocks take three pages
+            pages = 2 * pages + pages % 2
+        elif self.cache == "two windows":
+            pages += 2
+        self.world = World(pages, cache=self.cache, **sizes)
         for digest in ADAPTERS:
             self.world.load(digest)
         self.world.settle()
@@ -57,6 +63,13 @@ class Machine(RuleBasedStateMachine):
             if set(request["adapter"] or "") <= self.world.kept:
                 self.world.add(**request)
         self.world.step()
+
+    @precondition(lambda self: self.cache != "full")
+    @rule(length=st.sampled_from([49, 50, 65]))
+    def two_turns(self, length):
+        for turn in (48, length):
+            self.world.add(None, turn, max_tokens=1)
+            self.step(6)
 
     @precondition(lambda self: self.world.open)
     @rule(pick=picks)
@@ -123,12 +136,21 @@ class Machine(RuleBasedStateMachine):
             self.seen.update(evictions=stats.adapter_evictions)
 
 
-def test_any_order_of_events():
+@pytest.mark.parametrize(
+    ("cache", "examples", "more_events"),
+    [
+        ("full", 200, ["request"]),
+        ("window", 60, ["hits past a window", "longer than the pool"]),
+        ("both", 80, ["request", "hits past a window"]),
+        ("two windows", 60, ["request"]),
+    ],
+)
+def test_any_order_of_events(cache, examples, more_events):
     seen = Counter()
     run_state_machine_as_test(
-        lambda: Machine(seen),
+        lambda: Machine(seen, cache),
         settings=settings(
-            max_examples=200,
+            max_examples=examples,
             stateful_step_count=60,
             derandomize=True,
             deadline=None,
@@ -136,9 +158,10 @@ def test_any_order_of_events():
             suppress_health_check=list(HealthCheck),
         ),
     )
-    endings = "stop", "length", "request", "adapter", "generation"
+    endings = "stop", "length", "adapter", "generation"
     for event in (
         *endings,
+        *more_events,
         "hits",
         "switches",
         "fetches",

@@ -1,6 +1,7 @@
 """Chosen orders of events: loads and copies, failures, fairness and pins."""
 
 from contextlib import closing
+from functools import partial
 
 import pytest
 
@@ -64,7 +65,7 @@ def test_a_failure_takes_its_pages_out_of_the_cache(world):
     for _ in range(3):
         world.step()
     pages = named_pages(world.device.steps[0].plan.chunks[0])
-    assert [block.pages[0] for block in world.scheduler.pools[0]._keyed.values()] == pages[:2]
+    assert [block.pages[0] for block in world.scheduler.pools[0]._published.values()] == pages[:2]
     world.device.overflowing.add(request)
     world.settle()
     assert world.seen["generation"] == 1
@@ -140,3 +141,75 @@ def test_a_pinned_adapter_stays_while_others_come_and_go():
             assert world.scheduler.pools[0].find("b")
         assert (world.seen["pins"], world.seen["refused pins"], world.seen["length"]) == (1, 1, 4)
         world.check_empty()
+
+
+@pytest.mark.parametrize("adapter", ["a", None])
+def test_a_short_prompt_does_not_wait_for_long_ones(adapter):
+    with closing(World(pages=60, host_pages=9, tokens=8, sequences=8)) as world:
+        world.load("a")
+        world.settle()
+        long = [world.add(None, 85, salt=str(i)) for i in range(4)]
+        world.step()
+        assert steps_until_ended(world, world.add(adapter, 3, text=2)) <= 4
+        assert set(long) <= set(world.open)
+
+
+def test_a_later_turn_of_a_chat_counts_as_short():
+    with closing(World(pages=60, host_pages=9, tokens=8, sequences=8)) as world:
+        world.add(None, 81)
+        world.settle()
+        world.add(None, 85, text=2)
+        world.step()
+        assert steps_until_ended(world, world.add(None, 83)) <= 4
+
+
+def test_short_prompts_leave_a_long_one_half_of_each_step():
+    with closing(World(pages=60, host_pages=9, tokens=8, sequences=8)) as world:
+        long = [world.add(None, 80, max_tokens=1, salt=salt) for salt in "xy"]
+        flood = partial(world.add, None, 3, max_tokens=1, text=2)
+        assert steps_until_ended(world, long[1], flood) <= 2 * 80 / 4 + 4
+
+
+def test_chunks_shrink_as_the_context_grows():
+    with closing(World(pages=60, host_pages=9, tokens=16, attended_keys=100)) as world:
+        world.add(None, 1, max_tokens=80, text=2)
+        world.add(None, 85)
+        counts = {}
+        while len(world.open) == 2:
+            world.step()
+            counts |= {c.start: c.count for s in world.device.steps for c in s.plan.chunks[1:]}
+        assert counts[0] == 15
+        assert {count for start, count in counts.items() if 50 <= start < 80} == {2}
+
+
+def test_mixes_share_the_turns_of_their_members():
+    with closing(World(pages=40, host_pages=9, sequences=1)) as world:
+        for digest in "abc":
+            world.load(digest)
+        world.settle()
+        mixes = ["a", "ab", "b"] * 20
+        flood = [world.add(mix, 15, weight=1 + i / 1000) for i, mix in enumerate(mixes)]
+        other = [world.add("c", 15) for _ in range(5)]
+        steps_until_ended(world, other[-1])
+        assert sum(request not in world.open for request in flood) <= 2 * len(other)
+
+
+def test_a_window_serves_a_sequence_far_longer_than_the_pool():
+    with closing(World(pages=3, host_pages=3, cache="window")) as world:
+        world.add(None, 65, max_tokens=None)
+        world.settle()
+        assert world.seen["longer than the pool"] == 1 and not world.scheduler.preemptions
+
+
+def test_a_prefix_is_a_hit_only_as_far_as_its_window_is_cached():
+    with closing(World(pages=40, host_pages=3, cache="both")) as world:
+        world.add(None, 81)
+        world.settle()
+        pool, cached = world.scheduler.pools[0], []
+        for evicted in (0, 4, 3):  # the window of 17 tokens reaches one block back
+            request = world.add(None, 81, max_tokens=0)
+            sequence = world.scheduler.open[request]
+            pool.withdraw(pool.find(sequence.block_hashes[evicted] + b"\0"))
+            cached.append(world.scheduler.kv_cache.find_prefix(sequence, 0).tokens)
+            world.cancel(request)
+        assert cached == [80, 64, 48]

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 from manylora.engine.loop import Engine
 from manylora.spec import messages
+from manylora.spec.cache import CacheGroup
 from manylora.spec.pages import PAGE_TOKENS
 from manylora.spec.plan import Footprint, Limits
 from manylora.spec.sampling import Sampling
@@ -20,6 +21,12 @@ ADAPTERS = {
     "c": Footprint(3, 8, True),
     "d": Footprint(3, 64, False),
 }
+CACHES = {
+    "full": (CacheGroup(),),
+    "window": (CacheGroup(window=20),),
+    "both": (CacheGroup(window=17, pages_per_block=2), CacheGroup()),
+    "two windows": (CacheGroup(window=5), CacheGroup(window=32)),
+}
 _STEM = [i % VOCAB for i in range(LENGTH)]
 TEXTS = [_STEM, [*_STEM[:20], 7, *_STEM[21:]], [9, *_STEM[1:]]]  # they part late, and at once
 
@@ -28,12 +35,28 @@ class World:
     """An engine, the process around it, and a front that does what `EngineClient` does."""
 
     def __init__(
-        self, pages, host_pages, tokens=64, sequences=4, long_after=None, ahead=True, groups=1
+        self,
+        pages,
+        host_pages,
+        tokens=64,
+        sequences=4,
+        long_after=None,
+        ahead=True,
+        groups=1,
+        cache="full",
+        attended_keys=2**62,
     ):
-        limits = Limits(tokens=tokens, sequences=sequences, rank_tokens=256, length=LENGTH)
+        limits = Limits(
+            tokens=tokens,
+            sequences=sequences,
+            rank_tokens=256,
+            length=LENGTH,
+            attended_keys=attended_keys,
+        )
+        self.cache_groups = CACHES[cache]
         info = SimpleNamespace(max_model_len=LENGTH, pool_pages=pages, host_pages=host_pages)
         self.long_after = long_after or LENGTH
-        self.device, self.threads = Device(limits, long_after, groups), Threads()
+        self.device, self.threads = Device(limits, long_after, groups, self.cache_groups), Threads()
         self.engine = Engine(
             self.device, info, long_after, Settings(model="", tp=groups, enable_dp_attention=True)
         )
@@ -74,14 +97,23 @@ class World:
         self.busy = True
 
     def add(
-        self, adapter, length, max_tokens=2, text=0, salt=None, scored=False, stops=False, late=0
+        self,
+        adapter,
+        length,
+        max_tokens=2,
+        text=0,
+        salt=None,
+        scored=False,
+        stops=False,
+        late=0,
+        weight=1,
     ):
         self.seen["requests"] += 1
         request = messages.Request(
             id=self.seen["requests"],
             prompt=TEXTS[text][:length],
             sampling=Sampling(max_tokens=max_tokens, prompt_logprobs=0 if scored else None),
-            adapters=tuple((digest, 1 / (i + 1)) for i, digest in enumerate(adapter or "")),
+            adapters=tuple((digest, weight / (i + 1)) for i, digest in enumerate(adapter or "")),
             adapters_from=min(late, length - 1) if adapter else 0,
             salt=salt,
             end_tokens=(0, 1, 2) if stops else (),
@@ -149,7 +181,7 @@ class World:
 
     def _check_answer(self, request, outputs):
         taken = sum(ADAPTERS[digest].pages for digest, _ in request.adapters)
-        room = (self.scheduler.pools[0].size - taken) * PAGE_TOKENS
+        room = self._longest(self.scheduler.pools[0].size - taken)
         solo, finish = self._solo(request, room)
         tokens = [output.token for output in outputs if output.token is not None]
         if failure := outputs[-1].failure:
@@ -169,10 +201,28 @@ class World:
         assert all(o.cached_tokens is None and o.prompt_logprobs is None for o in later)
         assert 0 <= first.cached_tokens < len(request.prompt)
         self.seen["hits"] += first.cached_tokens > 0
+        self.seen["hits past a window"] += any(
+            group.window and first.cached_tokens >= group.window + PAGE_TOKENS
+            for group in self.cache_groups
+        )
+        pool_tokens = self.scheduler.pools[0].size * PAGE_TOKENS
+        self.seen["longer than the pool"] += len(request.prompt + solo) > pool_tokens + 1
         self.seen["switches"] += len(request.prompt) <= self.long_after < len(request.prompt + solo)
         if request.sampling.prompt_logprobs is not None:
             scores = [(entry.value, *entry.top_ids) for entry in first.prompt_logprobs]
             assert scores == list(enumerate(request.prompt))[1:]
+
+    def _longest(self, pages):
+        """The most tokens that these pages can hold, found by trying each position."""
+        for position in range(2 * LENGTH):
+            needed = 0
+            for group in self.cache_groups:
+                oldest = max(position + 1 - (group.window or LENGTH * 2), 0)
+                blocks = position // PAGE_TOKENS - oldest // PAGE_TOKENS + 1
+                needed += blocks * group.pages_per_block
+            if needed > pages:
+                return position
+        return 2 * LENGTH
 
     def _solo(self, request, room):
         wanted = request.sampling.max_tokens
@@ -219,17 +269,23 @@ class World:
 
     def check(self):
         scheduler, adapters = self.scheduler, self.scheduler.adapters
-        mirrored = [block for s in scheduler.running.values() for block in s.held]
+        mirrored = [block for s in scheduler.running.values() for block in s.adapter_blocks]
         mirrored += filter(None, adapters.pins.values())
         mirrored += [block for _, block in adapters._loading.values()]
         busy = self.device.busy_pages()
         for group, pool in enumerate(scheduler.pools):
-            held = [b for s in scheduler.running.values() if s.group == group for b in s.blocks]
-            held += [(block, *block.twins)[group] for block in mirrored]
+            mine = [s for s in scheduler.running.values() if s.dp_group == group]
+            held = [block for s in mine for table in s.block_tables for block in table.blocks]
+            held += [(block, *block.copies)[group] for block in mirrored]
             busy -= {group * APART + page for page in _check_books(pool, held)}
             assert all(bool(pool.find(d)) == bool(adapters.pool.find(d)) for d in ADAPTERS)
             self.seen["second group"] += bool(group and held)
         assert not busy
+        for sequence in scheduler.running.values():
+            for table in sequence.block_tables:
+                if table.group.window and not sequence.steps_in_flight:
+                    oldest_seen = sequence.num_computed + 1 - table.group.window
+                    assert oldest_seen < (table.first + 1) * PAGE_TOKENS, "a block was not freed"
         held = [block for block, _ in adapters._loading.values()]
         held += [*adapters._fetched.values(), *(job[2] for job in self.engine.intake._writing)]
         _check_books(adapters.host, held)
@@ -255,9 +311,9 @@ class World:
         stats, adapters = self.engine.stats(), self.scheduler.adapters
         assert stats.free_pages + stats.cached_pages == stats.pool_pages
         assert adapters.host.free == adapters.host.size
-        books = adapters.footprints, adapters._requests, adapters._forgotten, adapters._asked
+        books = adapters.footprints, adapters._demand, adapters._to_forget, adapters._fetching
         assert not any(books) and not self.scheduler.open
-        assert sorted(self.scheduler._slots) == list(range(self.scheduler.limits.sequences))
+        assert sorted(self.scheduler._free_slots) == list(range(self.scheduler.limits.sequences))
 
 
 def _check_books(pool, holds):
@@ -265,9 +321,13 @@ def _check_books(pool, holds):
     users, idle = Counter(holds), list(pool.idle())
     assert all(block.users == count for block, count in users.items())
     assert all(not block.users and pool.find(block.key) is block for block in idle)
-    assert set(pool._keyed.values()) <= {*users, *idle}
+    assert set(pool._published.values()) <= {*users, *idle}
     held = [page for block in users for page in block.pages]
-    spare = [*pool._free, *range(pool._untouched, pool.size), *(p for b in idle for p in b.pages)]
+    spare = [
+        *pool._free,
+        *range(pool._first_untouched, pool.size),
+        *(p for b in idle for p in b.pages),
+    ]
     assert sorted(held + spare) == list(range(pool.size))
     assert pool.available == len(spare)
     return set(held)

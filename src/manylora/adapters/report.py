@@ -13,7 +13,7 @@ from manylora.adapters.formats.peft import outline
 from manylora.adapters.formats.saved import SavedAdapter
 from manylora.adapters.packing import Packing
 from manylora.spec.names import ROUTED, ROUTER, TOWER
-from manylora.spec.pages import PAGE_TOKENS, page_layout
+from manylora.spec.pages import page_layout
 from manylora.spec.settings import ITEM_BYTES, format_size
 
 
@@ -50,7 +50,7 @@ def _cost(adapter: Adapter, saved: SavedAdapter, dtype: str) -> str:
     layout = page_layout(saved.model, saved.sites, ITEM_BYTES[dtype])
     pages = Packing(adapter, saved.sites, layout).footprint.pages
     size = format_size(pages * layout.page_bytes)
-    tokens = pages * PAGE_TOKENS
+    tokens = layout.tokens_in(pages)
     return f"{size} in {dtype}: {pages} of the pool's pages, as much as {tokens} tokens of KV"
 
 

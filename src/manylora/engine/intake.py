@@ -14,7 +14,7 @@ from manylora.adapters.packing import Packing
 from manylora.engine.followers import Followers, Offer
 from manylora.engine.pacing import Pacer
 from manylora.runner.runner import Runner
-from manylora.scheduler.pool import Block
+from manylora.scheduler.cache.pool import Block
 from manylora.scheduler.scheduler import Scheduler
 from manylora.spec.errors import AdapterError
 from manylora.spec.messages import Staged
@@ -94,7 +94,7 @@ class Intake:
     def _check(self, footprint: Footprint) -> None:
         ops = self._runner.ops
         tiers = (
-            ("pool", "--pool-size", self._adapters.pool.size, 1),  # a request needs a page too
+            ("pool", "--pool-size", self._adapters.pool.size, ops.layout.tables),  # and one block
             ("host cache", "--host-cache", self._adapters.host.size, 0),
         )
         for name, flag, size, spare in tiers:
@@ -109,7 +109,7 @@ class Intake:
             raise AdapterError(f"its rank is above the limit of {ops.limits.rank_tokens}.")
 
     def _write(self, digest: str, laid: _Laid) -> bool:
-        if (block := self._adapters.reserve(laid.footprint)) is None:
+        if (block := self._adapters.allocate_on_host(laid.footprint)) is None:
             return False
         pages = list(block.pages)
         own = partial(self._runner.host_cache.write, laid.packing, pages)

@@ -9,7 +9,7 @@ from manylora.engine.followers import Followers
 from manylora.engine.grammar_manager import GrammarManager
 from manylora.engine.intake import Intake
 from manylora.runner.runner import Runner, Step
-from manylora.scheduler.pool import Worth
+from manylora.scheduler.cache.pool import EvictionPriority
 from manylora.scheduler.scheduler import Scheduler
 from manylora.spec import messages
 from manylora.spec.messages import EngineInfo, FromEngine, ToEngine
@@ -29,6 +29,7 @@ class Engine:
         self.runner, self._followers = runner, followers or Followers()
         self.scheduler = Scheduler(
             limits,
+            runner.ops.layout.groups,
             info.pool_pages,
             info.host_pages,
             long_after,
@@ -58,7 +59,7 @@ class Engine:
             case messages.Forget(digest):
                 self.scheduler.adapters.forget(digest)
             case messages.Unavailable(digest, reason):
-                self.scheduler.unavailable(digest, reason)
+                self.scheduler.fetch_failed(digest, reason)
             case messages.GetStats():
                 self._news.append(self.stats())
             case messages.Prepare(tokenizer, vocab):
@@ -112,7 +113,10 @@ class Engine:
             waiting=len(scheduler.waiting),
             free_pages=sum(pool.free for pool in pools),
             cached_pages=sum(
-                block.worth is not Worth.ADAPTER for pool in pools for block in pool.idle()
+                len(block.pages)
+                for pool in pools
+                for block in pool.idle()
+                if block.priority is not EvictionPriority.ADAPTER
             ),
             adapter_pages=sum(len(block.pages) for block in resident) * len(pools),
             resident_adapters=len(resident),

@@ -19,10 +19,11 @@ from manylora.runner.images import Images
 from manylora.runner.placement import Placement
 from manylora.runner.runner import Runner
 from manylora.runner.warmup import room_for_pool, warm_up
+from manylora.spec.cache import blocks_for, longest_sequence
 from manylora.spec.errors import ModelError
 from manylora.spec.messages import EngineInfo
 from manylora.spec.model import ModelSpec
-from manylora.spec.pages import MAX_POOL_BYTES, PAGE_TOKENS, ceil_div, page_layout
+from manylora.spec.pages import MAX_POOL_BYTES, PageLayout, page_layout
 from manylora.spec.plan import Limits
 from manylora.spec.resources import available_memory, total_memory
 from manylora.spec.settings import Settings, format_size
@@ -35,6 +36,7 @@ _CPU_POOL_BYTES = 8 * 2**30
 _MOST_TOKENS = 2**15  # a kernel's grid has at most 65,535 rows
 _RANKS_PER_TOKEN = 64  # a step of higher ranks than this on average holds fewer tokens
 _LEAST_RANK_TOKENS = 2**16
+_ATTENTION_RATIO = 3  # a step's attention may cost so many times the matrix products of a full step
 
 
 def start_runner(
@@ -52,10 +54,10 @@ def start_runner(
     sites, limits = model_sites(model, placement.shard), step_limits(settings, model, device)
     layout = page_layout(model, sites, dtype.itemsize, settings.kv_cache_dtype == "fp8")
     if settings.pool_tokens and not settings.pool_size:
-        size = ceil_div(settings.pool_tokens, PAGE_TOKENS) * layout.page_bytes
+        size = blocks_for(settings.pool_tokens) * layout.tables * layout.page_bytes
         settings = msgspec.structs.replace(settings, pool_size=size)
     if settings.pool_size:  # refuse it before the weights are read
-        _length(settings, model, settings.pool_size // layout.page_bytes, layout.page_bytes)
+        _length(settings, model, settings.pool_size // layout.page_bytes, layout)
     dummy = settings.load_format == "dummy"
     form = model.quantization
     tensors = RandomTensors(device, dtype, form) if dummy else Checkpoint(folder, form, device)
@@ -80,7 +82,7 @@ def start_runner(
         pages = (
             least(_pool_bytes(settings, runner, placement.local_world_size)) // layout.page_bytes
         )
-        length = _length(settings, model, pages, layout.page_bytes)
+        length = _length(settings, model, pages, layout)
         ops.attach(torch.empty(pages, layout.page_bytes, dtype=torch.uint8, device=device))
         for shape in _track(runner.shapes.all(), "CUDA graphs captured"):
             runner.capture(shape)
@@ -96,7 +98,7 @@ def start_runner(
     host_bytes = least(settings.host_cache or available_memory() // 2 // placement.local_world_size)
     logger.info(
         "pool: %s, which is %d tokens without adapters; host cache: up to %s",
-        format_size(pages * layout.page_bytes), pages * PAGE_TOKENS, format_size(host_bytes),
+        format_size(pages * layout.page_bytes), layout.tokens_in(pages), format_size(host_bytes),
     )  # fmt: skip
     return runner, EngineInfo(
         device=str(device),
@@ -108,6 +110,7 @@ def start_runner(
         max_num_batched_tokens=limits.tokens,
         page_bytes=layout.page_bytes,
         pool_pages=pages,
+        pool_tokens=layout.tokens_in(pages),
         host_pages=host_bytes // layout.page_bytes,
     )
 
@@ -145,7 +148,19 @@ def step_limits(settings: Settings, model: ModelSpec, device: torch.device) -> L
         sequences=min(settings.max_num_seqs or sequences, tokens),  # each needs a token a step
         rank_tokens=max(tokens * _RANKS_PER_TOKEN, _LEAST_RANK_TOKENS),
         length=settings.max_model_len or model.context,
+        attended_keys=tokens * _ATTENTION_RATIO * _keys_like_weights(model),
     )
+
+
+def _keys_like_weights(model: ModelSpec) -> int:
+    """The keys, over all layers, that cost a token as much to attend to as the weights do."""
+    sites = model_sites(model)
+    weights = 0
+    for site in (site for layer in sites.layers for site in layer.values()):
+        copies = len(site.experts) if site.experts else 1  # a step of prompts reads all experts
+        weights += copies * len(site.inputs) * site.bounds[-1]
+    # Each key takes one multiplication for each query dimension, and so does its value.
+    return max(weights // (2 * model.heads * model.head_dim), 1)
 
 
 def _pool_bytes(settings: Settings, runner: Runner, local_world_size: int) -> int:
@@ -167,17 +182,19 @@ def _pool_bytes(settings: Settings, runner: Runner, local_world_size: int) -> in
     return max(min(settings.pool_size or default, MAX_POOL_BYTES), 0)
 
 
-def _length(settings: Settings, model: ModelSpec, pages: int, page_bytes: int) -> int:
+def _length(settings: Settings, model: ModelSpec, pages: int, layout: PageLayout) -> int:
     """The longest sequence. A default that has to be lowered leaves some room for adapters."""
-    wanted, room = settings.max_model_len or model.context, pages * PAGE_TOKENS
+    wanted = settings.max_model_len or model.context
+    room = longest_sequence(layout.groups, pages)
+    lowered = longest_sequence(layout.groups, pages * 3 // 4)
     if wanted <= room:
         return wanted
-    if settings.max_model_len or pages < 2:
+    if settings.max_model_len or lowered == 0:
         raise ModelError(
-            f"a pool of {format_size(pages * page_bytes)} holds {room} tokens, too few for "
+            f"a pool of {format_size(pages * layout.page_bytes)} holds {room} tokens, too few for "
             f"sequences of {wanted}. Raise --pool-size, or lower --max-model-len."
         )
-    return pages * 3 // 4 * PAGE_TOKENS
+    return lowered
 
 
 def _track(items: Collection[T], what: str) -> Iterator[T]:

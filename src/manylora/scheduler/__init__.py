@@ -1,1 +1,1 @@
-"""Who runs next, and what each page of the pool holds."""
+"""Which sequences run in each step. Plain data in, plain data out: nothing here uses torch."""

@@ -1,95 +1,79 @@
-"""One request's progress, and the keys under which its pages are cached."""
+"""One request's progress through the engine."""
 
-import hashlib
 import time
-from array import array
-from dataclasses import dataclass, field
 
-import msgspec
-
-from manylora.scheduler.pool import Block
+from manylora.scheduler.cache.block_hashes import BlockHashes
+from manylora.scheduler.cache.block_table import BlockTable
+from manylora.scheduler.cache.pool import Block
 from manylora.spec.messages import Logprob, Request
-from manylora.spec.pages import PAGE_TOKENS
 from manylora.spec.plan import Resident
 
+NO_SLOT = -1
 
-@dataclass(eq=False, slots=True, weakref_slot=True)
+
 class Sequence:
-    """A step closes some of the gap between `computed` and `known`.
+    """A prompt and the tokens generated for it so far.
 
-    Both count steps in flight, so `known` may be ahead of `tokens`.
+    There are no prefill and decode modes: each step computes some of the tokens between
+    `num_computed` and `num_tokens`. Both counts advance when a step is planned, which is before
+    its result is known. So `num_tokens` may count a token that is not in `tokens` yet.
     """
 
-    request: Request
-    tokens: list[int]
-    known: int
-    limit: int  # the length at which it stops
-    seed: int
-    computed: int = 0
-    in_flight: int = 0
-    ended: bool = False
-    preempted: bool = False  # it gives up its pages once no step in flight names it
-    paused: bool = False  # its next token may not be sampled yet
-    long: bool = False
-    arrived: float = field(default_factory=time.monotonic)
-    queued: float | None = None  # seconds until it first ran
-    cached_tokens: int | None = None
-    scores: list[Logprob] | None = None  # of the prompt, until they are sent
+    def __init__(self, request: Request, max_model_len: int, random_seed: int) -> None:
+        """`random_seed` is used if the request names no seed."""
+        sampling = request.sampling
+        self.request = request
+        self.digests = tuple(digest for digest, _ in request.adapters)
+        self.seed = random_seed if sampling.seed is None else sampling.seed
+        self.tokens = list(request.prompt)
+        self.block_hashes = BlockHashes(request, self.tokens)
+        self.num_tokens = len(request.prompt)
+        self.num_computed = 0
+        #: The length, prompt included, at which it stops.
+        self.max_length = max_model_len
+        if sampling.max_tokens is not None:
+            self.max_length = min(len(request.prompt) + sampling.max_tokens, max_model_len)
 
-    # What it holds while it runs.
-    slot: int = -1
-    group: int = 0
-    blocks: list[Block] = field(default_factory=list)
-    pages: bytes = b""  # the blocks' page numbers, as int32
-    published: int = 0  # how many of the blocks were offered to the prefix cache
-    held: list[Block] = field(default_factory=list)  # its adapters
-    residents: tuple[Resident, ...] = ()
-    rank: int = 0  # theirs, added up
+        self.steps_in_flight = 0
+        self.ended = False
+        self.preempted = False  # it gives up its pages once it has no step in flight
+        self.paused = False  # it waits for its grammar's mask
+        self.long_rope = False  # it has grown long enough for LongRoPE's second frequencies
 
-    _keys: list[bytes] = field(default_factory=list)
+        # What its first output reports.
+        self.arrival_time = time.monotonic()
+        self.queue_seconds: float | None = None
+        self.cached_tokens: int | None = None
+        #: Those computed so far, while the prompt is being scored. Otherwise None.
+        self.prompt_logprobs: list[Logprob] | None = None
+        if sampling.prompt_logprobs is not None:
+            self.prompt_logprobs = []
 
-    @classmethod
-    def of(cls, request: Request, max_length: int, seed: int) -> "Sequence":
-        sampling, length = request.sampling, len(request.prompt)
-        wanted = max_length if sampling.max_tokens is None else length + sampling.max_tokens
-        seed = seed if sampling.seed is None else sampling.seed
-        scores: list[Logprob] | None = None if sampling.prompt_logprobs is None else []
-        limit = min(wanted, max_length)
-        return cls(request, list(request.prompt), length, limit, seed, scores=scores)
+        # What it holds while it runs. The `KVCacheManager` keeps the fields about blocks.
+        self.slot = NO_SLOT  # its row in the sampler's state
+        self.dp_group = 0  # with data-parallel attention, the ranks whose pool has its blocks
+        self.block_tables: list[BlockTable] = []  # one for each cache group
+        self.num_allocated = 0  # every block table reaches up to this many tokens
+        self.num_published_blocks = 0
+        self.adapter_blocks: list[Block] = []
+        self.residents: tuple[Resident, ...] = ()  # its adapters, as the runner finds them
+        self.rank = 0  # the sum of its adapters' LoRA ranks
 
     @property
-    def digests(self) -> list[str]:
-        return [digest for digest, _ in self.request.adapters]
+    def is_running(self) -> bool:
+        return self.slot != NO_SLOT
 
     @property
-    def gap(self) -> int:
-        """The tokens that are left to compute now. The last one generated never is."""
-        done = self.known == self.limit > len(self.request.prompt)
-        idle = done or self.ended or self.preempted or self.paused
-        return 0 if idle else self.known - self.computed
+    def num_pending(self) -> int:
+        """How many tokens the next step could compute."""
+        if self.ended or self.preempted or self.paused:
+            return 0
+        # The last token that is generated needs no KV, since nothing follows it.
+        if self.num_tokens == self.max_length and self.num_tokens > len(self.request.prompt):
+            return 0
+        return self.num_tokens - self.num_computed
 
-    def extend(self, blocks: list[Block]) -> None:
-        self.blocks += blocks
-        self.pages += array("i", [block.pages[0] for block in blocks]).tobytes()
-
-    def go_long(self) -> None:
-        """Switch to LongRoPE's second frequencies, for which no key so far is right."""
-        self.long, self._keys = True, []
-
-    def key(self, page: int) -> bytes:
-        """A hash of everything that the KV in a full page depends on, or must be kept apart by."""
-        while (index := len(self._keys)) <= page:
-            request, end = self.request, (index + 1) * PAGE_TOKENS
-            tokens, parent = self.tokens[end - PAGE_TOKENS : end], self._keys[-1] if index else b""
-            active = request.adapters and end > request.adapters_from
-            adapters = (request.adapters, request.adapters_from) if active else None
-            # An image that began earlier is in the parent's key. Its first token's position in
-            # time tells the same frames at another rate apart.
-            images = [
-                (x.digest, x.start, request.positions[4 * x.start : 4 * (x.start + 1)])
-                for x in request.images
-                if 0 < end - x.start <= PAGE_TOKENS
-            ]
-            fields = parent, tokens, adapters, request.salt, self.long, images
-            self._keys.append(hashlib.sha256(msgspec.msgpack.encode(fields)).digest())
-        return self._keys[page]
+    def switch_to_long_rope(self) -> None:
+        """Use LongRoPE's second frequencies, at all positions. No earlier KV is valid for those."""
+        self.long_rope = True
+        self.block_hashes = BlockHashes(self.request, self.tokens, long_rope=True)

@@ -112,6 +112,7 @@ class EngineInfo(msgspec.Struct, frozen=True, tag=True):
     max_num_batched_tokens: int
     page_bytes: int
     pool_pages: int
+    pool_tokens: int  # what those pages hold of the KV of all layers
     host_pages: int
     device_warning: str | None = None  # why the model runs on the CPU of a machine with a GPU
 

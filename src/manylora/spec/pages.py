@@ -72,6 +72,10 @@ class PageLayout:
         """How many block tables the device sees: one for each page of each group's block."""
         return sum(group.pages_per_block for group in self.groups)
 
+    def tokens_in(self, pages: int) -> int:
+        """The tokens that so many pages hold in all layers, as when no window has been left yet."""
+        return pages // self.tables * BLOCK_TOKENS
+
 
 def page_layout(model: ModelSpec, sites: Sites, item_bytes: int, fp8: bool = False) -> PageLayout:
     """Sort the layers into cache groups, choose the page's size, and give each layer its place."""
@@ -80,8 +84,8 @@ def page_layout(model: ModelSpec, sites: Sites, item_bytes: int, fp8: bool = Fal
     shape = (sites.kv_heads, planes, PAGE_TOKENS, model.head_dim)
     layer_items = math.prod(shape)
     layers_by_window: dict[int | None, list[int]] = {}
-    for index in range(model.layers):
-        layers_by_window.setdefault(None, []).append(index)
+    for index, window in enumerate(model.windows):
+        layers_by_window.setdefault(window, []).append(index)
 
     group_sizes = [len(layers) for layers in layers_by_window.values()]
     kv_page_bytes = _layers_per_page(group_sizes) * layer_items * kv_bytes

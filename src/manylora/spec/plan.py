@@ -12,6 +12,9 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     sequences: int
     rank_tokens: int  # the sum of each token's adapter's rank, which sizes the kernels' scratch
     length: int  # of one sequence
+    # The sum, over all prompt tokens and layers, of the keys that each attends to. A token deep in
+    # a long prompt costs many times more than a first one, and this keeps such steps short.
+    attended_keys: int = 2**62
 
 
 class Footprint(msgspec.Struct, frozen=True):

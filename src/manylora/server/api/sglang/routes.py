@@ -94,7 +94,7 @@ async def _server_info(request: web.Request) -> web.Response:
         "max_running_requests": info.max_num_seqs,
         "max_queued_requests": frontend.quotas.max_queued,
         "chunked_prefill_size": info.max_num_batched_tokens,
-        "max_total_num_tokens": info.pool_pages * PAGE_TOKENS,
+        "max_total_num_tokens": info.pool_tokens,
         "page_size": PAGE_TOKENS,
         "mem_fraction_static": settings.memory_fraction,
         "disable_radix_cache": not settings.prefix_caching,

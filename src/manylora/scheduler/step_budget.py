@@ -1,0 +1,106 @@
+"""Divides what one step can hold among the running sequences.
+
+Decoding sequences get their one token first. Prompts share the rest: half of it goes to those with
+the fewest tokens left, so that a short prompt never waits for a long one. All that remains goes to
+the oldest, so that a long prompt always advances.
+"""
+
+from dataclasses import dataclass
+
+from manylora.scheduler.sequence import Sequence
+from manylora.spec.cache import CacheGroup
+from manylora.spec.pages import ceil_div
+from manylora.spec.plan import Limits
+
+# A step that nobody else is in delays only those who arrive during it, and may attend to this
+# many times more.
+_LONE_STEP_FACTOR = 4
+
+
+@dataclass(slots=True)
+class _Amounts:
+    """What is left of each of the `Limits` of a step."""
+
+    tokens: list[int]  # for each DP group, since each computes its own rows
+    rank_tokens: int
+    attended_keys: int
+
+    def split_off_half(self) -> "_Amounts":
+        half = _Amounts(
+            [n // 2 for n in self.tokens], self.rank_tokens // 2, self.attended_keys // 2
+        )
+        self.add(half, times=-1)
+        return half
+
+    def add(self, other: "_Amounts", times: int = 1) -> None:
+        for dp_group, tokens in enumerate(other.tokens):
+            self.tokens[dp_group] += times * tokens
+        self.rank_tokens += times * other.rank_tokens
+        self.attended_keys += times * other.attended_keys
+
+
+class StepBudget:
+    def __init__(
+        self, limits: Limits, groups: tuple[CacheGroup, ...], dp_groups: int, num_running: int
+    ) -> None:
+        self._groups = groups
+        attended_keys = limits.attended_keys
+        if num_running == 1:
+            attended_keys *= _LONE_STEP_FACTOR
+        self._left = _Amounts([limits.tokens] * dp_groups, limits.rank_tokens, attended_keys)
+
+    def take_one_token(self, sequence: Sequence) -> bool:
+        """Spend a single token on a sequence, if the step still holds it."""
+        left = self._left
+        rank = _next_rank(sequence)
+        if left.tokens[sequence.dp_group] == 0 or left.rank_tokens < rank:
+            return False
+        left.tokens[sequence.dp_group] -= 1
+        left.rank_tokens -= rank
+        return True
+
+    def share_among(self, prompts: list[Sequence]) -> dict[Sequence, int]:
+        """Spend the rest on these sequences, given oldest first. Returns each one's tokens."""
+        counts = dict.fromkeys(prompts, 0)
+        half = self._left.split_off_half()
+        for sequence in sorted(prompts, key=lambda sequence: sequence.num_pending):
+            counts[sequence] += self._take(half, sequence, _largest_chunk(sequence))
+        self._left.add(half)
+        for sequence in prompts:
+            wanted = _largest_chunk(sequence) - counts[sequence]
+            counts[sequence] += self._take(self._left, sequence, wanted)
+        return counts
+
+    def _take(self, left: _Amounts, sequence: Sequence, wanted: int) -> int:
+        """Spend up to `wanted` tokens on a sequence, and return how many."""
+        rank = _next_rank(sequence)
+        keys = self._keys_per_token(sequence.num_computed)
+        # Rounding up lets a sequence advance even if one token of it is over the limit on keys.
+        count = min(wanted, left.tokens[sequence.dp_group], ceil_div(left.attended_keys, keys))
+        if rank > 0:
+            count = min(count, left.rank_tokens // rank)
+        left.tokens[sequence.dp_group] -= count
+        left.rank_tokens -= count * rank
+        left.attended_keys = max(left.attended_keys - count * keys, 0)
+        return count
+
+    def _keys_per_token(self, position: int) -> int:
+        """How many keys the token at this position attends to, summed over all layers."""
+        keys = 0
+        for group in self._groups:
+            visible = position + 1 if group.window is None else min(position + 1, group.window)
+            keys += visible * len(group.layers)
+        return keys
+
+
+def _next_rank(sequence: Sequence) -> int:
+    """The LoRA rank of the next token. Before an activated LoRA's invocation, it is 0."""
+    return sequence.rank if sequence.num_computed >= sequence.request.adapters_from else 0
+
+
+def _largest_chunk(sequence: Sequence) -> int:
+    """All tokens of a chunk have the same adapters, so one ends at an activated LoRA's start."""
+    before_adapters = sequence.request.adapters_from - sequence.num_computed
+    if before_adapters > 0:
+        return min(sequence.num_pending, before_adapters)
+    return sequence.num_pending
