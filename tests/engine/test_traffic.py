@@ -130,7 +130,7 @@ def test_rounds_of_load_request_and_unload_leave_nothing(tiny, pages):
         adapters.host.size,
     )
     assert not adapters.footprints
-    assert adapters.host._untouched == pages["q"]  # so no more memory was ever taken
+    assert adapters.host._first_untouched == pages["q"]  # so no more memory was ever taken
 
 
 def test_an_adapter_that_cannot_be_read_again_fails_only_its_requests(tiny, pages):

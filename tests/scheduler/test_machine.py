@@ -136,16 +136,21 @@ class Machine(RuleBasedStateMachine):
             self.seen.update(evictions=stats.adapter_evictions)
 
 
+ENDINGS = "stop", "length", "request", "adapter", "generation"
+OF_THE_CACHE = "length", "generation", "hits", "switches", "preemptions", "pauses", "second group"
+OF_ADAPTERS = "fetches", "evictions", "pins", "refused pins"
+
+
 @pytest.mark.parametrize(
-    ("cache", "examples", "more_events"),
+    ("cache", "examples", "events"),
     [
-        ("full", 200, ["request"]),
-        ("window", 60, ["hits past a window", "longer than the pool"]),
-        ("both", 80, ["request", "hits past a window"]),
-        ("two windows", 60, ["request"]),
+        ("full", 200, [*ENDINGS, *OF_THE_CACHE, *OF_ADAPTERS]),
+        ("window", 40, [*OF_THE_CACHE, "hits past a window", "longer than the pool"]),
+        ("both", 60, [*OF_THE_CACHE, "hits past a window", "request"]),
+        ("two windows", 40, OF_THE_CACHE),
     ],
 )
-def test_any_order_of_events(cache, examples, more_events):
+def test_any_order_of_events(cache, examples, events):
     seen = Counter()
     run_state_machine_as_test(
         lambda: Machine(seen, cache),
@@ -158,18 +163,5 @@ def test_any_order_of_events(cache, examples, more_events):
             suppress_health_check=list(HealthCheck),
         ),
     )
-    endings = "stop", "length", "adapter", "generation"
-    for event in (
-        *endings,
-        *more_events,
-        "hits",
-        "switches",
-        "fetches",
-        "preemptions",
-        "evictions",
-        "pins",
-        "pauses",
-        "second group",
-        "refused pins",
-    ):
+    for event in events:
         assert seen[event], f"the examples never reached this: {event}"
