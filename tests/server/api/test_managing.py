@@ -25,7 +25,9 @@ MULTIPART = {"Content-Type": "multipart/form-data; boundary=frontier"}
 
 def call(server, method, name, body=None, headers=()):
     data = json.dumps(body) if isinstance(body, dict) else body
-    with closing(http.client.HTTPConnection(server.url.removeprefix("http://"))) as connection:
+    with closing(
+        http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=120)
+    ) as connection:
         connection.request(method, f"/v1/adapters/{quote(name)}", data, dict(headers))
         response = connection.getresponse()
         return response.status, json.load(response)
@@ -130,7 +132,7 @@ def test_replacing_under_traffic_gives_each_answer_one_version(tiny):
             assert upload(tiny, "live", tiny.files / version)[0] == 200
             if all(each.done() for each in answers):
                 break
-    assert all(solo[digest] == tokens for digest, tokens in (each.result() for each in answers))
+    assert all(solo[digest] == tokens for digest, tokens in (each.result(120) for each in answers))
     assert call(tiny, "DELETE", "live")[0] == 200
 
 
@@ -163,7 +165,7 @@ def test_what_was_acknowledged_survives_a_full_disk_and_kill(tiny, tmp_path):
         uploading = pool.submit(keep_uploading, server)
         wait_until(lambda: len(acknowledged) > 5 or uploading.done())
         server.process.kill()
-        uploading.result()
+        uploading.result(120)
     with serving(*flags) as server:
         wait_until(lambda: call(server, "GET", "pinned")[1]["place"] == "device")
         assert call(server, "GET", "gone")[0] == 404
