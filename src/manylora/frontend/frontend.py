@@ -89,6 +89,7 @@ class Frontend:
         await self.close()
 
     async def start(self) -> None:
+        logger.info("reading the model's files, or downloading those that are not cached")
         with log_while_starting("loading the model"):
             await self._start()
 
