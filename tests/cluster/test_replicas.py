@@ -366,6 +366,17 @@ def test_every_management_route_answers_as_a_single_server_does(pair, single_ser
         assert shown(pair.ask(*step, at=index % 2)) == shown(expected), step[:2]
 
 
+def test_a_name_that_another_replica_deletes_loses_its_counts(pair):
+    pair.put("counted", "one")
+    assert pair.authors("counted") == ["one", "one"]
+    assert pair.held(1)["counted"]["traffic"]["requests"] == 1
+    pair.ask("DELETE", "/v1/adapters/counted")
+    assert pair.authors("counted") == [404, 404]
+    pair.put("counted", "two")
+    assert pair.authors("counted") == ["two", "two"]
+    assert pair.held(1)["counted"]["traffic"]["requests"] == 1
+
+
 def test_a_source_is_fixed_at_its_load(pair):
     shutil.copytree(pair.files.root / "one", moving := pair.files.root / "moving")
     digest = pair.put("fixed", "moving")["digest"]

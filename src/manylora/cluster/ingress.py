@@ -175,7 +175,7 @@ def _to_client(response: RelayedResponse) -> Response:
 def _error(dispatch: Dispatch, info: ErrorInfo) -> Response:
     """An error that the cluster itself reports, in the format of the request's route."""
     status, body = dispatch.format_error(info)
-    return Response(msgspec.json.encode(body), status, media_type="application/json")
+    return Response(msgspec.json.encode(body), status, media_type="application/json; charset=utf-8")
 
 
 def _too_large(dispatch: Dispatch, limit: int) -> Response:

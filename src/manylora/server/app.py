@@ -91,6 +91,7 @@ async def serve(frontend: Frontend, options: ServerOptions) -> None:
     """
     async with listening(frontend, options) as (url, app), frontend:
         gc.freeze()  # or each full collection walks all of torch, and streams pause for it
+        frontend.registry.on_removed = lambda name: app[COUNTERS].adapters.pop(name, None)
         count = len(await frontend.registry.listing())
         logger.info("Serving %r and %d adapters at %s", frontend.names[0], count, url)
         try:

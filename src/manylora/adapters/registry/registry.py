@@ -80,6 +80,8 @@ class Registry:
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # by name
         self._launch_names: set[str] = set()
         self._refresh_failure: str | None = None
+        #: Called with each name that a cluster's store has lost, whichever server removed it.
+        self.on_removed: Callable[[str], object] = lambda name: None
         for name in self._store.records:
             self._read_if_pinned(name)
 
@@ -276,6 +278,8 @@ class Registry:
         """The store has a new record from outside, so what was read under this name is outdated."""
         self._loaded.drop(name)
         self._first_reads.outdate(name)
+        if self._saved(name) is None:
+            self.on_removed(name)
         self._read_if_pinned(name)
 
     def _saved(self, name: str) -> SavedName | None:
