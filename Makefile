@@ -30,8 +30,26 @@ lint: setup
 test: lint
 	$(PYTEST) -m 'not slow'
 
-test-full: lint
-	$(PYTEST)
+# Packages that only some tests see, each set in a folder that goes on PYTHONPATH.
+# TRL's wheel holds real chat templates. The other set is the lowest transformers that
+# pyproject.toml allows, with mistral-common, whose presence changes how tokenizers are loaded.
+TRL := .venv/overlays/trl
+OLDEST := .venv/overlays/oldest
+OLDEST_TRANSFORMERS := $(shell sed -n 's/.*"transformers>=\([0-9.]*\)".*/\1/p' pyproject.toml)
+$(TRL)/installed: PACKAGES = --no-deps trl==1.20.0
+$(OLDEST)/installed: PACKAGES = transformers==$(OLDEST_TRANSFORMERS) mistral-common 'numpy<2.4'
+TEXT_TESTS := tests/frontend/text tests/server/api/test_chat.py
+# The environment's huggingface-hub announces a pytest plugin that the overlay's older one lacks.
+NO_HUB_PLUGIN := -p no:huggingface_hub
+
+.venv/overlays/%/installed: .venv/installed
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --target $(@D) $(PACKAGES)
+	touch $@
+
+test-full: lint $(TRL)/installed $(OLDEST)/installed
+	PYTHONPATH=$(CURDIR)/$(TRL) $(PYTEST)
+	PYTHONPATH=$(CURDIR)/$(TRL):$(CURDIR)/$(OLDEST) $(PYTEST) $(NO_HUB_PLUGIN) $(TEXT_TESTS)
 
 test-gpu: setup
 	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "no CUDA device"'

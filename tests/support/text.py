@@ -2,7 +2,16 @@
 
 import string
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
 from transformers import PreTrainedTokenizerFast
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -43,6 +52,24 @@ def make_backend():
             decoders.Strip(" ", 1, 0),
         ]
     )
+    return backend
+
+
+def byte_level_backend():
+    """Of Llama 3's kind. Where its tokens end in a long number or run depends on the start."""
+    merges = [("a", "a"), ("aa", "aa"), ("a", "b"), ("ab", "ab"), ("1", "1"), ("11", "1")]
+    merges += [("1", "2"), ("Ġ", "Ġ"), ("ĠĠ", "ĠĠ"), ("Ġ", "w"), ("o", "r"), ("Ġw", "or")]
+    tokens = sorted(pre_tokenizers.ByteLevel.alphabet()) + [left + right for left, right in merges]
+    backend = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges))
+    words = Regex(r" ?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+")
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(words, "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens([AddedToken("<|end|>", lstrip=True, rstrip=True)])
     return backend
 
 

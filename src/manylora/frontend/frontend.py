@@ -28,8 +28,8 @@ from manylora.frontend.selection import Selection, select
 from manylora.frontend.structured.answer_format import detect_answer_format
 from manylora.frontend.structured.grammars import Grammars
 from manylora.frontend.text.adapter_tokenizers import AdapterTokenizers, TokenizerInfo
+from manylora.frontend.text.chat_template import check_syntax
 from manylora.frontend.text.prompts import Prompts
-from manylora.frontend.text.templates import check_syntax
 from manylora.frontend.text.tokenizer import Tokenizer, load_tokenizer
 from manylora.frontend.trainer_weights import Weights
 from manylora.spec.errors import AdapterError, EngineError, ModelError, RequestError

@@ -1,4 +1,4 @@
-"""A bounded cache for threads."""
+"""A cache of the most recently used values, which threads may share."""
 
 import threading
 from collections import OrderedDict
@@ -9,27 +9,35 @@ T = TypeVar("T")
 
 
 class LRUCache(Generic[T]):
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._values: OrderedDict[str, T] = OrderedDict()
-        self._books, self._making = threading.Lock(), threading.Lock()
+    def __init__(self, max_size: int) -> None:
+        self._max_size = max_size
+        self._values: OrderedDict[str, T] = OrderedDict()  # the least recently used comes first
+        self._values_lock = threading.Lock()
+        # Creating a value may take seconds. It has its own lock, so that look-ups do not wait.
+        self._create_lock = threading.Lock()
 
     def find(self, key: str) -> T | None:
-        with self._books:
+        """Return the key's value, if it has one, and count that as a use."""
+        with self._values_lock:
             if key in self._values:
                 self._values.move_to_end(key)
             return self._values.get(key)
 
     def put(self, key: str, value: T) -> T:
-        with self._books:
+        """Store a value and return it. If the cache is full, the least recently used one goes."""
+        with self._values_lock:
             self._values[key] = value
-            if len(self._values) > self._size:
+            if len(self._values) > self._max_size:
                 self._values.popitem(last=False)
         return value
 
-    def get(self, key: str, make: Callable[[], T]) -> T:
-        """Values are made one at a time, so those who want the same one make it once."""
-        if (value := self.find(key)) is not None:
+    def find_or_create(self, key: str, create: Callable[[], T]) -> T:
+        """Return the key's value. Threads that miss on the same key call `create` only once."""
+        value = self.find(key)
+        if value is not None:
             return value
-        with self._making:
-            return self.put(key, make()) if (value := self.find(key)) is None else value
+        with self._create_lock:
+            value = self.find(key)  # another thread may have created it while this one waited
+            if value is not None:
+                return value
+            return self.put(key, create())

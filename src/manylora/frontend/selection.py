@@ -1,8 +1,12 @@
-"""From what a query names, one adapter or a mix, to what the engine applies."""
+"""From the adapter names in a query to the digests and weights that the engine applies.
+
+A *digest* identifies an adapter by its content. A *mix* is several adapters applied at once, each
+with a weight. An *activated LoRA* applies only from its *invocation*, a fixed sequence of tokens.
+"""
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -15,13 +19,16 @@ from manylora.spec.errors import RequestError
 
 @dataclass(frozen=True)
 class Selection:
+    """The adapters that one query runs with, and the tokenizer that goes with them."""
+
     tokenizer_info: TokenizerInfo
-    adapters: tuple[tuple[str, float], ...] = ()  # as in `Request`
-    invocation: tuple[int, ...] = ()
-    start: int = 0  # the first token that they apply to
+    adapters: tuple[tuple[str, float], ...] = ()  # digests and weights; none for the base model
+    invocation: tuple[int, ...] = ()  # of an activated LoRA
+    start: int = 0  # the first token of the prompt that the adapters apply to
 
     @property
     def digest(self) -> str | None:
+        """The adapter's digest, or a digest of the whole mix. None for the base model."""
         match self.adapters:
             case ():
                 return None
@@ -30,36 +37,61 @@ class Selection:
         return hashlib.sha256(msgspec.msgpack.encode(("mix", self.adapters))).hexdigest()
 
     def invoked_by(self, prompt: list[int], base_vocab: int) -> "Selection":
-        """An activated LoRA applies from its last invocation on, and without one not at all."""
+        """Return the selection for this prompt.
+
+        An activated LoRA applies from its last invocation on, and without one not at all.
+        """
         if not self.invocation:
             return self
-        # As text, the search takes linear time whatever the tokens are.
-        text, wanted = (f",{','.join(map(str, ids))}," for ids in (prompt, self.invocation))
-        at = text.rfind(wanted)
-        start = len(prompt) if at < 0 else text.count(",", 0, at)
-        check_ids(prompt[:start], base_vocab, "prompt")  # the base model reads these
-        return Selection(self.tokenizer_info) if at < 0 else replace(self, start=start)
+        start = _find_last(prompt, self.invocation)
+        # The base model alone reads the tokens before the invocation, so they must be its tokens.
+        check_ids(prompt[:start], base_vocab, "prompt")
+        if start is None:
+            return Selection(self.tokenizer_info)
+        return replace(self, start=start)
 
 
 def select(
-    named: str | Mapping[str, float] | None,
-    held: Mapping[str, tuple[Entry, TokenizerInfo]],
+    requested: str | Mapping[str, float] | None,
+    resolved: Mapping[str, tuple[Entry, TokenizerInfo]],
     base: TokenizerInfo,
 ) -> Selection:
-    if isinstance(named, str):
-        entry, tokenizer_info = held[named]
+    """Return the selection for a name, for a mix of names, or with None for the base model.
+
+    `resolved` has the registry's entry and the tokenizer for each requested name.
+    """
+    if isinstance(requested, str):
+        entry, tokenizer_info = resolved[requested]
         return Selection(tokenizer_info, ((entry.digest, 1.0),), tuple(entry.invocation))
-    weights: dict[str, list[float]] = {}
-    for name, weight in (named or {}).items():
-        if weight:
-            entry, tokenizer_info = held[name]
-            _check_member(name, entry, tokenizer_info, base)
-            weights.setdefault(entry.digest, []).append(weight)
-    sums = sorted((digest, math.fsum(each)) for digest, each in weights.items())
-    return Selection(base, tuple(member for member in sums if member[1]))
+
+    # Several names may point to one adapter, and then their weights add up.
+    weights_by_digest: dict[str, list[float]] = {}
+    for name, weight in (requested or {}).items():
+        if weight != 0:
+            entry, tokenizer_info = resolved[name]
+            _check_mixable(name, entry, tokenizer_info, base)
+            weights_by_digest.setdefault(entry.digest, []).append(weight)
+
+    # Sorting, and an exact sum, make a mix the same in whatever order its names came.
+    members = []
+    for digest, weights in sorted(weights_by_digest.items()):
+        total = math.fsum(weights)
+        if total != 0:
+            members.append((digest, total))
+    return Selection(base, tuple(members))
 
 
-def _check_member(
+def _find_last(tokens: Sequence[int], wanted: Sequence[int]) -> int | None:
+    """Return the index at which `wanted` last starts in `tokens`, if it is there."""
+    # Searching the ids as text runs in C, and does not slow down on repetitive tokens.
+    text = f",{','.join(map(str, tokens))},"
+    offset = text.rfind(f",{','.join(map(str, wanted))},")
+    if offset < 0:
+        return None
+    return text.count(",", 0, offset)
+
+
+def _check_mixable(
     name: str, entry: Entry, tokenizer_info: TokenizerInfo, base: TokenizerInfo
 ) -> None:
     if entry.special:

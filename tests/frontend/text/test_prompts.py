@@ -3,8 +3,10 @@
 import asyncio
 import copy
 import json
+import shutil
 import threading
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from transformers import AutoConfig, AutoTokenizer
@@ -17,7 +19,7 @@ from manylora.frontend.text.prompts import Prompts
 from manylora.frontend.text.tokenizer import load_tokenizer
 from manylora.spec.options import Quotas, TextOptions
 from manylora.spec.settings import Settings
-from tests.support.text import ID, make_backend, save_tokenizer
+from tests.support.text import ID, byte_level_backend, make_backend, save_tokenizer
 
 HELLO = [{"role": "user", "content": "hello there"}]
 
@@ -176,7 +178,7 @@ def test_the_base_template_is_bounded_on_a_huge_chat(tokenizer):
             await huge
 
     with closing(Prompts(64, Quotas(max_template_seconds=0.5))) as prompts:
-        asyncio.run(chats(prompts))
+        asyncio.run(asyncio.wait_for(chats(prompts), 120))
 
 
 def test_a_chat_needs_a_template(tmp_path):
@@ -191,13 +193,34 @@ def test_a_broken_tokenizer_is_an_error_and_a_missing_one_is_none(tmp_path):
         load_tokenizer(tmp_path)
 
 
+def test_a_byte_level_tokenizer_labelled_as_llamas_keeps_its_spaces(tmp_path):
+    backend = byte_level_backend()
+    backend.save(str(tmp_path / "tokenizer.json"))
+    config = {"tokenizer_class": "LlamaTokenizerFast", "legacy": True, "eos_token": "<|end|>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    AutoConfig.for_model("llama").save_pretrained(tmp_path)
+    loaded = load_tokenizer(tmp_path)
+    ids = loaded.encode("Hello world", False, 99)
+    assert ids == backend.encode("Hello world").ids
+    assert loaded.decode_with_starts(ids)[0] == "Hello world"
+    assert loaded.eos == backend.token_to_id("<|end|>")
+
+
+def test_tokenizer_json_is_used_beside_a_tekken_json(tmp_path, tokenizer):
+    """`make test-full` installs mistral-common, with which transformers prefers tekken.json."""
+    data = Path(pytest.importorskip("mistral_common").__file__).with_name("data")
+    shutil.copy(min(data.glob("tekken*.json")), save_tokenizer(tmp_path) / "tekken.json")
+    AutoConfig.for_model("mistral").save_pretrained(tmp_path)
+    assert encode(load_tokenizer(tmp_path), Chat(HELLO)) == encode(tokenizer, Chat(HELLO))
+
+
 def test_long_texts_hold_up_neither_the_loop_nor_a_short_text():
     release = threading.Event()
 
     class Stuck:
         def encode(self, text, *_):
             if len(text) > 1:
-                release.wait()
+                assert release.wait(60)
             return [7]
 
     async def race():
@@ -210,7 +233,7 @@ def test_long_texts_hold_up_neither_the_loop_nor_a_short_text():
         release.set()
         await long
 
-    asyncio.run(race())
+    asyncio.run(asyncio.wait_for(race(), 60))
 
 
 @pytest.mark.parametrize(

@@ -288,12 +288,35 @@ def test_options_name_the_formats_that_a_template_does_not_show(tiny, says, monk
     text = f"<think>So.</think><tool_call>{TRIP}</tool_call>"
     says("a", text)
     assert chat(tiny, "a").message.content == text
-    monkeypatch.setattr(tiny.frontend, "text", TextOptions(tool_format="hermes", reasoning="think"))
+    options = TextOptions(tool_format="hermes", reasoning="think")
+    monkeypatch.setattr(tiny.frontend, "text", options)
+    monkeypatch.setattr(tiny.frontend.prompts, "_options", options)
     choice = chat(tiny, "a", tools=TOOLS)
     assert (choice.message.reasoning, calls(choice)) == ("So.", [["trip", OSLO]])
     monkeypatch.setattr(tiny.frontend, "text", TextOptions(reasoning="none"))
     says("thinker", "<think>So.</think>Yes.")
     assert chat(tiny, "thinker").message.content == "So.Yes."
+
+
+def test_what_a_template_has_no_rule_for_reaches_the_model_or_is_refused(tiny):
+    def prompt(model, messages, **fields):
+        reply = tiny.client.chat.completions.create(
+            model=model,
+            messages=messages,
+            max_tokens=1,
+            extra_body={"return_token_ids": True},
+            **fields,
+        )
+        return tiny.background.run(tiny.frontend.detokenize(reply.prompt_token_ids, model))
+
+    terse = {"role": "developer", "content": "be terse"}
+    assert "system: be terse" in prompt("a", [terse, *HELLO])
+    call = {"id": "1", "type": "function", "function": {"name": "trip", "arguments": OSLO}}
+    history = [*HELLO, {"role": "assistant", "tool_calls": [call]}]
+    written = prompt("hermes", history, tools=TOOLS)
+    assert json.dumps(TOOLS[1]) in written and TRIP in written
+    with pytest.raises(openai.BadRequestError, match=r"leave out a tool call of messages\[1\]"):
+        prompt("a", history)
 
 
 def test_lines_of_a_file_have_constraints_and_tools_too(tiny):

@@ -17,7 +17,7 @@ import numpy as np
 from manylora.frontend.multimodal.fetching import Fetcher
 from manylora.frontend.multimodal.pictures import Picture
 from manylora.frontend.multimodal.tiling import Tiling, tile_picture, tile_video
-from manylora.frontend.query import Visual
+from manylora.frontend.text.chat_messages import Visual
 from manylora.frontend.text.tokenizer import Tokenizer
 from manylora.spec.errors import RequestError
 from manylora.spec.messages import Image

@@ -1,4 +1,7 @@
-"""How a chat's answer is laid out: whether it may think first, and how it calls tools."""
+"""What to expect of a chat's answer: whether it may reason first, and how it calls tools.
+
+`AnswerParser` reads an answer by this description, and the grammar compiler enforces it.
+"""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -6,89 +9,106 @@ from typing import Literal
 import msgspec
 
 from manylora.frontend.query import Chat, Query
+from manylora.frontend.text.markers import (
+    END_HERMES,
+    END_THINK,
+    HERMES,
+    MISTRAL,
+    MISTRAL_ARGS,
+    MISTRAL_ID,
+    THINK,
+    ToolFormat,
+)
 from manylora.frontend.text.tokenizer import Tokenizer
 from manylora.spec.errors import RequestError
 from manylora.spec.options import TextOptions
 
-THINK, END_THINK = "<think>", "</think>"
-HERMES, END_HERMES = "<tool_call>", "</tool_call>"
-MISTRAL, MISTRAL_ID, MISTRAL_ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
-LLAMA = "<|python_tag|>"  # optional, so its being skipped does no harm
-#: Mistral's older models write a JSON list, and the newer ones `name[ARGS]{...}`.
-ToolFormat = Literal["hermes", "llama3", "mistral", "mistral_args"]
-Thinking = Literal["open", "optional"]  # open: the prompt ends inside the thoughts
-_TAIL = 24  # tokens that hold a marker and the white space after it
+#: "open": the prompt has opened the reasoning, so the answer starts inside it.
+#: "optional": the answer may open it with `<think>`.
+Thinking = Literal["open", "optional"]
+_TAIL_TOKENS = 24  # of the prompt: enough to hold a marker and the white space after it
 
 
 class AnswerFormat(msgspec.Struct, frozen=True, kw_only=True):
-    thinking: Thinking | None = None
-    separate_reasoning: bool = True  # the thoughts from the text
+    """The parts that one answer may have. The defaults describe plain text."""
+
+    thinking: Thinking | None = None  # None: the answer has no reasoning
+    separate_reasoning: bool = True  # if not, reasoning and its markers stay in the text
     tool_format: ToolFormat | None = None  # None: no tool may be called
-    tool_names: tuple[str, ...] = ()  # of those that may
+    tool_names: tuple[str, ...] = ()  # of the tools that may be called
     call_required: bool = False  # the answer is calls and nothing else
-    single_call: bool = False  # it ends with its first call
-    calls_at_start: bool = False  # calls can only be at its start
+    single_call: bool = False  # the answer ends with its first call
+    calls_at_start: bool = False  # calls can only be at the answer's start, after any reasoning
 
     @property
     def opener(self) -> str:
-        return {None: "", "llama3": "", "hermes": HERMES}.get(self.tool_format, MISTRAL)
+        """The marker that must precede a call. Llama 3 needs none."""
+        if self.tool_format == "hermes":
+            return HERMES
+        if self.tool_format in ("mistral", "mistral_args"):
+            return MISTRAL
+        return ""
 
     @property
     def markers(self) -> list[str]:
-        """What must stay in the text until it is read, even if these are special tokens."""
-        calls = {HERMES: [HERMES, END_HERMES], MISTRAL: [MISTRAL, MISTRAL_ID, MISTRAL_ARGS]}
-        return [*calls.get(self.opener, ()), *((THINK, END_THINK) if self.thinking else ())]
+        """The strings that the parser must see, even if they are special tokens to be skipped."""
+        markers = []
+        if self.opener == HERMES:
+            markers += [HERMES, END_HERMES]
+        if self.opener == MISTRAL:
+            markers += [MISTRAL, MISTRAL_ID, MISTRAL_ARGS]
+        if self.thinking:
+            markers += [THINK, END_THINK]
+        return markers
 
 
 def detect_answer_format(
     query: Query, prompt: Sequence[int], tokenizer: Tokenizer | None, options: TextOptions
 ) -> AnswerFormat | None:
-    """None if the answer is plain text."""
-    if not isinstance(chat := query.prompt, Chat) or tokenizer is None:
+    """Describe the answer to a query with these prompt tokens. None means plain text."""
+    chat = query.prompt
+    if not isinstance(chat, Chat) or tokenizer is None:
         return None
-    template, thinking = tokenizer.template_for(chat), None
-    if options.reasoning == "think" or (options.reasoning == "auto" and "think>" in template):
-        thinking = _thinking(chat, b"".join(tokenizer.token_bytes[i] for i in prompt[-_TAIL:]))
+
+    thinking = None
+    template_has_reasoning = "think>" in tokenizer.template_for(chat)
+    if options.reasoning == "think" or (options.reasoning == "auto" and template_has_reasoning):
+        prompt_tail = b"".join(tokenizer.token_bytes[i] for i in prompt[-_TAIL_TOKENS:])
+        thinking = _detect_thinking(chat, prompt_tail)
+
     if not chat.tools or chat.tool_choice == "none":
-        return (
-            AnswerFormat(thinking=thinking, separate_reasoning=chat.separate_reasoning)
-            if thinking
-            else None
+        if thinking is None:
+            return None
+        return AnswerFormat(thinking=thinking, separate_reasoning=chat.separate_reasoning)
+
+    tool_format = tokenizer.tool_format(chat, options.tool_format)
+    if tool_format is None:
+        raise RequestError(
+            "this model's chat template writes no tool calls in the Hermes, Llama 3 or Mistral "
+            "format. Leave tools out, or start the server with --chat-template or --tool-format.",
+            "tools",
         )
-    kind = _format(template, options.tool_format, tokenizer)
-    forced = chat.tool_choice == "required"
+    call_required = chat.tool_choice == "required"
+    # Llama 3's calls have no marker to be found by, and a constrained answer is either what the
+    # constraint allows or calls.
+    calls_at_start = call_required or tool_format == "llama3" or bool(query.sampling.constraint)
     return AnswerFormat(
         thinking=thinking,
         separate_reasoning=chat.separate_reasoning,
-        tool_format=kind,
+        tool_format=tool_format,
         tool_names=tuple(chat.functions()),
-        call_required=forced,
+        call_required=call_required,
         single_call=not chat.parallel_tool_calls,
-        calls_at_start=forced or kind == "llama3" or bool(query.sampling.constraint),
+        calls_at_start=calls_at_start,
     )
 
 
-def _thinking(chat: Chat, tail: bytes) -> Thinking | None:
+def _detect_thinking(chat: Chat, prompt_tail: bytes) -> Thinking | None:
+    """Tell from the prompt's end whether the answer starts in its reasoning, or may start one."""
     if chat.continue_final_message:
         begun = chat.last_text()
         return "open" if begun.rfind(THINK) > begun.rfind(END_THINK) else None
-    if (tail := tail.rstrip()).endswith(END_THINK.encode()):  # how templates turn thinking off
+    prompt_tail = prompt_tail.rstrip()
+    if prompt_tail.endswith(END_THINK.encode()):  # this is how templates turn reasoning off
         return None
-    return "open" if tail.endswith(THINK.encode()) else "optional"
-
-
-def _format(template: str, chosen: str, tokenizer: Tokenizer) -> ToolFormat:
-    auto = chosen == "auto"
-    if chosen == "mistral" or (auto and MISTRAL in template):
-        newer = MISTRAL_ARGS in template or tokenizer.token_bytes.ids_of([MISTRAL_ARGS])
-        return "mistral_args" if newer else "mistral"
-    xml = "<function=" in template or "<arg_key>" in template  # other formats, in the same tags
-    if chosen == "hermes" or (auto and HERMES in template and not xml):
-        return "hermes"
-    if chosen == "llama3" or (auto and "ipython" in template and '"parameters"' in template):
-        return "llama3"
-    raise RequestError(
-        "this model's chat template writes no tool calls in the Hermes, Llama 3 or Mistral format. "
-        "Leave tools out, or start the server with --chat-template or --tool-format.",
-        "tools",
-    )
+    return "open" if prompt_tail.endswith(THINK.encode()) else "optional"

@@ -21,9 +21,9 @@ from manylora.engine.grammar_matcher import (
     plain_error,
 )
 from manylora.frontend.sandbox import Bounds
-from manylora.frontend.structured import answer_format as markers
 from manylora.frontend.structured.answer_format import AnswerFormat
 from manylora.frontend.structured.schema_checks import TOO_DEEP, check_schema
+from manylora.frontend.text import markers
 
 # Enough white space to indent, but too little for a model to run on in it. These options replace
 # any that the schema brings, which could lift the bound or have keywords skipped.

@@ -1,4 +1,8 @@
-"""How a request's text becomes tokens and ends: as the base model says, or as its adapter does."""
+"""The tokenizer, chat templates and end tokens that each adapter is served with.
+
+An adapter may bring *text files*: a tokenizer, chat templates or a generation_config.json. The base
+model supplies whatever it does not bring. An *end token* is one that ends an answer.
+"""
 
 import asyncio
 import hashlib
@@ -14,15 +18,16 @@ from weakref import WeakKeyDictionary
 from manylora.adapters.registry.registry import Entry
 from manylora.frontend.lru_cache import LRUCache
 from manylora.frontend.sandbox import Sandbox
+from manylora.frontend.text import chat_rendering
 from manylora.frontend.text.tokenizer import VOCABULARY_FILES, Tokenizer, load_tokenizer
 from manylora.spec.errors import AdapterError, ModelError
 from manylora.spec.options import Quotas
 
-Files = Mapping[str, bytes]
+Files = Mapping[str, bytes]  # contents by name
 MAX_TOKENIZERS = 16  # loaded at once, beside the base's and those of running requests
-_CONFIG = "tokenizer_config.json"
-_VOCABULARY = (*VOCABULARY_FILES, "merges.txt")
-_SETTINGS = (_CONFIG, "special_tokens_map.json", "added_tokens.json")
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_VOCABULARY_FILES = (*VOCABULARY_FILES, "merges.txt")
+_SETTINGS_FILES = (_TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json")
 _TEMPLATE_FILES = {
     "default": "chat_template.jinja",
     "tool_use": "additional_chat_templates/tool_use.jinja",
@@ -31,29 +36,36 @@ _TEMPLATE_FILES = {
 
 @dataclass(frozen=True)
 class TokenizerInfo:
-    tokenizer: Tokenizer | None
+    """What a request needs to know about tokens, for the base model or for one adapter."""
+
+    tokenizer: Tokenizer | None  # None if the model's folder has none
     vocab: int  # token ids are below it
     end_tokens: frozenset[int] = frozenset()
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer | None, vocab: int, ends: Collection[int]) -> "TokenizerInfo":
+    def of(
+        cls, tokenizer: Tokenizer | None, vocab: int, end_tokens: Collection[int]
+    ) -> "TokenizerInfo":
+        """Make one whose end tokens include the tokenizer's EOS token."""
+        candidates = set(end_tokens)
+        if tokenizer and tokenizer.eos is not None:
+            candidates.add(tokenizer.eos)
         # An id outside the vocabulary is never sampled, so leaving it out changes nothing.
-        every = {*ends, tokenizer.eos if tokenizer else None}
-        return cls(
-            tokenizer, vocab, frozenset(t for t in every if t is not None and 0 <= t < vocab)
-        )
+        return cls(tokenizer, vocab, frozenset(i for i in candidates if 0 <= i < vocab))
 
 
 @dataclass(frozen=True)
-class _Recipe:
-    """What an adapter's files say, but for the tokenizer itself, which is large."""
+class _ParsedFiles:
+    """What an adapter's text files say. The tokenizer is large, so it is only referred to."""
 
-    tokenizer: str | None  # the digest of its files
+    tokenizer_key: str | None  # the digest of its tokenizer's files, if it has any
     templates: dict[str, str]
     end_tokens: Collection[int]
 
 
 class AdapterTokenizers:
+    """Finds each adapter's `TokenizerInfo`. Adapters with equal files share a tokenizer."""
+
     def __init__(
         self,
         folder: Path,
@@ -62,73 +74,99 @@ class AdapterTokenizers:
         end_tokens: Collection[int],
         quotas: Quotas = Quotas(),
     ) -> None:
-        """The first four describe the base model."""
+        """The first four arguments describe the base model."""
         self.base = TokenizerInfo.of(tokenizer, vocab, end_tokens)
-        self._folder, self._end_tokens = folder, end_tokens
-        self._recipes: WeakKeyDictionary[Entry, _Recipe] = WeakKeyDictionary()
+        self._base_folder = folder
+        self._base_end_tokens = end_tokens
+        self._parsed: WeakKeyDictionary[Entry, _ParsedFiles] = WeakKeyDictionary()
         self._tokenizers: LRUCache[Tokenizer] = LRUCache(MAX_TOKENIZERS)
-        self._sandbox = Sandbox("manylora.frontend.text.templates", quotas.max_template_seconds)
-        # Not the threads that encode prompts: loading takes up to seconds.
+        self._sandbox = Sandbox(chat_rendering.__name__, quotas.max_template_seconds)
+        # Loading a tokenizer takes up to seconds, so the threads that encode prompts do not do it.
         self._threads = ThreadPoolExecutor(2, "manylora-tokenizers")
 
     def check(self, files: Files) -> None:
-        """Raise `AdapterError` unless these files of an adapter can be served. It blocks."""
+        """Raise `AdapterError` unless an adapter's text files can be served. It blocks."""
         if not files:
             return
-        recipe, tokenizer = self._read(files)
-        tokenizer = self._with_template(tokenizer, recipe)
-        if tokenizer and tokenizer.sandbox and (problem := tokenizer.flaw(self._sandbox)):
-            raise AdapterError(f"its chat template is broken: {problem}")
+        parsed, tokenizer = self._read(files)
+        tokenizer = self._with_templates(tokenizer, parsed.templates)
+        if tokenizer and tokenizer.sandbox:
+            fault = tokenizer.find_template_fault(self._sandbox)
+            if fault:
+                raise AdapterError(f"its chat template is broken: {fault}")
 
     async def find(self, entry: Entry) -> TokenizerInfo:
-        """Equal to `base` if the adapter's files change nothing."""
-        tokenizer, ends = self.base.tokenizer, self._end_tokens
-        if entry.text:
-            recipe = self._recipes.get(entry)
-            if recipe and recipe.tokenizer:
-                tokenizer = self._tokenizers.find(recipe.tokenizer)
-            if recipe is None or (recipe.tokenizer and tokenizer is None):
-                loop = asyncio.get_running_loop()
-                try:
-                    read = await loop.run_in_executor(self._threads, self._read, entry.text)
-                except AdapterError as error:
-                    raise AdapterError(f'adapter "{entry.name}": {error}') from error
-                recipe, tokenizer = read
-                self._recipes[entry] = recipe
-            tokenizer, ends = self._with_template(tokenizer, recipe), recipe.end_tokens
-        return TokenizerInfo.of(tokenizer, entry.vocab or self.base.vocab, ends)
+        """Return an adapter's `TokenizerInfo`, which equals `base` if its files change nothing."""
+        vocab = entry.vocab or self.base.vocab
+        if not entry.text:
+            return TokenizerInfo.of(self.base.tokenizer, vocab, self._base_end_tokens)
+        parsed, tokenizer = self._cached(entry) or await self._read_in_thread(entry)
+        tokenizer = self._with_templates(tokenizer, parsed.templates)
+        return TokenizerInfo.of(tokenizer, vocab, parsed.end_tokens)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)
         self._sandbox.close()
 
-    def _with_template(self, tokenizer: Tokenizer | None, recipe: _Recipe) -> Tokenizer | None:
+    def _cached(self, entry: Entry) -> tuple[_ParsedFiles, Tokenizer | None] | None:
+        """Return what `_read` gave for this adapter, unless its tokenizer has been evicted."""
+        parsed = self._parsed.get(entry)
+        if parsed is None:
+            return None
+        if parsed.tokenizer_key is None:
+            return parsed, self.base.tokenizer
+        tokenizer = self._tokenizers.find(parsed.tokenizer_key)
+        return None if tokenizer is None else (parsed, tokenizer)
+
+    async def _read_in_thread(self, entry: Entry) -> tuple[_ParsedFiles, Tokenizer | None]:
+        loop = asyncio.get_running_loop()
+        try:
+            parsed, tokenizer = await loop.run_in_executor(self._threads, self._read, entry.text)
+        except AdapterError as error:
+            raise AdapterError(f'adapter "{entry.name}": {error}') from error
+        self._parsed[entry] = parsed
+        return parsed, tokenizer
+
+    def _with_templates(
+        self, tokenizer: Tokenizer | None, adapter_templates: dict[str, str]
+    ) -> Tokenizer | None:
+        """Give a tokenizer an adapter's templates. Return the base's if the two then act alike."""
         if tokenizer is None:
             return None
         base = self.base.tokenizer
-        templates = (base.templates if base else {}) | recipe.templates
-        if recipe.templates.get("default") not in (None, base and base.templates.get("default")):
-            templates = recipe.templates  # the base's for tools does not go with another default
-        own = tokenizer.with_templates(templates, self._sandbox)
-        return base if base and own.acts_like(base) else own
+        base_templates = base.templates if base else {}
+        adapter_default = adapter_templates.get("default")
+        if adapter_default in (None, base_templates.get("default")):
+            templates = base_templates | adapter_templates
+        else:
+            # The base's template for tools would not go with another default template.
+            templates = adapter_templates
+        combined = tokenizer.with_templates(templates, self._sandbox)
+        return base if base and combined.acts_like(base) else combined
 
-    def _read(self, files: Files) -> tuple[_Recipe, Tokenizer | None]:
-        own = {name: files[name] for name in (*_VOCABULARY, *_SETTINGS) if name in files}
-        hashes = [(name, hashlib.sha256(content).hexdigest()) for name, content in own.items()]
-        key = hashlib.sha256(repr(hashes).encode()).hexdigest() if own else None
-        ends = _end_tokens(files)
-        recipe = _Recipe(key, _templates(files), self._end_tokens if ends is None else ends)
-        if key is None:
-            return recipe, self.base.tokenizer
-        return recipe, self._tokenizers.get(key, lambda: self._load(own))
+    def _read(self, files: Files) -> tuple[_ParsedFiles, Tokenizer | None]:
+        """Parse an adapter's text files, and load its tokenizer or take the base's. It blocks."""
+        end_tokens = _read_end_tokens(files)
+        if end_tokens is None:
+            end_tokens = self._base_end_tokens
+        templates = _read_templates(files)
 
-    def _load(self, own: Files) -> Tokenizer:
+        names = (*_VOCABULARY_FILES, *_SETTINGS_FILES)
+        tokenizer_files = {name: files[name] for name in names if name in files}
+        if not tokenizer_files:
+            return _ParsedFiles(None, templates, end_tokens), self.base.tokenizer
+        key = _digest(tokenizer_files)
+        tokenizer = self._tokenizers.find_or_create(key, lambda: self._load(tokenizer_files))
+        return _ParsedFiles(key, templates, end_tokens), tokenizer
+
+    def _load(self, tokenizer_files: Files) -> Tokenizer:
+        """Load an adapter's tokenizer, by way of a temporary folder for transformers to read."""
         base = self.base.tokenizer
-        if base and all(self._base_file(name) == content for name, content in own.items()):
+        if base and all(self._base_file(name) == data for name, data in tokenizer_files.items()):
             return base
         with tempfile.TemporaryDirectory(prefix="manylora-tokenizer-") as folder:
-            for name, content in self._completed(own).items():
-                Path(folder, name).write_bytes(content)
+            for name, data in self._complete_from_base(tokenizer_files).items():
+                Path(folder, name).write_bytes(data)
             try:
                 loaded = load_tokenizer(Path(folder))
             except ModelError as error:
@@ -136,37 +174,53 @@ class AdapterTokenizers:
                 raise AdapterError(f"cannot read its tokenizer: {cause:.500}") from error
         if loaded is None:
             raise AdapterError("it has a tokenizer's settings, but there is no vocabulary.")
-        loaded.share(base)
+        if base:
+            loaded.share_backend(base)
         return loaded
 
-    def _completed(self, own: Files) -> dict[str, bytes]:
-        """With those of the base's files that fill a gap, and outrank none of its own."""
-        lacking = ["config.json"]
-        if own.keys().isdisjoint(VOCABULARY_FILES):
-            lacking += _VOCABULARY
-        if _CONFIG not in own:
-            lacking += _SETTINGS
-        files = {name: data for name in lacking if (data := self._base_file(name))} | dict(own)
-        config = _object(files, _CONFIG)
-        if _CONFIG not in own and "tokenizer.json" in files:
-            config.pop("added_tokens_decoder", None)  # with it, the other settings go unread
-        # Templates are run elsewhere, and a path would make transformers read another folder.
+    def _complete_from_base(self, adapter_files: Files) -> dict[str, bytes]:
+        """Add those of the base's files that fill a gap and override none of the adapter's."""
+        has_config = _TOKENIZER_CONFIG in adapter_files
+        from_base = ["config.json"]
+        if adapter_files.keys().isdisjoint(VOCABULARY_FILES):
+            from_base += _VOCABULARY_FILES
+        if not has_config:
+            from_base += _SETTINGS_FILES
+        files = {}
+        for name in from_base:
+            data = self._base_file(name)
+            if data:
+                files[name] = data
+        files.update(adapter_files)
+
+        config = _read_json_object(files, _TOKENIZER_CONFIG)
+        if not has_config and "tokenizer.json" in files:
+            # With this key in the base's config, transformers would not read the adapter's
+            # special_tokens_map.json and added_tokens.json.
+            config.pop("added_tokens_decoder", None)
+        # Templates are read separately. The other keys hold paths, with which an adapter could
+        # make transformers read files outside its folder.
         kept = {
             key: value
             for key, value in config.items()
             if key not in ("chat_template", "vocab", "merges")
             and not key.endswith(("_file", "_files"))
         }
-        return files | {_CONFIG: json.dumps(kept).encode()}
+        return files | {_TOKENIZER_CONFIG: json.dumps(kept).encode()}
 
     def _base_file(self, name: str) -> bytes | None:
-        path = self._folder / name
+        path = self._base_folder / name
         return path.read_bytes() if path.is_file() else None
 
 
-def _templates(files: Files) -> dict[str, str]:
-    """By name. Only "default" and "tool_use" are ever picked."""
-    found = {} if "chat_template.jinja" in files else _templates_in_json(files)
+def _digest(files: Files) -> str:
+    hashes = [(name, hashlib.sha256(data).hexdigest()) for name, data in files.items()]
+    return hashlib.sha256(repr(hashes).encode()).hexdigest()
+
+
+def _read_templates(files: Files) -> dict[str, str]:
+    """Return the templates named "default" and "tool_use", the only ones that are ever used."""
+    found = {} if "chat_template.jinja" in files else _read_templates_in_json(files)
     for name, path in _TEMPLATE_FILES.items():
         if path in files:
             try:
@@ -176,29 +230,38 @@ def _templates(files: Files) -> dict[str, str]:
     return {name: found[name] for name in _TEMPLATE_FILES if found.get(name)}
 
 
-def _templates_in_json(files: Files) -> dict[str, str]:
-    for name in ("chat_template.json", _CONFIG):
-        if (given := _object(files, name).get("chat_template")) is None:
+def _read_templates_in_json(files: Files) -> dict[str, str]:
+    """Read the older `chat_template` field: one template, or a list or an object of named ones."""
+    for file_name in ("chat_template.json", _TOKENIZER_CONFIG):
+        field = _read_json_object(files, file_name).get("chat_template")
+        if field is None:
             continue
-        if isinstance(given, list):
-            given = {str(x.get("name")): x.get("template") for x in given if isinstance(x, dict)}
-        named = given if isinstance(given, dict) else {"default": given}
+        if isinstance(field, list):
+            items = [item for item in field if isinstance(item, dict)]
+            named = {str(item.get("name")): item.get("template") for item in items}
+        elif isinstance(field, dict):
+            named = field
+        else:
+            named = {"default": field}
         if not isinstance(named.get("default"), str):
-            raise AdapterError(f"chat_template in its {name} is no text, and has no default.")
-        return {key: value for key, value in named.items() if isinstance(value, str)}
+            raise AdapterError(f"chat_template in its {file_name} is no text, and has no default.")
+        return {name: source for name, source in named.items() if isinstance(source, str)}
     return {}
 
 
-def _end_tokens(files: Files) -> list[int] | None:
-    if (given := _object(files, "generation_config.json").get("eos_token_id")) is None:
+def _read_end_tokens(files: Files) -> Collection[int] | None:
+    """Return the end tokens in generation_config.json, or None if it names none."""
+    field = _read_json_object(files, "generation_config.json").get("eos_token_id")
+    if field is None:
         return None
-    ends = given if isinstance(given, list) else [given]
-    if any(type(token) is not int for token in ends):
+    end_tokens = field if isinstance(field, list) else [field]
+    if any(type(token) is not int for token in end_tokens):
         raise AdapterError("eos_token_id in its generation_config.json must hold token ids.")
-    return ends
+    return end_tokens
 
 
-def _object(files: Files, name: str) -> dict[str, Any]:
+def _read_json_object(files: Files, name: str) -> dict[str, Any]:
+    """Parse one of the files. A missing one counts as an empty object."""
     try:
         fields = json.loads(files.get(name, b"{}"))
     except (ValueError, RecursionError) as error:

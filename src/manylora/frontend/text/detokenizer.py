@@ -3,16 +3,16 @@
 import json
 import re
 from codecs import utf_8_decode
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tokenizers import Tokenizer
 
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's token for one raw byte
 
 
 class TokenBytes(dict[int, bytes]):
-    """The bytes that each token adds to a text, worked out on first use.
+    """Maps a token id to the bytes that the token adds to a text, worked out on first use.
 
     Decoding by bytes costs one look-up a token, keeps a first token's leading space, and treats
     broken UTF-8 the same whether it is streamed or not. An id without a token has no bytes.
@@ -20,103 +20,128 @@ class TokenBytes(dict[int, bytes]):
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._added = tokenizer.get_added_tokens_decoder()
-        self.special = frozenset(i for i, token in self._added.items() if token.special)
-        decoder = tokenizer.decoder
-        self._steps = set(_steps(json.loads(decoder.__getstate__()))) if decoder else set()
-        self._alphabet = _byte_alphabet()
+        self._added_tokens = tokenizer.get_added_tokens_decoder()
+        #: The ids of the special tokens.
+        self.special = frozenset(i for i, token in self._added_tokens.items() if token.special)
+        self._decoder_types: set[str] = set()
+        if tokenizer.decoder:
+            self._decoder_types = decoder_types(json.loads(tokenizer.decoder.__getstate__()))
+        self._byte_of_letter = _byte_level_alphabet()
 
     def ids_of(self, words: Iterable[str]) -> set[int]:
-        """Of those words that are single tokens."""
-        return {i for word in words if (i := self._tokenizer.token_to_id(word)) is not None}
+        """Return the ids of those words that are single tokens."""
+        ids = map(self._tokenizer.token_to_id, words)
+        return {token_id for token_id in ids if token_id is not None}
 
     def __missing__(self, token_id: int) -> bytes:
-        piece = self[token_id] = self._spell(token_id)
-        return piece
+        data = self._decode(token_id)
+        self[token_id] = data
+        return data
 
-    def _spell(self, token_id: int) -> bytes:
-        if (token := self._tokenizer.id_to_token(token_id)) is None:
+    def _decode(self, token_id: int) -> bytes:
+        token = self._tokenizer.id_to_token(token_id)
+        if token is None:
             return b""
-        if "ByteLevel" in self._steps:
-            if token_id in self._added or not set(token) <= self._alphabet.keys():
+        if "ByteLevel" in self._decoder_types:
+            in_alphabet = set(token) <= self._byte_of_letter.keys()
+            if token_id in self._added_tokens or not in_alphabet:
                 return token.encode()
-            return bytes(self._alphabet[letter] for letter in token)
-        if "ByteFallback" in self._steps and (byte := _BYTE_TOKEN.fullmatch(token)):
-            return bytes.fromhex(byte[1])
-        if (decoder := self._tokenizer.decoder) is None:
+            return bytes(self._byte_of_letter[letter] for letter in token)
+        byte_token = _BYTE_TOKEN.fullmatch(token)
+        if byte_token and "ByteFallback" in self._decoder_types:
+            return bytes.fromhex(byte_token[1])
+        decoder = self._tokenizer.decoder
+        if decoder is None:  # tokenizers then joins tokens with spaces
             return f" {token}".encode()
-        # Decoders treat the start of a text specially, so put another token there.
+        # Decoders strip a space from the start of a text, so put another token there.
         return decoder.decode(["a", token]).removeprefix("a").encode()
 
 
-def _steps(decoder: dict[str, Any]) -> Iterator[str]:
-    yield decoder["type"]
+def decoder_types(decoder: dict[str, Any]) -> set[str]:
+    """Return the types in a tokenizer.json's `decoder`, which may be a nested sequence."""
+    types = {decoder["type"]}
     for inner in decoder.get("decoders", ()):
-        yield from _steps(inner)
+        types |= decoder_types(inner)
+    return types
 
 
-def _byte_alphabet() -> dict[str, int]:
-    """GPT-2's spelling of bytes: printable ones as themselves, the rest from U+0100 on."""
+def _byte_level_alphabet() -> dict[str, int]:
+    """Map GPT-2's letters to bytes: printable bytes are themselves, the rest start at U+0100."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    rest = sorted(set(range(256)) - set(printable))
-    return {chr(b): b for b in printable} | {chr(0x100 + i): b for i, b in enumerate(rest)}
+    others = sorted(set(range(256)) - set(printable))
+    alphabet = {chr(byte): byte for byte in printable}
+    return alphabet | {chr(0x100 + i): byte for i, byte in enumerate(others)}
 
 
 class Detokenizer:
-    """One sequence's text. The bytes of an unfinished character wait for the rest of it."""
+    """Decodes one sequence as it grows. The bytes of an unfinished character wait for the rest."""
 
     def __init__(
-        self, pieces: TokenBytes, skip_special_tokens: bool, keep: Sequence[str] = ()
+        self, token_bytes: TokenBytes, skip_special_tokens: bool, keep: Sequence[str] = ()
     ) -> None:
-        self._pieces = pieces
-        self._skipped = pieces.special if skip_special_tokens else frozenset()
+        """`keep` names special tokens that stay in the text even if the others are skipped."""
+        self._token_bytes = token_bytes
+        self._skipped = token_bytes.special if skip_special_tokens else frozenset()
         if keep:
-            self._skipped -= pieces.ids_of(keep)
+            self._skipped -= token_bytes.ids_of(keep)
         self._unfinished = b""
 
     def add(self, token_id: int) -> str:
+        """Return the characters that this token completes."""
         if token_id in self._skipped:
             return ""
-        data = self._unfinished + self._pieces[token_id]
-        text, used = utf_8_decode(data, "replace", False)
+        data = self._unfinished + self._token_bytes[token_id]
+        text, used = utf_8_decode(data, "replace", False)  # False: more bytes may follow
         self._unfinished = data[used:]
         return text
 
     def flush(self) -> str:
-        data, self._unfinished = self._unfinished, b""
-        return data.decode(errors="replace")
+        """End the text. An unfinished character becomes U+FFFD."""
+        text = self._unfinished.decode(errors="replace")
+        self._unfinished = b""
+        return text
 
 
 class StopStrings:
-    """Passes text through up to the first stop string, holding back what may be its start."""
+    """Passes text through up to the first stop string, and holds back what may start one."""
 
     def __init__(self, stops: Sequence[str], keep_match: bool) -> None:
+        """With `keep_match`, the stop string itself is passed through too."""
         self._stops = stops
         self._keep_match = keep_match
-        self._initials = {stop[0] for stop in stops}
+        self._first_letters = {stop[0] for stop in stops}
         self._held = ""
-        self.match: str | None = None
+        self.match: str | None = None  # the stop string, once one was found
 
     def add(self, text: str) -> str:
+        """Take more text, and return what can now be sent."""
         text = self._held + text
-        # The match that ends first wins, so the outcome does not depend on where tokens end.
-        found = [(at + len(s), at) for s in self._stops if (at := text.find(s)) >= 0]
-        if found:
-            end, start = min(found)
-            self.match, self._held = text[start:end], ""
-            return text[: end if self._keep_match else start]
-        safe = self._first_possible_start(text)
-        self._held = text[safe:]
-        return text[:safe]
+        matches = []
+        for stop in self._stops:
+            start = text.find(stop)
+            if start >= 0:
+                matches.append((start + len(stop), start))
+        if matches:
+            # The match that ends first wins, so the outcome does not depend on where tokens end.
+            end, start = min(matches)
+            self.match = text[start:end]
+            self._held = ""
+            return text[:end] if self._keep_match else text[:start]
+        held_from = self._first_possible_start(text)
+        self._held = text[held_from:]
+        return text[:held_from]
 
     def flush(self) -> str:
-        text, self._held = self._held, ""
+        """End the text, and return what was held back."""
+        text = self._held
+        self._held = ""
         return text
 
     def _first_possible_start(self, text: str) -> int:
-        for at, letter in enumerate(text):
-            if letter in self._initials:
-                tail = text[at:]
+        """Return where the text's tail may be the start of a stop string, or else its length."""
+        for index, letter in enumerate(text):
+            if letter in self._first_letters:
+                tail = text[index:]
                 if any(stop.startswith(tail) for stop in self._stops):
-                    return at
+                    return index
         return len(text)

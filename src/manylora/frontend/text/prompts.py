@@ -1,4 +1,7 @@
-"""A query to token ids that the engine can trust, without holding up the event loop."""
+"""Turns a query's prompt into token ids that the engine can trust.
+
+Rendering and tokenizing run in threads, so that they do not hold up the event loop.
+"""
 
 import asyncio
 from collections.abc import Callable, Collection, Sequence
@@ -9,11 +12,14 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from manylora.frontend.multimodal.media import Media, Shown, cut
-from manylora.frontend.query import Chat, Query, Visual
+from manylora.frontend.query import Chat, Query
 from manylora.frontend.results import Tokens
 from manylora.frontend.sandbox import Sandbox
+from manylora.frontend.text import chat_rendering
 from manylora.frontend.text.adapter_tokenizers import TokenizerInfo
+from manylora.frontend.text.chat_messages import Visual
 from manylora.frontend.text.tokenizer import Tokenizer
+from manylora.frontend.text.truncation import End
 from manylora.spec.errors import RequestError
 from manylora.spec.options import Quotas, TextOptions
 from manylora.spec.vision import Vision
@@ -21,12 +27,14 @@ from manylora.spec.vision import Vision
 T = TypeVar("T")
 MAX_TOKENS = 2**19  # in a text that is tokenized whole, unless the context holds more
 _THREADS = 4
-_LONG = 65_536  # characters or tokens; long prompts get half of the threads at most
-_LARGE_CHAT = 2**19  # characters, with `_VALUE` for each JSON value
-_VALUE = 256
+_LONG_PROMPT = 65_536  # characters or tokens; longer prompts get half of the threads at most
+_LARGE_CHAT = 2**19  # characters; a larger chat is rendered in a sandbox
+_CHARS_PER_VALUE = 256  # what each item of a list or an object counts towards `_LARGE_CHAT`
 
 
 class Prompts:
+    """Renders, tokenizes, truncates and checks prompts, for the base model and every adapter."""
+
     def __init__(
         self,
         max_model_len: int,
@@ -34,90 +42,93 @@ class Prompts:
         options: TextOptions = TextOptions(),
         vision: Vision | None = None,
     ) -> None:
-        self._context, self._options = max_model_len, options
-        self._longest = quotas.max_prompt_len or max_model_len
-        self._most = max(max_model_len, MAX_TOKENS)
-        # Not the loop's own threads, which slow downloads may fill.
+        self._options = options
+        self._max_model_len = max_model_len
+        self._max_prompt_len = quotas.max_prompt_len or max_model_len
+        self._max_tokenized = max(max_model_len, MAX_TOKENS)
+        # The event loop's default threads are not used, because slow downloads may fill them.
         self._threads = ThreadPoolExecutor(_THREADS, "manylora-text")
-        self._long = asyncio.Semaphore(_THREADS // 2)
-        # For large chats on the base's template. Adapters' have their own, and may be slow.
-        self.sandbox = Sandbox("manylora.frontend.text.templates", quotas.max_template_seconds)
+        self._long_prompt_slots = asyncio.Semaphore(_THREADS // 2)
+        # This sandbox is for large chats on the base model's template. Adapters' templates run in
+        # another one, so that a slow one among them cannot hold up the base model's chats.
+        self.sandbox = Sandbox(chat_rendering.__name__, quotas.max_template_seconds)
         self.media = Media(vision, quotas, options.image_hosts)
 
     async def encode(
         self, query: Query, tokenizer_info: TokenizerInfo
     ) -> tuple[list[int], list[Shown]]:
-        sampling, prompt = query.sampling, query.prompt
+        """Return the prompt's tokens and its images, or raise if the query cannot be served."""
+        sampling = query.sampling
         check_ids(sampling.logit_bias.keys(), tokenizer_info.vocab, "logit_bias")
         check_ids(sampling.logprob_token_ids, tokenizer_info.vocab, "logprob_token_ids")
         check_ids(sampling.stop_token_ids, tokenizer_info.vocab, "stop_token_ids")
         if sampling.stops:
-            _need_tokenizer(tokenizer_info, "stop")
-        param = "messages" if isinstance(prompt, Chat) else "prompt"
-        cuts = query.truncate is not None or self._options.truncate_prompts
-        special = _adds_special_tokens(prompt, query.add_special_tokens)
-        limit = self._most if cuts else self._context
-        if isinstance(prompt, str | Chat):
-            tokenizer = _need_tokenizer(tokenizer_info, param)
-            text, shown = await self._text(prompt, tokenizer, query.visuals)
-            ids = await self._run(len(text), tokenizer.encode, text, special, limit)
+            _require_tokenizer(tokenizer_info, "stop")
+
+        param = _param_of(query.prompt)
+        if isinstance(query.prompt, str | Chat):
+            tokenizer = _require_tokenizer(tokenizer_info, param)
+            text, images = await self._text_of(query.prompt, tokenizer, query.visuals)
+            ids = await self._run(len(text), self._encode_text, text, query, tokenizer, images)
+            images = self.media.locate(images, ids)
         else:
-            ids, shown = prompt, []
-        if ids is None:
-            raise self._too_long(f"more than {2 * limit}", param)
-        shown = self.media.locate(shown, ids)
-        if query.truncate is not None:
-            keep = self._fitting(query) if query.truncate == -1 else query.truncate
-            first = max(len(ids) - keep, 0) if query.truncate_side == "left" else 0
-            ids, shown = cut(ids, shown, first, first + keep)
-        if self._options.truncate_prompts and len(ids) > min(self._context - 1, self._longest):
-            ids, shown = cut(ids, shown, 0, self._fitting(query))
+            ids = query.prompt
+            images = []
+
+        ids, images = self._truncate(ids, images, query)
         self._check_length(len(ids), query, param)
         check_ids(ids, tokenizer_info.vocab, param)
-        return ids, shown
+        return ids, images
 
     async def tokenize(
-        self, prompt: str | Chat, tokenizer_info: TokenizerInfo, special: bool | None, detail: bool
+        self,
+        prompt: str | Chat,
+        tokenizer_info: TokenizerInfo,
+        add_special_tokens: bool | None,
+        detail: bool,
     ) -> Tokens:
-        param = "messages" if isinstance(prompt, Chat) else "prompt"
-        tokenizer, special = (
-            _need_tokenizer(tokenizer_info, param),
-            _adds_special_tokens(prompt, special),
-        )
-        text, _ = await self._text(prompt, tokenizer)
-        ids = await self._run(len(text), tokenizer.encode, text, special, self._most)
-        if ids is None or len(ids) > self._most:
-            raise RequestError(f"the text has more than {self._most} tokens; split it.", param)
+        """Tokenize as `encode` does, whatever the context's length. `detail` adds spans."""
+        param = _param_of(prompt)
+        tokenizer = _require_tokenizer(tokenizer_info, param)
+        add_special_tokens = _adds_special_tokens(prompt, add_special_tokens)
+        text, _ = await self._text_of(prompt, tokenizer)
+        limit = self._max_tokenized
+        ids = await self._run(len(text), tokenizer.encode, text, add_special_tokens, limit)
+        if ids is None or len(ids) > limit:
+            raise RequestError(f"the text has more than {limit} tokens; split it.", param)
         if detail:
-            return await self._run(len(text), tokenizer.describe, text, special)
+            return await self._run(len(text), tokenizer.describe, text, add_special_tokens)
         return Tokens(text, ids)
 
     async def detokenize(
-        self, ids: list[int], tokenizer_info: TokenizerInfo, skip_special: bool
+        self, ids: list[int], tokenizer_info: TokenizerInfo, skip_special_tokens: bool
     ) -> str:
-        if len(ids) > self._most:
-            raise RequestError(f"{len(ids)} tokens are over the limit, {self._most}.", "tokens")
+        limit = self._max_tokenized
+        if len(ids) > limit:
+            raise RequestError(f"{len(ids)} tokens are over the limit, {limit}.", "tokens")
         check_ids(ids, tokenizer_info.vocab, "tokens")
         if tokenizer_info.tokenizer is None:
             raise RequestError("this model's folder has no tokenizer.", "tokens")
-        return await self._run(len(ids), tokenizer_info.tokenizer.decode, ids, skip_special)
+        return await self._run(len(ids), tokenizer_info.tokenizer.decode, ids, skip_special_tokens)
 
-    async def spell(self, query: Query, tokenizer: Tokenizer | None) -> tuple[str, list[int]]:
-        """The text of a prompt that `encode` took, and where each of its tokens starts."""
+    async def echo(
+        self, query: Query, ids: list[int], tokenizer: Tokenizer | None
+    ) -> tuple[str, list[int]]:
+        """Return the text of the `ids` that `encode` gave, and where each token starts in it."""
         assert not isinstance(query.prompt, Chat)
         if tokenizer is None:
-            return "", [0] * len(query.prompt)
-        special = _adds_special_tokens(query.prompt, query.add_special_tokens)
-        return await self._run(len(query.prompt), tokenizer.spell, query.prompt, special)
+            return "", [0] * len(ids)
+        return await self._run(len(query.prompt), _echo, query, ids, tokenizer)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)
         self.sandbox.close()
         self.media.close()
 
-    async def _text(
+    async def _text_of(
         self, prompt: str | Chat, tokenizer: Tokenizer, visuals: Sequence[Visual] = ()
     ) -> tuple[str, list[Shown]]:
+        """Return the text to tokenize, with each image's placeholder repeated for its tokens."""
         if isinstance(prompt, Chat):
             visuals = await self._run(0, prompt.visuals)
         self.media.check(visuals)
@@ -125,66 +136,165 @@ class Prompts:
         return await self.media.expand(text, visuals, tokenizer)
 
     async def _render(self, chat: Chat, tokenizer: Tokenizer) -> str:
-        if defaults := self._options.chat_template_kwargs:
-            chat = replace(chat, variables={**defaults, **chat.variables})
-        sandbox = tokenizer.sandbox or (self.sandbox if _is_large(chat) else None)
+        default_variables = self._options.chat_template_kwargs
+        if default_variables:
+            chat = replace(chat, variables={**default_variables, **chat.variables})
+        sandbox = tokenizer.sandbox
+        if sandbox is None and _is_large(chat):
+            # Even an honest template loops over messages within loops, and a thread cannot be
+            # stopped when that takes too long.
+            sandbox = self.sandbox
         threads = sandbox.threads if sandbox else self._threads
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(threads, tokenizer.render, chat, sandbox)
+        return await asyncio.get_running_loop().run_in_executor(
+            threads, tokenizer.render, chat, sandbox, self._options.tool_format
+        )
 
-    def _fitting(self, query: Query) -> int:
-        """The longest prompt that leaves the answer its room, up to half of the context."""
-        wanted = query.sampling.max_tokens
-        room = self._context // 2 if wanted is None else min(wanted, self._context // 2)
-        return min(self._context - room, self._longest)
+    def _encode_text(
+        self, text: str, query: Query, tokenizer: Tokenizer, images: list[Shown]
+    ) -> list[int]:
+        """Tokenize as much of the text as truncation will leave. It blocks."""
+        param = _param_of(query.prompt)
+        add_special_tokens = _adds_special_tokens(query.prompt, query.add_special_tokens)
+        needed = self._needed_tokens(query)
+        if needed is None:
+            ids = tokenizer.encode(text, add_special_tokens, self._max_model_len)
+            if ids is None:
+                raise self._too_long(f"more than {2 * self._max_model_len}", param)
+            return ids
+
+        end, count = needed
+        limit = self._max_tokenized
+        if images or count > limit:  # images are located among all of the prompt's tokens
+            ids = tokenizer.encode(text, add_special_tokens, limit)
+        else:
+            ids = tokenizer.encode_end(text, add_special_tokens, limit, end, count)
+        if ids is None:
+            raise RequestError(
+                f"to truncate this prompt exactly, more than {2 * limit} tokens would have to be "
+                "read. Shorten the prompt.",
+                param,
+            )
+        return ids
+
+    def _needed_tokens(self, query: Query) -> tuple[End, int] | None:
+        """Return which of the prompt's tokens `_truncate` may keep, or None if all must fit."""
+        keep = self._requested_length(query)
+        end: End = "last" if query.truncate_side == "left" else "first"
+        if keep is not None and keep <= self._max_model_len:
+            return end, keep
+        if not self._options.truncate_prompts:
+            return None
+        if keep is not None and end == "last":
+            return end, keep  # `--truncate-prompts` then keeps the start of these
+        return "first", self._max_model_len
+
+    def _requested_length(self, query: Query) -> int | None:
+        """Return the number of tokens that the query asks to be truncated to, if any."""
+        return self._length_that_fits(query) if query.truncate == -1 else query.truncate
+
+    def _length_that_fits(self, query: Query) -> int:
+        """Return the longest prompt that leaves space for the answer, up to half of the context."""
+        answer = self._max_model_len // 2
+        if query.sampling.max_tokens is not None:
+            answer = min(answer, query.sampling.max_tokens)
+        return min(self._max_model_len - answer, self._max_prompt_len)
+
+    def _truncate(
+        self, ids: list[int], images: list[Shown], query: Query
+    ) -> tuple[list[int], list[Shown]]:
+        """Cut the prompt as the query asks, and then as `--truncate-prompts` does."""
+        keep = self._requested_length(query)
+        if keep is not None:
+            first = max(len(ids) - keep, 0) if query.truncate_side == "left" else 0
+            ids, images = cut(ids, images, first, first + keep)
+        longest = min(self._max_model_len - 1, self._max_prompt_len)
+        if self._options.truncate_prompts and len(ids) > longest:
+            ids, images = cut(ids, images, 0, self._length_that_fits(query))
+        return ids, images
 
     def _check_length(self, count: int, query: Query, param: str) -> None:
-        wanted = query.sampling.max_tokens
+        """Refuse a prompt of `count` tokens that is empty or does not fit."""
+        max_tokens = query.sampling.max_tokens
         if not count:
             raise RequestError("the prompt is empty; it needs at least one token.", param)
-        if count + (wanted != 0) > self._context:
+        shortest_answer = 0 if max_tokens == 0 else 1  # a prompt may be only scored
+        if count + shortest_answer > self._max_model_len:
             raise self._too_long(str(count), param)
-        if count > self._longest:
+        if count > self._max_prompt_len:
             raise RequestError(
-                f"the prompt has {count} tokens; this server's limit is {self._longest}.", param
+                f"the prompt has {count} tokens; this server's limit is {self._max_prompt_len}.",
+                param,
             )
         must_fit = query.must_fit and not self._options.truncate_prompts
-        if must_fit and count + (wanted or 0) > self._context:
+        if must_fit and count + (max_tokens or 0) > self._max_model_len:
             raise RequestError(
-                f"the prompt has {count} tokens and {wanted} more are asked for, but this "
-                f"model's maximum context length is {self._context} tokens.",
+                f"the prompt has {count} tokens and {max_tokens} more are asked for, but this "
+                f"model's maximum context length is {self._max_model_len} tokens.",
                 "max_tokens",
             )
 
     def _too_long(self, count: str, param: str) -> RequestError:
         return RequestError(
             f"the prompt has {count} tokens, but this model's maximum context length is "
-            f"{self._context} tokens, for prompt and answer together. Shorten the prompt.",
+            f"{self._max_model_len} tokens, for prompt and answer together. Shorten the prompt.",
             param,
         )
 
     async def _run(self, size: int, work: Callable[..., T], *args: Any) -> T:
-        async with self._long if size > _LONG else nullcontext():
+        """Call `work` in a thread. `size` is its input's, so that short ones always find one."""
+        slot = self._long_prompt_slots if size > _LONG_PROMPT else nullcontext()
+        async with slot:
             return await asyncio.get_running_loop().run_in_executor(self._threads, work, *args)
 
 
+def check_ids(ids: Collection[int], vocab: int, param: str) -> None:
+    """Raise `RequestError` unless all are integers from 0 to `vocab - 1`."""
+    if not ids:
+        return
+    # These three passes run in C, which matters for a long prompt.
+    if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab:
+        return
+    wrong = next(i for i in ids if type(i) is not int or not 0 <= i < vocab)
+    raise RequestError(
+        f"{param} holds {wrong!r:.40}, which is outside the vocabulary: token ids are "
+        f"whole numbers from 0 to {vocab - 1}.",
+        param,
+    )
+
+
+def _echo(query: Query, ids: list[int], tokenizer: Tokenizer) -> tuple[str, list[int]]:
+    """Give a text back as it was sent, unless it was truncated. Otherwise decode the tokens."""
+    text = query.prompt
+    if isinstance(text, str):
+        add_special_tokens = _adds_special_tokens(text, query.add_special_tokens)
+        if tokenizer.encode(text, add_special_tokens, len(ids)) == ids:
+            return text, tokenizer.token_starts(text, add_special_tokens)
+    return tokenizer.decode_with_starts(ids)
+
+
 def _is_large(chat: Chat) -> bool:
-    """Honest templates loop over messages within loops, and cannot be stopped in a thread."""
+    """Whether a chat's size is over `_LARGE_CHAT`. The walk stops as soon as that is known."""
     size = 0
-    unseen: list[Any] = [chat.messages, chat.tools, chat.variables]
-    while unseen:
-        if isinstance(value := unseen.pop(), str):
+    unvisited: list[Any] = [chat.messages, chat.tools, chat.variables]
+    while unvisited:
+        value = unvisited.pop()
+        if isinstance(value, str):
             size += len(value)
         elif isinstance(value, dict | list | tuple):
-            size += _VALUE * len(value)
+            size += _CHARS_PER_VALUE * len(value)
             if size <= _LARGE_CHAT:
-                unseen += value.values() if isinstance(value, dict) else value
+                unvisited += value.values() if isinstance(value, dict) else value
         if size > _LARGE_CHAT:
             return True
     return False
 
 
-def _need_tokenizer(tokenizer_info: TokenizerInfo, param: str) -> Tokenizer:
+def _param_of(prompt: object) -> str:
+    """Return the request's field that an error about this prompt names."""
+    return "messages" if isinstance(prompt, Chat) else "prompt"
+
+
+def _require_tokenizer(tokenizer_info: TokenizerInfo, param: str) -> Tokenizer:
     if tokenizer_info.tokenizer is None:
         raise RequestError(
             f"{param} holds text, but this model's folder has no tokenizer; use token ids.", param
@@ -192,15 +302,8 @@ def _need_tokenizer(tokenizer_info: TokenizerInfo, param: str) -> Tokenizer:
     return tokenizer_info.tokenizer
 
 
-def check_ids(ids: Collection[int], vocab: int, param: str) -> None:
-    if ids and (set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) >= vocab):
-        wrong = next(i for i in ids if type(i) is not int or not 0 <= i < vocab)
-        raise RequestError(
-            f"{param} holds {wrong!r:.40}, which is outside the vocabulary: token ids are "
-            f"whole numbers from 0 to {vocab - 1}.",
-            param,
-        )
-
-
-def _adds_special_tokens(prompt: object, asked: bool | None) -> bool:
-    return not isinstance(prompt, Chat) if asked is None else asked  # a template writes its own
+def _adds_special_tokens(prompt: object, requested: bool | None) -> bool:
+    """By default a text gets special tokens, and a chat not, since its template writes them."""
+    if requested is not None:
+        return requested
+    return not isinstance(prompt, Chat)

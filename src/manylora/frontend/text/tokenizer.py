@@ -1,173 +1,238 @@
-"""A model's tokenizer and chat template. Every call blocks, and any thread may make it."""
+"""A model's tokenizer with its chat templates. Every call blocks, and any thread may make it."""
 
 import copy
 import hashlib
 import inspect
-import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from manylora.frontend.query import Chat, check_unicode
 from manylora.frontend.results import Tokens
 from manylora.frontend.sandbox import Sandbox, SandboxError
-from manylora.frontend.text import templates
-from manylora.frontend.text.detokenizer import Detokenizer, TokenBytes
+from manylora.frontend.text import chat_rendering, markers
+from manylora.frontend.text.chat_rendering import RenderJob
+from manylora.frontend.text.detokenizer import Detokenizer, TokenBytes, decoder_types
+from manylora.frontend.text.markers import ToolFormat
+from manylora.frontend.text.tool_prompts import detect_tool_format
+from manylora.frontend.text.truncation import End, Truncator
 from manylora.spec.errors import ModelError, RequestError
 from manylora.spec.model import read_json
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
-_LOOPS_OVER_PARTS = re.compile(r"""\bin \w{1,40}(\.content|\[['"]content['"]\]) ?-?%""")
+_COUNTING_CHUNK = 2**16  # characters that are tokenized at a time, when only their count matters
 
 
 class Tokenizer:
+    """Text to tokens and back, and chats to text."""
+
     def __init__(self, loaded: Any) -> None:
-        """`loaded` comes from transformers."""
-        # transformers reconfigures its backend on each call, which threads cannot share.
+        """`loaded` is a tokenizer of transformers."""
+        # transformers reconfigures its Rust backend on each call, which threads cannot share. So
+        # the backend is configured once here, and then used directly.
         self._backend = loaded.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
         self._backend.encode_special_tokens = loaded.split_special_tokens
-        self._not_variables = {*inspect.signature(loaded.apply_chat_template).parameters}
-        self.sandbox: Sandbox | None = None  # where an adapter's templates run
+        self._reserved_variables = {*inspect.signature(loaded.apply_chat_template).parameters}
+
         self.token_bytes = TokenBytes(self._backend)
         self.eos: int | None = loaded.eos_token_id
-        self.variables: dict[str, Any] = dict(loaded.special_tokens_map)  # for templates
-        given = loaded.chat_template
-        named = given if isinstance(given, dict) else {"default": given}
+        #: `bos_token` and the like, which templates read as variables.
+        self.special_tokens: dict[str, str] = dict(loaded.special_tokens_map)
+        #: Where the templates must run if they are an adapter's, and so not trusted.
+        self.sandbox: Sandbox | None = None
+
+        templates = loaded.chat_template
+        if not isinstance(templates, dict):
+            templates = {"default": templates}
+        #: Jinja sources by name. "tool_use", if there is one, is for chats with tools.
         self.templates: dict[str, str] = {
-            name: named[name] for name in ("default", "tool_use") if named.get(name)
+            name: templates[name] for name in ("default", "tool_use") if templates.get(name)
         }
+
+    def share_backend(self, base: "Tokenizer") -> None:
+        """Use the base model's backend in place of this one's, if the two are equal.
+
+        Trainers save the base's tokenizer again in other bytes, and one copy in memory is enough.
+        """
+        same_size = base._backend.get_vocab_size() == self._backend.get_vocab_size()
+        if same_size and base._fingerprint == self._fingerprint:
+            self._backend = base._backend
+            self.token_bytes = base.token_bytes
 
     @cached_property
     def _fingerprint(self) -> tuple[bytes, bool]:
-        described = self.to_json().encode()
-        return hashlib.sha256(described).digest(), self._backend.encode_special_tokens
+        digest = hashlib.sha256(self.to_json().encode()).digest()
+        return digest, self._backend.encode_special_tokens
 
-    def share(self, base: "Tokenizer | None") -> None:
-        """Trainers save the base's tokenizer again in other bytes, and one in memory is enough."""
-        same_size = base and base._backend.get_vocab_size() == self._backend.get_vocab_size()
-        if base and same_size and base._fingerprint == self._fingerprint:
-            self._backend, self.token_bytes = base._backend, base.token_bytes
-
-    def with_templates(self, named: dict[str, str], sandbox: Sandbox) -> "Tokenizer":
+    def with_templates(self, templates: dict[str, str], sandbox: Sandbox) -> "Tokenizer":
+        """Return a copy that renders chats with an adapter's templates, in `sandbox`."""
         other = copy.copy(self)
-        other.templates, other.sandbox = named, sandbox
+        other.templates = templates
+        other.sandbox = sandbox
         return other
 
     def acts_like(self, other: "Tokenizer") -> bool:
-        """A special token that no template names, such as a trainer's pad, is nothing."""
-        source = "".join(self.templates.values())
-        named = [name for name in self.variables | other.variables if name in source]
-        return (
-            self._backend is other._backend
-            and (self.eos, self.templates) == (other.eos, other.templates)
-            and all(self.variables.get(name) == other.variables.get(name) for name in named)
-        )
+        """Whether both give the same tokens for every text and chat, and end on the same token.
+
+        A special token that no template names, such as a trainer's pad token, makes no difference.
+        """
+        if self._backend is not other._backend:
+            return False
+        if self.eos != other.eos or self.templates != other.templates:
+            return False
+        sources = "".join(self.templates.values())
+        used = [name for name in self.special_tokens | other.special_tokens if name in sources]
+        return all(self.special_tokens.get(name) == other.special_tokens.get(name) for name in used)
 
     def to_json(self) -> str:
         return self._backend.to_str()
 
     def encode(self, text: str, add_special_tokens: bool, limit: int) -> list[int] | None:
-        """The text's tokens, or None as soon as it is clear that they are far above `limit`."""
+        """Return the text's tokens, or None as soon as it is clear that they exceed `2 * limit`."""
         check_unicode(text, "prompt")
-        size = 16 * limit + 1024
-        while size < len(text):
-            if len(self._ids(text[:size], False)) > 2 * limit + 16:
-                return None
-            size *= 4
-        return self._ids(text, add_special_tokens)
+        suspiciously_long = len(text) > 16 * limit + 1024
+        if suspiciously_long and self._has_more_tokens(text, 2 * limit):
+            return None
+        return self._encode_batch([text], add_special_tokens)[0]
 
-    def _ids(self, text: str, special: bool) -> list[int]:
-        # Only the batch calls release the GIL.
-        return self._backend.encode_batch_fast([text], add_special_tokens=special)[0].ids
+    def encode_end(
+        self, text: str, add_special_tokens: bool, limit: int, end: End, count: int
+    ) -> list[int] | None:
+        """Like `encode`, but only the `count` tokens at one end are needed, and returned."""
+        check_unicode(text, "prompt")
+        text = Truncator(self._encode_batch, end).shorten(text, count)
+        ids = self.encode(text, add_special_tokens, limit)
+        if ids is None:
+            return None
+        return ids[:count] if end == "first" else ids[-count:]
+
+    def _has_more_tokens(self, text: str, count: int) -> bool:
+        """Count a chunk at a time, in little memory, and stop once `count` is passed."""
+        size = min(8 * count + 1024, _COUNTING_CHUNK)
+        seen = 0
+        for start in range(0, len(text), size):
+            [ids] = self._encode_batch([text[start : start + size]])
+            seen += len(ids) - 16  # a cut through a word makes a few more tokens
+            if seen > count:
+                return True
+        return False
+
+    def _encode_batch(self, texts: list[str], add_special_tokens: bool = False) -> list[list[int]]:
+        # Only the backend's batch calls release the GIL, so even one text goes as a batch.
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        return [encoding.ids for encoding in encodings]
 
     def spelling(self, token: int) -> str:
-        if (text := self._backend.id_to_token(token)) is None:
+        """Return the text of the token that stands for an image or a video in a prompt."""
+        text = self._backend.id_to_token(token)
+        if text is None:
             raise RequestError(f"the tokenizer lacks token {token}, a placeholder.", "messages")
         return text
 
     def describe(self, text: str, add_special_tokens: bool) -> Tokens:
-        [found] = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
-        return Tokens(text, found.ids, found.offsets, [*map(self._backend.id_to_token, found.ids)])
+        """Return the text's tokens with their spans in the text and their names."""
+        [encoding] = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        ids = encoding.ids
+        return Tokens(text, ids, encoding.offsets, [self._backend.id_to_token(i) for i in ids])
 
     def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
-        """As a whole text, so without the space that some tokenizers put before its first word."""
+        """Decode a whole text, so without the space that some tokenizers put before its start."""
         return self._backend.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0]
 
-    def spell(self, prompt: str | list[int], add_special_tokens: bool) -> tuple[str, list[int]]:
-        """A prompt's text, and the character at which each of its tokens starts."""
-        offsets = []
-        if isinstance(prompt, str):
-            [tokens] = self._backend.encode_batch([prompt], add_special_tokens=add_special_tokens)
-            # A token's own start may be trimmed of its space; the last one's end is not.
-            reached = 0
-            for start, end in tokens.offsets:
-                offsets.append(min(start, reached) if end else reached)
-                reached = max(reached, end)
-            return prompt, offsets
-        detokenizer, parts, reached = Detokenizer(self.token_bytes, False), [], 0
-        for token_id in prompt:
-            offsets.append(reached)
-            parts.append(detokenizer.add(token_id))
-            reached += len(parts[-1])
-        return "".join(parts) + detokenizer.flush(), offsets
+    def token_starts(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Return the character at which each of the text's tokens starts."""
+        [encoding] = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        starts = []
+        previous_end = 0
+        for start, end in encoding.offsets:
+            # A token's span may be trimmed of its leading space, so the end of the token before
+            # is the better start. A token that the tokenizer adds has the span (0, 0).
+            starts.append(min(start, previous_end) if end else previous_end)
+            previous_end = max(previous_end, end)
+        return starts
+
+    def decode_with_starts(self, ids: list[int]) -> tuple[str, list[int]]:
+        """Return the tokens' text, and the character at which each token starts in it."""
+        detokenizer = Detokenizer(self.token_bytes, skip_special_tokens=False)
+        texts = []
+        starts = []
+        length = 0
+        for token_id in ids:
+            starts.append(length)
+            text = detokenizer.add(token_id)
+            texts.append(text)
+            length += len(text)
+        return "".join(texts) + detokenizer.flush(), starts
 
     def template_for(self, chat: Chat) -> str:
-        named = self.templates
-        if template := (named.get("tool_use") if chat.tools else None) or named.get("default"):
-            return template
+        """Return the source of the template that renders this chat."""
+        if chat.tools and "tool_use" in self.templates:
+            return self.templates["tool_use"]
+        if "default" in self.templates:
+            return self.templates["default"]
         raise RequestError(
             "this model has no chat template; send a text prompt, or put a "
             "chat_template.jinja in its folder.",
             "messages",
         )
 
-    def render(self, chat: Chat, sandbox: Sandbox | None = None) -> str:
-        """In the sandbox, if it is given or the template is an adapter's."""
-        # One of these names would let a request bring its own template.
-        if taken := self._not_variables.intersection(chat.variables):
+    def tool_format(self, chat: Chat, option: str) -> ToolFormat | None:
+        """Return how the model writes calls, if that is known. `option` is `--tool-format`."""
+        has_args_token = bool(self.token_bytes.ids_of([markers.MISTRAL_ARGS]))
+        return detect_tool_format(self.template_for(chat), option, has_args_token)
+
+    def render(self, chat: Chat, sandbox: Sandbox | None = None, tool_format: str = "auto") -> str:
+        """Return a chat's prompt, made in a sandbox if one is given or the template needs one."""
+        # One of these names would let a request bring a template of its choice.
+        reserved = self._reserved_variables.intersection(chat.variables)
+        if reserved:
             raise RequestError(
-                f"chat_template_kwargs may not set {min(taken)}.", "chat_template_kwargs"
+                f"chat_template_kwargs may not set {min(reserved)}.", "chat_template_kwargs"
             )
-        job, sandbox = self._job(self.template_for(chat), chat), self.sandbox or sandbox
+        job = self._render_job(self.template_for(chat), chat, self.tool_format(chat, tool_format))
+        sandbox = self.sandbox or sandbox
         try:
-            return sandbox.run(job) if sandbox else templates.render(job)
+            if sandbox:
+                return sandbox.run(msgspec.structs.asdict(job))
+            return chat_rendering.render(job)
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError(f"the chat template failed: {error!s:.500}", "messages") from error
 
-    def flaw(self, sandbox: Sandbox) -> str | None:
-        """What shows, on a short chat, that one of the templates can serve no request."""
+    def find_template_fault(self, sandbox: Sandbox) -> str | None:
+        """Try each template on a short chat, and return the error of one that can serve nothing."""
+        hello = Chat([{"role": "user", "content": "Hello"}])
         for template in self.templates.values():
             try:
-                sandbox.run(self._job(template, Chat([{"role": "user", "content": "Hello"}])))
+                sandbox.run(msgspec.structs.asdict(self._render_job(template, hello, None)))
             except SandboxError as error:
-                if error.broken:
+                if error.broken:  # a template that only refuses this chat may take others
                     return str(error)
         return None
 
-    def _job(self, template: str, chat: Chat) -> dict[str, Any]:
-        # Some vision models' templates would write nothing for a plain string.
-        parts = "string" not in template and bool(_LOOPS_OVER_PARTS.search(template))
-        return {
-            **self.variables,
-            **chat.variables,
-            "chat_template": template,
-            "conversations": [chat.plain_messages("[TOOL_CALLS]" in template, parts)],
-            "tools": chat.plain_tools() or None,
-            "add_generation_prompt": chat.add_generation_prompt,
-            "continue_final_message": chat.continue_final_message,
-        }
+    def _render_job(self, template: str, chat: Chat, tool_format: ToolFormat | None) -> RenderJob:
+        return RenderJob(
+            template=template,
+            special_tokens=self.special_tokens,
+            variables=dict(chat.variables),
+            messages=chat.normalized_messages(),
+            tools=chat.normalized_tools(),
+            may_call_tools=chat.tool_choice != "none",
+            tool_format=tool_format,
+            add_generation_prompt=chat.add_generation_prompt,
+            continue_final_message=chat.continue_final_message,
+        )
 
 
 def load_tokenizer(folder: Path) -> Tokenizer | None:
-    """None if the folder holds no vocabulary."""
+    """Load the tokenizer in a folder, or return None if the folder holds no vocabulary."""
     if not any((folder / name).exists() for name in VOCABULARY_FILES):
         return None
-    from transformers import AutoTokenizer  # takes seconds, so it waits until the engine starts
-
     try:
-        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        loaded = _load_with_transformers(folder)
     except Exception as error:  # tokenizers raises plain `Exception`
         raise ModelError(f"cannot read the tokenizer in {folder}: {error}") from error
     if not hasattr(loaded, "backend_tokenizer"):
@@ -175,7 +240,37 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
             f"the tokenizer in {folder} is a {type(loaded).__name__}, which is not supported; "
             "one that has a tokenizer.json is."
         )
-    # An older processor's file, which transformers prefers for a chat with images.
-    if (path := folder / "chat_template.json").exists() and not path.with_suffix(".jinja").exists():
-        loaded.chat_template = read_json(path).get("chat_template") or loaded.chat_template
+    # Older processors save their template in this file, and transformers prefers it to the
+    # tokenizer's for a chat with images.
+    older_file = folder / "chat_template.json"
+    if older_file.exists() and not (folder / "chat_template.jinja").exists():
+        loaded.chat_template = read_json(older_file).get("chat_template") or loaded.chat_template
     return Tokenizer(loaded)
+
+
+def _load_with_transformers(folder: Path) -> Any:
+    # This import takes seconds, so it waits until now, when the engine is starting beside it.
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    # If mistral-common is installed, transformers would read a tekken.json with that package,
+    # which has neither the Rust backend nor a Jinja template.
+    loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+    if _lost_byte_level(loaded, folder / "tokenizer.json"):
+        return PreTrainedTokenizerFast.from_pretrained(folder)  # takes tokenizer.json as it is
+    return loaded
+
+
+def _lost_byte_level(loaded: Any, path: Path) -> bool:
+    """Whether transformers made a SentencePiece-style tokenizer of a byte-level tokenizer.json.
+
+    Some versions do so when the folder names the class `LlamaTokenizerFast`, as that of
+    DeepSeek-R1-Distill-Llama does. Every space in a prompt would then be lost.
+    """
+    if not hasattr(loaded, "backend_tokenizer") or not path.exists():
+        return False
+    decoder = loaded.backend_tokenizer.decoder
+    if decoder and "ByteLevel" in decoder_types(msgspec.json.decode(decoder.__getstate__())):
+        return False
+    fields = msgspec.json.decode(path.read_bytes(), type=dict[str, msgspec.Raw])
+    saved_decoder = msgspec.json.decode(fields.get("decoder", b"null"))
+    return bool(saved_decoder) and "ByteLevel" in decoder_types(saved_decoder)

@@ -9,8 +9,6 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
-from msgspec.structs import replace
-
 from manylora.frontend.choice import Choice
 from manylora.frontend.frontend import Frontend
 from manylora.frontend.generation import Generation
@@ -53,10 +51,7 @@ async def _echo(choice: Choice, frontend: Frontend) -> Echo:
         # A chat echoes only an assistant's message that the answer goes on with.
         is_continued = prompt.messages[-1]["role"] == "assistant"
         return Echo(prompt.last_text() if is_continued else "", [])
-    text, offsets = await frontend.prompts.spell(choice.query, choice.tokenizer)
-    if len(offsets) != len(choice.prompt):  # it was truncated, so echo the tokens that were kept
-        truncated = replace(choice.query, prompt=choice.prompt)
-        text, offsets = await frontend.prompts.spell(truncated, choice.tokenizer)
+    text, offsets = await frontend.prompts.echo(choice.query, choice.prompt, choice.tokenizer)
     return Echo(text, offsets)
 
 

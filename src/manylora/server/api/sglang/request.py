@@ -11,7 +11,8 @@ from typing import Annotated, Any
 import msgspec
 
 from manylora.frontend.frontend import Frontend
-from manylora.frontend.query import Query, Visual, for_each, joint_salt
+from manylora.frontend.query import Query, for_each, joint_salt
+from manylora.frontend.text.chat_messages import Visual
 from manylora.server.api.fields import read_struct
 from manylora.server.model_names import one_model_name, resolve
 from manylora.spec.errors import RequestError
