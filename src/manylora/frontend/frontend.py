@@ -9,8 +9,6 @@ from functools import partial
 from itertools import count
 from typing import Any, Self
 
-import msgspec
-
 from manylora.adapters.canonical import Adapter
 from manylora.adapters.registry.name_store import NameStore
 from manylora.adapters.registry.registry import Entry, Registry, check_directories
@@ -18,37 +16,32 @@ from manylora.checkpoint.source import find_folder
 from manylora.engine.client import EngineClient
 from manylora.engine.replicas import Replicas, connect
 from manylora.frontend.base_model import Base
-from manylora.frontend.choice import Choice
 from manylora.frontend.generation import Generation
-from manylora.frontend.multimodal.media import Shown
 from manylora.frontend.progress import Progress, log_while_starting
 from manylora.frontend.query import Chat, Query
 from manylora.frontend.results import Result, Tokens
-from manylora.frontend.selection import Selection, select
-from manylora.frontend.structured.answer_format import detect_answer_format
 from manylora.frontend.structured.grammars import Grammars
+from manylora.frontend.submission import HeldAdapters, Submission
 from manylora.frontend.text.adapter_tokenizers import AdapterTokenizers, TokenizerInfo
 from manylora.frontend.text.chat_template import check_syntax
 from manylora.frontend.text.prompts import Prompts
 from manylora.frontend.text.tokenizer import Tokenizer, load_tokenizer
 from manylora.frontend.trainer_weights import Weights
 from manylora.spec.errors import AdapterError, EngineError, ModelError, RequestError
-from manylora.spec.messages import Grammar, Image, Request
 from manylora.spec.options import Quotas, TextOptions
 from manylora.spec.settings import Settings
 
 logger = logging.getLogger("manylora")
-MAX_GRAMMARS = 2**27  # characters in one call; each prompt may bring the engine another
-MAX_COPIES = 2**30  # bytes of pixels in one call, for the samples after the first
 Location = str | os.PathLike[str]
 #: A folder, a hub id, or a function that makes the adapter, in the engine's dtype.
 Source = Location | Callable[[], Adapter]
 
 
 class Frontend:
-    """Use it from one event loop: `await start()`, then the rest, then `await close()`.
+    """The text side of a model, with its adapters' names and the engine that runs it.
 
-    `async with` does the first and the last. The attributes below exist once it has started.
+    Use it from one event loop: `await start()`, then the rest, then `await close()`. `async with`
+    does the first and the last. The attributes below exist once it has started.
     """
 
     base: Base
@@ -70,15 +63,20 @@ class Frontend:
         pinned: Collection[str] = (),
         name_store: NameStore | None = None,
     ) -> None:
-        """`adapters` are loaded at the start. `names` are the base model's, if not its source."""
-        self.settings, self.quotas, self.text = settings, quotas, text
+        """`adapters` are loaded at the start, and those named in `pinned` stay on the device.
+
+        `names` are what requests call the base model; by default, its folder or hub id.
+        """
+        self.settings = settings
+        self.quotas = quotas
+        self.text = text
         self.names = tuple(names) or (settings.model,)
-        self._first_adapters = dict(adapters or {})
-        self._pinned = pinned  # of those
+        self._initial_adapters = dict(adapters or {})
+        self._pinned = pinned
         self._lora_dirs = lora_dirs
         self._state_dir = state_dir
         self._name_store = name_store  # a cluster's names, in place of a state directory
-        self._ids = count()
+        self._request_ids = count()
         self._ready = False
 
     async def __aenter__(self) -> Self:
@@ -89,33 +87,35 @@ class Frontend:
         await self.close()
 
     async def start(self) -> None:
+        """Load the model, its tokenizer and the initial adapters. A failure closes everything."""
         logger.info("reading the model's files, or downloading those that are not cached")
         with log_while_starting("loading the model"):
-            await self._start()
-
-    async def _start(self) -> None:
-        try:
-            check_directories(self._lora_dirs, self._state_dir)  # before the long wait, not after
-            self.base = await asyncio.to_thread(Base, self.settings)
-            self._adopt(await self._start_parts())
-            if tokenizer := self.tokenizers.base.tokenizer:
-                await self.engine.prepare(await self.grammars.file(tokenizer), self.base.spec.vocab)
-            await self.registry.start()
-            await self._load_first_adapters()
-        except BaseException:
-            await self.close()
-            raise
+            try:
+                # Wrong directories should be reported before the long wait, and not after it.
+                check_directories(self._lora_dirs, self._state_dir)
+                self.base = await asyncio.to_thread(Base, self.settings)
+                tokenizer = await self._start_engine_and_load_tokenizer()
+                self._create_parts(tokenizer)
+                if tokenizer is not None:
+                    tokenizer_file = await self.grammars.file(tokenizer)
+                    await self.engine.prepare(tokenizer_file, self.base.spec.vocab)
+                await self.registry.start()
+                await self._load_initial_adapters()
+            except BaseException:
+                await self.close()
+                raise
         self._ready = True
 
     async def close(self) -> None:
         """End the engine's process. Open requests fail."""
-        if hasattr(self, "engine"):
+        if hasattr(self, "engine"):  # a start that failed has made only some of the parts
             await self.engine.close()
         for part in ("prompts", "tokenizers", "grammars", "registry"):
             if hasattr(self, part):
                 getattr(self, part).close()
 
     def check_health(self) -> None:
+        """Raise `EngineError` unless it has started and its engine is alive."""
         if not self._ready:
             raise EngineError("the model is still loading.")
         self.engine.check()
@@ -123,14 +123,17 @@ class Frontend:
     async def load(
         self, name: str, source: Source | Weights, replace: bool = False, pinned: bool = False
     ) -> Entry:
-        """`Weights` always replace, and the caller may change them once this has returned."""
+        """Load an adapter under this name.
+
+        `Weights` always replace, and the caller may change its tensors once this has returned.
+        """
         self.check_health()
         if isinstance(source, Weights):
             return await self.registry.push(name, source.config, source.tensors, pinned)
-        return await self.registry.load(name, _plain(source), replace, pinned)
+        return await self.registry.load(name, _registry_source(source), replace, pinned)
 
     async def unload(self, name: str) -> None:
-        """Requests that run on the adapter finish on it."""
+        """Remove a name. Requests that run on its adapter finish on it."""
         self.check_health()
         await self.registry.remove(name)
 
@@ -141,23 +144,25 @@ class Frontend:
         add_special_tokens: bool | None = None,
         detail: bool = False,
     ) -> Tokens:
-        """As a query's prompt would be, but of any length. `detail` adds spans and names."""
+        """Tokenize as for a query, but also beyond the context. `detail` adds spans and names."""
         tokenizer_info = await self.tokenizer_info(adapter)
         return await self.prompts.tokenize(prompt, tokenizer_info, add_special_tokens, detail)
 
     async def detokenize(
         self, ids: list[int], adapter: str | None = None, skip_special_tokens: bool = False
     ) -> str:
-        return await self.prompts.detokenize(
-            ids, await self.tokenizer_info(adapter), skip_special_tokens
-        )
+        tokenizer_info = await self.tokenizer_info(adapter)
+        return await self.prompts.detokenize(ids, tokenizer_info, skip_special_tokens)
 
     async def tokenizer_info(self, adapter: str | None) -> TokenizerInfo:
+        """The tokenizer, vocabulary and end tokens of an adapter, or of the base model."""
         self.check_health()
         if adapter is None:
             return self.tokenizers.base
         with ExitStack() as stack:
-            return (await self._hold([adapter], stack))[adapter][1]
+            held = await self._hold_adapters([adapter], stack)
+            _, tokenizer_info = held[adapter]
+            return tokenizer_info
 
     async def generate(self, queries: Sequence[Query]) -> list[Result]:
         """Each query's `n` results, in order."""
@@ -169,51 +174,32 @@ class Frontend:
         """Start all the queries, or none if one is wrong. Leaving cancels what still runs."""
         self.check_health()
         with ExitStack() as stack:
-            held = await self._hold([name for query in queries for name in query.names], stack)
-            requests: list[Request] = []
-            choices: dict[int, Choice] = {}
-            grammar_size = pixels = copies = 0
+            names = [name for query in queries for name in query.names]
+            submission = Submission(
+                model=self.base.spec,
+                prompts=self.prompts,
+                grammars=self.grammars,
+                text=self.text,
+                base_tokenizer=self.tokenizers.base,
+                adapters=await self._hold_adapters(names, stack),
+                request_ids=self._request_ids,
+                stack=stack,
+            )
             for index, query in enumerate(queries):
                 self.check_health()
                 try:
-                    selection = select(query.adapter, held, self.tokenizers.base)
-                    prompt, shown = await self.prompts.encode(query, selection.tokenizer_info)
-                    selection = selection.invoked_by(prompt, self.base.spec.vocab)
-                    tokenizer, digest = selection.tokenizer_info.tokenizer, selection.digest
-                    layout = detect_answer_format(query, prompt, tokenizer, self.text)
-                    grammar = await self.grammars.find(query, selection.tokenizer_info, layout)
-                    size = sum(each.bytes for each in shown)
-                    if (copies := copies + size * (query.sampling.n - 1)) > MAX_COPIES:
-                        raise RequestError("n is too high for images this large; lower it.", "n")
-                    if size:
-                        hold = self.prompts.media.hold(size * query.sampling.n, waits=not pixels)
-                        stack.callback(await hold)
-                    pixels += size
-                    images = await self.prompts.media.decode(shown)
+                    await submission.add(query)
                 except RequestError as error:
                     if len(queries) == 1:
                         raise
                     raise RequestError(f"prompt {index}: {error}", error.param) from None
-                grammar_size += len(grammar.text) if grammar else 0
-                if grammar_size > MAX_GRAMMARS:
-                    raise RequestError(
-                        f"the constraints of all prompts have over {MAX_GRAMMARS} characters; "
-                        "ask for fewer at once."
-                    )
-                for request in self._requests(query, prompt, selection, grammar, shown, images):
-                    choices[request.id] = Choice(
-                        len(requests), query, prompt, tokenizer, digest, layout
-                    )
-                    requests.append(request)
-            generation = Generation(choices, self.engine.cancel)
-            self.engine.submit(requests, generation.receive)
+            generation = Generation(submission.choices, self.engine.cancel)
+            self.engine.submit(submission.requests, generation.receive)
             stack.callback(generation.cancel)
             yield generation
 
-    async def _hold(
-        self, names: Sequence[str], stack: ExitStack
-    ) -> dict[str, tuple[Entry, TokenizerInfo]]:
-        """One version of each name, until `stack` closes."""
+    async def _hold_adapters(self, names: Sequence[str], stack: ExitStack) -> HeldAdapters:
+        """Keep the present version of each name loaded until `stack` closes."""
         held = {}
         for name in dict.fromkeys(names):
             entry = await self.registry.resolve(name)
@@ -221,52 +207,21 @@ class Frontend:
             held[name] = entry, await self.tokenizers.find(entry)
         return held
 
-    def _requests(
-        self,
-        query: Query,
-        prompt: list[int],
-        selection: Selection,
-        grammar: Grammar | None,
-        shown: list[Shown],
-        images: tuple[Image, ...],
-    ) -> list[Request]:
-        sampling = query.sampling
-        ends = () if sampling.ignore_eos and not grammar else selection.tokenizer_info.end_tokens
-        if sampling.stop:  # they can be long, and the engine has no use for them
-            sampling = msgspec.structs.replace(sampling, stop=())
-        if constraint := sampling.constraint:  # likewise
-            sampling = msgspec.structs.replace(sampling, **{constraint: None})
-        turned = shown and self.base.spec.rope.axes
-        positions = self.prompts.media.positions(shown, len(prompt)) if turned else b""
-        return [
-            Request(
-                id=next(self._ids),
-                prompt=prompt,
-                sampling=sampling,
-                adapters=selection.adapters,
-                adapters_from=selection.start,
-                sample=sample,
-                end_tokens=tuple({*ends, *sampling.stop_token_ids}),
-                salt=query.cache_salt,
-                priority=query.priority,
-                grammar=grammar,
-                images=images,
-                positions=positions,
-            )
-            for sample in range(sampling.n)
-        ]
+    # Starting
 
-    async def _start_parts(self) -> Tokenizer | None:
-        """Start the engine and load the tokenizer, side by side. The first failure ends both."""
+    async def _start_engine_and_load_tokenizer(self) -> Tokenizer | None:
+        """Do both side by side, and check the initial adapters. The first failure ends all."""
         engine = asyncio.create_task(self._start_engine())
         tokenizer = asyncio.create_task(asyncio.to_thread(self._load_tokenizer))
-        tasks: set[asyncio.Task[Any]] = {engine, tokenizer, asyncio.create_task(self._rehearse())}
+        check = asyncio.create_task(self._check_initial_adapters())
+        tasks: set[asyncio.Task[Any]] = {engine, tokenizer, check}
         pending = tasks
         try:
-            while pending & {engine, tokenizer}:
+            # The check is not waited for: loading the adapters afterwards finds the same faults.
+            while engine in pending or tokenizer in pending:
                 done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
                 for task in done:
-                    task.result()
+                    task.result()  # raises its error
         finally:
             for task in pending:
                 task.cancel()
@@ -274,11 +229,13 @@ class Frontend:
         return tokenizer.result()
 
     def _load_tokenizer(self) -> Tokenizer | None:
-        source, template = self.text.tokenizer, self.text.chat_template
-        self._text_folder = self.base.folder
+        """The base model's tokenizer and chat template, or those that the options name."""
+        source = self.text.tokenizer
+        template = self.text.chat_template
+        self._tokenizer_folder = self.base.folder
         if source:
-            self._text_folder = find_folder(source, "tokenizer_config.json")
-        tokenizer = load_tokenizer(self._text_folder)
+            self._tokenizer_folder = find_folder(source, "tokenizer_config.json")
+        tokenizer = load_tokenizer(self._tokenizer_folder)
         if tokenizer is None and (source or template):
             raise ModelError(f"{source or self.settings.model} holds no tokenizer.")
         if tokenizer and template:
@@ -288,28 +245,31 @@ class Frontend:
 
     async def _start_engine(self) -> None:
         await asyncio.to_thread(self.base.fetch_weights)
+        # The registry does not exist yet, so the lambda looks it up only when it is called.
         self.engine = connect(
             self.settings, self.base.folder, lambda digest: self.registry.fetch(digest)
         )
         await self.engine.start()
 
-    async def _rehearse(self) -> None:
-        """Read the first adapters while the engine starts, so that a bad one fails at once."""
-        for name, source in self._first_adapters.items():
+    async def _check_initial_adapters(self) -> None:
+        """Read the initial adapters while the engine starts, so that a bad one fails at once."""
+        for name, source in self._initial_adapters.items():
             if not callable(source):
                 try:
                     await asyncio.to_thread(self.base.read_adapter, os.fspath(source), "float32")
                 except AdapterError as error:
                     raise type(error)(f'adapter "{name}": {error}') from error
 
-    def _adopt(self, tokenizer: Tokenizer | None) -> None:
-        base, info = self.base, self.engine.info
+    def _create_parts(self, tokenizer: Tokenizer | None) -> None:
+        """Create the parts that depend on the engine's context length and dtype."""
+        base = self.base
+        info = self.engine.info
         if tokenizer is None:
             logger.warning("The model has no tokenizer: prompts and answers are token ids only")
         self.prompts = Prompts(info.max_model_len, self.quotas, self.text, base.spec.vision)
         self.grammars = Grammars(self.quotas)
         self.tokenizers = AdapterTokenizers(
-            self._text_folder, tokenizer, base.spec.vocab, base.end_tokens, self.quotas
+            self._tokenizer_folder, tokenizer, base.spec.vocab, base.end_tokens, self.quotas
         )
 
         def read(source: str) -> Adapter:
@@ -327,12 +287,13 @@ class Frontend:
             name_store=self._name_store,
         )
 
-    async def _load_first_adapters(self) -> None:
-        with Progress("Loading adapters", len(self._first_adapters)) as progress:
-            for done, (name, source) in enumerate(self._first_adapters.items()):
+    async def _load_initial_adapters(self) -> None:
+        with Progress("Loading adapters", len(self._initial_adapters)) as progress:
+            for done, (name, source) in enumerate(self._initial_adapters.items()):
                 progress.update(done)
-                await self.registry.preload(name, _plain(source), name in self._pinned)
+                await self.registry.preload(name, _registry_source(source), name in self._pinned)
 
 
-def _plain(source: Source) -> str | Callable[[], Adapter]:
+def _registry_source(source: Source) -> str | Callable[[], Adapter]:
+    """The source as the registry takes it: a path becomes a string."""
     return source if callable(source) else os.fspath(source)

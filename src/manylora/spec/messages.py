@@ -2,7 +2,7 @@
 
 from array import array
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -145,29 +145,40 @@ class Stats(msgspec.Struct, frozen=True, tag=True):
     adapters: dict[str, Activity] = {}  # by digest, where any is above 0
 
 
+#: The fields of `Request` that can be large and that neighbours often share, with their blanks.
+_SHAREABLE: dict[str, Any] = {
+    "prompt": [],
+    "sampling": Sampling(),
+    "end_tokens": (),
+    "grammar": None,
+}
+
+
 class Add(msgspec.Struct, tag=True):
-    """Start requests. The `n` samples of a prompt have one grammar, whose text is sent once."""
+    """Start requests. What one shares with its predecessor is sent, decoded and checked once."""
 
     requests: list[Request]
-    same_grammar: frozenset[int] = frozenset()  # ids of those that have their predecessor's
+    shared: dict[int, list[str]] = {}  # by request id: the fields that are left blank for this
 
     @classmethod
     def pack(cls, requests: list[Request]) -> "Add":
         packed = requests[:1]
-        same_grammar = set()
+        shared = {}
         for previous, request in pairwise(requests):
-            if request.grammar and request.grammar == previous.grammar:
-                same_grammar.add(request.id)
-                request = msgspec.structs.replace(request, grammar=None)
-            packed.append(request)
-        return cls(packed, frozenset(same_grammar))
+            blanks = {}
+            for name, blank in _SHAREABLE.items():
+                value = getattr(request, name)
+                if value is getattr(previous, name) or value == getattr(previous, name):
+                    blanks[name] = blank
+            shared[request.id] = list(blanks)
+            packed.append(msgspec.structs.replace(request, **blanks))
+        return cls(packed, shared)
 
     def unpack(self) -> list[Request]:
         requests: list[Request] = []
         for request in self.requests:
-            if request.id in self.same_grammar:
-                request = msgspec.structs.replace(request, grammar=requests[-1].grammar)
-            requests.append(request)
+            values = {name: getattr(requests[-1], name) for name in self.shared.get(request.id, ())}
+            requests.append(msgspec.structs.replace(request, **values))
         return requests
 
 

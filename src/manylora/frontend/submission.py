@@ -1,0 +1,146 @@
+"""Turns the queries of one call into the engine's requests, one for each sample."""
+
+import asyncio
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+
+import msgspec
+
+from manylora.adapters.registry.registry import Entry
+from manylora.frontend.choice import Choice
+from manylora.frontend.multimodal.media import Shown
+from manylora.frontend.query import Query
+from manylora.frontend.selection import select
+from manylora.frontend.structured.answer_format import detect_answer_format
+from manylora.frontend.structured.grammars import Grammars
+from manylora.frontend.text.adapter_tokenizers import TokenizerInfo
+from manylora.frontend.text.prompts import Prompts
+from manylora.spec.errors import RequestError
+from manylora.spec.messages import Grammar, Image, Request
+from manylora.spec.model import ModelSpec
+from manylora.spec.options import TextOptions
+from manylora.spec.sampling import Sampling
+
+MAX_GRAMMAR_CHARS = 2**27  # in one call; each prompt may bring the engine another grammar
+MAX_COPIED_PIXEL_BYTES = 2**30  # in one call; each sample after the first gets a copy of the images
+_TOKENS_PER_PAUSE = 2**16  # checking so many prompt tokens takes a few milliseconds
+
+#: By name, the version of each adapter that a call uses, with its tokenizer.
+HeldAdapters = Mapping[str, tuple[Entry, TokenizerInfo]]
+
+
+class Submission:
+    """Collects what one call will send to the engine, so that all of it starts or none."""
+
+    def __init__(
+        self,
+        model: ModelSpec,
+        prompts: Prompts,
+        grammars: Grammars,
+        text: TextOptions,
+        base_tokenizer: TokenizerInfo,
+        adapters: HeldAdapters,
+        request_ids: Iterator[int],
+        stack: ExitStack,
+    ) -> None:
+        """The memory for images stays reserved until `stack` closes."""
+        self.requests: list[Request] = []
+        self.choices: dict[int, Choice] = {}  # by request id
+        self._model = model
+        self._prompts = prompts
+        self._grammars = grammars
+        self._text = text
+        self._base_tokenizer = base_tokenizer
+        self._adapters = adapters
+        self._request_ids = request_ids
+        self._stack = stack
+        self._grammar_chars = 0
+        self._copied_pixel_bytes = 0
+        self._has_reserved_images = False
+        self._tokens_since_pause = 0
+        self._engine_samplings: dict[int, Sampling] = {}  # by the `id()` of a query's
+
+    async def add(self, query: Query) -> None:
+        """Tokenize and check a query, and add a request and a choice for each of its samples."""
+        selection = select(query.adapter, self._adapters, self._base_tokenizer)
+        tokenizer_info = selection.tokenizer_info
+        tokenizer = tokenizer_info.tokenizer
+        prompt, visuals = await self._prompts.encode(query, tokenizer_info)
+        selection = selection.invoked_by(prompt, self._model.vocab)
+        answer_format = detect_answer_format(query, prompt, tokenizer, self._text)
+        grammar = await self._grammars.find(query, tokenizer_info, answer_format)
+        self._count_grammar(grammar)
+        images = await self._decode_images(visuals, query.sampling.n)
+        positions = b""
+        if visuals and self._model.rope.axes:  # M-RoPE: images have positions in three axes
+            positions = self._prompts.media.positions(visuals, len(prompt))
+
+        sampling = self._engine_sampling(query.sampling)
+        ends = set(sampling.stop_token_ids)
+        if grammar or not sampling.ignore_eos:  # a grammar that is complete allows nothing else
+            ends.update(tokenizer_info.end_tokens)
+        end_tokens = tuple(ends)
+        digest = selection.digest
+        for sample in range(sampling.n):
+            request = Request(
+                id=next(self._request_ids),
+                prompt=prompt,
+                sampling=sampling,
+                adapters=selection.adapters,
+                adapters_from=selection.start,
+                sample=sample,
+                end_tokens=end_tokens,
+                salt=query.cache_salt,
+                priority=query.priority,
+                grammar=grammar,
+                images=images,
+                positions=positions,
+            )
+            index = len(self.requests)
+            self.choices[request.id] = Choice(
+                index, query, prompt, tokenizer, digest, answer_format
+            )
+            self.requests.append(request)
+
+        # With token ids as prompts, nothing above has to wait, so other requests would get no turn.
+        self._tokens_since_pause += len(prompt)
+        if self._tokens_since_pause >= _TOKENS_PER_PAUSE:
+            self._tokens_since_pause = 0
+            await asyncio.sleep(0)
+
+    def _count_grammar(self, grammar: Grammar | None) -> None:
+        if grammar is not None:
+            self._grammar_chars += len(grammar.text)
+        if self._grammar_chars > MAX_GRAMMAR_CHARS:
+            raise RequestError(
+                f"the constraints of all prompts have over {MAX_GRAMMAR_CHARS} characters; "
+                "ask for fewer at once."
+            )
+
+    async def _decode_images(self, visuals: list[Shown], samples: int) -> tuple[Image, ...]:
+        """Reserve memory for the pixels of all of a prompt's samples, and decode them."""
+        size = sum(visual.bytes for visual in visuals)
+        self._copied_pixel_bytes += size * (samples - 1)
+        if self._copied_pixel_bytes > MAX_COPIED_PIXEL_BYTES:
+            raise RequestError("n is too high for images this large; lower it.", "n")
+        if size:
+            # Calls that waited for more memory while they hold some could wait for each other.
+            may_wait = not self._has_reserved_images
+            release = await self._prompts.media.hold(size * samples, waits=may_wait)
+            self._stack.callback(release)
+            self._has_reserved_images = True
+        return await self._prompts.media.decode(visuals)
+
+    def _engine_sampling(self, sampling: Sampling) -> Sampling:
+        """`sampling` without its stop strings and constraint, which can be long.
+
+        The engine has no use for them: the front looks for stops, and sends a compiled grammar.
+        """
+        # Making a `Sampling` checks every token id in it, so prompts that share one share the copy.
+        if id(sampling) not in self._engine_samplings:
+            cleared: dict[str, object] = {"stop": ()} if sampling.stop else {}
+            if sampling.constraint:
+                cleared[sampling.constraint] = None
+            stripped = msgspec.structs.replace(sampling, **cleared) if cleared else sampling
+            self._engine_samplings[id(sampling)] = stripped
+        return self._engine_samplings[id(sampling)]
