@@ -114,6 +114,13 @@ def test_a_stream_joins_to_the_result(llm, prompt):
     assert [delta.finish_reason for delta in deltas] == [None] * (len(deltas) - 1) + ["length"]
 
 
+def test_a_stream_has_its_logprobs_in_plain_lists(llm):
+    deltas = list(llm.stream("a", Sampling(max_tokens=4, ignore_eos=True, logprobs=2)))
+    assert {type(delta.logprobs) for delta in deltas} == {list}
+    for delta in deltas:
+        assert [at.token_id for at in delta.logprobs] == delta.token_ids
+
+
 def test_leaving_a_stream_cancels_it(llm):
     before = stats(llm).steps
     for _ in llm.stream("a", ENDLESS):
