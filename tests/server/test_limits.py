@@ -95,14 +95,14 @@ def test_a_full_queue_gives_429_until_it_has_room(tiny, quotas):
     seats = tiny.frontend.engine.info.max_num_seqs
     with tiny.listen() as server, ThreadPoolExecutor(1) as pool:
         crowd = pool.submit(server.complete, **ENDLESS, n=2 * seats)  # an empty queue takes it
-        wait_until(lambda: 4 < server.app[OPEN_REQUESTS].admission.waiting < 2 * seats)
+        wait_until(lambda: 4 < server.app[OPEN_REQUESTS].queue.waiting < 2 * seats)
         with open_url(server.url + COMPLETIONS, {"prompt": "a", "stream": True}) as response:
             assert (response.status, response.headers["Retry-After"]) == (429, "1")
         abort(server, None)
         choices = crowd.result(60)["choices"]
         assert {choice["finish_reason"] for choice in choices} == {"abort"}
         assert {bool(choice["token_ids"]) for choice in choices} == {True, False}
-        assert server.app[OPEN_REQUESTS].admission.waiting == 0
+        assert server.app[OPEN_REQUESTS].queue.waiting == 0
         server.complete()
 
 
@@ -112,7 +112,7 @@ def test_a_full_queue_refuses_that_adapter_and_its_mixes_but_no_other(tiny, quot
     with tiny.listen() as server, ThreadPoolExecutor(1) as pool:
         crowd = pool.submit(server.complete, **ENDLESS, model="a", n=2 * seats)
         try:
-            wait_until(lambda: server.app[OPEN_REQUESTS].admission.waiting > 4)
+            wait_until(lambda: server.app[OPEN_REQUESTS].queue.waiting > 4)
             for mix in ({"a": 1}, {"a": 1.001}, {"a": 0.5, "head": 1}):
                 assert server.fetch(COMPLETIONS, {"prompt": "a", "adapters": mix})[0] == 429
             server.complete(model="head", max_tokens=1)
@@ -216,4 +216,4 @@ def test_the_logprobs_of_all_prompts_have_a_limit(tiny):
     status, reply = tiny.fetch(COMPLETIONS, body)
     assert status == 400 and "is 12928000; the limit is 8388608" in reply["message"]
     wait_until(lambda: not tiny.stats().waiting)
-    assert tiny.app[OPEN_REQUESTS].admission.waiting == 0
+    assert tiny.app[OPEN_REQUESTS].queue.waiting == 0

@@ -96,7 +96,7 @@ def _traffic(app: web.Application, adapter: Entry | Unread, stats: Stats) -> dic
     activity = activity or Activity()
     return _usage_counts(app[COUNTERS].adapters.get(adapter.name)) | {
         "running": open_requests.running_by_name[adapter.name],
-        "waiting": open_requests.admission.waiting_by_name[adapter.name],
+        "waiting": open_requests.queue.waiting_by_name[adapter.name],
         "loads": activity.loads,
         "evictions": activity.evictions,
     }

@@ -157,7 +157,7 @@ def _adapters_in_use(
     labels = {
         "max_lora": str(info.max_num_seqs),
         "running_lora_adapters": listed(open_requests.running_by_name),
-        "waiting_lora_adapters": listed(open_requests.admission.waiting_by_name),
+        "waiting_lora_adapters": listed(open_requests.queue.waiting_by_name),
     }
     return _gauge("vllm:lora_requests_info", "Adapters in use", [(labels, time.time())])
 

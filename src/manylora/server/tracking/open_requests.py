@@ -14,7 +14,7 @@ from manylora.frontend.choice import Choice
 from manylora.frontend.generation import Generation
 from manylora.frontend.query import Query
 from manylora.server.metrics.counters import ServerCounters, Usage
-from manylora.server.tracking.admission import Admission, count_down
+from manylora.server.tracking.queue_limiter import QueueLimiter, count_down
 from manylora.spec.messages import Output
 
 
@@ -25,7 +25,7 @@ class OpenRequests:
         self.draining = False  # new requests are refused, as the server is shutting down
         self.handlers = 0  # HTTP requests in progress, on any route
         self.trackers: set[RequestTracker] = set()  # one for each of those that generates
-        self.admission = Admission()
+        self.queue = QueueLimiter()
         # The engine knows only digests, which several names may share, so names are counted here.
         self.running_by_name: Counter[str] = Counter()
 
@@ -64,7 +64,7 @@ class RequestTracker:
     def admit(self, max_queued: int) -> None:
         """Join the queue, or raise a 429. After joining, `close` must follow."""
         sequences = [self._names[prompt] for prompt in self._prompt_of]
-        self._open_requests.admission.admit(sequences, max_queued)
+        self._open_requests.queue.admit(sequences, max_queued)
         self._open_requests.trackers.add(self)
         self._waiting = set(range(len(sequences)))
 
@@ -142,7 +142,7 @@ class RequestTracker:
         """Move a sequence from waiting to running, and count its prompt if no other sample has."""
         prompt = self._prompt_of[choice.index]
         self._waiting.remove(choice.index)
-        self._open_requests.admission.release(self._names[prompt])
+        self._open_requests.queue.release(self._names[prompt])
         self._open_requests.running_by_name.update(self._names[prompt])
         self._counters.queue_time.add(output.queued or 0)
         for usage in self._usages[prompt]:
@@ -158,7 +158,7 @@ class RequestTracker:
         names = self._names[self._prompt_of[sequence]]
         if sequence in self._waiting:
             self._waiting.remove(sequence)
-            self._open_requests.admission.release(names)
+            self._open_requests.queue.release(names)
         elif sequence in self._running:
             del self._running[sequence]
             count_down(self._open_requests.running_by_name, names)

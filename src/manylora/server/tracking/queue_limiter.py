@@ -14,7 +14,7 @@ from aiohttp import web
 BASE = ""  # stands for the base model here; no adapter has this name
 
 
-class Admission:
+class QueueLimiter:
     """Counts the waiting sequences, in all and by adapter name.
 
     A mix counts in full against each of its members, whatever their weights. Sending many mixes of
