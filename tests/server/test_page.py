@@ -1,13 +1,17 @@
 """The page at `/`, in headless Chromium."""
 
+import asyncio
 import json
 import os
 import shutil
+import threading
+import time
 from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from manylora.server.api import adapters as adapter_routes
 from manylora.spec.settings import format_size
 from tests.support.launcher import open_url
 
@@ -30,7 +34,7 @@ def browser():
 
 
 @contextmanager
-def visit(browser, server, listing=None, **options):
+def visit(browser, server, listing=None, prepare=None, **options):
     """The page may ask nothing of another origin, throw nothing and break no policy."""
     with browser.new_context(**options) as context:
         page, problems, urls = context.new_page(), [], []
@@ -40,9 +44,18 @@ def visit(browser, server, listing=None, **options):
         page.on("dialog", lambda dialog: dialog.accept())
         if listing:
             page.route("**/v1/adapters", lambda route: route.fulfill(body=json.dumps(listing)))
+        if prepare:
+            prepare(page)
         page.goto(server.url)
         yield page
         assert problems == [] and all(url.startswith(f"{server.url}/") for url in urls)
+
+
+def wait_until(page, condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        page.wait_for_timeout(10)
 
 
 def named(page, selector, name):
@@ -125,8 +138,7 @@ def test_answers_show_while_they_stream_and_stop_cancels_them(browser, tiny):
         expect(page.locator("article[aria-busy=true] .content").first).not_to_be_empty()
         page.click("#stop")
         expect(page.locator("#run")).to_be_visible()
-        while tiny.stats().running:
-            page.wait_for_timeout(10)
+        wait_until(page, lambda: not tiny.stats().running)
         expect(page.locator("article .error:visible")).to_have_count(0)
         made = server.fetch("/v1/adapters")[1]["base"]["traffic"]["generated_tokens"]
         assert 0 < made < 16 * 4000
@@ -184,3 +196,153 @@ def test_ten_thousand_adapters_on_a_phone(browser, tiny):
         expect(names.first).to_have_text("user-7777")
         page.fill("#filter", "USER-999")
         expect(names).to_have_count(10)
+
+
+@pytest.fixture
+def listing(tiny):
+    """What a mocked `/v1/adapters` answers: 22 adapters, of which "user-20" is pinned."""
+    reply = tiny.fetch("/v1/adapters")[1]
+    card = reply["data"][0]
+    cards = [card | {"id": f"user-{i}", "pinned": i == 20} for i in range(22)]
+    return reply | {"data": cards}
+
+
+def poll_now(page):
+    page.evaluate("document.onvisibilitychange()")
+
+
+def test_replace_keeps_a_pin_and_failures_come_in_plain_words(browser, tiny, listing):
+    with visit(browser, tiny, listing) as page:
+        puts, error = [], page.locator("#load .error")
+        page.route("**/v1/adapters/*", lambda route: puts.append(route))
+        expect(page.locator("tbody tr")).to_have_count(22)
+        load(page, "user-20", "folder")
+        wait_until(page, lambda: puts)
+        assert puts[0].request.post_data_json == {"source": "folder", "pinned": True}
+        puts.pop().abort()
+        expect(error).to_have_text("The server cannot be reached.")
+        page.uncheck("[name=pinned]")
+        expect(page.locator("#load .note")).to_contain_text("unpins it")
+
+        page.click("[name=go]")
+        wait_until(page, lambda: puts)
+        assert puts[0].request.post_data_json["pinned"] is False
+        puts.pop().fulfill(status=404, json={"error": {"message": "404: Not Found"}})
+        expect(error).to_have_text("The server, or a proxy before it, refused with status 404.")
+        for name, words in ((".", "the name “.”"), ("..", "the name “..”"), (" ", "needs a name")):
+            page.fill("[name=adapter]", name)
+            page.click("[name=go]")
+            expect(error).to_contain_text(words)
+        assert not puts
+
+
+def test_double_clicks_stopped_answers_and_closed_cards(browser, tiny, listing):
+    with visit(browser, tiny, listing) as page:
+        asked, cards = [], page.locator("article")
+        page.route("**/v1/chat/completions", lambda route: asked.append(route))  # never answered
+        expect(cards).to_have_count(4)
+        page.get_by_label("Close user-0").dblclick()
+        expect(cards.locator("h3")).to_have_text(["Base model", "user-1", "user-2"])
+        expect(page.get_by_label("Compare user-0", exact=True)).not_to_be_checked()
+        page.get_by_label("Close Base model").click()
+        expect(cards).to_have_count(2)
+        page.check("[name=base]")
+        expect(cards.locator("h3").first).to_have_text("Base model")
+
+        page.fill("[name=prompt]", "in")
+        page.dblclick("#run", delay=30)
+        wait_until(page, lambda: len(asked) == 3)
+        expect(page.locator("article[aria-busy=true]")).to_have_count(3)
+        asked[0].fulfill(body='data: {"choices": [{"delta": {"content": "half"}}]}\n\n')
+        expect(page.locator("article .error:visible")).to_contain_text("broke before the answer")
+        page.dblclick("#stop", delay=30)
+        expect(page.locator("article .stopped:visible")).to_have_count(2)
+        assert page.is_visible("#run") and len(asked) == 3
+        for route in asked[1:]:
+            route.abort()
+
+
+def test_cancel_drops_a_load_on_the_server_and_spares_the_next_form(browser, tiny, monkeypatch):
+    reading, release, ended = threading.Event(), threading.Event(), threading.Event()
+    read, load_adapter = tiny.frontend.base.read_adapter, adapter_routes.load_adapter
+    handlers = []
+
+    def read_slowly(*arguments):
+        reading.set()
+        assert release.wait(60)
+        return read(*arguments)
+
+    async def watched(*arguments, **options):
+        handlers.append(asyncio.current_task())
+        try:
+            return await load_adapter(*arguments, **options)
+        finally:
+            ended.set()
+
+    monkeypatch.setattr(tiny.frontend.base, "read_adapter", read_slowly)
+    monkeypatch.setattr(adapter_routes, "load_adapter", watched)
+    with visit(browser, tiny) as page:
+        try:
+            load(page, "cancelled", tiny.files / "a")
+            wait_until(page, reading.is_set)
+            page.click("#load .close")
+            wait_until(page, handlers[0].cancelling)
+            page.click("#open-load")
+            page.fill("[name=adapter]", "next")
+        finally:
+            release.set()
+        wait_until(page, ended.is_set)
+        assert "cancelled" not in tiny.frontend.registry
+        expect(page.locator("#outcome")).to_contain_text("Cancelled the load")
+        expect(page.locator("[name=adapter]")).to_have_value("next")
+        expect(page.locator("[name=go]")).to_be_enabled()
+
+
+def test_the_view_stays_put_and_trouble_shows_wherever_it_is(browser, tiny, listing):
+    size = {"width": 1000, "height": 500}
+    with visit(browser, tiny, listing, lambda page: page.clock.install(), viewport=size) as page:
+        rows, row = page.locator("tbody tr"), named(page, "tbody tr", "user-18")
+        expect(rows).to_have_count(22)
+        row.scroll_into_view_if_needed()
+        top = pytest.approx(row.bounding_box()["y"], abs=1)
+        cards = listing["data"]
+        more = [cards[0] | {"id": f"new-{i}"} for i in range(3)]
+        for changed in (cards + more, cards[4:], cards[4:19]):  # above it, then below it
+            listing["data"] = changed
+            poll_now(page)
+            expect(rows).to_have_count(len(changed))
+            assert row.bounding_box()["y"] == top
+
+        refusal = {"error": {"message": "not from here."}}
+        page.route("**/v1/adapters/*", lambda route: route.fulfill(status=403, json=refusal))
+        row.get_by_role("button").click()
+        expect(page.locator("#outcome")).to_contain_text("not from here.")
+        expect(page.locator("#outcome")).to_be_in_viewport(ratio=1)
+
+        hung = []
+        page.route("**/v1/adapters", lambda route: hung.append(route))
+        poll_now(page)
+        wait_until(page, lambda: hung)
+        page.clock.fast_forward(10_000)
+        expect(page.locator("#trouble")).to_contain_text("not answered for 10 seconds")
+        expect(page.locator("#trouble")).to_be_in_viewport(ratio=1)
+        assert row.bounding_box()["y"] == top
+        page.route("**/v1/adapters", lambda route: route.fulfill(json=listing))
+        page.clock.fast_forward(13_000)
+        expect(page.locator("#trouble")).to_be_hidden()
+
+
+def test_the_device_shows_and_so_does_the_reason_for_it(browser, tiny, listing):
+    info = tiny.fetch("/server_info")[1]
+    info["device_warning"] = "The driver is too old."
+
+    def prepare(page):
+        page.route("**/server_info", lambda route: route.fulfill(json=info))
+
+    with visit(browser, tiny, listing, prepare) as page:
+        expect(page.locator("#device")).to_contain_text("CPU")
+        expect(page.locator("#device-warning")).to_have_text("The driver is too old.")
+        info.update(device="cuda:0", device_name="NVIDIA H100", device_warning=None)
+        page.reload()
+        expect(page.locator("#device")).to_have_text("GPU: NVIDIA H100")
+        expect(page.locator("#device-warning")).to_be_hidden()

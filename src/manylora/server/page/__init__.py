@@ -7,7 +7,7 @@ from aiohttp import web
 
 from manylora.server.routes import Route
 
-_TYPES = {
+_CONTENT_TYPES = {
     ".html": "text/html",
     ".css": "text/css",
     ".js": "text/javascript",
@@ -28,10 +28,13 @@ _HEADERS = {
 
 async def _file(request: web.Request) -> web.Response:
     name = request.match_info.get("file", "index.html")
-    for file in files(__name__).iterdir():  # so that a request's text never becomes a path
-        if file.name == name and (kind := _TYPES.get(PurePath(name).suffix)):
-            body = file.read_bytes()
-            return web.Response(body=body, content_type=kind, charset="utf-8", headers=_HEADERS)
+    content_type = _CONTENT_TYPES.get(PurePath(name).suffix)
+    # The name is looked for in the folder's listing, so a request's text never becomes a path.
+    for file in files(__name__).iterdir():
+        if content_type and file.name == name:
+            return web.Response(
+                body=file.read_bytes(), content_type=content_type, charset="utf-8", headers=_HEADERS
+            )
     raise web.HTTPNotFound(text="the page has no such file.")
 
 

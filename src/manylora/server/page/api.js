@@ -1,62 +1,105 @@
-// Calls to the server, and the keys that they need. Paths are relative, for a proxy's prefix.
+// Calls to the server. Paths are relative, so that the page works behind a proxy's prefix.
+// Every failure leaves this module as a `CallError`, whose message is fit to show.
 
-import { $, show } from "./dom.js";
+import { askForKeys, explainUnauthorized, keyHeaders } from "./keys.js";
 
-const dialog = $("#keys");
-const form = $("form", dialog);
-const keys = { api: "", admin: "" };
-let asking = null;
+const UNREACHABLE = "The server cannot be reached.";
+const BROKEN_OFF = "The connection to the server broke before the answer was complete.";
 
-form.onsubmit = (event) => {
-  event.preventDefault();
-  for (const name in keys) keys[name] = form.elements[name].value.trim();
-  dialog.close("entered");
-};
-
-/** Says whether keys were entered. Calls that fail together share one dialog. */
-export function askForKeys(field = "api", why = "") {
-  return (asking ??= new Promise((resolve) => {
-    show($(".error", dialog), why);
-    dialog.returnValue = "";
-    dialog.onclose = () => {
-      asking = null;
-      resolve(dialog.returnValue === "entered");
-    };
-    dialog.showModal();
-    form.elements[field].focus();
-  }));
-}
-
-/** A response that succeeded. On a 401 it asks for the key and tries again. */
-export async function call(method, path, body, signal) {
-  const field = method === "PUT" || method === "DELETE" ? "admin" : "api";
-  for (;;) {
-    const key = keys[field] || keys.api || keys.admin;
-    const headers = { "Content-Type": "application/json" };
-    if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
-    const response = await fetch(path, { method, headers, signal, body: JSON.stringify(body) });
-    if (response.ok) return response;
-    const reply = await response.json().catch(() => null);
-    const why = keys[field] ? "The server refused that key." : `This needs the ${field === "api" ? "API" : field} key.`;
-    if (response.status === 401 && (await askForKeys(field, why))) continue;
-    const message = reply?.error?.message ?? `The server answered ${response.status}.`;
-    throw Object.assign(new Error(response.status === 401 ? why : message), { status: response.status });
+export class CallError extends Error {
+  /** `status` is the HTTP status, if the server refused the call. */
+  constructor(message, status = null) {
+    super(message);
+    this.status = status;
   }
 }
 
-/** The JSON of each server-sent event. */
-export async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let chunk; !(chunk = await reader.read()).done; ) {
-    const lines = (rest + chunk.value).split("\n");
-    rest = lines.pop();
-    for (const line of lines.filter((each) => each.startsWith("data: "))) {
+/**
+ * Resolves to the JSON of a call's reply. The options are a JSON `body`, a `signal` that cancels
+ * the call, and `timeoutSeconds`, which does not count the time spent entering keys.
+ */
+export function callForJson(method, path, options = {}) {
+  return call(method, path, options, (response) => response.json());
+}
+
+/** Posts `body`, and yields the JSON of each server-sent event of the reply. */
+export async function* callForEvents(path, body, signal) {
+  const response = await call("POST", path, { body, signal }, (opened) => opened);
+  try {
+    for await (const line of linesOf(response)) {
       if (line === "data: [DONE]") return;
-      const event = JSON.parse(line.slice(6));
-      if (event.error) throw new Error(event.error.message);
+      if (!line.startsWith("data: ")) continue;
+      const event = JSON.parse(line.slice("data: ".length));
+      if (event.error) throw new CallError(event.error.message);
       yield event;
     }
+  } catch (error) {
+    if (error instanceof CallError) throw error;
   }
-  throw new Error("The answer broke off.");
+  throw new CallError(BROKEN_OFF);
+}
+
+/** Resolves to what `read` makes of the response. On a 401 it asks for the key and tries again. */
+async function call(method, path, options, read) {
+  const keyKind = method === "PUT" || method === "DELETE" ? "admin" : "api";
+  while (true) {
+    try {
+      return await callOnce(method, path, keyHeaders(keyKind), options, read);
+    } catch (error) {
+      if (error.status !== 401) throw error;
+      const reason = explainUnauthorized(keyKind);
+      const entered = await askForKeys(keyKind, reason);
+      if (!entered) throw new CallError(reason, 401);
+    }
+  }
+}
+
+async function callOnce(method, path, headers, { body, signal, timeoutSeconds }, read) {
+  const timeout = new AbortController();
+  const timer = timeoutSeconds ? setTimeout(() => timeout.abort(), 1000 * timeoutSeconds) : null;
+  try {
+    const response = await fetch(path, {
+      method,
+      headers: { ...headers, "Content-Type": "application/json" },
+      body: JSON.stringify(body),
+      signal: signal ? AbortSignal.any([signal, timeout.signal]) : timeout.signal,
+    });
+    if (!response.ok) throw await refusalOf(response);
+    return await read(response);
+  } catch (error) {
+    if (error instanceof CallError) throw error;
+    if (timeout.signal.aborted) {
+      throw new CallError(`The server has not answered for ${timeoutSeconds} seconds.`);
+    }
+    if (error instanceof SyntaxError) {
+      throw new CallError("The reply is not manylora's; a proxy may have answered in its place.");
+    }
+    throw new CallError(UNREACHABLE);
+  } finally {
+    clearTimeout(timer);
+  }
+}
+
+/** The error for a response that is no success, in the server's words if it gave a reason. */
+async function refusalOf(response) {
+  const reply = await response.json().catch(() => null);
+  const message = reply?.error?.message;
+  // Where no route matches, the message only repeats the status, as in "404: Not Found".
+  if (message && !message.startsWith(`${response.status}: `)) {
+    return new CallError(message, response.status);
+  }
+  const fallback = `The server, or a proxy before it, refused with status ${response.status}.`;
+  return new CallError(fallback, response.status);
+}
+
+async function* linesOf(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinishedLine = "";
+  while (true) {
+    const { done, value } = await reader.read();
+    if (done) return;
+    const lines = (unfinishedLine + value).split("\n");
+    unfinishedLine = lines.pop();
+    yield* lines;
+  }
 }

@@ -1,93 +1,170 @@
-// One prompt, and a column for the base model and for each chosen adapter.
+// The prompt, and a card with the streamed answer of each model that is being compared.
+// A model is named as in a request: by an adapter's name, or by BASE_MODEL.
 
-import { call, events } from "./api.js";
-import { $, arrange, copyOf, count, show } from "./dom.js";
+import { callForEvents } from "./api.js";
+import { $, cloneTemplate, formatCount, setChildren, setText } from "./dom.js";
 
 // A browser opens six connections to one server. The base model and the listing take two.
-export const MOST_CHOSEN = 4;
-/** By the `model` that a request names; the base model's is empty. */
-export const columns = new Map();
-const form = $("#ask");
-let running = null;
+export const MAX_ADAPTERS = 4;
+const BASE_MODEL = "";
+const ADAPTER_HUES = [1, 2, 3, 4]; // values of `data-hue` in style.css; the base model has 0
+const MIN_MS_FOR_RATE = 50; // tokens a second mean little over a shorter time
 
-export function choose(name, chosen) {
-  if (!chosen) {
-    columns.get(name)?.request?.abort();
-    columns.delete(name);
-  } else if (!columns.has(name)) {
-    const card = copyOf("#answer");
-    const taken = [...columns.values()].map((column) => column.hue);
-    const hue = [...Array(MOST_CHOSEN + 1).keys()].find((each) => !taken.includes(each));
-    card.dataset.hue = hue;
-    show($("h3", card), name || "Base model");
-    columns.set(name, { card, hue });
-  }
-  arrange($("#answers"), [...columns.values()].map((column) => column.card));
+const form = $("#ask");
+/** By model: its `element`, its `hue`, and the AbortController of its latest `request`. */
+const cards = new Map();
+let running = false;
+let onCardClosed;
+
+/** The colour of an adapter's card, or undefined if it has none. */
+export function hueOf(name) {
+  return cards.get(name)?.hue;
 }
 
-async function answer(model, column) {
-  const { card } = column;
+export function comparedAdapters() {
+  return [...cards.keys()].filter((model) => model !== BASE_MODEL);
+}
+
+export function canCompareMore() {
+  return comparedAdapters().length < MAX_ADAPTERS;
+}
+
+/** Adds a model's card, unless it is there already or no more adapters fit. */
+export function openCard(model) {
+  const isBase = model === BASE_MODEL;
+  if (cards.has(model) || (!isBase && !canCompareMore())) return;
+  const takenHues = comparedAdapters().map(hueOf);
+  const hue = isBase ? 0 : ADAPTER_HUES.find((each) => !takenHues.includes(each));
+  const title = isBase ? "Base model" : model;
+  const element = cloneTemplate("#answer");
+  element.dataset.hue = hue;
+  setText($("h3", element), title);
+  $("button", element).ariaLabel = `Close ${title}`;
+  $("button", element).onclick = () => {
+    closeCard(model);
+    onCardClosed();
+  };
+  cards.set(model, { element, hue, request: null });
+  drawCards();
+}
+
+/** Removes a model's card, and stops its answer. */
+export function closeCard(model) {
+  cards.get(model)?.request?.abort();
+  cards.delete(model);
+  drawCards();
+}
+
+function drawCards() {
+  const models = comparedAdapters();
+  if (cards.has(BASE_MODEL)) models.unshift(BASE_MODEL);
+  setChildren($("#answers"), models.map((model) => cards.get(model).element));
+  form.elements.base.checked = cards.has(BASE_MODEL);
+  $("#run").disabled = cards.size === 0;
+}
+
+/** The path and the body of the request that the form describes. */
+function requestFor(model) {
   const { prompt, mode, tokens, temperature } = Object.fromEntries(new FormData(form));
-  const chat = mode === "chat";
-  const body = {
+  const options = {
     model,
-    ...(chat ? { messages: [{ role: "user", content: prompt }] } : { prompt }),
     max_tokens: Number(tokens),
     temperature: Number(temperature),
     stream: true,
     stream_options: { include_usage: true, continuous_usage_stats: true },
   };
-  const [reasoning, content] = [new Text(), new Text()];
-  $(".reasoning", card).replaceChildren(reasoning);
-  $(".content", card).replaceChildren(content);
-  for (const part of card.querySelectorAll(".error, footer")) part.replaceChildren();
-  card.ariaBusy = "true";
-  const { signal } = (column.request = new AbortController());
+  if (mode === "chat") {
+    const messages = [{ role: "user", content: prompt }];
+    return { path: "v1/chat/completions", body: { ...options, messages } };
+  }
+  return { path: "v1/completions", body: { ...options, prompt } };
+}
+
+/** A card's footer. The times are in milliseconds since the request was sent. */
+function describeProgress({ tokens, firstMs, latestMs, hitLimit }) {
+  const unit = tokens === 1 ? "token" : "tokens";
+  const note = hitLimit ? " (the limit)" : "";
+  const facts = [
+    `${formatCount(tokens)} ${unit}${note}`,
+    `first in ${formatCount(Math.round(firstMs))} ms`,
+  ];
+  const decodingMs = latestMs - firstMs;
+  if (decodingMs > MIN_MS_FOR_RATE) {
+    facts.push(`${formatCount(Math.round((1000 * (tokens - 1)) / decodingMs))}/s`);
+  }
+  return facts.join(" · ");
+}
+
+/** Asks one model, and streams its answer into its card. A failure is shown there too. */
+async function streamAnswer(model, card) {
+  const { element } = card;
+  const reasoning = new Text();
+  const content = new Text();
+  $(".reasoning", element).replaceChildren(reasoning);
+  $(".content", element).replaceChildren(content);
+  for (const part of element.querySelectorAll(".error, .stopped, footer")) setText(part, "");
+  element.ariaBusy = "true";
+  card.request = new AbortController();
+  const { signal } = card.request;
+  const { path, body } = requestFor(model);
   const began = performance.now();
-  let first, cut;
+  const progress = { tokens: 0, firstMs: null, latestMs: null, hitLimit: false };
   try {
-    const response = await call("POST", chat ? "v1/chat/completions" : "v1/completions", body, signal);
-    for await (const { choices: [choice], usage } of events(response)) {
-      const now = performance.now();
-      first ??= now;
-      cut ||= choice?.finish_reason === "length";
+    for await (const event of callForEvents(path, body, signal)) {
+      const choice = event.choices[0]; // the last event has only the usage
       reasoning.appendData(choice?.delta?.reasoning ?? "");
       content.appendData(choice?.delta?.content ?? choice?.text ?? "");
-      const made = usage?.completion_tokens ?? 0;
-      const facts = [
-        `${count(made)} ${made === 1 ? "token" : "tokens"}${cut ? " (the limit)" : ""}`,
-        `first in ${count(Math.round(first - began))} ms`,
-        now - first > 50 && `${count(Math.round((1000 * (made - 1)) / (now - first)))}/s`,
-      ];
-      show($("footer", card), facts.filter(Boolean).join(" · "));
+      progress.latestMs = performance.now() - began;
+      progress.firstMs ??= progress.latestMs;
+      progress.tokens = event.usage?.completion_tokens ?? progress.tokens;
+      if (choice?.finish_reason === "length") progress.hitLimit = true;
+      setText($("footer", element), describeProgress(progress));
     }
   } catch (error) {
-    if (!signal.aborted) show($(".error", card), error.message);
+    if (signal.aborted) setText($(".stopped", element), "Stopped before the end.");
+    else setText($(".error", element), error.message);
   }
-  card.ariaBusy = "false";
+  element.ariaBusy = "false";
 }
 
-function setRunning(work) {
-  running = work;
-  $("#run").hidden = Boolean(work);
-  $("#stop").hidden = !work;
+/** Puts Stop in the place of Run or the reverse, and passes the keyboard's focus on. */
+function setRunning(value) {
+  running = value;
+  const leaving = running ? $("#run") : $("#stop");
+  const coming = running ? $("#stop") : $("#run");
+  const hadFocus = document.activeElement === leaving;
+  leaving.hidden = true;
+  coming.hidden = false;
+  if (hadFocus) coming.focus({ preventScroll: true });
 }
 
-export function startComparing(refresh) {
-  choose("", true);
+/** `refresh` reads the server's figures again. `onClose` is called when the user closes a card. */
+export function startComparing(refresh, onClose) {
+  onCardClosed = onClose;
+  openCard(BASE_MODEL);
+  form.elements.base.onchange = (event) => {
+    if (event.target.checked) openCard(BASE_MODEL);
+    else closeCard(BASE_MODEL);
+  };
   form.onsubmit = async (event) => {
     event.preventDefault();
     if (running) return;
-    setRunning(Promise.all([...columns].map(([model, column]) => answer(model, column))));
-    setTimeout(refresh, 500); // to show the pool while they run
-    await running;
-    setRunning(null);
+    setRunning(true);
+    setTimeout(refresh, 500); // to show the pool while the answers run
+    await Promise.all([...cards].map(([model, card]) => streamAnswer(model, card)));
+    setRunning(false);
     refresh();
   };
-  form.elements.prompt.onkeydown = (event) => {
+  form.onkeydown = (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    form.requestSubmit();
+    if (event.repeat) {
+      event.preventDefault(); // a key that is held down would run and stop in turn
+    } else if (event.target === form.elements.prompt) {
+      event.preventDefault();
+      form.requestSubmit();
+    }
   };
-  $("#stop").onclick = () => columns.forEach((column) => column.request?.abort());
+  $("#stop").onclick = () => {
+    for (const card of cards.values()) card.request?.abort();
+  };
 }

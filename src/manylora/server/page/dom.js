@@ -1,28 +1,77 @@
+// Helpers to change the page and to format numbers.
 // Text reaches the page through `textContent` alone, so names and answers never become markup.
 
-export const $ = (selector, within = document) => within.querySelector(selector);
+export function $(selector, within = document) {
+  return within.querySelector(selector);
+}
 
-export const copyOf = (template) => $(template).content.firstElementChild.cloneNode(true);
+export function cloneTemplate(selector) {
+  return $(selector).content.firstElementChild.cloneNode(true);
+}
 
-/** Leaves equal text alone, so that a refresh does not undo a selection. */
-export function show(element, text) {
+/** Sets an element's text. Equal text is left alone, so that a refresh keeps a selection. */
+export function setText(element, text) {
   if (element.textContent !== text) element.textContent = text;
 }
 
-/** Likewise for children, one of which may have the focus. */
-export function arrange(parent, children) {
-  const now = parent.children;
-  if (now.length === children.length && children.every((child, i) => child === now[i])) return;
+/** Sets an element's children. Those already in order are left alone, and the focus is kept. */
+export function setChildren(parent, children) {
   const focused = document.activeElement;
-  parent.replaceChildren(...children);
+  for (const child of [...parent.children]) {
+    if (!children.includes(child)) child.remove();
+  }
+  children.forEach((child, index) => {
+    const present = parent.children[index] ?? null;
+    if (child !== present) parent.insertBefore(child, present);
+  });
   if (parent.contains(focused)) focused.focus({ preventScroll: true });
 }
 
-const numbers = new Intl.NumberFormat("en");
-export const count = (number) => (number == null ? "–" : numbers.format(number));
+/** Calls `change`, and then scrolls so that most of the `anchors` are where they were. */
+export function keepInPlace(anchors, change) {
+  const topOf = (element) => element.getBoundingClientRect().top;
+  const topsBefore = new Map(anchors.map((anchor) => [anchor, topOf(anchor)]));
+  // Without this, the browser scrolls up when the page gets shorter.
+  document.body.style.minHeight = `${scrollY + innerHeight}px`;
+  change();
+  const shifts = anchors
+    .filter((anchor) => anchor.isConnected)
+    .map((anchor) => topOf(anchor) - topsBefore.get(anchor))
+    .sort((a, b) => a - b);
+  const medianShift = shifts[Math.floor(shifts.length / 2)];
+  if (medianShift) scrollBy(0, medianShift);
+  const mostlyBlank = $("main").getBoundingClientRect().bottom < innerHeight / 4;
+  if (mostlyBlank) document.body.style.minHeight = "";
+}
 
-export function size(bytes) {
-  if (bytes == null) return "–";
-  const power = Math.min(4, Math.floor(Math.log2(bytes || 1) / 10));
-  return `${(bytes / 1024 ** power).toFixed(power ? 1 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+/**
+ * Drops the second click of a double click if it lands on another element than the first.
+ * That happens when the first click changes the page, as when Stop takes the place of Run.
+ */
+export function ignoreStrayDoubleClicks() {
+  let firstTarget = null;
+  const onClick = (event) => {
+    if (event.detail === 1) {
+      firstTarget = event.target;
+    } else if (event.detail > 1 && event.target.closest("button") && event.target !== firstTarget) {
+      event.preventDefault();
+      event.stopPropagation();
+    }
+  };
+  document.addEventListener("click", onClick, { capture: true });
+}
+
+const NUMBERS = new Intl.NumberFormat("en");
+const UNITS = ["B", "KiB", "MiB", "GiB", "TiB"];
+const UNKNOWN = "–";
+
+export function formatCount(number) {
+  return number == null ? UNKNOWN : NUMBERS.format(number);
+}
+
+export function formatSize(bytes) {
+  if (bytes == null) return UNKNOWN;
+  if (bytes < 1024) return `${bytes} B`;
+  const power = Math.min(UNITS.length - 1, Math.floor(Math.log2(bytes) / 10));
+  return `${(bytes / 1024 ** power).toFixed(1)} ${UNITS[power]}`;
 }
