@@ -14,10 +14,12 @@ from benchmarks.kernels import DEVICE, DTYPE, LAYERS, Replay, medians, randn
 from manylora.bench.shapes import SHAPES
 from manylora.checkpoint.files import RandomTensors
 from manylora.layers.builder import Builder
-from manylora.ops.cuda.sparse import SparseOps
-from manylora.ops.plain_experts import route
-from manylora.ops.types import Activation, Shape
-from manylora.runner.batches import Batches
+from manylora.ops.batch import GraphKey
+from manylora.ops.config import BackendConfig
+from manylora.ops.cuda.backend import CudaBackend
+from manylora.ops.reference.experts import choose_experts
+from manylora.ops.types import Activation
+from manylora.runner.batches import BatchBuilder
 from manylora.spec.model import parse_config
 from manylora.spec.pages import page_layout
 from manylora.spec.plan import Chunk, Limits
@@ -29,10 +31,10 @@ TOKENS = (1, 64, 4096)
 def on_grouped_mm(layer, x):
     how = layer.how
     first, second = (
-        stack.packed.matrix.data.unflatten(0, (how.count, -1)).mT
+        stack.packed.tensors.data.unflatten(0, (how.count, -1)).mT
         for stack in (layer.gate_up, layer.down)
     )
-    experts, weights = route(layer.router.weight(x), None, how)
+    experts, weights = choose_experts(layer.router.weight(x), None, how)
     chosen, order = experts.flatten().sort()
     every = torch.arange(how.count, dtype=torch.int32, device=x.device)
     ends = torch.searchsorted(chosen, every, right=True, out_int32=True)
@@ -50,14 +52,15 @@ def make_layers(count):
     model = parse_config(SHAPES["qwen3-30b-a3b"] | {"num_hidden_layers": count})
     sites = model_sites(model)
     limits = Limits(tokens=max(TOKENS), sequences=64, rank_tokens=1, length=max(TOKENS))
-    ops = SparseOps(sites, page_layout(model, sites, DTYPE.itemsize), limits, DEVICE, DTYPE)
+    layout = page_layout(model, sites, DTYPE.itemsize)
+    ops = CudaBackend(BackendConfig(sites, layout, limits, DEVICE, DTYPE))
     build = Builder(model, RandomTensors(DEVICE, DTYPE), ops)
     return [build.mlp(index) for index in range(count)]
 
 
 def make_step(layer, tokens):
     chunk = Chunk(0, 0, tokens, [0] * tokens, (bytes(tokens * 4),), (), False, True, [])
-    batch = Batches(layer.ops).step(Shape(tokens, False, tokens > 1), [chunk])
+    batch = BatchBuilder(layer.ops).for_step(GraphKey(tokens, False, tokens > 1), [chunk])
     return batch, randn(tokens, len(layer.gate_up.site.inputs), scale=1.0)
 
 

@@ -30,9 +30,10 @@ from manylora.adapters.canonical import Adapter, Lora
 from manylora.adapters.packing import Packing
 from manylora.layers.rotary import rotary_table
 from manylora.layers.weights import DenseWeight
-from manylora.ops.cuda.ops import CudaOps
+from manylora.ops.config import BackendConfig
+from manylora.ops.cuda.backend import CudaBackend
 from manylora.ops.types import Pending, Rotation
-from manylora.runner.batches import Batches, Shapes, in_row_order
+from manylora.runner.batches import BatchBuilder, GraphKeys, in_row_order
 from manylora.runner.startup import step_limits
 from manylora.spec.model import parse_config
 from manylora.spec.pages import PAGE_TOKENS, ceil_div, page_layout
@@ -93,10 +94,15 @@ class Layers:
     def forward(self, ops, project, x):
         residual = x.clone()
         for index, sites in enumerate(self.sites.layers):
-            q = ops.rotate_store(project(sites["qkv"], x), self.rotation, index).flatten(1)
-            x, residual = ops.add_norm(project(sites["o"], q), residual, self.gain, 1e-5)
-            h = ops.gate_mul(project(sites["gate_up"], x))
-            x, residual = ops.add_norm(project(sites["down"], h), residual, self.gain, 1e-5)
+            q = ops.attention.rotate_store(project(sites["qkv"], x), self.rotation, index).flatten(
+                1
+            )
+            h, residual = ops.norms.add_norm(project(sites["o"], q), residual, self.gain, 1e-5)
+            h = ops.activations.gate_mul(project(sites["gate_up"], h.value))
+            h, residual = ops.norms.add_norm(
+                project(sites["down"], h.value), residual, self.gain, 1e-5
+            )
+            x = h.value
         return x
 
 
@@ -167,21 +173,22 @@ class Case:
         return Packing(Adapter("", modules), self.layers.sites, self.layers.layout)
 
     def _step(self, chunks, tuning=None):
-        ops = CudaOps(self.layers.sites, self.layers.layout, self.limits, DEVICE, DTYPE, tuning)
-        ops.attach(self.pool)
+        config = BackendConfig(self.layers.sites, self.layers.layout, self.limits, DEVICE, DTYPE)
+        ops = CudaBackend(config, tuning)
+        ops.pool.attach(self.pool)
         rows = len(self.slots)
-        shape = Shapes(self.limits, True).fit(
+        key = GraphKeys(self.limits, True).fit(
             rows, rows > len(chunks), [c.adapters for c in chunks]
         )
-        assert shape.rows == rows, "padding would count as LoRA's time"
-        return ops, Batches(ops).step(shape, chunks)
+        assert key.rows == rows, "padding would count as LoRA's time"
+        return ops, BatchBuilder(ops).for_step(key, chunks)
 
     def ours(self, adapted=True, tuning=None):
         ops, batch = self._step(self.chunks if adapted else self.bare, tuning)
         bases = {site: DenseWeight(ops, weight) for site, weight in self.layers.weights.items()}
 
         def project(site, x):
-            return ops.project(x, bases[site], site, None, batch)
+            return ops.lora.project(x, bases[site], site, None, batch)
 
         return partial(self.layers.forward, ops, project, self.x)
 
@@ -198,14 +205,14 @@ class Case:
         return self.around(lambda weight, a, b: partial(F.linear, weight=weight))
 
     def rival(self, kernels):
-        return self.around(kernels(self.slots, self.ranks, not self.plain.shape.prefill).linear)
+        return self.around(kernels(self.slots, self.ranks, not self.plain.key.has_prefill).linear)
 
     def results(self, run):
         """What `run` returns, and the keys and values, which without attention never reach that."""
-        for layer in self.ops.kv:
+        for layer in self.ops.pool.kv:
             layer[self._kv_pages] = 0
         output = run()
-        cached = torch.stack([layer[self._kv_pages] for layer in self.ops.kv], 1)
+        cached = torch.stack([layer[self._kv_pages] for layer in self.ops.pool.kv], 1)
         return output.float(), *cached.float().unbind(3)
 
     def reference(self):

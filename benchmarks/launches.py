@@ -26,9 +26,9 @@ from triton import OutOfResources
 from benchmarks import experts, products
 from benchmarks.kernels import DEVICE, LAYERS, Replay, medians, randn
 from manylora.layers.weights import QuantizedWeight
-from manylora.ops.cuda.tuning import Matmul, Tile, Tuning
-from manylora.ops.types import Shape
-from manylora.runner.batches import Batches
+from manylora.ops.batch import GraphKey
+from manylora.ops.cuda.tuning import MatmulSizes, TileSizes, Tuning
+from manylora.runner.batches import BatchBuilder
 from manylora.spec.pages import PAGE_TOKENS
 from manylora.spec.plan import Chunk
 
@@ -49,9 +49,9 @@ class Trial(NamedTuple):
 
 
 def product_trials(form, rule, tiles, count):
-    """`tiles` has, by a step's rows, all of a `Matmul` but its parts."""
+    """`tiles` has, by a step's rows, all of a `MatmulSizes` but its `split_k`."""
     ops = products.make_ops()
-    for sites in zip(*(layer.values() for layer in ops.sites.layers[:count]), strict=True):
+    for sites in zip(*(layer.values() for layer in ops.config.sites.layers[:count]), strict=True):
         weights = [
             QuantizedWeight(ops, m) for m in products.matrices(sites, products.FORMATS[form])
         ]
@@ -59,7 +59,7 @@ def product_trials(form, rule, tiles, count):
         splits = (1, 2) if outputs > 16384 else (4, 8, 14) if inputs > 8192 else (2, 4, 8)
         for rows, some in tiles.items():
             candidates = [
-                Matmul(*tile, parts, block, block)
+                MatmulSizes(*tile, parts, block, block)
                 for block, *tile in some
                 for parts in (splits if rows <= block else (1,))
             ]
@@ -96,9 +96,11 @@ def block_trials(count):
 
 def expert_trials(count):
     layers = experts.make_layers(count)
-    few = [Matmul(*tile, 1, 16, 16) for tile in product((32, 64, 128), (128, 256), (4,), (3, 4))]
+    few = [
+        MatmulSizes(*tile, 1, 16, 16) for tile in product((32, 64, 128), (128, 256), (4,), (3, 4))
+    ]
     many = [
-        Matmul(columns, 64, warps, stages, 1, rows, rows)
+        MatmulSizes(columns, 64, warps, stages, 1, rows, rows)
         for (columns, warps), stages, rows in product(
             [(128, 4), (128, 8), (256, 8)], (3, 4), (64, 128)
         )
@@ -106,21 +108,23 @@ def expert_trials(count):
     for rows in experts.TOKENS:
         batch, x = experts.make_step(layers[0], rows)
         runs = [partial(experts.ours, batch, layer, x) for layer in layers]
-        yield Trial(f"experts, {rows} rows", "grouped", many if rows > 256 else few, runs)
+        yield Trial(f"experts, {rows} rows", "grouped_matmul", many if rows > 256 else few, runs)
 
 
 def cache_trials(count, rows=256, length=576):
     ops, pages = products.make_ops(fp8_cache=True), length // PAGE_TOKENS
-    ops.attach(torch.empty(rows * pages, ops.layout.page_bytes, dtype=torch.uint8, device=DEVICE))
+    ops.pool.attach(
+        torch.empty(rows * pages, ops.config.layout.page_bytes, dtype=torch.uint8, device=DEVICE)
+    )
     for layer in range(count):
-        ops.kv[layer].copy_(randn(*ops.kv[layer].shape, scale=1.0))
+        ops.pool.kv[layer].copy_(randn(*ops.pool.kv[layer].shape, scale=1.0))
     tables = (array("i", range(row, rows * pages, rows)).tobytes() for row in range(rows))
     chunks = [Chunk(0, length - 1, 1, [0], (table,), (), False, True, []) for table in tables]
-    batch = Batches(ops).step(Shape(rows, False, False), chunks)
-    q = randn(rows, ops.sites.heads, ops.kv[0].shape[-1], scale=1.0)
-    candidates = [Tile(16, *tile) for tile in product((32, 64, 128), (1, 2, 4), (3, 5))]
-    layers = [partial(ops.attend, q, layer, None, batch) for layer in range(count)]
-    yield Trial(f"FP8 cache, {rows} rows of {length}", "decode", candidates, layers)
+    batch = BatchBuilder(ops).for_step(GraphKey(rows, False, False), chunks)
+    q = randn(rows, ops.config.sites.heads, ops.pool.kv[0].shape[-1], scale=1.0)
+    candidates = [TileSizes(16, *tile) for tile in product((32, 64, 128), (1, 2, 4), (3, 5))]
+    layers = [partial(ops.attention.attend, q, layer, None, batch) for layer in range(count)]
+    yield Trial(f"FP8 cache, {rows} rows of {length}", "decode_attention", candidates, layers)
 
 
 KINDS = {
@@ -163,7 +167,9 @@ def main():
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         list(pool.map(partial(compile_share, kinds, workers), range(workers)))
     results, stream = {}, torch.cuda.Stream()
-    print(f"{torch.cuda.get_device_name()}; microseconds, and the fields of Matmul or Tile")
+    print(
+        f"{torch.cuda.get_device_name()}; microseconds, and the fields of MatmulSizes or TileSizes"
+    )
     for trial in (trial for kind in kinds for trial in KINDS[kind](LAYERS)):
         times = measure(trial, stream)
         best = (f"{times[x]:.1f} {tuple(x)}" for x in sorted(filter(None, times), key=times.get))

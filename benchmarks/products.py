@@ -12,7 +12,8 @@ from benchmarks.kernels import DEVICE, DTYPE, LAYERS, Replay, medians, randn
 from manylora.bench.shapes import SHAPES
 from manylora.checkpoint.files import RandomTensors
 from manylora.layers.weights import DenseWeight, QuantizedWeight
-from manylora.ops.cuda.ops import CudaOps
+from manylora.ops.config import BackendConfig
+from manylora.ops.cuda.backend import CudaBackend
 from manylora.runner.startup import step_limits
 from manylora.spec.model import parse_config
 from manylora.spec.pages import page_layout
@@ -36,7 +37,7 @@ def make_ops(fp8_cache=False):
     model = parse_config(SHAPES["llama-3.1-8b"] | {"num_hidden_layers": LAYERS})
     sites, limits = model_sites(model), step_limits(Settings(model=""), model, DEVICE)
     layout = page_layout(model, sites, DTYPE.itemsize, fp8_cache)
-    return CudaOps(sites, layout, limits, DEVICE, DTYPE)
+    return CudaBackend(BackendConfig(sites, layout, limits, DEVICE, DTYPE))
 
 
 def matrices(sites, config):
@@ -50,13 +51,14 @@ def check(weight, matrix):
     dense = matrix.dequantize()
     for tokens in TARGETS:
         x = randn(tokens, dense.shape[1], scale=1.0)
-        wanted = (weight.rounding(x.float()) if weight.rounding else x.float()) @ dense.T
+        seen = weight.input_quant.fake_quantize(x.float()) if weight.input_quant else x.float()
+        wanted = seen @ dense.T
         assert (weight(x) - wanted).norm() < 0.01 * wanted.norm(), (dense.shape, tokens)
 
 
 def main():
     ops, weights = make_ops(), {name: [] for name in FORMATS}
-    sites = list(ops.sites)[1:-1]
+    sites = list(ops.config.sites)[1:-1]
     for name, config in FORMATS.items():
         for index, matrix in enumerate(matrices(sites, config)):
             weights[name].append(

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from manylora.checkpoint.files import Checkpoint, RandomTensors
 from manylora.checkpoint.source import SINGLE
-from manylora.ops.quantized import Quantized, Rounding
+from manylora.ops.quantized import ActivationQuant, Quantized
 from manylora.spec.errors import ModelError
 from manylora.spec.model import read_model
 from manylora.spec.shards import Run, Shard
@@ -120,21 +120,21 @@ def test_a_shuffled_part_keeps_all_scales_and_its_own_groups(written, name):
 @pytest.mark.parametrize(
     ("name", "rounding"),
     [
-        ("fp8-tensor", Rounding()),
-        ("fp8-static", Rounding(scale=1 / 16)),
-        ("fp8-block", Rounding(128)),
-        ("fbgemm", Rounding()),
-        ("ct-fp8-static", Rounding(scale=1 / 16)),
-        ("ct-fp8-channel", Rounding()),
-        ("ct-fp8-block", Rounding(32)),
+        ("fp8-tensor", ActivationQuant()),
+        ("fp8-static", ActivationQuant(scale=1 / 16)),
+        ("fp8-block", ActivationQuant(128)),
+        ("fbgemm", ActivationQuant()),
+        ("ct-fp8-static", ActivationQuant(scale=1 / 16)),
+        ("ct-fp8-channel", ActivationQuant()),
+        ("ct-fp8-block", ActivationQuant(32)),
         ("ct-fp8-weights", None),
     ],
 )
 def test_how_inputs_are_rounded(written, name, rounding):
     folder = written(name)[0]
-    assert opened(folder).matrix(DOWN, SHAPE, *WHOLE).rounding == rounding
+    assert opened(folder).matrix(DOWN, SHAPE, *WHOLE).input_quant == rounding
     made_up = RandomTensors(CPU, torch.float32, read_model(folder).quantization)
-    assert made_up.matrix(DOWN, SHAPE, *WHOLE).rounding == rounding
+    assert made_up.matrix(DOWN, SHAPE, *WHOLE).input_quant == rounding
 
 
 def test_q_k_and_v_keep_their_scales(written):
@@ -149,7 +149,10 @@ def test_conversion_does_not_depend_on_the_part(base):
     assert 0.01 < (whole - weight).norm() / weight.norm() < 0.04
     for runs in any_runs(20):
         found = checkpoint.matrix(DOWN, SHAPE, *runs)
-        assert torch.equal(found.dequantize(), cut(whole, *runs)) and found.rounding == Rounding()
+        assert (
+            torch.equal(found.dequantize(), cut(whole, *runs))
+            and found.input_quant == ActivationQuant()
+        )
     for module in (HEAD, "model.embed_tokens", "model.layers.0.input_layernorm"):
         assert torch.equal(checkpoint.module_weight(module), weights[f"{module}.weight"])
     head = checkpoint.matrix(HEAD, (300, 64), Run.whole(300), Run.whole(64))

@@ -259,8 +259,8 @@ def test_an_nccl_group_is_captured_in_the_graphs(tmp_path, store, monkeypatch, r
     ],
 )
 def test_in_the_interpreter(tmp_path, monkeypatch, store, family, grouped):
-    backend = pytest.importorskip("manylora.ops.cuda.sparse").SparseOps
-    monkeypatch.setattr(startup, "ops_for", lambda device: backend)
+    backend = pytest.importorskip("manylora.ops.cuda.backend").CudaBackend
+    monkeypatch.setattr(startup, "make_backend", backend)
     base = save_family(tmp_path, family)
     adapters = save_expert_forms(tmp_path, base, ["everything"])
     adapters = (adapters or save_forms(tmp_path, base, ["patterns", "both ends"])) | {None: None}

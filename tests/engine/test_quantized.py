@@ -13,8 +13,9 @@ from manylora.checkpoint.files import Checkpoint
 from manylora.checkpoint.source import locate
 from manylora.layers.builder import Builder
 from manylora.models.decoder import Decoder
-from manylora.ops.backends import ops_for
-from manylora.ops.quantized import Quantized, Rounding
+from manylora.ops.config import BackendConfig
+from manylora.ops.quantized import ActivationQuant, Quantized
+from manylora.ops.selection import make_backend
 from manylora.runner import startup
 from manylora.spec.errors import AdapterError
 from manylora.spec.model import read_model
@@ -82,8 +83,8 @@ def test_over_ranks(tmp_path, name, family, tp):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the kernels run on it")
 @pytest.mark.parametrize("name", ["gptq-4-desc-act", pytest.param("gptq-dense-k", marks=slow)])
 def test_the_kernels_in_the_interpreter(tmp_path, monkeypatch, name):
-    backend = pytest.importorskip("manylora.ops.cuda.sparse").SparseOps
-    monkeypatch.setattr(startup, "ops_for", lambda device: backend)
+    backend = pytest.importorskip("manylora.ops.cuda.backend").CudaBackend
+    monkeypatch.setattr(startup, "make_backend", backend)
     quantized, plain, paths = prepare(tmp_path, name)
     local = Local(quantized)
     check(local, lambda *_: local.run(), plain, {"dora": paths["dora"]})
@@ -93,7 +94,7 @@ def round_inputs(oracle, rounding):
     """Of the base's projections, and not of the adapter's."""
     for name, module in oracle.model.named_modules():
         if isinstance(module, torch.nn.Linear) and name.endswith(("_proj", "_proj.base_layer")):
-            module.register_forward_pre_hook(lambda _, x: rounding(x[0][0])[None])
+            module.register_forward_pre_hook(lambda _, x: rounding.fake_quantize(x[0][0])[None])
     return oracle
 
 
@@ -113,7 +114,7 @@ def test_converting_to_fp8_with_inputs_rounded_for_the_base_alone(tmp_path):
     save_file(weights, base / "model.safetensors", {"format": "pt"})
     assert_matches(answer, Oracle(base, paths["dora"]))
     assert error(rounded, Oracle(base, tmp_path / "a")) > 0.003
-    assert_matches(rounded, round_inputs(Oracle(base, tmp_path / "a"), Rounding()))
+    assert_matches(rounded, round_inputs(Oracle(base, tmp_path / "a"), ActivationQuant()))
 
 
 def test_pissa_on_a_quantized_checkpoint_is_refused(tmp_path):
@@ -181,7 +182,7 @@ def test_on_a_gpu_the_error_is_at_most_twice_that_of_the_same_roundings_in_peft(
         )
         if recipe.inputs:
             static = recipe.input_scale if recipe.inputs == "static" else None
-            round_inputs(peft, Rounding(max(recipe.group, 0), static))
+            round_inputs(peft, ActivationQuant(max(recipe.group, 0), static))
         errors = [], [], []
         for answer in mine:
             ids = torch.tensor([output.logprob.top_ids for output in answer.outputs])
@@ -211,7 +212,9 @@ def test_device_memory_is_the_checkpoints_size_and_never_that_of_16_bits(tmp_pat
     folder, _ = quantize_model(base, tmp_path, name, **group)
     model, device = read_model(folder), torch.device("cuda")
     sites, limits = model_sites(model), Limits(tokens=16, sequences=1, rank_tokens=16, length=16)
-    ops = ops_for(device)(sites, page_layout(model, sites, 2), limits, device, torch.bfloat16)
+    ops = make_backend(
+        BackendConfig(sites, page_layout(model, sites, 2), limits, device, torch.bfloat16)
+    )
     torch.cuda.reset_peak_memory_stats()
     before, stored = requested("current"), (folder / "model.safetensors").stat().st_size
     decoder = Decoder(Builder(model, Checkpoint(folder, model.quantization, device), ops))

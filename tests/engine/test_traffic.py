@@ -8,7 +8,7 @@ import torch
 
 from manylora.adapters.canonical import Adapter, Lora
 from manylora.adapters.packing import Packing
-from manylora.ops.plain import Ops
+from manylora.ops.reference.backend import ReferenceBackend
 from manylora.spec import messages
 from manylora.spec.sites import EMBEDDING
 from tests.support.checks import assert_matches, prompt
@@ -21,7 +21,10 @@ POISON = 2  # no prompt from `prompt` has it
 def pages(tiny):
     """What each adapter takes."""
     ops = Local(tiny.base).engine.runner.ops
-    return {n: Packing(a, ops.sites, ops.layout).footprint.pages for n, a in tiny.adapters.items()}
+    return {
+        n: Packing(a, ops.config.sites, ops.config.layout).footprint.pages
+        for n, a in tiny.adapters.items()
+    }
 
 
 def start(tiny, *names, **settings):
@@ -303,7 +306,7 @@ def test_nan_fails_alone_and_leaves_no_page_cached(tiny, overflowing, tokens, sa
 @pytest.mark.parametrize("how", ["cancelled", "no logits", "at once"])
 def test_nan_in_a_prefill_spoils_no_prefix_for_others(tiny, overflowing, monkeypatch, how):
     """A mask multiplies by zero, so a NaN can reach the earlier tokens of its chunk."""
-    monkeypatch.setattr("manylora.runner.startup.ops_for", lambda device: Ops)
+    monkeypatch.setattr("manylora.runner.startup.make_backend", ReferenceBackend)
     local = Local(tiny.base, max_num_batched_tokens=24)
     digest, tokens = local.load(overflowing), [*prompt(20), POISON, *prompt(26)]
     bad = local.submit(tokens, digest, max_tokens=0 if how == "no logits" else 8)

@@ -65,5 +65,7 @@ def test_every_launch_compiles(shape, changes, card):
         env=os.environ | {"TRITON_INTERPRET": "0"},
     )
     kernels = json.loads(printed)
-    assert {"shrink", "expand", "attend", "score", "sample"} <= {name for name, _ in kernels}
+    assert {"shrink", "expand", "attend", "replace_logits", "sample"} <= {
+        name for name, _ in kernels
+    }
     assert max(shared for _, shared in kernels) <= shared_kib * 1024

@@ -1,4 +1,4 @@
-"""Each Numba kernel against its plain twin in float32."""
+"""Each Numba kernel against its reference twin in float32."""
 
 import os
 import shutil
@@ -16,9 +16,10 @@ import manylora
 from manylora.checkpoint.files import RandomTensors
 from manylora.layers.builder import Builder
 from manylora.layers.rotary import rotary_table
-from manylora.ops import plain_sampling
-from manylora.ops.cpu import ops as cpu
-from manylora.ops.plain import Ops
+from manylora.ops.cpu import linear
+from manylora.ops.cpu.backend import CpuBackend
+from manylora.ops.reference.backend import ReferenceBackend
+from manylora.ops.reference.sampling import ReferenceSampling
 from manylora.ops.types import Pending, Rotation
 from manylora.runner import startup
 from manylora.spec.model import parse_config
@@ -44,7 +45,10 @@ def assert_rows_close(got, wanted, tolerance=1e-5):
 
 def compare(run, dtype, tolerance=1e-5, **config):
     """The rigs hold equal values, and activations are float32, so the dtype loses nothing."""
-    rigs = Rig(cpu.CpuOps, "cpu", dtype, **config), Rig(Ops, "cpu", torch.float32, **config)
+    rigs = (
+        Rig(CpuBackend, "cpu", dtype, **config),
+        Rig(ReferenceBackend, "cpu", torch.float32, **config),
+    )
     for got, wanted in zip(*map(run, rigs), strict=True):
         assert_rows_close(got, wanted, tolerance)
 
@@ -57,7 +61,7 @@ def activations(rig, rows, *shape, scale=1.0):
 
 
 def pending(rig, site, batch, scale=1.0):
-    return Pending(activations(rig, batch.shape.rows, site.bounds[-1], scale=scale), site, batch)
+    return Pending(activations(rig, batch.key.rows, site.bounds[-1], scale=scale), site, batch)
 
 
 def plain_batch(rig):
@@ -67,7 +71,7 @@ def plain_batch(rig):
 @pytest.fixture(params=[False, True], ids=["widening", "native"])
 def native(request, monkeypatch):
     """torch's bfloat16 products run on any processor, if slowly."""
-    monkeypatch.setattr(cpu, "multiplies_bfloat16", lambda: request.param)
+    monkeypatch.setattr(linear, "has_bfloat16_matmul", lambda: request.param)
     return request.param
 
 
@@ -75,16 +79,16 @@ def native(request, monkeypatch):
 @pytest.mark.parametrize("lossless", [False, True])
 @pytest.mark.parametrize(("outputs", "inputs"), [(128, 64), (7, 5), (203, 2501)])
 def test_matmul(dtype, lossless, outputs, inputs, native):
-    rig, native = Rig(cpu.CpuOps, "cpu", dtype, **ODD), native and dtype == torch.bfloat16
+    rig, native = Rig(CpuBackend, "cpu", dtype, **ODD), native and dtype == torch.bfloat16
     matrix = rig.randn(outputs, inputs) / (1 if lossless else 3)
-    packed, x = rig.ops.pack(matrix), activations(rig, 131, inputs)
+    packed, x = rig.ops.linear.pack(matrix), activations(rig, 131, inputs)
     for rows in (*range(1, 14), 131):
-        got, wanted = rig.ops.matmul(x[:rows], packed), F.linear(x[:rows], matrix.float())
+        got, wanted = rig.ops.linear.matmul(x[:rows], packed), F.linear(x[:rows], matrix.float())
         assert_rows_close(got, wanted, ROUNDING[dtype] if native and rows > 8 else 1e-5)
 
 
 def test_logits_are_not_rounded_to_bfloat16(native):
-    rig = Rig(cpu.CpuOps, "cpu", torch.bfloat16, **ODD)
+    rig = Rig(CpuBackend, "cpu", torch.bfloat16, **ODD)
     tensors = RandomTensors(torch.device("cpu"), torch.bfloat16, None)
     model = msgspec.structs.replace(rig.model, tied=True)
     embedding, head = Builder(model, tensors, rig.ops).embedding_and_head()
@@ -93,11 +97,11 @@ def test_logits_are_not_rounded_to_bfloat16(native):
 
 
 def test_weights_that_bfloat16_holds_take_half_the_memory():
-    rig = Rig(cpu.CpuOps, "cpu", torch.float32)
+    rig = Rig(CpuBackend, "cpu", torch.float32)
     matrix = rig.randn(128, 64)
-    assert rig.ops.pack(matrix).data.nbytes == matrix.nbytes // 2
+    assert rig.ops.linear.pack(matrix).data.nbytes == matrix.nbytes // 2
     matrix[77, 5] = 1 + 2**-10
-    assert rig.ops.pack(matrix).data.nbytes == matrix.nbytes
+    assert rig.ops.linear.pack(matrix).data.nbytes == matrix.nbytes
 
 
 @dtypes
@@ -110,14 +114,14 @@ def test_adapter_terms(dtype):
         batch, _ = rig.batch([*runs, (0, 71, uneven), (17, 2, even), (0, 26, even), (3, 9, None)])
         table = rig.randn(rig.model.vocab, rig.model.hidden, scale=0.02)
         ops, layer = rig.ops, rig.sites.layers[1]
-        yield ops.resolve(
-            ops.project(batch.tokens, table.__getitem__, rig.sites.embedding, None, batch)
+        yield ops.lora.resolve(
+            ops.lora.project(batch.tokens, table.__getitem__, rig.sites.embedding, None, batch)
         )
         for site in (layer["qkv"], layer["o"], layer["gate_up"], layer["down"], rig.sites.head):
             inputs, outputs = len(site.inputs), site.bounds[-1]
             base = partial(F.linear, weight=rig.randn(outputs, inputs, scale=inputs**-0.5).float())
-            x = activations(rig, batch.shape.rows, inputs)
-            yield ops.resolve(ops.project(x, base, site, rig.randn(outputs), batch))
+            x = activations(rig, batch.key.rows, inputs)
+            yield ops.lora.resolve(ops.lora.project(x, base, site, rig.randn(outputs), batch))
 
     compare(run, dtype, **ODD)
 
@@ -128,7 +132,8 @@ def test_add_norm(dtype, first):
     def run(rig):
         x = pending(rig, rig.sites.layers[0]["down"], plain_batch(rig)[0])
         residual = None if first else rig.randn(*x.base.shape).float()
-        return rig.ops.add_norm(x, residual, rig.randn(rig.model.hidden), 0.1)
+        normed, total = rig.ops.norms.add_norm(x, residual, rig.randn(rig.model.hidden), 0.1)
+        return normed.value, total
 
     compare(run, dtype, **ODD)
 
@@ -137,7 +142,7 @@ def test_add_norm(dtype, first):
 def test_gate_mul(scale):
     def run(rig):
         site = rig.sites.layers[1]["gate_up"]
-        return [rig.ops.gate_mul(pending(rig, site, plain_batch(rig)[0], scale))]
+        return [rig.ops.activations.gate_mul(pending(rig, site, plain_batch(rig)[0], scale)).value]
 
     compare(run, torch.float32, 1e-6, **ODD)
 
@@ -152,11 +157,13 @@ def test_rotate_store(dtype, dim, pairs, interleaved, normed):
         batch, rows = plain_batch(rig)
         table = rotary_table(Rope(frequencies=tuple(0.9**i for i in range(pairs))), 128)
         rotation = Rotation(table, interleaved, rig.randn(2, dim) if normed else None, 0.1)
-        q = rig.ops.rotate_store(pending(rig, rig.sites.layers[1]["qkv"], batch), rotation, 1)
-        cells = batch.slot_mappings[0][:rows]
-        stored = rig.ops.kv[1][cells // 16, :, :, cells % 16]
-        rig.ops.kv[1].view(torch.uint8)[cells // 16, :, :, cells % 16] = 255
-        assert (rig.ops.pool == 255).all(), "padding rows, or others, wrote elsewhere"
+        q = rig.ops.attention.rotate_store(
+            pending(rig, rig.sites.layers[1]["qkv"], batch), rotation, 1
+        )
+        slots = batch.slot_mappings[0][:rows]
+        stored = rig.ops.pool.kv[1][slots // 16, :, :, slots % 16]
+        rig.ops.pool.kv[1].view(torch.uint8)[slots // 16, :, :, slots % 16] = 255
+        assert (rig.ops.pool.pages == 255).all(), "padding rows, or others, wrote elsewhere"
         return q[:rows], stored.to(dtype)
 
     compare(run, dtype, ROUNDING[dtype] / 4 if dtype != torch.float32 else 1e-5, head_dim=dim)
@@ -171,9 +178,9 @@ def test_attention(dtype, heads, kv_heads, dim, window):
     def run(rig):
         runs = [(0, 1), (15, 1), (63, 1), (64, 1), (700, 1), (0, 150), (500, 45), (127, 2)]
         batch, rows = rig.batch([(*each, None) for each in runs], fill=True)
-        q = activations(rig, batch.shape.rows, heads, dim, scale=2)
-        out = rig.ops.attend(q, 1, window, batch)[:rows]
-        if isinstance(rig.ops, cpu.CpuOps):  # some of torch's kernels give zeros for a NaN query
+        q = activations(rig, batch.key.rows, heads, dim, scale=2)
+        out = rig.ops.attention.attend(q, 1, window, batch)[:rows]
+        if isinstance(rig.ops, CpuBackend):  # some of torch's kernels give zeros for a NaN query
             assert out[1].isnan().all()
         return [out[:1], out[2:]]
 
@@ -192,18 +199,18 @@ def test_sample(vocab):
     broken = logits[-5:]
     broken[0, :, 7], broken[1, :, -1], broken[2, :, 0] = torch.nan, -torch.nan, torch.nan
     broken[3, :, 2], broken[4] = torch.inf, -torch.inf
-    wanted = plain_sampling.sample(logits.flatten(0, 1), records)
+    wanted = ReferenceSampling().sample(logits.flatten(0, 1), records)
     assert (wanted < 0).sum() == 5 * len(kinds)
-    got = Rig(cpu.CpuOps, "cpu", torch.float32).ops.sample(logits.flatten(0, 1), records)
+    got = Rig(CpuBackend, "cpu", torch.float32).ops.sampling.sample(logits.flatten(0, 1), records)
     assert got.tolist() == wanted.tolist()
 
 
 def test_a_tensor_of_another_type_or_layout_is_refused():
-    rig = Rig(cpu.CpuOps, "cpu", torch.float32)
+    rig = Rig(CpuBackend, "cpu", torch.float32)
     x = pending(rig, rig.sites.layers[0]["down"], plain_batch(rig)[0])
     for residual, weight in ((x.base.half(), rig.randn(64)), (None, rig.randn(128)[::2])):
         with pytest.raises(TypeError, match=r"contiguous tensor of torch\.float32"):
-            rig.ops.add_norm(x, residual, weight, 0.1)
+            rig.ops.norms.add_norm(x, residual, weight, 0.1)
 
 
 @pytest.fixture(scope="module")
@@ -219,7 +226,7 @@ def test_the_engine_in_each_dtype_compiles_nothing_late(saved, dtype, native):
     local = Local(saved[0], dtype=str(dtype).removeprefix("torch."))
     answer = local.generate(prompt(40), local.load(saved[1]))
     assert error(answer, Oracle(*saved)) < 20 * ROUNDING[dtype] < error(answer, Oracle(saved[0]))
-    assert local.engine.runner.ops.compiled() and not local.engine.stats().late_compiles
+    assert local.engine.runner.ops.compiled_kernels() and not local.engine.stats().late_compiles
 
 
 def test_bits_depend_neither_on_threads_nor_on_the_batch(saved):
@@ -251,18 +258,21 @@ def test_the_cache_works_beside_a_read_only_package_and_follows_its_sources(tmp_
     shutil.copytree(source, package, ignore=shutil.ignore_patterns("__pycache__"))
     (package / "ops/cpu/__pycache__").touch()  # a file in the folder's place stops even root
     script = (
-        "import torch; from manylora.ops.cpu import fused, launch;"
-        "print(launch.Kernel(fused.gate_mul, torch.float32)._worker.cache_hits)"
+        "import torch; from manylora.ops.cpu import launch;"
+        "from manylora.ops.cpu.kernels.activations import gate_mul;"
+        "print(launch.CpuKernel(gate_mul, torch.float32)._worker.cache_hits)"
     )
 
     def start(home):
         env = {k: v for k, v in os.environ.items() if k != "NUMBA_CACHE_DIR"}
         env |= {"PYTHONPATH": str(package.parent), "HOME": str(home), "XDG_CACHE_HOME": str(home)}
         command = [sys.executable, "-c", script]
-        return subprocess.run(command, env=env, capture_output=True, text=True, check=True)
+        return subprocess.run(
+            command, env=env, capture_output=True, text=True, check=True, timeout=500
+        )
 
     assert [int(start(tmp_path).stdout) for _ in range(2)] == [0, 1]
-    with (package / "ops/cpu/vectors.py").open("a") as file:
+    with (package / "ops/cpu/kernels/vectors.py").open("a") as file:
         file.write("# changed\n")
     assert int(start(tmp_path).stdout) == 0
     assert "set NUMBA_CACHE_DIR" in start(package / "py.typed").stderr
@@ -271,6 +281,6 @@ def test_the_cache_works_beside_a_read_only_package_and_follows_its_sources(tmp_
 @pytest.mark.slow
 def test_with_the_narrowest_vectors():
     """Arm's width, and x86's without AVX."""
-    chosen = "float32 and (matmul or terms or norm or rotate or attention) or silu or sample"
+    chosen = "float32 and (matmul or terms or norm or rotate or attention) or gate_mul or sample"
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", chosen]
-    subprocess.run(command, env=os.environ | {"NUMBA_CPU_NAME": "generic"}, check=True)
+    subprocess.run(command, env=os.environ | {"NUMBA_CPU_NAME": "generic"}, check=True, timeout=500)

@@ -1,4 +1,4 @@
-"""Each Triton kernel against its plain twin in float32: on a GPU, or else in the interpreter."""
+"""Each Triton kernel against its reference twin in float32: on a GPU, or in the interpreter."""
 
 from functools import partial
 
@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from msgspec.structs import replace
 
 from manylora.layers.rotary import rotary_table
-from manylora.ops.plain import Ops
+from manylora.ops.reference.backend import ReferenceBackend
 from manylora.ops.types import Rotation
 from manylora.spec.rope import Rope
 from tests.support.rig import Rig
 
-CudaOps = pytest.importorskip("manylora.ops.cuda.sparse").SparseOps
+CudaBackend = pytest.importorskip("manylora.ops.cuda.backend").CudaBackend
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
 # The interpreter's products in bfloat16 are wrong.
@@ -31,9 +31,11 @@ WIDE = {
 def compare(run, dtype=DTYPE, least=0, **config):
     """`run(rig)` returns tensors; each row must be close to the twin's, or within `least`."""
     config = {"num_hidden_layers": 2} | config
-    got = run(Rig(CudaOps, DEVICE, dtype, **config))
+    got = run(Rig(CudaBackend, DEVICE, dtype, **config))
     config.pop("first_page", None)
-    for mine, theirs in zip(got, run(Rig(Ops, "cpu", torch.float32, **config)), strict=True):
+    for mine, theirs in zip(
+        got, run(Rig(ReferenceBackend, "cpu", torch.float32, **config)), strict=True
+    ):
         error = (mine.float().cpu() - theirs).flatten(1).norm(dim=1)
         assert (error <= max(TOLERANCES[dtype], least) * theirs.flatten(1).norm(dim=1)).all(), (
             error.max()
@@ -50,11 +52,14 @@ def batch_of(kind, rig, fill=False):
         lambda path: {"q": 90, "v": 3, "u": 17, "d": 72, "l": 9}.get(path.split(".")[-1][0])
     )
     runs = [(5, 1, even)] * 18 + [(33, 1, uneven), (0, 1, None)]
-    if "special" in kind:
-        own, bare = rig.adapter(lambda path: 8, own=True), rig.adapter(lambda path: 0, own=True)
+    if "extras" in kind:
+        full, bare = (
+            rig.adapter(lambda path: 8, extras=True),
+            rig.adapter(lambda path: 0, extras=True),
+        )
         mix = (replace(*even, weight=0.7), replace(*uneven, weight=-1.5))
-        runs += [(2, 1, own)] * 3 + [(7, 1, bare)] + [(4, 1, mix)] * 17
-        runs += [(0, 30, own), (0, 70, mix)] * ("mixed" in kind)
+        runs += [(2, 1, full)] * 3 + [(7, 1, bare)] + [(4, 1, mix)] * 17
+        runs += [(0, 30, full), (0, 70, mix)] * ("mixed" in kind)
     if "mixed" in kind:
         runs += [(0, 70, uneven), (17, 2, even), (0, 5, even), (30, 40, None)]
     return rig.batch(runs, fill)
@@ -63,12 +68,12 @@ def batch_of(kind, rig, fill=False):
 def project(rig, site, batch, bias=True):
     inputs, outputs = len(site.inputs), site.bounds[-1]
     base = partial(F.linear, weight=rig.randn(outputs, inputs, scale=inputs**-0.5))
-    x = rig.randn(batch.shape.rows, inputs)
-    return rig.ops.project(x, base, site, rig.randn(outputs) if bias else None, batch)
+    x = rig.randn(batch.key.rows, inputs)
+    return rig.ops.lora.project(x, base, site, rig.randn(outputs) if bias else None, batch)
 
 
 batches = pytest.mark.parametrize(
-    "kind", ["base", "one token", "decode", "mixed", "special", "special mixed"]
+    "kind", ["base", "one token", "decode", "mixed", "extras", "extras mixed"]
 )
 
 
@@ -78,8 +83,11 @@ def test_matmul(rows, outputs, inputs):
     outputs = outputs if GPU else min(outputs, 600)
 
     def run(rig):
-        x, weight = rig.randn(rows, inputs), rig.ops.pack(rig.randn(outputs, inputs, scale=0.1))
-        return [rig.ops.matmul(x, weight) for _ in range(2)]
+        x, weight = (
+            rig.randn(rows, inputs),
+            rig.ops.linear.pack(rig.randn(outputs, inputs, scale=0.1)),
+        )
+        return [rig.ops.linear.matmul(x, weight) for _ in range(2)]
 
     compare(run, torch.bfloat16 if GPU else torch.float16, pages=1)
 
@@ -89,12 +97,12 @@ def test_shrink_and_expand(kind):
     def run(rig):
         batch, rows = batch_of(kind, rig)
         table = rig.randn(rig.model.vocab, rig.model.hidden, scale=0.02)
-        embedded = rig.ops.project(
+        embedded = rig.ops.lora.project(
             batch.tokens, table.__getitem__, rig.sites.embedding, None, batch
         )
         sites = [rig.sites.layers[1]["qkv"]] + [rig.sites.head] * ("mixed" not in kind)
         pending = [embedded] + [project(rig, site, batch) for site in sites]
-        return [rig.ops.resolve(each)[:rows] for each in pending]
+        return [rig.ops.lora.resolve(each)[:rows] for each in pending]
 
     compare(run, **WIDE)
 
@@ -107,7 +115,8 @@ def test_add_norm(kind, first):
         pending = project(rig, rig.sites.layers[0]["down"], batch, bias=not first)
         entry = rig.sites.norms["model.norm"].index
         residual = None if first else rig.randn(*pending.base.shape)
-        return [x[:rows] for x in rig.ops.add_norm(pending, residual, rig.randn(288), 0.1, entry)]
+        normed, total = rig.ops.norms.add_norm(pending, residual, rig.randn(288), 0.1, entry)
+        return normed.value[:rows], total[:rows]
 
     compare(run, **WIDE)
 
@@ -116,7 +125,11 @@ def test_add_norm(kind, first):
 def test_gate_mul(kind):
     def run(rig):
         batch, rows = batch_of(kind, rig)
-        return [rig.ops.gate_mul(project(rig, rig.sites.layers[1]["gate_up"], batch))[:rows]]
+        return [
+            rig.ops.activations.gate_mul(project(rig, rig.sites.layers[1]["gate_up"], batch)).value[
+                :rows
+            ]
+        ]
 
     compare(run, **WIDE)
 
@@ -129,9 +142,9 @@ def test_gate_mul_on_long_prompts():
         adapters = [rig.adapter(lambda path, r=r: r.get(path.split(".")[-1][:4])) for r in ranks]
         runs = [(0, n, adapter) for n, adapter in zip((125, 70, 122, 70), adapters, strict=True)]
         batch, rows = rig.batch([(4, 1, adapters[0])] * 3 + runs + [(0, 100, None)])
-        assert batch.shape.rows == 512
+        assert batch.key.rows == 512
         pending = project(rig, rig.sites.layers[1]["gate_up"], batch, bias=False)
-        return [rig.ops.gate_mul(pending)[:rows]]
+        return [rig.ops.activations.gate_mul(pending).value[:rows]]
 
     compare(run, torch.bfloat16 if GPU else torch.float16, intermediate_size=600, pages=1024)
 
@@ -143,7 +156,7 @@ def test_gate_mul_on_long_prompts():
         ("decode", 96, 48, False, False),
         ("mixed", 128, 48, False, True),
         ("mixed", 64, 16, True, False),
-        ("special mixed", 64, 24, False, True),
+        ("extras mixed", 64, 24, False, True),
     ],
 )
 def test_rotate_store(kind, dim, pairs, interleaved, normed):
@@ -153,12 +166,14 @@ def test_rotate_store(kind, dim, pairs, interleaved, normed):
         entry = rig.sites.norms["model.layers.1.self_attn.q_norm"].index
         norms = rig.randn(2, dim) if normed else None
         rotation = Rotation(table.to(rig.device), interleaved, norms, 0.1, entry)
-        before = rig.ops.pool.clone()
-        q = rig.ops.rotate_store(project(rig, rig.sites.layers[1]["qkv"], batch), rotation, 1)
-        cells = batch.slot_mappings[0][:rows]
-        stored = rig.ops.kv[1][cells // 16, :, :, cells % 16]
-        rig.ops.kv[1].view(torch.uint8)[cells // 16, :, :, cells % 16] = 255
-        assert torch.equal(rig.ops.pool, before), "padding rows, or others, wrote elsewhere"
+        before = rig.ops.pool.pages.clone()
+        q = rig.ops.attention.rotate_store(
+            project(rig, rig.sites.layers[1]["qkv"], batch), rotation, 1
+        )
+        slots = batch.slot_mappings[0][:rows]
+        stored = rig.ops.pool.kv[1][slots // 16, :, :, slots % 16]
+        rig.ops.pool.kv[1].view(torch.uint8)[slots // 16, :, :, slots % 16] = 255
+        assert torch.equal(rig.ops.pool.pages, before), "padding rows, or others, wrote elsewhere"
         return q[:rows], stored
 
     compare(run, head_dim=dim, model_type="qwen3", pages=1024)
@@ -179,9 +194,9 @@ def test_rotate_store(kind, dim, pairs, interleaved, normed):
 def test_attention(heads, kv_heads, dim, window, dtype, runs):
     def run(rig):
         batch, rows = rig.batch([(*each, None) for each in runs], fill=True)
-        q = rig.randn(batch.shape.rows, heads, dim, scale=2)
+        q = rig.randn(batch.key.rows, heads, dim, scale=2)
         # Twice, since the first launch must leave its counters as it found them.
-        return [rig.ops.attend(q, layer, window, batch)[:rows] for layer in (1, 0)]
+        return [rig.ops.attention.attend(q, layer, window, batch)[:rows] for layer in (1, 0)]
 
     compare(run, dtype, num_attention_heads=heads, num_key_value_heads=kv_heads, head_dim=dim)
 
@@ -208,18 +223,18 @@ def test_pages_past_two_to_the_32_elements(kind):
         batch, rows = batch_of(kind, rig, fill=True)
         table = rotary_table(rig.model.rope, 128).to(rig.device)
         pending = project(rig, rig.sites.layers[1]["qkv"], batch)
-        q = rig.ops.rotate_store(pending, Rotation(table, False), 1)
-        return q[:rows], rig.ops.attend(q / 8, 1, None, batch)[:rows]
+        q = rig.ops.attention.rotate_store(pending, Rotation(table, False), 1)
+        return q[:rows], rig.ops.attention.attend(q / 8, 1, None, batch)[:rows]
 
     compare(run, first_page=2**32 // (2 * 2 * 2 * 16 * 128), head_dim=128)
 
 
 def test_a_split_product_repeats_its_bits():
-    rig = Rig(CudaOps, DEVICE, DTYPE, **WIDE | {"intermediate_size": 4096, "pages": 2048})
+    rig = Rig(CudaBackend, DEVICE, DTYPE, **WIDE | {"intermediate_size": 4096, "pages": 2048})
     batch, rows = batch_of("one token", rig)
-    site, x = rig.sites.layers[0]["down"], rig.randn(batch.shape.rows, 4096)
+    site, x = rig.sites.layers[0]["down"], rig.randn(batch.key.rows, 4096)
     terms = [
-        rig.ops.project(x, lambda x: x[:, :288] * 0, site, None, batch).delta[:rows]
+        rig.ops.lora.project(x, lambda x: x[:, :288] * 0, site, None, batch).delta[:rows]
         for _ in range(200 if GPU else 2)
     ]
     assert terms[0].abs().max() > 0.1

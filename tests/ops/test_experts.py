@@ -1,4 +1,4 @@
-"""The kernels of experts and of latent attention, against their plain twins."""
+"""The kernels of experts and of latent attention, against their reference twins."""
 
 from dataclasses import replace
 
@@ -9,11 +9,11 @@ from msgspec import structs
 from manylora.checkpoint.files import RandomTensors
 from manylora.layers.builder import Builder
 from manylora.layers.experts import Stack
-from manylora.ops import plain_experts
+from manylora.ops.reference.experts import choose_experts
 from manylora.ops.types import Activation, Routes
 from manylora.spec.model import Experts
 from manylora.spec.shards import Shard
-from tests.ops.test_cuda import DEVICE, DTYPE, GPU, CudaOps, compare, project
+from tests.ops.test_cuda import DEVICE, DTYPE, GPU, CudaBackend, compare, project
 from tests.ops.test_quantized import HALF, MATRICES, OUTPUTS, nearest_fp8  # noqa: F401
 from tests.support.rig import Rig
 
@@ -65,15 +65,15 @@ def batch_of(kind, rig, fill=False):
     ],
 )
 def test_route(how):
-    how, rig = Experts(intermediate=1, layers=frozenset(), **how), Rig(CudaOps, DEVICE, DTYPE)
+    how, rig = Experts(intermediate=1, layers=frozenset(), **how), Rig(CudaBackend, DEVICE, DTYPE)
     batch, rows = rig.batch([(0, 13, None)])
     torch.manual_seed(0)
-    logits = torch.randn(batch.shape.rows, how.count, device=DEVICE)
+    logits = torch.randn(batch.key.rows, how.count, device=DEVICE)
     logits[rows - 1] = torch.nan
     bias = torch.randn(how.count, device=DEVICE) / 4 if how.biased else None
     routes, (experts, weights) = (
-        rig.ops.route(logits, bias, how, batch),
-        plain_experts.route(logits, bias, how),
+        rig.ops.experts.route(logits, bias, how, batch),
+        choose_experts(logits, bias, how),
     )
     assert torch.equal(routes.experts[: rows - 1], experts[: rows - 1])
     torch.testing.assert_close(routes.weights[:rows], weights[:rows], equal_nan=True)
@@ -84,9 +84,9 @@ def test_route(how):
 def routes_for(rig, batch, site):
     """The same in every dtype, which a router's would not be."""
     generator = torch.Generator().manual_seed(0)
-    weights, experts = torch.rand(batch.shape.rows, 6, generator=generator).topk(2)
+    weights, experts = torch.rand(batch.key.rows, 6, generator=generator).topk(2)
     experts = experts.int().to(rig.device).where(batch.slot_mappings[0][:, None] >= 0, -1)
-    return rig.ops.sort(Routes(experts, weights.to(rig.device), 6), site)
+    return rig.ops.experts.sort(Routes(experts, weights.to(rig.device), 6), site)
 
 
 @batches
@@ -98,7 +98,7 @@ def test_a_layer_of_experts(kind, shard):
             Stack(
                 ops,
                 site,
-                *ops.pack_experts(
+                *ops.experts.pack(
                     [
                         rig.randn(site.bounds[-1], len(site.inputs), scale=0.1)
                         for _ in range(len(site.experts))
@@ -109,12 +109,10 @@ def test_a_layer_of_experts(kind, shard):
         )
         routes, x = (
             routes_for(rig, batch, first.site),
-            rig.randn(batch.shape.rows, rig.model.hidden),
+            rig.randn(batch.key.rows, rig.model.hidden),
         )
-        hidden = ops.gate_mul(first(Activation(x), routes, batch))
-        return [
-            ops.combine(second(Activation(hidden), routes, batch).base, routes, second.site)[:rows]
-        ]
+        hidden = ops.activations.gate_mul(first(Activation(x), routes, batch))
+        return [ops.experts.combine(second(hidden, routes, batch).base, routes, second.site)[:rows]]
 
     sizes = (
         {"hidden_size": 2304, "head_dim": 64, "moe_intermediate_size": 768}
@@ -133,11 +131,10 @@ def test_quantized_experts(name, tokens):
     matrices = [replace(matrix, scales=matrix.scales.roll(e, 0)) for e in range(6)]
 
     def run(rig):
-        rig.ops.emulates_rounding = True
         (batch, rows), site = rig.batch([(0, tokens, None)]), rig.sites.layers[0]["experts_gate_up"]
         x, stack = (
-            rig.randn(batch.shape.rows, len(matrix.groups)),
-            Stack(rig.ops, site, *rig.ops.pack_experts(matrices)),
+            rig.randn(batch.key.rows, len(matrix.groups)),
+            Stack(rig.ops, site, *rig.ops.experts.pack(matrices)),
         )
         return [stack(Activation(x), routes_for(rig, batch, site), batch).base[: 2 * rows]]
 
@@ -157,8 +154,8 @@ def test_latent_attention(kind):
     def run(rig):
         batch, rows = batch_of(kind, rig, fill=True)
         attention = Builder(rig.model, Weights(rig), rig.ops).attention(1)
-        x = Activation(rig.randn(batch.shape.rows, rig.model.hidden, scale=0.5))
-        return [rig.ops.resolve(attention(x, batch))[:rows]]
+        x = Activation(rig.randn(batch.key.rows, rig.model.hidden, scale=0.5))
+        return [rig.ops.lora.resolve(attention(x, batch))[:rows]]
 
     compare(run, torch.float16 if GPU else DTYPE, least=2e-2 if GPU else 1e-4, pages=2048, **LATENT)
 
@@ -167,7 +164,9 @@ def test_gelu():
     def run(rig):
         batch, rows = batch_of("mixed", rig)
         return [
-            rig.ops.gate_mul(project(rig, rig.sites.layers[1]["gate_up"], batch), None, True)[:rows]
+            rig.ops.activations.gate_mul(
+                project(rig, rig.sites.layers[1]["gate_up"], batch), "gelu_tanh"
+            ).value[:rows]
         ]
 
     compare(run)

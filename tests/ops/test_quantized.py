@@ -1,4 +1,4 @@
-"""Products with quantized weights, and the FP8 cache, against their plain twins."""
+"""Products with quantized weights, and the FP8 cache, against their reference twins."""
 
 from dataclasses import replace
 
@@ -7,10 +7,10 @@ import torch
 
 from manylora.layers.rotary import rotary_table
 from manylora.layers.weights import QuantizedWeight
-from manylora.ops.quantized import FP8_MAX, Quantized, Rounding, to_fp8
+from manylora.ops.quantized import FP8_MAX, ActivationQuant, Quantized, to_fp8
 from manylora.ops.types import Rotation
 from manylora.spec.errors import ModelError
-from tests.ops.test_cuda import DEVICE, GPU, WIDE, CudaOps, batch_of, compare, project
+from tests.ops.test_cuda import DEVICE, GPU, WIDE, CudaBackend, batch_of, compare, project
 from tests.support.rig import Rig
 
 HALF = torch.bfloat16 if GPU else torch.float16
@@ -52,10 +52,10 @@ def codes(
     )
 
 
-def floats(inputs, group=None, start=0, rounding=None):
+def floats(inputs, group=None, start=0, input_quant=None):
     like = codes(inputs, 8, group or start + inputs, start)
     values = to_fp8(torch.randn(like.codes.shape) * 100)
-    return replace(like, codes=values, zeros=None, rounding=rounding)
+    return replace(like, codes=values, zeros=None, input_quant=input_quant)
 
 
 MATRICES = {
@@ -72,10 +72,12 @@ MATRICES = {
     "8 bits": lambda: codes(200, 8, 96),
     "NF4": lambda: codes(320, group=64, table=True),
     "FP8 alone": lambda: floats(200, 128),
-    "FP8 by token": lambda: floats(2048, rounding=Rounding()),
-    "FP8 with a static scale": lambda: floats(208, rounding=Rounding(scale=0.005)),
-    "FP8 in blocks": lambda: floats(1100, 128, rounding=Rounding(128)),
-    "FP8 cut inside a block": lambda: floats(256, 128, 64, Rounding(128)).padded(OUTPUTS, 512),
+    "FP8 by token": lambda: floats(2048, input_quant=ActivationQuant()),
+    "FP8 with a static scale": lambda: floats(208, input_quant=ActivationQuant(scale=0.005)),
+    "FP8 in blocks": lambda: floats(1100, 128, input_quant=ActivationQuant(128)),
+    "FP8 cut inside a block": lambda: floats(256, 128, 64, ActivationQuant(128)).padded(
+        OUTPUTS, 512
+    ),
 }
 
 
@@ -86,19 +88,18 @@ def test_products(name, rows, dtype):
     matrix = MATRICES[name]()
 
     def run(rig):
-        rig.ops.emulates_rounding = True
         weight, x = QuantizedWeight(rig.ops, matrix), rig.randn(rows, len(matrix.groups))
         return [weight(x) for _ in range(2)]  # the first must leave its counters as they were
 
     # Beside ties, a few inputs round the other way; and FP8's sums are coarser.
-    compare(run, dtype, pages=1, least=4e-3 if matrix.rounding else 0)
+    compare(run, dtype, pages=1, least=4e-3 if matrix.input_quant else 0)
 
 
 @pytest.mark.parametrize("name", ["4 bits", "NF4", "FP8 by token"])
 def test_weights_stay_small(name):
     matrix = MATRICES[name]()
-    packed = QuantizedWeight(Rig(CudaOps, DEVICE, HALF, pages=1).ops, matrix).packed
-    held = sum(each.nbytes for each in packed.matrix if isinstance(each, torch.Tensor))
+    packed = QuantizedWeight(Rig(CudaBackend, DEVICE, HALF, pages=1).ops, matrix).packed
+    held = sum(each.nbytes for each in packed.tensors if isinstance(each, torch.Tensor))
     assert (
         held
         <= (1.37 if matrix.table is not None else 1.07) * matrix.codes.numel() * matrix.bits / 8
@@ -108,22 +109,24 @@ def test_weights_stay_small(name):
 def test_fp8_blocks_that_a_rank_cuts_badly_are_refused():
     with pytest.raises(ModelError, match="another --tp"):
         QuantizedWeight(
-            Rig(CudaOps, DEVICE, HALF, pages=1).ops, floats(256, 128, 24, Rounding(128))
+            Rig(CudaBackend, DEVICE, HALF, pages=1).ops, floats(256, 128, 24, ActivationQuant(128))
         )
 
 
-@pytest.mark.parametrize("how", [Rounding(), Rounding(128), Rounding(scale=0.002)])
+@pytest.mark.parametrize(
+    "how", [ActivationQuant(), ActivationQuant(128), ActivationQuant(scale=0.002)]
+)
 @pytest.mark.parametrize("count", [1, 5])
-def test_norm_and_activation_round_what_they_make(count, how):
-    rig = Rig(CudaOps, DEVICE, HALF, **WIDE)
+def test_norm_and_activation_quantize_what_they_make(count, how):
+    rig = Rig(CudaBackend, DEVICE, HALF, **WIDE)
     batch, rows = rig.batch([(3, 1, None), (0, count, rig.adapter(lambda path: 4))])
     sites, ops = rig.sites.layers[0], rig.ops
     down, both = (project(rig, site, batch) for site in (sites["down"], sites["gate_up"]))
-    normed, gated = ops.room_to_round(down, 288, how), ops.room_to_round(both, 600, how)
-    made = ops.add_norm(down, None, rig.randn(288), 0.1, 0, normed)[0], ops.gate_mul(both, gated)
-    for value, (found, scales, _) in zip(made, (normed, gated), strict=True):
+    normed, _ = ops.norms.add_norm(down, None, rig.randn(288), 0.1, quant=how)
+    gated = ops.activations.gate_mul(both, quant=how)
+    for value, (found, scales, _) in (normed, gated):
         value, width = value[:rows].float(), value.shape[1]
-        scales = scales[:rows].repeat_interleave(how.group or width, 1)[:, :width]
+        scales = scales[:rows].repeat_interleave(how.group_size or width, 1)[:, :width]
         wanted = (value / scales).clamp(-FP8_MAX, FP8_MAX)
         torch.testing.assert_close(found[:rows].float(), wanted, rtol=0.07, atol=2**-9)
         assert (found[:rows].float().abs().amax(1) == FP8_MAX).all()
@@ -136,9 +139,9 @@ def test_the_cache_in_fp8(kind):
         table = rotary_table(rig.model.rope, 128).to(rig.device)
         pending = project(rig, rig.sites.layers[1]["qkv"], batch)
         pending.base[:, -1] = 1000  # which saturates
-        q = rig.ops.rotate_store(pending, Rotation(table, False), 1)
-        assert rig.ops.kv[1].itemsize == 1
-        return q[:rows], rig.ops.attend(q / 8, 1, None, batch)[:rows]
+        q = rig.ops.attention.rotate_store(pending, Rotation(table, False), 1)
+        assert rig.ops.pool.kv[1].itemsize == 1
+        return q[:rows], rig.ops.attention.attend(q / 8, 1, None, batch)[:rows]
 
     compare(run, torch.float32, head_dim=64, fp8=True, pages=2048, least=1e-3)
 
@@ -147,8 +150,8 @@ def test_the_cache_in_fp8(kind):
 def test_bfloat16_queries_on_the_cache_in_fp8(kind):
     def run(rig):
         batch, rows = batch_of(kind, rig, fill=True)
-        q = rig.randn(batch.shape.rows, rig.sites.heads, 64)
-        return [rig.ops.attend(q, 1, None, batch)[:rows]]
+        q = rig.randn(batch.key.rows, rig.sites.heads, 64)
+        return [rig.ops.attention.attend(q, 1, None, batch)[:rows]]
 
     compare(run, torch.bfloat16, head_dim=64, fp8=True, pages=2048)
 
@@ -159,8 +162,8 @@ def test_many_queries_on_the_cache_in_fp8():
 
     def run(rig):
         batch, rows = rig.batch([(start, 1, None) for start in (3000, *range(0, 120, 3))], True)
-        q = rig.randn(batch.shape.rows, rig.sites.heads, 64)
-        return [rig.ops.attend(q, 1, None, batch)[:rows]]
+        q = rig.randn(batch.key.rows, rig.sites.heads, 64)
+        return [rig.ops.attention.attend(q, 1, None, batch)[:rows]]
 
     heads = {"num_attention_heads": 64, "num_key_value_heads": 32, "head_dim": 64}
     compare(run, torch.bfloat16, fp8=True, **heads)

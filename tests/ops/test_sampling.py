@@ -1,10 +1,11 @@
-"""The plain sampler against transformers' filters, and the Triton one against the plain one."""
+"""The reference sampler against transformers' filters, and the Triton one against it."""
 
 import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from manylora.ops import plain_sampling, types
+from manylora.ops import sampling_params
+from manylora.ops.reference.sampling import ReferenceSampling
 from tests.support.rig import Rig
 
 FILTERS = [  # temperature, top-k, top-p, min-p
@@ -19,13 +20,13 @@ FILTERS = [  # temperature, top-k, top-p, min-p
 
 
 def choices(filters):
-    records = torch.randint(-(2**31), 2**31, (len(filters), types.CHOICE_WORDS)).int()
+    records = torch.randint(-(2**31), 2**31, (len(filters), sampling_params.PARAM_WORDS)).int()
     temperature, top_k, top_p, min_p = torch.tensor(filters).T
-    records[:, types.TOP_K] = top_k.int()
+    records[:, sampling_params.TOP_K] = top_k.int()
     for field, values in (
-        (types.TEMPERATURE, temperature),
-        (types.TOP_P, top_p),
-        (types.MIN_P, min_p),
+        (sampling_params.TEMPERATURE, temperature),
+        (sampling_params.TOP_P, top_p),
+        (sampling_params.MIN_P, min_p),
     ):
         records.view(torch.float32)[:, field] = values
     return records
@@ -39,13 +40,13 @@ def test_draws_follow_the_filtered_distribution(chosen):
     filtered = TopKLogitsWarper(top_k or 40)(None, logits / temperature)
     filtered = MinPLogitsWarper(min_p)(None, TopPLogitsWarper(top_p)(None, filtered))
     wanted = filtered.softmax(1)[0] * draws
-    tokens = plain_sampling.sample(logits.expand(draws, -1), choices([chosen] * draws))
+    tokens = ReferenceSampling().sample(logits.expand(draws, -1), choices([chosen] * draws))
     assert ((tokens.bincount(minlength=40) - wanted).abs() <= 4.5 * wanted.sqrt()).all()
 
 
 @pytest.mark.parametrize(("vocab", "dtype"), [(300, torch.float32), (20_011, torch.float16)])
 def test_the_kernel_draws_the_same_tokens(vocab, dtype):
-    backend = pytest.importorskip("manylora.ops.cuda.ops").CudaOps
+    backend = pytest.importorskip("manylora.ops.cuda.backend").CudaBackend
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.manual_seed(0)
     filters = [(0, 0, 1, 0), *FILTERS, (1, vocab - 1, 0.99, 0)] * 4
@@ -58,7 +59,9 @@ def test_the_kernel_draws_the_same_tokens(vocab, dtype):
         torch.inf,
         -torch.inf,
     )
-    wanted = plain_sampling.sample(logits, records)
+    wanted = ReferenceSampling().sample(logits, records)
     assert (wanted < 0).nonzero().flatten().tolist() == [27, 28, 29, 30]
-    got = Rig(backend, device, dtype, pages=1).ops.sample(logits.to(device), records.to(device))
+    got = Rig(backend, device, dtype, pages=1).ops.sampling.sample(
+        logits.to(device), records.to(device)
+    )
     assert got.tolist() == wanted.tolist()

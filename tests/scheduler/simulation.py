@@ -88,7 +88,8 @@ class Device:
         tables = sum(group.pages_per_block for group in cache_groups)
         layout = SimpleNamespace(page_bytes=1024, groups=cache_groups, tables=tables)
         self._cache_groups = cache_groups
-        self.ops = SimpleNamespace(limits=limits, layout=layout, sites=None, compiled=int)
+        config = SimpleNamespace(limits=limits, layout=layout, sites=None)
+        self.ops = SimpleNamespace(config=config, compiled_kernels=int)
         self.host_cache = HostCache(self)
         self.pages = {}
         self.tables = {}  # an adapter's pages, by its first
@@ -130,7 +131,7 @@ class Device:
         return step.result
 
     def _check_budgets(self, plan):
-        limits, chunks = self.ops.limits, plan.chunks
+        limits, chunks = self.ops.config.limits, plan.chunks
         assert len(self.steps) <= 1
         for group in range(self.groups):
             assert sum(chunk.count for chunk in chunks if chunk.group == group) <= limits.tokens

@@ -58,7 +58,7 @@ class Local:
         sizes = {"pool_size": pages * page, "host_cache": host_pages * page}
         settings = Settings(model=str(folder), device=device, dtype=dtype, **sizes, **limits)
         runner, self.info = start_runner(settings, self.model, folder, store=store)
-        runner.ops.pool.fill_(
+        runner.ops.pool.pages.fill_(
             255
         )  # NaN in every float type: nothing may read what it did not write
         self.engine = Engine(runner, self.info, self.model.rope.long_after, settings)

@@ -17,10 +17,12 @@ from triton.backends.compiler import GPUTarget
 from manylora.checkpoint.files import RandomTensors
 from manylora.layers.builder import Builder
 from manylora.models.decoder import Decoder
-from manylora.ops.cuda.sparse import SparseOps
+from manylora.ops.config import BackendConfig
+from manylora.ops.cuda.backend import CudaBackend
+from manylora.ops.cuda.kernels import jit_functions
 from manylora.ops.cuda.tuning import Tuning
-from manylora.ops.types import CHOICE_WORDS
-from manylora.runner.batches import Batches, Shapes
+from manylora.ops.sampling_params import PARAM_WORDS
+from manylora.runner.batches import BatchBuilder, GraphKeys
 from manylora.spec.model import parse_config
 from manylora.spec.pages import page_layout
 from manylora.spec.plan import Limits
@@ -55,7 +57,7 @@ def compile_instead_of_launching(capability):
         get_current_target=lambda: target,
     )
     triton.runtime.driver.set_active(driver)
-    for kernel in SparseOps.kernels:
+    for kernel in jit_functions():
         kernel.run = lambda *args, run=kernel.run, **kw: run(*args, **kw | {"warmup": True})
 
 
@@ -67,19 +69,19 @@ def compile_model(config, dtype, tuning, shapes=None):
         Limits(tokens=2048, sequences=256, rank_tokens=2**17, length=64),
     )
     layout = page_layout(parse_config(config), sites, dtype.itemsize, config.get("kv") == "fp8")
-    ops = SparseOps(sites, layout, limits, torch.device("meta"), dtype, tuning)
+    ops = CudaBackend(BackendConfig(sites, layout, limits, torch.device("meta"), dtype), tuning)
     decoder, batches = (
         Decoder(Builder(model, NoWeights(torch.device("cpu"), dtype, model.quantization), ops)),
-        Batches(ops),
+        BatchBuilder(ops),
     )
-    sizes = [shape for shape in Shapes(limits, padded=True).all() if shape.rows in SIZES]
+    sizes = [shape for shape in GraphKeys(limits, padded=True).all() if shape.rows in SIZES]
     for shape in shapes or sizes:
-        batch = batches.step(shape, [])
+        batch = batches.for_step(shape, [])
         hidden = decoder(decoder.embed(batch.tokens, batch), batch)
-        if not shape.prefill:
-            choices = torch.empty(shape.rows, CHOICE_WORDS, dtype=torch.int32, device="meta")
-            ops.sample(decoder.logits(hidden, batch)[:, : model.vocab], choices)
-    return [each for kernel in SparseOps.kernels for each in kernel.device_caches[0][0].values()]
+        if not shape.has_prefill:
+            choices = torch.empty(shape.rows, PARAM_WORDS, dtype=torch.int32, device="meta")
+            ops.sampling.sample(decoder.logits(hidden, batch)[:, : model.vocab], choices)
+    return [each for kernel in jit_functions() for each in kernel.device_caches[0][0].values()]
 
 
 if __name__ == "__main__":
@@ -87,7 +89,11 @@ if __name__ == "__main__":
     compile_instead_of_launching(int(capability))
     dtype = getattr(torch, dtype)
     tuning = Tuning(
-        132, int(shared), dtype.itemsize, early=int(capability) >= 90, fp8=int(capability) >= 89
+        132,
+        int(shared),
+        dtype.itemsize,
+        has_pdl=int(capability) >= 90,
+        has_fp8=int(capability) >= 89,
     )
     kernels = compile_model(json.loads(config), dtype, tuning)
     print(json.dumps([(kernel.name, kernel.metadata.shared) for kernel in kernels]))

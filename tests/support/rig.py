@@ -7,7 +7,8 @@ import torch
 
 from manylora.adapters.canonical import Adapter, Lora, Rows
 from manylora.adapters.packing import Packing
-from manylora.runner.batches import Batches, Shapes, in_row_order
+from manylora.ops.config import BackendConfig
+from manylora.runner.batches import BatchBuilder, GraphKeys, in_row_order
 from manylora.spec.model import parse_config
 from manylora.spec.pages import PAGE_TOKENS, ceil_div, page_layout
 from manylora.spec.plan import Chunk, Limits, Resident
@@ -40,12 +41,16 @@ class Rig:
             dtype,
         )
         self.layout = page_layout(self.model, self.sites, dtype.itemsize, fp8)
-        self.ops = backend(self.sites, self.layout, limits, self.device, dtype)
+        self.ops = backend(
+            BackendConfig(
+                self.sites, self.layout, limits, self.device, dtype, emulate_activation_quant=True
+            )
+        )
         shape = first_page + pages, self.layout.page_bytes
-        self.ops.attach(torch.full(shape, 255, dtype=torch.uint8, device=device))
+        self.ops.pool.attach(torch.full(shape, 255, dtype=torch.uint8, device=device))
         self._free = random.Random(0).sample(range(first_page, first_page + pages), pages)
         self._generator = torch.Generator().manual_seed(0)
-        self._batches, self._shapes = Batches(self.ops), Shapes(limits, padded=True)
+        self._batches, self._keys = BatchBuilder(self.ops), GraphKeys(limits, padded=True)
 
     def randn(self, *shape, scale=1.0):
         return self._randn(*shape, scale=scale).to(self.device, self.dtype)
@@ -55,8 +60,8 @@ class Rig:
         values = (torch.randn(shape, generator=self._generator) * scale).bfloat16()
         return values.where(values.abs() > 2**-14, 0)
 
-    def adapter(self, rank, own=False):
-        """`rank` gives each module's rank, from its path. `own` adds all that makes one special."""
+    def adapter(self, rank, extras=False):
+        """`rank` maps a module's path to its rank. `extras` adds gains, biases, norms and rows."""
         modules = {
             path: Lora(
                 self._randn(r, inputs, scale=inputs**-0.5).to(self.dtype),
@@ -72,15 +77,15 @@ class Rig:
             a, b = (self._randn(sum(ranks), n, scale=0.15) for n in self.sites.modules[path][::-1])
             modules[path] = Lora(a.to(self.dtype), b.to(self.dtype), 1.5, ranks)
         packing = Packing(
-            Adapter("", modules, **self._own() if own else {}), self.sites, self.layout
+            Adapter("", modules, **self._extras() if extras else {}), self.sites, self.layout
         )
         pages = self._take(packing.footprint.pages)
         image = torch.full((len(pages), self.layout.page_bytes), 255, dtype=torch.uint8)
         packing.write(list(image.numpy())).apply(image.numpy(), pages)
-        self.ops.pool[pages] = image.to(self.device)
+        self.ops.pool.pages[pages] = image.to(self.device)
         return (Resident(pages[0], packing.footprint),)
 
-    def _own(self):
+    def _extras(self):
         def vectors(sizes):
             return {path: 1 + self._randn(size, scale=0.3).float() for path, size in sizes}
 
@@ -109,8 +114,8 @@ class Rig:
             tokens = torch.randint(self.model.vocab, (count,), generator=self._generator).tolist()
             chunks.append(Chunk(0, start, count, tokens, tables, adapter or (), False, True, []))
         rows = sum(chunk.count for chunk in chunks)
-        shape = self._shapes.fit(rows, rows > len(chunks), [chunk.adapters for chunk in chunks])
-        return self._batches.step(shape, in_row_order(chunks)), rows
+        key = self._keys.fit(rows, rows > len(chunks), [chunk.adapters for chunk in chunks])
+        return self._batches.for_step(key, in_row_order(chunks)), rows
 
     def _table(self, group, start, count, fill):
         """A block table with only the blocks that these tokens read."""
@@ -122,7 +127,7 @@ class Rig:
             kv = self.randn(blocks, *place.shape)
             kv[-1, :, :, (start + count - 1) % PAGE_TOKENS + 1 :] = torch.nan
             mine = pages[place.table - first_table :: group.pages_per_block]
-            self.ops.kv[layer][mine] = kv.to(self.ops.kv[layer].dtype)
+            self.ops.pool.kv[layer][mine] = kv.to(self.ops.pool.kv[layer].dtype)
         return array("i", pages).tobytes()
 
     def _take(self, count):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from manylora.checkpoint.formats import FORMATS, Format, Shape, group_inputs
 from manylora.checkpoint.stored import FLOATS, Stored
-from manylora.ops.quantized import FP8, Quantized, Rounding
+from manylora.ops.quantized import FP8, ActivationQuant, Quantized
 from manylora.spec.names import ROUTER, TOWER
 from manylora.spec.quantization import Quantization, Scheme
 from manylora.spec.shards import Run
@@ -143,9 +143,12 @@ class RandomTensors:
         scales *= inputs**-0.5
         if scheme.layout == "fp8":
             values = self._empty((rows, columns), self._dtype).normal_(0, 32, generator=generator)
-            rounding = {"dynamic": Rounding(scheme.input_group), "static": Rounding(scale=1 / 16)}
+            quants = {
+                "dynamic": ActivationQuant(scheme.input_group),
+                "static": ActivationQuant(scale=1 / 16),
+            }
             return Quantized(
-                values.to(FP8), 8, scales / 32, groups, rounding=rounding.get(scheme.inputs)
+                values.to(FP8), 8, scales / 32, groups, input_quant=quants.get(scheme.inputs)
             )
         codes = self._empty((rows, columns), torch.uint8).random_(1, 2 * half, generator=generator)
         scales *= 3**0.5  # values that are even between -1 and 1 have a variance of a third

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from manylora.checkpoint.stored import FLOATS, Stored
-from manylora.ops.quantized import FP8, Quantized, Rounding
+from manylora.ops.quantized import FP8, ActivationQuant, Quantized
 from manylora.spec.errors import ModelError
 from manylora.spec.pages import ceil_div
 from manylora.spec.quantization import Scheme
@@ -135,15 +135,19 @@ class Fp8(Format):
         self.require(not straddles, name, "has blocks that span gate_proj and up_proj")
         scales = self.per_row(name, _SCALES, shape, rows, kept)
         self.drop_zeros("weight_zero_point", "input_zero_point")
-        return Quantized(codes, 8, scales, groups, rounding=self._rounding())
+        return Quantized(codes, 8, scales, groups, input_quant=self._input_quant())
 
-    def _rounding(self) -> Rounding | None:
+    def _input_quant(self) -> ActivationQuant | None:
         if self.scheme.inputs != "static":
-            return Rounding(self.scheme.input_group) if self.scheme.inputs == "dynamic" else None
+            return (
+                ActivationQuant(self.scheme.input_group)
+                if self.scheme.inputs == "dynamic"
+                else None
+            )
         name = "activation_scale" if self.has("activation_scale") else "input_scale"
         scale = float(self.take(name, FLOATS, (), (1,), (1, 1)))
         self.require(isfinite(scale) and scale > 0, name, f"is {scale}, not a positive number")
-        return Rounding(scale=scale)
+        return ActivationQuant(scale=scale)
 
 
 class Packed(Format):

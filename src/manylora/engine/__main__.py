@@ -128,7 +128,7 @@ def _start_engine(
     engine = Engine(runner, info, model.rope.long_after, settings, Followers(connections, model))
 
     # On a GPU no step is long. On a CPU one may be, so there only a wait for other ranks counts.
-    group = runner.ops.group
+    group = runner.group
     if runner.on_gpu:
         watch_steps(lambda: engine.step_began, end)
     elif group:

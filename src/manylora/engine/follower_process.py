@@ -124,8 +124,8 @@ def _receive_adapter(connection: Connection, runner: Runner) -> None:
     try:
         frames = [memoryview(bytearray(connection.recv_bytes())) for _ in range(2)]
         pause = Pacer().pause
-        sites = within_share(runner.ops.sites)
-        packing = Packing(decode(frames, pause), sites, runner.ops.layout, pause)
+        sites = within_share(runner.ops.config.sites)
+        packing = Packing(decode(frames, pause), sites, runner.ops.config.layout, pause)
         connection.send_bytes(msgspec.msgpack.encode(packing.footprint.pages))
         pages = msgspec.msgpack.decode(connection.recv_bytes(), type=list[int])
         runner.host_cache.write(packing, pages)

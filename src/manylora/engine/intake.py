@@ -82,7 +82,7 @@ class Intake:
     def _lay_out(self, adapter: Adapter) -> tuple[str, _Laid | AdapterError]:
         ops = self._runner.ops
         try:
-            packing = Packing(adapter, ops.sites, ops.layout, self.pacer.pause)
+            packing = Packing(adapter, ops.config.sites, ops.config.layout, self.pacer.pause)
             offer = self._followers.offer(adapter, self.pacer.pause)
             pages = max(packing.footprint.pages, offer.pages)
             footprint = msgspec.structs.replace(packing.footprint, pages=pages)
@@ -94,19 +94,24 @@ class Intake:
     def _check(self, footprint: Footprint) -> None:
         ops = self._runner.ops
         tiers = (
-            ("pool", "--pool-size", self._adapters.pool.size, ops.layout.tables),  # and one block
+            (
+                "pool",
+                "--pool-size",
+                self._adapters.pool.size,
+                ops.config.layout.tables,
+            ),  # and a block
             ("host cache", "--host-cache", self._adapters.host.size, 0),
         )
         for name, flag, size, spare in tiers:
             if footprint.pages + spare > size:
                 takes, has = (
-                    format_size(n * ops.layout.page_bytes) for n in (footprint.pages, size)
+                    format_size(n * ops.config.layout.page_bytes) for n in (footprint.pages, size)
                 )
                 raise AdapterError(
                     f"it takes {takes}, too much for a {name} of {has}. Raise {flag}."
                 )
-        if footprint.rank > ops.limits.rank_tokens:
-            raise AdapterError(f"its rank is above the limit of {ops.limits.rank_tokens}.")
+        if footprint.rank > ops.config.limits.rank_tokens:
+            raise AdapterError(f"its rank is above the limit of {ops.config.limits.rank_tokens}.")
 
     def _write(self, digest: str, laid: _Laid) -> bool:
         if (block := self._adapters.allocate_on_host(laid.footprint)) is None:

@@ -25,11 +25,11 @@ class Engine:
         settings: Settings,
         followers: Followers | None = None,
     ) -> None:
-        limits = msgspec.structs.replace(runner.ops.limits, length=info.max_model_len)
+        limits = msgspec.structs.replace(runner.ops.config.limits, length=info.max_model_len)
         self.runner, self._followers = runner, followers or Followers()
         self.scheduler = Scheduler(
             limits,
-            runner.ops.layout.groups,
+            runner.ops.config.layout.groups,
             info.pool_pages,
             info.host_pages,
             long_after,
@@ -46,7 +46,7 @@ class Engine:
         self._launching = self.intake.pacer.launching if runner.on_gpu else nullcontext
         self.step_began: float | None = None  # while one is under way
         self._in_flight: Step | None = None
-        self._steps, self._compiled = 0, runner.ops.compiled()
+        self._steps, self._compiled = 0, runner.ops.compiled_kernels()
         self._news: list[FromEngine] = []
 
     def handle(self, message: ToEngine) -> None:
@@ -125,7 +125,7 @@ class Engine:
             preemptions=scheduler.preemptions,
             adapter_loads=adapters.loads,
             adapter_evictions=adapters.evictions,
-            late_compiles=self.runner.ops.compiled() - self._compiled,
+            late_compiles=self.runner.ops.compiled_kernels() - self._compiled,
             adapters=self._activity(),
         )
 
@@ -143,7 +143,7 @@ class Engine:
     def _places(self) -> messages.Places:
         adapters, places = self.scheduler.adapters, {}
         for digest, footprint in adapters.footprints.items():
-            size = footprint.pages * self.runner.ops.layout.page_bytes
+            size = footprint.pages * self.runner.ops.config.layout.page_bytes
             place = places[digest] = messages.Place("source", size)
             if adapters.pool.find(digest):
                 place.tier = "device"
@@ -159,7 +159,7 @@ class Engine:
             return "it was unloaded before it could be pinned."
         elif not adapters.pin(digest):
             pages = adapters.pinned_pages() + adapters.footprints[digest].pages, adapters.pool.size
-            takes, has = (format_size(n * self.runner.ops.layout.page_bytes) for n in pages)
+            takes, has = (format_size(n * self.runner.ops.config.layout.page_bytes) for n in pages)
             return (
                 f"pinned adapters would take {takes}, more than half of the pool's {has}. "
                 "Pin fewer, or raise --pool-size."

@@ -6,22 +6,36 @@ from functools import partial
 from torch import Tensor
 
 from manylora.layers.weights import Weight
-from manylora.ops.plain import Ops
-from manylora.ops.quantized import Rounding
-from manylora.ops.types import Activation, Batch, Pending, Rotation
+from manylora.ops.backend import Backend
+from manylora.ops.batch import Batch
+from manylora.ops.quantized import ActivationQuant
+from manylora.ops.types import Activation, GateFunction, Pending, Rotation
+from manylora.parallel.group import Group
 from manylora.spec.shards import Site
+
+
+def scaled(ops: Backend, x: Pending, scale: float) -> Pending:
+    if scale == 1:
+        return x
+    return Pending(ops.lora.resolve(x) * scale, x.site, x.batch)
+
+
+def all_reduced(ops: Backend, group: Group | None, x: Pending) -> Tensor:
+    """Finish a row-parallel layer's output, and sum it over the ranks."""
+    y = ops.lora.resolve(x)
+    return group.sum(y) if group and not x.replicated else y
 
 
 @dataclass(frozen=True)
 class Linear:
-    ops: Ops
+    ops: Backend
     site: Site
     weight: Weight
     bias: Tensor | None = None
 
     def __call__(self, x: Activation, batch: Batch) -> Pending:
-        base = partial(self.weight, rounded=x.rounded) if x.rounded else self.weight
-        return self.ops.project(x.value, base, self.site, self.bias, batch)
+        base = partial(self.weight, quantized=x.quantized) if x.quantized else self.weight
+        return self.ops.lora.project(x.value, base, self.site, self.bias, batch)
 
 
 class Embedding(Linear):
@@ -37,29 +51,32 @@ class Embedding(Linear):
 class AddNorm:
     """Adds a layer's output to the residual stream. Returns its RMSNorm, and the stream."""
 
-    ops: Ops
+    ops: Backend
+    group: Group | None
     weight: Tensor
     eps: float
     entry: int
-    rounding: Rounding | None  # of the projection that follows
+    input_quant: ActivationQuant | None  # of the projection that follows
 
     def __call__(self, x: Pending, residual: Tensor | None) -> tuple[Activation, Tensor]:
-        rounded = self.ops.room_to_round(x, len(self.weight), self.rounding)
-        h, residual = self.ops.add_norm(x, residual, self.weight, self.eps, self.entry, rounded)
-        return Activation(h, rounded), residual
+        if self.group and self.group.sums and not x.replicated:
+            x = Pending(all_reduced(self.ops, self.group, x), x.site, x.batch)
+        return self.ops.norms.add_norm(
+            x, residual, self.weight, self.eps, self.entry, self.input_quant
+        )
 
     def alone(self, x: Pending) -> Activation:
         """Of what every rank has whole."""
-        return self(replace(x, whole=True), None)[0]
+        return self(replace(x, replicated=True), None)[0]
 
     def output(self, x: Pending) -> Pending:
         """A block's output, normed before it joins the stream."""
-        return Pending(self(x, None)[0].value, x.site, x.batch, whole=True)
+        return Pending(self(x, None)[0].value, x.site, x.batch, replicated=True)
 
 
 @dataclass(frozen=True)
 class Attention:
-    ops: Ops
+    ops: Backend
     qkv: Linear
     out: Linear
     rotation: Rotation
@@ -68,27 +85,27 @@ class Attention:
     scale: float | None
 
     @property
-    def rounding(self) -> Rounding | None:
-        return self.qkv.weight.rounding
+    def input_quant(self) -> ActivationQuant | None:
+        return self.qkv.weight.input_quant
 
     def __call__(self, x: Activation, batch: Batch) -> Pending:
-        q = self.ops.rotate_store(self.qkv(x, batch), self.rotation, self.layer)
-        context = self.ops.attend(q, self.layer, self.window, batch, self.scale)
+        q = self.ops.attention.rotate_store(self.qkv(x, batch), self.rotation, self.layer)
+        context = self.ops.attention.attend(q, self.layer, self.window, batch, self.scale)
         return self.out(Activation(context), batch)
 
 
 @dataclass(frozen=True)
 class GatedMLP:
-    ops: Ops
+    ops: Backend
     gate_up: Linear
     down: Linear
-    gelu: bool
+    function: GateFunction
 
     @property
-    def rounding(self) -> Rounding | None:
-        return self.gate_up.weight.rounding
+    def input_quant(self) -> ActivationQuant | None:
+        return self.gate_up.weight.input_quant
 
     def __call__(self, x: Activation, batch: Batch) -> Pending:
-        both, width = self.gate_up(x, batch), len(self.down.site.inputs)
-        rounded = self.ops.room_to_round(both, width, self.down.weight.rounding)
-        return self.down(Activation(self.ops.gate_mul(both, rounded, self.gelu), rounded), batch)
+        gate_up = self.gate_up(x, batch)
+        hidden = self.ops.activations.gate_mul(gate_up, self.function, self.down.weight.input_quant)
+        return self.down(hidden, batch)

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from manylora.checkpoint.files import Tensors
 from manylora.layers.weights import DenseWeight, JoinedWeight, QuantizedWeight, Weight
-from manylora.ops.plain import Ops
+from manylora.ops.backend import Backend
 from manylora.ops.quantized import Quantized
 from manylora.spec.errors import ModelError
 from manylora.spec.shards import Run, Site
 
 
 class Reader:
-    def __init__(self, tensors: Tensors, ops: Ops) -> None:
+    def __init__(self, tensors: Tensors, ops: Backend) -> None:
         self.tensors, self.ops = tensors, ops
 
     def weight(self, site: Site) -> Weight:
@@ -64,7 +64,7 @@ class Reader:
 
     def floats(self, name: str, *shape: int) -> Tensor:
         """A whole tensor in float32."""
-        return self.tensors.read(name, shape).to(self.ops.device, torch.float32, copy=True)
+        return self.tensors.read(name, shape).to(self.ops.config.device, torch.float32, copy=True)
 
     def read(self, parts: Sequence[tuple[str, tuple[int, ...], Run]], *columns: Run) -> Tensor:
         sizes = [(len(rows), *map(len, columns)) for *_, rows in parts]
@@ -75,7 +75,7 @@ class Reader:
         """Tensors' rows, each padded to its shape, on the device and no longer a view of a file."""
         rows = [shape[0] for _, shape in parts]
         shape = sum(rows), *parts[0][1][1:]
-        joined = torch.zeros(shape, dtype=self.ops.dtype, device=self.ops.device)
+        joined = torch.zeros(shape, dtype=self.ops.config.dtype, device=self.ops.config.device)
         for room, (found, _) in zip(joined.split(rows), parts, strict=True):
             room[tuple(map(slice, found.shape))].copy_(found)
         return joined

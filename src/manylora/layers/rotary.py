@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from manylora.ops.types import Batch
+from manylora.ops.batch import Batch
 from manylora.spec.plan import Limits
 from manylora.spec.rope import Rope
 

@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
+from manylora.layers.blocks import scaled
 from manylora.layers.builder import Builder
 from manylora.models.gemma import GemmaLayer
 from manylora.models.granite import GraniteLayer
 from manylora.models.llama import LlamaLayer
-from manylora.ops.types import Activation, Batch, Pending
+from manylora.ops.batch import Batch
+from manylora.ops.types import Activation, Pending
 from manylora.spec.sites import FINAL_NORM
 
 
@@ -16,6 +18,7 @@ class Decoder:
     def __init__(self, build: Builder, track: Callable[[range], Iterable[int]] = iter) -> None:
         """`track` may report progress as the layers are read."""
         self.ops, self.spec = build.ops, build.model
+        self.group = build.group
         self.embedding, self.head = build.embedding_and_head()
         plain = LlamaLayer if self.spec.residual_scale == 1 else GraniteLayer
         layer = GemmaLayer if len(self.spec.layer_norms) == 4 else plain
@@ -23,7 +26,9 @@ class Decoder:
         self.norm = build.norm(FINAL_NORM)
 
     def embed(self, tokens: Tensor, batch: Batch) -> Pending:
-        return self.ops.scaled(self.embedding(Activation(tokens), batch), self.spec.embedding_scale)
+        return scaled(
+            self.ops, self.embedding(Activation(tokens), batch), self.spec.embedding_scale
+        )
 
     def __call__(self, x: Pending, batch: Batch) -> Tensor:
         """The hidden states that `logits` takes, [rows, hidden]."""
@@ -34,5 +39,5 @@ class Decoder:
 
     def logits(self, hidden: Tensor, batch: Batch) -> Tensor:
         """Of this rank's tokens."""
-        scores = self.ops.scaled(self.head(Activation(hidden), batch), self.spec.logit_scale)
-        return self.ops.resolve(scores)
+        scores = scaled(self.ops, self.head(Activation(hidden), batch), self.spec.logit_scale)
+        return self.ops.lora.resolve(scores)

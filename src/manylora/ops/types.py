@@ -1,147 +1,92 @@
-"""What ops take and return."""
+"""The values that pass from one op to the next."""
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
-from manylora.ops.quantized import Rounding
+from manylora.ops.batch import Batch
+from manylora.ops.quantized import ActivationQuant
 from manylora.spec.shards import Site
 
-Ints = NDArray[np.int32]
+#: A weight in a back end's private form. Only the back end that packed it can multiply by it.
+PackedWeight: TypeAlias = Any
 
-# The fields of a row's record for `Ops.sample`: three float32, then int32.
-TEMPERATURE, TOP_P, MIN_P, TOP_K, KEY_LOW, KEY_HIGH = range(6)
-CHOICE_WORDS = 6
-#: With these a and b, GELU with tanh is x * sigmoid(x * (a + b * x * x)).
-GELU = (8 / math.pi) ** 0.5, 0.044715 * (8 / math.pi) ** 0.5
-
-
-class Shape(NamedTuple):
-    """All that a step's kernel launches depend on, and so the key of its CUDA graph."""
-
-    rows: int  # padding included
-    adapted: bool  # some token has an adapter
-    prefill: bool  # some sequence has several tokens
-    special: bool = False  # some token has a mix, or an adapter with more than A and B
-
-
-class Segments(NamedTuple):
-    """Runs of rows that get one adapter's term. The members of a mix have the same rows."""
-
-    adapter: Ints  # the address of its directory
-    rank: Ints
-    weight: Ints  # the bits of a float32
-    member: Ints  # its place in the mix
-    row: Ints
-    size: Ints
-    prefill: NDArray[Any]
-    members: NDArray[Any]
-
-
-class Spans(NamedTuple):
-    """Each sequence's run of rows, on the host.
-
-    Runs of one token come first. Within both kinds, runs of the same adapters are neighbours and
-    those without any come last.
-    """
-
-    row: Ints
-    size: Ints
-    start: Ints  # the tokens that the sequence has before this run
-    sequence: Ints  # its index in each of `Batch.table_starts`
-    group: Ints  # a number for its list of adapters, or -1
-    members: Ints  # [(group, adapter's address, rank, bits of its float32 weight)], by group
-
-    def segments(self) -> Segments:
-        """Neighbours of one kind and one group are joined, and listed once for each member."""
-        prefill = self.size > 1
-        changes = (self.group[1:] != self.group[:-1]) | (prefill[1:] != prefill[:-1])
-        first = np.flatnonzero(np.concatenate(([True], changes))[: len(self.row)])
-        sizes = np.add.reduceat(self.size, first)
-        start, end = (np.searchsorted(self.members[:, 0], self.group[first] + i) for i in (0, 1))
-        owner, member = spread(end - start)
-        _, adapter, rank, weight = self.members[start[owner] + member].T
-        joined: tuple[NDArray[Any], ...] = (self.row[first], sizes, prefill[first], end - start)
-        return Segments(adapter, rank, weight, member, *(each[owner] for each in joined))
-
-
-def spread(counts: NDArray[Any]) -> tuple[Ints, Ints]:
-    """For [2, 1]: the owners [0, 0, 1], and the indices [0, 1, 0] within them."""
-    owner = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
-    return owner, np.arange(len(owner), dtype=np.int32) - (counts.cumsum() - counts)[owner]
-
-
-@dataclass(frozen=True)
-class Batch:
-    """One step. Code that a graph captures reads its tensors and its shape, never its spans."""
-
-    shape: Shape
-    spans: Spans
-    tokens: Tensor  # [rows]
-    positions: Tensor  # [rows], each token's row in the rotary table
-    # These two have a tensor for each block table; a layer's `LayerCache` says which is its own.
-    slot_mappings: tuple[Tensor, ...]  # [rows], page * 16 + offset in the cache; -1 for padding
-    # [sequences]. Block b of sequence s is in the page `pages[table_starts[s] + b]`. Blocks that
-    # have left a layer's window are not listed, and their entries must not be read.
-    table_starts: tuple[Tensor, ...]
-    owners: Tensor  # [rows], the address of its special adapter, or -1; in special steps only
-    # For experts and latent attention, in adapted steps: [rows, members of a mix, (address or -1,
-    # bits of its weight)]. `everyone` has all attention groups' rows, and `members` ours.
-    members: Tensor
-    everyone: Tensor
-    pages: Tensor  # all sequences' page numbers
-    work: dict[str, Tensor]  # the lists from `Ops.work`
+GateFunction: TypeAlias = Literal["silu", "gelu_tanh"]
+# GELU with the tanh approximation equals x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x)).
+GELU_LINEAR = (8 / math.pi) ** 0.5
+GELU_CUBIC = 0.044715 * GELU_LINEAR
 
 
 @dataclass(frozen=True)
 class Pending:
-    """A projection's output. The op that reads it next adds the adapters' terms and the bias."""
+    """A linear layer's output that is not finished yet. Its value is
 
-    base: Tensor  # [rows, outputs]
-    site: Site
+        gain * (base + LoRA term) + adapter's bias + bias
+
+    where the gain (DoRA's) and the adapter's bias are extras of each row's adapter. The op that
+    reads the output next computes this on the way, which saves a pass over memory. Those ops are
+    `add_norm`, `gate_mul` and `rotate_store`; `LoraOps.resolve` gives the value as a plain tensor.
+
+    A `Pending` can be read only once: the op may overwrite `base`, or return it as its result.
+
+    `LoraOps.project` makes one, and decides how much it leaves undone, so only the same back end
+    can read it. Layers may wrap a finished, contiguous tensor as `Pending(tensor, site, batch)`,
+    and should never set or read the fields from `bias` to `needs_extras`.
+    """
+
+    base: Tensor  # [rows, outputs]: the base GEMM's result, with replaced rows already applied
+    site: Site  # the linear layer; it gives the slices' bounds and adapters' directory entry
     batch: Batch
-    bias: Tensor | None = None
-    delta: Tensor | None = None  # the terms of the first rows
-    low: Tensor | None = None  # x @ A.T of the other rows, still to be multiplied by B
-    own: bool = False  # whether adapters' gains and shifts are still to be applied
-    whole: bool = False  # whether it has been summed over the ranks already
+    bias: Tensor | None = None  # [outputs], the base model's, if it is still to be added
+    # The LoRA term that is computed but not added; None in a step without adapters, and on the CPU.
+    # The reference back end has it for all rows. On CUDA it is [most decode rows, outputs], and
+    # only its first rows, the decode rows with adapters, are written.
+    delta: Tensor | None = None
+    # x @ A.T of the prefill rows, still to be multiplied by B, at the offsets that the work list of
+    # prefill tiles gives. Only CUDA sets it, in steps with both adapters and prefill.
+    shrunk: Tensor | None = None
+    needs_extras: bool = False  # whether adapters' gains and biases are still to be applied
+    # For layers; no op reads it. It says that every rank has the whole value. Otherwise the output
+    # of a row-parallel layer is only this rank's part of a sum, and needs an all-reduce.
+    replicated: bool = False
+
+
+class QuantizedInput(NamedTuple):
+    """A GEMM's input in FP8."""
+
+    codes: Tensor  # [rows, inputs]
+    scales: Tensor  # [rows, groups], float32
+    quant: ActivationQuant
+
+
+class Activation(NamedTuple):
+    """A linear layer's input. Adapters always read `value`; an FP8 base weight reads the copy.
+
+    The copy is optional. Where it is missing, the GEMM quantizes `value` itself.
+    """
+
+    value: Tensor  # [rows, inputs]
+    quantized: QuantizedInput | None = None
 
 
 @dataclass(frozen=True)
 class Routes:
-    """Where each row goes."""
+    """A router's choice. A *pair* is a row and one of its experts; pair p is in row p // top-k."""
 
-    experts: Tensor  # [rows, per token], int32; -1 for padding
-    weights: Tensor  # likewise, float32
-    of: int  # how many experts there are
-    lists: Any = None  # each of this rank's experts' pairs, from `Ops.sort`
-
-
-class Rounded(NamedTuple):
-    """A product's inputs in FP8."""
-
-    codes: Tensor  # [rows, inputs]
-    scales: Tensor  # [rows, groups], float32
-    how: Rounding
-
-
-class Activation(NamedTuple):
-    """A projection's input. Adapters read the value, and the base weight perhaps its copy."""
-
-    value: Tensor
-    rounded: Rounded | None = None
+    experts: Tensor  # [rows, top-k], int32; -1 in padding rows
+    weights: Tensor  # [rows, top-k], float32
+    num_experts: int  # on all ranks together
+    pairs_by_expert: Any = None  # set by `ExpertOps.sort`, in the back end's private form
 
 
 @dataclass(frozen=True)
 class Rotation:
-    """What happens to queries and keys between their projection and attention."""
+    """What happens to queries and keys between their projection and attention: QK norm and RoPE."""
 
-    table: Tensor  # [positions, cos or sin, pairs], float32
-    interleaved: bool
-    norms: Tensor | None = None  # [query or key, head_dim], the weights of an RMSNorm before it
+    table: Tensor  # [positions, cos or sin, pairs], float32; dimensions past 2 * pairs do not turn
+    interleaved: bool  # whether a pair is dimensions 2i and 2i + 1, or else i and i + pairs
+    norms: Tensor | None = None  # [query or key, head_dim], weights of an RMSNorm of each head
     eps: float = 0.0
-    entry: int = 0  # of the query's norm in adapters' directories; the key's is the next
+    entry: int = 0  # the query norm's index in adapters' directories; the key norm's is the next

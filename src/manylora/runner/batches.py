@@ -1,152 +1,210 @@
-"""From a plan's chunks to the tensors that a step reads."""
+"""Turns the scheduler's chunks into the `Batch` that a step's layers read.
+
+A *chunk* is the tokens of one sequence in one step, and a *row* is one token. `ops/batch.py`
+defines the fields of a batch and the order of its rows.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from manylora.ops.plain import Ops
-from manylora.ops.types import Batch, Ints, Shape, Spans
+from manylora.ops.backend import Backend
+from manylora.ops.batch import Batch, GraphKey, Ints, Spans
+from manylora.ops.config import BackendConfig
 from manylora.spec.cache import pages_held
 from manylora.spec.messages import MAX_MIX
 from manylora.spec.pages import PAGE_TOKENS, ceil_div
 from manylora.spec.plan import Chunk, Limits, Resident
 
-_ALIGN = 4  # words; Triton compiles another kernel for a pointer that is not aligned to 16 bytes
-_COLUMNS = ("tokens", "positions", "owners")
-_NOTHING = np.zeros(0, np.int32)
+# Triton compiles another variant of a kernel for a pointer that is not aligned to 16 bytes.
+_ALIGN_WORDS = 4
+_NO_PAGES = np.zeros(0, np.int32)
 
-Adapters = tuple[Resident, ...]
+Adapters = tuple[Resident, ...]  # one sequence's: none, one, or a mix
 T = TypeVar("T")
 
 
 def upload(values: NDArray[np.generic], device: torch.device) -> Tensor:
     """Copy an array to the device without waiting for the work that is queued there."""
     host = torch.from_numpy(values)
-    return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
+    if device.type == "cuda":
+        host = host.pin_memory()
+    return host.to(device, non_blocking=True)
 
 
 def in_row_order(chunks: Sequence[Chunk]) -> list[Chunk]:
-    """The order that `Spans` asks for."""
-    return sorted(by_adapters(chunks, lambda chunk: chunk.adapters), key=lambda c: c.count > 1)
+    """Sort chunks as `Spans` requires: decode before prefill, and within both by adapters."""
+    grouped = by_adapters(chunks, lambda chunk: chunk.adapters)
+    return sorted(grouped, key=lambda chunk: chunk.count > 1)
 
 
 def by_adapters(items: Sequence[T], adapters: Callable[[T], Adapters]) -> list[T]:
-    """Those of equal adapters together, and those without any last."""
+    """Bring items with equal adapters together, and put those without any last."""
     groups: dict[Adapters, list[T]] = {}
     for item in items:
         groups.setdefault(adapters(item), []).append(item)
-    bare = groups.pop((), [])
-    return [*chain(*groups.values()), *bare]
+    without_adapters = groups.pop((), [])
+    return [*chain(*groups.values()), *without_adapters]
 
 
-class Shapes:
-    """The sizes that steps are padded to. Without graphs, they are not padded."""
+class GraphKeys:
+    """The row counts that steps are padded to, so that a few CUDA graphs serve all steps."""
 
     def __init__(self, limits: Limits, padded: bool) -> None:
+        """Unless steps are `padded`, each keeps its own row count and there are no keys to list."""
         self._sequences = limits.sequences
-        #: The most rows that the head takes at once. Scoring a prompt uses it up in any case.
+        #: The most rows that the LM head takes at once. It is at least 64 even with few sequences,
+        #: since scoring a prompt goes through the head in pieces of this size.
         self.head_rows = min(max(limits.sequences, 64), limits.tokens)
-        self.decode = _sizes(1, self.head_rows) if padded else []
-        self.prefill = _sizes(16, limits.tokens) if padded else []
+        self.decode_sizes = _padded_sizes(1, self.head_rows) if padded else []
+        self.prefill_sizes = _padded_sizes(16, limits.tokens) if padded else []
 
-    def fit(self, rows: int, prefill: bool, adapters: Sequence[Adapters]) -> Shape:
-        sizes = self.prefill if prefill else self.decode
-        special = any(len(each) > 1 or each[0].footprint.special for each in adapters if each)
-        rows = sizes[bisect_left(sizes, rows)] if sizes else rows
-        return Shape(rows, any(adapters), prefill, special)
+    def fit(self, rows: int, has_prefill: bool, adapters: Sequence[Adapters]) -> GraphKey:
+        """Return the key of a step with so many tokens, given each sequence's adapters."""
+        sizes = self.prefill_sizes if has_prefill else self.decode_sizes
+        if sizes:
+            rows = sizes[bisect_left(sizes, rows)]
+        mixes_or_extras = any(len(mix) > 1 or mix[0].footprint.special for mix in adapters if mix)
+        return GraphKey(rows, any(adapters), has_prefill, mixes_or_extras)
 
-    def all(self) -> list[Shape]:
-        """Largest first, so that the others' graphs reuse its memory."""
-        kinds = (
-            (True, self.prefill),
-            (False, self.decode[: bisect_left(self.decode, self._sequences) + 1]),
-        )
-        shapes = [
-            Shape(rows, adapted, prefill, special)
-            for prefill, sizes in kinds
-            for rows in sizes
-            for adapted, special in ((False, False), (True, False), (True, True))
-        ]
-        return sorted(shapes, reverse=True)
-
-
-def _sizes(least: int, most: int) -> list[int]:
-    """Padding is free while a GEMM's time is its weights'; later the sizes follow its tiles."""
-    sizes = [least]
-    while (size := sizes[-1]) < most:
-        step = size if size < 32 else 32 if size < 256 else 64 if size < 512 else 128
-        sizes.append(size + (step if size < 2048 else size // 1024 * 256))
-    return [*sizes[:-1], most]
+    def all(self) -> list[GraphKey]:
+        """List the keys of all steps, largest first, so that later graphs reuse memory."""
+        # Larger decode sizes are for the LM head alone, which runs outside the graphs.
+        decode_sizes = self.decode_sizes[: bisect_left(self.decode_sizes, self._sequences) + 1]
+        keys = []
+        for has_prefill, sizes in ((True, self.prefill_sizes), (False, decode_sizes)):
+            for rows in sizes:
+                keys.append(GraphKey(rows, False, has_prefill))
+                keys.append(GraphKey(rows, True, has_prefill))
+                keys.append(GraphKey(rows, True, has_prefill, has_mixes_or_extras=True))
+        return sorted(keys, reverse=True)
 
 
-class Batches:
-    """One device buffer, filled by one copy, in which each shape finds its lists at fixed places.
+def _padded_sizes(smallest: int, largest: int) -> list[int]:
+    """List ascending row counts.
 
-    Two parts vary widely in size. Page numbers end where the lists start, and the long list comes
-    last, so what a step uses is in one piece.
+    Padding is free while a GEMM's time is that of reading its weights, so small sizes double.
+    Larger ones follow the GEMMs' tiles.
+    """
+    sizes = []
+    size = smallest
+    while size < largest:
+        sizes.append(size)
+        if size < 32:
+            size *= 2
+        elif size < 256:
+            size += 32
+        elif size < 512:
+            size += 64
+        elif size < 2048:
+            size += 128
+        else:
+            size += size // 1024 * 256
+    return [*sizes, largest]
+
+
+class _ListPlace(NamedTuple):
+    """The part of the device buffer that one list has under one graph key."""
+
+    offset: int  # in words, from where the lists start
+    view: Tensor
+
+
+class BatchBuilder:
+    """Builds batches in one device buffer, which one copy a step fills.
+
+        [ ... unused | block tables ][ tokens, positions, ... | work lists | unused ... ]
+                                     ^ _lists_start
+
+    Under a given graph key each list has a fixed place, as a CUDA graph needs. Two parts vary
+    widely in size: the block tables, which end where the lists start, and the last work list. So
+    what a step uses is always in one piece.
     """
 
-    def __init__(self, ops: Ops) -> None:
-        self._ops, limits = ops, ops.limits
-        self._lone = any("router" in roles or "kv_b" in roles for roles in ops.sites.layers)
-        self._tables = range(ops.layout.tables)
-        most_pages = pages_held(ops.layout.groups, limits.length, limits.tokens)
-        self._start = _aligned(limits.sequences * most_pages)
-        largest = (Shape(limits.tokens, True, prefill, True) for prefill in (False, True))
-        size = max(sum(map(_aligned, self._room(shape).values())) for shape in largest)
-        self._buffer = torch.zeros(self._start + size, dtype=torch.int32, device=ops.device)
-        self._places: dict[Shape, dict[str, tuple[int, Tensor]]] = {}
+    def __init__(self, ops: Backend) -> None:
+        self._config = ops.config
+        self._work_lists = ops.work_lists
+        sites = ops.config.sites
+        limits = ops.config.limits
+        self._needs_row_adapters = any(
+            "router" in roles or "kv_b" in roles for roles in sites.layers
+        )
+        self._tables = range(ops.config.layout.tables)
+        pages_per_sequence = pages_held(ops.config.layout.groups, limits.length, limits.tokens)
+        self._lists_start = _aligned(limits.sequences * pages_per_sequence)
+        list_words = 0
+        for has_prefill in (False, True):
+            largest = GraphKey(limits.tokens, True, has_prefill, has_mixes_or_extras=True)
+            list_words = max(list_words, sum(map(_aligned, self._capacity(largest).values())))
+        size = self._lists_start + list_words
+        self._buffer = torch.zeros(size, dtype=torch.int32, device=ops.config.device)
+        self._places: dict[GraphKey, dict[str, _ListPlace]] = {}
 
-    def step(self, shape: Shape, *groups: Sequence[Chunk]) -> Batch:
-        """The batch for each group's chunks in row order. A token still on the device is ~slot."""
-        chunks = groups[self._ops.sites.shard.group] if groups[1:] else groups[0]
-        fields = [(c.count, c.start, c.long) for c in chunks]
-        size, start, long = np.array(fields, np.int32).reshape(-1, 3).T
-        row = size.cumsum(dtype=np.int32) - size
+    def for_step(self, key: GraphKey, *groups: Sequence[Chunk]) -> Batch:
+        """Build the batch for chunks that are in row order.
+
+        With data-parallel attention there is a list of chunks for each group of ranks.
+        """
+        chunks = groups[self._config.sites.shard.group] if len(groups) > 1 else groups[0]
+        fields = [(chunk.count, chunk.start, chunk.long) for chunk in chunks]
+        size, start, is_long = np.array(fields, np.int32).reshape(-1, 3).T  # each [chunks]
+        first_row = size.cumsum(dtype=np.int32) - size
         sequence = np.arange(len(chunks), dtype=np.int32)
-        owner = np.repeat(sequence, size)
-        index = np.arange(len(owner)) + (start - row)[owner]
-        columns = np.zeros((2, shape.rows), np.int32)
-        columns[0, : len(owner)] = [t for chunk in chunks for t in chunk.tokens or (~chunk.slot,)]
-        columns[1, : len(owner)] = index + long[owner] * self._ops.limits.length
         adapters = [chunk.adapters for chunk in chunks]
-        spans = Spans(row, size, start, sequence, *_groups(self._ops, adapters))
-        lists = dict(zip(_COLUMNS, columns, strict=False)) | self._owners(shape, adapters, size)
+        spans = Spans(first_row, size, start, sequence, *_number_mixes(self._config, adapters))
+
+        row_chunk = np.repeat(sequence, size)  # [tokens]
+        count = len(row_chunk)
+        position = np.arange(count) + (start - first_row)[row_chunk]
+        tokens, positions = np.zeros((2, key.rows), np.int32)
+        # A chunk without tokens continues with its slot's last sample, which is on the device.
+        tokens[:count] = [token for chunk in chunks for token in chunk.tokens or (~chunk.slot,)]
+        # LongRoPE's second set of frequencies follows the first in the rotary table.
+        positions[:count] = position + is_long[row_chunk] * self._config.limits.length
+        lists = {"tokens": tokens, "positions": positions}
 
         pages, table_starts = self._block_tables(chunks)
-        block, offset = np.divmod(index, PAGE_TOKENS)
+        block, offset = np.divmod(position, PAGE_TOKENS)
         for table, starts in enumerate(table_starts):
-            slots = np.full(shape.rows, -1, np.int32)
-            slots[: len(owner)] = pages[starts[owner] + block] * PAGE_TOKENS + offset
+            slots = np.full(key.rows, -1, np.int32)
+            slots[:count] = pages[starts[row_chunk] + block] * PAGE_TOKENS + offset
             lists[f"slot_mapping {table}"] = slots
-            lists[f"table_starts {table}"] = starts + (self._start - len(pages))
-        if self._lone and shape.adapted:
-            lists["members"] = self._members(shape, groups)
-        return self._upload(shape, spans, lists, pages)
+            lists[f"table_starts {table}"] = starts + (self._lists_start - len(pages))
+        if key.has_mixes_or_extras:
+            lists["extras_adapters"] = self._extras_adapters(key, adapters, size)
+        if self._needs_row_adapters and key.has_adapters:
+            lists["row_adapters"] = self._row_adapters(key, groups)
+        self._upload(key, spans, lists, pages)
+        return self._batch(key, spans)
 
-    def rows(self, shape: Shape, adapters: Sequence[Adapters]) -> Batch:
-        """A batch that only says which adapters each row has, for the head."""
+    def for_head(self, key: GraphKey, adapters: Sequence[Adapters]) -> Batch:
+        """Build a batch for the LM head, which only says which adapters each row has."""
         row = np.arange(len(adapters), dtype=np.int32)
-        spans = Spans(row, np.ones_like(row), row * 0, row * 0, *_groups(self._ops, adapters))
-        if not shape.adapted:
-            return self._batch(shape, spans)
-        return self._upload(shape, spans, self._owners(shape, adapters, spans.size), _NOTHING)
+        size = np.ones_like(row)
+        zeros = row * 0
+        spans = Spans(row, size, zeros, zeros, *_number_mixes(self._config, adapters))
+        if key.has_adapters:
+            lists = {}
+            if key.has_mixes_or_extras:
+                lists["extras_adapters"] = self._extras_adapters(key, adapters, size)
+            self._upload(key, spans, lists, _NO_PAGES)
+        return self._batch(key, spans)
 
     def _block_tables(self, chunks: Sequence[Chunk]) -> tuple[Ints, list[Ints]]:
-        """All block tables in one array, and for each table where each chunk's block 0 would be.
+        """Return all block tables in one array, and for each where every chunk's block 0 would be.
 
         A cache group whose blocks take several pages becomes as many tables.
         """
         parts = []
         table_starts = []
         used = 0
-        for number, group in enumerate(self._ops.layout.groups):
+        for number, group in enumerate(self._config.layout.groups):
             tables = [chunk.block_tables[number] for chunk in chunks]
             blocks = np.frombuffer(b"".join(tables), np.int32).reshape(-1, group.pages_per_block)
             counts = np.array([*map(len, tables)], np.int32) // (4 * group.pages_per_block)
@@ -159,95 +217,129 @@ class Batches:
                 used += len(pages)
         return np.concatenate(parts), table_starts
 
-    def _owners(self, shape: Shape, adapters: Sequence[Adapters], size: Ints) -> dict[str, Ints]:
-        if not shape.special:
-            return {}
-        units, owners = self._ops.layout.page_units, np.full(shape.rows, -1, np.int32)
-        first = [a[0].page * units if a and a[0].footprint.special else -1 for a in adapters]
-        owners[: size.sum()] = np.repeat(first, size)
-        return {"owners": owners}
+    def _extras_adapters(self, key: GraphKey, adapters: Sequence[Adapters], size: Ints) -> Ints:
+        """Return `Batch.extras_adapters`, given each chunk's adapters and size."""
+        page_units = self._config.layout.page_units
+        addresses = [
+            mix[0].page * page_units if mix and mix[0].footprint.special else -1 for mix in adapters
+        ]
+        by_row = np.full(key.rows, -1, np.int32)
+        by_row[: size.sum()] = np.repeat(addresses, size)
+        return by_row
 
-    def _members(self, shape: Shape, groups: Sequence[Sequence[Chunk]]) -> Ints:
-        most, units = MAX_MIX if shape.special else 1, self._ops.layout.page_units
-        table = np.full((self._ops.sites.shard.groups, shape.rows, most, 2), -1, np.int32)
-        for rows, chunks in zip(table, groups, strict=False):
+    def _row_adapters(self, key: GraphKey, groups: Sequence[Sequence[Chunk]]) -> Ints:
+        """Return `Batch.gathered_row_adapters`, flat."""
+        page_units = self._config.layout.page_units
+        members = _max_members(key)
+        table = np.full((self._config.sites.shard.groups, key.rows, members, 2), -1, np.int32)
+        for by_row, chunks in zip(table, groups, strict=False):
             listed = [
-                (i, j, a.page * units, a.weight)
-                for i, c in enumerate(chunks)
-                for j, a in enumerate(c.adapters)
+                (index, member, adapter.page * page_units, adapter.weight)
+                for index, chunk in enumerate(chunks)
+                for member, adapter in enumerate(chunk.adapters)
             ]
-            chunk, member, address, weight = np.array(listed, np.float64).reshape(-1, 4).T
-            each = np.full((len(chunks), most, 2), -1, np.int32)
-            fields = address.astype(np.int32), weight.astype(np.float32).view(np.int32)
-            each[chunk.astype(int), member.astype(int)] = np.stack(fields, 1)
-            counts = [c.count for c in chunks]
-            rows[: sum(counts)] = each.repeat(counts, 0)
+            index, member, address, weight = np.array(listed, np.float64).reshape(-1, 4).T
+            weight_bits = weight.astype(np.float32).view(np.int32)
+            records = np.stack([address.astype(np.int32), weight_bits], 1)
+            by_chunk = np.full((len(chunks), members, 2), -1, np.int32)
+            by_chunk[index.astype(int), member.astype(int)] = records
+            counts = [chunk.count for chunk in chunks]
+            by_row[: sum(counts)] = by_chunk.repeat(counts, 0)
         return table.ravel()
 
-    def _upload(self, shape: Shape, spans: Spans, lists: dict[str, Ints], pages: Ints) -> Batch:
-        lists, places = lists | self._ops.work(shape, spans), self._place(shape)
-        end = max((places[name][0] + len(words) for name, words in lists.items()), default=0)
+    def _upload(self, key: GraphKey, spans: Spans, lists: dict[str, Ints], pages: Ints) -> None:
+        """Copy the block tables, these lists and the back end's work lists to the device buffer."""
+        lists = lists | self._work_lists.build(key, spans)
+        places = self._places_of(key)
+        end = max((places[name].offset + len(words) for name, words in lists.items()), default=0)
         pinned = self._buffer.is_cuda
         host = torch.empty(len(pages) + end, dtype=torch.int32, pin_memory=pinned)
-        view = host.numpy()
-        view[: len(pages)] = pages
+        host_words = host.numpy()
+        host_words[: len(pages)] = pages
         for name, words in lists.items():
-            at, room = places[name]
-            assert len(words) <= room.numel(), name
-            view[len(pages) + at :][: len(words)] = words
-        self._buffer[self._start - len(pages) : self._start + end].copy_(host, non_blocking=pinned)
-        return self._batch(shape, spans)
+            offset, view = places[name]
+            assert len(words) <= view.numel(), name
+            start = len(pages) + offset
+            host_words[start : start + len(words)] = words
+        target = self._buffer[self._lists_start - len(pages) : self._lists_start + end]
+        target.copy_(host, non_blocking=pinned)
 
-    def _batch(self, shape: Shape, spans: Spans) -> Batch:
-        views = {name: view for name, (_, view) in self._place(shape).items()}
-        tokens, positions, owners = map(views.pop, _COLUMNS)
-        slots = tuple(views.pop(f"slot_mapping {table}") for table in self._tables)
-        starts = tuple(views.pop(f"table_starts {table}") for table in self._tables)
-        members = everyone = views.pop("members")
-        if len(everyone):
-            shard = self._ops.sites.shard
-            everyone = everyone.view(shard.groups * shape.rows, -1, 2)
-            members = everyone[shard.group * shape.rows :][: shape.rows]
+    def _batch(self, key: GraphKey, spans: Spans) -> Batch:
+        views = {name: view for name, (_, view) in self._places_of(key).items()}
+        gathered_row_adapters = views.pop("row_adapters")
+        row_adapters = gathered_row_adapters
+        if len(gathered_row_adapters):
+            shard = self._config.sites.shard
+            gathered_row_adapters = gathered_row_adapters.view(shard.groups * key.rows, -1, 2)
+            row_adapters = gathered_row_adapters.narrow(0, shard.group * key.rows, key.rows)
         return Batch(
-            shape, spans, tokens, positions, slots, starts, owners, members, everyone,
-            self._buffer, views,
-        )  # fmt: skip
+            key=key,
+            spans=spans,
+            tokens=views.pop("tokens"),
+            positions=views.pop("positions"),
+            slot_mappings=tuple(views.pop(f"slot_mapping {table}") for table in self._tables),
+            table_starts=tuple(views.pop(f"table_starts {table}") for table in self._tables),
+            block_tables=self._buffer,
+            extras_adapters=views.pop("extras_adapters"),
+            row_adapters=row_adapters,
+            gathered_row_adapters=gathered_row_adapters,
+            work_lists=views,  # all that is left
+        )
 
-    def _room(self, shape: Shape) -> dict[str, int]:
-        rows = self._ops.sites.shard.groups * shape.rows * (self._lone and shape.adapted)
-        members = {"members": 2 * rows * (MAX_MIX if shape.special else 1)}
-        words = dict.fromkeys(_COLUMNS, shape.rows)
+    def _capacity(self, key: GraphKey) -> dict[str, int]:
+        """Return the most words in each list, in their order in the buffer."""
+        words = {"tokens": key.rows, "positions": key.rows, "extras_adapters": key.rows}
         for table in self._tables:
-            words[f"slot_mapping {table}"] = shape.rows
-            words[f"table_starts {table}"] = shape.rows
-        return words | members | self._ops.capacity(shape)
+            words[f"slot_mapping {table}"] = key.rows
+            words[f"table_starts {table}"] = key.rows
+        words["row_adapters"] = 0
+        if self._needs_row_adapters and key.has_adapters:
+            rows = self._config.sites.shard.groups * key.rows
+            words["row_adapters"] = rows * _max_members(key) * 2
+        return words | self._work_lists.capacity(key)
 
-    def _place(self, shape: Shape) -> dict[str, tuple[int, Tensor]]:
-        if shape not in self._places:
-            self._places[shape], at = {}, 0
-            for name, words in self._room(shape).items():
-                self._places[shape][name] = at, self._buffer[self._start + at :][:words]
-                at += _aligned(words)
-        return self._places[shape]
+    def _places_of(self, key: GraphKey) -> dict[str, _ListPlace]:
+        if key not in self._places:
+            places = {}
+            offset = 0
+            for name, words in self._capacity(key).items():
+                start = self._lists_start + offset
+                places[name] = _ListPlace(offset, self._buffer[start : start + words])
+                offset += _aligned(words)
+            self._places[key] = places
+        return self._places[key]
 
 
-def of_one_sequence(ops: Ops, adapters: Adapters, rows: int) -> Batch:
-    """For plain ops, which read no more than this. `rows` has no limit."""
-    shape = Shapes(ops.limits, padded=False).fit(rows, True, [adapters])
-    zero, none = np.zeros(1, np.int32), torch.empty(0)
-    spans = Spans(zero, zero + rows, zero, zero, *_groups(ops, [adapters]))
-    return Batch(shape, spans, none, none, (), (), none, none, none, none, {})
+def host_only_batch(config: BackendConfig, adapters: Adapters, rows: int) -> Batch:
+    """Build a batch of one sequence with any number of rows, and with no tensors.
+
+    That is enough for the reference back end's linear layers, on which a vision tower runs.
+    """
+    key = GraphKeys(config.limits, padded=False).fit(rows, True, [adapters])
+    zero = np.zeros(1, np.int32)
+    spans = Spans(zero, zero + rows, zero, zero, *_number_mixes(config, [adapters]))
+    empty = torch.empty(0)
+    return Batch(key, spans, empty, empty, (), (), empty, empty, empty, empty, {})
 
 
-def _groups(ops: Ops, adapters: Sequence[Adapters]) -> tuple[Ints, Ints]:
-    groups: dict[Adapters, int] = {}
-    numbers = [groups.setdefault(each, len(groups)) if each else -1 for each in adapters]
-    units = ops.layout.page_units
-    listed = [(n, a.page * units, a.footprint.rank, 0) for each, n in groups.items() for a in each]
+def _number_mixes(config: BackendConfig, adapters: Sequence[Adapters]) -> tuple[Ints, Ints]:
+    """Number the distinct lists of adapters, and return `Spans.mix` and `Spans.members`."""
+    mixes: dict[Adapters, int] = {}
+    numbers = [mixes.setdefault(mix, len(mixes)) if mix else -1 for mix in adapters]
+    page_units = config.layout.page_units
+    listed = [
+        (number, adapter.page * page_units, adapter.footprint.rank, 0)
+        for mix, number in mixes.items()
+        for adapter in mix
+    ]
     members = np.array(listed, np.int32).reshape(-1, 4)
-    members.view(np.float32)[:, 3] = [a.weight for each in groups for a in each]
+    members.view(np.float32)[:, 3] = [adapter.weight for mix in mixes for adapter in mix]
     return np.array(numbers, np.int32), members
 
 
+def _max_members(key: GraphKey) -> int:
+    return MAX_MIX if key.has_mixes_or_extras else 1
+
+
 def _aligned(words: int) -> int:
-    return ceil_div(words, _ALIGN) * _ALIGN
+    return ceil_div(words, _ALIGN_WORDS) * _ALIGN_WORDS

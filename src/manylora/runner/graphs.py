@@ -4,19 +4,19 @@ from collections.abc import Callable
 
 import torch
 
-from manylora.ops.types import Batch, Shape
+from manylora.ops.batch import Batch, GraphKey
 
 
 class Graphs:
     def __init__(self, forward: Callable[[Batch], None], device: torch.device) -> None:
         self._forward = forward
-        self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
+        self._graphs: dict[GraphKey, torch.cuda.CUDAGraph] = {}
         self._memory = torch.cuda.graph_pool_handle()  # shared: only one runs at a time
         self._stream = torch.cuda.Stream(device)
 
     def capture(self, batch: Batch) -> None:
         """`batch` must be empty, so that the run that loads its kernels changes nothing."""
-        graph = self._graphs[batch.shape] = torch.cuda.CUDAGraph()
+        graph = self._graphs[batch.key] = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             self._forward(batch)
@@ -27,4 +27,4 @@ class Graphs:
         self._stream.synchronize()
 
     def replay(self, batch: Batch) -> None:
-        self._graphs[batch.shape].replay()
+        self._graphs[batch.key].replay()

@@ -1,5 +1,6 @@
 """Puts what the vision tower makes of images in the place of their tokens' embeddings."""
 
+import dataclasses
 from collections import OrderedDict
 from collections.abc import Sequence
 from functools import partial
@@ -10,11 +11,13 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from manylora.checkpoint.files import Tensors
+from manylora.layers.blocks import all_reduced
 from manylora.layers.builder import Builder
 from manylora.models.vision import make_tower
-from manylora.ops.plain import Ops
-from manylora.ops.types import Batch, Pending
-from manylora.runner.batches import Adapters, of_one_sequence, upload
+from manylora.ops.batch import Batch
+from manylora.ops.reference.backend import ReferenceBackend
+from manylora.ops.types import Pending
+from manylora.runner.batches import Adapters, host_only_batch, upload
 from manylora.spec.messages import Image, Request
 from manylora.spec.pages import ceil_div
 from manylora.spec.plan import Chunk
@@ -29,14 +32,18 @@ class Images:
     def __init__(self, build: Builder, tensors: Tensors) -> None:
         ops, model = build.ops, build.model
         self._ops, self._vision = ops, model.vision
-        self._plain = Ops(ops.sites, ops.layout, ops.limits, ops.device, ops.dtype)
-        self._plain.group = ops.group
-        self._tower = make_tower(Builder(model, tensors, self._plain))
+        self._group = build.group
+        # On a GPU too, the tower's inputs are never quantized.
+        config = dataclasses.replace(ops.config, emulate_activation_quant=False)
+        tower_ops = ReferenceBackend(config, ops.pool)
+        self._tower = make_tower(Builder(model, tensors, tower_ops, build.group))
         self._angles = build.angles if model.rope.axes else None
         self._cache: OrderedDict[object, Tensor] = OrderedDict()
-        rows = ops.limits.tokens
-        self._features = torch.zeros(rows, model.hidden, dtype=ops.activations, device=ops.device)
-        self._words = torch.zeros(rows, 1 + _AXES, dtype=torch.int64, device=ops.device)
+        rows = ops.config.limits.tokens
+        self._features = torch.zeros(
+            rows, model.hidden, dtype=ops.activation_dtype, device=ops.config.device
+        )
+        self._words = torch.zeros(rows, 1 + _AXES, dtype=torch.int64, device=ops.config.device)
         self.encoded = 0
 
     def fill(self, chunks: Sequence[Chunk], requests: dict[int, Request], rows: int) -> None:
@@ -56,14 +63,14 @@ class Images:
             if request.images and chunk.start >= len(request.prompt):  # a slot outlives its request
                 requests[chunk.slot] = replace(request, images=())
             row += chunk.count
-        self._words[:rows] = upload(words, self._ops.device)
+        self._words[:rows] = upload(words, self._ops.config.device)
 
     def insert(self, x: Pending, batch: Batch) -> tuple[Pending, Batch]:
         """The part that a graph captures."""
         words, features = self._words[: len(x.base)], self._features[: len(x.base)]
         batch = self._angles.place(words[:, 1:], batch) if self._angles else batch
-        joined = features.where(words[:, :1] > 0, self._ops.total(x))
-        return Pending(joined, x.site, batch, whole=True), batch
+        joined = features.where(words[:, :1] > 0, all_reduced(self._ops, self._group, x))
+        return Pending(joined, x.site, batch, replicated=True), batch
 
     def rehearse(self) -> None:
         """Take the memory that the largest image needs, with the cache full."""
@@ -74,7 +81,7 @@ class Images:
             self._features.new_empty(_CACHED_TOKENS, self._features.shape[1]),
         )
         # The front refuses an image of more tokens than a sequence holds.
-        longest = ceil_div(self._ops.limits.length, width // unit) * unit
+        longest = ceil_div(self._ops.config.limits.length, width // unit) * unit
         shape = frames, min(height, longest) if self._vision.videos else height, width
         self._run(Image("", 0, 0, shape, bytes(3 * int(np.prod(shape)))), ())
         del full
@@ -94,8 +101,7 @@ class Images:
         return self._cache[key]
 
     def _run(self, image: Image, adapters: Adapters) -> Tensor:
-        self._plain.attach(self._ops.pool)
-        return self._tower(image, partial(of_one_sequence, self._plain, adapters))
+        return self._tower(image, partial(host_only_batch, self._ops.config, adapters))
 
 
 def _positions(request: Request, start: int, end: int) -> np.ndarray:

@@ -10,8 +10,15 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from manylora.models.decoder import Decoder
-from manylora.ops.types import Batch, Shape
-from manylora.runner.batches import Adapters, Batches, Shapes, by_adapters, in_row_order, upload
+from manylora.ops.batch import Batch, GraphKey
+from manylora.runner.batches import (
+    Adapters,
+    BatchBuilder,
+    GraphKeys,
+    by_adapters,
+    in_row_order,
+    upload,
+)
 from manylora.runner.graphs import Graphs
 from manylora.runner.host_cache import HostCache
 from manylora.runner.images import Images
@@ -38,31 +45,32 @@ class Step:
 class Runner:
     def __init__(self, model: Decoder, images: Images | None = None, graphs: bool = True) -> None:
         self.model, self.ops, self.images, self._records = model, (ops := model.ops), images, graphs
-        self.on_gpu, self._shard = ops.device.type == "cuda", ops.sites.shard
-        self.shapes = Shapes(ops.limits, padded=self.on_gpu)
-        self.host_cache = HostCache(ops.layout.page_bytes, ops.device)
+        self.group = model.group
+        self.on_gpu, self._shard = ops.config.device.type == "cuda", ops.config.sites.shard
+        self.graph_keys = GraphKeys(ops.config.limits, padded=self.on_gpu)
+        self.host_cache = HostCache(ops.config.layout.page_bytes, ops.config.device)
         self.graphs: Graphs | None = None
-        self._batches = Batches(ops)
-        self._sampler = Sampler(ops, ops.sites.vocab)
+        self._batches = BatchBuilder(ops)
+        self._sampler = Sampler(ops, self.group, ops.config.sites.vocab)
         # Every attention group's rows: each group runs the head for all, and so samples alike.
-        shape = self._shard.groups * ops.limits.tokens, model.spec.hidden
-        self._hidden = torch.zeros(shape, dtype=ops.dtype, device=ops.device)
+        shape = self._shard.groups * ops.config.limits.tokens, model.spec.hidden
+        self._hidden = torch.zeros(shape, dtype=ops.config.dtype, device=ops.config.device)
         self._first_pages: dict[
             int, int
         ] = {}  # of adapters: in the first group's pool, and in ours
 
-    def capture(self, shape: Shape) -> None:
+    def capture(self, shape: GraphKey) -> None:
         """Without graphs, this only compiles the shape's kernels."""
         if not self._records:
-            return self._layers(self._batches.step(shape, []))
-        self.graphs = self.graphs or Graphs(self._layers, self.ops.device)
-        self.graphs.capture(self._batches.step(shape, []))
+            return self._layers(self._batches.for_step(shape, []))
+        self.graphs = self.graphs or Graphs(self._layers, self.ops.config.device)
+        self.graphs.capture(self._batches.for_step(shape, []))
 
     def forward(self, plan: StepPlan) -> Step:
         for load in plan.loads:
             pages = load.pages[self._shard.group * len(load.source) :][: len(load.source)]
             self._first_pages[load.pages[0]] = pages[0]
-            self.host_cache.load(load, pages, self.ops.pool)
+            self.host_cache.load(load, pages, self.ops.pool.pages)
         for start in plan.starts:
             self._sampler.start(start)
         step = Step(plan)
@@ -78,10 +86,12 @@ class Runner:
         )
         most = max(sum(chunk.count for chunk in each) for each in groups)
         prefill = any(each[-1].count > 1 for each in groups if each)
-        shape = self.shapes.fit(most, prefill, [chunk.adapters for chunk in plan.chunks])
+        shape = self.graph_keys.fit(most, prefill, [chunk.adapters for chunk in plan.chunks])
         if self.images:
             self.images.fill(groups[self._shard.group], self._sampler.requests, shape.rows)
-        (self.graphs.replay if self.graphs else self._layers)(self._batches.step(shape, *groups))
+        (self.graphs.replay if self.graphs else self._layers)(
+            self._batches.for_step(shape, *groups)
+        )
 
         placed = [
             (end, chunk)
@@ -99,7 +109,7 @@ class Runner:
         for end, chunk in placed:
             if chunk.targets:
                 self._score(step, chunk, end - chunk.count)
-        if shape.prefill:
+        if shape.has_prefill:
             # A NaN spreads to the tokens before it in a chunk, whose pages others might share.
             step.prompts = [(end, chunk) for end, chunk in placed if chunk.count > 1]
             step.sums = download(self._hidden[: placed[-1][0]].sum(1, dtype=torch.float32))
@@ -117,7 +127,7 @@ class Runner:
                 if sampling.logprobs is not None
             }
             if asked:
-                rows = upload(np.array(list(asked)), self.ops.device)
+                rows = upload(np.array(list(asked)), self.ops.config.device)
                 found = Logprobs.of([logits[rows]], tokens[rows].clamp(0), list(asked.values()))
                 step.logprobs = [step.sampled[row].slot for row in asked], found
         if self.on_gpu:
@@ -148,16 +158,16 @@ class Runner:
 
     def logits(self, rows: Sequence[int], adapters: Sequence[Adapters]) -> Tensor:
         """The head, on some rows of the last step. Those with an adapter come first, grouped."""
-        shape = self.shapes.fit(len(rows), False, adapters)
+        shape = self.graph_keys.fit(len(rows), False, adapters)
         padded = np.zeros(shape.rows, np.int32)
         padded[: len(rows)] = rows
-        hidden = self._hidden.index_select(0, upload(padded, self.ops.device))
-        batch = self._batches.rows(shape, adapters if shape.adapted else ())
+        hidden = self._hidden.index_select(0, upload(padded, self.ops.config.device))
+        batch = self._batches.for_head(shape, adapters if shape.has_adapters else ())
         logits = self.model.logits(hidden, batch)[: len(rows)]
-        if (group := self.ops.group) and group.sums:
-            each = len(group.shard.in_group.part(self.ops.sites.vocab, VOCAB_STEP))
-            logits = group.join_columns(logits[:, :each])[:, : self.ops.sites.vocab]
-        vocab = self.ops.sites.head.slices[0].shape[0]
+        if (group := self.group) and group.sums:
+            each = len(group.shard.in_group.part(self.ops.config.sites.vocab, VOCAB_STEP))
+            logits = group.join_columns(logits[:, :each])[:, : self.ops.config.sites.vocab]
+        vocab = self.ops.config.sites.head.slices[0].shape[0]
         sizes = [(each and each[0].footprint.vocab) or vocab for each in adapters]
         if set(sizes) == {vocab}:
             return logits[:, :vocab]
@@ -170,7 +180,7 @@ class Runner:
         if self.images:
             x, batch = self.images.insert(x, batch)
         hidden = self.model(x, batch)
-        hidden = self.ops.group.gather_rows(hidden) if self.ops.group else hidden
+        hidden = self.group.gather_rows(hidden) if self.group else hidden
         self._hidden[: len(hidden)] = hidden
 
     def _in_our_pool(self, chunk: Chunk) -> Chunk:
@@ -179,12 +189,12 @@ class Runner:
 
     def _score(self, step: Step, chunk: Chunk, row: int) -> None:
         """In pieces, since a whole chunk's logits would not fit."""
-        sampling, size = self._sampler.requests[chunk.slot].sampling, self.shapes.head_rows
+        sampling, size = self._sampler.requests[chunk.slot].sampling, self.graph_keys.head_rows
         asked = sampling.prompt_logprobs or 0, sampling.logprob_token_ids
         rows = range(row, row + len(chunk.targets))
         pieces = (rows[at : at + size] for at in range(0, len(rows), size))
         logits = (self.logits(piece, [_of_head(chunk)] * len(piece)) for piece in pieces)
-        targets = upload(np.array(chunk.targets), self.ops.device)
+        targets = upload(np.array(chunk.targets), self.ops.config.device)
         step.scores.append((chunk.slot, Logprobs.of(logits, targets, [asked] * len(rows))))
 
 

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manylora.ops import types
-from manylora.ops.plain import Ops
+from manylora.ops import sampling_params
+from manylora.ops.backend import Backend
+from manylora.parallel.group import Group
 from manylora.runner.batches import upload
 from manylora.spec.messages import Logprob, Request
 from manylora.spec.pages import ceil_div
@@ -75,47 +76,52 @@ def download(tensor: Tensor) -> Tensor:
 
 
 class Sampler:
-    def __init__(self, ops: Ops, vocab: int) -> None:
-        slots = ops.limits.sequences
+    def __init__(self, ops: Backend, group: Group | None, vocab: int) -> None:
+        slots = ops.config.limits.sequences
         self._ops, self._vocab = ops, vocab
+        self._group = group
         self.requests: dict[int, Request] = {}
-        self.last = torch.zeros(slots, dtype=torch.int32, device=ops.device)
-        self._choices = np.zeros((slots, types.CHOICE_WORDS), np.int32)
+        self.last = torch.zeros(slots, dtype=torch.int32, device=ops.config.device)
+        self._choices = np.zeros((slots, sampling_params.PARAM_WORDS), np.int32)
         self._edited = np.zeros(slots, np.bool_)  # whether `_edit` has anything to do
         # Twice a token's count in the output, plus one if the prompt has it.
-        self._seen = torch.zeros(slots, vocab, dtype=torch.int32, device=ops.device)
+        self._seen = torch.zeros(slots, vocab, dtype=torch.int32, device=ops.config.device)
 
     def start(self, start: Start) -> None:
         slot, request, sampling = start.slot, start.request, start.request.sampling
         self.requests[slot] = request
         self._edited[slot] = sampling.penalized or bool(sampling.logit_bias or sampling.min_tokens)
         choice, reals = self._choices[slot], self._choices[slot].view(np.float32)
-        reals[types.TEMPERATURE] = sampling.temperature * (sampling.temperature >= _GREEDY_BELOW)
-        reals[types.TOP_P], reals[types.MIN_P] = sampling.top_p, sampling.min_p
-        choice[types.TOP_K] = min(max(sampling.top_k, 0), self._vocab)
+        reals[sampling_params.TEMPERATURE] = sampling.temperature * (
+            sampling.temperature >= _GREEDY_BELOW
+        )
+        reals[sampling_params.TOP_P], reals[sampling_params.MIN_P] = sampling.top_p, sampling.min_p
+        choice[sampling_params.TOP_K] = min(max(sampling.top_k, 0), self._vocab)
         key = hashlib.sha256(f"{start.seed} {request.sample}".encode()).digest()
-        choice[[types.KEY_LOW, types.KEY_HIGH]] = np.frombuffer(key, np.int32, 2)
+        choice[[sampling_params.KEY_LOW, sampling_params.KEY_HIGH]] = np.frombuffer(
+            key, np.int32, 2
+        )
         if sampling.penalized:
             seen = 2 * np.bincount(np.array(start.output, np.int64), minlength=self._vocab)
             seen[request.prompt] |= sampling.penalize_prompt
-            self._seen[slot] = upload(seen.astype(np.int32), self._ops.device)
+            self._seen[slot] = upload(seen.astype(np.int32), self._ops.config.device)
 
     def sample(self, logits: Tensor, chunks: Sequence[Chunk], masks: Mapping[int, bytes]) -> Tensor:
         """Each row's token, or -1. Randomness depends on seed, sample and position alone."""
         slots, ends = np.array([(c.slot, c.start + c.count) for c in chunks], np.int32).T
         choices = self._choices[slots]
-        choices[choices[:, types.TOP_K] >= logits.shape[1], types.TOP_K] = 0
-        choices[:, types.KEY_LOW] += ends * np.int32(0x3C6EF372)
-        choices[:, types.KEY_HIGH] ^= ends * np.int32(0x27D4EB2F)
+        choices[choices[:, sampling_params.TOP_K] >= logits.shape[1], sampling_params.TOP_K] = 0
+        choices[:, sampling_params.KEY_LOW] += ends * np.int32(0x3C6EF372)
+        choices[:, sampling_params.KEY_HIGH] ^= ends * np.int32(0x27D4EB2F)
         words = upload(np.concatenate([choices.ravel(), slots]), logits.device)
         edited = [(int(row), chunks[row]) for row in np.flatnonzero(self._edited[slots])]
         if edited or masks:
             logits = logits.new_empty(logits.shape, dtype=torch.float32).copy_(logits)
             self._edit(logits, edited)
             _mask(logits, {row: masks[c.slot] for row, c in enumerate(chunks) if c.slot in masks})
-        tokens = self._ops.sample(logits, words[: choices.size].view(choices.shape))
-        if self._ops.group:
-            self._ops.group.broadcast(tokens)
+        tokens = self._ops.sampling.sample(logits, words[: choices.size].view(choices.shape))
+        if self._group:
+            self._group.broadcast(tokens)
         where, valid = words[choices.size :], tokens.clamp(0)
         self.last[where] = valid
         if edited:  # a slot without penalties never reads its counts

@@ -13,7 +13,8 @@ from torch.distributed import Store
 from manylora.checkpoint.files import Checkpoint, RandomTensors
 from manylora.layers.builder import Builder
 from manylora.models.decoder import Decoder
-from manylora.ops.backends import ops_for
+from manylora.ops.config import BackendConfig
+from manylora.ops.selection import make_backend
 from manylora.parallel.group import Group
 from manylora.runner.images import Images
 from manylora.runner.placement import Placement
@@ -68,13 +69,12 @@ def start_runner(
     if placement.shares_gpu:
         logger.warning("ranks that share a GPU use gloo and no CUDA graphs, which is slow")
     try:
-        ops = ops_for(device)(sites, layout, limits, device, dtype)
-        ops.group = group = (
-            Group(placement.shard, store, device, placement.shares_gpu) if store else None
+        ops = make_backend(
+            BackendConfig(sites, layout, limits, device, dtype, settings.emulate_rounding)
         )
-        ops.emulates_rounding = settings.emulate_rounding
+        group = Group(placement.shard, store, device, placement.shares_gpu) if store else None
         least = group.all_reduce_min if group else int
-        build = Builder(model, tensors, ops)
+        build = Builder(model, tensors, ops, group)
         decoder = Decoder(build, lambda layers: _track(layers, "layers read"))
         images = Images(build, tensors) if model.vision else None
         build.finish()
@@ -83,8 +83,8 @@ def start_runner(
             least(_pool_bytes(settings, runner, placement.local_world_size)) // layout.page_bytes
         )
         length = _length(settings, model, pages, layout)
-        ops.attach(torch.empty(pages, layout.page_bytes, dtype=torch.uint8, device=device))
-        for shape in _track(runner.shapes.all(), "CUDA graphs captured"):
+        ops.pool.attach(torch.empty(pages, layout.page_bytes, dtype=torch.uint8, device=device))
+        for shape in _track(runner.graph_keys.all(), "CUDA graphs captured"):
             runner.capture(shape)
         warm_up(runner)
     except torch.OutOfMemoryError as error:
@@ -121,9 +121,9 @@ def _dtype(name: str, model: ModelSpec, device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         return getattr(torch, model.gpu_dtype)
     if device.type == "cpu" and model.dtype == "bfloat16":
-        from manylora.ops.cpu.ops import multiplies_bfloat16  # Numba is slow to import
+        from manylora.ops.cpu.linear import has_bfloat16_matmul  # Numba is slow to import
 
-        if multiplies_bfloat16():
+        if has_bfloat16_matmul():
             return torch.bfloat16
     return torch.float32
 

@@ -17,10 +17,12 @@ _MOST_PER_GRAPH = 64 * 2**20  # more than this was taken by another process mean
 
 def warm_up(runner: Runner) -> None:
     """Use the head and the sampler in each of their forms. Page 0 must be free."""
-    directory = runner.ops.words[: runner.ops.sites.entries * ENTRY_WORDS].view(-1, ENTRY_WORDS)
+    directory = runner.ops.pool.words[: runner.ops.config.sites.entries * ENTRY_WORDS].view(
+        -1, ENTRY_WORDS
+    )
     directory[:, :GAINS], directory[:, GAINS:] = 0, -1  # of an adapter that changes nothing
     plain = Resident(0, Footprint(1, RANK_STEP, True))
-    special = Resident(0, Footprint(1, RANK_STEP, True, True, runner.ops.sites.vocab))
+    special = Resident(0, Footprint(1, RANK_STEP, True, True, runner.ops.config.sites.vocab))
     everything = Sampling(
         top_k=2,
         top_p=0.5,
@@ -29,8 +31,8 @@ def warm_up(runner: Runner) -> None:
         logprobs=Quotas().max_logprobs,
         logprob_token_ids=[0],
     )
-    for rows in reversed(runner.shapes.decode or [1]):
-        slots = range(min(rows, runner.ops.limits.sequences))
+    for rows in reversed(runner.graph_keys.decode_sizes or [1]):
+        slots = range(min(rows, runner.ops.config.limits.sequences))
         for sampling, adapters in product((everything, Sampling()), ((special,), (plain,), ())):
             request = Request(id=0, prompt=[0], sampling=sampling)
             chunks = [Chunk(slot, 0, 1, [0], (), (), False, True, []) for slot in slots]
@@ -48,7 +50,7 @@ def room_for_pool(runner: Runner) -> int:
         torch.cuda.synchronize()
         return torch.cuda.mem_get_info()[0]
 
-    largest, *others = runner.shapes.all()
+    largest, *others = runner.graph_keys.all()
     torch.cuda.empty_cache()
     runner.capture(largest)
     warm_up(runner)

@@ -11,8 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from manylora.layers.blocks import all_reduced
 from manylora.layers.builder import Builder
-from manylora.ops.types import Activation, Batch
+from manylora.ops.batch import Batch
+from manylora.ops.types import Activation
 from manylora.spec.messages import Image
 from manylora.spec.vision import Vision
 
@@ -26,9 +28,13 @@ _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 class Tower:
     def __init__(self, build: Builder, vision: Vision) -> None:
         self.vision, self.ops = vision, build.ops
-        self._linears = {role: build.linear(site) for role, site in self.ops.sites.tower.items()}
+        self._group = build.group
+        self._linears = {
+            role: build.linear(site) for role, site in self.ops.config.sites.tower.items()
+        }
         self._mean, self._deviation = (
-            torch.tensor(each, device=self.ops.device) for each in (vision.mean, vision.deviation)
+            torch.tensor(each, device=self.ops.config.device)
+            for each in (vision.mean, vision.deviation)
         )
 
     def __call__(self, image: Image, batch_of: Callable[[int], Batch]) -> Tensor:
@@ -37,7 +43,7 @@ class Tower:
         def project(role: str, x: Tensor) -> Tensor:
             pending = self._linears[role](Activation(x), batch_of(len(x)))
             summed = role.endswith((".o", ".down"))
-            return self.ops.total(pending) if summed else self.ops.resolve(pending)
+            return all_reduced(self.ops, self._group if summed else None, pending)
 
         rows, columns = (size // self.vision.patch for size in image.shape[1:])
         return self.forward(self._patches(image), rows, columns, project)
@@ -52,7 +58,7 @@ class Tower:
 
     def places(self, rows: int, columns: int) -> Tensor:
         """[patches, row or column]"""
-        axes = (torch.arange(size, device=self.ops.device) for size in (rows, columns))
+        axes = (torch.arange(size, device=self.ops.config.device) for size in (rows, columns))
         return self.in_order(torch.stack(torch.meshgrid(*axes, indexing="ij"), 2))
 
     def rotary(self, places: Tensor) -> Layer:
@@ -85,8 +91,12 @@ class Tower:
     def _patches(self, image: Image) -> Tensor:
         """[patches, channels * frames * patch * patch]. A picture stands for equal frames."""
         patch = self.vision.patch
-        pixels = torch.frombuffer(bytearray(image.pixels), dtype=torch.uint8).to(self.ops.device)
-        x = ((pixels.view(*image.shape, 3) - self._mean) / self._deviation).to(self.ops.dtype)
+        pixels = torch.frombuffer(bytearray(image.pixels), dtype=torch.uint8).to(
+            self.ops.config.device
+        )
+        x = ((pixels.view(*image.shape, 3) - self._mean) / self._deviation).to(
+            self.ops.config.dtype
+        )
         x = x.expand(self.vision.frames, -1, -1, -1).unfold(1, patch, patch).unfold(2, patch, patch)
         return self.in_order(x.permute(1, 2, 3, 0, 4, 5)).flatten(1)
 

@@ -1,164 +1,162 @@
-"""Causal attention over the paged cache.
+"""Launches RoPE with the write to the KV cache, and paged attention."""
 
-A program takes one KV head and a tile of queries: some tokens of one sequence, each with all the
-heads that share that KV head. Decoding is the case of one token, where a long context is split
-over several programs.
-"""
+from typing import NamedTuple
 
-from dataclasses import dataclass
+import torch
+from torch import Tensor
+from triton import next_power_of_2
 
-import triton
-import triton.language as tl
+from manylora.ops.batch import Batch, GraphKey
+from manylora.ops.config import BackendConfig
+from manylora.ops.cuda.kernels.attention import LSE_WORDS, AttentionConstants, attend
+from manylora.ops.cuda.kernels.rotary import rotate_store
+from manylora.ops.cuda.launch import LaunchContext, dot_block
+from manylora.ops.cuda.work_lists import QUERY_WORDS, CudaWorkLists
+from manylora.ops.interfaces import AttentionOps
+from manylora.ops.types import Pending, Rotation
+from manylora.spec.pages import ceil_div
 
-from manylora.ops.cuda import work
-from manylora.ops.cuda.common import Value, dot, follow, last_to_arrive
-from manylora.spec import pages
-
-PAGE_TOKENS, QUERY_WORDS = tl.constexpr(pages.PAGE_TOKENS), tl.constexpr(work.QUERY_WORDS)
-UNSEEN = tl.constexpr(-1e30)  # finite, so that a row that has seen nothing yet makes no NaN
-
-
-@dataclass(frozen=True)
-class Cache:
-    """The constexpr `C` of each kernel."""
-
-    dim: int
-    # In latent attention: so many first dimensions are the key's alone, the rest are the value too,
-    # and every KV head is the same one. Those first dimensions of the output are not written.
-    lead: int
-    lead_block: int
-    page_items: int
-    window: int
-    scale: float
+_MAX_MLA_GROUP = 16  # query heads in one program
+_MAX_MLA_ROTARY_ROWS = 4  # in one program, since a head of MLA is several times as wide as others
+_MERGE_VALUES = 4096  # of split contexts' results that a program loads at once
 
 
-@triton.jit
-def _scan(
-    top: Value, total: Value, acc: Value, q: Value, q_lead: Value, positions: Value, kv: Value,
-    table: Value, oldest: Value, low: Value, high: Value,
-    C: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, MASKED: tl.constexpr,
-) -> tuple[Value, Value, Value]:  # fmt: skip
-    """Fold the keys from `low` up to `high` into a running softmax, kept in base 2.
+class HeadGrouping(NamedTuple):
+    """How the query heads are divided over attention's programs. It is the same in all layers."""
 
-    `oldest` is the first key that any of the queries sees.
-    """
-    d, scale = tl.arange(0, BD)[None, :], C.scale * 1.4426950408889634
-    for n0 in range(low, high, BN):
-        n = tl.multiple_of(n0, PAGE_TOKENS) + tl.arange(0, BN)
-        # Cells past the end hold anything, NaN too, so they are not even read.
-        there = n < high if MASKED else tl.full((BN,), True, tl.int1)
-        if MASKED and C.window:
-            there &= n >= oldest  # the pages of earlier tokens have been freed
-        page = tl.load(table + n // PAGE_TOKENS, there, 0).to(tl.int64)
-        cells = kv + (page * C.page_items + n % PAGE_TOKENS * C.dim)[:, None]
-        ok = there[:, None] & (d < C.dim - C.lead) if C.dim - C.lead != BD else there[:, None]
-        keys = tl.load(cells + C.lead + d, ok, 0.0).to(q.dtype)
-        scores = dot(q, tl.trans(keys), None)
-        if C.lead:
-            i = tl.arange(0, C.lead_block)[None, :]
-            leads = tl.load(cells + i, there[:, None] & (i < C.lead), 0.0).to(q.dtype)
-            scores = dot(q_lead, tl.trans(leads), scores)
-        if MASKED:
-            back = positions[:, None] - n[None, :]
-            seen = (back >= 0) & there[None, :]
-            scores = tl.where(seen & (back < C.window) if C.window else seen, scores, float("-inf"))
-        higher = tl.maximum(top, tl.max(scores, 1) * scale)
-        weights, kept = tl.exp2(scores * scale - higher[:, None]), tl.exp2(top - higher)
-        values = keys if C.lead else tl.load(cells + PAGE_TOKENS * C.dim + d, ok, 0.0).to(q.dtype)
-        acc = dot(weights.to(q.dtype), values, acc * kept[:, None])
-        top, total = higher, total * kept + tl.sum(weights, 1)
-    return top, total, acc
+    groups: int
+    group_size: int  # query heads of one program, which all read the same KV head
+    dim: int  # of a query and a key
+    rope_dim: int  # with MLA, the key's first dimensions, which are not in the value; otherwise 0
+
+    @classmethod
+    def of(cls, config: BackendConfig) -> "HeadGrouping":
+        heads = config.sites.heads
+        kv_heads, planes, _, dim = config.layout.layers[0].shape
+        if planes == 2:  # keys and values, as in GQA
+            return cls(kv_heads, heads // kv_heads, dim, rope_dim=0)
+        # With MLA all heads read one KV head, but they are too many for one program.
+        group_size = max(n for n in range(1, _MAX_MLA_GROUP + 1) if heads % n == 0)
+        latent_dim = len(config.sites.layers[0]["kv_b"].inputs)
+        return cls(heads // group_size, group_size, dim, rope_dim=dim - latent_dim)
+
+    @property
+    def value_dim(self) -> int:
+        return self.dim - self.rope_dim
 
 
-@triton.jit
-def _join(
-    partial: Value, parts: Value, stride: Value,
-    BG: tl.constexpr, BD: tl.constexpr, JOIN: tl.constexpr,
-) -> Value:  # fmt: skip
-    """Weigh each part's result by the log-sum that follows it."""
-    g, d = tl.arange(0, BG)[None, :], tl.arange(0, BD)[None, None, :]
-    top, total = tl.full((BG,), UNSEEN, tl.float32), tl.zeros((BG,), tl.float32)
-    acc = tl.zeros((BG, BD), tl.float32)
-    for p0 in range(0, parts, JOIN):
-        p = (p0 + tl.arange(0, JOIN))[:, None]
-        at, there = partial + p * stride + g * (BD + 4), (p < parts) & (g < BG)
-        sums = tl.load(at + BD, there, UNSEEN, cache_modifier=".cg")
-        results = tl.load(at[:, :, None] + d, there[:, :, None], 0.0, cache_modifier=".cg")
-        higher = tl.maximum(top, tl.max(sums, 0))
-        weights, kept = tl.exp2(sums - higher[None, :]), tl.exp2(top - higher)
-        acc = acc * kept[:, None] + tl.sum(results * weights[:, :, None], 0)
-        top, total = higher, total * kept + tl.sum(weights, 0)
-    return acc / total[:, None]
+class CudaAttention(AttentionOps):
+    def __init__(
+        self, context: LaunchContext, heads: HeadGrouping, work_lists: CudaWorkLists
+    ) -> None:
+        self._context = context
+        self._layout = context.config.layout
+        self._heads = heads
+        limits = context.config.limits
+        largest = GraphKey(max(limits.tokens, limits.sequences), False, has_prefill=False)
+        self._counters = context.new_counters(work_lists.max_decode_queries(largest) * heads.groups)
 
+    def rotate_store(self, pending: Pending, rotation: Rotation, layer: int) -> Tensor:
+        batch = pending.batch
+        cache = self._layout.layers[layer]
+        heads = self._context.config.sites.heads
+        kv_heads, planes, _, dim = cache.shape
+        rows = len(pending.base)
+        pairs = rotation.table.shape[-1]
+        unrotated = dim - 2 * pairs
+        sizes = self._context.tuning.rotate_store(batch.key)
+        block_m = min(sizes.block_m, _MAX_MLA_ROTARY_ROWS) if planes == 1 else sizes.block_m
 
-@triton.jit
-def attend(
-    queries: Value, kv: Value, tables: Value, table_starts: Value, tiles: Value, out: Value,
-    partial: Value, arrived: Value,
-    C: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, BG: tl.constexpr, JOIN: tl.constexpr,
-    EARLY: tl.constexpr,
-) -> None:  # fmt: skip
-    """`kv` points at this layer in page 0. `partial` is None for prefill tiles."""
-    index, head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    tile = tiles + index * QUERY_WORDS
-    row, size, start = tl.load(tile).to(tl.int64), tl.load(tile + 1), tl.load(tile + 2)
-    table = tables + tl.load(table_starts + tl.load(tile + 3))
-    part, parts = tl.load(tile + 4), tl.load(tile + 5)
-    follow(EARLY)
-    if size == 0:
-        return
-    D: tl.constexpr = C.dim
-    WINDOW: tl.constexpr = C.window
-    m, d = tl.arange(0, BM), tl.arange(0, BD)[None, :]
-    line = ((((row + m // GROUP) * KV_HEADS + head) * GROUP + m % GROUP) * D)[:, None]
-    at, live = line + C.lead + d, (m // GROUP < size)[:, None] & (C.lead + d < D)
-    q, positions = tl.load(queries + at, live, 0.0), start + m // GROUP
-    if C.lead:
-        i = tl.arange(0, C.lead_block)[None, :]
-        lead = tl.load(queries + line + i, (m // GROUP < size)[:, None] & (i < C.lead), 0.0)
-    else:
-        lead, kv = q, kv + head * (2 * PAGE_TOKENS * D)
-    if kv.dtype.element_ty == tl.float8e4nv and q.dtype == tl.bfloat16:
-        # One instruction makes two FP8 values float16. Bfloat16 takes three more, two of them slow.
-        q, lead = q.to(tl.float16), lead.to(tl.float16)
-    top, total = tl.full((BM,), UNSEEN, tl.float32), tl.zeros((BM,), tl.float32)
-    acc = tl.zeros((BM, BD), tl.float32)
-    oldest = tl.maximum(start + 1 - WINDOW, 0) if WINDOW else 0
-    low, high = oldest // BN * BN, start + size
-
-    if partial is None:
-        # Only the window's edge and the diagonal need masks.
-        diagonal = start // BN * BN
-        if WINDOW:
-            edge = tl.minimum(tl.cdiv(tl.maximum(high - WINDOW, 0), BN) * BN, diagonal)
-            top, total, acc = _scan(
-                top, total, acc, q, lead, positions, kv, table, oldest, low, edge, C, BN, BD, True
-            )
-            low = edge
-        top, total, acc = _scan(
-            top, total, acc, q, lead, positions, kv, table, oldest, low, diagonal, C, BN, BD, False
+        queries = self._context.empty(rows, heads, dim)
+        rotate_store[heads + planes * kv_heads, ceil_div(rows, block_m)](
+            pending=self._context.pending_pointers(pending),
+            site=pending.site.index,
+            num_rows=rows,
+            cos_sin=rotation.table,
+            positions=batch.positions,
+            norms=rotation.norms,
+            eps=rotation.eps,
+            norm_entry=rotation.entry,
+            queries=queries,
+            kv=self._context.pool.kv[layer],
+            slot_mapping=batch.slot_mappings[cache.table],
+            HEADS=heads,
+            KV_HEADS=kv_heads,
+            PLANES=planes,
+            DIM=dim,
+            PAIRS=pairs,
+            INTERLEAVED=rotation.interleaved,
+            PAGE_STRIDE=self._layout.page_items,
+            BLOCK_M=block_m,
+            BLOCK_PAIRS=dot_block(pairs),
+            BLOCK_REST=dot_block(unrotated) if unrotated else 0,
+            BLOCK_R=sizes.block_r,
+            num_warps=sizes.warps,
+            num_stages=sizes.stages,
+            **self._context.pdl,
         )
-        low = diagonal
-    else:
-        share = tl.cdiv(tl.cdiv(high - low, parts), BN) * BN
-        low += part * share
-        high = tl.minimum(low + share, high)
-    top, total, acc = _scan(
-        top, total, acc, q, lead, positions, kv, table, oldest, low, high, C, BN, BD, True
-    )
+        return queries
 
-    result = acc / tl.maximum(total, 1e-30)[:, None]
-    if partial is None or parts == 1:
-        tl.store(out + at, result, live)
-    else:
-        record: tl.constexpr = BG * (BD + 4)
-        mine = partial + tl.program_id(0) * record + m * (BD + 4)
-        tl.store(mine[:, None] + d, result, (m < BG)[:, None])
-        tl.store(mine + BD, top + tl.log2(tl.maximum(total, 1e-30)), m < BG)
-        leader = tl.program_id(0) - part * KV_HEADS
-        if last_to_arrive(arrived + leader, parts):
-            joined = _join(partial + leader * record, parts, KV_HEADS * record, BG, BD, JOIN)
-            g = tl.arange(0, BG)[:, None]
-            heads = (row * KV_HEADS + head) * GROUP + g
-            tl.store(out + heads * D + C.lead + d, joined, (g < GROUP) & (C.lead + d < D))
+    def attend(
+        self, q: Tensor, layer: int, window: int | None, batch: Batch, scale: float | None = None
+    ) -> Tensor:
+        heads = self._heads
+        constants = AttentionConstants(
+            dim=heads.dim,
+            rope_dim=heads.rope_dim,
+            block_rope=dot_block(heads.rope_dim) if heads.rope_dim else 0,
+            page_stride=self._layout.page_items,
+            window=window or 0,
+            scale=scale or heads.dim**-0.5,
+        )
+        out = torch.empty_like(q)
+        self._attend(q, out, layer, batch, constants, is_decode=True)
+        if batch.key.has_prefill:
+            self._attend(q, out, layer, batch, constants, is_decode=False)
+        return out.flatten(1)
+
+    def _attend(
+        self,
+        q: Tensor,
+        out: Tensor,
+        layer: int,
+        batch: Batch,
+        constants: AttentionConstants,
+        is_decode: bool,
+    ) -> None:
+        """Fill the decode rows of `out`, or its prefill rows."""
+        heads = self._heads
+        tuning = self._context.tuning
+        tiles = batch.work_lists["decode_queries" if is_decode else "prefill_queries"]
+        programs = len(tiles) // QUERY_WORDS * heads.groups
+        block_g = next_power_of_2(heads.group_size)
+        block_d = dot_block(heads.value_dim)
+        if is_decode:
+            kv_bytes = self._layout.kv_bytes
+            sizes = tuning.decode_attention(heads.group_size, heads.value_dim, programs, kv_bytes)
+            partial_width = block_d + LSE_WORDS.value
+            partials = self._context.empty(programs, block_g, partial_width, dtype=torch.float32)
+        else:
+            sizes = tuning.prefill_attention(heads.group_size, heads.value_dim)
+            partials = None
+        attend[(programs,)](
+            queries=q,
+            kv=self._context.pool.kv[layer],
+            block_tables=batch.block_tables,
+            table_starts=batch.table_starts[self._layout.layers[layer].table],
+            tiles=tiles,
+            out=out,
+            partials=partials,
+            counters=self._counters,
+            LAYER=constants,
+            HEAD_GROUPS=heads.groups,
+            GROUP_SIZE=heads.group_size,
+            BLOCK_M=sizes.block_m,
+            BLOCK_N=sizes.block_n,
+            BLOCK_D=block_d,
+            BLOCK_G=block_g,
+            BLOCK_SPLITS=max(_MERGE_VALUES // (block_g * block_d), 1),
+            num_warps=sizes.warps,
+            num_stages=sizes.stages,
+            **self._context.pdl,
+        )

@@ -1,121 +1,172 @@
-"""The stages of a layer of experts: route, sort, grouped product, and combine.
+"""Launches the kernels of a mixture of experts.
 
-A *pair* is a row and one of its experts; pair p belongs to row p // per_token. Products keep their
-outputs in that order, so nothing is ever permuted in memory.
+A *pair* is a row (a token) and one of its top-k experts. The *local* experts are those that this
+GPU holds. The routes never leave the GPU, so every grid is sized for the worst case.
 """
 
-import triton
-import triton.language as tl
+from collections.abc import Sequence
+from dataclasses import replace
 
-from manylora.ops.cuda.common import Value, follow
-from manylora.ops.cuda.matmul import Matrix, multiply
+import torch
+from torch import Tensor
+from triton import next_power_of_2
 
-SHUT = tl.constexpr(float("-inf"))
-
-
-@triton.jit
-def _best_groups(
-    merits: Value, e: Value, E: tl.constexpr, GROUPS: tl.constexpr, KEPT: tl.constexpr,
-    BEST: tl.constexpr, BG: tl.constexpr,
-) -> Value:  # fmt: skip
-    g = tl.arange(0, BG)
-    member = (e // (E // GROUPS))[None, :] == g[:, None]
-    grouped = tl.where(member, merits[None, :], SHUT)
-    scores, first = tl.max(grouped, 1, return_indices=True)
-    if BEST == 2:
-        scores += tl.max(tl.where(e[None, :] == first[:, None], SHUT, grouped), 1)
-    ours, theirs = scores[:, None], scores[None, :]
-    ahead = (theirs > ours) | ((theirs == ours) & (g[None, :] < g[:, None]))
-    kept = tl.sum(ahead.to(tl.int32), 1) < KEPT
-    return tl.max(tl.where(kept[:, None], grouped, SHUT), 0)
+from manylora.ops.batch import Batch
+from manylora.ops.cuda.kernels.experts import combine, grouped_matmul, route, sort_pairs
+from manylora.ops.cuda.launch import LaunchContext
+from manylora.ops.cuda.linear import CudaLinear
+from manylora.ops.cuda.lora import CudaLora
+from manylora.ops.cuda.packing import CudaWeight
+from manylora.ops.interfaces import ExpertOps
+from manylora.ops.quantized import ActivationQuant, Quantized
+from manylora.ops.types import Activation, Routes
+from manylora.spec.errors import ModelError
+from manylora.spec.model import Experts
+from manylora.spec.pages import ceil_div
+from manylora.spec.shards import Site
 
 
-@triton.jit
-def route(
-    logits: Value, bias: Value, cells: Value, experts: Value, weights: Value, scale: Value,
-    E: tl.constexpr, K: tl.constexpr, SIGMOID: tl.constexpr, NORMALIZED: tl.constexpr,
-    GROUPS: tl.constexpr, KEPT: tl.constexpr, BEST: tl.constexpr,
-    BE: tl.constexpr, BK: tl.constexpr, BG: tl.constexpr, EARLY: tl.constexpr,
-) -> None:  # fmt: skip
-    row, e, k = tl.program_id(0), tl.arange(0, BE), tl.arange(0, BK)
-    real = tl.load(cells + row) >= 0
-    follow(EARLY)
-    x = tl.load(logits + row * E + e, e < E, SHUT).to(tl.float32)
-    if SIGMOID:
-        scores = tl.sigmoid(x)
-    else:
-        scores = tl.exp(x - tl.max(x))
-        scores /= tl.sum(scores)
-    merits = scores if bias is None else scores + tl.load(bias + e, e < E, 0.0)
-    # A NaN must still choose experts that differ; it reaches the output through the weights.
-    merits = tl.where(e < E, tl.where(merits == merits, merits, 0.0), SHUT)
-    if GROUPS > 1:
-        merits = _best_groups(merits, e, E, GROUPS, KEPT, BEST, BG)
-    chosen = tl.zeros((BK,), tl.int32)
-    for i in tl.static_range(K):
-        best = tl.argmax(merits, 0)
-        chosen, merits = tl.where(k == i, best, chosen), tl.where(e == best, SHUT, merits)
-    theirs = tl.sum(
-        tl.where((chosen[:, None] == e[None, :]) & (k < K)[:, None], scores[None, :], 0.0), 1
-    )
-    if NORMALIZED:
-        theirs /= tl.sum(theirs) + 1e-20
-    tl.store(experts + row * K + k, tl.where(real, chosen, -1), k < K)
-    tl.store(weights + row * K + k, theirs * scale, k < K)
+class CudaExperts(ExpertOps):
+    def __init__(self, context: LaunchContext, linear: CudaLinear, lora: CudaLora) -> None:
+        self._context = context
+        self._linear = linear
+        self._lora = lora
+
+    def route(self, logits: Tensor, bias: Tensor | None, spec: Experts, batch: Batch) -> Routes:
+        rows = len(logits)
+        experts = self._context.empty(rows, spec.per_token, dtype=torch.int32)
+        weights = self._context.empty(rows, spec.per_token, dtype=torch.float32)
+        route[(rows,)](
+            logits=logits,
+            bias=bias,
+            slot_mapping=batch.slot_mappings[0],
+            experts=experts,
+            weights=weights,
+            scale=spec.scale,
+            NUM_EXPERTS=spec.count,
+            TOP_K=spec.per_token,
+            SIGMOID=spec.sigmoid,
+            NORMALIZE=spec.normalized,
+            NUM_GROUPS=spec.groups,
+            KEPT_GROUPS=spec.kept_groups,
+            GROUP_TOP_K=spec.group_best,
+            BLOCK_E=next_power_of_2(spec.count),
+            BLOCK_K=next_power_of_2(spec.per_token),
+            BLOCK_G=next_power_of_2(spec.groups),
+            num_warps=1,
+            **self._context.pdl,
+        )
+        return Routes(experts, weights, spec.count)
+
+    def sort(self, routes: Routes, site: Site) -> Routes:
+        assert site.experts is not None
+        rows, top_k = routes.experts.shape
+        local_experts = len(site.experts)
+        pairs = self._context.empty(local_experts, rows, dtype=torch.int32)
+        counts = self._context.empty(local_experts, 1, dtype=torch.int32)
+        block_p = 256 if rows <= 64 else 4096
+        sort_pairs[(local_experts,)](
+            experts=routes.experts,
+            pairs=pairs,
+            counts=counts,
+            num_rows=rows,
+            expert_start=site.experts.start,
+            TOP_K=top_k,
+            BLOCK_P=block_p,
+            num_warps=max(block_p // 512, 1),
+            **self._context.pdl,
+        )
+        return replace(routes, pairs_by_expert=(pairs, counts))
+
+    def pack(
+        self, matrices: Sequence[Tensor | Quantized]
+    ) -> tuple[CudaWeight, ActivationQuant | None]:
+        """Stack the experts into one tall matrix."""
+        dense = [matrix for matrix in matrices if isinstance(matrix, Tensor)]
+        quantized = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
+        if not quantized:
+            return self._linear.pack(torch.cat(dense)), None
+        quantized = _share_static_scale(quantized)
+        if dense or not all(quantized[0].joins(other) for other in quantized[1:]):
+            raise ModelError(
+                "the experts of a layer differ in their format or in the order of their inputs "
+                "(desc_act). On a GPU they must be alike; use a checkpoint in which they are."
+            )
+        return self._linear.pack_quantized(Quantized.join(quantized))
+
+    def grouped_matmul(
+        self, x: Activation, weight: CudaWeight, routes: Routes, site: Site, batch: Batch
+    ) -> Tensor:
+        assert site.experts is not None
+        rows, top_k = routes.experts.shape
+        num_pairs = rows * top_k
+        local_experts = len(site.experts)
+        width = site.bounds[-1]
+        inputs = self._linear.permute_inputs(x.value, weight)
+        x_scales = None
+        if weight.input_quant:
+            inputs, x_scales, _ = x.quantized or self._linear.quantize(inputs, weight.input_quant)
+
+        # The host cannot know how many pairs each expert gets, so the sizes go by an even share.
+        sizes = self._context.tuning.grouped_matmul(num_pairs / routes.num_experts, weight.block_k)
+        block_m = sizes.max_block_m
+        # Each expert may add one tile that is not full, and no tile is empty.
+        max_tiles = min(num_pairs // block_m + local_experts, num_pairs)
+        pairs, counts = routes.pairs_by_expert
+        out = self._context.empty(num_pairs, width)
+        grouped_matmul[ceil_div(width, sizes.block_n), max_tiles](
+            x=inputs,
+            x_scales=x_scales,
+            w=weight.tensors,
+            pairs=pairs,
+            counts=counts,
+            out=out,
+            num_rows=rows,
+            FORMAT=weight.format,
+            NUM_EXPERTS=local_experts,
+            PAIRS_PER_INPUT=num_pairs // len(inputs),
+            BLOCK_E=next_power_of_2(local_experts),
+            BLOCK_M=block_m,
+            BLOCK_N=sizes.block_n,
+            BLOCK_K=sizes.block_k,
+            STAGES=sizes.stages,
+            num_warps=sizes.warps,
+            num_stages=sizes.stages,
+            **self._context.pdl,
+        )
+        if batch.key.has_adapters:
+            by_slice = out.view(rows, top_k, len(site.slices), -1)
+            self._lora.bgmv(x.value, by_slice, batch.gathered_row_adapters, site, routes.experts)
+        return out
+
+    def combine(self, y: Tensor, routes: Routes, site: Site) -> Tensor:
+        assert site.experts is not None
+        rows, top_k = routes.experts.shape
+        width = y.shape[1]
+        out = self._context.empty(rows, width)
+        block_n = 1024
+        combine[rows, ceil_div(width, block_n)](
+            y=y,
+            experts=routes.experts,
+            weights=routes.weights,
+            out=out,
+            expert_start=site.experts.start,
+            expert_end=site.experts.stop,
+            N=width,
+            TOP_K=top_k,
+            BLOCK_N=block_n,
+            **self._context.pdl,
+        )
+        return out
 
 
-@triton.jit(do_not_specialize=["rows", "first"])
-def sort(
-    experts: Value, pairs: Value, counts: Value, rows: Value, first: Value,
-    K: tl.constexpr, BP: tl.constexpr, EARLY: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program lists one expert's pairs, in order. It has at most one of each row."""
-    follow(EARLY)
-    expert, count = tl.program_id(0), 0
-    for p0 in range(0, rows * K, BP):
-        p = p0 + tl.arange(0, BP)
-        mine = (tl.load(experts + p, p < rows * K, -1) == first + expert).to(tl.int32)
-        tl.store(pairs + expert * rows + count + tl.cumsum(mine, 0) - 1, p, mine > 0)
-        count += tl.sum(mine)
-    tl.store(counts + expert, count)
+def _share_static_scale(experts: list[Quantized]) -> list[Quantized]:
+    """If all experts have static activation scales, give them all the largest.
 
-
-@triton.jit(do_not_specialize=["rows"])
-def grouped(
-    x: Value, x_scales: Value, w: Matrix, pairs: Value, counts: Value, out: Value, rows: Value,
-    F: tl.constexpr, E: tl.constexpr, PER_ROW: tl.constexpr, BE: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, STAGES: tl.constexpr, EARLY: tl.constexpr,
-) -> None:  # fmt: skip
-    """`w` is the E experts' matrices, one under the other. PER_ROW pairs share a row of x."""
-    follow(EARLY)
-    N: tl.constexpr = F.outputs // E
-    e, tile = tl.arange(0, BE), tl.program_id(1)
-    sizes = tl.load(counts + e, e < E, 0)
-    tiles = tl.cdiv(sizes, BM)
-    before = tl.cumsum(tiles, 0) <= tile
-    expert = tl.sum(before.to(tl.int32))
-    if expert >= E:
-        return
-    place = (tile - tl.sum(tl.where(before, tiles, 0))) * BM + tl.arange(0, BM)
-    live = place < tl.load(counts + expert)
-    pair = tl.load(pairs + expert * rows + place, live, 0).to(tl.int64)
-    n = tl.program_id(0) * BN + tl.arange(0, BN)
-    lines = expert * N + (tl.minimum(n, N - 1) if N % BN else n)
-    acc = multiply(x, x_scales, pair // PER_ROW, live, w, F, lines, 0, BK, 1, STAGES)
-    tl.store(out + pair[None, :] * N + n[:, None], acc, live[None, :] & (n < N)[:, None])
-
-
-@triton.jit(do_not_specialize=["first", "end"])
-def combine(
-    y: Value, experts: Value, weights: Value, out: Value, first: Value, end: Value,
-    N: tl.constexpr, K: tl.constexpr, BN: tl.constexpr, EARLY: tl.constexpr,
-) -> None:  # fmt: skip
-    """The weighted sum of each row's pairs, of those with this rank's experts."""
-    follow(EARLY)
-    row, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * BN + tl.arange(0, BN)
-    acc = tl.zeros((BN,), tl.float32)
-    for k in tl.static_range(K):
-        expert, weight = tl.load(experts + row * K + k), tl.load(weights + row * K + k)
-        mine = (expert >= first) & (expert < end)
-        acc += weight * tl.load(y + (row * K + k) * N + n, mine & (n < N), 0.0).to(tl.float32)
-    tl.store(out + row * N + n, acc, n < N)
+    Their input is quantized once for all of them, and with the largest scale none saturates sooner.
+    """
+    quants = [expert.input_quant for expert in experts if expert.input_quant]
+    if len(quants) < len(experts) or not all(quant.scale for quant in quants):
+        return experts
+    largest = max(quants, key=lambda quant: quant.scale or 0.0)
+    return [replace(expert, input_quant=largest) for expert in experts]

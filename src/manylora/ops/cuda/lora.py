@@ -1,198 +1,270 @@
-"""The two halves of an adapter's term: shrink, `low = scale * x @ A.T`, and expand, `low @ B`.
+"""Launches the LoRA kernels, on side streams so that they run beside the base GEMM.
 
-A grid of fixed size strides over a list from `work`. Each program reads its adapter's true rank
-at this site from the directory, and does nothing where that is 0.
+    main stream      the base GEMM
+    decode stream    shrink (x @ A.T), then expand (@ B.T), for the decode rows
+    prefill stream   shrink for the prefill rows
+
+The kernel that reads the output next adds the decode rows' term, and does the prefill rows' expand.
+A *site* is a linear layer, and its *slices* are the modules fused in it, such as q, k and v.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
 
-import triton
-import triton.language as tl
+import torch
+from torch import Tensor
+from triton import next_power_of_2
 
-from manylora.ops.cuda import work
-from manylora.ops.cuda.common import Value, dot, follow, last_to_arrive
-from manylora.spec import pages, sites
-
-A_ROWS, B_ROWS = tl.constexpr(pages.A_ROWS), tl.constexpr(pages.B_ROWS)
-SCALES, RANK_BOUNDS = tl.constexpr(pages.SCALES), tl.constexpr(pages.RANK_BOUNDS)
-TOTAL_RANK = tl.constexpr(pages.RANK_BOUNDS + sites.MAX_SLICES)
-ENTRY_WORDS, RANK_STEP = tl.constexpr(pages.ENTRY_WORDS), tl.constexpr(pages.RANK_STEP)
-UNIT_WORDS, HEADER = tl.constexpr(pages.UNIT // 4), tl.constexpr(work.HEADER)
-TILE_WORDS, ITEM_WORDS = tl.constexpr(work.TILE_WORDS), tl.constexpr(work.ITEM_WORDS)
-
-
-class Pool(NamedTuple):
-    """The pool, viewed as weights and as int32."""
-
-    items: Value
-    words: Value
-
-
-@triton.jit
-def words_at(pool: Pool, address: Value) -> Value:
-    return pool.words + address.to(tl.int64) * UNIT_WORDS
+from manylora.ops.batch import Batch
+from manylora.ops.cuda.kernels.bgmv import bgmv
+from manylora.ops.cuda.kernels.extras import replace_embeddings, replace_logits
+from manylora.ops.cuda.kernels.lora import expand, shrink
+from manylora.ops.cuda.kernels.pending import resolve
+from manylora.ops.cuda.launch import LaunchContext
+from manylora.ops.cuda.work_lists import (
+    DECODE_TILES,
+    PREFILL_TILES,
+    CudaWorkLists,
+    TileKind,
+    tile_kinds,
+)
+from manylora.ops.interfaces import LoraOps
+from manylora.ops.types import Pending
+from manylora.spec.pages import ceil_div
+from manylora.spec.shards import Site
+from manylora.spec.sites import MAX_SLICES
 
 
-@triton.jit
-def rank_rows(pool: Pool, addresses: Value, ok: Value) -> Value:
-    per_unit: tl.constexpr = UNIT_WORDS * 32 // pool.items.dtype.element_ty.primitive_bitwidth
-    return pool.items + tl.load(addresses, ok, 0).to(tl.int64) * per_unit
+class CudaLora(LoraOps):
+    def __init__(self, context: LaunchContext, work_lists: CudaWorkLists) -> None:
+        self._context = context
+        self._config = context.config
+        self._tuning = context.tuning
+        self._work_lists = work_lists
+        kinds = DECODE_TILES, PREFILL_TILES
+        self._counters = {kind: context.new_counters() for kind in kinds}
+        self._streams: dict[TileKind, torch.cuda.Stream] = {}  # none in Triton's interpreter
+        if self._config.device.type == "cuda":
+            self._streams = {kind: torch.cuda.Stream(self._config.device) for kind in kinds}
 
+    def project(
+        self,
+        x: Tensor,
+        base: Callable[[Tensor], Tensor],
+        site: Site,
+        bias: Tensor | None,
+        batch: Batch,
+    ) -> Pending:
+        key = batch.key
+        if not key.has_adapters:
+            return Pending(base(x), site, batch, bias)
+        kinds = tile_kinds(key)
 
-@triton.jit
-def _rank(entry: Value, field: Value) -> Value:
-    return tl.multiple_of(tl.load(entry + field), RANK_STEP)
+        # torch reuses freed memory in the order of the stream that allocated it. So all scratch is
+        # allocated on the main stream, and kept until that has waited for the side streams.
+        shrunk = self._context.empty(self._config.limits.rank_tokens * MAX_SLICES)
+        delta = self._context.empty(self._work_lists.max_decode_rows(key), site.bounds[-1])
+        partials = []
+        for kind in kinds:
+            size = self._tuning.shrink(key, kind).target_jobs * kind.rows * kind.ranks
+            partials.append(self._context.empty(size, dtype=torch.float32))
 
+        side_streams = [self._streams[kind] for kind in kinds if kind in self._streams]
+        for stream in side_streams:
+            stream.wait_stream(torch.cuda.current_stream())
+        for kind, kind_partials in zip(kinds, partials, strict=True):
+            with torch.cuda.stream(self._streams.get(kind)):
+                self._shrink(x, site, batch, kind, shrunk, kind_partials)
+                if kind is DECODE_TILES:
+                    self._expand(shrunk, site, batch, delta)
+        y = base(x)
+        if key.has_mixes_or_extras:
+            self._apply_replaced_rows(x, site, batch, y)
+        for stream in side_streams:
+            torch.cuda.current_stream().wait_stream(stream)
 
-@triton.jit(do_not_specialize=["site", "slices", "programs"])
-def shrink(
-    x: Value, pool: Pool, items: Value, low: Value, partial: Value, arrived: Value,
-    site: Value, slices: Value, programs: Value, PLAN: tl.constexpr,
-    K: tl.constexpr, PIECE: tl.constexpr, BM: tl.constexpr, BR: tl.constexpr, BK: tl.constexpr,
-    MOST_PARTS: tl.constexpr, JOIN: tl.constexpr,
-) -> None:  # fmt: skip
-    """With few items, K is split into parts until about `programs` have work.
+        return Pending(
+            y,
+            site,
+            batch,
+            bias,
+            delta=delta,
+            shrunk=shrunk if key.has_prefill else None,
+            needs_extras=key.has_mixes_or_extras,
+        )
 
-    With a PIECE, x is token ids, and the product is a look-up in rows cut into pieces of that size.
-    """
-    records, count = items + tl.load(items + PLAN), tl.load(items + PLAN + slices)
-    steps: tl.constexpr = (K + BK - 1) // BK
-    wanted = tl.minimum(tl.maximum(programs // tl.maximum(count, 1), 1), MOST_PARTS)
-    span = tl.cdiv(steps, wanted) * BK
-    parts, m = tl.cdiv(K, span), tl.arange(0, BM)
-    for job in range(tl.program_id(0), count * parts, tl.num_programs(0)):
-        index, start = job // parts, job % parts * span
-        item = records + index * ITEM_WORDS
-        entry = words_at(pool, tl.load(item)) + site * ENTRY_WORDS
-        rows, live = (tl.load(item + 1) + m).to(tl.int64), m < tl.load(item + 2)
-        out = low + tl.multiple_of(tl.load(item + 3), RANK_STEP)
-        total, a_list = _rank(entry, TOTAL_RANK), words_at(pool, tl.load(entry + A_ROWS))
-        scales, first = words_at(pool, tl.load(entry + SCALES)), tl.load(item + 5) * BR
-        if first < total:
-            r = first + tl.arange(0, BR)
-            ok = live[:, None] & (r < total)[None, :]
-            scale = tl.load(scales + r, r < total, 0).to(tl.float32, bitcast=True)[None, :]
-            scale *= tl.load(item + 4).to(tl.float32, bitcast=True)
-            if PIECE:
-                token = tl.load(x + rows, live, 0)[:, None]
-                a = rank_rows(pool, a_list + token // PIECE * total + r[None, :], ok)
-                acc = tl.load(a + token % PIECE, ok, 0.0).to(tl.float32)
-            else:
-                a = rank_rows(pool, a_list + r, r < total)
-                acc = tl.zeros((BM, BR), tl.float32)
-                for k0 in range(start, tl.minimum(start + span, K), BK):
-                    k = (tl.multiple_of(k0, BK) + tl.arange(0, BK))[None, :]
-                    xs = tl.load(x + rows[:, None] * K + k, live[:, None] & (k < K), 0.0)
-                    ws = tl.load(a[:, None] + k, (r < total)[:, None] & (k < K), 0.0)
-                    acc = dot(xs, tl.trans(ws), acc)
-            at = out + m[:, None] * total + r[None, :]
-            if parts == 1:
-                tl.store(at, acc * scale, ok)
-            else:
-                cells = partial + m[:, None] * BR + tl.arange(0, BR)[None, :]
-                tl.store(cells + job * (BM * BR), acc, ok)
-                if last_to_arrive(arrived + index, parts):
-                    joined = tl.zeros((BM, BR), tl.float32)
-                    for p0 in range(0, parts, JOIN):
-                        for p in tl.static_range(JOIN):
-                            theirs = cells + (index * parts + p0 + p) * (BM * BR)
-                            there = ok & (p0 + p < parts)
-                            joined += tl.load(theirs, there, 0.0, cache_modifier=".cg")
-                    tl.store(at, joined * scale, ok)
+    def resolve(self, pending: Pending) -> Tensor:
+        if pending.delta is None and pending.bias is None:
+            return pending.base
+        return self.resolve_into(pending, None)
 
+    def resolve_into(self, pending: Pending, residual: Tensor | None) -> Tensor:
+        """Finish an output in place, or add it to `residual` in place, and return that tensor."""
+        site = pending.site
+        out = pending.base if residual is None else residual
+        rows = len(pending.base)
+        sizes = self._tuning.resolve(pending.batch.key)
+        for index, part in enumerate(site.slices):
+            width = len(part.outputs)
+            resolve[ceil_div(width, sizes.block_n), ceil_div(rows, sizes.block_m)](
+                pending=self._context.pending_pointers(pending),
+                site=site.index,
+                num_rows=rows,
+                residual=residual,
+                out=out,
+                SLICE_INDEX=index,
+                SLICE_START=site.bounds[index],
+                N=width,
+                WIDTH=site.bounds[-1],
+                PIECE=self._output_piece(site),
+                BLOCK_M=sizes.block_m,
+                BLOCK_N=sizes.block_n,
+                BLOCK_R=sizes.block_r,
+                num_warps=sizes.warps,
+                num_stages=sizes.stages,
+                **self._context.pdl,
+            )
+        return out
 
-@triton.jit
-def slice_rank(pool: Pool, tile: Value, site: Value, part: Value) -> Value:
-    entry = words_at(pool, tl.load(tile)) + site * ENTRY_WORDS
-    return _rank(entry, RANK_BOUNDS + part + 1) - _rank(entry, RANK_BOUNDS + part)
+    def add_head_terms(
+        self, x: Tensor, out: Tensor, site: Site, start: int, transposed: bool, batch: Batch
+    ) -> None:
+        heads = x.shape[1]
+        self.bgmv(
+            x.flatten(0, 1),
+            out[:, :, None],
+            batch.row_adapters,
+            site,
+            transposed=transposed,
+            b_offset=start,
+            b_head_stride=site.bounds[-1] // heads,
+        )
 
+    def bgmv(
+        self,
+        x: Tensor,  # [vectors or rows, inputs]
+        out: Tensor,  # [rows, vectors of a row, slices, outputs]
+        row_adapters: Tensor,
+        site: Site,
+        experts: Tensor | None = None,  # [rows, vectors of a row]
+        transposed: bool = False,
+        b_offset: int = 0,
+        b_head_stride: int = 0,
+    ) -> None:
+        """Add the LoRA term of each vector (a token's expert, or its head in MLA) to `out`."""
+        rows, vectors_per_row, slices, outputs = out.shape
+        vectors = rows * vectors_per_row
+        inputs = x.shape[1]
+        block_n = min(next_power_of_2(outputs), 2048)
+        bgmv[vectors, slices * ceil_div(outputs, block_n)](
+            x=x,
+            out=out,
+            pool=self._context.pool_pointers(),
+            row_adapters=row_adapters,
+            experts=experts,
+            site=site.index,
+            expert_start=site.experts.start if site.experts else 0,
+            expert_end=site.experts.stop if site.experts else 0,
+            X_STRIDE=x.stride(0),
+            VECTORS_PER_ROW=vectors_per_row,
+            VECTORS_PER_INPUT=vectors // len(x),
+            MAX_MEMBERS=row_adapters.shape[1],
+            K=inputs,
+            N=outputs,
+            NUM_SLICES=slices,
+            TRANSPOSED=transposed,
+            B_OFFSET=b_offset,
+            B_HEAD_STRIDE=b_head_stride,
+            BLOCK_K=min(next_power_of_2(inputs), 1024),
+            BLOCK_N=block_n,
+            num_warps=min(max(block_n // 256, 2), 8),
+            **self._context.pdl,
+        )
 
-@triton.jit
-def _locate(
-    pool: Pool, low: Value, tile: Value, site: Value, part: Value, piece: Value, rows: Value
-) -> tuple[Value, Value, Value, Value, Value]:
-    """The rows in `low`, which of them the tile holds, the list of B's rows, and the slice's."""
-    entry = words_at(pool, tl.load(tile)) + site * ENTRY_WORDS
-    m = rows - tl.load(tile + 1)
-    live = (m >= 0) & (m < tl.load(tile + 2))
-    start, end = _rank(entry, RANK_BOUNDS + part), _rank(entry, RANK_BOUNDS + part + 1)
-    total = _rank(entry, TOTAL_RANK)
-    lows = low + tl.multiple_of(tl.load(tile + 3), RANK_STEP) + m[:, None] * total
-    return lows, live, words_at(pool, tl.load(entry + B_ROWS)) + piece * total, start, end
+    def _shrink(
+        self, x: Tensor, site: Site, batch: Batch, kind: TileKind, shrunk: Tensor, partials: Tensor
+    ) -> None:
+        sizes = self._tuning.shrink(batch.key, kind)
+        is_embedding = site is self._config.sites.embedding
+        max_splits = 1 if is_embedding else sizes.max_splits  # a look-up has no sum to split
+        # Programs stride over the jobs, so the grid may be any size. A small step gets a small one,
+        # with two programs for each slice and split of each tile that it can have.
+        tiles = self._work_lists.max_tiles(batch.key, kind)
+        programs = min(sizes.max_programs, tiles * len(site.slices) * max_splits * 2)
+        shrink[(programs,)](
+            x=x,
+            pool=self._context.pool_pointers(),
+            items=batch.work_lists["shrink_items"],
+            shrunk=shrunk,
+            partials=partials,
+            counters=self._counters[kind],
+            site=site.index,
+            num_slices=len(site.slices),
+            target_jobs=sizes.target_jobs,
+            HEADER_OFFSET=kind.header_offset,
+            K=len(site.inputs),
+            PIECE=self._config.layout.piece if is_embedding else 0,
+            BLOCK_M=kind.rows,
+            BLOCK_R=kind.ranks,
+            BLOCK_K=sizes.block_k,
+            MAX_SPLITS=max_splits,
+            UNROLL=8 if kind is DECODE_TILES else 2,
+            num_warps=sizes.warps,
+            num_stages=sizes.stages,
+        )
 
+    def _expand(self, shrunk: Tensor, site: Site, batch: Batch, delta: Tensor) -> None:
+        sizes = self._tuning.expand()
+        widths = [len(part.outputs) for part in site.slices]
+        column_blocks = sum(ceil_div(width, sizes.block_n) for width in widths)
+        programs = min(sizes.max_programs, len(delta) * column_blocks)
+        expand[(programs,)](
+            shrunk=shrunk,
+            pool=self._context.pool_pointers(),
+            tiles=batch.work_lists["decode_tiles"],
+            delta=delta,
+            site=site.index,
+            FIRST_WIDTH=widths[0],
+            LATER_WIDTH=widths[-1],
+            NUM_SLICES=len(widths),
+            PIECE=self._output_piece(site),
+            BLOCK_M=DECODE_TILES.rows,
+            BLOCK_N=sizes.block_n,
+            HAS_MIXES=batch.key.has_mixes_or_extras,
+            num_warps=sizes.warps,
+            num_stages=sizes.stages,
+            **self._context.pdl,
+        )
 
-@triton.jit
-def factors(
-    pool: Pool, low: Value, tile: Value, site: Value, part: Value, rows: Value, BR: tl.constexpr
-) -> tuple[Value, Value, Value]:
-    """For a slice of rank BR at most: its `low`, where its rows of B are, and which exist."""
-    lows, live, b_list, start, end = _locate(pool, low, tile, site, part, 0, rows)
-    r = start + tl.arange(0, BR)
-    values = tl.load(lows + r[None, :], live[:, None] & (r < end)[None, :], 0.0)
-    return values, rank_rows(pool, b_list + r, r < end)[:, None], (r < end)[:, None]
+    def _apply_replaced_rows(self, x: Tensor, site: Site, batch: Batch, y: Tensor) -> None:
+        """Overwrite the base's output y for the tokens whose weights a row's adapter replaces."""
+        rows, width = y.shape
+        if site is self._config.sites.embedding:
+            replace_embeddings[(rows,)](
+                tokens=x,
+                adapters=batch.extras_adapters,
+                pool=self._context.pool_pointers(),
+                out=y,
+                SITE=site.index,
+                N=width,
+                PIECE=self._config.layout.piece,
+                BLOCK_N=next_power_of_2(width),
+            )
+        elif site is self._config.sites.head:
+            block_n = 64
+            replace_logits[(ceil_div(width, block_n),)](
+                x=x,
+                tiles=batch.work_lists["decode_tiles"],
+                pool=self._context.pool_pointers(),
+                out=y,
+                SITE=site.index,
+                N=width,
+                K=x.shape[1],
+                PIECE=self._config.layout.piece,
+                BLOCK_M=DECODE_TILES.rows,
+                BLOCK_N=block_n,
+                BLOCK_K=256 // self._config.dtype.itemsize,
+            )
 
-
-@triton.jit
-def _add_ranks(
-    acc: Value, pool: Pool, lows: Value, live: Value, b_list: Value, start: Value, end: Value,
-    columns: Value, ok: Value, BR: tl.constexpr,
-) -> Value:  # fmt: skip
-    for r0 in range(start, end, BR):
-        r = tl.multiple_of(r0, RANK_STEP) + tl.arange(0, BR)
-        b = rank_rows(pool, b_list + r, r < end)
-        ws = tl.load(b[:, None] + columns[None, :], (r < end)[:, None] & ok[None, :], 0.0)
-        acc = dot(tl.load(lows + r[None, :], live[:, None] & (r < end)[None, :], 0.0), ws, acc)
-    return acc
-
-
-@triton.jit
-def add_term(
-    acc: Value, pool: Pool, low: Value, tile: Value, site: Value, part: Value, piece: Value,
-    rows: Value, columns: Value, ok: Value, BR: tl.constexpr,
-) -> Value:  # fmt: skip
-    """Add one tile's term for slice `part` to those of `rows` that the tile holds.
-
-    Each step waits for its loads, so steps are BR ranks long while that many are left.
-    """
-    lows, live, b_list, start, end = _locate(pool, low, tile, site, part, piece, rows)
-    if BR > 16:
-        whole = start + (end - start) // BR * BR
-        acc = _add_ranks(acc, pool, lows, live, b_list, start, whole, columns, ok, BR)
-        start = whole
-    return _add_ranks(acc, pool, lows, live, b_list, start, end, columns, ok, 16)
-
-
-@triton.jit(do_not_specialize=["site"])
-def expand(
-    low: Value, pool: Pool, tiles: Value, delta: Value, site: Value,
-    FIRST: tl.constexpr, OTHER: tl.constexpr, SLICES: tl.constexpr, PIECE: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, MIXED: tl.constexpr, EARLY: tl.constexpr,
-) -> None:  # fmt: skip
-    """Write the short tiles' terms. The first slice is FIRST wide, and each other one OTHER."""
-    follow(EARLY)
-    first_blocks: tl.constexpr = (FIRST + BN - 1) // BN
-    other_blocks: tl.constexpr = (OTHER + BN - 1) // BN
-    blocks: tl.constexpr = first_blocks + (SLICES - 1) * other_blocks
-    width: tl.constexpr = FIRST + (SLICES - 1) * OTHER
-    for job in range(tl.program_id(0), tl.load(tiles) * blocks, tl.num_programs(0)):
-        tile, block = tiles + HEADER + job // blocks * TILE_WORDS, job % blocks
-        later = block >= first_blocks
-        part = tl.where(later, 1 + (block - first_blocks) // other_blocks, 0)
-        n0 = tl.where(later, (block - first_blocks) % other_blocks, block) * BN
-        n = n0 + tl.arange(0, BN)
-        ok = n < tl.where(later, OTHER, FIRST)
-        piece = n0 // PIECE if PIECE else 0
-        rows = tl.load(tile + 1) + tl.arange(0, BM)
-        live = tl.arange(0, BM) < tl.load(tile + 2)
-        acc = tl.zeros((BM, BN), tl.float32)
-        within = n - piece * PIECE
-        if MIXED:  # the first tile of a mix adds up all of them
-            members = tl.load(tile + 5)
-            for member in range(members):
-                record = tile + member * TILE_WORDS
-                acc = add_term(acc, pool, low, record, site, part, piece, rows, within, ok, 16)
-            live &= members > 0
-        else:
-            acc = add_term(acc, pool, low, tile, site, part, piece, rows, within, ok, 16)
-        out = delta + tl.where(later, FIRST + (part - 1) * OTHER, 0) + n[None, :]
-        tl.store(out + rows.to(tl.int64)[:, None] * width, acc, live[:, None] & ok[None, :])
+    def _output_piece(self, site: Site) -> int:
+        """Return the length of a piece of B's rows at the LM head, and 0 elsewhere."""
+        return self._config.layout.piece if site is self._config.sites.head else 0

@@ -1,4 +1,8 @@
-"""Launch sizes, by rule from the shapes and the card. The rules were measured on an H100."""
+"""Launch sizes, by rule from the shapes and the GPU. The rules were measured on an H100.
+
+M counts rows (tokens), N outputs, K inputs and R LoRA ranks. A *program* is Triton's word for a
+thread block, and `stages` is the depth of a loop's software pipeline.
+"""
 
 import math
 from dataclasses import dataclass
@@ -7,182 +11,277 @@ from typing import NamedTuple
 import torch
 from triton import next_power_of_2
 
-from manylora.ops.cuda.work import LONG, Plan
-from manylora.ops.types import Shape
+from manylora.ops.batch import GraphKey
+from manylora.ops.cuda.work_lists import PREFILL_TILES, TileKind
 from manylora.spec.pages import ceil_div
 
 
-class Tile(NamedTuple):
-    rows: int
-    columns: int
+class TileSizes(NamedTuple):
+    """For attention, and for the kernels that finish a linear layer's output."""
+
+    block_m: int
+    block_n: int
     warps: int
     stages: int = 1
-    ranks: int = 16  # rank rows in one step of a fused expand
-    span: int = 1  # blocks of columns that one program takes
+    block_r: int = 16  # ranks in one step of a fused LoRA expand
+    column_blocks: int = 1  # blocks of columns that one program takes
 
 
-class Matmul(NamedTuple):
-    columns: int
-    depth: int
+class MatmulSizes(NamedTuple):
+    block_n: int
+    block_k: int
     warps: int
     stages: int
-    parts: int  # of the inputs
-    least_rows: int = 8
-    most_rows: int = 64  # of one program
+    split_k: int
+    min_block_m: int = 8  # BLOCK_M is the power of two that holds all rows, within these bounds
+    max_block_m: int = 64
 
 
-class Shrink(NamedTuple):
-    depth: int  # inputs in one step of the loop
-    programs: int  # K is split until about this many have work
-    most_parts: int
-    grid: int
+class ShrinkSizes(NamedTuple):
+    block_k: int
+    target_jobs: int  # K is split until about this many programs have work
+    max_splits: int
+    max_programs: int
     warps: int
     stages: int
 
 
-class Expand(NamedTuple):
-    columns: int
-    grid: int
+class ExpandSizes(NamedTuple):
+    block_n: int
+    max_programs: int
     warps: int
     stages: int
 
 
 @dataclass(frozen=True)
 class Tuning:
-    processors: int
-    shared_bytes: int  # the most that one program may have
-    item_bytes: int
-    early: bool  # programmatic dependent launch
-    fp8: bool = True
+    """Describes a GPU, and has a method that chooses the sizes of each kernel on it."""
+
+    multiprocessors: int
+    shared_bytes: int  # the most shared memory that one program may have
+    item_bytes: int  # of the model's dtype
+    has_pdl: bool  # programmatic dependent launch, from Hopper on
+    has_fp8: bool = True  # from Ada on
 
     @classmethod
     def of(cls, device: torch.device, dtype: torch.dtype) -> "Tuning":
-        if device.type != "cuda":  # the interpreter
-            return cls(4, 227 * 1024, dtype.itemsize, False)
-        card = torch.cuda.get_device_properties(device)
-        shared = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
-        fp8 = (card.major, card.minor) >= (8, 9)
-        return cls(card.multi_processor_count, shared, dtype.itemsize, card.major >= 9, fp8)
+        if device.type != "cuda":  # Triton's interpreter
+            return cls(4, 227 * 1024, dtype.itemsize, has_pdl=False)
+        gpu = torch.cuda.get_device_properties(device)
+        return cls(
+            multiprocessors=gpu.multi_processor_count,
+            shared_bytes=gpu.shared_memory_per_block_optin,  # type: ignore[attr-defined]
+            item_bytes=dtype.itemsize,
+            has_pdl=gpu.major >= 9,
+            has_fp8=(gpu.major, gpu.minor) >= (8, 9),
+        )
 
     @property
-    def _roomy(self) -> bool:
+    def _deep_pipelines(self) -> bool:
         """Whether two programs with deep pipelines fit in a multiprocessor's shared memory."""
         return self.item_bytes == 2 and self.shared_bytes > 220 * 1024
 
-    def matmul(self, rows: int, outputs: int, inputs: int) -> Matmul | None:
-        """None leaves the product to cuBLAS, which is better once arithmetic counts.
+    # GEMMs
 
-        All programs should run at once, with 5 to 15 MB of loads in flight between them.
+    def matmul(self, rows: int, outputs: int, inputs: int) -> MatmulSizes | None:
+        """For a dense weight. None leaves the GEMM to cuBLAS, which wins once arithmetic counts.
+
+        All programs should run at once, and together have 5 to 15 MB of loads under way.
         """
-        if rows > 64 or not self._roomy:
+        if rows > 64 or not self._deep_pipelines:
             return None
-        columns = 64 if rows > 16 else 32 if outputs >= 24 * self.processors else 16
-        waves = ceil_div(outputs, columns) / self.processors
-        parts = max(min(round(1 / waves), inputs // 2048), 1)
         if rows > 16:
-            return Matmul(
-                columns, *((128, 4, 4) if waves <= 1 else (64, 4, 3 if waves > 2 else 5)), parts
-            )
-        if waves > 4:
-            return Matmul(columns, 128, 2, 3, parts)
-        return Matmul(
-            columns, 256, 4, 6 if waves <= 1 and inputs > 8192 else 4 if waves <= 2 else 3, parts
-        )
+            block_n = 64
+        elif outputs >= 24 * self.multiprocessors:
+            block_n = 32
+        else:
+            block_n = 16
+        waves = ceil_div(outputs, block_n) / self.multiprocessors  # programs a multiprocessor
+        split_k = max(min(round(1 / waves), inputs // 2048), 1)
 
-    def matmul_codes(self, rows: int, outputs: int, inputs: int, depth: int) -> Matmul | None:
-        """None unpacks the matrix for cuBLAS, which costs about one 16-bit read."""
+        if rows > 16 and waves <= 1:
+            return MatmulSizes(block_n, block_k=128, warps=4, stages=4, split_k=split_k)
+        if rows > 16:
+            stages = 3 if waves > 2 else 5
+            return MatmulSizes(block_n, block_k=64, warps=4, stages=stages, split_k=split_k)
+        if waves > 4:
+            return MatmulSizes(block_n, block_k=128, warps=2, stages=3, split_k=split_k)
+        if waves <= 1 and inputs > 8192:
+            stages = 6
+        elif waves <= 2:
+            stages = 4
+        else:
+            stages = 3
+        return MatmulSizes(block_n, block_k=256, warps=4, stages=stages, split_k=split_k)
+
+    def matmul_codes(
+        self, rows: int, outputs: int, inputs: int, block_k: int
+    ) -> MatmulSizes | None:
+        """For packed codes, whose layout fixes `block_k`.
+
+        None dequantizes the matrix for cuBLAS, which costs about as much as reading it in 16 bits.
+        """
         if rows > 256:
             return None
-        stages = 3 if rows > 64 or not self._roomy else 4 if rows > 8 else 5
-        if self._roomy and outputs >= 128 * self.processors:
-            return Matmul(128, depth, 8 if rows > 64 else 4, stages, 1, most_rows=256)
-        steps, most_rows = ceil_div(inputs, depth), 128 if self._roomy else 32
-        most = self._parts(ceil_div(outputs, 64), steps, 3 if rows <= 16 else 2)
-        parts = max(n for n in range(1, most + 1) if not steps % n) if rows <= most_rows else 1
-        return Matmul(64, depth, 4, stages, parts, most_rows=most_rows)
+        if rows > 64 or not self._deep_pipelines:
+            stages = 3
+        elif rows > 8:
+            stages = 4
+        else:
+            stages = 5
+        if self._deep_pipelines and outputs >= 128 * self.multiprocessors:
+            warps = 8 if rows > 64 else 4
+            return MatmulSizes(128, block_k, warps, stages, split_k=1, max_block_m=256)
 
-    def matmul_fp8(self, rows: int, outputs: int, inputs: int, *groups: int) -> Matmul | None:
-        """None leaves the product to torch, which takes a scale for each row of either side."""
-        depth = math.gcd(*groups, 128)
+        max_block_m = 128 if self._deep_pipelines else 32
+        split_k = 1
+        if rows <= max_block_m:  # The kernel can split K only for a single block of rows.
+            steps = ceil_div(inputs, block_k)
+            most = self._split_k(ceil_div(outputs, 64), steps, waves=3 if rows <= 16 else 2)
+            split_k = max(n for n in range(1, most + 1) if steps % n == 0)
+        return MatmulSizes(64, block_k, 4, stages, split_k, max_block_m=max_block_m)
+
+    def matmul_fp8(
+        self, rows: int, outputs: int, inputs: int, weight_group: int, x_group: int
+    ) -> MatmulSizes | None:
+        """For FP8 on both sides. A group is the inputs that share a scale, or 0 for all of a row.
+
+        None leaves the GEMM to `torch._scaled_mm`, which takes only one scale for each row.
+        """
+        block_k = math.gcd(weight_group, x_group, 128)
         if rows <= 64:
-            parts = self._parts(ceil_div(outputs, 64), ceil_div(inputs, depth), 2)
-            return Matmul(64, depth, 4, 5 if self._roomy else 3, parts, 16)
-        if any(groups) or outputs % 16 or inputs % 16 or not (self.early and self.item_bytes == 2):
-            return Matmul(128, depth, 4, 3 if self._roomy else 2, 1)
-        return None
+            split_k = self._split_k(ceil_div(outputs, 64), ceil_div(inputs, block_k), waves=2)
+            stages = 5 if self._deep_pipelines else 3
+            return MatmulSizes(64, block_k, 4, stages, split_k, min_block_m=16)
+        scaled_by_row = not weight_group and not x_group
+        aligned = outputs % 16 == 0 and inputs % 16 == 0
+        is_hopper_or_later = self.has_pdl
+        if scaled_by_row and aligned and is_hopper_or_later and self.item_bytes == 2:
+            return None
+        return MatmulSizes(128, block_k, 4, stages=3 if self._deep_pipelines else 2, split_k=1)
 
-    def grouped(self, share: float, depth: int) -> Matmul:
-        """`share` is the pairs that an expert gets on average."""
-        most = 32 if not self._roomy else 64 if depth else 128
-        rows = min(max(next_power_of_2(math.ceil(1.5 * share)), 16), most)
-        if rows > 32:
-            return Matmul(128, depth or 64, 8 if rows > 64 else 4, 3 if depth else 4, 1, rows, rows)
-        return Matmul(
-            64, depth or 256 // self.item_bytes, 4, 4 if self._roomy else 2, 1, rows, rows
+    def grouped_matmul(self, pairs_per_expert: float, fixed_block_k: int) -> MatmulSizes:
+        """For experts, given their average load. `fixed_block_k` is 0 if the weight allows any."""
+        if not self._deep_pipelines:
+            max_block_m = 32
+        elif fixed_block_k:
+            max_block_m = 64
+        else:
+            max_block_m = 128
+        # Half as many rows again as the average, so that most experts need a single tile.
+        block_m = next_power_of_2(math.ceil(1.5 * pairs_per_expert))
+        block_m = min(max(block_m, 16), max_block_m)
+        if block_m > 32:
+            block_n = 128
+            block_k = fixed_block_k or 64
+            warps = 8 if block_m > 64 else 4
+            stages = 3 if fixed_block_k else 4
+        else:
+            block_n = 64
+            block_k = fixed_block_k or 256 // self.item_bytes
+            warps = 4
+            stages = 4 if self._deep_pipelines else 2
+        return MatmulSizes(block_n, block_k, warps, stages, 1, block_m, block_m)
+
+    def _split_k(self, blocks: int, steps: int, waves: int) -> int:
+        """Split so that a multiprocessor gets about `waves` programs, of at least 4 steps each."""
+        wanted = round(waves * self.multiprocessors / blocks)
+        return max(min(wanted, steps // 4, 8), 1)
+
+    # LoRA
+
+    def shrink(self, key: GraphKey, kind: TileKind) -> ShrinkSizes:
+        if kind is PREFILL_TILES:
+            return ShrinkSizes(
+                block_k=128 // self.item_bytes,
+                target_jobs=self.multiprocessors,
+                max_splits=8,
+                max_programs=2 * self.multiprocessors,
+                warps=4,
+                stages=6,
+            )
+        if key.rows <= 16:
+            waves = 3
+        elif key.rows <= 128:
+            waves = 2
+        else:
+            waves = 4
+        return ShrinkSizes(
+            block_k=512 // self.item_bytes,
+            target_jobs=waves * self.multiprocessors,
+            max_splits=16,
+            max_programs=(4 if key.rows <= 128 else 8) * self.multiprocessors,
+            warps=2,
+            stages=3,
         )
 
-    def _parts(self, blocks: int, steps: int, each: int) -> int:
-        """So many that a multiprocessor has about `each` programs, of at least four steps."""
-        return max(min(round(each * self.processors / blocks), steps // 4, 8), 1)
+    def expand(self) -> ExpandSizes:
+        return ExpandSizes(block_n=256, max_programs=32 * self.multiprocessors, warps=2, stages=3)
 
-    def shrink(self, shape: Shape, plan: Plan) -> Shrink:
-        if plan is LONG:
-            return Shrink(128 // self.item_bytes, self.processors, 8, 2 * self.processors, 4, 6)
-        programs = (3 if shape.rows <= 16 else 2 if shape.rows <= 128 else 4) * self.processors
-        return Shrink(
-            512 // self.item_bytes,
-            programs,
-            16,
-            (4 if shape.rows <= 128 else 8) * self.processors,
-            2,
-            3,
-        )
+    # The kernels that finish a linear layer's output. In a step with both adapters and prefill they
+    # do the LoRA expand, a GEMM, for which they need blocks of many rows.
 
-    def expand(self) -> Expand:
-        return Expand(256, 32 * self.processors, 2, 3)
+    def gate_mul(self, key: GraphKey) -> TileSizes:
+        if key.has_adapters and key.has_prefill:
+            if key.rows >= 512 and self._deep_pipelines and not key.has_mixes_or_extras:
+                return TileSizes(64, 64, warps=8, stages=3, block_r=32, column_blocks=8)
+            return TileSizes(32, 64, warps=4, block_r=32)
+        if key.rows > 2**15:  # Experts have more rows than a grid's second dimension can count.
+            return TileSizes(32, 128, warps=4)
+        return TileSizes(1, 1024, warps=4)
 
-    def silu(self, shape: Shape) -> Tile:
-        long = shape.prefill and shape.rows >= 512 and self._roomy
-        if long and shape.adapted and not shape.special:
-            return Tile(64, 64, 8, stages=3, ranks=32, span=8)
-        if shape.adapted and shape.prefill:
-            return Tile(32, 64, 4, ranks=32)
-        return Tile(1, 1024, 4) if shape.rows <= 2**15 else Tile(32, 128, 4)  # a grid has a limit
+    def resolve(self, key: GraphKey) -> TileSizes:
+        if key.has_adapters and key.has_prefill:
+            return TileSizes(64, 64, warps=4, block_r=64)
+        return TileSizes(1, 1024, warps=4)
 
-    def resolve(self, shape: Shape) -> Tile:
-        if shape.adapted and shape.prefill:
-            return Tile(64, 64, 4, ranks=64)
-        return Tile(1, 1024, 4)
+    def rotate_store(self, key: GraphKey) -> TileSizes:
+        """A program's columns are one head, so `block_n` is not used."""
+        if key.has_adapters and key.has_prefill:
+            return TileSizes(32, 0, warps=4, block_r=32)
+        if key.rows > 16:
+            return TileSizes(16, 0, warps=4)
+        return TileSizes(4, 0, warps=1)
 
-    def rotary(self, shape: Shape) -> Tile:
-        if shape.adapted and shape.prefill:
-            return Tile(32, 0, 4, ranks=32)
-        return Tile(16, 0, 4) if shape.rows > 16 else Tile(4, 0, 1)
+    def whole_row(self, width: int) -> TileSizes:
+        """For a program that holds one whole row, as a norm and activation quantization need."""
+        block_n = next_power_of_2(width)
+        max_warps = 32 if block_n >= 2**15 else 16
+        return TileSizes(1, block_n, warps=min(max(block_n // 512, 1), max_warps))
 
-    def norm(self, width: int) -> Tile:
-        columns = next_power_of_2(width)
-        return Tile(1, columns, min(max(columns // 512, 1), max(columns // 1024, 16), 32))
+    # Attention. `group_size` is the query heads of one program, and `dim` is a value's.
 
-    def decode(self, group: int, dim: int, programs: int, kv_bytes: int) -> Tile:
+    def decode_attention(
+        self, group_size: int, dim: int, programs: int, kv_bytes: int
+    ) -> TileSizes:
         if dim > 256:
-            return self._latent(16)
-        if kv_bytes == 1 and programs >= 8 * self.processors and group <= 16 and dim <= 128:
-            return Tile(16, 32, 1, 3)  # one warp converts keys from FP8 without waiting for others
-        return Tile(max(16, next_power_of_2(group)), self._keys(64, dim, 3, 16), 4, 3)
+            return self._mla_attention(16)
+        fills_gpu = programs >= 8 * self.multiprocessors
+        if kv_bytes == 1 and fills_gpu and group_size <= 16 and dim <= 128:
+            # A single warp converts its keys from FP8 without waiting for other warps.
+            return TileSizes(16, 32, warps=1, stages=3)
+        block_m = max(16, next_power_of_2(group_size))
+        return TileSizes(block_m, self._key_block(dim, stages=3, queries=16), warps=4, stages=3)
 
-    def prefill(self, group: int, dim: int) -> Tile:
+    def prefill_attention(self, group_size: int, dim: int) -> TileSizes:
         if dim > 256:
-            return self._latent(32 if self._roomy else 16)
-        rows = max(64 if dim * self.item_bytes <= 256 else 32, next_power_of_2(group))
-        return Tile(rows, self._keys(64, dim, 3, rows), 4, 3)
+            return self._mla_attention(32 if self._deep_pipelines else 16)
+        block_m = 64 if dim * self.item_bytes <= 256 else 32
+        block_m = max(block_m, next_power_of_2(group_size))
+        block_n = self._key_block(dim, stages=3, queries=block_m)
+        return TileSizes(block_m, block_n, warps=4, stages=3)
 
-    def _latent(self, rows: int) -> Tile:
-        return Tile(rows, 32 if self._roomy else 16, 8, 2 if self.item_bytes == 2 else 1)
+    def extra_decode_tiles(self, head_groups: int) -> int:
+        """Return how many tiles the splitting of long contexts may add: enough to fill the GPU."""
+        return max(2 * self.multiprocessors // head_groups, 2)
 
-    def spare_parts(self, kv_heads: int) -> int:
-        return max(2 * self.processors // kv_heads, 2)
+    def _mla_attention(self, block_m: int) -> TileSizes:
+        block_n = 32 if self._deep_pipelines else 16
+        return TileSizes(block_m, block_n, warps=8, stages=2 if self.item_bytes == 2 else 1)
 
-    def _keys(self, most: int, dim: int, stages: int, queries: int) -> int:
-        """The longest block of keys whose pipeline fits in shared memory."""
-        room = self.shared_bytes // (next_power_of_2(dim) * self.item_bytes) - queries
-        return max(min(most, next_power_of_2(room // (2 * stages) + 1) // 2), 16)
+    def _key_block(self, dim: int, stages: int, queries: int) -> int:
+        """Return the longest block of keys, from 16 to 64, whose pipeline fits in shared memory."""
+        vectors = self.shared_bytes // (next_power_of_2(dim) * self.item_bytes) - queries
+        keys = vectors // (2 * stages)  # each stage holds keys and values
+        rounded_down = next_power_of_2(keys + 1) // 2
+        return max(min(rounded_down, 64), 16)

@@ -1,0 +1,32 @@
+"""Launches the gated activation of an MLP."""
+
+from manylora.ops.cpu.kernels.activations import gate_mul
+from manylora.ops.cpu.launch import KernelSet
+from manylora.ops.cpu.memory import empty_floats
+from manylora.ops.interfaces import LoraOps
+from manylora.ops.quantized import ActivationQuant
+from manylora.ops.reference.activations import ReferenceActivations
+from manylora.ops.types import GELU_CUBIC, GELU_LINEAR, Activation, GateFunction, Pending
+
+# Each function is x * sigmoid(x * (linear + cubic * x * x)), with these two coefficients.
+_COEFFICIENTS = {"silu": (1.0, 0.0), "gelu_tanh": (GELU_LINEAR, GELU_CUBIC)}
+
+
+class CpuActivations(ReferenceActivations):
+    def __init__(self, lora: LoraOps, kernels: KernelSet) -> None:
+        super().__init__(lora)
+        self._kernel = kernels.get(gate_mul)
+
+    def gate_mul(
+        self,
+        pending: Pending,
+        function: GateFunction = "silu",
+        quant: ActivationQuant | None = None,
+    ) -> Activation:
+        gate_up = self._lora.resolve(pending)
+        rows = gate_up.shape[0]
+        width = pending.site.bounds[1]
+        linear, cubic = _COEFFICIENTS[function]
+        out = empty_floats(rows, width)
+        self._kernel(rows, out, gate_up, width, linear, cubic)
+        return Activation(out)

@@ -1,0 +1,98 @@
+"""Launches RoPE with the write to the KV cache, and paged attention.
+
+No CPU has FP8 instructions, so a KV cache in FP8 goes through plain torch.
+"""
+
+from torch import Tensor
+
+from manylora.ops.batch import Batch
+from manylora.ops.config import BackendConfig
+from manylora.ops.cpu.kernels.attention import QUERY_TILE_ROWS, attend
+from manylora.ops.cpu.kernels.rotary import rotate_store
+from manylora.ops.cpu.launch import KernelSet
+from manylora.ops.cpu.memory import empty_floats
+from manylora.ops.cpu.work_lists import max_tiles
+from manylora.ops.interfaces import LoraOps
+from manylora.ops.pool import DevicePool
+from manylora.ops.reference.attention import ReferenceAttention
+from manylora.ops.reference.directory import DirectoryReader
+from manylora.ops.types import Pending, Rotation
+
+
+class CpuAttention(ReferenceAttention):
+    def __init__(
+        self,
+        config: BackendConfig,
+        pool: DevicePool,
+        lora: LoraOps,
+        directories: DirectoryReader,
+        kernels: KernelSet,
+    ) -> None:
+        super().__init__(config, pool, lora, directories)
+        self._layers = config.layout.layers
+        self._page_stride = config.layout.page_items
+        self._heads = config.sites.heads
+        self._is_fp8_cache = config.layout.kv_bytes == 1
+        self._rotate_store = kernels.get(rotate_store, config.dtype)
+        self._attend = kernels.get(attend, config.dtype)
+        self._softmax_states = empty_floats(config.limits.tokens, self._heads, 2)
+
+    def rotate_store(self, pending: Pending, rotation: Rotation, layer: int) -> Tensor:
+        batch = pending.batch
+        norms = rotation.norms
+        # The kernel takes one norm weight for all rows, but an adapter may replace it.
+        if self._is_fp8_cache or (norms is not None and batch.key.has_mixes_or_extras):
+            return super().rotate_store(pending, rotation, layer).contiguous()
+        cache = self._layers[layer]
+        kv_heads, planes, _, dim = cache.shape
+        queries = empty_floats(batch.key.rows, self._heads, dim)
+        self._rotate_store(
+            batch.key.rows,
+            queries,
+            self._lora.resolve(pending),
+            rotation.table,
+            batch.positions,
+            None if norms is None else norms.float(),
+            self._pool.weights,
+            batch.slot_mappings[cache.table],
+            cache.offset,
+            self._page_stride,
+            self._heads,
+            kv_heads,
+            planes,
+            dim,
+            rotation.table.shape[2],  # pairs
+            rotation.interleaved,
+            norms is not None,
+            rotation.eps,
+        )
+        return queries
+
+    def attend(
+        self, q: Tensor, layer: int, window: int | None, batch: Batch, scale: float | None = None
+    ) -> Tensor:
+        if self._is_fp8_cache:
+            return super().attend(q, layer, window, batch, scale)
+        rows, heads, dim = q.shape
+        cache = self._layers[layer]
+        kv_heads, planes, _, _ = cache.shape
+        out = empty_floats(rows, heads * dim)
+        self._attend(
+            max_tiles(batch, QUERY_TILE_ROWS) * kv_heads,
+            out,
+            q,
+            self._softmax_states,
+            self._pool.weights,
+            batch.block_tables,
+            batch.table_starts[cache.table],
+            batch.work_lists["query_tiles"],
+            cache.offset,
+            self._page_stride,
+            heads,
+            kv_heads,
+            planes,
+            dim,
+            window or self._config.limits.length,
+            scale or dim**-0.5,
+        )
+        return out

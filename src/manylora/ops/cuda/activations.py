@@ -1,0 +1,60 @@
+"""Launches the gated activation of an MLP."""
+
+from manylora.ops.batch import GraphKey
+from manylora.ops.cuda.kernels.activations import gate_mul
+from manylora.ops.cuda.launch import LaunchContext, quantized_out_arguments
+from manylora.ops.cuda.linear import CudaLinear
+from manylora.ops.interfaces import ActivationOps
+from manylora.ops.quantized import ActivationQuant
+from manylora.ops.types import Activation, GateFunction, Pending
+from manylora.spec.pages import ceil_div
+
+
+class CudaActivations(ActivationOps):
+    def __init__(self, context: LaunchContext, linear: CudaLinear) -> None:
+        self._context = context
+        self._linear = linear
+
+    def gate_mul(
+        self,
+        pending: Pending,
+        function: GateFunction = "silu",
+        quant: ActivationQuant | None = None,
+    ) -> Activation:
+        rows = len(pending.base)
+        width = pending.site.bounds[1]
+        key = pending.batch.key
+        if pending.site.experts is not None:
+            # The rows are pairs of a token and an expert, whose LoRA terms are added already.
+            key = GraphKey(rows, has_adapters=False, has_prefill=False)
+        sizes = self._context.tuning.gate_mul(key)
+
+        # To quantize its result, a program must hold a whole row. It cannot where it takes a block
+        # of rows, as it does for the LoRA expand; then quantization is a launch of its own.
+        quantized = None
+        if quant and sizes.block_m == 1:
+            quantized = self._context.empty_quantized(rows, width, quant)
+            sizes = self._context.tuning.whole_row(width)
+
+        out = self._context.empty(rows, width)
+        columns_per_program = sizes.block_n * sizes.column_blocks
+        gate_mul[ceil_div(width, columns_per_program), ceil_div(rows, sizes.block_m)](
+            pending=self._context.pending_pointers(pending),
+            site=pending.site.index,
+            num_rows=rows,
+            out=out,
+            **quantized_out_arguments(quantized),
+            N=width,
+            BLOCK_M=sizes.block_m,
+            BLOCK_N=sizes.block_n,
+            BLOCK_R=sizes.block_r,
+            COLUMN_BLOCKS=sizes.column_blocks,
+            STAGES=sizes.stages,
+            GELU=function == "gelu_tanh",
+            num_warps=sizes.warps,
+            num_stages=1,  # only the loop that takes STAGES is pipelined
+            **self._context.pdl,
+        )
+        if quant and quantized is None:
+            quantized = self._linear.quantize(out, quant)
+        return Activation(out, quantized)

@@ -1,0 +1,252 @@
+"""Causal attention over the paged KV cache, with an online softmax as in FlashAttention.
+
+A program takes a *query tile* (some tokens of one sequence; see `records.py`) and a *head group*:
+the query heads that share one KV head in GQA. Its BLOCK_M rows are all combinations of the two. A
+decode tile has one token, and a long context is split over several tiles, as in FlashDecoding.
+
+MLA is attention with a single KV head. Its key is the RoPE part followed by the latent, and the
+latent is the value too. Its many query heads are divided into head groups that all read that head.
+"""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from manylora.ops.cuda.kernels.common import (
+    Value,
+    dot,
+    is_last_to_arrive,
+    wait_for_previous_kernel,
+)
+from manylora.ops.cuda.kernels.records import (
+    PAGE_TOKENS,
+    QUERY_POSITION,
+    QUERY_ROW,
+    QUERY_SEQUENCE,
+    QUERY_SIZE,
+    QUERY_SPLIT,
+    QUERY_SPLITS,
+    QUERY_WORDS,
+)
+
+LOG2_E = tl.constexpr(1.4426950408889634)  # the softmax is computed in base 2, which is faster
+# A row's running maximum before it has seen a key. With -inf, subtracting it would give NaN.
+INITIAL_MAX = tl.constexpr(-1e30)
+# A split's result for one head is followed by its log-sum-exp, and padding for 16-byte alignment.
+LSE_WORDS = tl.constexpr(4)
+
+
+@dataclass(frozen=True)
+class AttentionConstants:
+    """All that the kernel knows about a layer at compile time."""
+
+    dim: int  # of a query and a key
+    # With MLA, so many first dimensions are in the key but not in the value; otherwise 0. These
+    # dimensions of the output are not written.
+    rope_dim: int
+    block_rope: int  # `rope_dim`, rounded up to a size that `tl.dot` takes
+    page_stride: int
+    window: int  # 0 for full attention
+    scale: float
+
+
+@triton.jit
+def _attend_to_keys(
+    row_max: Value,  # [BLOCK_M], the online softmax's state so far
+    row_sum: Value,  # [BLOCK_M]
+    acc: Value,  # [BLOCK_M, BLOCK_D]
+    q: Value,  # [BLOCK_M, BLOCK_D]
+    q_rope: Value,  # [BLOCK_M, block_rope], used with MLA only
+    positions: Value,  # [BLOCK_M], of the queries
+    kv: Value,  # this KV head in page 0
+    block_table: Value,
+    oldest_key: Value,  # the first key that any of the queries sees
+    key_start: Value,
+    key_end: Value,
+    LAYER: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    MASKED: tl.constexpr,  # False if these are whole blocks of keys, and every query sees them all
+) -> tuple[Value, Value, Value]:
+    """Fold a range of keys into the online softmax, and return its new state."""
+    value_dim: tl.constexpr = LAYER.dim - LAYER.rope_dim
+    d = tl.arange(0, BLOCK_D)[None, :]
+    scale = LAYER.scale * LOG2_E
+    for n0 in range(key_start, key_end, BLOCK_N):
+        n = tl.multiple_of(n0, PAGE_TOKENS) + tl.arange(0, BLOCK_N)
+        # Slots past the end hold anything, NaN too, so they are not even read.
+        key_mask = n < key_end if MASKED else tl.full((BLOCK_N,), True, tl.int1)
+        if MASKED and LAYER.window:
+            key_mask &= n >= oldest_key  # the pages of earlier tokens have been freed
+        page = tl.load(block_table + n // PAGE_TOKENS, key_mask, 0).to(tl.int64)
+        slots = kv + (page * LAYER.page_stride + n % PAGE_TOKENS * LAYER.dim)[:, None]
+        mask = key_mask[:, None]
+        if value_dim != BLOCK_D:
+            mask &= d < value_dim
+        keys = tl.load(slots + LAYER.rope_dim + d, mask, 0.0).to(q.dtype)  # [BLOCK_N, BLOCK_D]
+        scores = dot(q, tl.trans(keys), None)  # [BLOCK_M, BLOCK_N]
+        if LAYER.rope_dim:
+            i = tl.arange(0, LAYER.block_rope)[None, :]
+            k_rope = tl.load(slots + i, key_mask[:, None] & (i < LAYER.rope_dim), 0.0).to(q.dtype)
+            scores = dot(q_rope, tl.trans(k_rope), scores)
+        if MASKED:
+            distance = positions[:, None] - n[None, :]
+            visible = (distance >= 0) & key_mask[None, :]
+            if LAYER.window:
+                visible &= distance < LAYER.window
+            scores = tl.where(visible, scores, float("-inf"))
+
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
+        weights = tl.exp2(scores * scale - new_max[:, None])
+        rescale = tl.exp2(row_max - new_max)
+        if LAYER.rope_dim:
+            values = keys
+        else:
+            values = tl.load(slots + PAGE_TOKENS * LAYER.dim + d, mask, 0.0).to(q.dtype)
+        acc = dot(weights.to(q.dtype), values, acc * rescale[:, None])
+        row_sum = row_sum * rescale + tl.sum(weights, 1)
+        row_max = new_max
+    return row_max, row_sum, acc
+
+
+@triton.jit
+def _merge_splits(
+    partials: Value,  # the first split's results, [BLOCK_G, BLOCK_D + LSE_WORDS]
+    splits: Value,
+    split_stride: Value,
+    BLOCK_G: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+) -> Value:
+    """Average the splits' results, each weighted by its log-sum-exp: [BLOCK_G, BLOCK_D]."""
+    g = tl.arange(0, BLOCK_G)[None, :]
+    d = tl.arange(0, BLOCK_D)[None, None, :]
+    row_max = tl.full((BLOCK_G,), INITIAL_MAX, tl.float32)
+    row_sum = tl.zeros((BLOCK_G,), tl.float32)
+    acc = tl.zeros((BLOCK_G, BLOCK_D), tl.float32)
+    for first in range(0, splits, BLOCK_SPLITS):
+        split = (first + tl.arange(0, BLOCK_SPLITS))[:, None]
+        heads = partials + split * split_stride + g * (BLOCK_D + LSE_WORDS)
+        mask = (split < splits) & (g < BLOCK_G)  # [BLOCK_SPLITS, BLOCK_G]
+        # ".cg" bypasses the L1 cache, which does not see what other multiprocessors wrote.
+        lse = tl.load(heads + BLOCK_D, mask, INITIAL_MAX, cache_modifier=".cg")
+        results = tl.load(heads[:, :, None] + d, mask[:, :, None], 0.0, cache_modifier=".cg")
+        new_max = tl.maximum(row_max, tl.max(lse, 0))
+        weights = tl.exp2(lse - new_max[None, :])
+        rescale = tl.exp2(row_max - new_max)
+        acc = acc * rescale[:, None] + tl.sum(results * weights[:, :, None], 0)
+        row_sum = row_sum * rescale + tl.sum(weights, 0)
+        row_max = new_max
+    return acc / row_sum[:, None]
+
+
+@triton.jit
+def attend(
+    queries: Value,  # [rows, HEAD_GROUPS, GROUP_SIZE, dim]
+    kv: Value,  # this layer's [KV heads, key or value, PAGE_TOKENS, dim] in page 0
+    block_tables: Value,  # the page numbers of all sequences
+    table_starts: Value,  # [sequences], where in `block_tables` each one's block 0 is
+    tiles: Value,  # the work list of query tiles
+    out: Value,  # like `queries`
+    partials: Value,  # scratch, [programs, BLOCK_G, BLOCK_D + LSE_WORDS]; None for prefill tiles
+    counters: Value,  # arrival counters of split contexts, one for each program
+    LAYER: tl.constexpr,  # `AttentionConstants`
+    HEAD_GROUPS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,  # query heads in a head group
+    BLOCK_M: tl.constexpr,  # tokens times heads
+    BLOCK_N: tl.constexpr,  # keys
+    BLOCK_D: tl.constexpr,  # a value's dimensions, rounded up to a power of two
+    BLOCK_G: tl.constexpr,  # GROUP_SIZE, rounded up to a power of two
+    BLOCK_SPLITS: tl.constexpr,  # how many splits' results are merged at once
+    PDL: tl.constexpr,
+) -> None:
+    """One program takes one query tile and one head group."""
+    tile_index = tl.program_id(0) // HEAD_GROUPS
+    group = tl.program_id(0) % HEAD_GROUPS
+    tile = tiles + tile_index * QUERY_WORDS
+    row = tl.load(tile + QUERY_ROW).to(tl.int64)
+    size = tl.load(tile + QUERY_SIZE)
+    first_position = tl.load(tile + QUERY_POSITION)
+    block_table = block_tables + tl.load(table_starts + tl.load(tile + QUERY_SEQUENCE))
+    split = tl.load(tile + QUERY_SPLIT)
+    splits = tl.load(tile + QUERY_SPLITS)
+    wait_for_previous_kernel(PDL)
+    if size == 0:
+        return
+
+    DIM: tl.constexpr = LAYER.dim
+    ROPE_DIM: tl.constexpr = LAYER.rope_dim
+    WINDOW: tl.constexpr = LAYER.window
+    m = tl.arange(0, BLOCK_M)
+    d = tl.arange(0, BLOCK_D)[None, :]
+    token = m // GROUP_SIZE
+    q_index = ((row + token) * HEAD_GROUPS + group) * GROUP_SIZE + m % GROUP_SIZE
+    q_start = (q_index * DIM)[:, None]
+    offsets = q_start + ROPE_DIM + d  # [BLOCK_M, BLOCK_D]
+    mask = (token < size)[:, None] & (ROPE_DIM + d < DIM)
+    q = tl.load(queries + offsets, mask, 0.0)
+    positions = first_position + token
+    if ROPE_DIM:
+        i = tl.arange(0, LAYER.block_rope)[None, :]
+        q_rope = tl.load(queries + q_start + i, (token < size)[:, None] & (i < ROPE_DIM), 0.0)
+    else:
+        q_rope = q  # a placeholder
+        kv += group * (2 * PAGE_TOKENS * DIM)
+    if kv.dtype.element_ty == tl.float8e4nv and q.dtype == tl.bfloat16:
+        # Compute in float16: one instruction converts two FP8 values to that, and bfloat16 takes
+        # three more, two of them slow.
+        q = q.to(tl.float16)
+        q_rope = q_rope.to(tl.float16)
+
+    row_max = tl.full((BLOCK_M,), INITIAL_MAX, tl.float32)
+    row_sum = tl.zeros((BLOCK_M,), tl.float32)
+    acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    oldest_key = tl.maximum(first_position + 1 - WINDOW, 0) if WINDOW else 0
+    key_start = oldest_key // BLOCK_N * BLOCK_N
+    key_end = first_position + size
+
+    if partials is None:
+        # In prefill, only the keys at the window's edge and those on the diagonal need masks.
+        diagonal = first_position // BLOCK_N * BLOCK_N
+        if WINDOW:
+            seen_by_all = tl.cdiv(tl.maximum(key_end - WINDOW, 0), BLOCK_N) * BLOCK_N
+            edge_end = tl.minimum(seen_by_all, diagonal)
+            row_max, row_sum, acc = _attend_to_keys(
+                row_max, row_sum, acc, q, q_rope, positions, kv, block_table, oldest_key,
+                key_start, edge_end, LAYER, BLOCK_N, BLOCK_D, MASKED=True,
+            )  # fmt: skip
+            key_start = edge_end
+        row_max, row_sum, acc = _attend_to_keys(
+            row_max, row_sum, acc, q, q_rope, positions, kv, block_table, oldest_key,
+            key_start, diagonal, LAYER, BLOCK_N, BLOCK_D, MASKED=False,
+        )  # fmt: skip
+        key_start = diagonal
+    else:
+        keys_per_split = tl.cdiv(tl.cdiv(key_end - key_start, splits), BLOCK_N) * BLOCK_N
+        key_start += split * keys_per_split
+        key_end = tl.minimum(key_start + keys_per_split, key_end)
+    row_max, row_sum, acc = _attend_to_keys(
+        row_max, row_sum, acc, q, q_rope, positions, kv, block_table, oldest_key,
+        key_start, key_end, LAYER, BLOCK_N, BLOCK_D, MASKED=True,
+    )  # fmt: skip
+
+    result = acc / tl.maximum(row_sum, 1e-30)[:, None]  # a split may have had no keys
+    if partials is None or splits == 1:
+        tl.store(out + offsets, result, mask)
+    else:
+        # A context's splits are neighbouring tiles, so their programs are HEAD_GROUPS apart.
+        program_stride: tl.constexpr = BLOCK_G * (BLOCK_D + LSE_WORDS)
+        partial = partials + tl.program_id(0) * program_stride + m * (BLOCK_D + LSE_WORDS)
+        tl.store(partial[:, None] + d, result, (m < BLOCK_G)[:, None])
+        tl.store(partial + BLOCK_D, row_max + tl.log2(tl.maximum(row_sum, 1e-30)), m < BLOCK_G)
+        first_program = tl.program_id(0) - split * HEAD_GROUPS
+        if is_last_to_arrive(counters + first_program, splits):
+            first_partial = partials + first_program * program_stride
+            merged = _merge_splits(
+                first_partial, splits, HEAD_GROUPS * program_stride, BLOCK_G, BLOCK_D, BLOCK_SPLITS
+            )
+            g = tl.arange(0, BLOCK_G)[:, None]
+            heads = (row * HEAD_GROUPS + group) * GROUP_SIZE + g
+            pointers = out + heads * DIM + ROPE_DIM + d
+            tl.store(pointers, merged, (g < GROUP_SIZE) & (ROPE_DIM + d < DIM))

@@ -1,0 +1,60 @@
+"""Launches the fused residual add and RMSNorm."""
+
+import torch
+from torch import Tensor
+
+from manylora.ops.cuda.kernels.norms import add_norm
+from manylora.ops.cuda.launch import LaunchContext, quantized_out_arguments
+from manylora.ops.cuda.lora import CudaLora
+from manylora.ops.interfaces import NormOps
+from manylora.ops.quantized import ActivationQuant
+from manylora.ops.types import Activation, Pending
+
+
+class CudaNorms(NormOps):
+    def __init__(self, context: LaunchContext, lora: CudaLora) -> None:
+        self._context = context
+        self._lora = lora
+
+    def add_norm(
+        self,
+        pending: Pending,
+        residual: Tensor | None,
+        weight: Tensor,
+        eps: float,
+        entry: int = 0,
+        quant: ActivationQuant | None = None,
+    ) -> tuple[Activation, Tensor]:
+        batch = pending.batch
+        rows = len(pending.base)
+        width = len(weight)
+        quantized = self._context.empty_quantized(rows, width, quant) if quant else None
+        total = pending.base if residual is None else residual  # the sum is written in place
+        residual_out: Tensor | None = total
+        if pending.shrunk is not None:
+            # The LoRA expand of prefill rows needs blocks of many rows, and a norm whole rows.
+            # So one launch makes the sum, and leaves only the norm to the next.
+            pending = Pending(self._lora.resolve_into(pending, residual), pending.site, batch)
+            residual = None
+            residual_out = None
+
+        out = torch.empty_like(total)
+        sizes = self._context.tuning.whole_row(width)
+        add_norm[(rows,)](
+            pending=self._context.pending_pointers(pending),
+            site=pending.site.index,
+            residual=residual,
+            residual_out=residual_out,
+            weight=weight,
+            eps=eps,
+            extras_adapters=batch.extras_adapters if batch.key.has_mixes_or_extras else None,
+            norm_entry=entry,
+            out=out,
+            **quantized_out_arguments(quantized),
+            N=width,
+            BLOCK_N=sizes.block_n,
+            num_warps=sizes.warps,
+            num_stages=sizes.stages,
+            **self._context.pdl,
+        )
+        return Activation(out, quantized), total

@@ -1,0 +1,209 @@
+"""The lists that tell the kernels' fixed grids what to do. They are built once a step, on the host.
+
+A LoRA *tile* is a few neighbouring rows that use one adapter. Decode rows and prefill rows have
+tiles of different sizes. For decode tiles the whole LoRA term is computed beside the base GEMM.
+Prefill tiles stop after the shrink, x @ A.T, and the kernel that reads the output next does their
+expand. `kernels/records.py` gives the fields of each record. The lists are:
+
+    decode_queries, prefill_queries   attention's query tiles; unused records are zero
+    decode_tiles, prefill_tiles       a header, then LoRA tiles in row order
+    prefill_tile_index                for each block of 64 rows, its first prefill tile
+    shrink_items                      a header for each kind of tile, then blocks of tiles' ranks
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from manylora.ops.batch import GraphKey, Ints, Segments, Spans, expand_counts
+from manylora.ops.cuda.kernels import records
+from manylora.ops.interfaces import WorkLists
+from manylora.spec.messages import MAX_MIX
+from manylora.spec.pages import ceil_div
+from manylora.spec.plan import Limits
+from manylora.spec.sites import MAX_SLICES
+
+HEADER_WORDS: int = records.HEADER_WORDS.value
+TILE_WORDS: int = records.TILE_WORDS.value
+ITEM_WORDS: int = records.ITEM_WORDS.value
+QUERY_WORDS: int = records.QUERY_WORDS.value
+_SIZE: int = records.QUERY_SIZE.value
+_POSITION: int = records.QUERY_POSITION.value
+_MIN_SPLIT_TOKENS = 128  # a decode context is not split into shorter parts than about this
+
+
+@dataclass(frozen=True)
+class TileKind:
+    list_name: str
+    header_offset: int  # where its header is in `shrink_items`
+    rows: int  # the most in a tile
+    ranks: int  # the most in a shrink item
+
+
+DECODE_TILES = TileKind("decode_tiles", header_offset=0, rows=16, ranks=16)
+PREFILL_TILES = TileKind(
+    "prefill_tiles", header_offset=HEADER_WORDS, rows=records.PREFILL_TILE_ROWS.value, ranks=64
+)
+
+
+def tile_kinds(key: GraphKey) -> tuple[TileKind, ...]:
+    """Return the kinds of LoRA tile that a step may have. One with prefill may decode too."""
+    return (DECODE_TILES, PREFILL_TILES) if key.has_prefill else (DECODE_TILES,)
+
+
+class CudaWorkLists(WorkLists):
+    def __init__(self, limits: Limits, query_tile_tokens: int, extra_decode_tiles: int) -> None:
+        self._limits = limits
+        self._query_tile_tokens = query_tile_tokens  # in one of attention's prefill tiles
+        self._extra_decode_tiles = extra_decode_tiles  # that splitting long contexts may add
+
+    def max_decode_rows(self, key: GraphKey) -> int:
+        # Without prefill, the rows may outnumber the sequences: the LM head scores whole prompts.
+        return min(key.rows, self._limits.sequences) if key.has_prefill else key.rows
+
+    def max_decode_queries(self, key: GraphKey) -> int:
+        return self.max_decode_rows(key) + self._extra_decode_tiles
+
+    def max_tiles(self, key: GraphKey, kind: TileKind) -> int:
+        """Return the most LoRA tiles of one kind, counting a mix of adapters as one."""
+        if kind is DECODE_TILES:
+            return self.max_decode_rows(key)
+        return self._max_prefill_tiles(key, kind.rows)
+
+    def _max_prefill_tiles(self, key: GraphKey, tile_rows: int) -> int:
+        # Each prefill sequence has at least two rows, and may add one tile that is not full.
+        return ceil_div(key.rows, tile_rows) + min(key.rows // 2, self._limits.sequences)
+
+    def capacity(self, key: GraphKey) -> dict[str, int]:
+        words = {"decode_queries": self.max_decode_queries(key) * QUERY_WORDS}
+        if key.has_prefill:
+            query_tiles = self._max_prefill_tiles(key, self._query_tile_tokens)
+            words["prefill_queries"] = query_tiles * QUERY_WORDS
+        if key.has_adapters:
+            members = MAX_MIX if key.has_mixes_or_extras else 1
+            for kind in (DECODE_TILES, PREFILL_TILES):
+                tiles = members * self.max_tiles(key, kind)
+                words[kind.list_name] = HEADER_WORDS + tiles * TILE_WORDS
+            words["prefill_tile_index"] = ceil_div(key.rows, PREFILL_TILES.rows) + 1
+            # The scheduler bounds the sum of all tokens' ranks, and so the number of full items.
+            full_items = self._limits.rank_tokens * MAX_SLICES // DECODE_TILES.ranks
+            partial_items = members * 2 * key.rows
+            words["shrink_items"] = 2 * HEADER_WORDS + (full_items + partial_items) * ITEM_WORDS
+        return words
+
+    def build(self, key: GraphKey, spans: Spans) -> dict[str, Ints]:
+        runs = spans.runs()
+        queries = {"decode_queries": self._decode_queries(runs[spans.size == 1])}
+        if key.has_prefill:
+            queries["prefill_queries"] = self._prefill_queries(runs[spans.size > 1])
+        # Attention has a program for every record, so the unused ones must be zero.
+        capacity = self.capacity(key)
+        lists = {}
+        for name, tiles in queries.items():
+            lists[name] = np.zeros(capacity[name], np.int32)
+            lists[name][: tiles.size] = tiles.ravel()
+        if key.has_adapters:
+            lists |= _lora_lists(key, spans.segments())
+        return lists
+
+    def _decode_queries(self, runs: Ints) -> Ints:
+        """Make a tile of each decode row, or several of a long context, to fill the GPU."""
+        runs = _longest_context_first(runs)
+        lengths = runs[:, _POSITION] + 1
+        even_share = ceil_div(int(lengths.sum()), self._extra_decode_tiles)
+        split_tokens = max(even_share, _MIN_SPLIT_TOKENS)
+        splits = np.maximum((lengths + split_tokens // 2) // split_tokens, 1)  # to nearest
+        run, split = expand_counts(splits)
+        return _records(QUERY_WORDS, *runs[run].T, split, splits[run])
+
+    def _prefill_queries(self, runs: Ints) -> Ints:
+        """Cut each prefill sequence's rows into query tiles."""
+        tile_tokens = self._query_tile_tokens
+        run, tile = expand_counts(_ceil_div(runs[:, _SIZE], tile_tokens))
+        row, size, position, sequence = runs[run].T
+        skipped = tile * tile_tokens
+        size = np.minimum(size - skipped, tile_tokens)
+        tiles = _records(QUERY_WORDS, row + skipped, size, position + skipped, sequence)
+        return _longest_context_first(tiles)
+
+
+def _longest_context_first(tiles: Ints) -> Ints:
+    """Sort so that the programs that take longest start first, and all end at about one time."""
+    return tiles[np.argsort(-tiles[:, _POSITION], kind="stable")]
+
+
+def _lora_lists(key: GraphKey, segments: Segments) -> dict[str, Ints]:
+    """Build the LoRA tiles of both kinds, their shrink items, and the index of prefill tiles."""
+    lists = {}
+    item_headers = np.zeros((2, HEADER_WORDS), np.int32)
+    item_lists = [item_headers.ravel()]  # a view, so the headers can still be filled in
+    shrunk_used = 0
+    for item_header, kind in zip(item_headers, tile_kinds(key), strict=False):
+        is_of_kind = segments.is_prefill == (kind is PREFILL_TILES)
+        chosen = Segments(*(field[is_of_kind] for field in segments))
+        segment, first_row, size = _cut_into_tiles(chosen, kind, key.has_mixes_or_extras)
+
+        # Each tile gets enough of the scratch buffer `shrunk` for the site with the most ranks.
+        rank = chosen.rank[segment]
+        shrunk_sizes = size * rank * MAX_SLICES
+        shrunk_offsets = shrunk_used + shrunk_sizes.cumsum() - shrunk_sizes
+        shrunk_used += int(shrunk_sizes.sum())
+
+        members = np.where(chosen.member == 0, chosen.mix_size, 0)[segment]
+        adapter = chosen.adapter[segment]
+        weight = chosen.weight[segment]
+        tiles = _records(TILE_WORDS, adapter, first_row, size, shrunk_offsets, weight, members)
+        tiled_rows = size[members > 0].sum()
+        lists[kind.list_name] = np.append([len(tiles), tiled_rows, 0, 0], tiles)
+
+        counts, items = _shrink_items(kind, tiles, rank)
+        item_header[0] = sum(map(len, item_lists))
+        item_header[1:] = counts
+        item_lists.append(items.ravel())
+        if kind is PREFILL_TILES:
+            block_starts = np.arange(0, key.rows + kind.rows, kind.rows)
+            lists["prefill_tile_index"] = np.searchsorted(first_row, block_starts).astype(np.int32)
+    lists["shrink_items"] = np.concatenate(item_lists)
+    return lists
+
+
+def _cut_into_tiles(segments: Segments, kind: TileKind, has_mixes: bool) -> tuple[Ints, Ints, Ints]:
+    """Cut runs of rows into tiles, and return each tile's segment, first row and size."""
+    start = segments.row
+    end = start + segments.size
+    # Prefill tiles are cut at multiples of their size, so that none crosses from one program of the
+    # kernels that do their expand into the next. Decode tiles are cut from the segment's start.
+    origin = start - start % kind.rows if kind is PREFILL_TILES else start
+    segment, tile = expand_counts(_ceil_div(end - origin, kind.rows))
+    if has_mixes:  # The tiles of a mix's members for the same rows must be neighbours.
+        order = np.argsort(start[segment] + tile, kind="stable")
+        segment = segment[order]
+        tile = tile[order]
+    cut = origin[segment] + tile * kind.rows
+    first_row = np.maximum(cut, start[segment])
+    size = np.minimum(cut + kind.rows, end[segment]) - first_row
+    return segment, first_row, size
+
+
+def _shrink_items(kind: TileKind, tiles: Ints, rank: Ints) -> tuple[Ints, Ints]:
+    """Cut each tile's ranks into blocks, and return three counts and the items.
+
+    A site with n slices has at most n times the adapter's rank. The items are sorted so that such a
+    site needs only the first `counts[n - 1]`, which lets one list serve all sites.
+    """
+    tile, rank_block = expand_counts(_ceil_div(rank * MAX_SLICES, kind.ranks))
+    first_slice = rank_block * kind.ranks // rank[tile]  # the earliest that can reach this block
+    order = np.argsort(first_slice, kind="stable")
+    counts = np.bincount(first_slice, minlength=MAX_SLICES).cumsum(dtype=np.int32)
+    return counts, _records(ITEM_WORDS, *tiles[tile, :-1].T, rank_block)[order]
+
+
+def _records(words: int, *fields: Ints) -> Ints:
+    """Put the fields side by side, and fill up with zeros: [records, words]."""
+    table = np.zeros((len(fields[0]), words), np.int32)
+    table[:, : len(fields)] = np.array(fields).T
+    return table
+
+
+def _ceil_div(counts: Ints, per: int) -> Ints:
+    return -(-counts // per)

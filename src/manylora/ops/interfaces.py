@@ -1,0 +1,218 @@
+"""The kinds of op that every back end implements.
+
+A *row* is one token of a step, padding included. A *site* is a linear layer, and its *slices* are
+the modules fused in it, such as q, k and v. Activations are contiguous and have the back end's
+`activation_dtype`, unless a method says otherwise. On a GPU no op that takes a `Batch` or a
+`Pending` waits for the device, so a CUDA graph can capture them all.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from manylora.ops.batch import Batch, GraphKey, Ints, Spans
+from manylora.ops.quantized import ActivationQuant, Quantized
+from manylora.ops.types import (
+    Activation,
+    GateFunction,
+    PackedWeight,
+    Pending,
+    QuantizedInput,
+    Rotation,
+    Routes,
+)
+from manylora.spec.model import Experts
+from manylora.spec.shards import Site
+
+
+class WorkLists(ABC):
+    """Plans a step on the host, once for all layers, as int32 lists that kernels read."""
+
+    @abstractmethod
+    def capacity(self, key: GraphKey) -> dict[str, int]:
+        """Return the most words in each list of a step with this key, the longest list last."""
+
+    @abstractmethod
+    def build(self, key: GraphKey, spans: Spans) -> dict[str, Ints]:
+        """Return the lists. They reach the device as `Batch.work_lists`, at their full capacity.
+
+        Words past the end of a shorter list hold anything.
+        """
+
+
+class LinearOps(ABC):
+    """GEMMs with the base model's weights."""
+
+    @abstractmethod
+    def pack(self, matrix: Tensor, logits: bool = False) -> PackedWeight:
+        """Prepare a dense weight, [outputs, inputs], for `matmul`.
+
+        If its products are `logits`, they keep the whole precision of the activations.
+        """
+
+    @abstractmethod
+    def matmul(self, x: Tensor, weight: PackedWeight) -> Tensor:
+        """Return `x @ weight.T`: [rows, inputs] to [rows, outputs]."""
+
+    @abstractmethod
+    def pack_quantized(
+        self, matrix: Quantized, logits: bool = False
+    ) -> tuple[PackedWeight, ActivationQuant | None]:
+        """Prepare a weight for `matmul_quantized`, and say how that will quantize its inputs."""
+
+    @abstractmethod
+    def matmul_quantized(
+        self,
+        x: Tensor,
+        weight: PackedWeight,
+        quant: ActivationQuant | None,
+        quantized_x: QuantizedInput | None,
+    ) -> Tensor:
+        """Return `x @ weight.T`, for a `weight` and a `quant` from `pack_quantized`.
+
+        `quantized_x` is x under `quant`, if the op before has made that already.
+        """
+
+
+class LoraOps(ABC):
+    """Adds each row's adapters to a linear layer."""
+
+    @abstractmethod
+    def project(
+        self,
+        x: Tensor,
+        base: Callable[[Tensor], Tensor],
+        site: Site,
+        bias: Tensor | None,
+        batch: Batch,
+    ) -> Pending:
+        """Run the linear layer `base(x) + bias`, with each row's adapters.
+
+        x is [rows, inputs], or at the embedding token ids [rows]. `base` is a function so that the
+        back end can start the LoRA kernels first, and have them run beside it.
+        """
+
+    @abstractmethod
+    def resolve(self, pending: Pending) -> Tensor:
+        """Finish an output, and return it: [rows, outputs]."""
+
+    @abstractmethod
+    def add_head_terms(
+        self, x: Tensor, out: Tensor, site: Site, start: int, transposed: bool, batch: Batch
+    ) -> None:
+        """Add to `out` the LoRA term of MLA's absorbed `kv_b_proj`, head by head.
+
+        Each head has an equal share of B's outputs, and uses `width` of them from `start` on.
+        For values, x is [rows, heads, latent], `out` is [rows, heads, width] and the term is
+        `x @ A.T @ B.T`. For queries (`transposed`), the shapes are swapped and it is `x @ B @ A`.
+        Only x's last dimension need be contiguous. The batch must have adapters.
+        """
+
+
+class NormOps(ABC):
+    @abstractmethod
+    def add_norm(
+        self,
+        pending: Pending,
+        residual: Tensor | None,
+        weight: Tensor,
+        eps: float,
+        entry: int = 0,
+        quant: ActivationQuant | None = None,
+    ) -> tuple[Activation, Tensor]:
+        """Add an output to the residual stream, and return the sum's RMSNorm and the sum.
+
+        All are [rows, hidden], and the sum may overwrite `residual`. `weight` is [hidden]; a row
+        whose adapter has a weight in its directory's `entry` takes that instead. `quant` is the
+        activation quantization of the next linear layer, which the back end may do on the way.
+        """
+
+
+class ActivationOps(ABC):
+    @abstractmethod
+    def gate_mul(
+        self,
+        pending: Pending,
+        function: GateFunction = "silu",
+        quant: ActivationQuant | None = None,
+    ) -> Activation:
+        """Return `function(gate) * up`: [rows, 2 * width], gate first, to [rows, width].
+
+        At a site of experts the rows are pairs. `quant` is as in `NormOps.add_norm`.
+        """
+
+
+class AttentionOps(ABC):
+    """Paged attention: MHA, GQA, and MLA (one KV head, whose key is its value)."""
+
+    @abstractmethod
+    def rotate_store(self, pending: Pending, rotation: Rotation, layer: int) -> Tensor:
+        """Rotate queries and keys, write keys and values to the cache, and return the queries.
+
+        `pending` is [rows, (heads + 2 * KV heads) * dim] in the order q, k, v; for MLA it has no v.
+        The result is [rows, heads, dim]. For adapters' weights to replace `rotation.norms`,
+        `pending` must come straight from `LoraOps.project`.
+        """
+
+    @abstractmethod
+    def attend(
+        self, q: Tensor, layer: int, window: int | None, batch: Batch, scale: float | None = None
+    ) -> Tensor:
+        """Run causal attention: [rows, heads, dim] to [rows, heads * dim].
+
+        This step's keys must be in the cache. A token sees `window` tokens, itself included.
+        `scale` defaults to `dim ** -0.5`. For MLA, each head's first (RoPE) dimensions belong to
+        the key alone, and hold anything in the result.
+        """
+
+
+class ExpertOps(ABC):
+    """A mixture of experts. A *pair* is a row and one of its top-k experts.
+
+    Outputs stay in the order of the pairs. With expert parallelism a rank has only the *local*
+    experts `site.experts`, and the outputs of other experts' pairs mean nothing.
+    """
+
+    @abstractmethod
+    def route(self, logits: Tensor, bias: Tensor | None, spec: Experts, batch: Batch) -> Routes:
+        """Choose each row's experts from the router's logits, [rows, experts].
+
+        `bias`, [experts], is added to the scores to choose the experts but not to weigh them.
+        """
+
+    @abstractmethod
+    def sort(self, routes: Routes, site: Site) -> Routes:
+        """Return the routes with each local expert's pairs listed, as `grouped_matmul` needs."""
+
+    @abstractmethod
+    def pack(
+        self, matrices: Sequence[Tensor | Quantized]
+    ) -> tuple[PackedWeight, ActivationQuant | None]:
+        """Prepare one projection of all local experts, each [outputs, inputs].
+
+        The second result is the activation quantization that the op before may do on the way.
+        """
+
+    @abstractmethod
+    def grouped_matmul(
+        self, x: Activation, weight: PackedWeight, routes: Routes, site: Site, batch: Batch
+    ) -> Tensor:
+        """Multiply each pair's input by its expert, LoRA included: [pairs, outputs].
+
+        x is [rows, inputs], shared by a row's pairs, or [pairs, inputs].
+        """
+
+    @abstractmethod
+    def combine(self, y: Tensor, routes: Routes, site: Site) -> Tensor:
+        """Sum each row's local pairs with the router's weights: [pairs, width] to [rows, width]."""
+
+
+class SamplingOps(ABC):
+    @abstractmethod
+    def sample(self, logits: Tensor, params: Tensor) -> Tensor:
+        """Choose a token for each row of `logits`, [rows, vocabulary], whose rows may have gaps.
+
+        `params` is int32 [rows, PARAM_WORDS], as `sampling_params.py` defines it. The result is
+        int32 [rows], with -1 where the logits hold a NaN or have no finite maximum.
+        """

@@ -1,0 +1,40 @@
+"""The device memory that holds both the KV cache and the adapters, and its typed views."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from manylora.ops.config import BackendConfig
+from manylora.ops.quantized import FP8
+
+
+class DevicePool:
+    """The pool's pages on one device. The scheduler decides what each page holds.
+
+    The pool's size is known only once the weights are loaded and a step's memory is measured, so
+    it starts as a single page and `attach` replaces that. Ops must therefore look the views up on
+    every call, and never keep them.
+    """
+
+    pages: Tensor  # [pages, bytes of a page], uint8
+    weights: Tensor  # all of it, flat, in the model's dtype: for adapters' matrices
+    words: Tensor  # all of it, flat, as int32: for adapters' directories and vectors
+    kv: list[Tensor]  # for each layer, [pages, KV heads, key or value, token, head dimension]
+
+    def __init__(self, config: BackendConfig) -> None:
+        self._layout = config.layout
+        self._dtype = config.dtype
+        page_bytes = config.layout.page_bytes
+        self.attach(torch.zeros(1, page_bytes, dtype=torch.uint8, device=config.device))
+
+    def attach(self, pages: Tensor) -> None:
+        """Use this memory from now on. CUDA graphs that were captured earlier keep the old one."""
+        self.pages = pages
+        self.weights = pages.view(self._dtype).view(-1)
+        self.words = pages.view(torch.int32).view(-1)
+        kv_pages = pages.view(FP8 if self._layout.kv_bytes == 1 else self._dtype)
+        self.kv = [
+            kv_pages.narrow(1, layer.offset, math.prod(layer.shape)).unflatten(1, layer.shape)
+            for layer in self._layout.layers
+        ]

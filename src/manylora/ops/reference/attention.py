@@ -1,0 +1,88 @@
+"""RoPE, the write to the KV cache, and paged attention in plain torch, one sequence at a time."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from manylora.ops.batch import Batch
+from manylora.ops.config import BackendConfig
+from manylora.ops.interfaces import AttentionOps, LoraOps
+from manylora.ops.pool import DevicePool
+from manylora.ops.quantized import FP8, to_fp8
+from manylora.ops.reference.directory import DirectoryReader
+from manylora.ops.reference.norms import rms_norm
+from manylora.ops.types import Pending, Rotation
+from manylora.spec.pages import PAGE_TOKENS, ceil_div
+
+
+class ReferenceAttention(AttentionOps):
+    def __init__(
+        self, config: BackendConfig, pool: DevicePool, lora: LoraOps, directories: DirectoryReader
+    ) -> None:
+        self._config = config
+        self._pool = pool
+        self._lora = lora
+        self._directories = directories
+
+    def rotate_store(self, pending: Pending, rotation: Rotation, layer: int) -> Tensor:
+        batch = pending.batch
+        kv = self._pool.kv[layer]
+        _, kv_heads, planes, _, dim = kv.shape  # planes: 2 for key and value, or 1 with MLA
+        qkv = self._lora.resolve(pending).unflatten(1, (-1, dim))
+        q, k, *v = qkv.split([self._config.sites.heads] + [kv_heads] * planes, 1)
+        if rotation.norms is not None:
+            q_weights = self._directories.norm_weights(rotation.norms[0], rotation.entry, batch)
+            k_weights = self._directories.norm_weights(rotation.norms[1], rotation.entry + 1, batch)
+            q = rms_norm(q, q_weights[:, None], rotation.eps)
+            k = rms_norm(k, k_weights[:, None], rotation.eps)
+        angles = rotation.table[batch.positions]
+        q = _rotate(q, angles, rotation.interleaved)
+        k = _rotate(k, angles, rotation.interleaved)
+
+        tokens = int(batch.spans.size.sum())  # the rows after them are padding
+        slots = batch.slot_mappings[self._config.layout.layers[layer].table][:tokens]
+        new = torch.stack([k, *v], 2)[:tokens]  # [tokens, KV heads, planes, dim]
+        new = to_fp8(new) if kv.dtype == FP8 else new.to(kv.dtype)
+        kv[slots // PAGE_TOKENS, :, :, slots % PAGE_TOKENS] = new
+        return q
+
+    def attend(
+        self, q: Tensor, layer: int, window: int | None, batch: Batch, scale: float | None = None
+    ) -> Tensor:
+        out = torch.zeros_like(q)
+        table_starts = batch.table_starts[self._config.layout.layers[layer].table].tolist()
+        for row, size, start, sequence in batch.spans.runs().tolist():
+            end = start + size
+            first_block = max(start + 1 - window, 0) // PAGE_TOKENS if window else 0
+            table = table_starts[sequence]
+            pages = batch.block_tables[table + first_block : table + ceil_div(end, PAGE_TOKENS)]
+            positions = torch.arange(first_block * PAGE_TOKENS, end, device=q.device)
+
+            cached = self._pool.kv[layer][pages].to(q.dtype)
+            cached = cached.permute(2, 1, 0, 3, 4).flatten(2, 3)  # [planes, KV heads, tokens, dim]
+            # With MLA there is one plane, which is both the first and the last.
+            k, v = cached[[0, -1], None, :, : len(positions)]  # [1, KV heads, tokens, dim]
+            distance = positions[-size:, None] - positions  # [queries, keys]
+            mask = (distance >= 0) & (distance < (window or end))
+            queries = q[None, row : row + size].transpose(1, 2)  # [1, heads, queries, dim]
+            result = F.scaled_dot_product_attention(
+                queries, k, v, mask, scale=scale, enable_gqa=True
+            )
+            out[row : row + size] = result[0].transpose(0, 1)
+        return out.flatten(1)
+
+
+def _rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+    """Apply RoPE to x, [rows, heads, dim], given `angles`, [rows, cos or sin, pairs]."""
+    cos, sin = angles[:, :, None].unbind(1)  # [rows, 1, pairs]
+    pairs = cos.shape[-1]
+    if interleaved:
+        first = slice(0, 2 * pairs, 2)
+        second = slice(1, 2 * pairs, 2)
+    else:
+        first = slice(0, pairs)
+        second = slice(pairs, 2 * pairs)
+    out = x.clone()
+    out[..., first] = x[..., first] * cos - x[..., second] * sin
+    out[..., second] = x[..., second] * cos + x[..., first] * sin
+    return out

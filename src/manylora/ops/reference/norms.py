@@ -1,0 +1,36 @@
+"""The residual add and RMSNorm in plain torch."""
+
+import torch
+from torch import Tensor
+
+from manylora.ops.interfaces import LoraOps, NormOps
+from manylora.ops.quantized import ActivationQuant
+from manylora.ops.reference.directory import DirectoryReader
+from manylora.ops.types import Activation, Pending
+
+
+class ReferenceNorms(NormOps):
+    def __init__(self, lora: LoraOps, directories: DirectoryReader) -> None:
+        self._lora = lora
+        self._directories = directories
+
+    def add_norm(
+        self,
+        pending: Pending,
+        residual: Tensor | None,
+        weight: Tensor,
+        eps: float,
+        entry: int = 0,
+        quant: ActivationQuant | None = None,
+    ) -> tuple[Activation, Tensor]:
+        total = self._lora.resolve(pending)
+        if residual is not None:
+            total = total + residual
+        weights = self._directories.norm_weights(weight, entry, pending.batch)
+        return Activation(rms_norm(total, weights, eps)), total
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Normalize the last dimension, computing in float32."""
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
