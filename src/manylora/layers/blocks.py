@@ -23,7 +23,7 @@ def scaled(ops: Backend, x: Pending, scale: float) -> Pending:
 def all_reduced(ops: Backend, group: Group | None, x: Pending) -> Tensor:
     """Finish a row-parallel layer's output, and sum it over the ranks."""
     y = ops.lora.resolve(x)
-    return group.sum(y) if group and not x.replicated else y
+    return group.all_reduce(y) if group and not x.replicated else y
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class AddNorm:
     input_quant: ActivationQuant | None  # of the projection that follows
 
     def __call__(self, x: Pending, residual: Tensor | None) -> tuple[Activation, Tensor]:
-        if self.group and self.group.sums and not x.replicated:
+        if self.group and self.group.needs_all_reduce and not x.replicated:
             x = Pending(all_reduced(self.ops, self.group, x), x.site, x.batch)
         return self.ops.norms.add_norm(
             x, residual, self.weight, self.eps, self.entry, self.input_quant

@@ -41,9 +41,9 @@ class Group:
         self.capturable = device.type == "cuda" and not shares_gpu
         #: When the collective that is now running began, by `time.monotonic`.
         self.waiting_since: float | None = None
-        #: Whether `sum` communicates. It does not when each attention group is a single rank. In
+        #: Whether `all_reduce` communicates: not when each attention group is a single rank. In
         #: an engine of one rank it does, so that tests can run NCCL on one GPU.
-        self.sums = shard.groups == 1 or shard.in_group.size > 1
+        self.needs_all_reduce = shard.groups == 1 or shard.in_group.size > 1
 
         # By default NCCL allocates a connection's buffers when an algorithm first needs it. That
         # may be in the middle of serving, when the pool has taken the GPU's free memory.
@@ -69,7 +69,7 @@ class Group:
     def _warm_up(self) -> None:
         """Run each collective once, so that what it allocates is there when memory is measured."""
         x = torch.zeros(self.shard.groups, 1, device=self._device)
-        self.sum(x)
+        self.all_reduce(x)
         self.join_columns(x)
         self.gather_rows(x)
         self.scatter_rows(x)
@@ -85,9 +85,9 @@ class Group:
         finally:
             self.waiting_since = None
 
-    def sum(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         """Sum x over the ranks of this attention group, in place."""
-        if self.sums:
+        if self.needs_all_reduce:
             with self.waiting():
                 dist.all_reduce(x, group=self._within_group)
         return x

@@ -164,7 +164,7 @@ class Runner:
         hidden = self._hidden.index_select(0, upload(padded, self.ops.config.device))
         batch = self._batches.for_head(shape, adapters if shape.has_adapters else ())
         logits = self.model.logits(hidden, batch)[: len(rows)]
-        if (group := self.group) and group.sums:
+        if (group := self.group) and group.needs_all_reduce:
             each = len(group.shard.in_group.part(self.ops.config.sites.vocab, VOCAB_STEP))
             logits = group.join_columns(logits[:, :each])[:, : self.ops.config.sites.vocab]
         vocab = self.ops.config.sites.head.slices[0].shape[0]
