@@ -1,13 +1,17 @@
 """The kernels compile, and fit in shared memory, for cards that are not here."""
 
+import dis
 import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+import manylora
 from manylora.bench.shapes import SHAPES
+from tests.support.tiny import SIZES
 
 pytest.importorskip("triton")
 
@@ -15,10 +19,8 @@ pytest.importorskip("triton")
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 NF4 = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 SHUFFLED = {"quant_method": "gptq", "bits": 8, "group_size": 32, "desc_act": True}
-BLOCKS, GPTQ = (
-    FP8 | {"weight_block_size": [128, 128]},
-    SHAPES["llama-3.1-8b-gptq"]["quantization_config"],
-)
+BLOCKS = FP8 | {"weight_block_size": [128, 128]}
+GPTQ = SHAPES["llama-3.1-8b-gptq"]["quantization_config"]
 DEEPSEEK = {
     "model_type": "deepseek_v3",
     "architectures": None,
@@ -33,7 +35,46 @@ GEMMA = {
     "head_dim": 256,
     "sliding_window_pattern": 2,
 }
-H100, A10 = ("bfloat16", 90, 227), ("float16", 86, 99)
+# A card is the model's dtype, the compute capability, and the KiB of shared memory of one program.
+H100 = ("bfloat16", 90, 227)
+A10 = ("float16", 86, 99)
+
+
+def compile_offline(card, *configs, once=False):
+    """Return the name and the shared memory of each variant that these models' steps compile."""
+    dtype, capability, shared_kib = card
+    command = [sys.executable, "-m", "tests.support.offline", dtype, str(capability)]
+    command += [str(shared_kib * 1024), *map(json.dumps, configs)]
+    if once:
+        command.append("--once")
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    return json.loads(subprocess.check_output(command, env=environment, timeout=590))
+
+
+def kernel_names(functions):
+    """A kernel is a Triton function that no other one calls."""
+    called = {
+        instruction.argval
+        for function in functions
+        for instruction in dis.get_instructions(function.fn)
+        if instruction.opname == "LOAD_GLOBAL"
+    }
+    return sorted(each.fn.__name__ for each in functions if each.fn.__name__ not in called)
+
+
+def test_every_kernel_compiles_for_hopper():
+    """One variant of each, from toy models. A new kernel needs a model here that launches it."""
+    functions = pytest.importorskip("manylora.ops.cuda.kernels").jit_functions()
+    sources = [path.read_text() for path in Path(manylora.__file__).parent.rglob("*.py")]
+    assert len(functions) == sum(source.count("@triton.jit") for source in sources)
+
+    toy = {"model_type": "llama"} | SIZES
+    experts = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2}
+    experts |= {"moe_intermediate_size": 64, "quantization_config": FP8}
+    compiled = compile_offline(
+        H100, toy | {"quantization_config": SHUFFLED}, toy | experts, once=True
+    )
+    assert sorted(name for name, _ in compiled) == kernel_names(functions)
 
 
 @pytest.mark.slow
@@ -58,14 +99,7 @@ H100, A10 = ("bfloat16", 90, 227), ("float16", 86, 99)
     ],
 )
 def test_every_launch_compiles(shape, changes, card):
-    dtype, capability, shared_kib = card
-    arguments = json.dumps(SHAPES[shape] | changes), dtype, str(capability), str(shared_kib * 1024)
-    printed = subprocess.check_output(
-        [sys.executable, "-m", "tests.support.offline", *arguments],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
-    )
-    kernels = json.loads(printed)
-    assert {"shrink", "expand", "attend", "replace_logits", "sample"} <= {
-        name for name, _ in kernels
-    }
+    kernels = compile_offline(card, SHAPES[shape] | changes)
+    assert {"shrink", "expand", "attend", "replace_logits", "sample"} <= {n for n, _ in kernels}
+    _, _, shared_kib = card
     assert max(shared for _, shared in kernels) <= shared_kib * 1024

@@ -1,14 +1,17 @@
 """The kernels of experts and of latent attention, against their reference twins."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from msgspec import structs
 
 from manylora.checkpoint.files import RandomTensors
 from manylora.layers.builder import Builder
 from manylora.layers.experts import Stack
+from manylora.ops.reference.backend import ReferenceBackend
 from manylora.ops.reference.experts import choose_experts
 from manylora.ops.types import Activation, Routes
 from manylora.spec.model import Experts
@@ -170,3 +173,23 @@ def test_gelu():
         ]
 
     compare(run)
+
+
+@pytest.mark.parametrize("gelu", [False, True])
+def test_routed_experts_take_the_models_gate_function(gelu):
+    rig = Rig(ReferenceBackend, "cpu", torch.float32, moe_intermediate_size=40, **MOE)
+    layer = Builder(structs.replace(rig.model, gelu=gelu), Weights(rig), rig.ops).mlp(1)
+    batch, _ = rig.batch([(0, 1, None)])
+    x = rig.randn(1, rig.model.hidden, scale=2)
+    experts, weights = choose_experts(layer.router.weight(x), None, rig.model.experts)
+
+    def by_hand(function):
+        total = torch.zeros_like(x)
+        for expert, weight in zip(experts[0].tolist(), weights[0], strict=True):
+            gate, up = F.linear(x, layer.gate_up.packed[expert][0]).chunk(2, 1)
+            total += weight * F.linear(function(gate) * up, layer.down.packed[expert][0])
+        return total
+
+    wanted = {False: by_hand(F.silu), True: by_hand(partial(F.gelu, approximate="tanh"))}
+    assert (wanted[True] - wanted[False]).abs().max() > 0.01
+    torch.testing.assert_close(layer(Activation(x), batch).base, wanted[gelu])

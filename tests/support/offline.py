@@ -1,13 +1,15 @@
-"""Compiles the kernels that a model's steps launch, for a card that need not be there.
+"""Compiles the kernels that a model's steps launch, for a GPU that need not be there.
 
-    python -m tests.support.offline CONFIG_JSON DTYPE CAPABILITY SHARED_BYTES
+    python -m tests.support.offline DTYPE CAPABILITY SHARED_BYTES CONFIG_JSON... [--once]
 
-Prints each kernel's name and the shared memory that it needs.
+Prints, as JSON, the name of each compiled variant and the shared memory that it needs. It must run
+in a process of its own, with Triton's interpreter off.
 """
 
+import argparse
 import json
-import sys
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -29,27 +31,39 @@ from manylora.spec.plan import Limits
 from manylora.spec.sites import model_sites
 
 SIZES = (1, 16, 32, 64, 128, 256, 2048)  # of steps; those between launch the same kernels
+LIMITS = Limits(tokens=2048, sequences=256, rank_tokens=2**17, length=64)
+MULTIPROCESSORS = 132
 
 
 class NoWeights(RandomTensors):
-    """Real shapes, and no memory: each matrix's rows are one row."""
+    """Gives weights their real shapes and almost no memory: all rows of a matrix are one row."""
 
     def _empty(self, part, dtype):
-        return super()._empty((slice(0, 1), *part[1:]) if part[1:] else part, dtype)
+        if len(part) > 1:
+            part = (slice(0, 1), *part[1:])
+        return super()._empty(part, dtype)
 
     def matrix(self, module, shape, rows, columns):
         found = super().matrix(module, shape, rows, columns)
         if isinstance(found, torch.Tensor):
             return found
-        tall = {
-            name: value.to("meta").expand(len(rows), -1)
-            for name in ("codes", "scales", "zeros")
-            if (value := getattr(found, name)) is not None
+        tensors = {"codes": found.codes, "scales": found.scales, "zeros": found.zeros}
+        expanded = {
+            name: tensor.to("meta").expand(len(rows), -1)
+            for name, tensor in tensors.items()
+            if tensor is not None
         }
-        return replace(found, **tall)
+        return replace(found, **expanded)
 
 
-def compile_instead_of_launching(capability):
+def variants(kernel):
+    """Return what Triton has compiled of a kernel so far."""
+    cache, *_ = kernel.device_caches[0]
+    return list(cache.values())
+
+
+def compile_instead_of_launching(capability, once):
+    """Stand in for the CUDA driver. With `once`, only each kernel's first launch is compiled."""
     target = GPUTarget("cuda", capability, 32)
     driver = SimpleNamespace(
         get_current_device=lambda: 0,
@@ -57,43 +71,62 @@ def compile_instead_of_launching(capability):
         get_current_target=lambda: target,
     )
     triton.runtime.driver.set_active(driver)
+
+    def compile_only(kernel, run, *args, **options):
+        if not (once and variants(kernel)):
+            run(*args, **options | {"warmup": True})
+
     for kernel in jit_functions():
-        kernel.run = lambda *args, run=kernel.run, **kw: run(*args, **kw | {"warmup": True})
+        kernel.run = partial(compile_only, kernel, kernel.run)
 
 
-def compile_model(config, dtype, tuning, shapes=None):
-    """A "kv" of "fp8" in the config stands for that flag."""
+def compile_model(config, dtype, tuning, keys=None):
+    """Run two layers on meta tensors. `"kv": "fp8"` in the config stands for that flag."""
     model = parse_config(config | {"num_hidden_layers": 2, "tie_word_embeddings": True})
-    sites, limits = (
-        model_sites(model),
-        Limits(tokens=2048, sequences=256, rank_tokens=2**17, length=64),
-    )
+    sites = model_sites(model)
     layout = page_layout(parse_config(config), sites, dtype.itemsize, config.get("kv") == "fp8")
-    ops = CudaBackend(BackendConfig(sites, layout, limits, torch.device("meta"), dtype), tuning)
-    decoder, batches = (
-        Decoder(Builder(model, NoWeights(torch.device("cpu"), dtype, model.quantization), ops)),
-        BatchBuilder(ops),
-    )
-    sizes = [shape for shape in GraphKeys(limits, padded=True).all() if shape.rows in SIZES]
-    for shape in shapes or sizes:
-        batch = batches.for_step(shape, [])
+    ops = CudaBackend(BackendConfig(sites, layout, LIMITS, torch.device("meta"), dtype), tuning)
+    weights = NoWeights(torch.device("cpu"), dtype, model.quantization)
+    decoder = Decoder(Builder(model, weights, ops))
+    batches = BatchBuilder(ops)
+    for key in keys or all_keys():
+        batch = batches.for_step(key, [])
         hidden = decoder(decoder.embed(batch.tokens, batch), batch)
-        if not shape.has_prefill:
-            choices = torch.empty(shape.rows, PARAM_WORDS, dtype=torch.int32, device="meta")
-            ops.sampling.sample(decoder.logits(hidden, batch)[:, : model.vocab], choices)
-    return [each for kernel in jit_functions() for each in kernel.device_caches[0][0].values()]
+        if not key.has_prefill:
+            params = torch.empty(key.rows, PARAM_WORDS, dtype=torch.int32, device="meta")
+            ops.sampling.sample(decoder.logits(hidden, batch)[:, : model.vocab], params)
+
+
+def all_keys():
+    return [key for key in GraphKeys(LIMITS, padded=True).all() if key.rows in SIZES]
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("dtype", type=partial(getattr, torch))
+    parser.add_argument("capability", type=int)
+    parser.add_argument("shared_bytes", type=int)
+    parser.add_argument("configs", type=json.loads, nargs="+")
+    parser.add_argument("--once", action="store_true", help="one variant of each kernel")
+    args = parser.parse_args()
+
+    compile_instead_of_launching(args.capability, args.once)
+    tuning = Tuning(
+        MULTIPROCESSORS,
+        args.shared_bytes,
+        args.dtype.itemsize,
+        has_pdl=args.capability >= 90,
+        has_fp8=args.capability >= 89,
+    )
+    keys = None
+    if args.once:  # The smallest and the largest step, with all that adapters can add to them.
+        with_extras = [key for key in all_keys() if key.has_mixes_or_extras]
+        keys = [min(with_extras), max(with_extras)]
+    for config in args.configs:
+        compile_model(config, args.dtype, tuning, keys)
+    compiled = [variant for kernel in jit_functions() for variant in variants(kernel)]
+    print(json.dumps([(variant.name, variant.metadata.shared) for variant in compiled]))
 
 
 if __name__ == "__main__":
-    config, dtype, capability, shared = sys.argv[1:]
-    compile_instead_of_launching(int(capability))
-    dtype = getattr(torch, dtype)
-    tuning = Tuning(
-        132,
-        int(shared),
-        dtype.itemsize,
-        has_pdl=int(capability) >= 90,
-        has_fp8=int(capability) >= 89,
-    )
-    kernels = compile_model(json.loads(config), dtype, tuning)
-    print(json.dumps([(kernel.name, kernel.metadata.shared) for kernel in kernels]))
+    main()
