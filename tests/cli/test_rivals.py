@@ -35,7 +35,7 @@ def launch(monkeypatch, tmp_path, caplog):
     """Runs a line up to where the server would start, and says what is not at its default."""
     chosen = {}
 
-    def frontend(settings, adapters, names, lora_dirs, state_dir, quotas, text, pinned=frozenset()):
+    def frontend(settings, adapters, names, lora_dirs, state_dir, quotas, text, pinned, **_):
         chosen.update(asdict(settings) | asdict(quotas) | asdict(text))
         chosen.update(adapters=adapters, names=names, pinned=pinned)
         chosen.update(lora_dirs=list(map(str, lora_dirs)))
