@@ -8,7 +8,7 @@ import msgspec
 
 from manylora.adapters.registry.registry import Entry
 from manylora.frontend.choice import Choice
-from manylora.frontend.multimodal.media import Shown
+from manylora.frontend.multimodal.media import PlacedVisual
 from manylora.frontend.query import Query
 from manylora.frontend.selection import select
 from manylora.frontend.structured.answer_format import detect_answer_format
@@ -117,7 +117,7 @@ class Submission:
                 "ask for fewer at once."
             )
 
-    async def _decode_images(self, visuals: list[Shown], samples: int) -> tuple[Image, ...]:
+    async def _decode_images(self, visuals: list[PlacedVisual], samples: int) -> tuple[Image, ...]:
         """Reserve memory for the pixels of all of a prompt's samples, and decode them."""
         size = sum(visual.bytes for visual in visuals)
         self._copied_pixel_bytes += size * (samples - 1)

@@ -1,10 +1,16 @@
-"""A prompt's pictures and videos, from their sources to what the engine takes.
+"""A prompt's pictures and videos (its *visuals*), from their sources to what the engine takes.
 
-Their headers alone say which tokens they become. So a prompt is cut or refused before any decoding.
+A prompt's text has one *placeholder* token for each visual. That is expanded to *runs*: stretches
+of placeholders whose features the vision tower makes in one call (see `tiling`). A prompt goes
+through `Media.check`, `expand`, the tokenizer, `locate`, perhaps `cut`, and then `decode`.
+
+The files' headers alone say which tokens they become. So a prompt that is too long is cut or
+refused before any pixel is decoded.
 """
 
 import asyncio
 import hashlib
+import math
 import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +20,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from manylora.frontend.multimodal.fetching import Fetcher
+from manylora.frontend.multimodal.fetching import ImageFetcher
 from manylora.frontend.multimodal.pictures import Picture
 from manylora.frontend.multimodal.tiling import Tiling, tile_picture, tile_video
 from manylora.frontend.text.chat_messages import Visual
@@ -27,37 +33,46 @@ from manylora.spec.vision import Vision
 T = TypeVar("T")
 MAX_HELD = 2**32  # bytes of pixels in open requests, beyond which new ones with images wait
 _THREADS = 4
+_RGB_BYTES = 3
 
 
 @dataclass(frozen=True)
-class Shown:
-    """A picture or a video in a prompt."""
+class PlacedVisual:
+    """A picture or a video whose headers have been read, and its place among a prompt's tokens."""
 
-    frames: list[Picture]
+    frames: list[Picture]  # a picture has one
     tiling: Tiling
     tokens: int  # in each run
-    starts: Sequence[int] = ()  # of its runs
+    starts: Sequence[int] = ()  # each run's position in the prompt, once `locate` has found it
 
     @property
     def end(self) -> int:
+        """The position after its last token."""
         return self.starts[-1] + self.tokens
 
     @property
     def bytes(self) -> int:
-        return 3 * len(self.starts) * int(np.prod(self.tiling.shape))
+        """The size of its pixels, once they are decoded and resized."""
+        return _RGB_BYTES * len(self.starts) * math.prod(self.tiling.shape)
 
 
 class Media:
+    """Prepares the visuals of all requests, with threads for the files and a budget for pixels."""
+
     def __init__(self, vision: Vision | None, quotas: Quotas, hosts: Sequence[str]) -> None:
-        self._vision, self._quotas, self._hosts = vision, quotas, hosts
+        """`vision` is None for a text model. Only `hosts` are asked for an image's URL."""
+        self._vision = vision
+        self._quotas = quotas
+        self._hosts = hosts
         self._threads = ThreadPoolExecutor(_THREADS, "manylora-images")
-        self._held, self._freed = 0, asyncio.Event()
+        self._held_bytes = 0
+        self._released = asyncio.Event()
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)
 
     def check(self, visuals: Sequence[Visual]) -> None:
-        """What can be refused without reading anything."""
+        """Refuse what can be refused without reading a file."""
         for visual in visuals:
             if not self._vision or (visual.fps and not self._vision.videos):
                 kind = "videos" if visual.fps else "images"
@@ -68,144 +83,197 @@ class Media:
                     "says how to resize images. Copy it from the model that this one came from.",
                     "messages",
                 )
-        self._at_most(len(visuals), "images and videos", "max_images")
-        self._at_most(sum(len(v.frames) for v in visuals if v.fps), "frames", "max_frames")
+        self._check_quota(len(visuals), "images and videos", "max_images")
+        video_frames = sum(len(visual.frames) for visual in visuals if visual.fps)
+        self._check_quota(video_frames, "frames", "max_frames")
 
     async def expand(
         self, text: str, visuals: Sequence[Visual], tokenizer: Tokenizer
-    ) -> tuple[str, list[Shown]]:
-        """Replace each one's placeholder by its tokens' text."""
-        if not visuals or not (vision := self._vision):
+    ) -> tuple[str, list[PlacedVisual]]:
+        """Read each visual's headers, and replace its placeholder by the text of its runs."""
+        vision = self._vision
+        if not visuals or not vision:
             return text, []
-        picture, video = map(tokenizer.spelling, self._marks)
-        pieces = re.split(
-            f"({re.escape(picture)}|{re.escape(video)})", text, maxsplit=len(visuals) + 1
-        )
-        if pieces[1::2] != [video if visual.fps else picture for visual in visuals]:
-            cause = (
-                f", and has {found}. In a chat the template writes them, and many do so only in a "
-                "user's message"
-                if (found := len(pieces) // 2) < len(visuals)
-                else ". In a chat the template writes them, so the text must hold none"
-            )
-            raise RequestError(
-                f"the prompt needs one placeholder ({' or '.join(sorted({picture, video}))}) for "
-                f"each of its {len(visuals)} images and videos, in order{cause}.",
-                "messages",
-            )
-        async with aclosing(Fetcher(self._hosts, self._quotas)) as fetcher:
-            opened = await self._open(visuals, fetcher)
-        shown = []
-        for visual, frames in zip(visuals, opened, strict=True):
-            size = frames[0].width, frames[0].height
-            if visual.fps:
-                tiling = tile_video(vision, size, len(frames), visual.fps, video, picture)
-            else:
-                tiling = tile_picture(vision, size, picture)
-            shown.append(Shown(frames, tiling, vision.tokens(tiling.shape)))
-        pieces[1::2] = [each.tiling.text for each in shown]
-        return "".join(pieces), shown
+        picture_text, video_text = map(tokenizer.spelling, self._placeholder_ids)
+        pieces = _split_at_placeholders(text, visuals, picture_text, video_text)
+        async with aclosing(ImageFetcher(self._hosts, self._quotas)) as fetcher:
+            frames_by_visual = await self._read_headers(visuals, fetcher)
 
-    def locate(self, shown: list[Shown], ids: list[int]) -> list[Shown]:
-        if not shown:
-            return shown
-        places = np.flatnonzero(np.isin(ids, self._marks))
-        counts = [each.tokens * len(each.tiling.times) for each in shown]
-        if len(places) != sum(counts):
+        placed = []
+        for visual, frames in zip(visuals, frames_by_visual, strict=True):
+            size = (frames[0].width, frames[0].height)
+            if visual.fps:
+                tiling = tile_video(vision, size, len(frames), visual.fps, video_text, picture_text)
+            else:
+                tiling = tile_picture(vision, size, picture_text)
+            placed.append(PlacedVisual(frames, tiling, vision.tokens(tiling.shape)))
+        pieces[1::2] = [visual.tiling.text for visual in placed]
+        return "".join(pieces), placed
+
+    def locate(self, visuals: list[PlacedVisual], ids: list[int]) -> list[PlacedVisual]:
+        """Find where each run starts in `ids`, the tokens of the text that `expand` gave."""
+        if not visuals:
+            return visuals
+        positions = np.flatnonzero(np.isin(ids, self._placeholder_ids))
+        counts = [visual.tokens * len(visual.tiling.times) for visual in visuals]
+        if len(positions) != sum(counts):
             raise RequestError("the tokenizer does not keep images' placeholders.", "messages")
-        parts = zip(shown, np.split(places, np.cumsum(counts)[:-1]), strict=True)
-        return [replace(each, starts=mine[:: each.tokens].tolist()) for each, mine in parts]
+        positions_by_visual = np.split(positions, np.cumsum(counts)[:-1])
+        return [
+            replace(visual, starts=its_positions[:: visual.tokens].tolist())
+            for visual, its_positions in zip(visuals, positions_by_visual, strict=True)
+        ]
 
     async def hold(self, size: int, waits: bool) -> Callable[[], None]:
-        """Count these bytes until the result is called. Who holds some already must not wait."""
-        while waits and self._held > MAX_HELD:
-            self._freed.clear()
-            await self._freed.wait()
-        self._held += size
+        """Count `size` bytes against `MAX_HELD`, until the returned function is called.
+
+        With `waits`, first wait until the count is within the limit. A caller that already holds
+        some bytes must not wait, because it could be waiting for itself.
+        """
+        while waits and self._held_bytes > MAX_HELD:
+            self._released.clear()
+            await self._released.wait()
+        self._held_bytes += size
 
         def release() -> None:
-            self._held -= size
-            self._freed.set()
+            self._held_bytes -= size
+            self._released.set()
 
         return release
 
-    async def decode(self, shown: Sequence[Shown]) -> tuple[Image, ...]:
-        """A frame at a time, so that requests take turns."""
+    async def decode(self, visuals: Sequence[PlacedVisual]) -> tuple[Image, ...]:
+        """Decode and resize the pixels, into one `Image` for each run.
+
+        A thread gets one frame at a time, so that a long video takes turns with other requests.
+        """
         images: list[Image] = []
-        for each in shown:
+        for visual in visuals:
             planes: list[bytes] = []
-            for frame in each.frames:
-                planes += await self._run(_planes, frame, each.tiling)
-            images += await self._run(_images, each, planes)
+            for frame in visual.frames:
+                planes += await self._in_thread(_decode_frame, frame, visual.tiling)
+            images += await self._in_thread(_join_runs, visual, planes)
         return tuple(images)
 
-    def positions(self, shown: Sequence[Shown], length: int) -> bytes:
-        """As in `Request`. Text counts on from the highest position before it."""
+    def positions(self, visuals: Sequence[PlacedVisual], length: int) -> bytes:
+        """The M-RoPE positions of a prompt of `length` tokens, as `Request.positions` holds them.
+
+        A visual's token has its time, row and column, counted from the visual's origin. Text has
+        one number on all three axes, and counts on from the highest position before it.
+        """
         assert self._vision
-        places = np.empty((3, length), np.int32)
-        done = following = 0
-        for each in shown:
-            _, height, width = each.tiling.shape
-            grid = np.indices((1, height // self._vision.unit, width // self._vision.unit))
-            for index, (start, time) in enumerate(zip(each.starts, each.tiling.times, strict=True)):
-                if not index or start > done:  # else a video goes on
-                    places[:, done:start] = following + np.arange(start - done)
-                    origin = following + start - done
-                done = start + each.tokens
-                places[:, start:done] = origin + grid.reshape(3, -1) + [[time], [0], [0]]
-                following = int(places[:, done - 1].max()) + 1
-        places[:, done:] = following + np.arange(length - done)
-        return places.tobytes()
+        unit = self._vision.unit
+        positions = np.empty((3, length), np.int32)  # [time/row/column, tokens]
+        filled = 0  # tokens that have their positions
+        next_text = 0  # the position of a text token that would come next
+        for visual in visuals:
+            _, height, width = visual.tiling.shape
+            grid = np.indices((1, height // unit, width // unit)).reshape(3, -1)  # [3, run tokens]
+            runs = zip(visual.starts, visual.tiling.times, strict=True)
+            for index, (start, time) in enumerate(runs):
+                # Runs of one video with no text between them share their origin.
+                if index == 0 or start > filled:
+                    text_length = start - filled
+                    positions[:, filled:start] = next_text + np.arange(text_length)
+                    origin = next_text + text_length
+                filled = start + visual.tokens
+                positions[:, start:filled] = origin + grid + [[time], [0], [0]]
+                next_text = int(positions[:, filled - 1].max()) + 1
+        positions[:, filled:] = next_text + np.arange(length - filled)
+        return positions.tobytes()
 
     @property
-    def _marks(self) -> tuple[int, int]:
+    def _placeholder_ids(self) -> tuple[int, int]:
+        """The token for a picture and the token for a video, which may be the same."""
         assert self._vision
-        image, video = self._vision.image_token, self._vision.video_token
-        return image, image if video is None else video
+        picture = self._vision.image_token
+        video = self._vision.video_token
+        return picture, picture if video is None else video
 
-    async def _open(self, visuals: Sequence[Visual], fetcher: Fetcher) -> list[list[Picture]]:
-        opened: list[list[Picture]] = []
+    async def _read_headers(
+        self, visuals: Sequence[Visual], fetcher: ImageFetcher
+    ) -> list[list[Picture]]:
+        """Each visual's frames, downloaded if they are URLs, but not decoded."""
+        frames_by_visual = []
         pixels = 0
         for visual in visuals:
-            opened.append([])
+            frames = []
             for index, source in enumerate(visual.frames):
                 where = f"frame {index} of {visual.where}" if visual.fps else visual.where
                 if isinstance(source, str) and source[:5].lower() != "data:":
                     source = await fetcher.fetch(source, where)
-                opened[-1].append(picture := await self._run(Picture, source, where, self._quotas))
-                pixels += picture.width * picture.height
-                self._at_most(pixels, "pixels", "max_prompt_pixels")
-        return opened
+                frame = await self._in_thread(Picture, source, where, self._quotas)
+                frames.append(frame)
+                pixels += frame.width * frame.height
+                self._check_quota(pixels, "pixels", "max_prompt_pixels")
+            frames_by_visual.append(frames)
+        return frames_by_visual
 
-    def _at_most(self, count: int, what: str, quota: str) -> None:
-        if count > (limit := getattr(self._quotas, quota)):
+    def _check_quota(self, count: int, what: str, quota: str) -> None:
+        """`quota` names a field of `Quotas`."""
+        limit = getattr(self._quotas, quota)
+        if count > limit:
             flag = quota.replace("_", "-")
             raise RequestError(f"the prompt has more than {limit} {what} (--{flag}).", "messages")
 
-    async def _run(self, work: Callable[..., T], *args: Any) -> T:
+    async def _in_thread(self, work: Callable[..., T], *args: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work, *args)
 
 
-def cut(ids: list[int], shown: list[Shown], first: int, end: int) -> tuple[list[int], list[Shown]]:
-    """Keep the tokens from `first` to `end`, less all of an image that is not wholly there."""
-    for each in shown:
-        first = each.end if each.starts[0] < first < each.end else first
-        end = each.starts[0] if each.starts[0] < end < each.end else end
-    kept = [each for each in shown if first <= each.starts[0] < end]
-    return ids[first:end], [replace(e, starts=[at - first for at in e.starts]) for e in kept]
+def cut(
+    ids: list[int], visuals: list[PlacedVisual], first: int, end: int
+) -> tuple[list[int], list[PlacedVisual]]:
+    """Keep the tokens from `first` to `end`. A visual that would be split is dropped whole."""
+    for visual in visuals:
+        if visual.starts[0] < first < visual.end:
+            first = visual.end
+        if visual.starts[0] < end < visual.end:
+            end = visual.starts[0]
+    kept = [
+        replace(visual, starts=[start - first for start in visual.starts])
+        for visual in visuals
+        if first <= visual.starts[0] < end
+    ]
+    return ids[first:end], kept
 
 
-def _planes(frame: Picture, tiling: Tiling) -> list[bytes]:
+def _split_at_placeholders(
+    text: str, visuals: Sequence[Visual], picture_text: str, video_text: str
+) -> list[str]:
+    """Stretches of text, with each visual's placeholder between them, at the odd indices."""
+    pattern = f"({re.escape(picture_text)}|{re.escape(video_text)})"
+    pieces = re.split(pattern, text, maxsplit=len(visuals) + 1)  # one more shows a surplus
+    found = pieces[1::2]
+    if found == [video_text if visual.fps else picture_text for visual in visuals]:
+        return pieces
+    if len(found) < len(visuals):
+        cause = (
+            f", and has {len(found)}. In a chat the template writes them, and many do so only in a "
+            "user's message"
+        )
+    else:
+        cause = ". In a chat the template writes them, so the text must hold none"
+    placeholders = " or ".join(sorted({picture_text, video_text}))
+    raise RequestError(
+        f"the prompt needs one placeholder ({placeholders}) for each of its {len(visuals)} images "
+        f"and videos, in order{cause}.",
+        "messages",
+    )
+
+
+def _decode_frame(frame: Picture, tiling: Tiling) -> list[bytes]:
     return tiling.planes(frame.decode())
 
 
-def _images(shown: Shown, planes: list[bytes]) -> list[Image]:
-    shape = depth, _, _ = shown.tiling.shape
-    planes = planes + planes[-1:] * (-len(planes) % depth)  # a video's last frame fills its run
+def _join_runs(visual: PlacedVisual, planes: list[bytes]) -> list[Image]:
+    """Group the planes (each a frame's or a tile's pixels) into runs, and hash each run."""
+    shape = visual.tiling.shape
+    planes_per_run = shape[0]
+    missing = -len(planes) % planes_per_run
+    planes = planes + [planes[-1]] * missing  # a video's last frame fills its last run
     images = []
-    for index, start in enumerate(shown.starts):
-        pixels = b"".join(planes[index * depth : (index + 1) * depth])
+    for index, start in enumerate(visual.starts):
+        pixels = b"".join(planes[index * planes_per_run : (index + 1) * planes_per_run])
         digest = hashlib.sha256(repr(shape).encode())
         digest.update(pixels)
-        images.append(Image(digest.hexdigest(), start, shown.tokens, shape, pixels))
+        images.append(Image(digest.hexdigest(), start, visual.tokens, shape, pixels))
     return images

@@ -1,4 +1,4 @@
-"""From a file's bytes to upright RGB pixels. Every call blocks."""
+"""From an image file to upright RGB pixels. Every call blocks, so callers use a thread."""
 
 import base64
 import threading
@@ -14,8 +14,10 @@ from manylora.spec.errors import RequestError
 from manylora.spec.options import Quotas
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
-MAX_ASPECT = 200  # Qwen's and GLM's own limit. Resizing a mere line takes gigabytes.
-# By EXIF's orientation. Pillow's own function also writes the tags again, which odd ones fail.
+#: Qwen's and GLM's processors have this limit too. Resizing a very thin picture takes gigabytes.
+MAX_ASPECT = 200
+#: What turns a picture upright, by its EXIF orientation. Pillow's `exif_transpose` is not used
+#: because it also writes the tags again, which fails on unusual ones.
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -25,17 +27,23 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_LOADING = threading.Lock()  # requests may share an image that still has to read its file
+_SIDEWAYS = (5, 6, 7, 8)  # the orientations that swap width and height
+#: Requests may share one of Pillow's images, which reads its file on first use.
+_LOADING = threading.Lock()
 
 
 class Picture:
-    """Making one reads only the header."""
+    """One picture, or one frame of a video.
+
+    Making one reads only the header, and checks the limits. `width` and `height` are as upright.
+    """
 
     def __init__(self, source: Any, where: str, quotas: Quotas) -> None:
-        """`source` is a data URL, a file's bytes or Pillow's image."""
-        self._source, self._where = source, where
+        """`source` is a data URL, a file's bytes or Pillow's image. Errors name it as `where`."""
+        self._where = where
         if isinstance(source, str):
-            self._source = source = self._from_url(source)
+            source = self._decode_data_url(source)
+        self._source = source
         if isinstance(source, bytes) and len(source) > quotas.max_image_size:
             raise self._error(f"has more than {quotas.max_image_size} bytes (--max-image-size)")
         with self._opened() as image:
@@ -51,17 +59,19 @@ class Picture:
                 )
             if image is source:
                 with _LOADING:
-                    image.load()  # which turns a TIFF
+                    image.load()  # loading may turn a TIFF upright, which changes its size
             self._orientation = _orientation(image)
-            sideways = self._orientation in (5, 6, 7, 8)
-            self.width, self.height = image.size[::-1] if sideways else image.size
+            if self._orientation in _SIDEWAYS:
+                self.height, self.width = image.size
+            else:
+                self.width, self.height = image.size
 
     def decode(self) -> Image.Image:
-        """Of an animation, the first frame. What is transparent becomes white."""
+        """The upright RGB image. An animation gives its first frame, and transparency is white."""
         with self._opened() as image:
             if self._orientation in _UPRIGHT:
                 image = image.transpose(_UPRIGHT[self._orientation])
-            if image.mode.startswith("I;16"):  # which `convert` would clip and not scale
+            if image.mode.startswith("I;16"):  # `convert` would clip 16 bits, and not scale them
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             if image.has_transparency_data:
                 white = Image.new("RGBA", image.size, "white")
@@ -70,11 +80,15 @@ class Picture:
 
     @contextmanager
     def _opened(self) -> Iterator[Image.Image]:
+        """The source as Pillow's image. Any failure inside the block becomes a `RequestError`."""
         source = self._source
         if not isinstance(source, bytes | Image.Image):
             raise self._error(f"must be a URL, bytes or a PIL image, not {type(source).__name__}")
         try:
-            yield Image.open(BytesIO(source), "r", FORMATS) if isinstance(source, bytes) else source
+            if isinstance(source, bytes):
+                yield Image.open(BytesIO(source), "r", FORMATS)
+            else:
+                yield source
         except RequestError:
             raise
         except UnidentifiedImageError:
@@ -86,7 +100,7 @@ class Picture:
         except Exception as error:  # decoders raise many kinds
             raise self._error(f"cannot be read: {error!s:.200}") from None
 
-    def _from_url(self, url: str) -> bytes:
+    def _decode_data_url(self, url: str) -> bytes:
         header, _, data = url.partition(",")
         if not header.lower().endswith(";base64"):
             raise self._error("is a data URL that does not start like data:image/png;base64,")
@@ -100,7 +114,9 @@ class Picture:
 
 
 def _orientation(image: Image.Image) -> Any:
-    try:  # not a PNG's own method, which decodes the whole file
+    """The EXIF orientation, where 1 is upright."""
+    try:
+        # The base class's method, because the PNG class's decodes the whole file.
         return Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
     except Exception:  # damaged metadata beside good pixels
         return 1

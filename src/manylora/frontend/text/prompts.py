@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from manylora.frontend.multimodal.media import Media, Shown, cut
+from manylora.frontend.multimodal.media import Media, PlacedVisual, cut
 from manylora.frontend.query import Chat, Query
 from manylora.frontend.results import Tokens
 from manylora.frontend.sandbox import Sandbox
@@ -56,7 +56,7 @@ class Prompts:
 
     async def encode(
         self, query: Query, tokenizer_info: TokenizerInfo
-    ) -> tuple[list[int], list[Shown]]:
+    ) -> tuple[list[int], list[PlacedVisual]]:
         """Return the prompt's tokens and its images, or raise if the query cannot be served."""
         sampling = query.sampling
         check_ids(sampling.logit_bias.keys(), tokenizer_info.vocab, "logit_bias")
@@ -127,7 +127,7 @@ class Prompts:
 
     async def _text_of(
         self, prompt: str | Chat, tokenizer: Tokenizer, visuals: Sequence[Visual] = ()
-    ) -> tuple[str, list[Shown]]:
+    ) -> tuple[str, list[PlacedVisual]]:
         """Return the text to tokenize, with each image's placeholder repeated for its tokens."""
         if isinstance(prompt, Chat):
             visuals = await self._run(0, prompt.visuals)
@@ -150,7 +150,7 @@ class Prompts:
         )
 
     def _encode_text(
-        self, text: str, query: Query, tokenizer: Tokenizer, images: list[Shown]
+        self, text: str, query: Query, tokenizer: Tokenizer, images: list[PlacedVisual]
     ) -> list[int]:
         """Tokenize as much of the text as truncation will leave. It blocks."""
         param = _param_of(query.prompt)
@@ -200,8 +200,8 @@ class Prompts:
         return min(self._max_model_len - answer, self._max_prompt_len)
 
     def _truncate(
-        self, ids: list[int], images: list[Shown], query: Query
-    ) -> tuple[list[int], list[Shown]]:
+        self, ids: list[int], images: list[PlacedVisual], query: Query
+    ) -> tuple[list[int], list[PlacedVisual]]:
         """Cut the prompt as the query asks, and then as `--truncate-prompts` does."""
         keep = self._requested_length(query)
         if keep is not None:
