@@ -10,7 +10,7 @@ from manylora.frontend.frontend import Frontend
 from manylora.server.app import listening
 from manylora.spec.options import ServerOptions
 from manylora.spec.settings import Settings
-from tests.support.launcher import fetch
+from tests.support.launcher import TIMEOUT, fetch
 from tests.support.text import save_tokenizer
 from tests.support.tiny import PROJECTIONS, save_adapter, save_model
 
@@ -40,7 +40,9 @@ class TinyServer:
         self._stack = AsyncExitStack()
         listener = listening(self.frontend, options)
         self.url, self.app = self.background.run(self._stack.enter_async_context(listener))
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        self.client = openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=TIMEOUT
+        )
 
     def _shut(self):
         self.client.close()

@@ -14,6 +14,7 @@ from schemathesis import GenerationMode
 from manylora.adapters.storage import s3
 from manylora.server.app import ROUTES
 from manylora.spec.errors import AdapterNotFoundError
+from tests.support.launcher import TIMEOUT
 
 HELLO = [{"role": "user", "content": "hi"}]
 #: Random bodies end at the first check. So each random field also goes alone into a good body.
@@ -74,11 +75,11 @@ def test_no_request_gives_a_5xx(offline, examples):
     def send(case):
         arguments = case.as_transport_kwargs(base_url=offline.url)
         assert arguments["url"].startswith(f"{offline.url}/")
-        note(session.request(**arguments, allow_redirects=False))
+        note(session.request(**arguments, allow_redirects=False, timeout=TIMEOUT))
         for body in variants(case.path, case.body):
             if (key := (case.path, data := json.dumps(body))) not in sent:
                 sent.add(key)
-                note(session.post(offline.url + case.path, data))
+                note(session.post(offline.url + case.path, data, timeout=TIMEOUT))
 
     bounds = {"max_examples": examples, "derandomize": True, "database": None, "deadline": None}
     bounded = settings(**bounds, phases=[Phase.generate], suppress_health_check=[*HealthCheck])

@@ -28,6 +28,7 @@ from manylora.spec.errors import ManyloraError, ModelError, RequestError
 from manylora.spec.model import read_model
 from manylora.spec.options import Quotas, TextOptions
 from manylora.spec.sampling import Sampling
+from tests.support.launcher import TIMEOUT
 from tests.support.text import save_tokenizer
 from tests.support.vision import (
     FAMILIES,
@@ -300,7 +301,7 @@ class Mock(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(saved(CAT))))
         self.end_headers()
         if route == "stalls":
-            self.server.over.wait()
+            self.server.over.wait(TIMEOUT)
         else:
             self.wfile.write(saved(CAT))
 

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from manylora.spec.options import Quotas
-from tests.support.launcher import COMPLETIONS_ARE_FINE, wait_until
+from tests.support.launcher import COMPLETIONS_ARE_FINE, TIMEOUT, wait_until
 
 GOOD = {"model": "a", "prompt": "on the", "temperature": 0, "max_tokens": 40}
 pytestmark = COMPLETIONS_ARE_FINE
@@ -179,7 +179,7 @@ def test_what_can_never_fit_the_pool_is_refused_before_the_stream(tiny):
 
 def send(tiny, **fields):
     """Start a request, and leave its reply unread."""
-    connection = http.client.HTTPConnection(tiny.url.removeprefix("http://"))
+    connection = http.client.HTTPConnection(tiny.url.removeprefix("http://"), timeout=TIMEOUT)
     body = {"model": "head", "prompt": "a", "ignore_eos": True} | fields
     connection.request("POST", "/v1/completions", json.dumps(body))
     return connection

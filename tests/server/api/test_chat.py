@@ -18,7 +18,7 @@ from manylora.server.api.openai.lines import answer_lines
 from manylora.spec.messages import Output
 from manylora.spec.options import TextOptions
 from manylora.spec.settings import Settings
-from tests.support.launcher import COMPLETIONS_ARE_FINE
+from tests.support.launcher import COMPLETIONS_ARE_FINE, TIMEOUT
 from tests.support.text import ID, TEMPLATE, byte_ids
 
 pytestmark = COMPLETIONS_ARE_FINE
@@ -159,7 +159,9 @@ def test_every_spelling_of_a_constraint_in_one_batch_beside_a_free_request(tiny)
         ({"structured_outputs": {"json_object": True}, "max_tokens": 1}, "{"),
     ]
     with ThreadPoolExecutor(len(cases)) as pool:
-        replies = pool.map(lambda case: tiny.complete(**case[0])["choices"][0]["text"], cases)
+        replies = pool.map(
+            lambda case: tiny.complete(**case[0])["choices"][0]["text"], cases, timeout=TIMEOUT
+        )
         assert list(replies) == [text for _, text in cases]
     push = {3 + ord("<"): 100}
     tagged = tiny.complete(response_format={"type": "structural_tag"} | tag, logit_bias=push)
@@ -220,7 +222,9 @@ def test_calls_by_the_models_own_choice(tiny, says, model, text, content):
 def test_allowed_tools_narrow_what_may_be_called(tiny, says):
     def allow(mode, *tools):
         choice = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
-        return calls(chat(tiny, "hermes", tools=TOOLS, tool_choice=choice, max_tokens=300))
+        return calls(
+            chat(tiny, "hermes", tools=TOOLS, tool_choice=choice, parallel_tool_calls=False)
+        )
 
     for tool in TOOLS:
         assert {name for name, _ in allow("required", tool)} == {tool["function"]["name"]}

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from manylora.server.metrics.counters import COUNTERS
 from tests.support.checks import TOLERANCE
 from tests.support.events import read_events
-from tests.support.launcher import open_url, wait_until
+from tests.support.launcher import TIMEOUT, open_url, wait_until
 from tests.support.text import ID
 from tests.support.tiny import WEIGHTS, Oracle, save_adapter
 
@@ -189,7 +189,9 @@ def test_a_folder_is_fetched_only_if_allowed_and_in_a_root(tiny, tmp_path):
         ):
             assert other.fetch("/", body(adapter_id=given, adapter_source=source))[0] == status
         with ThreadPoolExecutor(8) as pool:
-            answers = [*pool.map(lambda _: ids(other, adapter_id=inside), range(8))]
+            answers = [
+                *pool.map(lambda _: ids(other, adapter_id=inside), range(8), timeout=TIMEOUT)
+            ]
         assert answers == [ids(tiny, adapter_id="head")] * 8
         with open_url(other.url + "/", body(adapter_id=inside)) as response:
             assert response.headers["x-adapter-id"].endswith("/%C3%A9 %25")

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save
 
 from tests.support.checks import TOLERANCE, prompt
 from tests.support.events import read_events
-from tests.support.launcher import open_url, wait_until
+from tests.support.launcher import TIMEOUT, open_url, wait_until
 from tests.support.text import ID
 from tests.support.tiny import WEIGHTS, Oracle
 
@@ -214,7 +214,7 @@ def test_abort_and_flush(tiny):
         return generate(tiny, input_ids=prompt(64))["meta_info"]["cached_tokens"]
 
     def finishes(running):
-        return [each["meta_info"]["finish_reason"]["type"] for each in running.result()]
+        return [each["meta_info"]["finish_reason"]["type"] for each in running.result(TIMEOUT)]
 
     with ThreadPoolExecutor() as pool:
         many = {"text": ["x"] * 8, "params": ENDLESS}
@@ -228,7 +228,7 @@ def test_abort_and_flush(tiny):
         flush = pool.submit(tiny.fetch, "/flush_cache?timeout=300", b"")
         tiny.fetch("/abort_request", {"abort_all": True})
         assert finishes(other)[3] == "abort"
-        assert flush.result() == (200, "Cache flushed.\n")
+        assert flush.result(TIMEOUT) == (200, "Cache flushed.\n")
     assert [cached() > 0, cached() > 0] == [False, True]
     assert (tiny.fetch("/flush_cache?timeout=300")[0], cached()) == (200, 0)
     assert tiny.fetch("/flush_cache?timeout=nan")[0] == 400
