@@ -42,12 +42,13 @@ def test_a_chat_goes_through_its_adapters_template(tiny, theirs, tmp_path):
     made = theirs.apply_chat_template(HELLO, add_generation_prompt=True, **variables)
     assert reply["tokens"] == made["input_ids"]
     folder = shutil.copytree(tiny.files / "a", tmp_path / "own")
-    (folder / "chat_template.jinja").write_text("{{ messages[0].content }} {{ tools | length }}")
+    template = "{{ messages[0].content }} {{ tools[0].function.name if tools }}"
+    (folder / "chat_template.jinja").write_text(template)
     tiny.background.run(tiny.frontend.load("own", folder))
     tools = [{"type": "function", "function": {"name": "f"}}]
     _, reply = tiny.fetch("/tokenize", {"model": "own", "messages": HELLO, "tools": tools})
     tiny.background.run(tiny.frontend.unload("own"))
-    assert reply["tokens"] == theirs.encode("hello 1", add_special_tokens=False)
+    assert reply["tokens"] == theirs.encode("hello f", add_special_tokens=False)
 
 
 def test_lorax_gets_spans(tiny, theirs):
