@@ -94,7 +94,7 @@ class Media:
         vision = self._vision
         if not visuals or not vision:
             return text, []
-        picture_text, video_text = map(tokenizer.spelling, self._placeholder_ids)
+        picture_text, video_text = map(tokenizer.placeholder_text, self._placeholder_ids)
         pieces = _split_at_placeholders(text, visuals, picture_text, video_text)
         async with aclosing(ImageFetcher(self._hosts, self._quotas)) as fetcher:
             frames_by_visual = await self._read_headers(visuals, fetcher)

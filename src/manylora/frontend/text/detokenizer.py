@@ -21,8 +21,7 @@ class TokenBytes(dict[int, bytes]):
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._added_tokens = tokenizer.get_added_tokens_decoder()
-        #: The ids of the special tokens.
-        self.special = frozenset(i for i, token in self._added_tokens.items() if token.special)
+        self.special_ids = frozenset(i for i, token in self._added_tokens.items() if token.special)
         self._decoder_types: set[str] = set()
         if tokenizer.decoder:
             self._decoder_types = decoder_types(json.loads(tokenizer.decoder.__getstate__()))
@@ -81,7 +80,7 @@ class Detokenizer:
     ) -> None:
         """`keep` names special tokens that stay in the text even if the others are skipped."""
         self._token_bytes = token_bytes
-        self._skipped = token_bytes.special if skip_special_tokens else frozenset()
+        self._skipped = token_bytes.special_ids if skip_special_tokens else frozenset()
         if keep:
             self._skipped -= token_bytes.ids_of(keep)
         self._unfinished = b""

@@ -126,7 +126,7 @@ class Tokenizer:
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
         return [encoding.ids for encoding in encodings]
 
-    def spelling(self, token: int) -> str:
+    def placeholder_text(self, token: int) -> str:
         """Return the text of the token that stands for an image or a video in a prompt."""
         text = self._backend.id_to_token(token)
         if text is None:

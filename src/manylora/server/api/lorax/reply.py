@@ -129,7 +129,7 @@ class _LoraxReply:
                 "id": position.token_id,
                 "text": text,
                 "logprob": position.logprob,
-                "special": position.token_id in self._token_bytes.special,
+                "special": position.token_id in self._token_bytes.special_ids,
                 "skipped": False,
             }
             if position.top:
