@@ -5,8 +5,8 @@ import sys
 import msgspec
 import uvloop
 
+from manylora.bench.http_client import HttpClient
 from manylora.bench.load import drive
-from manylora.bench.remote import Remote
 from manylora.bench.workload import Workload
 
 
@@ -17,7 +17,7 @@ class Job(msgspec.Struct):
     adapters: list[str]
 
 
-class InWords(Remote):
+class InWords(HttpClient):
     """Sends text, so that the server has to tokenize it."""
 
     def __init__(self, job: Job) -> None:

@@ -1,6 +1,6 @@
-"""Draw throughput against the number of adapters, from what targets.py wrote.
+"""Draw throughput against the number of adapters, from what suite.py wrote.
 
-    python benchmarks/plot.py targets.json [more.json ...] [--output docs/throughput.svg]
+    python benchmarks/plot.py figures.json [more.json ...] [--output docs/throughput.svg]
 
 Where files have the same row, the last one counts.
 """

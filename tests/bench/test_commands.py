@@ -15,6 +15,7 @@ from tests.support.tiny import save_adapter, save_model
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 SMALL = "--requests 6 --input-len 20 --output-len 3 --popularity cycle --json -"
+TIMEOUT = 500  # seconds for one command
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +25,7 @@ def one_thread(monkeypatch):
 
 def bench(line):
     command = [*MANYLORA, "bench", "serve", *line.split(), *SMALL.split()]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
     assert done.stdout, done.stderr
     return done.returncode, json.loads(done.stdout), done.stderr
 
@@ -39,7 +40,7 @@ def test_generated_adapters_start_off_the_device():
 def test_requests_that_cannot_fit_are_refused_and_leave_no_report(tmp_path):
     flags = f"tiny --device cpu --input-len 4090 --output-len 7 --json {tmp_path}/report.json"
     command = [*MANYLORA, "bench", "serve", *flags.split()]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
     assert done.returncode == 1 and "add up to 4097 tokens" in done.stderr
     assert not any(tmp_path.iterdir())
 
@@ -55,12 +56,16 @@ def test_a_pinned_adapter_is_on_the_device_before_the_clock_starts(tmp_path):
 def test_replacing_cuts_the_streams_off_and_fails_if_they_end_first():
     flags = "tiny --replace 3 --requests 2 --input-len 8"
     command = [*MANYLORA, "bench", "serve", *flags.split()]
-    long = subprocess.run([*command, "--output-len=4000", "--json=-"], capture_output=True)
+    long = subprocess.run(
+        [*command, "--output-len=4000", "--json=-"], capture_output=True, timeout=TIMEOUT
+    )
     report = json.loads(long.stdout)
     assert report["completed"] == 2 and 2 * 48 < report["output_tokens"] < 8000
     swaps = report["replacing"]
     assert swaps["gap_ratio"] == swaps["gap_meanwhile_ms"]["max"] / swaps["gap_before_ms"]["p50"]
-    short = subprocess.run([*command, "--output-len=3"], capture_output=True, text=True)
+    short = subprocess.run(
+        [*command, "--output-len=3"], capture_output=True, text=True, timeout=TIMEOUT
+    )
     assert short.returncode == 1 and "Raise --output-len" in short.stderr
 
 
@@ -73,25 +78,24 @@ def test_a_server_by_url_with_an_adapter_that_it_lacks(tmp_path):
     assert "3 failed: status 404" in log
 
 
-def test_targets_and_their_plot(tmp_path):
-    results, picture = tmp_path / "targets.json", tmp_path / "plot.svg"
+def test_the_suite_and_its_plot(tmp_path):
+    results, picture = tmp_path / "figures.json", tmp_path / "plot.svg"
     rows = ["batch*", "adapters-1000", "sweep-8", "same-bits", "first-token*", "*idle*"]
     rows += ["replace*", "rate-*", "stream-dora", "http-adapters*"]
-    script = [sys.executable, BENCHMARKS / "targets.py"]
-    subprocess.run([*script, "--tiny", "--json", results, *rows], check=True)
+    script = [sys.executable, BENCHMARKS / "suite.py"]
+    subprocess.run([*script, "--tiny", "--json", results, *rows], check=True, timeout=TIMEOUT)
     figures = json.loads(results.read_text())
-    assert figures["same-bits"]["met"] and figures["late-compiles:llama-3.1-8b"]["met"]
-    assert figures["batch-sampled"]["target"] == pytest.approx(0.95 * figures["batch"]["value"])
-    assert figures["rate-400"]["target"] == pytest.approx(1.6 * figures["rate-8"]["value"])
+    assert figures["same-bits"]["value"] == figures["late-compiles:llama-3.1-8b"]["value"] == 0
+    assert figures["batch-sampled"]["report"]["workload"]["temperature"] == 0.8
+    assert figures["rate-400"]["report"]["adapters_used"] > 8
     assert figures["replace"]["report"] == figures["replace-gap"]["report"]
     assert figures["stream-dora"]["report"]["counters"]["adapter_loads"] == 1
     served, direct = figures["http-adapters"], figures["http-adapters-direct"]
-    assert served["target"] == pytest.approx(0.95 * direct["value"])
     for key in ("completed", "output_tokens", "adapters_used"):
         assert served["report"][key] == direct["report"][key] > 1
     assert "long-prompt" not in figures
     plot = [sys.executable, BENCHMARKS / "plot.py", results, "--output", picture]
-    subprocess.run(plot, check=True)
+    subprocess.run(plot, check=True, timeout=TIMEOUT)
     assert f"base model alone: {figures['batch']['value']:,.0f}" in picture.read_text()
 
 

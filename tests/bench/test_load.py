@@ -7,8 +7,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from manylora.bench.http_client import HttpClient
 from manylora.bench.load import Trace, drive
-from manylora.bench.remote import Remote
 from manylora.bench.report import summarize, table
 from manylora.bench.workload import Workload
 
@@ -30,7 +30,7 @@ def run(handler, adapters=(), **fields):
         app.router.add_post("/v1/completions", handler)
         async with (
             TestServer(app, host="127.0.0.1") as server,
-            Remote(str(server.make_url("/v1")), "base", 50, "key") as remote,
+            HttpClient(str(server.make_url("/v1")), "base", 50, "key") as remote,
         ):
             return await drive(remote, workload, adapters)
 

@@ -27,7 +27,7 @@ class Trace:
     error: str | None = None
 
 
-class Target(Protocol):
+class BenchClient(Protocol):
     vocab: int
 
     async def send(self, prompt: list[int], sampling: Sampling, trace: Trace) -> None:
@@ -44,7 +44,7 @@ def frozen_heap() -> Iterator[None]:
         gc.unfreeze()
 
 
-async def drive(target: Target, workload: Workload, adapters: Sequence[str]) -> list[Trace]:
+async def drive(target: BenchClient, workload: Workload, adapters: Sequence[str]) -> list[Trace]:
     """`adapters` has each request's, or is empty for the base model."""
     sampling, prompts = workload.sampling(), workload.prompts(target.vocab)
     traces = [Trace(adapters[i] if adapters else None) for i in range(workload.requests)]

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from manylora.bench.generated import trained_versions
-from manylora.bench.load import Target, Trace, frozen_heap
+from manylora.bench.load import BenchClient, Trace, frozen_heap
 from manylora.bench.report import Report, summarize, summarize_replacing
 from manylora.bench.workload import Workload
 from manylora.frontend.frontend import Frontend
@@ -16,7 +16,9 @@ _CALM_TOKENS = 48  # that each stream gets before the first replacement: they gi
 _POLL_SECONDS = 0.005
 
 
-async def replace_under_streams(frontend: Frontend, target: Target, workload: Workload) -> Report:
+async def replace_under_streams(
+    frontend: Frontend, target: BenchClient, workload: Workload
+) -> Report:
     """All requests start at once, and are cut off when the last replacement is over."""
     first, *versions = await asyncio.to_thread(
         trained_versions, frontend.base.spec, workload.rank(0), workload.replacements + 1

@@ -17,13 +17,14 @@ async def in_process(
     settings: Settings, real: Mapping[str, str], pinned: Collection[str], workload: Workload
 ) -> Report:
     """Draws from the `real` adapters, by name and source, or else from generated ones."""
-    from manylora.bench.local import Local  # with torch, which measuring a URL can do without
+    # Imported here because these load torch, which measuring a URL can do without.
+    from manylora.bench.in_process_client import InProcessClient
     from manylora.frontend.frontend import Frontend
 
     with with_shape(settings) as shaped:
         async with Frontend(shaped, real, pinned=pinned) as frontend:
             _check_length(workload, frontend.engine.info.max_model_len)
-            local, began = Local(frontend), time.perf_counter()
+            local, began = InProcessClient(frontend), time.perf_counter()
             adapters = _drawn(workload, list(real)) if real else await local.stage(workload)
             if adapters and not real:
                 seconds = time.perf_counter() - began
@@ -39,9 +40,9 @@ async def over_http(
     url: str, model: str, names: Sequence[str], workload: Workload, vocab: int, api_key: str | None
 ) -> Report:
     """Draws from the adapters that the server has under `names`."""
-    from manylora.bench.remote import Remote
+    from manylora.bench.http_client import HttpClient
 
-    async with Remote(url, model, vocab, api_key) as remote:
+    async with HttpClient(url, model, vocab, api_key) as remote:
         # On an adapter, since other servers compile their adapter kernels on first use.
         warm_up = workload.warm_up()
         check_warm_up(await remote.measure(warm_up, _drawn(warm_up, names)))

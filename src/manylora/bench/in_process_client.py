@@ -19,7 +19,7 @@ from manylora.spec.sampling import Sampling
 logger = logging.getLogger("manylora")
 
 
-class Local:
+class InProcessClient:
     def __init__(self, frontend: Frontend) -> None:
         """`frontend` has started."""
         self.frontend = frontend

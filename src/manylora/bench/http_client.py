@@ -37,7 +37,7 @@ class _Chunk(msgspec.Struct):
     error: Any = None
 
 
-class Remote:
+class HttpClient:
     """Use it in `async with`. Prompts take their token ids from below `vocab`."""
 
     def __init__(self, url: str, model: str, vocab: int, api_key: str | None = None) -> None:
