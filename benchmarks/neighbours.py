@@ -18,9 +18,10 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import starmap
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -42,9 +43,10 @@ ENDLESS = {"model": "neighbour", "prompt": "a", "max_tokens": 4000, "ignore_eos"
 @dataclass(frozen=True)
 class Scenario:
     about: str
-    bodies: Callable[[], list[Json]]  # the neighbour sends all of them at once
+    bodies: Callable[[], list[Json]]  # of the neighbour's requests
     path: str = COMPLETIONS
     probe: Json = field(default_factory=dict)  # more fields for the probes
+    ramp_seconds: float = 0  # over which the requests are spread; else they go all at once
     front_share: float = 1  # of the time; for the rest, the server's process is stopped
 
 
@@ -70,6 +72,10 @@ def _large_schema() -> list[Json]:
     schema = {"type": "object", "properties": properties, "required": list(properties)}
     response_format = {"type": "json_schema", "json_schema": {"name": "large", "schema": schema}}
     return _short(n=32, response_format=response_format)
+
+
+def _many_streams() -> list[Json]:
+    return [ENDLESS | {"stream": True}] * 500
 
 
 def _short(**fields: Any) -> list[Json]:
@@ -105,9 +111,11 @@ SCENARIOS = {
         "15 MB of text, truncated",
         lambda: _short(prompt="in the night " * 1_150_000, truncate_prompt_tokens=100),
     ),
+    "burst": Scenario("500 streams that start at once", _many_streams),
     "many-streams": Scenario(
-        "500 streams; the server runs 1/4 of the time",
-        lambda: [ENDLESS | {"stream": True}] * 500,
+        "500 streams that start within 5 s, and a server that runs 1/4 of the time",
+        _many_streams,
+        ramp_seconds=5,
         front_share=0.25,
     ),
 }
@@ -122,17 +130,20 @@ def run_neighbour(url: str, name: str, seconds: float, parent: Connection) -> No
     bodies = [json.dumps(body, separators=(",", ":")).encode() for body in scenario.bodies()]
     parent.send("ready")
     parent.recv()
-    parent.send(asyncio.run(_send_all(url + scenario.path, bodies, seconds)))
+    parent.send(asyncio.run(_send_all(url + scenario.path, bodies, scenario.ramp_seconds, seconds)))
 
 
-async def _send_all(url: str, bodies: list[bytes], seconds: float) -> dict[str, int]:
+async def _send_all(
+    url: str, bodies: list[bytes], ramp_seconds: float, seconds: float
+) -> dict[str, int]:
     """A request that is not answered in full after `seconds` counts as "open", and is dropped."""
 
-    async def chunks(body: bytes) -> Any:
+    async def chunks(body: bytes) -> AsyncIterator[bytes]:
         for start in range(0, len(body), 2**20):
             yield body[start : start + 2**20]
 
-    async def send(body: bytes) -> str:
+    async def send(number: int, body: bytes) -> str:
+        await asyncio.sleep(ramp_seconds * number / len(bodies))
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds), session.post(url, data=chunks(body)) as response:
                 while await response.content.readany():
@@ -141,7 +152,7 @@ async def _send_all(url: str, bodies: list[bytes], seconds: float) -> dict[str, 
         return "open"
 
     async with _session() as session:
-        return dict(Counter(await asyncio.gather(*map(send, bodies))))
+        return dict(Counter(await asyncio.gather(*starmap(send, enumerate(bodies)))))
 
 
 # The measuring process

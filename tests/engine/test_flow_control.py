@@ -5,7 +5,7 @@ import asyncio
 import msgspec
 import zmq
 
-from manylora.engine.client import EngineClient
+from manylora.engine.client import EngineClient, _let_other_work_run
 from manylora.engine.flow_control import backlog_limit
 from manylora.engine.wire import open_socket
 from manylora.frontend.choice import Choice
@@ -43,3 +43,20 @@ def test_a_front_that_is_behind_gives_a_stream_many_steps_in_one_delta(tmp_path)
 
     steps_per_turn = backlog_limit(BATCH) // 2 // BATCH + 1
     assert max(asyncio.run(scenario())) == steps_per_turn > 4
+
+
+def test_other_work_gets_its_share_of_the_loop_and_an_idle_loop_is_not_waited_for(monkeypatch):
+    def rounds(cpu_seconds_in_each):
+        """How many rounds of other work fit in a share of 10 s, on a clock that the test sets."""
+        done = []
+
+        async def sleep(_):
+            done.append(cpu_seconds_in_each)
+
+        with monkeypatch.context() as patch:
+            patch.setattr("time.thread_time", lambda: sum(done))
+            patch.setattr("asyncio.sleep", sleep)
+            asyncio.run(_let_other_work_run(10))
+        return len(done)
+
+    assert (rounds(1), rounds(0)) == (10, 1)

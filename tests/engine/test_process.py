@@ -60,7 +60,7 @@ async def until(condition):
 @pytest.fixture(scope="module")
 def run():
     with asyncio.Runner() as runner:
-        yield runner.run
+        yield lambda work: runner.run(asyncio.wait_for(work, 300))
 
 
 @pytest.fixture(scope="module")

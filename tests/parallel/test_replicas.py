@@ -13,6 +13,7 @@ from manylora.engine.router import ReplicaRouter
 from manylora.spec.messages import Request
 from manylora.spec.sampling import Sampling
 from tests.support.checks import assert_matches, prompt
+from tests.support.launcher import wait_until
 from tests.support.local import Local
 from tests.support.remote import engines
 
@@ -114,11 +115,11 @@ def test_a_replica_that_dies_fails_only_its_own_requests_and_comes_back(tiny, re
     remote.finish(*answers)
     for answer in answers:
         assert_matches(answer, tiny.oracles["b"], tiny.oracles[None])
-    while {d: p.tier for d, p in remote.wait(client.engines[0].places()).items()} != {
-        b: "device",
-        q: "device",
-    }:
-        pass
+
+    def tiers():
+        return {d: p.tier for d, p in remote.wait(client.engines[0].places()).items()}
+
+    wait_until(lambda: tiers() == {b: "device", q: "device"})
     assert remote.wait(client.stats()).steps > steps
 
 

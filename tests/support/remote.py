@@ -50,11 +50,10 @@ class Remote:
         return answer
 
     def until(self, condition):
-        """Only pytest's timeout ends this."""
-
         async def poll():
-            while not condition():
-                await asyncio.sleep(0.002)
+            async with asyncio.timeout(300):
+                while not condition():
+                    await asyncio.sleep(0.002)
 
         self.wait(poll())
 

@@ -33,7 +33,8 @@ from manylora.spec.settings import Settings
 logger = logging.getLogger("manylora")
 _POLL_SECONDS = 0.2  # how often a silent engine's processes are looked at
 _MAX_TRANSFERS = 4  # adapters on their way to the engine at once, which bounds their memory
-_MAX_REST_SECONDS = 0.05  # between two turns of reading events, while the front is behind
+_LONG_TURN_SECONDS = 0.002  # of CPU time for outputs, after which other work gets its share
+_IDLE_SECONDS = 0.0002  # an event loop that uses less CPU time during a 1 ms sleep is idle
 #: The engine's environment variables, where the user has not set them.
 _ENVIRONMENT = {
     # Each adapter arrives in a new buffer, and touching that in small pages outlasts the copy.
@@ -249,7 +250,7 @@ class EngineClient:
         Writing a chunk costs several times as much as taking in a token. When the front is behind,
         each stream thus sends several steps' tokens in one chunk, and the front catches up.
         """
-        began = time.monotonic()
+        began = time.thread_time()
         outputs = 0
         while self._has_event() and not self.ended.done():
             data = await self._events.recv()  # it is there already, so this does not yield
@@ -262,11 +263,9 @@ class EngineClient:
                     break
         self._receipt_sender.confirm(outputs)
         await asyncio.sleep(0)  # the streams that have news write it now
-        if self._has_event():
-            # The front is behind. A new connection needs many rounds of the event loop until its
-            # request reaches the engine, so leave a fifth of the time for rounds that are short.
-            busy_seconds = time.monotonic() - began
-            await asyncio.sleep(min(busy_seconds / 4, _MAX_REST_SECONDS))
+        turn_seconds = time.thread_time() - began
+        if turn_seconds > _LONG_TURN_SECONDS and self._has_event():  # the front is behind
+            await _let_other_work_run(2 * turn_seconds)
 
     def _has_event(self) -> bool:
         return bool(self._events.get(zmq.EVENTS) & zmq.POLLIN)
@@ -323,6 +322,20 @@ class EngineClient:
         self._listeners = {}
         for request_id, listener in listeners.items():
             listener(Output(request_id, failure=Failure("engine", reason)))
+
+
+async def _let_other_work_run(cpu_seconds: float) -> None:
+    """Wait until the event loop is idle, or has spent `cpu_seconds` on other work.
+
+    The loop accepts one connection in each round, and a request needs many more rounds to reach the
+    engine. If every few rounds held a long turn of outputs, a burst of requests would hardly move.
+    """
+    began = time.thread_time()
+    while time.thread_time() - began < cpu_seconds:
+        before = time.thread_time()
+        await asyncio.sleep(0.001)
+        if time.thread_time() - before < _IDLE_SECONDS:
+            return
 
 
 def _start_process(launch: EngineLaunch) -> subprocess.Popen[bytes]:
