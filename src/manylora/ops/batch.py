@@ -127,8 +127,8 @@ class Batch:
     # that have left a layer's window are not listed, and their entries must not be read.
     table_starts: tuple[Tensor, ...]
     block_tables: Tensor  # the page numbers of all tables of all sequences, flat
-    # [rows], the address of the row's adapter if that has extras, or -1. Of a mix, only the first
-    # member counts. Valid only if `key.has_mixes_or_extras`.
+    # [rows], the address of the row's adapter if that has extras, or -1. The members of a mix
+    # never have extras. Valid only if `key.has_mixes_or_extras`.
     extras_adapters: Tensor
     # [rows, members of a mix, (address or -1, bits of the float32 weight)]. Empty unless
     # `key.has_adapters` and the model has experts or MLA, whose LoRA goes row by row.
