@@ -29,17 +29,18 @@ TOKENS = (1, 64, 4096)
 
 
 def on_grouped_mm(layer, x):
+    """Compute the layer with torch alone: sort the pairs by expert, multiply, and sort back."""
     how = layer.how
-    first, second = (
-        stack.packed.tensors.data.unflatten(0, (how.count, -1)).mT
+    gate_up_weights, down_weights = (
+        stack.packed.tensors.data.unflatten(0, (how.count, -1)).mT  # [experts, inputs, outputs]
         for stack in (layer.gate_up, layer.down)
     )
     experts, weights = choose_experts(layer.router.weight(x), None, how)
-    chosen, order = experts.flatten().sort()
-    every = torch.arange(how.count, dtype=torch.int32, device=x.device)
-    ends = torch.searchsorted(chosen, every, right=True, out_int32=True)
-    gate, up = torch._grouped_mm(x[order // how.per_token], first, ends).chunk(2, 1)
-    y = torch._grouped_mm(F.silu(gate) * up, second, ends)
+    sorted_experts, order = experts.flatten().sort()
+    all_experts = torch.arange(how.count, dtype=torch.int32, device=x.device)
+    ends = torch.searchsorted(sorted_experts, all_experts, right=True, out_int32=True)
+    gate, up = torch._grouped_mm(x[order // how.per_token], gate_up_weights, ends).chunk(2, 1)
+    y = torch._grouped_mm(F.silu(gate) * up, down_weights, ends)
     y = torch.empty_like(y).index_copy_(0, order, y).view(len(x), how.per_token, -1)
     return torch.bmm(weights.to(y.dtype)[:, None], y)[:, 0]
 
@@ -59,13 +60,15 @@ def make_layers(count):
 
 
 def make_step(layer, tokens):
+    """Return a batch of one sequence, and its random hidden states."""
     chunk = Chunk(0, 0, tokens, [0] * tokens, (bytes(tokens * 4),), (), False, True, [])
     batch = BatchBuilder(layer.ops).for_step(GraphKey(tokens, False, tokens > 1), [chunk])
     return batch, randn(tokens, len(layer.gate_up.site.inputs), scale=1.0)
 
 
 def main():
-    layers, stream = make_layers(LAYERS), torch.cuda.Stream()
+    layers = make_layers(LAYERS)
+    stream = torch.cuda.Stream()
     print(f"{torch.cuda.get_device_name()}; microseconds a layer")
     print("tokens      ours  _grouped_mm   ratio")
     for tokens in TOKENS:
@@ -74,11 +77,12 @@ def main():
             name: Replay(lambda run=run, x=x: [run(each, x) for each in layers], stream)
             for name, run in (("ours", partial(ours, batch)), ("torch", on_grouped_mm))
         }
-        mine, theirs = medians(replays, 9, 2).values()
+        our_time, torch_time = medians(replays, 9, 2).values()
         got, wanted = (torch.cat(replay.output).float() for replay in replays.values())
         errors = (got - wanted).norm(dim=1) / wanted.norm(dim=1)
         assert errors.median() < 0.02  # tied logits send a few rows to other experts
-        print(f"{tokens:6} {mine:9.1f} {theirs:12.1f} {mine / theirs:7.2f}", flush=True)
+        ratio = our_time / torch_time
+        print(f"{tokens:6} {our_time:9.1f} {torch_time:12.1f} {ratio:7.2f}", flush=True)
 
 
 if __name__ == "__main__":

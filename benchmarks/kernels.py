@@ -41,18 +41,21 @@ from manylora.spec.plan import Chunk, Resident
 from manylora.spec.settings import Settings
 from manylora.spec.sites import model_sites
 
-LAYERS, DTYPE, DEVICE = 8, torch.bfloat16, torch.device("cuda")
+LAYERS = 8
+DTYPE = torch.bfloat16
+DEVICE = torch.device("cuda")
 BYTES_PER_MICROSECOND = 3e6
 TOLERANCE = 0.05  # of the norm of each result; leaving the adapters out must miss it by far
 
 
 def cases():
-    """Each is the adapters' ranks, and a run of (adapter, tokens) for each sequence."""
+    """Return the cases by name: each adapter's rank, and (adapter, tokens) for each sequence."""
 
     def decode(tokens, ranks):
         return ranks, [(i % len(ranks), 1) for i in range(tokens)]
 
     def zipf(prefills):
+        """256 decodes and some prompts of 512 tokens, drawn from 1,000 adapters."""
         drawn = random.Random(0).choices(range(1000), [1 / (i + 1) for i in range(1000)], k=258)
         used = sorted(set(drawn[: 256 + prefills]))
         ranks = [(8, 16, 8, 16, 32, 8, 16, 8, 16, 64)[i % 10] for i in used]
@@ -107,13 +110,17 @@ class Layers:
 
 
 class Case:
+    """One batch with random adapters. Its methods return each contender's forward pass."""
+
     def __init__(self, layers, ranks, runs):
-        self.layers, self.ranks = layers, ranks
+        self.layers = layers
+        self.ranks = ranks
         tokens = sum(count for _, count in runs)
         flags = {"max_num_batched_tokens": max(tokens, 2048), "max_num_seqs": max(len(runs), 256)}
         settings = Settings(model="", max_model_len=1024, **flags)
         self.limits = step_limits(settings, layers.model, DEVICE)
-        # As the rivals keep them: [adapter, top rank, inputs] and [adapter, outputs, top rank].
+        # For each site, every slice's A and B as the rivals keep them, zero past an adapter's rank:
+        # [adapter, largest rank, inputs] and [adapter, outputs, largest rank].
         real = (torch.arange(max(ranks)) < torch.tensor(ranks)[:, None]).to(DEVICE)
         self.factors = {
             site: (
@@ -130,11 +137,13 @@ class Case:
         }
         self.chunks, self.slots = self._fill_pool(runs)
         self.x = randn(tokens, layers.model.hidden, scale=1.0)
-        self.bare = [replace(chunk, adapters=()) for chunk in self.chunks]
-        self.ops, self.plain = self._step(self.bare)
+        self.base_chunks = [replace(chunk, adapters=()) for chunk in self.chunks]
+        self.ops, self.base_batch = self._step(self.base_chunks)
 
     def _fill_pool(self, runs):
-        layout, kv_pages = self.layers.layout, [ceil_div(count, PAGE_TOKENS) for _, count in runs]
+        """Scatter adapters and KV blocks over a pool. Return the chunks and each row's adapter."""
+        layout = self.layers.layout
+        kv_pages = [ceil_div(count, PAGE_TOKENS) for _, count in runs]
         sizes = {
             rank: self._packing(self.ranks.index(rank)).footprint.pages for rank in {*self.ranks}
         }
@@ -146,19 +155,22 @@ class Case:
         )
         residents = []
         for slot, rank in enumerate(self.ranks):
-            packing, pages = self._packing(slot), [next(free) for _ in range(sizes[rank])]
+            packing = self._packing(slot)
+            pages = [next(free) for _ in range(sizes[rank])]
             packing.write(image.numpy()).apply(image.numpy(), pages)
             self.pool[pages] = image[: len(pages)].to(DEVICE)
             residents.append((Resident(pages[0], packing.footprint),))
-        chunks = in_row_order([
-            Chunk(0, 0, count, [0] * count, (array("i", [next(free) for _ in range(n)]).tobytes(),),
-                  residents[adapter], False, True, [])
-            for (adapter, count), n in zip(runs, kv_pages, strict=True)
-        ])  # fmt: skip
+        chunks = []
+        for (adapter, count), blocks in zip(runs, kv_pages, strict=True):
+            table = array("i", [next(free) for _ in range(blocks)]).tobytes()
+            tokens = [0] * count
+            chunks.append(Chunk(0, 0, count, tokens, (table,), residents[adapter], False, True, []))
+        chunks = in_row_order(chunks)
         self._kv_pages = [page for chunk in chunks for page in array("i", chunk.block_tables[0])]
         return chunks, [residents.index(c.adapters) for c in chunks for _ in range(c.count)]
 
     def _packing(self, slot):
+        """Copy one adapter to the host, and prepare it for the pool as the engine would."""
         rank = self.ranks[slot]
         factors = {
             part.module: (a[slot, :rank], b[slot, :, :rank].T)
@@ -173,6 +185,7 @@ class Case:
         return Packing(Adapter("", modules), self.layers.sites, self.layers.layout)
 
     def _step(self, chunks, tuning=None):
+        """Return a new back end on the pool, and its batch for these chunks."""
         config = BackendConfig(self.layers.sites, self.layers.layout, self.limits, DEVICE, DTYPE)
         ops = CudaBackend(config, tuning)
         ops.pool.attach(self.pool)
@@ -184,7 +197,7 @@ class Case:
         return ops, BatchBuilder(ops).for_step(key, chunks)
 
     def ours(self, adapted=True, tuning=None):
-        ops, batch = self._step(self.chunks if adapted else self.bare, tuning)
+        ops, batch = self._step(self.chunks if adapted else self.base_chunks, tuning)
         bases = {site: DenseWeight(ops, weight) for site, weight in self.layers.weights.items()}
 
         def project(site, x):
@@ -193,11 +206,11 @@ class Case:
         return partial(self.layers.forward, ops, project, self.x)
 
     def around(self, linear):
-        """`linear(weight, a, b)` makes a function that computes a whole projection."""
+        """Return a forward pass whose projections `linear(weight, a, b)` makes."""
         made = {site: linear(w, *self.factors[site]) for site, w in self.layers.weights.items()}
 
         def project(site, x):
-            return Pending(made[site](x), site, self.plain)
+            return Pending(made[site](x), site, self.base_batch)
 
         return partial(self.layers.forward, self.ops, project, self.x)
 
@@ -205,10 +218,12 @@ class Case:
         return self.around(lambda weight, a, b: partial(F.linear, weight=weight))
 
     def rival(self, kernels):
-        return self.around(kernels(self.slots, self.ranks, not self.plain.key.has_prefill).linear)
+        return self.around(
+            kernels(self.slots, self.ranks, not self.base_batch.key.has_prefill).linear
+        )
 
     def results(self, run):
-        """What `run` returns, and the keys and values, which without attention never reach that."""
+        """Return the output of `run`, and the keys and values, which no attention reads here."""
         for layer in self.ops.pool.kv:
             layer[self._kv_pages] = 0
         output = run()
@@ -216,6 +231,7 @@ class Case:
         return output.float(), *cached.float().unbind(3)
 
     def reference(self):
+        """Run the layers with each adapter's term computed by torch in float32."""
         slots = torch.tensor(self.slots, device=DEVICE)
         rows = [(slots == slot).nonzero()[:, 0] for slot in range(len(self.ranks))]
 
@@ -232,8 +248,10 @@ class Case:
         return self.around(lambda *matrices: partial(run, *matrices))()
 
     def limit(self, base):
+        """Return the least microseconds that LoRA can add to a layer that takes `base` alone."""
         shapes = [part.shape for site in self.layers.weights for part in site.slices]
-        per_rank, dense = sum(map(sum, shapes)) / LAYERS, sum(n * k for n, k in shapes) / LAYERS
+        per_rank = sum(n + k for n, k in shapes) / LAYERS  # a layer's LoRA weights at rank 1
+        dense = sum(n * k for n, k in shapes) / LAYERS
         reading = sum(self.ranks) * per_rank * DTYPE.itemsize / BYTES_PER_MICROSECOND
         rank = statistics.mean(self.ranks[slot] for slot in self.slots)
         return max(reading, base * rank * per_rank / dense)
@@ -250,8 +268,11 @@ def no_collection():
 
 
 class Replay:
+    """A function captured in a CUDA graph."""
+
     def __init__(self, forward, stream):
-        self._forward, self.graph = forward, torch.cuda.CUDAGraph()  # the graph uses its tensors
+        self._forward = forward  # keeps alive the tensors that the graph uses
+        self.graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         with torch.cuda.stream(stream), no_collection():
             forward()
@@ -265,7 +286,9 @@ class Replay:
         return self.output
 
     def microseconds(self, repeats):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        """Return the time of one layer, on average over so many replays."""
+        start = torch.cuda.Event(enable_timing=True)
+        end = torch.cuda.Event(enable_timing=True)
         self.graph.replay()  # so that the timed ones queue behind it, with no wait for the host
         start.record()
         for _ in range(repeats):
@@ -276,7 +299,10 @@ class Replay:
 
 
 def medians(replays, rounds, repeats):
-    """In shuffled order, since a card at its power limit slows whatever runs late."""
+    """Return each replay's median time.
+
+    They run in shuffled order, since a GPU at its power limit slows whatever runs late.
+    """
     samples = {name: [] for name in replays}
     for _ in range(rounds):
         for name in random.sample(list(replays), len(replays)):
@@ -290,6 +316,7 @@ def worst_error(found, wanted):
 
 
 def measure(case, rivals, stream):
+    """Time all contenders on one case, and leave out those whose results are wrong."""
     forwards = {"base": case.base(), "our base": case.ours(adapted=False), "ours": case.ours()}
     replays = {name: Replay(forward, stream) for name, forward in forwards.items()}
     for name, kernels in rivals.items():
@@ -297,11 +324,13 @@ def measure(case, rivals, stream):
             replays[name] = Replay(case.rival(kernels), stream)
         except Exception as error:
             print(f"{name} is left out of the next case: {error!r:.200}")
-    times = medians(replays, *((15, 1) if len(case.slots) > 2048 else (9, 8)))
+    rounds, repeats = (15, 1) if len(case.slots) > 2048 else (9, 8)
+    times = medians(replays, rounds, repeats)
     wanted = case.results(case.reference)
     errors = {name: worst_error(case.results(replay), wanted) for name, replay in replays.items()}
     assert errors["ours"] < TOLERANCE < errors["base"] / 4, errors
-    base, our_base = times.pop("base"), times.pop("our base")
+    base = times.pop("base")
+    our_base = times.pop("our base")
     added = {name: time - base for name, time in times.items() if errors[name] < TOLERANCE}
     added["ours"] = times["ours"] - min(base, our_base)
     best = min(time for name, time in added.items() if name != "ours")
@@ -318,8 +347,11 @@ def main():
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     torch.manual_seed(0)
-    rivals, layers = load(args.rivals), Layers(SHAPES["llama-3.1-8b"])
-    results, stream, names = {}, torch.cuda.Stream(), [*rivals, "ours"]
+    rivals = load(args.rivals)
+    layers = Layers(SHAPES["llama-3.1-8b"])
+    results = {}
+    stream = torch.cuda.Stream()
+    names = [*rivals, "ours"]
     print(f"{torch.cuda.get_device_name()}; microseconds a layer, and what each contender adds")
     print(
         f"{'tokens, adapters':24}",

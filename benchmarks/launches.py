@@ -36,41 +36,48 @@ MOST_WORKERS = 6  # each holds up to 6 GB of the GPU's memory
 
 
 class Trial(NamedTuple):
+    """One shape of one kernel, and the launch sizes to try on it."""
+
     name: str
-    rule: str  # a method of `Tuning`
+    rule: str  # the method of `Tuning` that chooses the sizes
     candidates: list
     layers: list[Callable[[], torch.Tensor]]
 
     def run(self, sizes=None):
-        """None stands for the rule's own."""
+        """Run all layers with these sizes, or with those that the rule chooses."""
         rule = (lambda *_: sizes) if sizes else getattr(Tuning, self.rule)
         with patch.object(Tuning, self.rule, rule):
             return [layer() for layer in self.layers]
 
 
-def product_trials(form, rule, tiles, count):
-    """`tiles` has, by a step's rows, all of a `MatmulSizes` but its `split_k`."""
+def matmul_trials(form, rule, tiles_by_rows, count):
+    """Yield a trial for each of a layer's GEMMs at each number of rows, over `count` layers."""
     ops = products.make_ops()
     for sites in zip(*(layer.values() for layer in ops.config.sites.layers[:count]), strict=True):
         weights = [
             QuantizedWeight(ops, m) for m in products.matrices(sites, products.FORMATS[form])
         ]
         outputs, inputs = weights[0].packed.outputs, weights[0].packed.inputs
-        splits = (1, 2) if outputs > 16384 else (4, 8, 14) if inputs > 8192 else (2, 4, 8)
-        for rows, some in tiles.items():
+        if outputs > 16384:
+            splits = (1, 2)
+        elif inputs > 8192:
+            splits = (4, 8, 14)
+        else:
+            splits = (2, 4, 8)
+        for rows, tiles in tiles_by_rows.items():
             candidates = [
-                MatmulSizes(*tile, parts, block, block)
-                for block, *tile in some
-                for parts in (splits if rows <= block else (1,))
+                MatmulSizes(block_n, 128, warps, stages, split_k, block_m, block_m)
+                for block_m, (block_n, warps), stages in tiles
+                for split_k in (splits if rows <= block_m else (1,))
             ]
             x = randn(rows, inputs, scale=1.0)
             layers = [partial(weight, x) for weight in weights]
             yield Trial(f"{form}, {outputs} x {inputs}, {rows} rows", rule, candidates, layers)
 
 
-def tiles_of(blocks, widths, stages):
-    """`widths` are pairs of columns and warps."""
-    return [(b, n, 128, warps, s) for b, (n, warps), s in product(blocks, widths, stages)]
+def tiles_of(block_ms, widths, stages):
+    """List all combinations. Each of `widths` is a pair of BLOCK_N and warps."""
+    return list(product(block_ms, widths, stages))
 
 
 def code_trials(count):
@@ -81,27 +88,28 @@ def code_trials(count):
         64: tiles_of([64], [*widths, (256, 16)], (3, 4)),
         256: tiles_of([64, 128, 256], widths[::2], (3,)),
     }
-    return product_trials("4 bits", "matmul_codes", tiles, count)
+    return matmul_trials("4 bits", "matmul_codes", tiles, count)
 
 
 def fp8_trials(count):
     tiles = tiles_of([16], [(64, 4), (128, 8)], (4, 6))
-    return product_trials("FP8", "matmul_fp8", {1: tiles}, count)
+    return matmul_trials("FP8", "matmul_fp8", {1: tiles}, count)
 
 
 def block_trials(count):
     tiles = tiles_of([64, 128], [(64, 4), (128, 8)], (3, 4)) + tiles_of([64], [(128, 4)], (3, 4))
-    return product_trials("FP8 blocks", "matmul_fp8", {256: tiles, 2048: tiles}, count)
+    return matmul_trials("FP8 blocks", "matmul_fp8", {256: tiles, 2048: tiles}, count)
 
 
 def expert_trials(count):
     layers = experts.make_layers(count)
     few = [
-        MatmulSizes(*tile, 1, 16, 16) for tile in product((32, 64, 128), (128, 256), (4,), (3, 4))
+        MatmulSizes(block_n, block_k, 4, stages, 1, 16, 16)
+        for block_n, block_k, stages in product((32, 64, 128), (128, 256), (3, 4))
     ]
     many = [
-        MatmulSizes(columns, 64, warps, stages, 1, rows, rows)
-        for (columns, warps), stages, rows in product(
+        MatmulSizes(block_n, 64, warps, stages, 1, block_m, block_m)
+        for (block_n, warps), stages, block_m in product(
             [(128, 4), (128, 8), (256, 8)], (3, 4), (64, 128)
         )
     ]
@@ -112,10 +120,11 @@ def expert_trials(count):
 
 
 def cache_trials(count, rows=256, length=576):
-    ops, pages = products.make_ops(fp8_cache=True), length // PAGE_TOKENS
-    ops.pool.attach(
-        torch.empty(rows * pages, ops.config.layout.page_bytes, dtype=torch.uint8, device=DEVICE)
-    )
+    """Yield a trial of decode attention over a KV cache in FP8."""
+    ops = products.make_ops(fp8_cache=True)
+    pages = length // PAGE_TOKENS
+    page_bytes = ops.config.layout.page_bytes
+    ops.pool.attach(torch.empty(rows * pages, page_bytes, dtype=torch.uint8, device=DEVICE))
     for layer in range(count):
         ops.pool.kv[layer].copy_(randn(*ops.pool.kv[layer].shape, scale=1.0))
     tables = (array("i", range(row, rows * pages, rows)).tobytes() for row in range(rows))
@@ -137,7 +146,10 @@ KINDS = {
 
 
 def compile_share(kinds, workers, index):
-    """Fills Triton's cache on disk. One process would take many minutes to do that."""
+    """Compile one worker's share of the candidates into Triton's cache on disk.
+
+    A single process would take many minutes to compile them all.
+    """
     for trial in (trial for kind in kinds for trial in KINDS[kind](1)):
         for sizes in islice([None, *trial.candidates], index, None, workers):
             with suppress(OutOfResources):
@@ -145,11 +157,13 @@ def compile_share(kinds, workers, index):
 
 
 def measure(trial, stream):
+    """Return the microseconds of each candidate that fits the GPU, and under None the rule's."""
     replays = {}
     for sizes in (None, *trial.candidates):
         with suppress(OutOfResources):
             replays[sizes] = Replay(partial(trial.run, sizes), stream)
-    times, wanted = medians(replays, 5, 2), replays[None].output[-1].float()
+    times = medians(replays, 5, 2)
+    wanted = replays[None].output[-1].float()
     for sizes, replay in replays.items():
         if not (replay.output[-1] - wanted).norm() < 0.01 * wanted.norm():
             raise AssertionError(f"{trial.name}: {sizes} gives another result")
@@ -161,15 +175,16 @@ def main():
     parser.add_argument("kinds", nargs="*", help=f"of {', '.join(KINDS)} (default: all)")
     parser.add_argument("--json", type=Path, help="every candidate's time")
     args = parser.parse_args()
-    kinds, workers = args.kinds or list(KINDS), min(os.cpu_count(), MOST_WORKERS)
-    if unknown := set(kinds) - set(KINDS):
+    kinds = args.kinds or list(KINDS)
+    workers = min(os.cpu_count(), MOST_WORKERS)
+    unknown = set(kinds) - set(KINDS)
+    if unknown:
         parser.error(f"no kind is called {min(unknown)!r}")
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         list(pool.map(partial(compile_share, kinds, workers), range(workers)))
-    results, stream = {}, torch.cuda.Stream()
-    print(
-        f"{torch.cuda.get_device_name()}; microseconds, and the fields of MatmulSizes or TileSizes"
-    )
+    results = {}
+    stream = torch.cuda.Stream()
+    print(f"{torch.cuda.get_device_name()}; microseconds, and each candidate's launch sizes")
     for trial in (trial for kind in kinds for trial in KINDS[kind](LAYERS)):
         times = measure(trial, stream)
         best = (f"{times[x]:.1f} {tuple(x)}" for x in sorted(filter(None, times), key=times.get))

@@ -1,9 +1,9 @@
-"""A Llama-3.1-8B layer's four products in each format, beside our own in bfloat16.
+"""A Llama-3.1-8B layer's four GEMMs in each weight format, beside ours in bfloat16.
 
     python -m benchmarks.products
 
-Each time covers all that the engine launches for a product that stands alone: rounding the inputs,
-and joining a split product. Every output is checked against the dequantized weights.
+Each time covers all that the engine launches for a GEMM that stands alone, activation quantization
+and the split-K reduction included. Every output is checked against the dequantized weights.
 """
 
 import torch
@@ -30,18 +30,20 @@ FORMATS = {
     "FP8": FP8,
     "FP8 blocks": FP8 | {"weight_block_size": [128, 128]},
 }
-TARGETS = {1: 2.6, 16: 2.4, 64: 1.6, 256: None, 2048: None}  # for 4 bits, by tokens
+TOKENS = (1, 16, 64, 256, 2048)
 
 
 def make_ops(fp8_cache=False):
     model = parse_config(SHAPES["llama-3.1-8b"] | {"num_hidden_layers": LAYERS})
-    sites, limits = model_sites(model), step_limits(Settings(model=""), model, DEVICE)
+    sites = model_sites(model)
+    limits = step_limits(Settings(model=""), model, DEVICE)
     layout = page_layout(model, sites, DTYPE.itemsize, fp8_cache)
     return CudaBackend(BackendConfig(sites, layout, limits, DEVICE, DTYPE))
 
 
 def matrices(sites, config):
-    made = RandomTensors(DEVICE, DTYPE, config and parse_quantization(config))
+    """Yield a random weight for each site, quantized as this `quantization_config` says."""
+    made = RandomTensors(DEVICE, DTYPE, parse_quantization(config) if config else None)
     for site in sites:
         shape = site.bounds[-1], len(site.inputs)
         yield made.matrix(site.slices[0].module, shape, *map(Run.whole, shape))
@@ -49,7 +51,7 @@ def matrices(sites, config):
 
 def check(weight, matrix):
     dense = matrix.dequantize()
-    for tokens in TARGETS:
+    for tokens in TOKENS:
         x = randn(tokens, dense.shape[1], scale=1.0)
         seen = weight.input_quant.fake_quantize(x.float()) if weight.input_quant else x.float()
         wanted = seen @ dense.T
@@ -57,19 +59,19 @@ def check(weight, matrix):
 
 
 def main():
-    ops, weights = make_ops(), {name: [] for name in FORMATS}
-    sites = list(ops.config.sites)[1:-1]
+    ops = make_ops()
+    weights = {name: [] for name in FORMATS}
+    sites = list(ops.config.sites)[1:-1]  # all but the embedding and the LM head
     for name, config in FORMATS.items():
         for index, matrix in enumerate(matrices(sites, config)):
-            weights[name].append(
-                weight := (QuantizedWeight if config else DenseWeight)(ops, matrix)
-            )
-            if config and index < 4:
+            weight = QuantizedWeight(ops, matrix) if config else DenseWeight(ops, matrix)
+            weights[name].append(weight)
+            if config and index < 4:  # the first layer's
                 check(weight, matrix)
     print(f"{torch.cuda.get_device_name()}; microseconds a layer, and times as fast as bf16")
-    print("tokens", *(f"{name:>16}" for name in FORMATS), "  target for 4 bits")
+    print("tokens", *(f"{name:>16}" for name in FORMATS))
     stream = torch.cuda.Stream()
-    for tokens, target in TARGETS.items():
+    for tokens in TOKENS:
         xs = [randn(tokens, len(site.inputs), scale=1.0) for site in sites]
         replays = {
             name: Replay(lambda ws=ws, xs=xs: [w(x) for w, x in zip(ws, xs, strict=True)], stream)
@@ -77,7 +79,7 @@ def main():
         }
         times = medians(replays, 9, 4)
         cells = (f"{time:10.1f} {times['bf16'] / time:5.2f}" for time in times.values())
-        print(f"{tokens:6}", *cells, f"  {target or ''}", flush=True)
+        print(f"{tokens:6}", *cells, flush=True)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ to the stacked weights itself.
 
 import json
 import re
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -14,19 +15,24 @@ from peft.utils.other import get_pattern_key
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-WEIGHTS, PREFIX = "adapter_model.safetensors", "base_model.model."
-NAMES, MIXTRAL = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
+WEIGHTS = "adapter_model.safetensors"
+PREFIX = "base_model.model."
+NAMES = ("gate_proj", "up_proj", "down_proj")
+MIXTRAL = ("w1", "w3", "w2")  # the same three, as Mixtral names them
 _KEY = re.compile(rf"{PREFIX}(model\.layers\.(\d+)\.\w+\.experts\.(\d+)\.(\w+))\.lora_A\.weight")
 
 
 def _setting(config, field, default, path):
-    return (patterns := config.get(field) or {}).get(get_pattern_key(patterns, path), default)
+    """Look a module up in the config's `rank_pattern` or `alpha_pattern`."""
+    patterns = config.get(field) or {}
+    return patterns.get(get_pattern_key(patterns, path), default)
 
 
 def add_experts(folder, base, seed, layers, experts, modules=NAMES, strength=1.0, **config):
-    """To the adapter in `folder`, or as a new one with this config."""
+    """Add random LoRA on these experts to the adapter in `folder`, or make one with `config`."""
     torch.manual_seed(seed)
-    model, folder = AutoConfig.from_pretrained(base), Path(folder)
+    model = AutoConfig.from_pretrained(base)
+    folder = Path(folder)
     if not (folder / WEIGHTS).exists():
         LoraConfig(task_type="CAUSAL_LM", **config).save_pretrained(folder)
     config = json.loads((folder / "adapter_config.json").read_text())
@@ -34,9 +40,10 @@ def add_experts(folder, base, seed, layers, experts, modules=NAMES, strength=1.0
     width = getattr(model, "moe_intermediate_size", model.intermediate_size)
     block = "block_sparse_moe" if model.model_type in ("mixtral", "granitemoe") else "mlp"
     names = dict(zip(NAMES, MIXTRAL if model.model_type == "mixtral" else NAMES, strict=True))
-    for layer, expert, module in ((x, y, z) for x in layers for y in experts for z in modules):
+    for layer, expert, module in product(layers, experts, modules):
         path = f"model.layers.{layer}.{block}.experts.{expert}.{names[module]}"
-        inputs, outputs = (model.hidden_size, width)[:: -1 if module == "down_proj" else 1]
+        inputs = width if module == "down_proj" else model.hidden_size
+        outputs = model.hidden_size if module == "down_proj" else width
         rank = _setting(config, "rank_pattern", config["r"], path)
         tensors[f"{PREFIX}{path}.lora_A.weight"] = torch.randn(rank, inputs) * inputs**-0.5
         tensors[f"{PREFIX}{path}.lora_B.weight"] = torch.randn(outputs, rank) * strength / rank**0.5
@@ -46,10 +53,12 @@ def add_experts(folder, base, seed, layers, experts, modules=NAMES, strength=1.0
 
 def fold_experts(model, adapter):
     """Add single experts' terms to the model. Returns the other tensors, or None if it had none."""
-    if not (file := Path(adapter, WEIGHTS)).exists():
+    file = Path(adapter, WEIGHTS)
+    if not file.exists():
         return None
-    config, tensors = json.loads(Path(adapter, "adapter_config.json").read_text()), load_file(file)
-    found = [match for key in tensors if (match := _KEY.fullmatch(key))]
+    config = json.loads(Path(adapter, "adapter_config.json").read_text())
+    tensors = load_file(file)
+    found = [match for match in map(_KEY.fullmatch, tensors) if match]
     for path, layer, expert, name in (match.groups() for match in found):
         a, b = (tensors.pop(f"{PREFIX}{path}.lora_{x}.weight").float() for x in "AB")
         alpha = _setting(config, "alpha_pattern", config["lora_alpha"], path)

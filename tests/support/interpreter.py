@@ -1,4 +1,4 @@
-"""Mends for Triton's interpreter."""
+"""Corrects Triton's interpreter where it differs from a GPU."""
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ FP8 = torch.float8_e4m3fn
 
 
 def cast_fp8_as_a_gpu_does(monkeypatch):
+    """Use torch's casts. The interpreter's lose the carry in rounding, and the smallest values."""
     convert = interpreter._convert_float
 
     def exact(values, source, target, rounding):

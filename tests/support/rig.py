@@ -20,7 +20,11 @@ LIMITS = Limits(tokens=512, sequences=48, rank_tokens=2**15, length=4096)
 
 
 class Rig:
-    """All that nothing wrote is NaN. Rigs of equal arguments hold the same values."""
+    """A back end for a toy model, with makers of random tensors, adapters and batches.
+
+    The pool starts as all NaN, so a kernel that reads what nothing wrote fails its test. Rigs with
+    equal arguments make the same random values, whatever their back end and dtype.
+    """
 
     def __init__(
         self,
@@ -35,22 +39,20 @@ class Rig:
         **config,
     ):
         self.model = parse_config({"model_type": "llama"} | SIZES | config)
-        self.sites, self.device, self.dtype = (
-            model_sites(self.model, shard),
-            torch.device(device),
-            dtype,
-        )
+        self.sites = model_sites(self.model, shard)
+        self.device = torch.device(device)
+        self.dtype = dtype
         self.layout = page_layout(self.model, self.sites, dtype.itemsize, fp8)
-        self.ops = backend(
-            BackendConfig(
-                self.sites, self.layout, limits, self.device, dtype, emulate_activation_quant=True
-            )
+        backend_config = BackendConfig(
+            self.sites, self.layout, limits, self.device, dtype, emulate_activation_quant=True
         )
+        self.ops = backend(backend_config)
         shape = first_page + pages, self.layout.page_bytes
         self.ops.pool.attach(torch.full(shape, 255, dtype=torch.uint8, device=device))
         self._free = random.Random(0).sample(range(first_page, first_page + pages), pages)
         self._generator = torch.Generator().manual_seed(0)
-        self._batches, self._keys = BatchBuilder(self.ops), GraphKeys(limits, padded=True)
+        self._batches = BatchBuilder(self.ops)
+        self._keys = GraphKeys(limits, padded=True)
 
     def randn(self, *shape, scale=1.0):
         return self._randn(*shape, scale=scale).to(self.device, self.dtype)
@@ -61,29 +63,35 @@ class Rig:
         return values.where(values.abs() > 2**-14, 0)
 
     def adapter(self, rank, extras=False):
-        """`rank` maps a module's path to its rank. `extras` adds gains, biases, norms and rows."""
-        modules = {
-            path: Lora(
-                self._randn(r, inputs, scale=inputs**-0.5).to(self.dtype),
-                self._randn(r, outputs, scale=r**-0.5).to(self.dtype),
-                0.5 + len(path) % 3,
-            )
-            for path, (outputs, inputs) in self.sites.modules.items()
-            if (r := rank(path))
-        }
-        for path in (path for path in modules if ".experts." in path):
-            # Each expert has its own rank, and every third has none.
-            ranks = tuple((rank(path) + e) * (e % 3 != 1) for e in range(self.model.experts.count))
-            a, b = (self._randn(sum(ranks), n, scale=0.15) for n in self.sites.modules[path][::-1])
-            modules[path] = Lora(a.to(self.dtype), b.to(self.dtype), 1.5, ranks)
-        packing = Packing(
-            Adapter("", modules, **self._extras() if extras else {}), self.sites, self.layout
-        )
+        """Put a random adapter in the pool, and return it as a sequence's list of adapters.
+
+        `rank` maps a module's path to its rank. `extras` adds gains, biases, norms and rows.
+        """
+        modules = {path: self._lora(path, rank(path)) for path in self.sites.modules if rank(path)}
+        for path in modules:
+            if ".experts." in path:
+                modules[path] = self._experts_lora(path, rank(path))
+        adapter = Adapter("", modules, **self._extras()) if extras else Adapter("", modules)
+        packing = Packing(adapter, self.sites, self.layout)
         pages = self._take(packing.footprint.pages)
         image = torch.full((len(pages), self.layout.page_bytes), 255, dtype=torch.uint8)
         packing.write(list(image.numpy())).apply(image.numpy(), pages)
         self.ops.pool.pages[pages] = image.to(self.device)
         return (Resident(pages[0], packing.footprint),)
+
+    def _lora(self, path, rank):
+        outputs, inputs = self.sites.modules[path]
+        a = self._randn(rank, inputs, scale=inputs**-0.5)
+        b = self._randn(rank, outputs, scale=rank**-0.5)
+        return Lora(a.to(self.dtype), b.to(self.dtype), 0.5 + len(path) % 3)
+
+    def _experts_lora(self, path, rank):
+        """Each expert gets another rank, and every third gets none."""
+        outputs, inputs = self.sites.modules[path]
+        ranks = tuple(0 if e % 3 == 1 else rank + e for e in range(self.model.experts.count))
+        a = self._randn(sum(ranks), inputs, scale=0.15)
+        b = self._randn(sum(ranks), outputs, scale=0.15)
+        return Lora(a.to(self.dtype), b.to(self.dtype), 1.5, ranks)
 
     def _extras(self):
         def vectors(sizes):
@@ -107,7 +115,10 @@ class Rig:
         }
 
     def batch(self, runs, fill=False):
-        """Runs are (start, count, adapter). `fill` caches random keys and values for them."""
+        """Return a padded batch and its number of tokens. Each run is (start, count, adapters).
+
+        With `fill`, the cache gets random keys and values for all tokens up to each run's end.
+        """
         chunks = []
         for start, count, adapter in runs:
             tables = tuple(self._table(group, start, count, fill) for group in self.layout.groups)
@@ -118,7 +129,7 @@ class Rig:
         return self._batches.for_step(key, in_row_order(chunks)), rows
 
     def _table(self, group, start, count, fill):
-        """A block table with only the blocks that these tokens read."""
+        """Return a block table with only the blocks that these tokens read."""
         blocks = ceil_div(start + count, PAGE_TOKENS) - group.first_block(start)
         pages = self._take(blocks * group.pages_per_block)
         first_table = self.layout.layers[group.layers[0]].table
