@@ -97,6 +97,7 @@ def test_the_suite_and_its_plot(tmp_path):
     plot = [sys.executable, BENCHMARKS / "plot.py", results, "--output", picture]
     subprocess.run(plot, check=True, timeout=TIMEOUT)
     assert f"base model alone: {figures['batch']['value']:,.0f}" in picture.read_text()
+    assert f"({figures['adapters-1000']['report']['adapters_used']} drawn)" in picture.read_text()
 
 
 @pytest.mark.parametrize(
