@@ -9,7 +9,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from manylora.checkpoint.formats import FORMATS, Format, Shape, group_inputs
+from manylora.checkpoint.formats import READERS
+from manylora.checkpoint.quantized_reader import QuantizedReader, Shape, group_inputs
 from manylora.checkpoint.stored import FLOATS, Stored
 from manylora.ops.quantized import FP8, ActivationQuant, Quantized
 from manylora.spec.names import ROUTER, TOWER
@@ -89,13 +90,13 @@ class Checkpoint:
         quantization = self._quantization
         return quantization is not None and quantization.converted and quantization.covers(module)
 
-    def _format(self, module: str) -> Format | None:
+    def _format(self, module: str) -> QuantizedReader | None:
         quantization = self._quantization
         if not quantization or quantization.converted:
             return None
         if not (how := quantization.scheme(self._stored.spelled(module))):
             return None
-        found = FORMATS[how.layout](self._stored, module, how, self._device)
+        found = READERS[how.layout](self._stored, module, how, self._device)
         return found if found.present() else None
 
 

@@ -1,293 +1,254 @@
-"""From each library's way of storing a quantized matrix to the one form, a part at a time."""
+"""A reader for each library's way of storing a quantized matrix. All give a `Quantized`.
+
+A *code* is one quantized weight, and a *word* a stored integer that packs several. The inputs of a
+*group* share a scale. `rows` and `columns` are the outputs and inputs that this rank holds, and
+`kept` is the range of groups that those columns use.
+"""
 
 import json
-from abc import ABC, abstractmethod
-from collections.abc import Collection
-from dataclasses import dataclass
 from math import gcd, isfinite
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from manylora.checkpoint.stored import FLOATS, Stored
+from manylora.checkpoint.quantized_reader import INDEX_DTYPES, QuantizedReader, Shape, group_inputs
+from manylora.checkpoint.stored import FLOATS
 from manylora.ops.quantized import FP8, ActivationQuant, Quantized
 from manylora.spec.errors import ModelError
 from manylora.spec.pages import ceil_div
-from manylora.spec.quantization import Scheme
 
-Shape = tuple[int, int]
-_WORDS, _INDICES, _SCALES = ("I32",), ("I32", "I64"), (*FLOATS, "F8_E8M0")
-
-
-def group_inputs(groups: Tensor, columns: slice) -> tuple[Tensor, slice]:
-    """From every input's group: those of some columns, counted within the groups that they keep."""
-    part = groups[columns]
-    if (groups.diff() < 0).any():
-        return part, slice(0, int(groups.max()) + 1)
-    kept = slice(int(part[0]), int(part[-1]) + 1) if len(part) else slice(0, 0)
-    return part - kept.start, kept
+_WORD_DTYPES = ("I32",)
+_FP8_SCALE_DTYPES = (*FLOATS, "F8_E8M0")
 
 
-@dataclass
-class Format(ABC):
-    """One module's tensors."""
-
-    stored: Stored
-    module: str
-    scheme: Scheme
-    device: torch.device
-
-    @abstractmethod
-    def present(self) -> bool:
-        """Whether the module is stored in this format."""
-
-    @abstractmethod
-    def shape(self) -> Shape:
-        """Outputs and inputs, as the tensors have them."""
-
-    @abstractmethod
-    def read(self, shape: Shape, rows: slice, columns: slice) -> Quantized: ...
-
-    def has(self, name: str) -> bool:
-        return f"{self.module}.{name}" in self.stored
-
-    def dtype(self, name: str) -> str:
-        return self.stored.dtype(f"{self.module}.{name}")
-
-    def take(self, name: str, dtypes: Collection[str], *shapes: tuple[int, ...]) -> Tensor:
-        return self.stored.take(f"{self.module}.{name}", dtypes, *shapes)
-
-    def require(self, holds: object, name: str, otherwise: str) -> None:
-        if not holds:
-            raise ModelError(f"{self.module}.{name} {otherwise}.")
-
-    def drop_zeros(self, *names: str) -> None:
-        """Some writers store these whether or not they are of use."""
-        for name in filter(self.has, names):
-            self.stored.drop_if_zero(f"{self.module}.{name}")
-
-    def finite(self, name: str, values: Tensor) -> Tensor:
-        values = values.to(self.device, copy=True).float().contiguous()
-        self.require(values.isfinite().all(), name, "holds values that are not finite")
-        return values
-
-    def words(self, count: int) -> int:
-        return ceil_div(count * self.scheme.bits, 32)
-
-    def blocks(self, shape: Shape) -> Shape:
-        sides = zip(shape, self.scheme.block, strict=True)
-        outputs, inputs = (ceil_div(size, block or size) for size, block in sides)
-        return outputs, inputs
-
-    def groups(self, shape: Shape, columns: slice, name: str = "") -> tuple[Tensor, slice]:
-        """Those of the columns, and which of the scales they count in. `name` may hold them."""
-        groups = torch.arange(shape[1]) // (self.scheme.block[1] or shape[1])
-        if name and (self.has(name) or self.scheme.shuffled):
-            found, count = self.take(name, _INDICES, shape[1:]).long(), self.blocks(shape)[1]
-            if self.scheme.shuffled or (found != -1).any():  # -1 is what an unused one holds
-                inside = (found >= 0) & (found < count)
-                self.require(inside.all(), name, f"names groups outside 0 to {count - 1}")
-                groups = found
-        groups, kept = group_inputs(groups, columns)
-        return groups.to(self.device), kept
-
-    def per_row(
-        self, name: str, dtypes: Collection[str], shape: Shape, rows: slice, kept: slice
-    ) -> Tensor:
-        """Each row's own copy of numbers that are stored once for a block or for the matrix."""
-        blocks = self.blocks(shape)
-        flat = [blocks[:1], (), (1,), (1, 1)] if blocks[1] == 1 else []
-        found = self.take(name, dtypes, blocks, *flat).reshape(-1, blocks[1])
-        height = self.scheme.block[0] if len(found) > 1 else shape[0]
-        index = torch.arange(rows.start, rows.stop, device=self.device) // height
-        first = rows.start // height
-        return self.finite(name, found[first : ceil_div(rows.stop, height), kept])[index - first]
-
-    def unpack(self, words: Tensor, span: slice, order: Collection[int] = ()) -> Tensor:
-        """A span of the codes in each row. A word's are taken from its low end, or in `order`."""
-        each = words.element_size() * 8 // self.scheme.bits
-        first, stop = span.start // each, ceil_div(span.stop, each)
-        words = words[:, first:stop].to(self.device).clone(memory_format=torch.contiguous_format)
-        codes = words.view(torch.uint8)
-        if self.scheme.bits == 4:
-            codes = torch.stack([codes & 15, codes >> 4], 2).flatten(1)
-        if order:
-            codes = codes.unflatten(1, (stop - first, each))[..., list(order)].flatten(1)
-        return codes[:, span.start - first * each : span.stop - first * each].contiguous()
-
-
-class Fp8(Format):
-    """A scale multiplies, even where it is named `_inv`."""
+class Fp8Reader(QuantizedReader):
+    """FP8 weights with a scale for the matrix, each output or each block."""
 
     def present(self) -> bool:
         return self.has("weight") and self.dtype("weight") not in FLOATS
 
     def shape(self) -> Shape:
-        return _last_two(self.take("weight", ["F8_E4M3"]))
+        return _last_two_sizes(self.take("weight", ["F8_E4M3"]))
 
     def read(self, shape: Shape, rows: slice, columns: slice) -> Quantized:
         codes = self.take("weight", ["F8_E4M3"], shape).view(torch.uint8)[rows, columns]
         codes = codes.to(self.device, copy=True).contiguous().view(FP8)
-        groups, kept = self.groups(shape, columns)
+        groups, kept = self.column_groups(shape, columns)
+        # Under either name the scale multiplies the codes, despite the `_inv`.
         name = "weight_scale_inv" if self.has("weight_scale_inv") else "weight_scale"
-        half = self.stored.is_half(f"{self.module}.weight")
-        straddles = half and shape[0] % (self.scheme.block[0] or 1)
-        self.require(not straddles, name, "has blocks that span gate_proj and up_proj")
-        scales = self.per_row(name, _SCALES, shape, rows, kept)
-        self.drop_zeros("weight_zero_point", "input_zero_point")
+        if self.stored.is_half(f"{self.module}.weight"):  # of an expert's fused gate_up_proj
+            whole_blocks = shape[0] % (self.scheme.block[0] or 1) == 0
+            self.require(whole_blocks, name, "has blocks that span gate_proj and up_proj")
+        scales = self.read_per_row(name, _FP8_SCALE_DTYPES, shape, rows, kept)
+        self.ignore_if_zero("weight_zero_point", "input_zero_point")
         return Quantized(codes, 8, scales, groups, input_quant=self._input_quant())
 
     def _input_quant(self) -> ActivationQuant | None:
-        if self.scheme.inputs != "static":
-            return (
-                ActivationQuant(self.scheme.input_group)
-                if self.scheme.inputs == "dynamic"
-                else None
-            )
+        """How the matrix's inputs are quantized, or None if only the weights are."""
+        if self.scheme.inputs == "exact":
+            return None
+        if self.scheme.inputs == "dynamic":
+            return ActivationQuant(self.scheme.input_group)
         name = "activation_scale" if self.has("activation_scale") else "input_scale"
         scale = float(self.take(name, FLOATS, (), (1,), (1, 1)))
         self.require(isfinite(scale) and scale > 0, name, f"is {scale}, not a positive number")
         return ActivationQuant(scale=scale)
 
 
-class Packed(Format):
-    """compressed-tensors' signed integers, stored with half their range added."""
+class CompressedTensorsReader(QuantizedReader):
+    """compressed-tensors' packed integers, which are signed but stored with half their range added.
+
+    Codes are packed along the inputs. Zero points are int8, or packed along the outputs.
+    """
 
     def present(self) -> bool:
         return self.has("weight_packed")
 
     def shape(self) -> Shape:
-        outputs, inputs = self.take("weight_shape", _INDICES, (2,)).tolist()
+        outputs, inputs = self.take("weight_shape", INDEX_DTYPES, (2,)).tolist()
         return outputs, inputs
 
     def read(self, shape: Shape, rows: slice, columns: slice) -> Quantized:
+        outputs, inputs = shape
         self.require(self.shape() == shape, "weight_shape", _mismatch(self.shape(), shape))
-        words = self.take("weight_packed", _WORDS, (shape[0], self.words(shape[1])))
-        groups, kept = self.groups(shape, columns, "weight_g_idx")
-        scales = self.per_row("weight_scale", FLOATS, shape, rows, kept)
-        zeros, name = torch.full_like(scales, 2 ** (self.scheme.bits - 1)), "weight_zero_point"
+        words = self.take("weight_packed", _WORD_DTYPES, (outputs, self.word_count(inputs)))
+        groups, kept = self.column_groups(shape, columns, "weight_g_idx")
+        scales = self.read_per_row("weight_scale", FLOATS, shape, rows, kept)  # [rows, kept]
+        zeros = torch.full_like(scales, 2 ** (self.scheme.bits - 1))
+        name = "weight_zero_point"
         if self.scheme.symmetric:
-            self.drop_zeros(name)
+            self.ignore_if_zero(name)
         elif self.dtype(name) == "I8":
-            zeros += self.per_row(name, ["I8"], shape, rows, kept)
-        else:
-            packed = self.take(name, _WORDS, (self.words(shape[0]), self.blocks(shape)[1]))
-            zeros.copy_(self.unpack(packed.T[kept], rows).T)
-        return Quantized(self.unpack(words[rows], columns), self.scheme.bits, scales, groups, zeros)
+            zeros += self.read_per_row(name, ["I8"], shape, rows, kept)
+        else:  # packed zero points have half the range added already
+            _, group_count = self.block_counts(shape)
+            zero_words = self.take(name, _WORD_DTYPES, (self.word_count(outputs), group_count))
+            zeros.copy_(self.unpack(zero_words.T[kept], rows).T)
+        codes = self.unpack(words[rows], columns)
+        return Quantized(codes, self.scheme.bits, scales, groups, zeros)
 
 
-class Gptq(Format):
-    """Everything is stored transposed. Codes are packed along the inputs, zeros the outputs."""
+class GptqReader(QuantizedReader):
+    """GPTQ's tensors, which are all stored transposed.
+
+    Codes are packed along the inputs, and zero points along the outputs.
+    """
 
     def present(self) -> bool:
         return self.has("qweight")
 
     def shape(self) -> Shape:
-        words, outputs = _last_two(self.take("qweight", _WORDS))
+        words, outputs = _last_two_sizes(self.take("qweight", _WORD_DTYPES))
         return outputs, words * 32 // self.scheme.bits
 
     def read(self, shape: Shape, rows: slice, columns: slice) -> Quantized:
-        codes, count = self.codes(shape, rows, columns), self.blocks(shape)[1]
-        groups, kept = self.groups(shape, columns, "g_idx")
-        scales = self.finite("scales", self.take("scales", FLOATS, (count, shape[0]))[kept, rows].T)
-        zeros = self.zeros(self.take("qzeros", _WORDS, (count, self.words(shape[0])))[kept], rows)
-        self.drop_zeros("bias")
-        return Quantized(codes, self.scheme.bits, scales, groups, zeros.T.contiguous().float())
+        outputs, _ = shape
+        _, group_count = self.block_counts(shape)
+        codes = self._read_codes(shape, rows, columns)
+        groups, kept = self.column_groups(shape, columns, "g_idx")
+        all_scales = self.take("scales", FLOATS, (group_count, outputs))
+        scales = self.finite_floats("scales", all_scales[kept, rows].T)  # [rows, kept]
+        zero_words = self.take("qzeros", _WORD_DTYPES, (group_count, self.word_count(outputs)))
+        zeros = self._unpack_zeros(zero_words[kept], rows).T.contiguous().float()  # [rows, kept]
+        self.ignore_if_zero("bias")
+        return Quantized(codes, self.scheme.bits, scales, groups, zeros)
 
-    def codes(self, shape: Shape, rows: slice, columns: slice) -> Tensor:
-        words = self.take("qweight", _WORDS, (self.words(shape[1]), shape[0]))
-        return self.unpack(words.T[rows], columns)
+    def _read_codes(self, shape: Shape, rows: slice, columns: slice) -> Tensor:
+        outputs, inputs = shape
+        words = self.take("qweight", _WORD_DTYPES, (self.word_count(inputs), outputs))
+        return self.unpack(words.T[rows], columns)  # [rows, columns]
 
-    def zeros(self, words: Tensor, rows: slice) -> Tensor:
-        # The first convention stores each zero less one. GPTQModel subtracts from whole words, so
-        # a zero of 0 has borrowed from its neighbour, and adding to whole words pays that back.
+    def _unpack_zeros(self, words: Tensor, rows: slice) -> Tensor:
+        # "gptq", unlike "gptq_v2", stores each zero point less one. GPTQModel subtracts the ones
+        # from whole words, so a zero point of 0 borrows from the next. Adding the ones to whole
+        # words undoes that too.
         if self.scheme.layout == "gptq":
-            words = words + (0x11111111 if self.scheme.bits == 4 else 0x01010101)
-        return self.unpack(words, rows)
+            ones = 0x11111111 if self.scheme.bits == 4 else 0x01010101
+            words = words + ones
+        return self.unpack(words, rows)  # [kept, rows]
 
 
-class Awq(Gptq):
-    """Codes too are packed along the outputs: in a word the even ones, then the odd ones."""
+class AwqReader(GptqReader):
+    """AWQ's tensors. They are like GPTQ's, but codes too are packed along the outputs."""
 
+    # Each output's position in a word, which holds the even outputs and then the odd ones.
     _ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
 
     def shape(self) -> Shape:
-        inputs, words = _last_two(self.take("qweight", _WORDS))
+        inputs, words = _last_two_sizes(self.take("qweight", _WORD_DTYPES))
         return words * 8, inputs
 
-    def codes(self, shape: Shape, rows: slice, columns: slice) -> Tensor:
-        words = self.take("qweight", _WORDS, (shape[1], self.words(shape[0])))
-        return self.unpack(words[columns], rows, self._ORDER).T.contiguous()
+    def _read_codes(self, shape: Shape, rows: slice, columns: slice) -> Tensor:
+        outputs, inputs = shape
+        words = self.take("qweight", _WORD_DTYPES, (inputs, self.word_count(outputs)))
+        return self.unpack(words[columns], rows, self._ORDER).T.contiguous()  # [rows, columns]
 
-    def zeros(self, words: Tensor, rows: slice) -> Tensor:
-        return self.unpack(words, rows, self._ORDER)
+    def _unpack_zeros(self, words: Tensor, rows: slice) -> Tensor:
+        return self.unpack(words, rows, self._ORDER)  # [kept, rows]
 
 
-class Bitsandbytes(Format):
-    """The matrix is flattened, so a block may run on into the next row."""
+class _BitsandbytesState(NamedTuple):
+    """The fields of bitsandbytes' `quant_state` that reading needs."""
+
+    shape: Shape
+    block_size: int  # the weights that share a scale
+    # With double quantization, the scales are 8-bit codes too, in blocks with scales of their own.
+    nested_block_size: int  # 0 without double quantization
+    nested_offset: float  # is added to every dequantized scale
+
+
+class BitsandbytesReader(QuantizedReader):
+    """NF4 and FP4, whose codes index a table of 16 values.
+
+    The matrix is flattened before it is cut into blocks, so a block may run on into the next row.
+    """
 
     def present(self) -> bool:
         return self.has("weight.absmax")
 
     def shape(self) -> Shape:
-        return self._state()[0]
+        return self._read_state().shape
 
     def read(self, shape: Shape, rows: slice, columns: slice) -> Quantized:
-        (outputs, inputs), (found, block, nested, offset) = shape, self._state()
-        self.require(found == shape, "weight", _mismatch(found, shape))
+        outputs, inputs = shape
+        state = self._read_state()
+        self.require(state.shape == shape, "weight", _mismatch(state.shape, shape))
         self.require(inputs % 2 == 0, "weight", "has an odd number of inputs")
+        # The bytes may be stored under any dtype (`bnb_4bit_quant_storage`).
         packed = self.take("weight", [self.dtype("weight")]).flatten().view(torch.uint8)
         size = outputs * inputs // 2
         self.require(len(packed) == size, "weight", f"has {len(packed)} bytes, not {size}")
-        codes = self.unpack(packed.view(outputs, -1)[rows], columns, (1, 0))
-        width = gcd(inputs, block)
-        groups, kept = group_inputs(torch.arange(inputs) // width, columns)
-        down, across = (torch.arange(x.start, x.stop, device=self.device) for x in (rows, kept))
-        index, count = (down[:, None] * inputs + across * width) // block, ceil_div(2 * size, block)
-        first, stop = rows.start * inputs // block, ceil_div(rows.stop * inputs, block)
-        absmax = self.take("weight.absmax", ["U8"] if nested else FLOATS, (count,))[first:stop]
-        scales = absmax.to(self.device)[index - first]
-        if nested:  # the scales are quantized in their turn
-            scales = self._vector("weight.nested_quant_map", 256)[scales.int()]
-            scales *= self._vector("weight.nested_absmax", ceil_div(count, nested))[index // nested]
-            scales += offset
-        scales, table = self.finite("weight.absmax", scales), self._vector("weight.quant_map", 16)
+        # A byte's first code is in its high half.
+        codes = self.unpack(packed.view(outputs, -1)[rows], columns, order=(1, 0))
+        # No group of this size crosses the border of a block, in any row.
+        group_size = gcd(inputs, state.block_size)
+        groups, kept = group_inputs(torch.arange(inputs) // group_size, columns)
+        scales = self._read_scales(state, rows, kept, group_size)
+        table = self._read_vector("weight.quant_map", 16)
         return Quantized(codes, 4, scales, groups.to(self.device), table=table)
 
-    def _vector(self, name: str, size: int) -> Tensor:
-        return self.finite(name, self.take(name, FLOATS, (size,)))
+    def _read_scales(
+        self, state: _BitsandbytesState, rows: slice, kept: slice, group_size: int
+    ) -> Tensor:
+        """Give each group of each row the scale of the block that it lies in: [rows, kept]."""
+        outputs, inputs = state.shape
+        row_starts = torch.arange(rows.start, rows.stop, device=self.device) * inputs
+        group_starts = torch.arange(kept.start, kept.stop, device=self.device) * group_size
+        blocks = (row_starts[:, None] + group_starts) // state.block_size  # [rows, kept]
 
-    def _state(self) -> tuple[Shape, int, int, float]:
-        """The shape, the block of weights, the block of scales or 0, and the scales' offset."""
+        block_count = ceil_div(outputs * inputs, state.block_size)
+        first_block = rows.start * inputs // state.block_size
+        stop_block = ceil_div(rows.stop * inputs, state.block_size)
+        dtypes = ["U8"] if state.nested_block_size else FLOATS
+        absmax = self.take("weight.absmax", dtypes, (block_count,))[first_block:stop_block]
+        scales = absmax.to(self.device)[blocks - first_block]
+
+        if state.nested_block_size:
+            nested_count = ceil_div(block_count, state.nested_block_size)
+            scales = self._read_vector("weight.nested_quant_map", 256)[scales.int()]
+            nested_scales = self._read_vector("weight.nested_absmax", nested_count)
+            scales *= nested_scales[blocks // state.nested_block_size]
+            scales += state.nested_offset
+        return self.finite_floats("weight.absmax", scales)
+
+    def _read_vector(self, name: str, size: int) -> Tensor:
+        return self.finite_floats(name, self.take(name, FLOATS, (size,)))
+
+    def _read_state(self) -> _BitsandbytesState:
+        """Parse the `quant_state`, which is JSON in a tensor of bytes."""
         name = "weight.quant_state.bitsandbytes__"
         name += "fp4" if self.has(f"{name}fp4") else "nf4"
         text = self.take(name, ["U8"]).numpy().tobytes()
         try:
-            state = json.loads(text)
-            (outputs, inputs), block = map(int, state["shape"]), int(state["blocksize"])
-            nested = int(state.get("nested_blocksize", 0))
-            offset = float(state["nested_offset"]) if nested else 0.0
+            fields = json.loads(text)
+            outputs, inputs = map(int, fields["shape"])
+            block_size = int(fields["blocksize"])
+            nested_block_size = int(fields.get("nested_blocksize", 0))
+            nested_offset = float(fields["nested_offset"]) if nested_block_size else 0.0
         except (KeyError, TypeError, ValueError, ArithmeticError, RecursionError) as error:
             raise ModelError(f"{self.module}.{name} is damaged: {error!r}") from error
-        self.require(block > 0 and nested >= 0, name, "has a block size that is not positive")
-        return (outputs, inputs), block, nested, offset
+        sizes_valid = block_size > 0 and nested_block_size >= 0
+        self.require(sizes_valid, name, "has a block size that is not positive")
+        return _BitsandbytesState((outputs, inputs), block_size, nested_block_size, nested_offset)
 
 
-def _last_two(tensor: Tensor) -> Shape:
-    """Other dimensions are refused when the tensor is read."""
-    *_, rows, columns = 1, 1, *tensor.shape
-    return rows, columns
+def _last_two_sizes(tensor: Tensor) -> Shape:
+    """A stored matrix's shape. A tensor that is no matrix gets one too; `read` then refuses it."""
+    padded = (1, 1, *tensor.shape)
+    return padded[-2], padded[-1]
 
 
 def _mismatch(found: Shape, shape: Shape) -> str:
     return f"is for a shape of {found}, but config.json calls for {shape}"
 
 
-FORMATS: dict[str, type[Format]] = {
-    "fp8": Fp8,
-    "packed": Packed,
-    "gptq": Gptq,
-    "gptq_v2": Gptq,
-    "awq": Awq,
-    "bitsandbytes": Bitsandbytes,
+# By `Scheme.layout`.
+READERS: dict[str, type[QuantizedReader]] = {
+    "fp8": Fp8Reader,
+    "packed": CompressedTensorsReader,
+    "gptq": GptqReader,
+    "gptq_v2": GptqReader,
+    "awq": AwqReader,
+    "bitsandbytes": BitsandbytesReader,
 }
