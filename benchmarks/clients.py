@@ -1,4 +1,8 @@
-"""One process of streaming clients, for `through_http.py`, which sends it a `Job`."""
+"""One process of streaming clients, for `through_http.py`, which starts it.
+
+It reads a `ClientJob` as one line of JSON, answers "ready", and waits for another line, so that all
+processes start together. Then it sends its requests, and writes their traces as JSON.
+"""
 
 import sys
 
@@ -10,17 +14,19 @@ from manylora.bench.load import drive
 from manylora.bench.workload import Workload
 
 
-class Job(msgspec.Struct):
+class ClientJob(msgspec.Struct):
+    """This process's share of a workload."""
+
     url: str
     words: list[str]  # each is one token
     workload: Workload
-    adapters: list[str]
+    adapters: list[str]  # of each request
 
 
-class InWords(HttpClient):
-    """Sends text, so that the server has to tokenize it."""
+class TextClient(HttpClient):
+    """Sends a word for each of a prompt's ids, so that the server has to tokenize it."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: ClientJob) -> None:
         super().__init__(job.url, "", len(job.words))
         self.words = job.words
 
@@ -29,11 +35,11 @@ class InWords(HttpClient):
 
 
 async def main() -> None:
-    job = msgspec.json.decode(sys.stdin.buffer.readline(), type=Job)
-    async with InWords(job) as remote:
+    job = msgspec.json.decode(sys.stdin.buffer.readline(), type=ClientJob)
+    async with TextClient(job) as client:
         print("ready", flush=True)
-        if sys.stdin.buffer.readline():  # all processes start together
-            traces = await drive(remote, job.workload, job.adapters)
+        if sys.stdin.buffer.readline():
+            traces = await drive(client, job.workload, job.adapters)
             sys.stdout.buffer.write(msgspec.json.encode(traces))
 
 

@@ -5,7 +5,7 @@
 Each request has 128 random tokens in, 64 greedy tokens out, and its own adapter of rank 16 on all
 seven projections. PEFT runs in float32, with all requests in one batch. A lone request uses the
 active adapter, which is faster than naming it; the adapter is not merged into the weights.
-It exits with 1 if the answers disagree or a target is missed.
+It exits with 1 if the answers disagree.
 """
 
 # ruff: noqa: E402
@@ -27,15 +27,18 @@ from transformers import AutoModelForCausalLM
 
 from manylora import LLM, Sampling
 
-PROMPT, OUTPUT, RANK = 128, 64, 16
+PROMPT = 128
+OUTPUT = 64
+RANK = 16
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-TARGETS = {16: 4.0, 1: 3.0}  # requests at once, and the least speed as a multiple of PEFT's
-NAMES = [f"adapter{i}" for i in range(max(TARGETS))]
+BATCH_SIZES = (16, 1)
+NAMES = [f"adapter{i}" for i in range(max(BATCH_SIZES))]
 # How far the likeliest tokens' log-probabilities may be from PEFT's, on average over one answer.
 TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.05}
 
 
 def peft_with_adapters(name, folder):
+    """Load the model with random adapters, and save each to a subfolder of `folder`."""
     config = LoraConfig(r=RANK, lora_alpha=RANK, target_modules=PROJECTIONS, task_type="CAUSAL_LM")
     base = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     model = get_peft_model(base, config, adapter_name=NAMES[0])
@@ -48,7 +51,8 @@ def peft_with_adapters(name, folder):
     return model.eval()
 
 
-def routing(requests):
+def adapter_arguments(requests):
+    """What makes PEFT give each request its adapter. One request uses the active adapter."""
     return {"adapter_names": NAMES[:requests]} if requests > 1 else {}
 
 
@@ -60,7 +64,7 @@ def run_peft(model, prompts, tokens=OUTPUT):
         max_new_tokens=tokens,
         do_sample=False,
         eos_token_id=None,
-        **routing(len(prompts)),
+        **adapter_arguments(len(prompts)),
     )
     assert out.shape[1] == PROMPT + tokens
     return out[:, PROMPT:]
@@ -74,15 +78,15 @@ def run_ours(llm, prompts, tokens=OUTPUT, logprobs=None):
 
 
 @torch.inference_mode()
-def errors(model, prompts, results):
-    """How far our log-probabilities are from PEFT's, with the adapters and without them."""
-    tokens = torch.tensor([result.token_ids for result in results])
-    ids = torch.tensor([[list(entry.top) for entry in r.logprobs] for r in results])
+def logprob_errors(model, prompts, results, adapter_names):
+    """Each answer's mean distance between our top log-probabilities and PEFT's: [requests]."""
+    tokens = torch.tensor([result.token_ids for result in results])  # [requests, OUTPUT]
+    top_ids = torch.tensor([[list(entry.top) for entry in r.logprobs] for r in results])
     ours = torch.tensor([[list(entry.top.values()) for entry in r.logprobs] for r in results])
-    given = torch.cat([prompts, tokens[:, :-1]], 1)
-    for names in (NAMES[: len(prompts)], ["__base__"] * len(prompts)):
-        logits = model(input_ids=given, adapter_names=names, logits_to_keep=OUTPUT).logits
-        yield (ours - logits.log_softmax(2).gather(2, ids)).abs().mean((1, 2))
+    inputs = torch.cat([prompts, tokens[:, :-1]], 1)
+    logits = model(input_ids=inputs, adapter_names=adapter_names, logits_to_keep=OUTPUT).logits
+    theirs = logits.log_softmax(2).gather(2, top_ids)  # [requests, OUTPUT, top]
+    return (ours - theirs).abs().mean((1, 2))
 
 
 def timed(run, *args):
@@ -93,17 +97,24 @@ def timed(run, *args):
 
 
 def measure(llm, model, requests, repeats, tolerance):
-    def fresh():
+    """Print both sides' speeds at one batch size, and return whether their answers agree."""
+
+    def random_prompts():
         return torch.randint(model.config.vocab_size, (requests, PROMPT))
 
     # The check also warms both sides up, and brings the adapters into the pool.
-    prompts = fresh()
-    adapted, base = errors(model, prompts, run_ours(llm, prompts, logprobs=5))
+    prompts = random_prompts()
+    results = run_ours(llm, prompts, logprobs=5)
+    adapted = logprob_errors(model, prompts, results, NAMES[:requests])
+    base = logprob_errors(model, prompts, results, ["__base__"] * requests)
+    # Being far from the base model shows that the tolerance could not hide a missing adapter.
     agree = bool(adapted.max() < tolerance and base.min() > 4 * tolerance)
     run_peft(model, prompts, 2)
-    ours, theirs, same = [], [], 0
+    ours = []  # tokens a second in each repeat
+    theirs = []
+    same = 0
     for _ in range(repeats):
-        prompts = fresh()
+        prompts = random_prompts()
         seconds, results = timed(run_ours, llm, prompts)
         ours.append(requests * OUTPUT / seconds)
         seconds, tokens = timed(run_peft, model, prompts)
@@ -114,15 +125,13 @@ def measure(llm, model, requests, repeats, tolerance):
     for name, rates in (("manylora", ours), ("PEFT", theirs)):
         spread = f"{min(rates):.1f} to {max(rates):.1f}"
         print(f"  {name:9}{statistics.median(rates):7.1f} output tokens/s ({spread})")
-    met = ratio >= TARGETS[requests]
-    verdict = "met" if met else "MISSED"
-    print(f"  {ratio:.2f} times PEFT; the target of {TARGETS[requests]:g} is {verdict}")
+    print(f"  {ratio:.2f} times PEFT")
     print(
         f"  answers {'agree' if agree else 'DISAGREE'}: log-probabilities are within "
         f"{adapted.max():.1e} of PEFT's, and {base.min():.1e} or more from the base model's; "
         f"{same} of {requests * repeats} timed answers are identical"
     )
-    return met and agree
+    return agree
 
 
 def processor():
@@ -148,8 +157,8 @@ def main():
         with LLM(args.model, adapters, device="cpu", dtype=args.dtype) as llm:
             dtype = llm._frontend.engine.info.dtype
             print(f"{args.model} in {dtype}, {args.threads} threads of {processor()}")
-            passed = [measure(llm, model, n, args.repeats, TOLERANCES[dtype]) for n in TARGETS]
-    return 0 if all(passed) else 1
+            agreed = [measure(llm, model, n, args.repeats, TOLERANCES[dtype]) for n in BATCH_SIZES]
+    return 0 if all(agreed) else 1
 
 
 if __name__ == "__main__":

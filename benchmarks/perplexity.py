@@ -24,14 +24,35 @@ from tests.support.quantized import quantize_model
 
 ROOT = Path(__file__).parents[1]
 ADAPTERS = {name: ROOT / "examples/adapters" / name for name in ("sql", "json", "shout")}
-SCORE, ANSWER = Sampling(max_tokens=0, prompt_logprobs=0), Sampling(max_tokens=32, temperature=0)
+SCORE = Sampling(max_tokens=0, prompt_logprobs=0)
+ANSWER = Sampling(max_tokens=32, temperature=0)
 
 
 def perplexity(logprobs):
     return math.exp(-statistics.fmean(each.logprob for each in logprobs))
 
 
+async def score_adapter(frontend, tokenizer, adapter):
+    """The perplexity of the adapter's held-out answers, and how many of them it gives exactly."""
+    prompts = []
+    wanted = []
+    for prompt, answer in train.held_out(adapter).items():
+        prompts.append(train.prompt_ids(tokenizer, prompt))
+        wanted.append(tokenizer.encode(answer + tokenizer.eos_token))
+    dialogues = [prompt + answer for prompt, answer in zip(prompts, wanted, strict=True)]
+    scores = await frontend.generate([Query(ids, SCORE, adapter) for ids in dialogues])
+    results = await frontend.generate([Query(ids, ANSWER, adapter) for ids in prompts])
+    answer_logprobs = []
+    right = 0
+    for answer, score, result in zip(wanted, scores, results, strict=True):
+        answer_logprobs += score.prompt_logprobs[-len(answer) :]
+        if result.token_ids == answer:
+            right += 1
+    return perplexity(answer_logprobs), right
+
+
 async def measure(name, model, **flags):
+    """Print one row of the table."""
     settings = Settings(model=str(model), device="cpu", dtype="float32", pool_size=2**30, **flags)
     async with Frontend(settings, ADAPTERS) as frontend:
         text = " ".join((ROOT / "LICENSE").read_text().split())
@@ -39,19 +60,8 @@ async def measure(name, model, **flags):
         cells = [f"{perplexity(scored.prompt_logprobs):7.2f}"]
         tokenizer = AutoTokenizer.from_pretrained(model)
         for adapter in ADAPTERS:
-            cases = [
-                (
-                    train.prompt_ids(tokenizer, prompt),
-                    tokenizer.encode(answer + tokenizer.eos_token),
-                )
-                for prompt, answer in train.held_out(adapter).items()
-            ]
-            scores = await frontend.generate([Query(p + a, SCORE, adapter) for p, a in cases])
-            answers = await frontend.generate([Query(p, ANSWER, adapter) for p, _ in cases])
-            rows = list(zip(cases, scores, answers, strict=True))
-            own = [x for (_, a), score, _ in rows for x in score.prompt_logprobs[-len(a) :]]
-            right = sum(answer.token_ids == a for (_, a), _, answer in rows)
-            cells.append(f"{adapter} {perplexity(own):.3f}, {right} right")
+            of_answers, right = await score_adapter(frontend, tokenizer, adapter)
+            cells.append(f"{adapter} {of_answers:.3f}, {right} right")
     print(f"{name:24}", *cells, sep="   ", flush=True)
 
 
@@ -61,9 +71,9 @@ async def main():
     await measure("16 bits", base)
     await measure("FP8", base, **fp8)
     await measure("FP8, and KV in FP8", base, **fp8, kv_cache_dtype="fp8")
-    for name, form in (("4 bits, groups of 64", "awq"), ("NF4", "nf4-double")):
+    for name, recipe in (("4 bits, groups of 64", "awq"), ("NF4", "nf4-double")):
         with tempfile.TemporaryDirectory() as folder:
-            await measure(name, quantize_model(base, folder, form, group=64)[0])
+            await measure(name, quantize_model(base, folder, recipe, group=64)[0])
 
 
 if __name__ == "__main__":

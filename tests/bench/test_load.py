@@ -34,7 +34,7 @@ def run(handler, adapters=(), **fields):
         ):
             return await drive(remote, workload, adapters)
 
-    return asyncio.run(main())
+    return asyncio.run(asyncio.wait_for(main(), 60))
 
 
 async def stream(request, chunks):

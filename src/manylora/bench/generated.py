@@ -1,4 +1,8 @@
-"""Adapters of any rank that cost nothing to make: their factors are views of one random buffer."""
+"""Random adapters for benchmarks, on every projection of a model's layers.
+
+Their factors, LoRA's A and B matrices, are views of one buffer of noise, so thousands of adapters
+cost almost nothing to make.
+"""
 
 import hashlib
 import random
@@ -13,67 +17,88 @@ from manylora.spec.model import ModelSpec
 from manylora.spec.names import ROUTED, ROUTER
 from manylora.spec.sites import model_sites
 
-_STARTS = 2**22  # the places in the buffer where a factor may start
-_SHIFT = 16  # values, from one trained version to the next: their tensors stay aligned
-_SPREAD = 0.02  # the factors' standard deviation
-_STRENGTH = 0.1  # the size of an adapter's term, for inputs of unit size
+_STARTS = 2**22  # the number of offsets in the noise at which a factor may start
+_VERSION_SHIFT = 16  # values between the starts of two trained versions; it keeps tensors aligned
+_NOISE_STD = 0.02
+_STRENGTH = 0.1  # the size of what an adapter adds to an output, for inputs of unit size
 
 
 class AdapterMaker:
+    """Makes adapters in the canonical form, so that loading them reads and hashes nothing."""
+
     def __init__(self, model: ModelSpec, dtype: str) -> None:
         self._shapes = _projections(model)
+        self._dtype = dtype
+        self._expert_count = model.experts.count if model.experts else 0
         noise = torch.randn(2 * _STARTS, generator=torch.Generator().manual_seed(0))
-        self._noise = (noise * _SPREAD).to(getattr(torch, dtype))
-        self._dtype, self._experts = dtype, model.experts.count if model.experts else 0
+        self._noise = (noise * _NOISE_STD).to(getattr(torch, dtype))
 
     def make(self, name: str, rank: int, dora: bool = False) -> Adapter:
-        """An adapter on every projection. The same arguments give the same one, in any thread."""
-        # All values follow from these, so they name the content as surely as its bytes would.
+        """Make one adapter. The same arguments give the same one, in any thread."""
+        # Every value follows from the recipe, so its hash can stand for the hash of the content.
         recipe = ("generated", self._shapes, self._dtype, name, rank, dora)
         digest = hashlib.sha256(msgspec.msgpack.encode(recipe)).hexdigest()
-        stream = random.Random(digest)
+        rng = random.Random(digest)
+
         modules: dict[str, Lora] = {}
         for path, (outputs, inputs) in self._shapes.items():
-            ranks = (rank,) * self._experts if ROUTED in path else ()
-            rows = sum(ranks) or rank
-            a, b = (self._factor(stream.randrange(_STARTS), rows, n) for n in (inputs, outputs))
-            if ranks and path.endswith(".up_proj"):  # as PEFT has it for stacked experts
+            # One path stands for a projection of all routed experts, whose factors are stacked.
+            expert_ranks = (rank,) * self._expert_count if ROUTED in path else ()
+            rows = sum(expert_ranks) if expert_ranks else rank
+            a = self._noise_matrix(rng, rows, inputs)
+            b = self._noise_matrix(rng, rows, outputs)
+            if expert_ranks and path.endswith(".up_proj"):
+                # In PEFT, the gate and up projections of stacked experts share their A.
                 a = modules[path.replace("up_proj", "gate_proj")].a
-            modules[path] = Lora(a, b, _STRENGTH / (_SPREAD**2 * (inputs * rank) ** 0.5), ranks)
-        gains = {
-            path: 1 + self._factor(stream.randrange(_STARTS), 1, outputs)[0].float()
-            for path, (outputs, _) in self._shapes.items()
-            if dora and ROUTED not in path and not path.endswith(".kv_b_proj")
-        }
+            scale = _STRENGTH / (_NOISE_STD**2 * (inputs * rank) ** 0.5)
+            modules[path] = Lora(a, b, scale, expert_ranks)
+
+        gains: dict[str, Tensor] = {}
+        for path, (outputs, _) in self._shapes.items():
+            supports_dora = ROUTED not in path and not path.endswith(".kv_b_proj")
+            if dora and supports_dora:
+                gains[path] = 1 + self._noise_matrix(rng, 1, outputs)[0].float()  # [outputs]
         return Adapter(digest, modules, gains)
 
-    def _factor(self, start: int, rank: int, width: int) -> Tensor:
-        end, noise = start + rank * width, self._noise
+    def _noise_matrix(self, rng: random.Random, rows: int, columns: int) -> Tensor:
+        """A view of the noise at a random offset, or a copy if the noise is too short."""
+        start = rng.randrange(_STARTS)
+        end = start + rows * columns
+        noise = self._noise
         if end > len(noise):
             noise = noise.repeat(end // len(noise) + 1)
-        return noise[start:end].view(rank, width)
+        return noise[start:end].view(rows, columns)
 
 
 def trained_versions(model: ModelSpec, rank: int, count: int) -> list[Weights]:
-    """One adapter on every projection as PEFT holds it, in float32, with other values each time."""
+    """Make `count` versions of one adapter as a trainer holds them: float32, under PEFT's names.
+
+    Every tensor differs from one version to the next.
+    """
     shapes = {}
     for path, (outputs, inputs) in _projections(model).items():
-        each = range(model.experts.count) if model.experts and ROUTED in path else ()
-        for module in [path.replace(ROUTED, f"{ROUTED}{index}.") for index in each] or [path]:
+        modules = [path]
+        if model.experts and ROUTED in path:
+            modules = [path.replace(ROUTED, f"{ROUTED}{i}.") for i in range(model.experts.count)]
+        for module in modules:
             shapes[f"base_model.model.{module}.lora_A.weight"] = rank, inputs
             shapes[f"base_model.model.{module}.lora_B.weight"] = outputs, rank
     sizes = [rows * columns for rows, columns in shapes.values()]
-    noise = torch.randn(sum(sizes) + count * _SHIFT).mul_(_SPREAD)
+    noise = torch.randn(sum(sizes) + count * _VERSION_SHIFT).mul_(_NOISE_STD)
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank}
 
     def version(start: int) -> Weights:
-        parts = zip(shapes, noise[start : start + sum(sizes)].split(sizes), strict=True)
-        return Weights(config, {key: part.view(shapes[key]) for key, part in parts})
+        parts = noise[start : start + sum(sizes)].split(sizes)
+        tensors = {key: part.view(shapes[key]) for key, part in zip(shapes, parts, strict=True)}
+        return Weights(config, tensors)
 
-    return [version(i * _SHIFT) for i in range(count)]
+    return [version(i * _VERSION_SHIFT) for i in range(count)]
 
 
 def _projections(model: ModelSpec) -> dict[str, tuple[int, int]]:
-    """Those of the text model's layers, without routers."""
-    modules = model_sites(model).modules.items()
-    return {p: x for p, x in modules if p.startswith("model.layers.") and not p.endswith(ROUTER)}
+    """The (outputs, inputs) of each projection in the text model's layers, except routers."""
+    return {
+        path: shape
+        for path, shape in model_sites(model).modules.items()
+        if path.startswith("model.layers.") and not path.endswith(ROUTER)
+    }

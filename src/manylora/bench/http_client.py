@@ -16,6 +16,9 @@ from manylora.spec.sampling import Sampling
 _SILENCE_SECONDS = 600  # a request may queue for long on a server that is overloaded
 
 
+# The fields of a streamed completion that are read.
+
+
 class _Choice(msgspec.Struct):
     text: str | None = None
     finish_reason: str | None = None
@@ -38,17 +41,22 @@ class _Chunk(msgspec.Struct):
 
 
 class HttpClient:
-    """Use it in `async with`. Prompts take their token ids from below `vocab`."""
+    """Runs workloads on the server at `url`. Use it in `async with`.
+
+    `model` is the server's name for its base model. Prompts take token ids from below `vocab`.
+    """
 
     def __init__(self, url: str, model: str, vocab: int, api_key: str | None = None) -> None:
         self.vocab = vocab
         self._url = url.rstrip("/").removesuffix("/v1") + "/v1/completions"
         self._model = model
         self._decoder = msgspec.json.Decoder(_Chunk)
-        key = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        headers = {"Content-Type": "application/json"}
+        if api_key:
+            headers["Authorization"] = f"Bearer {api_key}"
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),  # the default would cap concurrency at 100
-            headers={"Content-Type": "application/json"} | key,
+            headers=headers,
             timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=_SILENCE_SECONDS),
         )
 
@@ -59,6 +67,7 @@ class HttpClient:
         await self._session.close()
 
     async def measure(self, workload: Workload, adapters: Sequence[str]) -> Report:
+        """Run the workload. `adapters` names each request's adapter, or is empty for the base."""
         return summarize(workload, await drive(self, workload, adapters))
 
     async def send(self, prompt: list[int] | str, sampling: Sampling, trace: Trace) -> None:
@@ -77,7 +86,7 @@ class HttpClient:
                 if response.status != 200:
                     text = await response.text(errors="replace")
                     raise GenerationError(f"status {response.status}: {text:.300}")
-                usage = await self._follow(response, sampling, trace)
+                usage = await self._read_stream(response, sampling, trace)
         except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
             raise GenerationError(f"{self._url}: {type(error).__name__}: {error}") from error
         if isinstance(prompt, list) and 0 < (usage.prompt_tokens or 0) < len(prompt):
@@ -85,10 +94,12 @@ class HttpClient:
                 f"the server cut the prompt from {len(prompt)} tokens to {usage.prompt_tokens}."
             )
 
-    async def _follow(
+    async def _read_stream(
         self, response: aiohttp.ClientResponse, sampling: Sampling, trace: Trace
     ) -> _Usage:
-        usage, finish = _Usage(), None
+        """Read a reply to its end, fill in the trace, and return the server's token counts."""
+        usage = _Usage()
+        finish = None
         chunks: list[tuple[float, bool]] = []  # when each came, and whether it had text
         async for event in _events(response.content):
             chunk = self._decoder.decode(event)
@@ -102,16 +113,25 @@ class HttpClient:
             raise GenerationError(f"the answer is {response.content_type}, not a stream of events.")
         if finish is None:
             raise GenerationError("the stream ended before the answer did.")
-        # A chunk may hold several tokens, so counting chunks is the last resort.
-        at_limit = sampling.max_tokens if finish == "length" else None
-        trace.tokens = usage.completion_tokens or at_limit or len(chunks)
+        if usage.completion_tokens:
+            trace.tokens = usage.completion_tokens
+        elif finish == "length" and sampling.max_tokens:
+            trace.tokens = sampling.max_tokens
+        else:  # the last resort, since a chunk may hold several tokens
+            trace.tokens = len(chunks)
         trace.deliveries = _deliveries(chunks, trace.tokens)
-        trace.cached_tokens = (usage.prompt_tokens_details or _Details()).cached_tokens or 0
+        details = usage.prompt_tokens_details or _Details()
+        trace.cached_tokens = details.cached_tokens or 0
         return usage
 
 
 def _deliveries(chunks: list[tuple[float, bool]], tokens: int) -> list[float]:
-    """Some servers open or close with a chunk that has no token, but a token may have no text."""
+    """The times of the chunks that brought tokens.
+
+    Some servers open or close a stream with a chunk that has no token, but a real token may have no
+    text either. So a chunk without text counts only if there is exactly one chunk for each token,
+    or if no chunk has text.
+    """
     with_text = [moment for moment, has_text in chunks if has_text]
     if len(chunks) == tokens or not with_text:
         return [moment for moment, _ in chunks[:tokens]]
@@ -119,9 +139,13 @@ def _deliveries(chunks: list[tuple[float, bool]], tokens: int) -> list[float]:
 
 
 async def _events(stream: aiohttp.StreamReader) -> AsyncIterator[bytes]:
-    rest = b""
+    """The data of each server-sent event, without empty ones and the closing `[DONE]`."""
+    unfinished_line = b""
     async for data in stream.iter_any():
-        *lines, rest = (rest + data).split(b"\n")
+        *lines, unfinished_line = (unfinished_line + data).split(b"\n")
         for line in lines:
-            if line.startswith(b"data:") and (event := line[5:].strip()) not in (b"", b"[DONE]"):
+            if not line.startswith(b"data:"):
+                continue
+            event = line.removeprefix(b"data:").strip()
+            if event not in (b"", b"[DONE]"):
                 yield event

@@ -1,4 +1,4 @@
-"""Measures an engine of our own, through the same frontend as the server but without HTTP."""
+"""Measures a manylora engine, through the same frontend as the server but without HTTP."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from manylora.bench.generated import AdapterMaker
 from manylora.bench.load import Trace, drive
 from manylora.bench.replace import replace_under_streams
-from manylora.bench.report import Counters, Report, summarize
+from manylora.bench.report import EngineCounters, Report, summarize
 from manylora.bench.workload import Workload
 from manylora.frontend.frontend import Frontend
 from manylora.frontend.progress import Progress
@@ -20,8 +20,9 @@ logger = logging.getLogger("manylora")
 
 
 class InProcessClient:
+    """Loads generated adapters into a frontend that has started, and runs workloads on it."""
+
     def __init__(self, frontend: Frontend) -> None:
-        """`frontend` has started."""
         self.frontend = frontend
         self.vocab = frontend.base.spec.vocab
 
@@ -29,14 +30,15 @@ class InProcessClient:
     def _maker(self) -> AdapterMaker:
         return AdapterMaker(self.frontend.base.spec, self.frontend.engine.info.dtype)
 
-    async def stage(self, workload: Workload, family: str = "generated") -> list[str]:
-        """Put the adapters that are drawn in the host cache, and name each request's.
+    async def stage(self, workload: Workload, adapter_set: str = "generated") -> list[str]:
+        """Generate the adapters that the workload draws, and put them in the host cache.
 
-        Workloads share adapters only within a `family`.
+        Returns the name of each request's adapter. Workloads share adapters only if they are staged
+        with the same `adapter_set`.
         """
         draws = workload.draws()
-        form = "-dora" if workload.dora else ""
-        names = {i: f"{family}-{i}-r{workload.rank(i)}{form}" for i in sorted(set(draws))}
+        suffix = "-dora" if workload.dora else ""
+        names = {i: f"{adapter_set}-{i}-r{workload.rank(i)}{suffix}" for i in sorted(set(draws))}
         make = partial(self._maker.make, dora=workload.dora)
         loads = [
             self.frontend.load(name, partial(make, name, workload.rank(i)))
@@ -56,6 +58,7 @@ class InProcessClient:
         return [names[i] for i in draws]
 
     async def measure(self, workload: Workload, adapters: Sequence[str]) -> Report:
+        """Run the workload. `adapters` names each request's adapter, or is empty for the base."""
         engine = self.frontend.engine
         before = await engine.stats()
         loaded = len({entry.digest for entry in self.frontend.registry.entries()})
@@ -71,7 +74,7 @@ class InProcessClient:
             report = summarize(workload, await drive(self, workload, adapters))
         report.engine = engine.info
         if not engine.ended.done():
-            report.counters = Counters.between(before, await engine.stats())
+            report.counters = EngineCounters.between(before, await engine.stats())
         return report
 
     async def send(self, prompt: list[int], sampling: Sampling, trace: Trace) -> None:

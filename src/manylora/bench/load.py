@@ -16,19 +16,22 @@ from manylora.spec.sampling import Sampling
 
 @dataclass
 class Trace:
-    """One request. Times are from `time.perf_counter`."""
+    """What one request brought, and when. Times are from `time.perf_counter`."""
 
     adapter: str | None
     start: float = 0.0
     end: float = 0.0
-    deliveries: list[float] = field(default_factory=list)  # each brings one token or more
+    # When each chunk of the stream came. A chunk brings one token or more.
+    deliveries: list[float] = field(default_factory=list)
     tokens: int = 0
     cached_tokens: int = 0
     error: str | None = None
 
 
 class BenchClient(Protocol):
-    vocab: int
+    """Sends requests to whatever is measured."""
+
+    vocab: int  # prompts take their token ids from below this
 
     async def send(self, prompt: list[int], sampling: Sampling, trace: Trace) -> None:
         """Run one request and fill in what it brought. A failure is a `ManyloraError`."""
@@ -36,7 +39,11 @@ class BenchClient(Protocol):
 
 @contextmanager
 def frozen_heap() -> Iterator[None]:
-    """Or a full collection walks the prompts and torch, and shows as a token gap."""
+    """Hide all existing objects from the garbage collector while a run is timed.
+
+    Otherwise a full collection walks the prompts and torch's objects, and that pause shows as a gap
+    between tokens.
+    """
     gc.freeze()
     try:
         yield
@@ -44,17 +51,21 @@ def frozen_heap() -> Iterator[None]:
         gc.unfreeze()
 
 
-async def drive(target: BenchClient, workload: Workload, adapters: Sequence[str]) -> list[Trace]:
-    """`adapters` has each request's, or is empty for the base model."""
-    sampling, prompts = workload.sampling(), workload.prompts(target.vocab)
+async def drive(client: BenchClient, workload: Workload, adapters: Sequence[str]) -> list[Trace]:
+    """Send the workload's requests, each when it is due and the concurrency allows.
+
+    `adapters` names each request's adapter, or is empty for the base model.
+    """
+    sampling = workload.sampling()
+    prompts = workload.prompts(client.vocab)
     traces = [Trace(adapters[i] if adapters else None) for i in range(workload.requests)]
-    room = asyncio.Semaphore(workload.concurrency or workload.requests)
+    free_slots = asyncio.Semaphore(workload.concurrency or workload.requests)
     finished = 0
 
     async def request(prompt: list[int], trace: Trace) -> None:
         nonlocal finished
         try:
-            await target.send(prompt, sampling, trace)
+            await client.send(prompt, sampling, trace)
         except ManyloraError as error:
             trace.error = str(error)
         trace.end = time.perf_counter()
@@ -63,18 +74,19 @@ async def drive(target: BenchClient, workload: Workload, adapters: Sequence[str]
                 f"the answer does not have {workload.output_len} tokens: the context is too "
                 "short, or the server does not honour ignore_eos."
             )
-        room.release()
+        free_slots.release()
         finished += 1
         progress.update(finished)
 
     with frozen_heap(), Progress("Requests", workload.requests) as progress:
         async with asyncio.TaskGroup() as tasks:
             began = time.perf_counter()
-            for prompt, trace, due in zip(prompts, traces, workload.arrivals(), strict=True):
-                while (early := began + due - time.perf_counter()) > 0:
-                    await asyncio.sleep(early)
-                await room.acquire()
-                # A request that is sent late has still waited since it was due.
-                trace.start = began + due if workload.rate else time.perf_counter()
+            for prompt, trace, arrival in zip(prompts, traces, workload.arrivals(), strict=True):
+                due = began + arrival
+                while time.perf_counter() < due:  # a sleep may end a little early
+                    await asyncio.sleep(due - time.perf_counter())
+                await free_slots.acquire()
+                # At a fixed rate, a request that is sent late has waited since it was due.
+                trace.start = due if workload.rate else time.perf_counter()
                 tasks.create_task(request(prompt, trace))
     return traces

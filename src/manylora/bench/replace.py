@@ -12,44 +12,54 @@ from manylora.frontend.frontend import Frontend
 from manylora.spec.errors import GenerationError
 
 _NAME = "replaced"
-_CALM_TOKENS = 48  # that each stream gets before the first replacement: they give the usual gap
+# Each stream gets so many tokens before the first replacement, to show the usual gap between two.
+_BASELINE_TOKENS = 48
 _POLL_SECONDS = 0.005
 
 
 async def replace_under_streams(
-    frontend: Frontend, target: BenchClient, workload: Workload
+    frontend: Frontend, client: BenchClient, workload: Workload
 ) -> Report:
-    """All requests start at once, and are cut off when the last replacement is over."""
+    """Time the workload's replacements, and the gaps in its streams before and during them.
+
+    All requests start at once, and are cut off when the last replacement is over.
+    """
     first, *versions = await asyncio.to_thread(
         trained_versions, frontend.base.spec, workload.rank(0), workload.replacements + 1
     )
     await frontend.load(_NAME, first, replace=True)
-    sampling, prompts = workload.sampling(), workload.prompts(target.vocab)
+    sampling = workload.sampling()
+    prompts = workload.prompts(client.vocab)
     traces = [Trace(_NAME, time.perf_counter()) for _ in prompts]
-    sends = (target.send(p, sampling, trace) for p, trace in zip(prompts, traces, strict=True))
-    streams = [asyncio.create_task(send) for send in sends]
+    streams = [
+        asyncio.create_task(client.send(prompt, sampling, trace))
+        for prompt, trace in zip(prompts, traces, strict=True)
+    ]
 
     async def until(reached: Callable[[Trace], bool]) -> None:
+        """Wait until `reached` holds for every stream. No stream may end before that."""
         while not all(map(reached, traces)):
             for stream in streams:
                 if stream.done():
-                    stream.result()
+                    stream.result()  # raises the stream's error, if it had one
                     raise GenerationError(
                         "a stream ended before the replacements did. Raise --output-len, and "
                         "send no more --requests than run at once."
                     )
             await asyncio.sleep(_POLL_SECONDS)
 
-    spans = []
+    spans = []  # when each replacement began and ended
     try:
         with frozen_heap():
-            await until(lambda trace: len(trace.deliveries) >= _CALM_TOKENS)
+            await until(lambda trace: len(trace.deliveries) >= _BASELINE_TOKENS)
             for version in versions:
                 began = time.perf_counter()
                 await frontend.load(_NAME, version, replace=True)
                 spans.append((began, time.perf_counter()))
-            # The gap in which the last one ends counts, and so does freeing the one before it.
-            await until(lambda trace: trace.deliveries[-3] > spans[-1][1])
+            # Three more tokens, so that the figures cover the gap in which the last replacement
+            # ends, and the freeing of the version that it replaced.
+            _, last_end = spans[-1]
+            await until(lambda trace: trace.deliveries[-3] > last_end)
     finally:
         for stream in streams:
             stream.cancel()

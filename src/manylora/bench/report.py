@@ -14,8 +14,8 @@ from manylora.spec.messages import EngineInfo, Stats
 _ERRORS_SHOWN = 5
 
 
-class Spread(msgspec.Struct, frozen=True):
-    """Milliseconds."""
+class Latencies(msgspec.Struct, frozen=True):
+    """The mean and percentiles of some durations, in milliseconds."""
 
     mean: float
     p50: float
@@ -24,8 +24,8 @@ class Spread(msgspec.Struct, frozen=True):
     max: float
 
 
-class Counters(msgspec.Struct, frozen=True):
-    """By how much these fields of the engine's `Stats` grew."""
+class EngineCounters(msgspec.Struct, frozen=True):
+    """By how much these fields of the engine's `Stats` grew during a run."""
 
     steps: int
     preemptions: int
@@ -34,21 +34,27 @@ class Counters(msgspec.Struct, frozen=True):
     late_compiles: int
 
     @classmethod
-    def between(cls, before: Stats, after: Stats) -> "Counters":
-        return cls(*(getattr(after, f) - getattr(before, f) for f in cls.__struct_fields__))
+    def between(cls, before: Stats, after: Stats) -> "EngineCounters":
+        growth = {
+            name: getattr(after, name) - getattr(before, name) for name in cls.__struct_fields__
+        }
+        return cls(**growth)
 
 
-class Replacing(msgspec.Struct, frozen=True):
-    """How long replacing an adapter took, and what it did to the streams that ran meanwhile."""
+class ReplacementReport(msgspec.Struct, frozen=True):
+    """How long replacing an adapter took, and what it did to the streams that ran meanwhile.
 
-    replace_ms: Spread
-    gap_before_ms: Spread
-    gap_meanwhile_ms: Spread
+    A gap is the time between two chunks of a stream.
+    """
+
+    replace_ms: Latencies
+    gap_before_ms: Latencies
+    gap_meanwhile_ms: Latencies
     gap_ratio: float  # the largest gap meanwhile, over the median one before
 
 
 class Report(msgspec.Struct, kw_only=True):
-    """Tokens and times are those of the requests that succeeded."""
+    """The figures of one run. Tokens and latencies are those of the requests that succeeded."""
 
     workload: Workload
     seconds: float
@@ -60,50 +66,60 @@ class Report(msgspec.Struct, kw_only=True):
     cached_tokens: int
     output_tokens_per_s: float
     requests_per_s: float
-    first_token_ms: Spread | None
-    inter_token_ms: Spread | None
-    per_token_ms: Spread | None  # each request's mean, which tokens that come in bunches leave true
-    request_ms: Spread | None
-    replacing: Replacing | None = None
-    counters: Counters | None = None  # these two are known in process only
+    first_token_ms: Latencies | None
+    inter_token_ms: Latencies | None  # every gap between two chunks of a stream
+    # Each request's mean time for a token. Unlike the gaps, it holds if chunks have several tokens.
+    per_token_ms: Latencies | None
+    request_ms: Latencies | None
+    replacing: ReplacementReport | None = None
+    # The next two are None for a server that is measured over HTTP.
+    counters: EngineCounters | None = None
     engine: EngineInfo | None = None
 
 
 def summarize(workload: Workload, traces: Sequence[Trace]) -> Report:
-    good = [trace for trace in traces if trace.error is None]
+    succeeded = [trace for trace in traces if trace.error is None]
     seconds = max(trace.end for trace in traces) - min(trace.start for trace in traces)
-    tokens = sum(trace.tokens for trace in good)
+    tokens = sum(trace.tokens for trace in succeeded)
+    errors = Counter(trace.error for trace in traces if trace.error is not None)
+    per_token = [
+        (trace.deliveries[-1] - trace.deliveries[0]) / (trace.tokens - 1)
+        for trace in succeeded
+        if trace.tokens > 1
+    ]
     return Report(
         workload=workload,
         seconds=seconds,
-        completed=len(good),
-        failed=len(traces) - len(good),
-        errors=dict(Counter(t.error for t in traces if t.error is not None).most_common()),
+        completed=len(succeeded),
+        failed=len(traces) - len(succeeded),
+        errors=dict(errors.most_common()),
         adapters_used=len({trace.adapter for trace in traces} - {None}),
         output_tokens=tokens,
-        cached_tokens=sum(trace.cached_tokens for trace in good),
+        cached_tokens=sum(trace.cached_tokens for trace in succeeded),
         output_tokens_per_s=tokens / seconds,
-        requests_per_s=len(good) / seconds,
-        first_token_ms=_spread([t.deliveries[0] - t.start for t in good]),
-        inter_token_ms=_spread([b - a for t in good for a, b in pairwise(t.deliveries)]),
-        per_token_ms=_spread(
-            [(t.deliveries[-1] - t.deliveries[0]) / (t.tokens - 1) for t in good if t.tokens > 1]
-        ),
-        request_ms=_spread([t.end - t.start for t in good]),
+        requests_per_s=len(succeeded) / seconds,
+        first_token_ms=_latencies([trace.deliveries[0] - trace.start for trace in succeeded]),
+        inter_token_ms=_latencies([end - start for start, end in _gaps(succeeded)]),
+        per_token_ms=_latencies(per_token),
+        request_ms=_latencies([trace.end - trace.start for trace in succeeded]),
     )
 
 
-def summarize_replacing(traces: Sequence[Trace], spans: list[tuple[float, float]]) -> Replacing:
-    """`spans` are when each replacement began and ended."""
-    gaps = [(b, b - a) for trace in traces for a, b in pairwise(trace.deliveries)]
-    took = _spread([end - start for start, end in spans])
-    before = _spread([gap for end, gap in gaps if end <= spans[0][0]])
-    meanwhile = _spread([gap for end, gap in gaps if end > spans[0][0]])
-    assert took and before and meanwhile
-    return Replacing(took, before, meanwhile, meanwhile.max / before.p50)
+def summarize_replacing(
+    traces: Sequence[Trace], spans: list[tuple[float, float]]
+) -> ReplacementReport:
+    """Compare the gaps before and during the replacements. `spans` has each one's start and end."""
+    first_start, _ = spans[0]
+    gaps = _gaps(traces)
+    replacements = _latencies([end - start for start, end in spans])
+    before = _latencies([end - start for start, end in gaps if end <= first_start])
+    meanwhile = _latencies([end - start for start, end in gaps if end > first_start])
+    assert replacements and before and meanwhile
+    return ReplacementReport(replacements, before, meanwhile, meanwhile.max / before.p50)
 
 
 def table(report: Report) -> str:
+    """The report as text for a terminal."""
     facts = {
         "requests": f"{report.completed:,} completed, {report.failed:,} failed",
         "seconds": f"{report.seconds:,.2f}",
@@ -118,29 +134,37 @@ def table(report: Report) -> str:
     if report.replacing:
         facts["largest gap"] = f"{report.replacing.gap_ratio:.2f} times the usual"
     lines = [f"{name:<20}{value}" for name, value in facts.items()]
-    spreads = {
+    latencies = {
         "first token": report.first_token_ms,
         "between tokens": report.inter_token_ms,
         "per token": report.per_token_ms,
         "whole request": report.request_ms,
     }
     if report.replacing:
-        spreads["replacement"] = report.replacing.replace_ms
-        spreads["gap before"] = report.replacing.gap_before_ms
-        spreads["gap meanwhile"] = report.replacing.gap_meanwhile_ms
+        latencies["replacement"] = report.replacing.replace_ms
+        latencies["gap before"] = report.replacing.gap_before_ms
+        latencies["gap meanwhile"] = report.replacing.gap_meanwhile_ms
     if report.completed:
-        lines += ["", f"{'ms':<16}" + "".join(f"{name:>11}" for name in Spread.__struct_fields__)]
-    for name, spread in spreads.items():
-        if spread:
-            figures = msgspec.structs.astuple(spread)
+        lines += [
+            "",
+            f"{'ms':<16}" + "".join(f"{name:>11}" for name in Latencies.__struct_fields__),
+        ]
+    for name, row in latencies.items():
+        if row:
+            figures = msgspec.structs.astuple(row)
             lines.append(f"{name:<16}" + "".join(f"{figure:>11,.2f}" for figure in figures))
     for message, count in list(report.errors.items())[:_ERRORS_SHOWN]:
         lines += ["", f"{count:,} failed: {message}"]
     return "\n".join(lines)
 
 
-def _spread(seconds: list[float]) -> Spread | None:
+def _gaps(traces: Sequence[Trace]) -> list[tuple[float, float]]:
+    """The start and end of every gap between two chunks of a stream."""
+    return [gap for trace in traces for gap in pairwise(trace.deliveries)]
+
+
+def _latencies(seconds: list[float]) -> Latencies | None:
     if not seconds:
         return None
     times = np.array(seconds) * 1000
-    return Spread(float(times.mean()), *np.percentile(times, [50, 90, 99, 100]).tolist())
+    return Latencies(float(times.mean()), *np.percentile(times, [50, 90, 99, 100]).tolist())

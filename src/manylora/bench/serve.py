@@ -14,39 +14,49 @@ logger = logging.getLogger("manylora")
 
 
 async def in_process(
-    settings: Settings, real: Mapping[str, str], pinned: Collection[str], workload: Workload
+    settings: Settings, sources: Mapping[str, str], pinned: Collection[str], workload: Workload
 ) -> Report:
-    """Draws from the `real` adapters, by name and source, or else from generated ones."""
+    """Start an engine and measure the workload on it.
+
+    Requests draw from the adapters in `sources`, which maps names to folders or hub ids. If it is
+    empty, they draw from generated adapters.
+    """
     # Imported here because these load torch, which measuring a URL can do without.
     from manylora.bench.in_process_client import InProcessClient
     from manylora.frontend.frontend import Frontend
 
     with with_shape(settings) as shaped:
-        async with Frontend(shaped, real, pinned=pinned) as frontend:
+        async with Frontend(shaped, sources, pinned=pinned) as frontend:
             _check_length(workload, frontend.engine.info.max_model_len)
-            local, began = InProcessClient(frontend), time.perf_counter()
-            adapters = _drawn(workload, list(real)) if real else await local.stage(workload)
-            if adapters and not real:
-                seconds = time.perf_counter() - began
-                logger.info("Staged %d adapters in %.1f s", len(set(adapters)), seconds)
-            # On an adapter of its own, so that those that are measured start off the device.
+            client = InProcessClient(frontend)
+            # The warm-up runs on the base model or on a spare adapter, so that the measured
+            # adapters start off the device.
             warm_up = workload.warm_up()
-            spare = [] if real else await local.stage(warm_up, "warm-up")
-            check_warm_up(await local.measure(warm_up, spare))
-            return await local.measure(workload, adapters)
+            if sources:
+                adapters = _drawn(workload, list(sources))
+                spare = []
+            else:
+                began = time.perf_counter()
+                adapters = await client.stage(workload)
+                if adapters:
+                    seconds = time.perf_counter() - began
+                    logger.info("Staged %d adapters in %.1f s", len(set(adapters)), seconds)
+                spare = await client.stage(warm_up, "warm-up")
+            check_warm_up(await client.measure(warm_up, spare))
+            return await client.measure(workload, adapters)
 
 
 async def over_http(
     url: str, model: str, names: Sequence[str], workload: Workload, vocab: int, api_key: str | None
 ) -> Report:
-    """Draws from the adapters that the server has under `names`."""
+    """Measure the workload on a running server, drawing from its adapters called `names`."""
     from manylora.bench.http_client import HttpClient
 
-    async with HttpClient(url, model, vocab, api_key) as remote:
-        # On an adapter, since other servers compile their adapter kernels on first use.
+    async with HttpClient(url, model, vocab, api_key) as client:
+        # The warm-up uses an adapter, since other servers compile LoRA kernels on first use.
         warm_up = workload.warm_up()
-        check_warm_up(await remote.measure(warm_up, _drawn(warm_up, names)))
-        return await remote.measure(workload, _drawn(workload, names))
+        check_warm_up(await client.measure(warm_up, _drawn(warm_up, names)))
+        return await client.measure(workload, _drawn(workload, names))
 
 
 def check_warm_up(report: Report) -> None:
@@ -55,7 +65,7 @@ def check_warm_up(report: Report) -> None:
 
 
 def _check_length(workload: Workload, context: int) -> None:
-    """Streams under replacements are cut off, so theirs need not fit."""
+    """Refuse requests longer than the context, unless they are cut off after replacements."""
     length = workload.input_len + workload.output_len
     if length > context and not workload.replacements:
         raise RequestError(
@@ -65,4 +75,5 @@ def _check_length(workload: Workload, context: int) -> None:
 
 
 def _drawn(workload: Workload, names: Sequence[str]) -> list[str]:
+    """The name of each request's adapter."""
     return [names[i] for i in workload.draws()]

@@ -1,4 +1,4 @@
-"""Models that can be measured without their weights: config.json is all that they need."""
+"""Models that can be measured without their weights. A *shape* is a config.json with a name."""
 
 import json
 import tempfile
@@ -109,7 +109,7 @@ SHAPES["llama-3.1-70b-gptq"] = SHAPES["llama-3.1-8b-gptq"] | {
 
 @contextmanager
 def with_shape(settings: Settings) -> Iterator[Settings]:
-    """If the model is the name of a shape, settings that serve it with dummy weights."""
+    """Yield settings that serve the named shape with dummy weights. Other models pass unchanged."""
     if settings.model not in SHAPES:
         yield settings
         return

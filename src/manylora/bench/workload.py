@@ -12,22 +12,26 @@ MIXED_RANKS = (8, 16, 8, 16, 32, 8, 16, 8, 16, 64)
 
 
 class Popularity(StrEnum):
+    """How requests draw their adapters."""
+
     ZIPF = "zipf"  # adapter i is drawn with weight 1 / (i + 1)
     UNIFORM = "uniform"
     CYCLE = "cycle"  # each in turn
 
 
 class Workload(msgspec.Struct, frozen=True, kw_only=True):
+    """Requests of equal length, with random prompts. Lengths are in tokens."""
+
     requests: int
     input_len: int
     output_len: int
     concurrency: int | None = None  # the most requests that are open at once
-    rate: float | None = None  # Poisson arrivals a second; None: as soon as there is room
-    adapters: int = 0
+    rate: float | None = None  # Poisson arrivals a second; None: all are due at once
+    adapters: int = 0  # how many there are to draw from; 0: the base model
     popularity: Popularity = Popularity.ZIPF
-    ranks: tuple[int, ...] = (16,)  # of generated adapters, in a cycle
-    dora: bool = False  # generated adapters have a gain on each output too
-    replacements: int = 0  # of the one adapter that all requests then run on
+    ranks: tuple[int, ...] = (16,)  # generated adapters take these in turn
+    dora: bool = False  # whether generated adapters are DoRA
+    replacements: int = 0  # if not 0, all requests run on one adapter, replaced this often
     temperature: float = 0.0
     top_p: float = 1.0
     seed: int = 0
@@ -49,21 +53,23 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
             return []
         if self.popularity is Popularity.CYCLE:
             return [i % self.adapters for i in range(self.requests)]
-        zipf = self.popularity is Popularity.ZIPF
-        weights = [1 / (i + 1) for i in range(self.adapters)] if zipf else None
+        weights = None
+        if self.popularity is Popularity.ZIPF:
+            weights = [1 / (i + 1) for i in range(self.adapters)]
         return random.Random(self.seed).choices(range(self.adapters), weights, k=self.requests)
 
     def arrivals(self) -> list[float]:
         """When each request is due, in seconds after the first."""
         if self.rate is None:
             return [0.0] * self.requests
-        stream = random.Random(f"arrivals {self.seed}")
-        return [0.0, *accumulate(stream.expovariate(self.rate) for _ in range(self.requests - 1))]
+        rng = random.Random(f"arrivals {self.seed}")
+        pauses = [rng.expovariate(self.rate) for _ in range(self.requests - 1)]
+        return [0.0, *accumulate(pauses)]
 
     def prompts(self, vocab: int) -> list[list[int]]:
-        """New on every call, whatever the seed, or a second run would hit the prefix cache."""
-        stream = random.Random()
-        return [stream.choices(range(vocab), k=self.input_len) for _ in range(self.requests)]
+        """Random prompts. They ignore the seed, so that a second run misses the prefix cache."""
+        rng = random.Random()
+        return [rng.choices(range(vocab), k=self.input_len) for _ in range(self.requests)]
 
     def warm_up(self) -> "Workload":
         """A few short requests of the same kind, to send before the clock starts."""
