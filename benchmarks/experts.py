@@ -13,14 +13,14 @@ import torch.nn.functional as F
 from benchmarks.kernels import DEVICE, DTYPE, LAYERS, Replay, medians, randn
 from manylora.bench.shapes import SHAPES
 from manylora.checkpoint.files import RandomTensors
-from manylora.layers.builder import Builder
+from manylora.layers.builder import LayerBuilder
+from manylora.models.registry import parse_config
 from manylora.ops.batch import GraphKey
 from manylora.ops.config import BackendConfig
 from manylora.ops.cuda.backend import CudaBackend
 from manylora.ops.reference.experts import choose_experts
 from manylora.ops.types import Activation
 from manylora.runner.batches import BatchBuilder
-from manylora.spec.model import parse_config
 from manylora.spec.pages import page_layout
 from manylora.spec.plan import Chunk, Limits
 from manylora.spec.sites import model_sites
@@ -30,9 +30,9 @@ TOKENS = (1, 64, 4096)
 
 def on_grouped_mm(layer, x):
     """Compute the layer with torch alone: sort the pairs by expert, multiply, and sort back."""
-    how = layer.how
+    how = layer.spec
     gate_up_weights, down_weights = (
-        stack.packed.tensors.data.unflatten(0, (how.count, -1)).mT  # [experts, inputs, outputs]
+        stack.weight.tensors.data.unflatten(0, (how.count, -1)).mT  # [experts, inputs, outputs]
         for stack in (layer.gate_up, layer.down)
     )
     experts, weights = choose_experts(layer.router.weight(x), None, how)
@@ -55,7 +55,7 @@ def make_layers(count):
     limits = Limits(tokens=max(TOKENS), sequences=64, rank_tokens=1, length=max(TOKENS))
     layout = page_layout(model, sites, DTYPE.itemsize)
     ops = CudaBackend(BackendConfig(sites, layout, limits, DEVICE, DTYPE))
-    build = Builder(model, RandomTensors(DEVICE, DTYPE), ops)
+    build = LayerBuilder(model, RandomTensors(DEVICE, DTYPE), ops)
     return [build.mlp(index) for index in range(count)]
 
 

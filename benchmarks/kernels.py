@@ -28,14 +28,14 @@ from msgspec.structs import replace
 
 from manylora.adapters.canonical import Adapter, Lora
 from manylora.adapters.packing import Packing
+from manylora.layers.matrices import DenseMatrix
 from manylora.layers.rotary import rotary_table
-from manylora.layers.weights import DenseWeight
+from manylora.models.registry import parse_config
 from manylora.ops.config import BackendConfig
 from manylora.ops.cuda.backend import CudaBackend
 from manylora.ops.types import Pending, Rotation
 from manylora.runner.batches import BatchBuilder, GraphKeys, in_row_order
-from manylora.runner.startup import step_limits
-from manylora.spec.model import parse_config
+from manylora.runner.sizing import step_limits
 from manylora.spec.pages import PAGE_TOKENS, ceil_div, page_layout
 from manylora.spec.plan import Chunk, Resident
 from manylora.spec.settings import Settings
@@ -198,7 +198,9 @@ class Case:
 
     def ours(self, adapted=True, tuning=None):
         ops, batch = self._step(self.chunks if adapted else self.base_chunks, tuning)
-        bases = {site: DenseWeight(ops, weight) for site, weight in self.layers.weights.items()}
+        bases = {
+            site: DenseMatrix(ops.linear, weight) for site, weight in self.layers.weights.items()
+        }
 
         def project(site, x):
             return ops.lora.project(x, bases[site], site, None, batch)

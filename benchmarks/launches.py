@@ -25,7 +25,7 @@ from triton import OutOfResources
 
 from benchmarks import experts, products
 from benchmarks.kernels import DEVICE, LAYERS, Replay, medians, randn
-from manylora.layers.weights import QuantizedWeight
+from manylora.layers.matrices import QuantizedMatrix
 from manylora.ops.batch import GraphKey
 from manylora.ops.cuda.tuning import MatmulSizes, TileSizes, Tuning
 from manylora.runner.batches import BatchBuilder
@@ -55,7 +55,7 @@ def matmul_trials(form, rule, tiles_by_rows, count):
     ops = products.make_ops()
     for sites in zip(*(layer.values() for layer in ops.config.sites.layers[:count]), strict=True):
         weights = [
-            QuantizedWeight(ops, m) for m in products.matrices(sites, products.FORMATS[form])
+            QuantizedMatrix(ops.linear, m) for m in products.matrices(sites, products.FORMATS[form])
         ]
         outputs, inputs = weights[0].packed.outputs, weights[0].packed.inputs
         if outputs > 16384:

@@ -11,11 +11,11 @@ import torch
 from benchmarks.kernels import DEVICE, DTYPE, LAYERS, Replay, medians, randn
 from manylora.bench.shapes import SHAPES
 from manylora.checkpoint.files import RandomTensors
-from manylora.layers.weights import DenseWeight, QuantizedWeight
+from manylora.layers.matrices import DenseMatrix, QuantizedMatrix
+from manylora.models.registry import parse_config
 from manylora.ops.config import BackendConfig
 from manylora.ops.cuda.backend import CudaBackend
-from manylora.runner.startup import step_limits
-from manylora.spec.model import parse_config
+from manylora.runner.sizing import step_limits
 from manylora.spec.pages import page_layout
 from manylora.spec.quantization import parse_quantization
 from manylora.spec.settings import Settings
@@ -64,7 +64,9 @@ def main():
     sites = list(ops.config.sites)[1:-1]  # all but the embedding and the LM head
     for name, config in FORMATS.items():
         for index, matrix in enumerate(matrices(sites, config)):
-            weight = QuantizedWeight(ops, matrix) if config else DenseWeight(ops, matrix)
+            weight = (
+                QuantizedMatrix(ops.linear, matrix) if config else DenseMatrix(ops.linear, matrix)
+            )
             weights[name].append(weight)
             if config and index < 4:  # the first layer's
                 check(weight, matrix)

@@ -8,7 +8,7 @@ from safetensors.torch import load, save_file
 
 from manylora.adapters.formats.peft import read_adapter
 from manylora.checkpoint.files import Checkpoint
-from manylora.spec.model import read_model
+from manylora.models.registry import read_model
 from tests.support.tiny import save_adapter, save_model
 
 
@@ -17,7 +17,7 @@ class Base:
     folder: Path
 
     def weight(self, path, kind="weight"):
-        return Checkpoint(self.folder).module_weight(path, kind)
+        return Checkpoint.of(read_model(self.folder), self.folder).module_weight(path, kind)
 
     def read(self, source, dtype="float32"):
         return read_adapter(str(source), read_model(self.folder), dtype, self.weight)

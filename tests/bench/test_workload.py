@@ -9,8 +9,9 @@ import torch
 from manylora.bench.generated import AdapterMaker
 from manylora.bench.shapes import SHAPES
 from manylora.bench.workload import Popularity, Workload
-from manylora.spec.model import parse_config
-from manylora.spec.sites import HEAD, model_sites
+from manylora.models.registry import parse_config
+from manylora.spec.names import HEAD
+from manylora.spec.sites import model_sites
 
 
 def workload(**fields):
@@ -65,5 +66,7 @@ def test_a_generated_adapters_digest_names_its_content():
 def test_a_generated_term_is_a_tenth_of_its_input(rank):
     model = parse_config(SHAPES["llama-3.1-8b"] | {"num_hidden_layers": 1})
     lora = AdapterMaker(model, "float32").make("a", rank).modules["model.layers.0.mlp.down_proj"]
-    x = torch.randn(32, model.intermediate, generator=torch.Generator().manual_seed(1))
+    x = torch.randn(
+        32, model.layers[0].mlp.intermediate, generator=torch.Generator().manual_seed(1)
+    )
     assert (lora.scale * x @ lora.a.T @ lora.b).std() == pytest.approx(0.1, rel=0.2)

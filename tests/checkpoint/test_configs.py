@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from manylora.models.registry import read_model
 from manylora.spec.errors import ModelError
-from manylora.spec.model import read_model
 from manylora.spec.quantization import Scheme, parse_quantization
 from tests.support.quantized import FORMATS, describe
 

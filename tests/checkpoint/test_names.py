@@ -6,25 +6,31 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from manylora.checkpoint.files import Checkpoint
+from manylora.models.registry import parse_config, read_model
 from manylora.ops.quantized import FP8, Quantized
 from manylora.spec.errors import ModelError
-from manylora.spec.model import read_model
-from manylora.spec.names import canonical
+from manylora.spec.names import TensorNames
 from manylora.spec.quantization import parse_quantization
 from manylora.spec.shards import Run
+from tests.models.test_sparse_and_nested import CONFIGS
 from tests.support.quantized import quantize_model
 from tests.support.zoo import save_family
 
 MLP = "model.layers.1.mlp"
+COMMON_NAMES = TensorNames()
+
+
+def names_of(model):
+    return parse_config(CONFIGS[model]).names
 
 
 def whole(checkpoint, module, shape):
     return checkpoint.matrix(module, tuple(shape), *map(Run.whole, shape))
 
 
-def written(folder, tensors, quantization=None):
+def written(folder, tensors, quantization=None, names=COMMON_NAMES):
     save_file(tensors, folder / "model.safetensors")
-    return Checkpoint(folder, quantization and parse_quantization(quantization))
+    return Checkpoint(folder, quantization and parse_quantization(quantization), names=names)
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "mixtral", "granitemoe", "deepseek_v3"])
@@ -32,7 +38,7 @@ def written(folder, tensors, quantization=None):
 def test_experts_are_those_of_transformers(name, as_published, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(save_family(tmp_path, name))
     model.save_pretrained(tmp_path, save_original_format=as_published)
-    checkpoint, layer = Checkpoint(tmp_path), model.model.layers[1]
+    checkpoint, layer = Checkpoint.of(read_model(tmp_path), tmp_path), model.model.layers[1]
     block = getattr(layer, "mlp", None) or layer.block_sparse_moe
     expected = {"gate": (getattr(block, "gate", None) or block.router).weight}
     for index in range(1, len(block.experts.down_proj)):
@@ -52,7 +58,8 @@ def test_quantized_experts_under_mixtrals_names(form, tmp_path):
     folder, plain = quantize_model(save_family(tmp_path, "mixtral"), tmp_path, form)
     config = (folder / "config.json").read_text()
     (folder / "config.json").write_text(config.replace("down_proj", "w2"))
-    checkpoint = Checkpoint(folder, read_model(folder).quantization)
+    model = read_model(folder)
+    checkpoint, canonical = Checkpoint.of(model, folder), model.names.canonical
     for key, matrix in load_file(plain / "model.safetensors").items():
         if ".experts." in key:
             found = whole(checkpoint, canonical(key).removesuffix(".weight"), matrix.shape)
@@ -101,14 +108,20 @@ def test_routers_and_towers_are_never_quantized(module, tmp_path):
     ],
 )
 def test_prefixes(saved, name, tmp_path):
-    checkpoint = written(tmp_path, {f"{saved}.weight": torch.arange(3.0)})
+    names = names_of("Qwen2.5-VL-3B")
+    checkpoint = written(tmp_path, {f"{saved}.weight": torch.arange(3.0)}, names=names)
     assert checkpoint.read(f"{name}.weight", (3,)).tolist() == [0, 1, 2]
     with pytest.raises(ModelError, match="one tensor twice"):
-        written(tmp_path, {f"{x}.weight": torch.ones(3) for x in (saved, name)})
+        written(tmp_path, {f"{x}.weight": torch.ones(3) for x in (saved, name)}, names=names)
 
 
 def test_only_gemmas_tower_and_deepseeks_extra_layer_go_unused(tmp_path):
-    unused = ["vision_tower.x", "multi_modal_projector.x", "model.layers.6.eh_proj"]
-    names = [*unused, "model.layers.6.mlp.gate", "model.layers.61.mlp.gate"]
-    checkpoint = written(tmp_path, {f"{name}.weight": torch.ones(1) for name in names})
-    assert checkpoint.unread() == ["model.layers.61.mlp.gate.weight"]
+    def unread(model, names):
+        tensors = {f"{name}.weight": torch.ones(1) for name in names}
+        return written(tmp_path, tensors, names=names_of(model)).unread()
+
+    tower, other = ["vision_tower.x", "multi_modal_projector.x"], "model.layers.61.mlp.gate"
+    extra_layer = ["model.layers.6.eh_proj", "model.layers.6.mlp.gate"]
+    assert unread("Gemma-3-4B", [*tower, other]) == [f"{other}.weight"]
+    assert unread("DeepSeek-V3", [*extra_layer, other]) == [f"{other}.weight"]
+    assert len(unread("Qwen3-30B-A3B", [*tower, *extra_layer])) == 4

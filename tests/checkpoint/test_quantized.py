@@ -12,11 +12,12 @@ from safetensors.torch import load_file, save_file
 
 from manylora.checkpoint.files import Checkpoint, RandomTensors
 from manylora.checkpoint.source import SINGLE
+from manylora.models.registry import read_model
 from manylora.ops.quantized import ActivationQuant, Quantized
 from manylora.spec.errors import ModelError
-from manylora.spec.model import read_model
+from manylora.spec.names import HEAD
 from manylora.spec.shards import Run, Shard
-from manylora.spec.sites import HEAD, model_sites
+from manylora.spec.sites import model_sites
 from tests.support.quantized import FORMATS, quantize_model
 from tests.support.tiny import save_model
 

@@ -8,7 +8,7 @@ from manylora.adapters.formats.peft import read_adapter
 from manylora.adapters.packing import Packing
 from manylora.checkpoint.files import Checkpoint
 from manylora.cli import make_app
-from manylora.spec.model import read_model
+from manylora.models.registry import read_model
 from manylora.spec.pages import page_layout
 from manylora.spec.sites import model_sites
 from tests.support.tiny import save_adapter, save_model

@@ -5,7 +5,7 @@ import torch
 
 from manylora.adapters.formats.peft import read_adapter
 from manylora.checkpoint.files import Checkpoint
-from manylora.spec.model import read_model
+from manylora.models.registry import read_model
 from tests.support.tiny import Oracle, save_adapter, save_model
 
 
@@ -28,7 +28,7 @@ def tiny(tmp_path_factory):
         name: save_adapter(folder / name, base, seed, **form)
         for seed, (name, form) in enumerate(forms.items())
     }
-    model, weights = read_model(base), Checkpoint(base).module_weight
+    model, weights = read_model(base), Checkpoint.of(read_model(base), base).module_weight
     return SimpleNamespace(
         base=base,
         adapters={

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from manylora.bench.generated import AdapterMaker
+from manylora.models.registry import read_model
 from manylora.ops.quantized import Quantized
-from manylora.spec.model import read_model
 from tests.engine.test_forms import SMALLEST
 from tests.support.checks import TOLERANCE, assert_matches, error, prompt
 from tests.support.local import Local
@@ -21,6 +21,7 @@ from tests.support.zoo import (
     INVOCATION,
     MORE_FAMILIES,
     SPECIAL_FORMS,
+    is_latent,
     save_expert_forms,
     save_family,
     save_special_forms,
@@ -43,7 +44,7 @@ def without_experts(model, config):
         return config
     targets = config.get("target_modules", ["q_proj", "k_proj", "v_proj", "o_proj"])
     own = [x for x in targets if not x.startswith(("gate", "up", "down"))]
-    if model.latent and {"q_proj", "k_proj", "v_proj"} & set(own):
+    if is_latent(model) and {"q_proj", "k_proj", "v_proj"} & set(own):
         own += LATENT_TARGETS
     # Before 0.22, PEFT took any name that ends in down_proj for the routed experts'.
     if model.experts.shared and not peft.__version__.startswith("0.21."):
@@ -54,7 +55,7 @@ def without_experts(model, config):
 def dense_forms(folder, base):
     model = read_model(base)
     forms = FORMS | {name: form(model) for name, form in SPECIAL_FORMS.items()}
-    if model.latent:
+    if is_latent(model):
         forms["latent norms"] = {"modules_to_save": ["q_a_layernorm", "kv_a_layernorm"]}
     forms = {name: without_experts(model, x) for name, x in forms.items() if x is not None}
     forms["all-linear, as PEFT expands it"] = {}

@@ -6,8 +6,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from peft.tuners.lora import LoraLayer
 
+from manylora.models.registry import read_model
 from manylora.runner import startup
 from tests.support.checks import assert_matches, expected, prompt
+from tests.support.fixed_routes import FixedRoutes
 from tests.support.local import Local
 from tests.support.remote import engines
 from tests.support.tiny import Oracle, save_adapter, save_model
@@ -49,8 +51,8 @@ def save_real(folder, family):
     return base
 
 
-def median(errors):
-    return torch.cat(errors).abs().median().item()
+def largest(errors):
+    return torch.cat(errors).abs().max().item()
 
 
 def rms(errors):
@@ -62,8 +64,11 @@ def rms(errors):
     ("family", "special"),
     [*((family, False) for family in REAL_HEADS), ("qwen2", True), ("qwen3-yarn", True)],
 )
-def test_bfloat16_is_at_most_twice_as_far_from_float32_as_peft_is(family, special, tmp_path):
+def test_bfloat16_is_at_most_twice_as_far_from_float32_as_peft_is(
+    family, special, tmp_path, monkeypatch
+):
     base = save_real(tmp_path, family)
+    routes = FixedRoutes(read_model(base).experts, monkeypatch)
     if not (adapters := save_expert_forms(tmp_path, base, ["stacked", "everything"])):
         adapters = (save_special_forms if special else save_forms)(tmp_path, base)
         adapters["rank 256"] = save_adapter(tmp_path / "big", base, r=256)
@@ -78,10 +83,10 @@ def test_bfloat16_is_at_most_twice_as_far_from_float32_as_peft_is(family, specia
             local.step()
     local.run()
     assert local.engine.stats().late_compiles == 0
-    plain = Oracle(base, device="cuda")
+    plain = routes.impose(Oracle(base, device="cuda"))
     for name, mine in answers.items():
-        exact = Oracle(base, adapters.get(name), device="cuda")
-        peft = Oracle(base, adapters.get(name), torch.bfloat16, "cuda")
+        exact = routes.impose(Oracle(base, adapters.get(name), device="cuda"))
+        peft = routes.impose(Oracle(base, adapters.get(name), torch.bfloat16, "cuda"))
         errors = {"ours": [], "peft": [], "no adapter": []}
         for answer in mine:
             ids = torch.tensor([output.logprob.top_ids for output in answer.outputs])
@@ -92,10 +97,11 @@ def test_bfloat16_is_at_most_twice_as_far_from_float32_as_peft_is(family, specia
             errors["peft"].append(expected(answer, peft).gather(1, ids) - wanted)
             first = F.pad(plain.distributions(answer.request.prompt)[-1:], (0, 100), value=-20)
             errors["no adapter"].append(first.gather(1, ids[:1]) - wanted[:1])
-        # Rounding sends a few tokens to other experts, in PEFT too, and those would decide a mean.
-        ours, theirs, without = map(median if local.model.experts else rms, errors.values())
-        print(f"{family}, {name}: {ours / theirs:.2f} of PEFT's error")
+        ours, theirs, without = map(rms, errors.values())
+        worst = largest(errors["ours"]) / largest(errors["peft"])
+        print(f"{family}, {name}: {ours / theirs:.2f} of PEFT's error, {worst:.2f} of its largest")
         assert ours <= 2 * theirs, name
+        assert worst <= 2, name
         assert name is None or without > 3 * theirs, name
 
 
@@ -148,6 +154,34 @@ def test_the_newer_families_in_float32(family, tmp_path):
     oracles = {name: Oracle(base, path) for name, path in paths.items()}
     for name, answer in answers:
         assert_matches(answer, oracles[name])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen3-yarn", "deepseek_v3"])
+def test_released_weights_take_no_memory_and_come_back_the_same(family, tmp_path):
+    local = Local(save_real(tmp_path, family), dtype="bfloat16", graphs=False, **GPU)
+    weights, first = local.engine.runner.model.weights, local.generate(prompt(12))
+    size, before = weights.nbytes, torch.cuda.memory_allocated()
+    stored = sum(file.stat().st_size for file in local.folder.glob("*.safetensors"))
+    assert size == pytest.approx(stored / 2, rel=0.05)  # the files are in float32
+    weights.release()
+    assert weights.nbytes == 0 and before - torch.cuda.memory_allocated() >= size
+    weights.restore()
+    assert torch.equal(local.generate(prompt(12)).logprobs, first.logprobs)
+
+
+@pytest.mark.gpu
+def test_windows_free_their_pages_under_graphs(tmp_path):
+    base = save_family(tmp_path, "gemma3_text", max_position_embeddings=2048)
+    path = save_adapter(tmp_path / "a", base, r=4)
+    local, oracle = Local(base, **GPU | {"pages": 160}), Oracle(base, path)
+    digest = local.load(path)
+    for _ in range(2):  # the second time, from the cache
+        answers = [local.submit(prompt(n), digest, max_tokens=40) for n in (1500, 3, 100)]
+        local.run()
+        for answer in answers:
+            assert_matches(answer, oracle)
+    assert local.info.pool_tokens < 1500 and answers[0].outputs[0].cached_tokens
 
 
 @pytest.mark.gpu

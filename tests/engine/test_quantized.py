@@ -11,14 +11,14 @@ from transformers import AutoTokenizer
 from examples.adapters import train
 from manylora.checkpoint.files import Checkpoint
 from manylora.checkpoint.source import locate
-from manylora.layers.builder import Builder
+from manylora.layers.builder import LayerBuilder
 from manylora.models.decoder import Decoder
+from manylora.models.registry import read_model
 from manylora.ops.config import BackendConfig
 from manylora.ops.quantized import ActivationQuant, Quantized
 from manylora.ops.selection import make_backend
 from manylora.runner import startup
 from manylora.spec.errors import AdapterError
-from manylora.spec.model import read_model
 from manylora.spec.pages import page_layout
 from manylora.spec.plan import Limits
 from manylora.spec.sites import model_sites
@@ -217,7 +217,7 @@ def test_device_memory_is_the_checkpoints_size_and_never_that_of_16_bits(tmp_pat
     )
     torch.cuda.reset_peak_memory_stats()
     before, stored = requested("current"), (folder / "model.safetensors").stat().st_size
-    decoder = Decoder(Builder(model, Checkpoint(folder, model.quantization, device), ops))
+    decoder = Decoder(LayerBuilder(model, Checkpoint.of(model, folder, device), ops))
     assert decoder.layers and requested("current") - before < 1.1 * stored
     in_16_bits = (base / "model.safetensors").stat().st_size / 2
     assert requested("peak") - before < 0.8 * in_16_bits

@@ -10,7 +10,7 @@ from manylora.adapters.canonical import Adapter, Lora
 from manylora.adapters.packing import Packing
 from manylora.ops.reference.backend import ReferenceBackend
 from manylora.spec import messages
-from manylora.spec.sites import EMBEDDING
+from manylora.spec.names import EMBEDDING
 from tests.support.checks import assert_matches, prompt
 from tests.support.local import Local
 
@@ -106,9 +106,9 @@ def test_a_large_and_a_small_adapter_take_turns_in_the_same_pages(tiny, pages):
 def test_many_loads_of_one_adapter_keep_one_copy(tiny, pages):
     local, adapter = Local(tiny.base), tiny.adapters["a"]
     for _ in range(19):
-        local.engine.intake.offer(lambda: adapter)
+        local.engine.loader.offer(lambda: adapter)
     local.load(adapter)
-    local.run(until=lambda: not local.engine.intake._offered and not local.engine.intake._writing)
+    local.run(until=lambda: not local.engine.loader._planning and not local.engine.loader._writing)
     assert local.engine.scheduler.adapters.host.free == local.info.host_pages - pages["a"]
     check(tiny, local.generate(prompt(9), adapter.digest), "a")
 

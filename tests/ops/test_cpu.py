@@ -1,5 +1,6 @@
 """Each Numba kernel against its reference twin in float32."""
 
+import dataclasses
 import os
 import shutil
 import subprocess
@@ -7,22 +8,21 @@ import sys
 from functools import partial
 from pathlib import Path
 
-import msgspec
 import pytest
 import torch
 import torch.nn.functional as F
 
 import manylora
 from manylora.checkpoint.files import RandomTensors
-from manylora.layers.builder import Builder
+from manylora.layers.builder import LayerBuilder
 from manylora.layers.rotary import rotary_table
+from manylora.models.registry import parse_config
 from manylora.ops.cpu import linear
 from manylora.ops.cpu.backend import CpuBackend
 from manylora.ops.reference.backend import ReferenceBackend
 from manylora.ops.reference.sampling import ReferenceSampling
 from manylora.ops.types import Pending, Rotation
 from manylora.runner import startup
-from manylora.spec.model import parse_config
 from manylora.spec.rope import Rope
 from tests.ops.test_sampling import FILTERS, choices
 from tests.support.checks import error, prompt
@@ -90,10 +90,10 @@ def test_matmul(dtype, lossless, outputs, inputs, native):
 def test_logits_are_not_rounded_to_bfloat16(native):
     rig = Rig(CpuBackend, "cpu", torch.bfloat16, **ODD)
     tensors = RandomTensors(torch.device("cpu"), torch.bfloat16, None)
-    model = msgspec.structs.replace(rig.model, tied=True)
-    embedding, head = Builder(model, tensors, rig.ops).embedding_and_head()
+    model = dataclasses.replace(rig.model, tied=True)
+    embedding, head = LayerBuilder(model, tensors, rig.ops).embedding_and_head()
     x = activations(rig, 16, rig.model.hidden)
-    assert_rows_close(head.weight(x), F.linear(x, embedding.weight.table.float()), 1e-5)
+    assert_rows_close(head.weight(x), F.linear(x, embedding.linear.weight.table.float()), 1e-5)
 
 
 def test_weights_that_bfloat16_holds_take_half_the_memory():

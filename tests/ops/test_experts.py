@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from msgspec import structs
 
 from manylora.checkpoint.files import RandomTensors
-from manylora.layers.builder import Builder
-from manylora.layers.experts import Stack
+from manylora.layers.builder import LayerBuilder
+from manylora.layers.experts import GroupedLinear
 from manylora.ops.reference.backend import ReferenceBackend
 from manylora.ops.reference.experts import choose_experts
 from manylora.ops.types import Activation, Routes
@@ -98,7 +98,7 @@ def test_a_layer_of_experts(kind, shard):
     def run(rig):
         (batch, rows), ops, sites = batch_of(kind, rig), rig.ops, rig.sites.layers[1]
         first, second = (
-            Stack(
+            GroupedLinear(
                 ops,
                 site,
                 *ops.experts.pack(
@@ -137,9 +137,9 @@ def test_quantized_experts(name, tokens):
         (batch, rows), site = rig.batch([(0, tokens, None)]), rig.sites.layers[0]["experts_gate_up"]
         x, stack = (
             rig.randn(batch.key.rows, len(matrix.groups)),
-            Stack(rig.ops, site, *rig.ops.experts.pack(matrices)),
+            GroupedLinear(rig.ops, site, *rig.ops.experts.pack(matrices)),
         )
-        return [stack(Activation(x), routes_for(rig, batch, site), batch).base[: 2 * rows]]
+        return [stack(Activation(x), routes_for(rig, batch, site), batch)[: 2 * rows]]
 
     compare(run, HALF, least=4e-3, moe_intermediate_size=OUTPUTS // 2, **MOE)
 
@@ -156,7 +156,7 @@ class Weights(RandomTensors):
 def test_latent_attention(kind):
     def run(rig):
         batch, rows = batch_of(kind, rig, fill=True)
-        attention = Builder(rig.model, Weights(rig), rig.ops).attention(1)
+        attention = LayerBuilder(rig.model, Weights(rig), rig.ops).attention(1)
         x = Activation(rig.randn(batch.key.rows, rig.model.hidden, scale=0.5))
         return [rig.ops.lora.resolve(attention(x, batch))[:rows]]
 
@@ -178,7 +178,9 @@ def test_gelu():
 @pytest.mark.parametrize("gelu", [False, True])
 def test_routed_experts_take_the_models_gate_function(gelu):
     rig = Rig(ReferenceBackend, "cpu", torch.float32, moe_intermediate_size=40, **MOE)
-    layer = Builder(structs.replace(rig.model, gelu=gelu), Weights(rig), rig.ops).mlp(1)
+    experts = replace(rig.model.experts, function="gelu_tanh" if gelu else "silu")
+    model = replace(rig.model, layers=[replace(each, mlp=experts) for each in rig.model.layers])
+    layer = LayerBuilder(model, Weights(rig), rig.ops).mlp(1)
     batch, _ = rig.batch([(0, 1, None)])
     x = rig.randn(1, rig.model.hidden, scale=2)
     experts, weights = choose_experts(layer.router.weight(x), None, rig.model.experts)
@@ -186,8 +188,8 @@ def test_routed_experts_take_the_models_gate_function(gelu):
     def by_hand(function):
         total = torch.zeros_like(x)
         for expert, weight in zip(experts[0].tolist(), weights[0], strict=True):
-            gate, up = F.linear(x, layer.gate_up.packed[expert][0]).chunk(2, 1)
-            total += weight * F.linear(function(gate) * up, layer.down.packed[expert][0])
+            gate, up = F.linear(x, layer.gate_up.weight[expert][0]).chunk(2, 1)
+            total += weight * F.linear(function(gate) * up, layer.down.weight[expert][0])
         return total
 
     wanted = {False: by_hand(F.silu), True: by_hand(partial(F.gelu, approximate="tanh"))}

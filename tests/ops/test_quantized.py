@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from manylora.layers.matrices import QuantizedMatrix
 from manylora.layers.rotary import rotary_table
-from manylora.layers.weights import QuantizedWeight
 from manylora.ops.quantized import FP8_MAX, ActivationQuant, Quantized, to_fp8
 from manylora.ops.types import Rotation
 from manylora.spec.errors import ModelError
@@ -88,7 +88,7 @@ def test_products(name, rows, dtype):
     matrix = MATRICES[name]()
 
     def run(rig):
-        weight, x = QuantizedWeight(rig.ops, matrix), rig.randn(rows, len(matrix.groups))
+        weight, x = QuantizedMatrix(rig.ops.linear, matrix), rig.randn(rows, len(matrix.groups))
         return [weight(x) for _ in range(2)]  # the first must leave its counters as they were
 
     # Beside ties, a few inputs round the other way; and FP8's sums are coarser.
@@ -98,7 +98,7 @@ def test_products(name, rows, dtype):
 @pytest.mark.parametrize("name", ["4 bits", "NF4", "FP8 by token"])
 def test_weights_stay_small(name):
     matrix = MATRICES[name]()
-    packed = QuantizedWeight(Rig(CudaBackend, DEVICE, HALF, pages=1).ops, matrix).packed
+    packed = QuantizedMatrix(Rig(CudaBackend, DEVICE, HALF, pages=1).ops, matrix).packed
     held = sum(each.nbytes for each in packed.tensors if isinstance(each, torch.Tensor))
     assert (
         held
@@ -108,7 +108,7 @@ def test_weights_stay_small(name):
 
 def test_fp8_blocks_that_a_rank_cuts_badly_are_refused():
     with pytest.raises(ModelError, match="another --tp"):
-        QuantizedWeight(
+        QuantizedMatrix(
             Rig(CudaBackend, DEVICE, HALF, pages=1).ops, floats(256, 128, 24, ActivationQuant(128))
         )
 

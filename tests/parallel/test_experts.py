@@ -11,6 +11,7 @@ from tests.support.remote import engines
 from tests.support.tiny import Oracle
 from tests.support.zoo import (
     MORE_FAMILIES,
+    has_experts,
     save_expert_forms,
     save_family,
     save_forms,
@@ -27,7 +28,7 @@ MODES = {
     "two groups of two": {"tp": 4, "dp": 2} | ATTENTION | EXPERTS,
 }
 QUICK = [("deepseek_v3", "two groups of two")]
-MATRIX = [(f, mode) for f in MORE_FAMILIES for mode in MODES if "gemma" not in f or mode == "tp"]
+MATRIX = [(f, mode) for f in MORE_FAMILIES for mode in MODES if has_experts(f) or mode == "tp"]
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ import torch
 
 from manylora.adapters.packing import Packing
 from manylora.adapters.sharding import share, within_share
+from manylora.models.registry import read_model
 from manylora.runner.placement import Placement
 from manylora.spec.errors import AdapterError, ModelError
-from manylora.spec.model import read_model
 from manylora.spec.pages import page_layout
 from manylora.spec.settings import Settings
 from manylora.spec.shards import Shard

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from manylora.frontend.base_model import Base
+from manylora.models.registry import read_model
 from manylora.runner import placement
 from manylora.runner.placement import Placement, limit_threads
 from manylora.runner.startup import start_runner
 from manylora.spec.errors import ModelError
-from manylora.spec.model import read_model
 from manylora.spec.settings import Settings
 from tests.support.tiny import save_model
 

@@ -1,6 +1,6 @@
 import pytest
 
-from manylora.engine import intake
+from manylora.engine import adapter_loader
 from tests.scheduler.world import FETCHES
 
 
@@ -9,4 +9,4 @@ def small_world(monkeypatch):
     """Adapters need no packing, and margins are narrow enough for short sequences to cross."""
     monkeypatch.setattr("manylora.scheduler.admission._GROWTH_TOKENS", 1)
     monkeypatch.setattr("manylora.scheduler.cache.adapter_residency._MAX_FETCHES", FETCHES)
-    monkeypatch.setattr(intake, "Packing", lambda adapter, sites, layout, pause: adapter)
+    monkeypatch.setattr(adapter_loader, "Packing", lambda adapter, sites, layout, pause: adapter)

@@ -24,7 +24,7 @@ def choose(request, tokens, long):
 
 def named_pages(chunk):
     pages = memoryview(b"".join(chunk.block_tables)).cast("i")
-    return [chunk.group * APART + page for page in pages]
+    return [chunk.dp_group * APART + page for page in pages]
 
 
 class Threads:
@@ -134,7 +134,7 @@ class Device:
         limits, chunks = self.ops.config.limits, plan.chunks
         assert len(self.steps) <= 1
         for group in range(self.groups):
-            assert sum(chunk.count for chunk in chunks if chunk.group == group) <= limits.tokens
+            assert sum(chunk.count for chunk in chunks if chunk.dp_group == group) <= limits.tokens
         ranks = sum(c.count * each.footprint.rank for c in chunks for each in c.adapters)
         assert ranks <= limits.rank_tokens
         assert len({chunk.slot for chunk in chunks}) == len(chunks)
@@ -146,13 +146,13 @@ class Device:
         request, tokens = self._slots[chunk.slot]
         adapted = request.adapters and position >= request.adapters_from
         adapters = (request.adapters, request.adapters_from) if adapted else None
-        return adapters, request.salt, chunk.long, bytes(tokens[: position + 1])
+        return adapters, request.salt, chunk.long_rope, bytes(tokens[: position + 1])
 
     def _write(self, chunk, plan):
         tokens, end = self._slots[chunk.slot][1], chunk.start + chunk.count
         assert (chunk.tokens or tokens[-1:]) == tokens[chunk.start : end]
         assert chunk.tokens or end == len(tokens)
-        assert chunk.long == (len(tokens) > self._long_after)
+        assert chunk.long_rope == (len(tokens) > self._long_after)
         others = {page for load in self.host_cache.copies for page in load.pages}
         for other in (c for p in (plan, *(s.plan for s in self.steps)) for c in p.chunks):
             others.update(named_pages(other) if other.slot != chunk.slot else ())
@@ -172,7 +172,7 @@ class Device:
             for position in range(first, chunk.start + chunk.count):
                 row = position // PAGE_TOKENS - oldest_seen // PAGE_TOKENS
                 for column in range(group.pages_per_block):
-                    page = chunk.group * APART + pages[row * group.pages_per_block + column]
+                    page = chunk.dp_group * APART + pages[row * group.pages_per_block + column]
                     yield (number, column), page, position
 
     def _read(self, chunk, result):
@@ -187,7 +187,7 @@ class Device:
             assert adapter.weight == weight
         if chunk.sample:
             assert end == len(tokens)
-            result.tokens[chunk.slot] = choose(request, tokens, chunk.long)
+            result.tokens[chunk.slot] = choose(request, tokens, chunk.long_rope)
         if chunk.targets:
             rows = enumerate(chunk.targets, chunk.start + 1)
             result.scores[chunk.slot] = [

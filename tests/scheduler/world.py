@@ -1,6 +1,5 @@
-"""The real loop, intake and scheduler on a simulated device, with checks of their books."""
+"""The real loop, adapter loader and scheduler on a simulated device, with checks of their books."""
 
-import os
 import select
 from collections import Counter
 from types import SimpleNamespace
@@ -61,7 +60,7 @@ class World:
             self.device, info, long_after, Settings(model="", tp=groups, enable_dp_attention=True)
         )
         self.late, self.engine.grammars.masks = set(), self._masks
-        self.engine.ahead, self.engine.intake._threads = ahead, self.threads
+        self.engine.runs_ahead, self.engine.loader._threads = ahead, self.threads
         self.scheduler, self.host_cache = self.engine.scheduler, self.device.host_cache
         self.open = {}  # by id: a request, and its outputs
         self.kept = set()  # loaded, and not unloaded since
@@ -73,8 +72,7 @@ class World:
         self.busy = False
 
     def close(self):
-        os.close(self.engine.intake.doorbell)
-        os.close(self.engine.intake._ring)
+        self.engine.doorbell.close()
 
     def _masks(self, plan):
         """As `GrammarManager` treats a request whose mask is late."""
@@ -151,7 +149,7 @@ class World:
         if digest not in self.staging:
             self.staging.add(digest)
             adapter = SimpleNamespace(digest=digest, footprint=ADAPTERS[digest])
-            self.engine.intake.offer(lambda: adapter)
+            self.engine.loader.offer(lambda: adapter)
             self.busy = True
 
     def _take_news(self):
@@ -238,12 +236,12 @@ class World:
     # The process
 
     def rang(self):
-        return bool(select.select([self.engine.intake.doorbell], [], [], 0)[0])
+        return bool(select.select([self.engine.doorbell], [], [], 0)[0])
 
     def step(self):
         """One turn of the loop, unless it sleeps."""
         if self.rang():
-            self.engine.intake.silence()
+            self.engine.doorbell.reset()
         elif not self.busy:
             return
         self.busy = self.engine.step()
@@ -287,7 +285,7 @@ class World:
                     oldest_seen = sequence.num_computed + 1 - table.group.window
                     assert oldest_seen < (table.first + 1) * PAGE_TOKENS, "a block was not freed"
         held = [block for block, _ in adapters._loading.values()]
-        held += [*adapters._fetched.values(), *(job[2] for job in self.engine.intake._writing)]
+        held += [*adapters._fetched.values(), *(job[2] for job in self.engine.loader._writing)]
         _check_books(adapters.host, held)
         if not self.busy and not self.rang() and not self.late:
             self._check_sleep()

@@ -4,8 +4,8 @@ import math
 
 import pytest
 
+from manylora.models.registry import parse_config
 from manylora.spec.cache import CacheGroup, longest_sequence, pages_held
-from manylora.spec.model import parse_config
 from manylora.spec.pages import page_layout
 from manylora.spec.sites import model_sites
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from manylora.models.registry import parse_config
 from manylora.spec.errors import ModelError
-from manylora.spec.model import parse_config
 from manylora.spec.shards import Shard
 from manylora.spec.sites import model_sites
 
@@ -26,7 +26,7 @@ def test_each_weight_is_held_once_but_for_repeated_kv_heads(family, heads, kv_he
     held = {module: np.zeros(shape, int) for module, shape in model_sites(spec).modules.items()}
     for rank in range(ranks):
         sites = model_sites(spec, Shard(rank, ranks))
-        assert [site.index for site in sites] == list(range(2 + 4 * spec.layers))
+        assert [site.index for site in sites] == list(range(2 + 4 * len(spec.layers)))
         sizes.add(tuple((site.bounds, len(site.inputs)) for site in sites))
         for site in sites:
             for part in site.slices:
@@ -41,7 +41,7 @@ def test_each_weight_is_held_once_but_for_repeated_kv_heads(family, heads, kv_he
         elif module.endswith((".k_proj", ".v_proj")):
             expected[:] = repeats
         np.testing.assert_array_equal(counts, expected, module)
-    assert len(held) == 2 + spec.layers * (4 if family == "phi3" else 7)
+    assert len(held) == 2 + len(spec.layers) * (4 if family == "phi3" else 7)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4, 8])
@@ -74,3 +74,22 @@ def test_a_bias_before_a_sum_over_ranks_is_added_once():
 def test_more_ranks_than_heads_are_refused():
     with pytest.raises(ModelError, match=r"2 heads .*over 4 ranks"):
         model_sites(model(heads=2), Shard(0, 4))
+
+
+@pytest.mark.parametrize(
+    ("quantization", "width"),
+    [
+        (None, 192),
+        ({"quant_method": "fp8"}, 192),
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, 256),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 128}, 256),
+    ],
+)
+def test_experts_are_padded_only_to_keep_groups_of_scales_whole(quantization, width):
+    """Qwen3-235B's experts are 1,536 wide, and it is served on 8 ranks."""
+    spec = model("qwen3_moe", moe_intermediate_size=1536, quantization_config=quantization)
+    parts = [
+        model_sites(spec, Shard(rank, 8)).layers[0]["experts_down"].inputs for rank in range(8)
+    ]
+    assert {len(part) for part in parts} == {width}
+    assert [i for part in parts for i in range(part.start, part.stop)] == list(range(1536))

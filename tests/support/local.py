@@ -9,10 +9,10 @@ import torch
 from manylora.adapters.formats.peft import read_adapter
 from manylora.checkpoint.files import Checkpoint
 from manylora.engine.loop import Engine
+from manylora.models.registry import read_model
 from manylora.runner.startup import start_runner
 from manylora.spec import messages
 from manylora.spec.errors import AdapterError
-from manylora.spec.model import read_model
 from manylora.spec.pages import page_layout
 from manylora.spec.sampling import Sampling
 from manylora.spec.settings import ITEM_BYTES, Settings
@@ -62,13 +62,13 @@ class Local:
             255
         )  # NaN in every float type: nothing may read what it did not write
         self.engine = Engine(runner, self.info, self.model.rope.long_after, settings)
-        self.engine.ahead = True  # as on a GPU
+        self.engine.runs_ahead = True  # as on a GPU
         self.fetches = 0
         self._adapters, self._answers, self._staged = {}, {}, {}
         self._ids = itertools.count()
 
     def read(self, source):
-        base = Checkpoint(self.folder, self.model.quantization).module_weight
+        base = Checkpoint.of(self.model, self.folder).module_weight
         return read_adapter(str(source), self.model, self.info.dtype, base_weight=base)
 
     def load(self, source):
@@ -76,7 +76,7 @@ class Local:
         adapter = source if hasattr(source, "digest") else self.read(source)
         self._adapters[adapter.digest] = adapter
         self._staged.pop(adapter.digest, None)
-        self.engine.intake.offer(lambda: adapter)
+        self.engine.loader.offer(lambda: adapter)
         self.run(until=lambda: adapter.digest in self._staged)
         if refusal := self._staged[adapter.digest]:
             raise AdapterError(refusal)
@@ -133,15 +133,15 @@ class Local:
                     self._staged[digest] = refusal
                 case messages.Fetch(digest):
                     self.fetches += 1
-                    self.engine.intake.offer(lambda digest=digest: self._adapters[digest])
+                    self.engine.loader.offer(lambda digest=digest: self._adapters[digest])
         return busy
 
     def run(self, until=None):
-        doorbell = self.engine.intake.doorbell
+        doorbell = self.engine.doorbell
         while True:
             busy = self.step()
             if until() if until else not busy and all(a.ended for a in self._answers.values()):
                 return
             if not busy:
                 assert select.select([doorbell], [], [], 30)[0], "the engine is stuck"
-                self.engine.intake.silence()
+                self.engine.doorbell.reset()

@@ -17,15 +17,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from manylora.checkpoint.files import RandomTensors
-from manylora.layers.builder import Builder
+from manylora.layers.builder import LayerBuilder
 from manylora.models.decoder import Decoder
+from manylora.models.registry import parse_config
 from manylora.ops.config import BackendConfig
 from manylora.ops.cuda.backend import CudaBackend
 from manylora.ops.cuda.kernels import jit_functions
 from manylora.ops.cuda.tuning import Tuning
 from manylora.ops.sampling_params import PARAM_WORDS
 from manylora.runner.batches import BatchBuilder, GraphKeys
-from manylora.spec.model import parse_config
 from manylora.spec.pages import page_layout
 from manylora.spec.plan import Limits
 from manylora.spec.sites import model_sites
@@ -87,7 +87,7 @@ def compile_model(config, dtype, tuning, keys=None):
     layout = page_layout(parse_config(config), sites, dtype.itemsize, config.get("kv") == "fp8")
     ops = CudaBackend(BackendConfig(sites, layout, LIMITS, torch.device("meta"), dtype), tuning)
     weights = NoWeights(torch.device("cpu"), dtype, model.quantization)
-    decoder = Decoder(Builder(model, weights, ops))
+    decoder = Decoder(LayerBuilder(model, weights, ops))
     batches = BatchBuilder(ops)
     for key in keys or all_keys():
         batch = batches.for_step(key, [])

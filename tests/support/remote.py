@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from manylora.adapters.formats.peft import read_adapter
 from manylora.checkpoint.files import Checkpoint
 from manylora.engine.replicas import connect
+from manylora.models.registry import read_model
 from manylora.spec.messages import Request
-from manylora.spec.model import read_model
 from manylora.spec.sampling import Sampling
 from manylora.spec.settings import Settings
 from tests.support.local import Answer, mix
@@ -30,7 +30,7 @@ class Remote:
         """Takes a folder or a canonical adapter, and returns its digest."""
         if not hasattr(adapter := source, "digest"):
             model = read_model(self.base)
-            weights = Checkpoint(self.base, model.quantization).module_weight
+            weights = Checkpoint.of(model, self.base).module_weight
             adapter = read_adapter(str(source), model, self.client.info.dtype, weights)
         self.adapters[adapter.digest] = adapter
         self.wait(self.client.stage(adapter))

@@ -7,13 +7,14 @@ import torch
 
 from manylora.adapters.canonical import Adapter, Lora, Rows
 from manylora.adapters.packing import Packing
+from manylora.models.registry import parse_config
 from manylora.ops.config import BackendConfig
 from manylora.runner.batches import BatchBuilder, GraphKeys, in_row_order
-from manylora.spec.model import parse_config
+from manylora.spec.names import EMBEDDING, HEAD
 from manylora.spec.pages import PAGE_TOKENS, ceil_div, page_layout
 from manylora.spec.plan import Chunk, Limits, Resident
 from manylora.spec.shards import Shard
-from manylora.spec.sites import EMBEDDING, HEAD, model_sites
+from manylora.spec.sites import model_sites
 from tests.support.tiny import SIZES
 
 LIMITS = Limits(tokens=512, sequences=48, rank_tokens=2**15, length=4096)

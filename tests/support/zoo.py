@@ -2,7 +2,8 @@
 
 from copy import deepcopy
 
-from manylora.spec.model import read_model
+from manylora.models.registry import read_model
+from manylora.spec.model import LatentAttentionSpec
 from tests.support.experts import add_experts
 from tests.support.tiny import save_adapter, save_model
 
@@ -119,9 +120,11 @@ SPECIAL_FORMS = {
     },
     "lora_bias": lambda model: {"lora_bias": True, "lora_alpha": 12},
     "lora_bias on the head": lambda model: {"lora_bias": True, "target_modules": ["lm_head"]},
-    "biases of the targets": lambda model: _FEW | {"bias": "lora_only"} if model.qkv_bias else None,
+    "biases of the targets": lambda model: (
+        _FEW | {"bias": "lora_only"} if _has_qkv_bias(model) else None
+    ),
     "all biases and dora": lambda model: (
-        _FEW | {"bias": "all", "use_dora": True} if model.qkv_bias else None
+        _FEW | {"bias": "all", "use_dora": True} if _has_qkv_bias(model) else None
     ),
     "norms": lambda model: _FEW | {"modules_to_save": _NORMS},
     "own head": lambda model: _FEW | {"modules_to_save": ["lm_head"]},
@@ -182,7 +185,7 @@ EXPERT_FORMS = {
     ),
     "router": lambda model: _parameters(_router(model), r=3, alpha_pattern={"weight": 6}),
     "shared": lambda model: {"target_modules": _SHARED} if model.experts.shared else None,
-    "kv_b_proj": lambda model: {"target_modules": ["kv_b_proj"]} if model.latent else None,
+    "kv_b_proj": lambda model: {"target_modules": ["kv_b_proj"]} if is_latent(model) else None,
     "everything": lambda model: {
         "target_modules": [*_ATTENTION, *_SHARED * bool(model.experts.shared), *_ENDS],
         "target_parameters": [*_STACKS, _router(model)],
@@ -196,6 +199,19 @@ EXPERT_FORMS = {
 
 def _parameters(*names, **config):
     return {"target_modules": [], "target_parameters": list(names), "strength": 2, **config}
+
+
+def has_experts(family):
+    return any("experts" in key for key in MORE_FAMILIES[family])
+
+
+def is_latent(model):
+    return isinstance(model.layers[0].attention, LatentAttentionSpec)
+
+
+def _has_qkv_bias(model):
+    attention = model.layers[0].attention
+    return attention.bias if is_latent(model) else attention.qkv_bias
 
 
 def _router(model):
@@ -238,6 +254,6 @@ def save_expert_forms(folder, base, names=EXPERT_FORMS):
             if "target_modules" in config:
                 save_adapter(path, base, seed, **config)
             if apart:
-                add_experts(path, base, seed, sorted(model.experts.layers), **apart, **config)
+                add_experts(path, base, seed, sorted(model.expert_layers), **apart, **config)
             paths[name] = path
     return paths

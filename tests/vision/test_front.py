@@ -24,8 +24,8 @@ from manylora.frontend.query import Chat, Query
 from manylora.frontend.text.adapter_tokenizers import TokenizerInfo
 from manylora.frontend.text.prompts import Prompts
 from manylora.frontend.text.tokenizer import load_tokenizer
+from manylora.models.registry import read_model
 from manylora.spec.errors import ManyloraError, ModelError, RequestError
-from manylora.spec.model import read_model
 from manylora.spec.options import Quotas, TextOptions
 from manylora.spec.sampling import Sampling
 from tests.support.launcher import TIMEOUT

@@ -76,7 +76,7 @@ class Adapter:
         return max((lora.rank for lora in self.modules.values()), default=0)
 
     @property
-    def special(self) -> bool:
+    def has_extras(self) -> bool:
         """Whether it does more to the model than add low-rank terms."""
         return bool(self.gains or self.shifts or self.norms or self.rows or self.vocab)
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from manylora.adapters.canonical import Adapter, Pause, Rows, never_pause
 from manylora.adapters.page_plan import WORD_BYTES, Addresses, Page, PagePlan, Relocation
 from manylora.spec.errors import AdapterError
+from manylora.spec.names import HEAD
 from manylora.spec.pages import (
     A_ROWS,
     B_ROWS,
@@ -32,7 +33,7 @@ from manylora.spec.pages import (
 )
 from manylora.spec.plan import Footprint
 from manylora.spec.shards import Run, Site
-from manylora.spec.sites import HEAD, MAX_SLICES, Sites
+from manylora.spec.sites import MAX_SLICES, Sites
 
 _BOUNDS_FIELDS = slice(RANK_BOUNDS, RANK_BOUNDS + MAX_SLICES + 1)
 
@@ -61,7 +62,7 @@ class Packing:
         self._directory = np.zeros((sites.entries, ENTRY_WORDS), np.int32)
         self._directory[:, [GAINS, SHIFTS, OWN_ROWS, EXPERT_BOUNDS]] = -1
         self._plan.place_array(self._directory)  # by reference, so later changes are written too
-        if adapter.special:
+        if adapter.has_extras:
             self._place_vectors_and_token_rows()
         self._place_loras()
         self.footprint = self._footprint()
@@ -78,7 +79,12 @@ class Packing:
         changes_tower = not tower.isdisjoint(changed)
         rank = int(np.diff(self._directory[:, _BOUNDS_FIELDS]).max())
         return Footprint(
-            self._plan.pages, rank, changes_head, adapter.special, adapter.vocab or 0, changes_tower
+            self._plan.pages,
+            rank,
+            changes_head,
+            adapter.has_extras,
+            adapter.vocab or 0,
+            changes_tower,
         )
 
     def _place_loras(self) -> None:

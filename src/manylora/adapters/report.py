@@ -12,7 +12,7 @@ from manylora.adapters.formats.keys import ENDS
 from manylora.adapters.formats.peft import outline
 from manylora.adapters.formats.saved import SavedAdapter
 from manylora.adapters.packing import Packing
-from manylora.spec.names import ROUTED, ROUTER, TOWER
+from manylora.spec.names import ROUTED, ROUTER, in_text_model
 from manylora.spec.pages import page_layout
 from manylora.spec.settings import ITEM_BYTES, format_size
 
@@ -85,8 +85,8 @@ def _lora_lines(method: str, loras: Mapping[str, Lora]) -> Iterator[str]:
     yield f"{method} of rank {_range(ranks)} and scale {_range(scales)}"
 
     routed = [path for path in loras if ROUTED in path]
-    tower = [path for path in loras if path.startswith(TOWER)]
-    others = [path for path in loras if ROUTED not in path and not path.startswith(TOWER)]
+    tower = [path for path in loras if not in_text_model(path)]
+    others = [path for path in loras if ROUTED not in path and in_text_model(path)]
     if others:
         yield f"on {_count_modules(others)}"
     if routed:

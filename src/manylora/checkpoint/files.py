@@ -13,12 +13,13 @@ from manylora.checkpoint.formats import READERS
 from manylora.checkpoint.quantized_reader import QuantizedReader, Shape, group_inputs
 from manylora.checkpoint.stored import FLOATS, Stored
 from manylora.ops.quantized import FP8, ActivationQuant, Quantized
-from manylora.spec.names import ROUTER, TOWER
+from manylora.spec.model import ModelSpec
+from manylora.spec.names import EMBEDDING, HEAD, ROUTER, TensorNames, in_text_model
 from manylora.spec.quantization import Quantization, Scheme
 from manylora.spec.shards import Run
-from manylora.spec.sites import EMBEDDING, HEAD
 
 _CPU = torch.device("cpu")
+_COMMON_NAMES = TensorNames()
 
 
 class Tensors(Protocol):
@@ -42,9 +43,19 @@ class Tensors(Protocol):
 
 class Checkpoint:
     def __init__(
-        self, folder: Path, quantization: Quantization | None = None, device: torch.device = _CPU
+        self,
+        folder: Path,
+        quantization: Quantization | None = None,
+        device: torch.device = _CPU,
+        names: TensorNames = _COMMON_NAMES,
     ) -> None:
-        self._stored, self._quantization, self._device = Stored(folder), quantization, device
+        self._stored = Stored(folder, names)
+        self._quantization = quantization
+        self._device = device
+
+    @classmethod
+    def of(cls, model: ModelSpec, folder: Path, device: torch.device = _CPU) -> "Checkpoint":
+        return cls(folder, model.quantization, device, model.names)
 
     def has_matrix(self, module: str) -> bool:
         return f"{module}.weight" in self._stored or self._format(module) is not None
@@ -56,7 +67,7 @@ class Checkpoint:
         down, across = _slices(shape, (rows, columns))
         if stored := self._format(module):
             found = stored.read(shape, down, across)
-            plain = module.endswith(ROUTER) or module.startswith(TOWER)
+            plain = module.endswith(ROUTER) or not in_text_model(module)
             return found.dequantize() if plain else found
         if not self._converts(module):
             return self.read(f"{module}.weight", shape, rows, columns)

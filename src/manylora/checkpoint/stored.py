@@ -11,7 +11,7 @@ from torch import Tensor
 
 from manylora.checkpoint.source import weight_files
 from manylora.spec.errors import ModelError
-from manylora.spec.names import STACKS, UNSERVED_TOWER, canonical
+from manylora.spec.names import STACKS, TensorNames
 
 FLOATS = ("F64", "F32", "F16", "BF16")
 # Old checkpoints store the rotary frequencies, which transformers too computes anew. Scales for
@@ -37,7 +37,8 @@ class _Place(NamedTuple):
 
 
 class Stored:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, names: TensorNames) -> None:
+        self._names = names
         self._places: dict[str, _Place] = {}
         for name in weight_files(folder):
             if not (folder / name).is_file():
@@ -54,12 +55,7 @@ class Stored:
                 ) from error
             for key in file.keys():  # noqa: SIM118
                 self._add(file, key)
-        # transformers does not run the layers that predict further tokens either.
-        ahead = (
-            name.removesuffix("eh_proj.weight") for name in self._places if ".eh_proj." in name
-        )
-        unused = (*UNSERVED_TOWER, *ahead)
-        self._unread = {x for x in self._places if not (_UNUSED.search(x) or x.startswith(unused))}
+        self._unread = self._needed_names()
         self._skipped: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
@@ -104,8 +100,25 @@ class Stored:
     def is_half(self, name: str) -> bool:
         return name in self and self._places[name].parts > 1
 
+    def _needed_names(self) -> set[str]:
+        """All but those of the tensors that the model is known not to use."""
+        unused_layers: tuple[str, ...] = ()
+        if self._names.unused_layer_mark is not None:
+            mark = f".{self._names.unused_layer_mark}."
+            marked = [name for name in self._places if mark in name]
+            unused_layers = tuple(name.partition(mark)[0] + "." for name in marked)
+        return {
+            name
+            for name in self._places
+            if not (
+                _UNUSED.search(name)
+                or self._names.is_unused(name)
+                or name.startswith(unused_layers)
+            )
+        }
+
     def _add(self, file: Any, key: str) -> None:
-        places = {(name := canonical(key)): _Place(file, key)}
+        places = {(name := self._names.canonical(key)): _Place(file, key)}
         if (found := _STACK.fullmatch(name)) and len(shape := file.get_slice(key).get_shape()) == 3:
             path, modules, kind = found[1], STACKS[found[2]], f"weight{found[3] or ''}"
             parts = len(modules) if shape[1] > 1 else 1  # one scale can serve both

@@ -29,12 +29,12 @@ from manylora.engine.followers import Followers
 from manylora.engine.loop import Engine
 from manylora.engine.watchdog import watch_followers, watch_steps
 from manylora.engine.wire import BEAT_SECONDS, EngineLaunch, open_socket
+from manylora.models.registry import read_model
 from manylora.parallel.connections import RankConnections
 from manylora.runner.placement import Placement
 from manylora.runner.startup import start_runner
 from manylora.spec import messages
 from manylora.spec.errors import ModelError
-from manylora.spec.model import read_model
 
 
 class _FrontConnection:
@@ -140,7 +140,8 @@ def _serve(engine: Engine, front: _FrontConnection) -> NoReturn:
     """Take all that has come in, run one step, send its results, and repeat. Sleep while idle."""
     decoder = msgspec.msgpack.Decoder(messages.ToEngine)
     poller = zmq.Poller()
-    for source in (front.commands, front.adapters, engine.intake.doorbell):
+    doorbell = engine.doorbell.fileno()
+    for source in (front.commands, front.adapters, doorbell):
         poller.register(source, zmq.POLLIN)
     busy = False
     while True:
@@ -150,10 +151,10 @@ def _serve(engine: Engine, front: _FrontConnection) -> NoReturn:
                 engine.handle(decoder.decode(front.commands.recv()))
             if front.adapters in ready:
                 frames = [frame.buffer for frame in front.adapters.recv_multipart(copy=False)]
-                engine.intake.offer(partial(decode, frames, engine.intake.pacer.pause))
+                engine.loader.offer(partial(decode, frames, engine.loader.pacer.pause))
                 del frames  # so that the adapter's bytes are freed as soon as it is packed
-            if engine.intake.doorbell in ready:  # a thread has finished with an adapter
-                engine.intake.silence()
+            if doorbell in ready:  # a thread has finished with an adapter or a mask
+                engine.doorbell.reset()
         engine.step_began = time.monotonic()
         busy = engine.step()
         engine.step_began = None

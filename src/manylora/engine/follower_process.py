@@ -27,12 +27,12 @@ from manylora.checkpoint.source import locate
 from manylora.engine.pacing import Pacer
 from manylora.engine.watchdog import exchange_heartbeats
 from manylora.engine.wire import SILENCE_SECONDS
+from manylora.models.registry import read_model
 from manylora.parallel.connections import RankConnections
 from manylora.runner.placement import Placement
 from manylora.runner.runner import Runner
 from manylora.runner.startup import start_runner
 from manylora.spec.errors import AdapterError, ModelError
-from manylora.spec.model import read_model
 from manylora.spec.plan import StepPlan
 from manylora.spec.settings import Settings
 

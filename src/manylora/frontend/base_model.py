@@ -16,9 +16,10 @@ from manylora.adapters.formats.config import parse_config
 from manylora.adapters.formats.peft import BaseWeight, convert, read_adapter
 from manylora.checkpoint.files import Checkpoint
 from manylora.checkpoint.source import locate
+from manylora.models.registry import read_model
 from manylora.runner.placement import Placement
 from manylora.spec.errors import ModelError, RequestError
-from manylora.spec.model import read_json, read_model
+from manylora.spec.model import read_json
 from manylora.spec.sampling import Sampling
 from manylora.spec.settings import Settings
 from manylora.spec.sites import model_sites
@@ -86,7 +87,7 @@ class Base:
         The checkpoint is opened on first use, and closed when the function is dropped. Without
         downloaded weights, the function returns None.
         """
-        opened = cache(lambda: Checkpoint(self.folder, self.spec.quantization))
+        opened = cache(lambda: Checkpoint.of(self.spec, self.folder))
         return lambda path, kind: opened().module_weight(path, kind) if self._has_weights else None
 
     def _end_tokens(self, generation: dict[str, Any], path: Path) -> set[int]:

@@ -94,7 +94,7 @@ def _find_last(tokens: Sequence[int], wanted: Sequence[int]) -> int | None:
 def _check_mixable(
     name: str, entry: Entry, tokenizer_info: TokenizerInfo, base: TokenizerInfo
 ) -> None:
-    if entry.special:
+    if entry.has_extras:
         reason = "holds more than low-rank terms (DoRA, biases, saved modules or tokens)"
     elif entry.invocation:
         reason = "is an activated LoRA, which applies to only a part of a prompt"

@@ -1,1 +1,1 @@
-"""The parts that models are made of."""
+"""The parts that models are made of. None knows of adapters or CUDA graphs; the ops do."""

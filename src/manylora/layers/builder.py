@@ -1,155 +1,213 @@
-"""Makes layers out of sites and a checkpoint's tensors."""
+"""Makes a layer's blocks from their specs, their sites and the checkpoint's tensors."""
 
-from functools import cached_property
+import copy
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from manylora.checkpoint.files import Tensors
-from manylora.layers.blocks import AddNorm, Attention, Embedding, GatedMLP, Linear
-from manylora.layers.experts import MixtureOfExperts, Stack
-from manylora.layers.latent import LatentAttention
-from manylora.layers.reader import Reader
-from manylora.layers.rotary import Angles
-from manylora.layers.weights import LookupWeight
+from manylora.layers.attention import Attention
+from manylora.layers.experts import GroupedLinear, MixtureOfExperts
+from manylora.layers.latent_attention import LatentAttention
+from manylora.layers.linear import Embedding, Linear, OutputOps
+from manylora.layers.mlp import GatedMLP
+from manylora.layers.model_weights import ModelWeights
+from manylora.layers.norms import AddNorm, ProjectionNorm
+from manylora.layers.rotary import RotaryTable
 from manylora.ops.backend import Backend
 from manylora.ops.quantized import ActivationQuant, Quantized
-from manylora.ops.types import GateFunction, Rotation
+from manylora.ops.types import Rotation
 from manylora.parallel.group import Group
-from manylora.spec.errors import ModelError
-from manylora.spec.model import Latent, ModelSpec
-from manylora.spec.shards import Run, Site
-from manylora.spec.sites import EMBEDDING, HEAD
+from manylora.spec.model import (
+    AttentionSpec,
+    Experts,
+    GateFunction,
+    LatentAttentionSpec,
+    ModelSpec,
+)
+from manylora.spec.names import CHOICE_BIAS, LAYERS, ROUTER
+from manylora.spec.rope import Rope
+from manylora.spec.shards import Site
 
 
-class Builder:
+class ReadsInput(Protocol):
+    """A block or a linear layer, as the norm before it sees it."""
+
+    @property
+    def input_quant(self) -> ActivationQuant | None: ...
+
+
+class LayerBuilder:
+    """A method's `index` is that of a layer, and its `path` a module's canonical name."""
+
     def __init__(
         self, model: ModelSpec, tensors: Tensors, ops: Backend, group: Group | None = None
     ) -> None:
-        self.model, self.ops, self._reader = model, ops, Reader(tensors, ops)
+        self.model = model
+        self.weights = ModelWeights(model, tensors, ops)
+        self.ops = ops
         self.group = group
+        self.outputs = OutputOps(ops, group)
+        self._sites = ops.config.sites
+        self._rotary_tables: dict[Rope, RotaryTable] = {}
 
-    @cached_property
-    def angles(self) -> Angles:
-        return Angles(self.model.rope, self.ops.config.limits, self.ops.config.device)
-
-    @cached_property
-    def _local_angles(self) -> Angles:
-        rope = self.model.local_rope
-        return Angles(rope, self.ops.config.limits, self.ops.config.device) if rope else self.angles
-
-    def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        return self._reader.read([(name, shape, Run.whole(shape[0]))], *map(Run.whole, shape[1:]))
+    def with_ops(self, ops: Backend) -> "LayerBuilder":
+        """A builder of layers that run on another back end, whose weights have the same owner."""
+        other = copy.copy(self)
+        other.ops = ops
+        other.outputs = OutputOps(ops, self.group)
+        return other
 
     def linear(self, site: Site) -> Linear:
-        parts = [(f"{part.module}.bias", part.shape[:1], part.outputs) for part in site.slices]
-        bias = self._reader.read(parts) if site.bias else None
-        return Linear(self.ops, site, self._reader.weight(site), bias if site.shifts else None)
+        bias = self.weights.reader.bias(site) if site.bias else None
+        if not site.shifts:
+            bias = None  # another rank adds it, though reading it here has counted it as used
+        matrix = self.weights.matrix(site, self.ops.linear)
+        return Linear(self.ops, site, matrix, self.weights.keep(bias))
 
     def embedding_and_head(self) -> tuple[Embedding, Linear]:
-        sites, reader, shape = (
-            self.ops.config.sites,
-            self._reader,
-            (self.model.vocab, self.model.hidden),
-        )
-        table = reader.read(
-            [(f"{EMBEDDING}.weight", shape, sites.embedding.inputs)], sites.head.inputs
-        )
-        head: Tensor | Quantized = table
-        # Like transformers, go by a stored head even where the config says that it is tied.
-        if not self.model.tied or reader.tensors.has_matrix(HEAD):
-            [head] = reader.matrices(sites.head)
-            head = table if isinstance(head, Tensor) and torch.equal(head, table) else head
-        return (
-            Embedding(self.ops, sites.embedding, LookupWeight(table)),
-            Linear(self.ops, sites.head, reader.keep(head, logits=True)),
-        )
+        table, head = self.weights.embedding_and_head()
+        embedding = Embedding(Linear(self.ops, self._sites.embedding, table))
+        return embedding, Linear(self.ops, self._sites.head, head)
+
+    # Norms
+
+    def norm_paths(self, index: int) -> list[str]:
+        """Those of the norms that a layer's spec lists."""
+        return [f"{LAYERS}{index}.{name}" for name in self.model.layers[index].norms]
 
     def norm(
-        self, path: str, input_quant: ActivationQuant | None = None, eps: float = 0
+        self, path: str, before: ReadsInput | None = None, eps: float | None = None
     ) -> AddNorm:
-        index = self.ops.config.sites.norms[path].index
+        """`before` is what reads the result. If that takes FP8, the norm quantizes for it."""
         return AddNorm(
-            self.ops, self.group, self._gains(path), eps or self.model.norm_eps, index, input_quant
+            ops=self.ops,
+            group=self.group,
+            weight=self.weights.keep(self._norm_weight(path)),
+            eps=eps or self.model.norm_eps,
+            entry=self._sites.norms[path].index,
+            input_quant=before.input_quant if before else None,
         )
 
-    def attention(self, layer: int) -> Attention | LatentAttention:
-        model, sites, path = (
-            self.model,
-            self.ops.config.sites.layers[layer],
-            f"model.layers.{layer}.self_attn",
-        )
-        window, norms, entry = model.windows[layer], None, 0
-        if model.qk_norm:
-            norms = torch.stack([self._gains(f"{path}.{x}_norm") for x in "qk"])
-            entry = self.ops.config.sites.norms[f"{path}.q_norm"].index
-        table = (self._local_angles if window else self.angles).table
-        rotation = Rotation(table, model.rope.interleaved, norms, model.norm_eps, entry)
-        if model.latent:
-            return self._latent(layer, path, model.latent, rotation)
-        qkv, out = self.linear(sites["qkv"]), self.linear(sites["o"])
-        return Attention(self.ops, qkv, out, rotation, layer, window, model.attention_scale)
+    def _norm_weight(self, path: str) -> Tensor:
+        weight = self.weights.reader.float32(f"{path}.weight", self._sites.norms[path].size)
+        if self.model.norm_offset:
+            return weight + self.model.norm_offset  # in float32, as 16 bits would round the sum
+        return weight.to(self.ops.activation_dtype)
 
-    def mlp(self, layer: int) -> GatedMLP | MixtureOfExperts:
-        sites, how, dense = self.ops.config.sites.layers[layer], self.model.experts, None
-        function: GateFunction = "gelu_tanh" if self.model.gelu else "silu"
-        if "down" in sites:
-            gate_up, down = self.linear(sites["gate_up"]), self.linear(sites["down"])
-            dense = GatedMLP(self.ops, gate_up, down, function)
-        if how is None or "router" not in sites:
-            assert dense
-            return dense
-        name = f"model.layers.{layer}.mlp.gate.e_score_correction_bias"
-        bias = self._reader.floats(name, how.count) if how.biased else None
-        first, second = (
-            Stack(self.ops, site, *self.ops.experts.pack(self._reader.experts(site, how.count)))
-            for site in (sites["experts_gate_up"], sites["experts_down"])
-        )
-        return MixtureOfExperts(
-            self.ops,
-            self.group,
-            how,
-            self.linear(sites["router"]),
-            bias,
-            first,
-            second,
-            function,
-            dense,
+    # Attention
+
+    def rotary_table(self, rope: Rope) -> RotaryTable:
+        if rope not in self._rotary_tables:
+            config = self.ops.config
+            self._rotary_tables[rope] = RotaryTable(rope, config.limits, config.device)
+        return self._rotary_tables[rope]
+
+    def attention(self, index: int) -> Attention | LatentAttention:
+        spec = self.model.layers[index].attention
+        path = f"{LAYERS}{index}.self_attn"
+        if isinstance(spec, LatentAttentionSpec):
+            return self._latent_attention(index, path, spec)
+        sites = self._sites.layers[index]
+        has_projection_norms = spec.qk_norm == "projection"
+        return Attention(
+            ops=self.ops,
+            spec=spec,
+            index=index,
+            qkv=self.linear(sites["qkv"]),
+            out=self.linear(sites["o"]),
+            rotation=self._rotation(path, spec.rope, has_head_norms=spec.qk_norm == "head"),
+            projection_norms=self._projection_norms(path, spec) if has_projection_norms else None,
         )
 
-    def finish(self) -> None:
-        if unread := self._reader.tensors.unread():
-            raise ModelError(
-                f"the checkpoint holds {unread[0]} ({len(unread)} such tensors in all), which a "
-                f"{self.model.family} model with this config.json does not use."
-            )
+    def _rotation(self, path: str, rope: Rope, has_head_norms: bool) -> Rotation:
+        table = self.rotary_table(rope).values
+        if not has_head_norms:
+            return Rotation(table, rope.interleaved)
+        norms = [self._norm_weight(f"{path}.q_norm"), self._norm_weight(f"{path}.k_norm")]
+        return Rotation(
+            table,
+            rope.interleaved,
+            norms=self.weights.keep(torch.stack(norms)),
+            eps=self.model.norm_eps,
+            entry=self._sites.norms[f"{path}.q_norm"].index,
+        )
 
-    def _latent(self, layer: int, path: str, sizes: Latent, rotation: Rotation) -> LatentAttention:
-        ops, sites, compress = self.ops, self.ops.config.sites.layers[layer], None
-        q, [kv_b] = self.linear(sites["q"]), self._reader.matrices(sites["kv_b"])
-        if sizes.query_rank:
-            norm = self.norm(f"{path}.q_a_layernorm", q.weight.input_quant, sizes.norm_eps)
-            compress = self.linear(sites["q_a"]), norm
-        kv_b = kv_b.dequantize() if isinstance(kv_b, Quantized) else kv_b
-        return LatentAttention(
-            ops,
-            sizes,
-            compress,
-            q,
-            self.linear(sites["kv_a"]),
-            self.norm(f"{path}.kv_a_layernorm", None, sizes.norm_eps),
-            sites["kv_b"],
-            kv_b.to(ops.config.device, ops.activation_dtype).unflatten(
-                0, (ops.config.sites.heads, -1)
+    def _projection_norms(
+        self, path: str, spec: AttentionSpec
+    ) -> tuple[ProjectionNorm, ProjectionNorm]:
+        shard = self._sites.shard.in_group
+        my_heads, my_kv_heads = shard.heads(spec.heads, spec.kv_heads)
+        is_first_copy = shard.rank % shard.kv_copies(spec.kv_heads) == 0
+        return (
+            ProjectionNorm(self.norm(f"{path}.q_norm"), my_heads.times(spec.head_dim), True),
+            ProjectionNorm(
+                self.norm(f"{path}.k_norm"), my_kv_heads.times(spec.head_dim), is_first_copy
             ),
-            self.linear(sites["o"]),
-            rotation,
-            layer,
-            self.model.attention_scale,
         )
 
-    def _gains(self, path: str) -> Tensor:
-        """In float32 where 16 bits would lose some: Gemma stores them less 1."""
-        gains = self._reader.floats(f"{path}.weight", self.ops.config.sites.norms[path].size)
-        offset = self.model.norm_offset
-        return gains + offset if offset else gains.to(self.ops.activation_dtype)
+    def _latent_attention(
+        self, index: int, path: str, spec: LatentAttentionSpec
+    ) -> LatentAttention:
+        sites = self._sites.layers[index]
+        q = self.linear(sites["q"])
+        q_a = None
+        q_a_norm = None
+        if spec.q_lora_rank:
+            q_a = self.linear(sites["q_a"])
+            q_a_norm = self.norm(f"{path}.q_a_layernorm", before=q, eps=spec.norm_eps)
+        # kv_b_proj is multiplied head by head in torch, so it is never kept quantized.
+        [kv_b] = self.weights.reader.matrices(sites["kv_b"])
+        if isinstance(kv_b, Quantized):
+            kv_b = kv_b.dequantize()
+        kv_b = kv_b.to(self.ops.config.device, self.ops.activation_dtype)
+        return LatentAttention(
+            ops=self.ops,
+            spec=spec,
+            index=index,
+            q_a=q_a,
+            q_a_norm=q_a_norm,
+            q=q,
+            kv_a=self.linear(sites["kv_a"]),
+            kv_a_norm=self.norm(f"{path}.kv_a_layernorm", eps=spec.norm_eps),
+            kv_b=self.weights.keep(kv_b.unflatten(0, (self._sites.heads, -1))),
+            kv_b_site=sites["kv_b"],
+            out=self.linear(sites["o"]),
+            rotation=self._rotation(path, spec.rope, has_head_norms=False),
+        )
+
+    # MLPs
+
+    def mlp(self, index: int) -> GatedMLP | MixtureOfExperts:
+        spec = self.model.layers[index].mlp
+        if isinstance(spec, Experts):
+            return self._experts(index, spec)
+        return self._gated_mlp(index, spec.function)
+
+    def _gated_mlp(self, index: int, function: GateFunction) -> GatedMLP:
+        sites = self._sites.layers[index]
+        return GatedMLP(
+            self.ops, self.linear(sites["gate_up"]), self.linear(sites["down"]), function
+        )
+
+    def _experts(self, index: int, spec: Experts) -> MixtureOfExperts:
+        sites = self._sites.layers[index]
+        choice_bias = None
+        if spec.biased:
+            name = f"{LAYERS}{index}{ROUTER}.{CHOICE_BIAS}"
+            choice_bias = self.weights.keep(self.weights.reader.float32(name, spec.count))
+        return MixtureOfExperts(
+            ops=self.ops,
+            group=self.group,
+            spec=spec,
+            router=self.linear(sites["router"]),
+            choice_bias=choice_bias,
+            gate_up=self._grouped_linear(sites["experts_gate_up"], spec),
+            down=self._grouped_linear(sites["experts_down"], spec),
+            shared=self._gated_mlp(index, spec.function) if spec.shared else None,
+        )
+
+    def _grouped_linear(self, site: Site, spec: Experts) -> GroupedLinear:
+        weight, input_quant = self.weights.expert_matrices(site, spec.count)
+        return GroupedLinear(self.ops, site, weight, input_quant)

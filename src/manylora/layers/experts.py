@@ -1,73 +1,80 @@
-"""A mixture of experts, in place of an MLP."""
+"""A mixture of experts, in place of an MLP. A *pair* is a row and one of its top-k experts."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from torch import Tensor
 
-from manylora.layers.blocks import GatedMLP, Linear
+from manylora.layers.linear import Linear
+from manylora.layers.mlp import GatedMLP
 from manylora.ops.backend import Backend
 from manylora.ops.batch import Batch
 from manylora.ops.quantized import ActivationQuant
-from manylora.ops.types import Activation, GateFunction, Pending, Routes
+from manylora.ops.types import Activation, PackedWeight, Pending, Routes
 from manylora.parallel.group import Group
 from manylora.spec.model import Experts
 from manylora.spec.shards import Site
 
 
 @dataclass(frozen=True)
-class Stack:
-    """One projection of all this rank's experts."""
+class GroupedLinear:
+    """One projection of all this rank's routed experts."""
 
     ops: Backend
     site: Site
-    packed: Any
+    weight: PackedWeight
     input_quant: ActivationQuant | None
 
-    def __call__(self, x: Activation, routes: Routes, batch: Batch) -> Pending:
-        """x has a line for each row, or for each pair of a row and an expert, as the result has."""
-        return Pending(
-            self.ops.experts.grouped_matmul(x, self.packed, routes, self.site, batch),
-            self.site,
-            batch,
-        )
+    def __call__(self, x: Activation, routes: Routes, batch: Batch) -> Tensor:
+        """[rows or pairs, inputs] to [pairs, outputs], with the adapters' terms added already."""
+        return self.ops.experts.grouped_matmul(x, self.weight, routes, self.site, batch)
 
 
 @dataclass(frozen=True)
 class MixtureOfExperts:
     ops: Backend
     group: Group | None
-    how: Experts
+    spec: Experts
     router: Linear
-    bias: Tensor | None
-    gate_up: Stack
-    down: Stack
-    function: GateFunction
-    shared: GatedMLP | None
+    choice_bias: Tensor | None  # [experts], added to the scores to choose the experts
+    gate_up: GroupedLinear
+    down: GroupedLinear
+    shared: GatedMLP | None  # the shared experts, as one MLP
 
     @property
     def input_quant(self) -> ActivationQuant | None:
         return self.gate_up.input_quant
 
     def __call__(self, x: Activation, batch: Batch) -> Pending:
-        ops, group, plain = self.ops, self.group, Activation(x.value)
-        routes = ops.experts.route(
-            ops.lora.resolve(self.router(plain, batch)), self.bias, self.how, batch
-        )
-        everyone = x
-        if group and group.shard.groups > 1:  # the experts serve the rows of all groups
-            value, experts, weights = map(
-                group.gather_rows, (x.value, routes.experts, routes.weights)
-            )
-            everyone, routes = Activation(value), replace(routes, experts=experts, weights=weights)
-        routes = ops.experts.sort(routes, self.gate_up.site)
-        both = self.gate_up(everyone, routes, batch)
-        hidden = ops.activations.gate_mul(both, self.function, self.down.input_quant)
-        y = self.down(hidden, routes, batch)
-        out = ops.experts.combine(y.base, routes, self.down.site)
-        if group:
-            out = group.scatter_rows(out)
-        if self.shared:
-            alike = self.shared.input_quant == self.input_quant
-            out += ops.lora.resolve(self.shared(x if alike else plain, batch))
+        """Returns this rank's part of the sum, which the next norm all-reduces."""
+        unquantized = Activation(x.value)
+        logits = self.ops.lora.resolve(self.router(unquantized, batch))  # [rows, experts]
+        routes = self.ops.experts.route(logits, self.choice_bias, self.spec, batch)
+
+        if self.group and self.group.shard.groups > 1:
+            out = self._routed_for_all_dp_groups(self.group, x, routes, batch)
+        else:
+            out = self._routed(x, routes, batch)
+
+        if self.shared is not None:
+            # The quantized copy of x was made for the routed experts.
+            copy_suits = self.shared.input_quant == self.input_quant
+            out += self.ops.lora.resolve(self.shared(x if copy_suits else unquantized, batch))
         return Pending(out, self.down.site, batch)
+
+    def _routed(self, x: Activation, routes: Routes, batch: Batch) -> Tensor:
+        """The weighted sum of each row's experts, of those that this rank has: [rows, hidden]."""
+        routes = self.ops.experts.sort(routes, self.gate_up.site)
+        gate_up = Pending(self.gate_up(x, routes, batch), self.gate_up.site, batch)
+        hidden = self.ops.activations.gate_mul(gate_up, self.spec.function, self.down.input_quant)
+        by_pair = self.down(hidden, routes, batch)  # [pairs, hidden]
+        return self.ops.experts.combine(by_pair, routes, self.down.site)
+
+    def _routed_for_all_dp_groups(
+        self, group: Group, x: Activation, routes: Routes, batch: Batch
+    ) -> Tensor:
+        """With data-parallel attention, every rank's experts serve the rows of all DP groups."""
+        all_rows = Activation(group.gather_rows(x.value))
+        experts = group.gather_rows(routes.experts)
+        weights = group.gather_rows(routes.weights)
+        all_routes = replace(routes, experts=experts, weights=weights)
+        return group.scatter_rows(self._routed(all_rows, all_routes, batch))

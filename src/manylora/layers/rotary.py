@@ -1,4 +1,4 @@
-"""The tables of rotary angles."""
+"""The tables of cosines and sines that the rotary op looks each row's position up in."""
 
 from dataclasses import replace
 
@@ -12,24 +12,37 @@ from manylora.spec.rope import Rope
 
 def rotary_table(rope: Rope, length: int) -> Tensor:
     """[positions, cos or sin, pairs]. LongRoPE's second set of frequencies follows at `length`."""
-    sets = torch.tensor([f for f in (rope.frequencies, rope.long_frequencies) if f])
-    # In float32, as in training: at high positions the rounding of the angle shows.
-    angles = (torch.arange(length).float()[:, None] * sets[:, None]).flatten(0, 1)
-    return torch.stack([angles.cos(), angles.sin()], 1) * rope.magnitude
+    frequency_sets = [rope.frequencies]
+    if rope.long_frequencies:
+        frequency_sets.append(rope.long_frequencies)
+    # This is float32, as in training. At high positions the rounding of the angle shows.
+    positions = torch.arange(length).float()
+    angles = positions[:, None] * torch.tensor(frequency_sets)[:, None]  # [sets, length, pairs]
+    return _cos_and_sin(angles.flatten(0, 1), rope.magnitude)
 
 
-class Angles:
-    """What `Rotation` looks up. With axes, a step's own table is put together before its layers."""
+class RotaryTable:
+    """One table, shared by all layers with the same `Rope`.
+
+    With M-RoPE a token has three positions, so no fixed table will do. The table then has one row
+    for each row of a step, and `fill_for_step` computes it before the layers run.
+    """
 
     def __init__(self, rope: Rope, limits: Limits, device: torch.device) -> None:
+        rows = limits.tokens if rope.axes else limits.length
+        self.values = rotary_table(rope, rows).to(device)
         self._magnitude = rope.magnitude
-        self.table = rotary_table(rope, limits.tokens if rope.axes else limits.length).to(device)
-        self._axes = torch.tensor(rope.axes, dtype=torch.int64, device=device)
-        self._frequencies = torch.tensor(rope.frequencies, device=device)
-        self._rows = torch.arange(limits.tokens, dtype=torch.int32, device=device)
+        self._axes = torch.tensor(rope.axes, dtype=torch.int64, device=device)  # [pairs]
+        self._frequencies = torch.tensor(rope.frequencies, device=device)  # [pairs]
+        self._row_numbers = torch.arange(limits.tokens, dtype=torch.int32, device=device)
 
-    def place(self, positions: Tensor, batch: Batch) -> Batch:
-        """`positions` are [rows, axes]. The result looks each row up in the step's table."""
-        angles = positions.index_select(1, self._axes) * self._frequencies
-        self.table[: len(angles)] = torch.stack([angles.cos(), angles.sin()], 1) * self._magnitude
-        return replace(batch, positions=self._rows[: len(angles)])
+    def fill_for_step(self, positions: Tensor, batch: Batch) -> Batch:
+        """Take M-RoPE's positions, [rows, 3]. Returns a batch in which row i looks up entry i."""
+        rows = len(positions)
+        angles = positions.index_select(1, self._axes) * self._frequencies  # [rows, pairs]
+        self.values[:rows] = _cos_and_sin(angles, self._magnitude)
+        return replace(batch, positions=self._row_numbers[:rows])
+
+
+def _cos_and_sin(angles: Tensor, magnitude: float) -> Tensor:
+    return torch.stack([angles.cos(), angles.sin()], 1) * magnitude

@@ -1,1 +1,1 @@
-"""Architectures."""
+"""The model families, and the decoder that runs any of them."""

@@ -15,14 +15,13 @@ from manylora.ops.batch import Batch, GraphKey, Ints, Spans
 from manylora.ops.quantized import ActivationQuant, Quantized
 from manylora.ops.types import (
     Activation,
-    GateFunction,
     PackedWeight,
     Pending,
     QuantizedInput,
     Rotation,
     Routes,
 )
-from manylora.spec.model import Experts
+from manylora.spec.model import Experts, GateFunction
 from manylora.spec.shards import Site
 
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
@@ -13,7 +13,6 @@ from manylora.spec.shards import Site
 #: A weight in a back end's private form. Only the back end that packed it can multiply by it.
 PackedWeight: TypeAlias = Any
 
-GateFunction: TypeAlias = Literal["silu", "gelu_tanh"]
 # GELU with the tanh approximation equals x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x)).
 GELU_LINEAR = (8 / math.pi) ** 0.5
 GELU_CUBIC = 0.044715 * GELU_LINEAR

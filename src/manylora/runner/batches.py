@@ -11,7 +11,6 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from manylora.ops.backend import Backend
@@ -28,14 +27,6 @@ _NO_PAGES = np.zeros(0, np.int32)
 
 Adapters = tuple[Resident, ...]  # one sequence's: none, one, or a mix
 T = TypeVar("T")
-
-
-def upload(values: NDArray[np.generic], device: torch.device) -> Tensor:
-    """Copy an array to the device without waiting for the work that is queued there."""
-    host = torch.from_numpy(values)
-    if device.type == "cuda":
-        host = host.pin_memory()
-    return host.to(device, non_blocking=True)
 
 
 def in_row_order(chunks: Sequence[Chunk]) -> list[Chunk]:
@@ -70,7 +61,9 @@ class GraphKeys:
         sizes = self.prefill_sizes if has_prefill else self.decode_sizes
         if sizes:
             rows = sizes[bisect_left(sizes, rows)]
-        mixes_or_extras = any(len(mix) > 1 or mix[0].footprint.special for mix in adapters if mix)
+        mixes_or_extras = any(
+            len(mix) > 1 or mix[0].footprint.has_extras for mix in adapters if mix
+        )
         return GraphKey(rows, any(adapters), has_prefill, mixes_or_extras)
 
     def all(self) -> list[GraphKey]:
@@ -152,7 +145,7 @@ class BatchBuilder:
         With data-parallel attention there is a list of chunks for each group of ranks.
         """
         chunks = groups[self._config.sites.shard.group] if len(groups) > 1 else groups[0]
-        fields = [(chunk.count, chunk.start, chunk.long) for chunk in chunks]
+        fields = [(chunk.count, chunk.start, chunk.long_rope) for chunk in chunks]
         size, start, is_long = np.array(fields, np.int32).reshape(-1, 3).T  # each [chunks]
         first_row = size.cumsum(dtype=np.int32) - size
         sequence = np.arange(len(chunks), dtype=np.int32)
@@ -221,7 +214,8 @@ class BatchBuilder:
         """Return `Batch.extras_adapters`, given each chunk's adapters and size."""
         page_units = self._config.layout.page_units
         addresses = [
-            mix[0].page * page_units if mix and mix[0].footprint.special else -1 for mix in adapters
+            mix[0].page * page_units if mix and mix[0].footprint.has_extras else -1
+            for mix in adapters
         ]
         by_row = np.full(key.rows, -1, np.int32)
         by_row[: size.sum()] = np.repeat(addresses, size)

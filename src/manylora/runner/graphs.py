@@ -1,4 +1,8 @@
-"""CUDA graphs of the model's layers, one for each shape."""
+"""CUDA graphs of the model's layers, one for each `GraphKey`.
+
+A graph reads its inputs from the batch buffer, where each key has fixed addresses. So replaying one
+takes no arguments: the step's batch has been copied there already.
+"""
 
 from collections.abc import Callable
 
@@ -11,16 +15,18 @@ class Graphs:
     def __init__(self, forward: Callable[[Batch], None], device: torch.device) -> None:
         self._forward = forward
         self._graphs: dict[GraphKey, torch.cuda.CUDAGraph] = {}
-        self._memory = torch.cuda.graph_pool_handle()  # shared: only one runs at a time
+        self._memory = torch.cuda.graph_pool_handle()  # shared, as only one graph runs at a time
         self._stream = torch.cuda.Stream(device)
 
     def capture(self, batch: Batch) -> None:
-        """`batch` must be empty, so that the run that loads its kernels changes nothing."""
-        graph = self._graphs[batch.key] = torch.cuda.CUDAGraph()
+        """The batch must be empty, so that running it writes nothing to the KV cache."""
+        graph = torch.cuda.CUDAGraph()
+        self._graphs[batch.key] = graph
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            self._forward(batch)
-            graph.capture_begin(self._memory, "thread_local")  # NCCL has threads that poll
+            self._forward(batch)  # compiles and loads the kernels, which a capture may not do
+            # NCCL's own threads make CUDA calls meanwhile, which must not break the capture.
+            graph.capture_begin(self._memory, capture_error_mode="thread_local")
             self._forward(batch)
             graph.capture_end()
             graph.replay()  # the first launch uploads the graph, which takes milliseconds

@@ -1,4 +1,9 @@
-"""Adapters in host memory, as the pages that the pool will hold, and the copies between the two."""
+"""Adapters in pinned host memory, and their copies from there to the device's pool.
+
+An adapter is stored here as the very pages that the pool will hold. Those pages point to each other
+by their addresses in the pool, which are known only at each load. A `Relocation` lists those
+pointers, and rewrites them just before the copy. The scheduler decides what each page holds.
+"""
 
 import threading
 import weakref
@@ -13,72 +18,82 @@ from manylora.adapters.packing import Packing
 from manylora.adapters.page_plan import Relocation
 from manylora.spec.plan import Load
 
-_SLAB_BYTES = 64 * 2**20
+_SLAB_BYTES = 64 * 2**20  # memory is taken in slabs of this size, when their pages are first used
+_OS_PAGE_BYTES = 4096
 
 
 class HostCache:
-    """The scheduler says which pages hold what. Memory is taken as they are first used."""
-
     def __init__(self, page_bytes: int, device: torch.device) -> None:
-        self._page_bytes, self._device = page_bytes, device
-        self._slab_pages = max(_SLAB_BYTES // page_bytes, 1)
-        self._slabs: dict[int, Sequence[Tensor]] = {}
-        self._locks: dict[int, threading.Lock] = {}
+        self._page_bytes = page_bytes
+        self._device = device
+        self._pages_per_slab = max(_SLAB_BYTES // page_bytes, 1)
+        self._slabs: dict[int, Sequence[Tensor]] = {}  # each slab's pages
+        self._slab_locks: dict[int, threading.Lock] = {}
         self._relocations: dict[int, Relocation] = {}  # by an adapter's first page
+        # On a GPU, copies run beside the steps on a stream of their own. A CPU copies at once.
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._copying: deque[tuple[str, torch.cuda.Event | None]] = deque()
+        self._copies: deque[tuple[str, torch.cuda.Event | None]] = deque()  # digest, and its end
 
     def write(self, packing: Packing, pages: list[int]) -> None:
-        """Pack an adapter. This is the slow part, and may run in any thread."""
+        """Pack an adapter into these pages. This is the slow part, and may run in any thread."""
         for page in pages:
-            self._relocations.pop(page, None)
+            self._relocations.pop(page, None)  # of the adapters that were evicted for this one
         self._relocations[pages[0]] = packing.write([self._page(page).numpy() for page in pages])
 
-    def load(self, load: Load, pages: list[int], pool: Tensor) -> None:
-        """Start the copy. The scheduler hands out only pages that no step in flight reads."""
-        image, relocation = list(map(self._page, load.source)), self._relocations[load.source[0]]
-        relocation.apply({page: image[page].numpy() for page in relocation.words}, pages)
+    def load(self, load: Load, pool_pages: list[int], pool: Tensor) -> None:
+        """Start an adapter's copy. The scheduler hands out only pages that no step still reads."""
+        sources = [self._page(page) for page in load.source]
+        relocation = self._relocations[load.source[0]]
+        with_pointers = {index: sources[index].numpy() for index in relocation.words}
+        relocation.apply(with_pointers, pool_pages)
         with torch.cuda.stream(self._stream):
-            for source, page in zip(image, pages, strict=True):
+            for source, page in zip(sources, pool_pages, strict=True):
                 pool[page].copy_(source, non_blocking=self._stream is not None)
-        self._copying.append((load.digest, self._stream.record_event() if self._stream else None))
+        end = self._stream.record_event() if self._stream else None
+        self._copies.append((load.digest, end))
 
     def wait_for_steps(self) -> None:
-        """Later copies start only when the steps launched so far have ended."""
+        """Make later copies start only when the steps launched so far have ended."""
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
 
     @property
     def copying(self) -> bool:
-        return bool(self._copying)
+        return bool(self._copies)
 
     def arrived(self) -> list[str]:
-        """The adapters whose copies have ended since the last call."""
+        """The digests of the adapters whose copies have ended since the last call."""
         digests = []
-        while self._copying and ((event := self._copying[0][1]) is None or event.query()):
-            digests.append(self._copying.popleft()[0])
+        while self._copies:
+            digest, end = self._copies[0]
+            if end is not None and not end.query():
+                break
+            self._copies.popleft()
+            digests.append(digest)
         return digests
 
     def _page(self, page: int) -> Tensor:
-        index, offset = divmod(page, self._slab_pages)
-        if index not in self._slabs:
-            with self._locks.setdefault(index, threading.Lock()):
-                self._slabs[index] = self._slabs.get(index) or self._slab().unbind()
-        return self._slabs[index][offset]
+        slab, offset = divmod(page, self._pages_per_slab)
+        if slab not in self._slabs:
+            with self._slab_locks.setdefault(slab, threading.Lock()):
+                if slab not in self._slabs:  # another thread may have been first
+                    self._slabs[slab] = self._allocate_slab().unbind()
+        return self._slabs[slab][offset]
 
-    def _slab(self) -> Tensor:
+    def _allocate_slab(self) -> Tensor:
         # numpy asks for huge pages, which are much quicker to touch and to pin.
-        slab = torch.from_numpy(np.empty((self._slab_pages, self._page_bytes), np.uint8))
-        if self._stream:
-            # Most of the cost of pinning is page faults. Taken here, they hold no driver lock.
-            slab.numpy().reshape(-1)[::4096] = 0
-            with torch.cuda.device(self._device):
-                status = torch.cuda.cudart().cudaHostRegister(slab.data_ptr(), slab.numel(), 0)
-            torch.cuda.check_error(int(status))
-            # Before the slab is freed, or its address could not be registered again.
-            weakref.finalize(self, _unregister, slab).atexit = False
+        slab = torch.from_numpy(np.empty((self._pages_per_slab, self._page_bytes), np.uint8))
+        if self._stream is None:
+            return slab
+        # Most of the cost of pinning is page faults. Taken here, they hold no lock of the driver's.
+        slab.numpy().reshape(-1)[::_OS_PAGE_BYTES] = 0
+        with torch.cuda.device(self._device):
+            status = torch.cuda.cudart().cudaHostRegister(slab.data_ptr(), slab.numel(), 0)
+        torch.cuda.check_error(int(status))
+        # A slab is unpinned before it is freed, or its address could not be pinned again.
+        weakref.finalize(self, _unpin, slab).atexit = False
         return slab
 
 
-def _unregister(slab: Tensor) -> None:
+def _unpin(slab: Tensor) -> None:
     torch.cuda.cudart().cudaHostUnregister(slab.data_ptr())

@@ -1,8 +1,13 @@
-"""Launches a step and reads its result. Launching never waits for the device."""
+"""Carries out a step's plan on one rank, in three calls.
+
+`forward` launches the layers and the LM head. `sample` launches the sampler, once the grammars'
+masks are known. `result` waits for the device. The first two never wait, so the loop can launch the
+next step before it reads this one's result.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,196 +16,254 @@ from torch import Tensor
 
 from manylora.models.decoder import Decoder
 from manylora.ops.batch import Batch, GraphKey
-from manylora.runner.batches import (
-    Adapters,
-    BatchBuilder,
-    GraphKeys,
-    by_adapters,
-    in_row_order,
-    upload,
-)
+from manylora.runner.batches import Adapters, BatchBuilder, GraphKeys, by_adapters, in_row_order
 from manylora.runner.graphs import Graphs
 from manylora.runner.host_cache import HostCache
-from manylora.runner.images import Images
-from manylora.runner.sampler import Logprobs, Sampler, download
-from manylora.spec.plan import Chunk, StepPlan, StepResult
+from manylora.runner.image_encoder import ImageEncoder
+from manylora.runner.logprobs import LogprobsWanted, PendingLogprobs
+from manylora.runner.sampler import Sampler
+from manylora.runner.transfers import download, upload
+from manylora.spec.plan import Chunk, Load, StepPlan, StepResult
 from manylora.spec.sites import VOCAB_STEP
+
+#: A chunk, and its first row in the step's hidden states.
+PlacedChunk = tuple[Chunk, int]
+
+
+class _SampledLogprobs(NamedTuple):
+    slots: list[int]  # of its rows
+    logprobs: PendingLogprobs
 
 
 @dataclass
 class Step:
-    """A plan in flight."""
+    """A plan in flight. The tensors that `result` reads are on their way to the host."""
 
     plan: StepPlan
-    sampled: list[Chunk] = field(default_factory=list)  # in the order of the logits' rows
-    logits: Tensor | None = None
+    sampling_chunks: list[Chunk] = field(default_factory=list)  # in the order of the logits' rows
+    logits: Tensor | None = None  # from `forward` until `sample`
     tokens: Tensor | None = None
-    logprobs: tuple[list[int], Logprobs] | None = None  # with each row's slot
-    scores: list[tuple[int, Logprobs]] = field(default_factory=list)  # by slot
-    prompts: list[tuple[int, Chunk]] = field(default_factory=list)  # of several tokens, by end
-    sums: Tensor | None = None  # of the hidden states, to see whether these are finite
+    logprobs: _SampledLogprobs | None = None
+    prompt_logprobs: dict[int, PendingLogprobs] = field(default_factory=dict)  # by slot
+    prompt_chunks: list[PlacedChunk] = field(default_factory=list)  # those of several tokens
+    row_sums: Tensor | None = None  # of the hidden states, which show whether those are finite
     done: torch.cuda.Event | None = None
 
 
 class Runner:
-    def __init__(self, model: Decoder, images: Images | None = None, graphs: bool = True) -> None:
-        self.model, self.ops, self.images, self._records = model, (ops := model.ops), images, graphs
+    def __init__(
+        self, model: Decoder, images: ImageEncoder | None = None, use_graphs: bool = True
+    ) -> None:
+        config = model.ops.config
+        self.model = model
+        self.ops = model.ops
         self.group = model.group
-        self.on_gpu, self._shard = ops.config.device.type == "cuda", ops.config.sites.shard
-        self.graph_keys = GraphKeys(ops.config.limits, padded=self.on_gpu)
-        self.host_cache = HostCache(ops.config.layout.page_bytes, ops.config.device)
-        self.graphs: Graphs | None = None
-        self._batches = BatchBuilder(ops)
-        self._sampler = Sampler(ops, self.group, ops.config.sites.vocab)
-        # Every attention group's rows: each group runs the head for all, and so samples alike.
-        shape = self._shard.groups * ops.config.limits.tokens, model.spec.hidden
-        self._hidden = torch.zeros(shape, dtype=ops.config.dtype, device=ops.config.device)
-        self._first_pages: dict[
-            int, int
-        ] = {}  # of adapters: in the first group's pool, and in ours
+        self.images = images
+        self.on_gpu = config.device.type == "cuda"
+        self.graph_keys = GraphKeys(config.limits, padded=self.on_gpu)
+        self.graphs: Graphs | None = None  # made by the first `capture`
+        self.host_cache = HostCache(config.layout.page_bytes, config.device)
+        self._use_graphs = use_graphs
+        self._device = config.device
+        self._sites = config.sites
+        self._shard = config.sites.shard
+        self._batches = BatchBuilder(self.ops)
+        self._sampler = Sampler(self.ops, self.group)
+        # The last step's final hidden states. With data-parallel attention it has the rows of all
+        # DP groups, so that every rank runs the head on all of them and sampling needs no groups.
+        rows = self._shard.groups * config.limits.tokens
+        self._hidden = torch.zeros(rows, model.spec.hidden, dtype=config.dtype, device=self._device)
+        # Plans name an adapter by its first page in DP group 0's pool. These are ours, by that.
+        self._adapter_pages: dict[int, int] = {}
 
-    def capture(self, shape: GraphKey) -> None:
-        """Without graphs, this only compiles the shape's kernels."""
-        if not self._records:
-            return self._layers(self._batches.for_step(shape, []))
-        self.graphs = self.graphs or Graphs(self._layers, self.ops.config.device)
-        self.graphs.capture(self._batches.for_step(shape, []))
+    def capture(self, key: GraphKey) -> None:
+        """Capture the CUDA graph for this key. Without graphs, only compile its kernels."""
+        empty_batch = self._batches.for_step(key, [])
+        if not self._use_graphs:
+            self._run_layers(empty_batch)
+            return
+        if self.graphs is None:
+            self.graphs = Graphs(self._run_layers, self._device)
+        self.graphs.capture(empty_batch)
 
     def forward(self, plan: StepPlan) -> Step:
         for load in plan.loads:
-            pages = load.pages[self._shard.group * len(load.source) :][: len(load.source)]
-            self._first_pages[load.pages[0]] = pages[0]
-            self.host_cache.load(load, pages, self.ops.pool.pages)
+            self._start_load(load)
         for start in plan.starts:
             self._sampler.start(start)
         step = Step(plan)
         if not plan.chunks:
             return step
-        # All groups take one shape, idle ones too, so that their exchanges have one size.
-        groups = [
-            in_row_order([c for c in plan.chunks if c.group == g])
-            for g in range(self._shard.groups)
-        ]
-        groups = (
-            [list(map(self._in_our_pool, each)) for each in groups] if self._shard.group else groups
-        )
-        most = max(sum(chunk.count for chunk in each) for each in groups)
-        prefill = any(each[-1].count > 1 for each in groups if each)
-        shape = self.graph_keys.fit(most, prefill, [chunk.adapters for chunk in plan.chunks])
-        if self.images:
-            self.images.fill(groups[self._shard.group], self._sampler.requests, shape.rows)
-        (self.graphs.replay if self.graphs else self._layers)(
-            self._batches.for_step(shape, *groups)
-        )
 
-        placed = [
-            (end, chunk)
-            for index, each in enumerate(groups)
-            for end, chunk in zip(_ends(each, index * shape.rows), each, strict=True)
-        ]
-        last = by_adapters(
-            [pair for pair in placed if pair[1].sample], lambda pair: _of_head(pair[1])
-        )
-        if last:
-            step.sampled = [chunk for _, chunk in last]
-            step.logits = self.logits(
-                [end - 1 for end, _ in last], list(map(_of_head, step.sampled))
-            )
-        for end, chunk in placed:
+        placed = self._launch_layers(plan.chunks)
+        sampling = [(chunk, row) for chunk, row in placed if chunk.sample]
+        if sampling:
+            sampling = by_adapters(sampling, lambda entry: _head_adapters(entry[0]))
+            step.sampling_chunks = [chunk for chunk, _ in sampling]
+            last_rows = [row + chunk.count - 1 for chunk, row in sampling]
+            adapters = [_head_adapters(chunk) for chunk in step.sampling_chunks]
+            step.logits = self.logits(last_rows, adapters)
+        for chunk, row in placed:
             if chunk.targets:
-                self._score(step, chunk, end - chunk.count)
-        if shape.has_prefill:
-            # A NaN spreads to the tokens before it in a chunk, whose pages others might share.
-            step.prompts = [(end, chunk) for end, chunk in placed if chunk.count > 1]
-            step.sums = download(self._hidden[: placed[-1][0]].sum(1, dtype=torch.float32))
+                step.prompt_logprobs[chunk.slot] = self._score_prompt(chunk, row)
+
+        # A chunk that does not sample shows a NaN in no logits, yet its blocks would be cached and
+        # shared. So every row of a prompt is checked.
+        step.prompt_chunks = [(chunk, row) for chunk, row in placed if chunk.count > 1]
+        if step.prompt_chunks:
+            last_chunk, last_row = step.prompt_chunks[-1]
+            hidden = self._hidden[: last_row + last_chunk.count]
+            step.row_sums = download(hidden.sum(1, dtype=torch.float32))
         return step
 
     def sample(self, step: Step, masks: Mapping[int, bytes]) -> None:
         """`masks` are by slot, and have a bit for each token that may be chosen."""
-        if (logits := step.logits) is not None:
-            tokens = self._sampler.sample(logits, step.sampled, masks)
-            step.tokens, step.logits = download(tokens), None
-            samplings = (self._sampler.requests[chunk.slot].sampling for chunk in step.sampled)
-            asked = {
-                row: (sampling.logprobs, sampling.logprob_token_ids)
-                for row, sampling in enumerate(samplings)
-                if sampling.logprobs is not None
-            }
-            if asked:
-                rows = upload(np.array(list(asked)), self.ops.config.device)
-                found = Logprobs.of([logits[rows]], tokens[rows].clamp(0), list(asked.values()))
-                step.logprobs = [step.sampled[row].slot for row in asked], found
+        if step.logits is not None:
+            tokens = self._sampler.sample(step.logits, step.sampling_chunks, masks)
+            step.tokens = download(tokens)
+            step.logprobs = self._sampled_logprobs(step.sampling_chunks, step.logits, tokens)
+            step.logits = None  # frees them before the next step allocates its own
         if self.on_gpu:
             step.done = torch.cuda.current_stream().record_event()
 
     def result(self, step: Step) -> StepResult:
-        """Waits for the step."""
-        if step.done:
+        if step.done is not None:
             step.done.synchronize()
         result = StepResult()
         if step.tokens is not None:
-            sampled = (chunk.slot for chunk in step.sampled)
-            result.tokens = dict(zip(sampled, step.tokens.tolist(), strict=True))
+            slots = [chunk.slot for chunk in step.sampling_chunks]
+            result.tokens = dict(zip(slots, step.tokens.tolist(), strict=True))
             result.broken = {slot for slot, token in result.tokens.items() if token < 0}
-        if step.sums is not None:
-            finite = np.isfinite(step.sums.numpy())
-            result.broken.update(
-                c.slot for end, c in step.prompts if not finite[end - c.count : end].all()
-            )
-        if step.logprobs:
-            asking, found = step.logprobs
-            result.logprobs = dict(zip(asking, found.read(), strict=True))
-        for slot, found in step.scores:
-            result.scores[slot] = found.read()
-            if found.values.isnan().any():
+        if step.row_sums is not None:
+            is_finite = np.isfinite(step.row_sums.numpy())
+            for chunk, row in step.prompt_chunks:
+                if not is_finite[row : row + chunk.count].all():
+                    result.broken.add(chunk.slot)
+        if step.logprobs is not None:
+            slots, logprobs = step.logprobs
+            result.logprobs = dict(zip(slots, logprobs.read(), strict=True))
+        for slot, logprobs in step.prompt_logprobs.items():
+            result.scores[slot] = logprobs.read()
+            if logprobs.has_nan:
                 result.broken.add(slot)
         return result
 
     def logits(self, rows: Sequence[int], adapters: Sequence[Adapters]) -> Tensor:
-        """The head, on some rows of the last step. Those with an adapter come first, grouped."""
-        shape = self.graph_keys.fit(len(rows), False, adapters)
-        padded = np.zeros(shape.rows, np.int32)
-        padded[: len(rows)] = rows
-        hidden = self._hidden.index_select(0, upload(padded, self.ops.config.device))
-        batch = self._batches.for_head(shape, adapters if shape.has_adapters else ())
-        logits = self.model.logits(hidden, batch)[: len(rows)]
-        if (group := self.group) and group.needs_all_reduce:
-            each = len(group.shard.in_group.part(self.ops.config.sites.vocab, VOCAB_STEP))
-            logits = group.join_columns(logits[:, :each])[:, : self.ops.config.sites.vocab]
-        vocab = self.ops.config.sites.head.slices[0].shape[0]
-        sizes = [(each and each[0].footprint.vocab) or vocab for each in adapters]
-        if set(sizes) == {vocab}:
-            return logits[:, :vocab]
-        ids = torch.arange(logits.shape[1], device=logits.device)
-        return logits.masked_fill_(ids >= upload(np.array(sizes), ids.device)[:, None], -torch.inf)
+        """Run the LM head on some rows of the last step: [rows, vocabulary].
 
-    def _layers(self, batch: Batch) -> None:
-        sampled = self._sampler.last.index_select(0, (~batch.tokens).clamp(0))
-        x = self.model.embed(batch.tokens.where(batch.tokens >= 0, sampled), batch)
-        if self.images:
+        `adapters` has each row's. Rows with equal adapters are neighbours, and those without come
+        last.
+        """
+        key = self.graph_keys.fit(len(rows), has_prefill=False, adapters=adapters)
+        padded_rows = np.zeros(key.rows, np.int32)
+        padded_rows[: len(rows)] = rows
+        hidden = self._hidden.index_select(0, upload(padded_rows, self._device))
+        batch = self._batches.for_head(key, adapters if key.has_adapters else ())
+        logits = self.model.logits(hidden, batch)[: len(rows)]
+        if self.group and self.group.needs_all_reduce:
+            # Each rank has a part of the vocabulary, followed by padding.
+            part = len(self._shard.in_group.part(self._sites.vocab, VOCAB_STEP))
+            logits = self.group.join_columns(logits[:, :part])[:, : self._sites.vocab]
+        return self._without_unknown_tokens(logits, adapters)
+
+    def _start_load(self, load: Load) -> None:
+        """Start copying an adapter from the host cache to this rank's pool."""
+        count = len(load.source)
+        first = self._shard.group * count
+        pages = load.pages[first : first + count]
+        self._adapter_pages[load.pages[0]] = pages[0]
+        self.host_cache.load(load, pages, self.ops.pool.pages)
+
+    def _launch_layers(self, chunks: list[Chunk]) -> list[PlacedChunk]:
+        """Launch the model up to its final norm. Returns the chunks in the order of their rows."""
+        if self._shard.group > 0:
+            chunks = [self._with_our_adapter_pages(chunk) for chunk in chunks]
+        by_dp_group = [
+            in_row_order([chunk for chunk in chunks if chunk.dp_group == dp_group])
+            for dp_group in range(self._shard.groups)
+        ]
+        # All DP groups pad to one size, idle ones too, so that their collectives match.
+        most_rows = max(sum(chunk.count for chunk in group) for group in by_dp_group)
+        has_prefill = any(group[-1].count > 1 for group in by_dp_group if group)
+        key = self.graph_keys.fit(most_rows, has_prefill, [chunk.adapters for chunk in chunks])
+
+        if self.images is not None:
+            self.images.prepare(by_dp_group[self._shard.group], self._sampler.requests, key.rows)
+        batch = self._batches.for_step(key, *by_dp_group)
+        if self.graphs is not None:
+            self.graphs.replay(batch)
+        else:
+            self._run_layers(batch)
+
+        placed = []
+        for dp_group, group in enumerate(by_dp_group):
+            row = dp_group * key.rows
+            for chunk in group:
+                placed.append((chunk, row))
+                row += chunk.count
+        return placed
+
+    def _run_layers(self, batch: Batch) -> None:
+        """This is what a CUDA graph captures. It leaves its result in `_hidden`."""
+        # A negative token, ~slot, stands for the one that this slot sampled last.
+        slots = (~batch.tokens).clamp(0)
+        sampled = self._sampler.last_tokens.index_select(0, slots)
+        tokens = batch.tokens.where(batch.tokens >= 0, sampled)
+        x = self.model.embed(tokens, batch)
+        if self.images is not None:
             x, batch = self.images.insert(x, batch)
         hidden = self.model(x, batch)
-        hidden = self.group.gather_rows(hidden) if self.group else hidden
+        if self.group is not None:
+            hidden = self.group.gather_rows(hidden)
         self._hidden[: len(hidden)] = hidden
 
-    def _in_our_pool(self, chunk: Chunk) -> Chunk:
-        moved = tuple(replace(each, page=self._first_pages[each.page]) for each in chunk.adapters)
-        return replace(chunk, adapters=moved)
+    def _with_our_adapter_pages(self, chunk: Chunk) -> Chunk:
+        adapters = [replace(each, page=self._adapter_pages[each.page]) for each in chunk.adapters]
+        return replace(chunk, adapters=tuple(adapters))
 
-    def _score(self, step: Step, chunk: Chunk, row: int) -> None:
-        """In pieces, since a whole chunk's logits would not fit."""
-        sampling, size = self._sampler.requests[chunk.slot].sampling, self.graph_keys.head_rows
-        asked = sampling.prompt_logprobs or 0, sampling.logprob_token_ids
-        rows = range(row, row + len(chunk.targets))
-        pieces = (rows[at : at + size] for at in range(0, len(rows), size))
-        logits = (self.logits(piece, [_of_head(chunk)] * len(piece)) for piece in pieces)
-        targets = upload(np.array(chunk.targets), self.ops.config.device)
-        step.scores.append((chunk.slot, Logprobs.of(logits, targets, [asked] * len(rows))))
+    def _without_unknown_tokens(self, logits: Tensor, adapters: Sequence[Adapters]) -> Tensor:
+        """The head has a reserve for tokens that adapters add. Keep each row to its vocabulary."""
+        base_vocab = self.model.spec.vocab
+        sizes = [(mix[0].footprint.vocab or base_vocab) if mix else base_vocab for mix in adapters]
+        if set(sizes) == {base_vocab}:
+            return logits[:, :base_vocab]
+        token_ids = torch.arange(logits.shape[1], device=self._device)
+        is_unknown = token_ids >= upload(np.array(sizes), self._device)[:, None]
+        return logits.masked_fill_(is_unknown, -torch.inf)
+
+    def _sampled_logprobs(
+        self, chunks: list[Chunk], logits: Tensor, tokens: Tensor
+    ) -> _SampledLogprobs | None:
+        """Launch the log-probabilities of the new tokens, for the requests that ask for them."""
+        wanted = {}  # by row
+        for row, chunk in enumerate(chunks):
+            sampling = self._sampler.requests[chunk.slot].sampling
+            if sampling.logprobs is not None:
+                wanted[row] = LogprobsWanted(sampling.logprobs, sampling.logprob_token_ids)
+        if not wanted:
+            return None
+        rows = upload(np.array(list(wanted)), self._device)
+        logprobs = PendingLogprobs([logits[rows]], tokens[rows].clamp(0), list(wanted.values()))
+        return _SampledLogprobs([chunks[row].slot for row in wanted], logprobs)
+
+    def _score_prompt(self, chunk: Chunk, first_row: int) -> PendingLogprobs:
+        """Launch the log-probabilities of a chunk's targets.
+
+        The head runs on a few rows at a time, since a whole chunk's logits would not fit.
+        """
+        sampling = self._sampler.requests[chunk.slot].sampling
+        wanted = LogprobsWanted(sampling.prompt_logprobs or 0, sampling.logprob_token_ids)
+        rows = range(first_row, first_row + len(chunk.targets))
+        size = self.graph_keys.head_rows
+        pieces = [rows[start : start + size] for start in range(0, len(rows), size)]
+        adapters = _head_adapters(chunk)
+        logits = (self.logits(piece, [adapters] * len(piece)) for piece in pieces)
+        targets = upload(np.array(chunk.targets), self._device)
+        return PendingLogprobs(logits, targets, [wanted] * len(rows))
 
 
-def _ends(chunks: Sequence[Chunk], first: int) -> list[int]:
-    return [*accumulate((chunk.count for chunk in chunks), initial=first)][1:]
-
-
-def _of_head(chunk: Chunk) -> Adapters:
-    return chunk.adapters and tuple(each for each in chunk.adapters if each.footprint.head)
+def _head_adapters(chunk: Chunk) -> Adapters:
+    """Those of a chunk's adapters that change the LM head. Most do not."""
+    if not chunk.adapters:
+        return ()
+    return tuple([adapter for adapter in chunk.adapters if adapter.footprint.head])

@@ -4,6 +4,7 @@ from itertools import product
 
 import torch
 
+from manylora.runner.batches import Adapters
 from manylora.runner.runner import Runner, Step
 from manylora.spec.messages import Request
 from manylora.spec.options import Quotas
@@ -11,57 +12,85 @@ from manylora.spec.pages import ENTRY_WORDS, GAINS, RANK_STEP
 from manylora.spec.plan import Chunk, Footprint, Resident, Start, StepPlan
 from manylora.spec.sampling import Sampling
 
-_MARGIN = 512 * 2**20  # for the allocator's rounding, and kernels that torch loads late
-_MOST_PER_GRAPH = 64 * 2**20  # more than this was taken by another process meanwhile
+_MARGIN_BYTES = 512 * 2**20  # for the allocator's rounding, and kernels that torch loads late
+# If a graph seems to take more than this, another process has taken memory meanwhile.
+_MAX_GRAPH_BYTES = 64 * 2**20
+
+_ALL_OPTIONS = Sampling(
+    top_k=2,
+    top_p=0.5,
+    presence_penalty=1,
+    logit_bias={0: 1},
+    logprobs=Quotas().max_logprobs,
+    logprob_token_ids=[0],
+)
 
 
 def warm_up(runner: Runner) -> None:
-    """Use the head and the sampler in each of their forms. Page 0 must be free."""
-    directory = runner.ops.pool.words[: runner.ops.config.sites.entries * ENTRY_WORDS].view(
-        -1, ENTRY_WORDS
-    )
-    directory[:, :GAINS], directory[:, GAINS:] = 0, -1  # of an adapter that changes nothing
-    plain = Resident(0, Footprint(1, RANK_STEP, True))
-    special = Resident(0, Footprint(1, RANK_STEP, True, True, runner.ops.config.sites.vocab))
-    everything = Sampling(
-        top_k=2,
-        top_p=0.5,
-        presence_penalty=1,
-        logit_bias={0: 1},
-        logprobs=Quotas().max_logprobs,
-        logprob_token_ids=[0],
-    )
+    """Run the LM head and the sampler, which no graph holds, in each of their forms.
+
+    The pool's page 0 must be free.
+    """
+    _write_empty_adapter(runner)
+    vocab = runner.ops.config.sites.vocab
+    plain = Resident(0, Footprint(1, RANK_STEP, head=True))
+    with_extras = Resident(0, Footprint(1, RANK_STEP, head=True, has_extras=True, vocab=vocab))
     for rows in reversed(runner.graph_keys.decode_sizes or [1]):
-        slots = range(min(rows, runner.ops.config.limits.sequences))
-        for sampling, adapters in product((everything, Sampling()), ((special,), (plain,), ())):
-            request = Request(id=0, prompt=[0], sampling=sampling)
-            chunks = [Chunk(slot, 0, 1, [0], (), (), False, True, []) for slot in slots]
-            plan = StepPlan(starts=[Start(slot, request, 0, []) for slot in slots])
-            runner.forward(plan)
-            step = Step(plan, chunks, runner.logits([0] * rows, [adapters] * rows)[: len(slots)])
-            runner.sample(step, dict.fromkeys(slots, b"\xff") if sampling is everything else {})
-            runner.result(step)
+        for sampling, adapters in product(
+            (_ALL_OPTIONS, Sampling()), ((with_extras,), (plain,), ())
+        ):
+            _sample_once(runner, rows, sampling, adapters)
 
 
-def room_for_pool(runner: Runner) -> int:
+def measure_pool_bytes(runner: Runner) -> int:
     """The GPU's free memory, less what the largest step, all graphs and the logits will take."""
-
-    def free() -> int:
-        torch.cuda.synchronize()
-        return torch.cuda.mem_get_info()[0]
-
     largest, *others = runner.graph_keys.all()
     torch.cuda.empty_cache()
     runner.capture(largest)
     warm_up(runner)
-    if runner.images:
-        runner.images.rehearse()
-    # Kernels take memory when they are first loaded, so a graph's own is measured on a repeat.
-    kept, runner.graphs = runner.graphs, None
-    left, reserved = free(), torch.cuda.memory_reserved()
-    runner.capture(largest)
-    per_graph = left - free() - (torch.cuda.memory_reserved() - reserved)
+    if runner.images is not None:
+        runner.images.use_peak_memory()
+    free_at_peak = _free_bytes()
+
+    # The driver takes memory for each graph, outside torch's allocator. It also takes some when a
+    # kernel is first loaded, so a graph's share is measured on a second capture.
+    first_graphs = runner.graphs
     runner.graphs = None
-    del kept
+    reserved_before = torch.cuda.memory_reserved()
+    runner.capture(largest)
+    taken = free_at_peak - _free_bytes()
+    taken_by_torch = torch.cuda.memory_reserved() - reserved_before
+    graph_bytes = min(max(taken - taken_by_torch, 0), _MAX_GRAPH_BYTES)
+
+    # These graphs point into a placeholder of the pool, and are of no further use.
+    runner.graphs = None
+    del first_graphs
     torch.cuda.empty_cache()
-    return left - min(max(per_graph, 0), _MOST_PER_GRAPH) * len(others) - _MARGIN
+    return free_at_peak - graph_bytes * len(others) - _MARGIN_BYTES
+
+
+def _free_bytes() -> int:
+    torch.cuda.synchronize()
+    free, _ = torch.cuda.mem_get_info()
+    return free
+
+
+def _write_empty_adapter(runner: Runner) -> None:
+    """Put into page 0 the directory of an adapter that changes nothing (see `spec/pages.py`)."""
+    entries = runner.ops.config.sites.entries
+    directory = runner.ops.pool.words[: entries * ENTRY_WORDS].view(entries, ENTRY_WORDS)
+    directory[:, :GAINS] = 0  # every rank is 0
+    directory[:, GAINS:] = -1  # there are no extras
+
+
+def _sample_once(runner: Runner, rows: int, sampling: Sampling, adapters: Adapters) -> None:
+    slots = range(min(rows, runner.ops.config.limits.sequences))
+    request = Request(id=0, prompt=[0], sampling=sampling)
+    plan = StepPlan(starts=[Start(slot, request, seed=0, output=[]) for slot in slots])
+    runner.forward(plan)  # it has no chunks, so this only sets up the sampler's slots
+    chunks = [Chunk(slot, start=0, count=1, tokens=[0], block_tables=()) for slot in slots]
+    logits = runner.logits([0] * rows, [adapters] * rows)[: len(slots)]
+    step = Step(plan, chunks, logits)
+    masks = dict.fromkeys(slots, b"\xff") if sampling is _ALL_OPTIONS else {}
+    runner.sample(step, masks)
+    runner.result(step)

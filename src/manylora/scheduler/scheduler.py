@@ -352,8 +352,8 @@ def _plan_chunk(sequence: Sequence, end: int) -> Chunk:
         tokens=sequence.tokens[start:end],
         block_tables=tuple([table.pages_for(start, end) for table in sequence.block_tables]),
         adapters=sequence.residents if start >= request.adapters_from else (),
-        long=sequence.long_rope,
+        long_rope=sequence.long_rope,
         sample=samples,
         targets=request.prompt[start + 1 : end + 1] if is_scored else [],
-        group=sequence.dp_group,
+        dp_group=sequence.dp_group,
     )

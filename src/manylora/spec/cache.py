@@ -14,6 +14,14 @@ BLOCK_TOKENS = 16
 _MOST_BLOCKS = 2**27  # a sequence's positions are int32
 
 
+class CacheSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """What one layer keeps of each token. Layers with equal specs form a cache group."""
+
+    window: int | None  # the tokens that a token sees, itself included; None for all
+    head_dim: int
+    planes: int  # 2 for a key and a value, or 1 where the key is the value too
+
+
 class CacheGroup(msgspec.Struct, frozen=True, kw_only=True):
     """Layers whose blocks are allocated, cached and freed together.
 

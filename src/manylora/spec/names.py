@@ -1,32 +1,66 @@
-"""One name for each module, however a checkpoint or an adapter spells it."""
+"""One *canonical* name for each module, however a checkpoint or an adapter spells it.
+
+The text model's canonical names are those of transformers' Llama, with experts under `mlp.experts`
+and their router as `mlp.gate`. A family lists where its own differ in a `TensorNames`.
+"""
 
 import re
+from dataclasses import dataclass
 
-_RENAMES = [
-    (re.compile(old), new)
-    for old, new in (
-        (r"^(model\.)?language_model\.lm_head\.", "lm_head."),
-        (r"^(model\.)?(language_model|text_model)\.(model\.)?", "model."),
-        (r"^(visual|vision_model|connector|vision_tower|multi_modal_projector)\.", r"model.\1."),
-        (r"\.block_sparse_moe\.", ".mlp."),
-        (r"\.mlp\.router\.(layer\.)?", ".mlp.gate."),
-        (r"\.mlp\.input_linear\.", ".mlp.experts.gate_up_proj."),
-        (r"\.mlp\.output_linear\.", ".mlp.experts.down_proj."),
-        (r"\.w1\.", ".gate_proj."),
-        (r"\.w3\.", ".up_proj."),
-        (r"\.w2\.", ".down_proj."),
-    )
-]
-TOWER = ("model.visual.", "model.vision_model.", "model.connector.")
-UNSERVED_TOWER = ("model.vision_tower.", "model.multi_modal_projector.")  # Gemma 3's
-ROUTER, ROUTED, CHOICE_BIAS = ".mlp.gate", ".mlp.experts.", "e_score_correction_bias"
+EMBEDDING = "model.embed_tokens"
+HEAD = "lm_head"
+FINAL_NORM = "model.norm"
+LAYERS = "model.layers."
+ROUTER = ".mlp.gate"  # the end of a router's name
+ROUTED = ".mlp.experts."  # a part of each routed expert's name
+CHOICE_BIAS = "e_score_correction_bias"  # a router's bias that chooses experts, and does not weigh
 #: A parameter that holds all experts, and the modules whose outputs follow each other in it.
 STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
+# Spellings that are no one family's. transformers has nested the text model of multimodal
+# checkpoints in several ways, and many trainers number a gated MLP's matrices.
+_COMMON_RENAMES = (
+    (r"^(model\.)?language_model\.lm_head\.", "lm_head."),
+    (r"^(model\.)?(language_model|text_model)\.(model\.)?", "model."),
+    (r"\.w1\.", ".gate_proj."),
+    (r"\.w3\.", ".up_proj."),
+    (r"\.w2\.", ".down_proj."),
+)
 
-def canonical(name: str) -> str:
-    """Of a tensor or a module."""
-    name += "."
-    for old, new in _RENAMES:
-        name = old.sub(new, name)
-    return name[:-1]
+
+@dataclass(frozen=True, kw_only=True)
+class TensorNames:
+    """How one family's tensors are named."""
+
+    # Regular expressions and their replacements, applied in order to a name with a dot at its end.
+    renames: tuple[tuple[str, str], ...] = ()
+    # The modules of the vision tower and its projector. Files have them with or without "model.".
+    tower: tuple[str, ...] = ()
+    # Modules like those, but which are not run. Their tensors may be in a file all the same.
+    unused: tuple[str, ...] = ()
+    # A layer that has a module of this name is not run, as one that predicts further tokens is not.
+    unused_layer_mark: str | None = None
+
+    def canonical(self, name: str) -> str:
+        """The canonical name of a tensor or a module."""
+        name += "."
+        if name.partition(".")[0] in (*self.tower, *self.unused):
+            name = f"model.{name}"
+        for pattern, replacement in (*_COMMON_RENAMES, *self.renames):
+            name = re.sub(pattern, replacement, name)
+        return name.removesuffix(".")
+
+    def in_tower(self, name: str) -> bool:
+        return _is_within(name, self.tower)
+
+    def is_unused(self, name: str) -> bool:
+        return _is_within(name, self.unused)
+
+
+def in_text_model(module: str) -> bool:
+    """Whether one of a model's modules belongs to its text model, and not to a vision tower."""
+    return module.startswith((LAYERS, EMBEDDING, HEAD, FINAL_NORM))
+
+
+def _is_within(name: str, modules: tuple[str, ...]) -> bool:
+    return any(name.startswith(f"model.{module}.") for module in modules)

@@ -12,7 +12,7 @@ address is an int32 that counts `UNIT` bytes from the start of the pool.
 import math
 from dataclasses import dataclass
 
-from manylora.spec.cache import BLOCK_TOKENS, CacheGroup
+from manylora.spec.cache import BLOCK_TOKENS, CacheGroup, CacheSpec
 from manylora.spec.model import ModelSpec
 from manylora.spec.sites import MAX_SLICES, Sites
 
@@ -80,14 +80,14 @@ class PageLayout:
 def page_layout(model: ModelSpec, sites: Sites, item_bytes: int, fp8: bool = False) -> PageLayout:
     """Sort the layers into cache groups, choose the page's size, and give each layer its place."""
     kv_bytes = 1 if fp8 else item_bytes
-    planes = 1 if model.latent else 2
-    shape = (sites.kv_heads, planes, PAGE_TOKENS, model.head_dim)
+    layers_by_spec: dict[CacheSpec, list[int]] = {}
+    for index, layer_spec in enumerate(model.layers):
+        layers_by_spec.setdefault(layer_spec.attention.cache, []).append(index)
+    # The attention ops take one size of head for the whole model.
+    [shape] = {(sites.kv_heads, x.planes, BLOCK_TOKENS, x.head_dim) for x in layers_by_spec}
     layer_items = math.prod(shape)
-    layers_by_window: dict[int | None, list[int]] = {}
-    for index, window in enumerate(model.windows):
-        layers_by_window.setdefault(window, []).append(index)
 
-    group_sizes = [len(layers) for layers in layers_by_window.values()]
+    group_sizes = [len(layers) for layers in layers_by_spec.values()]
     kv_page_bytes = _layers_per_page(group_sizes) * layer_items * kv_bytes
     page_bytes = ceil_div(max(kv_page_bytes, _smallest_page(sites)), UNIT) * UNIT
     layers_per_page = page_bytes // (layer_items * kv_bytes)
@@ -95,18 +95,18 @@ def page_layout(model: ModelSpec, sites: Sites, item_bytes: int, fp8: bool = Fal
     groups = []
     places = {}
     first_table = 0
-    for window, layers in layers_by_window.items():
+    for spec, layers in layers_by_spec.items():
         for number, layer in enumerate(layers):
             page, place = divmod(number, layers_per_page)
             places[layer] = LayerCache(first_table + page, place * layer_items, shape)
         pages = ceil_div(len(layers), layers_per_page)
-        groups.append(CacheGroup(window=window, pages_per_block=pages, layers=tuple(layers)))
+        groups.append(CacheGroup(window=spec.window, pages_per_block=pages, layers=tuple(layers)))
         first_table += pages
 
     # A piece is short enough to pack well, and fits a page even as float32.
-    longest_piece = min(model.layers * layer_items // 8, page_bytes // 4)
+    longest_piece = min(len(model.layers) * layer_items // 8, page_bytes // 4)
     piece = max(MIN_PIECE, 1 << (longest_piece.bit_length() - 1))
-    layer_places = tuple(places[layer] for layer in range(model.layers))
+    layer_places = tuple(places[layer] for layer in sorted(places))
     return PageLayout(page_bytes, item_bytes, piece, kv_bytes, tuple(groups), layer_places)
 
 

@@ -1,4 +1,8 @@
-"""What the scheduler asks of the runner, and what it gets back."""
+"""What the scheduler asks of the runner in one step, and what it gets back.
+
+A *slot* is a running sequence's row in the sampler's state. With data-parallel attention the ranks
+form several *DP groups*, each with a pool and sequences of its own; otherwise there is one.
+"""
 
 import msgspec
 
@@ -8,9 +12,9 @@ from manylora.spec.messages import Logprob, Request
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
     """The most that one step holds."""
 
-    tokens: int
+    tokens: int  # in each DP group
     sequences: int
-    rank_tokens: int  # the sum of each token's adapter's rank, which sizes the kernels' scratch
+    rank_tokens: int  # the sum of all tokens' LoRA ranks, which sizes the kernels' scratch
     length: int  # of one sequence
     # The sum, over all prompt tokens and layers, of the keys that each attends to. A token deep in
     # a long prompt costs many times more than a first one, and this keeps such steps short.
@@ -18,39 +22,39 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Footprint(msgspec.Struct, frozen=True):
-    """What an adapter costs."""
+    """What the scheduler and the runner must know of an adapter, once it is packed."""
 
     pages: int
-    rank: int  # its largest, filled up to RANK_STEP
-    head: bool  # whether it changes the head
-    special: bool = False  # whether it has more than A and B
-    vocab: int = 0  # how many tokens it has, if not the base's
+    rank: int  # its largest at any site, rounded up to RANK_STEP
+    head: bool  # whether it changes the LM head
+    has_extras: bool = False  # whether it has more than A and B, such as DoRA's gains or biases
+    vocab: int = 0  # how many tokens it has, or 0 for as many as the base model
     tower: bool = False  # whether it changes the vision tower or its projector
 
 
 class Resident(msgspec.Struct, frozen=True, gc=False):
     """An adapter in the pool, as one sequence uses it."""
 
-    page: int  # its first, which holds its directory
+    page: int  # its first, which holds its directory; in the pool of DP group 0
     footprint: Footprint
-    weight: float = 1.0
+    weight: float = 1.0  # in the sequence's mix
 
 
 class Chunk(msgspec.Struct, gc=False):
-    """A run of one sequence's tokens."""
+    """The tokens of one sequence that a step computes."""
 
-    slot: int  # the sequence's place in the sampler's state
-    start: int
+    slot: int
+    start: int  # the first one's position
     count: int
-    tokens: list[int]  # empty: the token that this slot sampled last, still on the device
+    tokens: list[int]  # empty for the token that this slot sampled last, which is on the device
     # For each cache group, int32 [block, page of the block]. A table starts at the first block
     # that this chunk reads, and reaches at least to the last one that it writes.
     block_tables: tuple[bytes, ...]
-    adapters: tuple[Resident, ...]
-    long: bool  # LongRoPE's second set of frequencies
-    sample: bool  # whether a new token follows the last one
-    targets: list[int]  # prompt tokens to score, one for each row from the first
-    group: int = 0  # of ranks, whose pool the block tables point into
+    adapters: tuple[Resident, ...] = ()
+    long_rope: bool = False  # whether it uses LongRoPE's second set of frequencies
+    sample: bool = True  # whether a new token is sampled after the last one
+    targets: list[int] = []  # for prompt logprobs: the token that follows each one, from the first
+    dp_group: int = 0  # whose pool the block tables point into
 
 
 class Start(msgspec.Struct):
@@ -66,8 +70,8 @@ class Load(msgspec.Struct):
     """Copy an adapter from the host cache to the pool."""
 
     digest: str
-    source: list[int]
-    pages: list[int]  # as many for each group of ranks. A `Resident` has the first group's
+    source: list[int]  # its pages in the host cache
+    pages: list[int]  # as many in the pool of each DP group, one group after the other
 
 
 class StepPlan(msgspec.Struct):
@@ -80,6 +84,6 @@ class StepResult(msgspec.Struct):
     """Each field is keyed by slot."""
 
     tokens: dict[int, int] = {}
-    logprobs: dict[int, Logprob] = {}
-    scores: dict[int, list[Logprob]] = {}  # of the chunk's targets
-    broken: set[int] = set()  # their logits were not finite
+    logprobs: dict[int, Logprob] = {}  # of those tokens
+    scores: dict[int, list[Logprob]] = {}  # the log-probabilities of the chunk's targets
+    broken: set[int] = set()  # the slots whose logits or hidden states were not finite

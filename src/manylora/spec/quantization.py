@@ -45,6 +45,14 @@ class Quantization(msgspec.Struct, frozen=True):
     skipped: tuple[str, ...] = ()
     converted: bool = False  # the files hold 16-bit weights, which become FP8 as they are read
 
+    @property
+    def has_scale_groups(self) -> bool:
+        """Whether scales belong to runs of a matrix's inputs or outputs, not only to whole rows."""
+        return any(
+            scheme.layout != "fp8" or max(scheme.block) > 1 or scheme.input_group > 0
+            for _, scheme in self.schemes
+        )
+
     def scheme(self, module: str) -> Scheme | None:
         """The scheme of a module, if its matrix is quantized."""
         return next((each for pattern, each in self.schemes if re.match(pattern, module)), None)

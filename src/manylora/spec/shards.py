@@ -1,16 +1,27 @@
-"""Which part of a matrix one rank holds."""
+"""Which part of each matrix one rank holds under tensor parallelism.
+
+A *site* is one linear layer as the engine runs it. It may fuse several of the checkpoint's modules,
+such as q_proj, k_proj and v_proj; each of those is a *slice* of its output. Base weights are loaded
+and adapters are packed by the same sites, so the two cannot disagree.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, count
 from math import gcd
+from typing import NamedTuple
 
-_BLOCK = 128  # an MLP is divided at multiples of this, which suits tiles and quantized groups
+# An MLP's width is divided at multiples of one of these. The first suits the kernels' tiles best,
+# and no quantized group straddles it.
+_WIDTH_UNITS = (128, 64, 32, 16)
 
 
 @dataclass(frozen=True)
 class Run:
-    """A matrix's rows or columns from `start` to `stop`, and zeros up to a length of `size`."""
+    """A matrix's rows or columns from `start` to `stop`, padded with zeros to a length of `size`.
+
+    All ranks' parts have the same size, so where a matrix does not divide evenly some are padded.
+    """
 
     start: int
     stop: int
@@ -24,52 +35,80 @@ class Run:
         return self.size
 
     def at(self, start: int) -> "Run":
+        """The same run, moved to another start."""
         return Run(start, start + self.stop - self.start, self.size)
 
     def times(self, unit: int) -> "Run":
+        """From a run of heads, say, to the run of their dimensions."""
         return Run(self.start * unit, self.stop * unit, self.size * unit)
 
 
-Cut = tuple[int, Run]
+class Cut(NamedTuple):
+    """One dimension of a matrix, and this rank's part of it."""
+
+    total: int
+    mine: Run
+
+    def times(self, unit: int) -> "Cut":
+        return Cut(self.total * unit, self.mine.times(unit))
 
 
 @dataclass(frozen=True)
 class Shard:
-    """One of the ranks that a model's matrices are divided over. All get parts of one size."""
+    """One of the ranks that a model's matrices are divided over."""
 
     rank: int = 0
     size: int = 1
-    groups: int = 1  # each has its own requests, and a copy of all but the routed experts
-    whole_experts: bool = False  # ranks divide the experts, and not each one's width
+    # With data-parallel attention, the ranks form so many DP groups. Each has its own requests, and
+    # its own copy of all weights but the routed experts.
+    groups: int = 1
+    whole_experts: bool = (
+        False  # expert parallelism: ranks divide the experts, not each one's width
+    )
 
     @property
     def group(self) -> int:
+        """The DP group that this rank is in."""
         return self.rank * self.groups // self.size
 
     @property
     def in_group(self) -> "Shard":
-        return Shard(self.rank % (size := self.size // self.groups), size)
+        """This rank as one of its DP group alone."""
+        group_size = self.size // self.groups
+        return Shard(self.rank % group_size, group_size)
 
     def part(self, total: int, unit: int = 1) -> Run:
-        each = -(-total // (unit * self.size)) * unit
-        return Run(min(self.rank * each, total), min((self.rank + 1) * each, total), each)
+        """This rank's part of `total` rows, which are cut only at multiples of `unit`."""
+        units_per_rank = -(-total // (unit * self.size))
+        size = units_per_rank * unit
+        start = min(self.rank * size, total)
+        return Run(start, min(start + size, total), size)
 
     def heads(self, heads: int, kv_heads: int) -> tuple[Run, Run]:
-        """Whole groups of query heads. With more ranks than groups, several ranks divide one."""
-        group, sharing = heads // kv_heads, max(self.size // kv_heads, 1)
-        if sharing == 1:
-            keys = self.part(kv_heads)
-            return keys.times(group), keys
-        index, place = divmod(self.rank, sharing)
-        queries = Shard(place, sharing).part(group)
-        if index >= kv_heads:
+        """This rank's query heads and KV heads.
+
+        A KV head stays with all its query heads. With at least twice as many ranks as KV heads,
+        several ranks hold a copy of one, and divide its query heads.
+        """
+        queries_per_kv = heads // kv_heads
+        copies = self.kv_copies(kv_heads)
+        if copies == 1:
+            my_kv_heads = self.part(kv_heads)
+            return my_kv_heads.times(queries_per_kv), my_kv_heads
+        kv_head, copy = divmod(self.rank, copies)
+        queries = Shard(copy, copies).part(queries_per_kv)
+        if kv_head >= kv_heads:  # a rank that is left over holds only padding
             return Run(0, 0, len(queries)), Run(0, 0, 1)
-        return queries.at(index * group + queries.start), Run(index, index + 1, 1)
+        return queries.at(kv_head * queries_per_kv + queries.start), Run(kv_head, kv_head + 1, 1)
+
+    def kv_copies(self, kv_heads: int) -> int:
+        """How many neighbouring ranks hold the same KV head."""
+        return max(self.size // kv_heads, 1)
 
 
 @dataclass(frozen=True)
 class Slice:
-    """A run of one checkpoint module's outputs. Outputs and inputs past its shape are zeros."""
+    """This rank's outputs of one checkpoint module. Outputs and inputs past its shape are zeros."""
 
     module: str
     shape: tuple[int, int]  # the whole module's outputs and inputs
@@ -80,15 +119,16 @@ class Slice:
 class Site:
     """One matrix product, whose output is its slices side by side.
 
-    The embedding counts as one: its inputs are the vocabulary, its outputs the hidden state.
+    The embedding counts as one: its inputs are the vocabulary, and its outputs the hidden state.
     """
 
     index: int  # its entry in each adapter's directory
     slices: tuple[Slice, ...]
     inputs: Run
-    bias: bool = False
-    shifts: bool = True  # whether biases, adapters' too, apply: to a sum, only one rank adds them
-    experts: Run | None = None  # then each of these has such a matrix, under the same names
+    bias: bool = False  # whether the base model has one here
+    # Whether this rank adds biases, the base's or an adapter's. Before an all-reduce only one does.
+    shifts: bool = True
+    experts: Run | None = None  # at a site of routed experts, those of which this rank has a matrix
 
     @cached_property
     def bounds(self) -> tuple[int, ...]:
@@ -96,42 +136,64 @@ class Site:
         return (0, *accumulate(len(part.outputs) for part in self.slices))
 
 
+#: Sites by the short names under which a layer looks them up, such as "qkv" and "down".
+Roles = dict[str, Site]
+
+
 @dataclass(frozen=True)
 class Norm:
+    """An RMSNorm, whose weight an adapter may replace."""
+
     index: int  # its entry in each adapter's directory
     size: int
 
 
-class Cutter:
-    """Makes sites and norms, and numbers them. A `Cut` is a whole size and a rank's part of it."""
+class SiteMaker:
+    """Makes one rank's sites and norms, and numbers them in the order of the calls."""
 
-    def __init__(self, shard: Shard) -> None:
-        self.shard, self._indices = shard, count()
+    def __init__(self, world: Shard, has_scale_groups: bool) -> None:
+        """`has_scale_groups` says that runs of a quantized matrix's inputs share their scales."""
+        self.world = world  # this rank among all, over which routed experts are divided
+        self.shard = world.in_group  # this rank in its DP group, over which the rest is divided
+        self._width_units = _WIDTH_UNITS[:1] if has_scale_groups else _WIDTH_UNITS
+        self._indices = count()
 
-    def inner(self, size: int, shard: Shard | None = None) -> Cut:
-        return size, (shard or self.shard).part(size, gcd(size, _BLOCK))
+    def mlp_width(self, total: int, over: Shard | None = None) -> Cut:
+        """Divide an MLP's width in the largest unit that pads it by at most a 32nd."""
+        shard = over or self.shard
+        for unit in self._width_units:
+            mine = shard.part(total, gcd(total, unit))
+            if len(mine) * shard.size <= total + total // 32:
+                break
+        return Cut(total, mine)
 
-    def column(
-        self, inputs: int, parts: dict[str, Cut], bias: bool = False, fused: str = ""
+    def column_parallel(
+        self, inputs: int, outputs: dict[str, Cut], bias: bool = False, fused: str | None = None
     ) -> Site:
-        """Modules with the same inputs. If they are `fused`, that one module holds them all."""
-        slices, before, whole = [], 0, sum(size for size, _ in parts.values())
-        for module, (size, run) in parts.items():
-            if fused:
-                slices.append(Slice(fused, (whole, inputs), run.at(before + run.start)))
+        """One site for modules with the same input, whose outputs are divided over the ranks.
+
+        `fused` names the one module that holds them all, if the checkpoint stores them so.
+        """
+        all_outputs = sum(cut.total for cut in outputs.values())
+        slices = []
+        offset = 0
+        for module, cut in outputs.items():
+            if fused is None:
+                slices.append(Slice(module, (cut.total, inputs), cut.mine))
             else:
-                slices.append(Slice(module, (size, inputs), run))
-            before += size
+                mine = cut.mine.at(offset + cut.mine.start)
+                slices.append(Slice(fused, (all_outputs, inputs), mine))
+            offset += cut.total
         return Site(next(self._indices), tuple(slices), Run.whole(inputs), bias)
 
-    def row(self, module: str, inputs: Cut, outputs: int, bias: bool = False) -> Site:
-        """Its output is still to be summed over the ranks."""
-        whole = Slice(module, (outputs, inputs[0]), Run.whole(outputs))
-        return Site(next(self._indices), (whole,), inputs[1], bias, self.shard.rank == 0)
+    def row_parallel(self, module: str, inputs: Cut, outputs: int, bias: bool = False) -> Site:
+        """A site whose inputs are divided over the ranks. Its output needs an all-reduce."""
+        whole = Slice(module, (outputs, inputs.total), Run.whole(outputs))
+        return Site(next(self._indices), (whole,), inputs.mine, bias, shifts=self.shard.rank == 0)
 
-    def whole(self, module: str, inputs: int, outputs: int, bias: bool = False) -> Site:
-        """Every rank holds all of it."""
-        return self.column(inputs, {module: (outputs, Run.whole(outputs))}, bias)
+    def replicated(self, module: str, inputs: int, outputs: int, bias: bool = False) -> Site:
+        """A site of which every rank holds all."""
+        return self.column_parallel(inputs, {module: Cut(outputs, Run.whole(outputs))}, bias)
 
     def norm(self, size: int) -> Norm:
         return Norm(next(self._indices), size)

@@ -1,25 +1,16 @@
-"""Where a model multiplies by a matrix.
-
-Base weights are loaded and adapters are packed by the same sites, so the two cannot disagree.
-"""
+"""All of a model's linear layers and norms, as one rank holds them. `shards.py` defines a site."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from manylora.spec.errors import ModelError
-from manylora.spec.model import Experts, Latent, ModelSpec
-from manylora.spec.shards import Cutter, Norm, Run, Shard, Site
+from manylora.spec.model import ModelSpec
+from manylora.spec.names import EMBEDDING, FINAL_NORM, HEAD, LAYERS
+from manylora.spec.shards import Cut, Norm, Roles, Shard, Site, SiteMaker
 
-EMBEDDING = "model.embed_tokens"
-HEAD = "lm_head"
-FINAL_NORM = "model.norm"
-MAX_SLICES = 3
-VOCAB_STEP = 64
-
-#: By role. A layer has qkv and o, or with latent attention q (perhaps after q_a), kv_a, kv_b and o.
-#: It has gate_up and down for a dense MLP or shared experts, and may have a router and experts.
-Roles = dict[str, Site]
+MAX_SLICES = 3  # q, k and v
+VOCAB_STEP = 64  # the vocabulary is padded to a multiple of this, and divided at multiples of it
 
 
 @dataclass(frozen=True)
@@ -27,131 +18,111 @@ class Sites:
     embedding: Site
     layers: tuple[Roles, ...]
     head: Site
-    heads: int  # on this rank
-    kv_heads: int
-    norms: dict[str, Norm]
+    heads: int  # query heads on this rank
+    kv_heads: int  # KV heads on this rank
+    norms: dict[str, Norm]  # by canonical name
     vocab: int  # the base's, and a reserve for the tokens that adapters add
     shard: Shard
     tower: Roles = field(default_factory=dict)  # of the vision tower and its projector
 
     def __iter__(self) -> Iterator[Site]:
+        """In the order of their indices."""
         yield self.embedding
         for roles in (*self.layers, self.tower):
             yield from roles.values()
         yield self.head
 
     def map(self, change: Callable[[Site], Site]) -> "Sites":
-        *layers, tower = ({k: change(v) for k, v in r.items()} for r in (*self.layers, self.tower))
-        ends = change(self.embedding), change(self.head)
-        return replace(self, embedding=ends[0], layers=tuple(layers), head=ends[1], tower=tower)
+        """A copy with `change` applied to every site."""
+
+        def changed(roles: Roles) -> Roles:
+            return {role: change(site) for role, site in roles.items()}
+
+        return replace(
+            self,
+            embedding=change(self.embedding),
+            layers=tuple(changed(roles) for roles in self.layers),
+            head=change(self.head),
+            tower=changed(self.tower),
+        )
 
     @property
     def entries(self) -> int:
-        """In an adapter's directory."""
+        """The length of an adapter's directory, which has an entry for each site and each norm."""
         return self.head.index + 1 + len(self.norms)
 
     @cached_property
     def modules(self) -> dict[str, tuple[int, int]]:
-        """The outputs and inputs of every module that an adapter may change; of one expert's."""
+        """The outputs and inputs of every module that an adapter may change.
+
+        Routed experts appear once, without a number, with the shape of one expert's matrix.
+        """
         return {part.module: part.shape for site in self for part in site.slices}
 
 
 def model_sites(model: ModelSpec, shard: Shard = Shard()) -> Sites:
-    cut, ranks = Cutter(shard.in_group), shard.in_group.size
-    if ranks > model.heads:
+    """Divide a model over the ranks, and return the part of `shard`."""
+    _check_division(model, shard)
+    has_scale_groups = model.quantization is not None and model.quantization.has_scale_groups
+    make = SiteMaker(shard, has_scale_groups)
+
+    vocab = _with_reserve(model.vocab)
+    my_tokens = make.shard.part(vocab, VOCAB_STEP)
+    if make.shard.size > 1:
+        # The embedding looks other ranks' tokens up in this extra padding, and so gives zeros.
+        my_tokens = replace(my_tokens, size=len(my_tokens) + VOCAB_STEP)
+    tokens = Cut(model.vocab, my_tokens)
+
+    embedding = make.row_parallel(EMBEDDING, tokens, model.hidden)
+    layers = []
+    for index, layer in enumerate(model.layers):
+        attention = layer.attention.sites(make, f"{LAYERS}{index}.self_attn", model.hidden)
+        mlp = layer.mlp.sites(make, f"{LAYERS}{index}.mlp", model.hidden)
+        layers.append(attention | mlp)
+    tower = model.vision.sites(make) if model.vision else {}
+    head = make.column_parallel(model.hidden, {HEAD: tokens})
+    norms = {path: make.norm(size) for path, size in _norm_sizes(model).items()}
+
+    first = model.layers[0].attention
+    my_heads, my_kv_heads = make.shard.heads(first.heads, first.kv_heads)
+    return Sites(
+        embedding=embedding,
+        layers=tuple(layers),
+        head=head,
+        heads=len(my_heads),
+        kv_heads=len(my_kv_heads),
+        norms=norms,
+        vocab=vocab,
+        shard=shard,
+        tower=tower,
+    )
+
+
+def _check_division(model: ModelSpec, shard: Shard) -> None:
+    heads = model.layers[0].attention.heads
+    ranks = shard.in_group.size
+    if ranks > heads:
         raise ModelError(
-            f"this model's {model.heads} heads cannot be divided over {ranks} ranks. Lower --tp."
+            f"this model's {heads} heads cannot be divided over {ranks} ranks. Lower --tp."
         )
     if (shard.groups > 1 or shard.whole_experts) and not model.experts:
         raise ModelError(
             "--enable-expert-parallel and --enable-dp-attention need a model with experts."
         )
-    heads, kv_heads = cut.shard.heads(model.heads, model.kv_heads)
-    vocab = _with_reserve(model.vocab)
-    tokens = cut.shard.part(vocab, VOCAB_STEP)
-    if ranks > 1:  # other ranks' tokens are looked up past the end, where all is zero
-        tokens = replace(tokens, size=len(tokens) + VOCAB_STEP)
-
-    def layer(index: int) -> Roles:
-        attention, mlp = f"model.layers.{index}.self_attn.", f"model.layers.{index}.mlp."
-        if model.latent:
-            roles = _latent(cut, model, model.latent, attention, heads)
-        else:
-            roles = _attention(cut, model, attention, heads, kv_heads)
-        if model.experts and index in model.experts.layers:
-            return roles | _experts(cut, model, model.experts, mlp, shard)
-        return roles | _mlp(cut, model, mlp, cut.inner(model.intermediate))
-
-    embedding = cut.row(EMBEDDING, (model.vocab, tokens), model.hidden)
-    layers = tuple(map(layer, range(model.layers)))
-    tower = model.vision.sites(cut) if model.vision else {}
-    head = cut.column(model.hidden, {HEAD: (model.vocab, tokens)})
-    norms = {path: cut.norm(size) for path, size in _norms(model).items()}
-    return Sites(embedding, layers, head, len(heads), len(kv_heads), norms, vocab, shard, tower)
 
 
-def _attention(cut: Cutter, model: ModelSpec, path: str, heads: Run, kv_heads: Run) -> Roles:
-    dim, fused = model.head_dim, f"{path}qkv_proj" * ("qkv_proj" in model.fused)
-    queries, keys = (
-        (model.heads * dim, heads.times(dim)),
-        (model.kv_heads * dim, kv_heads.times(dim)),
-    )
-    qkv = {f"{path}{x}_proj": queries if x == "q" else keys for x in "qkv"}
-    return {
-        "qkv": cut.column(model.hidden, qkv, model.qkv_bias, fused),
-        "o": cut.row(f"{path}o_proj", queries, model.hidden, model.o_bias),
-    }
-
-
-def _latent(cut: Cutter, model: ModelSpec, latent: Latent, path: str, heads: Run) -> Roles:
-    def by_head(dim: int) -> tuple[int, Run]:
-        return model.heads * dim, heads.times(dim)
-
-    roles, hidden, bias, rank = {}, model.hidden, model.qkv_bias, latent.query_rank
-    if rank:
-        roles["q_a"] = cut.whole(f"{path}q_a_proj", hidden, rank, bias)
-    query = {f"{path}q_b_proj" if rank else f"{path}q_proj": by_head(latent.nope + latent.rope)}
-    return roles | {
-        "q": cut.column(rank or hidden, query),
-        "kv_a": cut.whole(f"{path}kv_a_proj_with_mqa", hidden, latent.rank + latent.rope, bias),
-        "kv_b": cut.column(latent.rank, {f"{path}kv_b_proj": by_head(latent.nope + latent.value)}),
-        "o": cut.row(f"{path}o_proj", by_head(latent.value), hidden, model.o_bias),
-    }
-
-
-def _mlp(cut: Cutter, model: ModelSpec, path: str, inner: tuple[int, Run]) -> Roles:
-    gate_up = dict.fromkeys((f"{path}gate_proj", f"{path}up_proj"), inner)
-    fused = f"{path}gate_up_proj" * ("gate_up_proj" in model.fused)
-    return {
-        "gate_up": cut.column(model.hidden, gate_up, model.mlp_bias, fused),
-        "down": cut.row(f"{path}down_proj", inner, model.hidden, model.mlp_bias),
-    }
-
-
-def _experts(cut: Cutter, model: ModelSpec, experts: Experts, path: str, shard: Shard) -> Roles:
-    roles = {"router": cut.whole(f"{path}gate", model.hidden, experts.count)}
-    mine = (shard if shard.whole_experts else Shard()).part(experts.count)
-    inner = cut.inner(experts.intermediate, Shard() if shard.whole_experts else shard)
-    for role, site in _mlp(cut, model, f"{path}experts.", inner).items():
-        roles[f"experts_{role}"] = replace(site, experts=mine)
-    if experts.shared:
-        roles |= _mlp(cut, model, f"{path}shared_experts.", cut.inner(experts.shared))
-    return roles
-
-
-def _norms(model: ModelSpec) -> dict[str, int]:
-    sizes = dict.fromkeys(model.layer_norms, model.hidden)
-    if model.qk_norm:  # in this order: kernels take the key's entry to follow the query's
-        sizes |= dict.fromkeys(("self_attn.q_norm", "self_attn.k_norm"), model.head_dim)
-    if latent := model.latent:
-        sizes["self_attn.kv_a_layernorm"] = latent.rank
-        sizes |= {"self_attn.q_a_layernorm": latent.query_rank} if latent.query_rank else {}
-    layers = {
-        f"model.layers.{i}.{k}": size for i in range(model.layers) for k, size in sizes.items()
-    }
-    return layers | {FINAL_NORM: model.hidden}
+def _norm_sizes(model: ModelSpec) -> dict[str, int]:
+    sizes = {}
+    for index, layer in enumerate(model.layers):
+        for name in layer.norms:
+            sizes[f"{LAYERS}{index}.{name}"] = model.hidden
+        for name, size in layer.attention.norm_sizes().items():
+            sizes[f"{LAYERS}{index}.self_attn.{name}"] = size
+    sizes[FINAL_NORM] = model.hidden
+    return sizes
 
 
 def _with_reserve(vocab: int) -> int:
-    """Room for a 64th more tokens, and at least 256, costs a step well under 1%."""
-    return -(-(vocab + max(vocab // 64, 256)) // VOCAB_STEP) * VOCAB_STEP
+    """Add a 64th more tokens, and at least 256, for adapters. That costs a step well under 1%."""
+    wanted = vocab + max(vocab // 64, 256)
+    return -(-wanted // VOCAB_STEP) * VOCAB_STEP

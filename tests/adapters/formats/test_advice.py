@@ -6,8 +6,8 @@ import torch
 from manylora.adapters.formats.config import parse_config
 from manylora.adapters.formats.peft import convert
 from manylora.frontend.base_model import Base
+from manylora.models.registry import read_model
 from manylora.spec.errors import AdapterError
-from manylora.spec.model import read_model
 from manylora.spec.settings import Settings
 
 SERVED = "meta-llama/Llama-3.1-8B"

@@ -12,13 +12,13 @@ from manylora.adapters.formats.peft import convert
 from manylora.adapters.formats.saved import SavedAdapter
 from manylora.adapters.merging import Method, Recipe, merge
 from manylora.adapters.report import report
+from manylora.models.registry import parse_config as parse_model
+from manylora.models.registry import read_model
 from manylora.spec.errors import AdapterError
-from manylora.spec.model import parse_config as parse_model
-from manylora.spec.model import read_model
 from manylora.spec.sites import model_sites
 from tests.adapters.conftest import Base
 from tests.adapters.folding import folded
-from tests.spec.test_sparse_and_nested import CONFIGS
+from tests.models.test_sparse_and_nested import CONFIGS
 from tests.support.checks import prompt
 from tests.support.experts import PREFIX, WEIGHTS, add_experts
 from tests.support.tiny import Oracle, make_peft, save_adapter
@@ -190,7 +190,7 @@ def test_an_untrained_copy_of_the_router_is_dropped(deepseek):
     saved = load_file(deepseek.folder / "model.safetensors")
     copies = {key: value for key, value in saved.items() if ".mlp.gate." in key}
     adapter = load(read_model(deepseek.folder), ONE | copies, deepseek.weight)
-    assert len(copies) == 4 and not adapter.special
+    assert len(copies) == 4 and not adapter.has_extras
 
 
 def test_gemmas_own_norms(tmp_path):

@@ -5,8 +5,8 @@ import torch
 from safetensors.torch import load_file
 
 from manylora.adapters.formats.peft import read_adapter
+from manylora.models.registry import read_model
 from manylora.spec.errors import AdapterError
-from manylora.spec.model import read_model
 from tests.adapters.folding import folded
 from tests.support.tiny import Oracle, save_adapter
 

@@ -11,10 +11,10 @@ from manylora.adapters.formats import text_files as text
 from manylora.adapters.formats.peft import read_adapter
 from manylora.frontend.base_model import Base
 from manylora.frontend.trainer_weights import from_trainer
+from manylora.models.registry import read_model
 from manylora.spec.errors import AdapterError
-from manylora.spec.model import read_model
+from manylora.spec.names import EMBEDDING, HEAD
 from manylora.spec.settings import Settings
-from manylora.spec.sites import EMBEDDING, HEAD
 from tests.adapters.folding import folded
 from tests.support.tiny import WEIGHTS, Oracle, make_peft, save_adapter
 from tests.support.zoo import ACTIVATED

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 
 from manylora.adapters.formats.config import parse_config
 from manylora.adapters.formats.peft import convert
+from manylora.models.registry import read_model
 from manylora.spec.errors import AdapterError
-from manylora.spec.model import read_model
 from tests.adapters.conftest import Base
 from tests.support.experts import PREFIX, WEIGHTS
 from tests.support.tiny import save_adapter

@@ -24,8 +24,8 @@ from manylora.adapters.registry import loader
 from manylora.adapters.registry.registry import Registry, Unread, Upload, check_directories
 from manylora.adapters.storage.adapter_files import CONFIG, WEIGHTS
 from manylora.adapters.storage.blobs import StorageError
+from manylora.models.registry import read_model
 from manylora.spec.errors import AdapterError, AdapterNotFoundError
-from manylora.spec.model import read_model
 from tests.support.launcher import wait_until
 from tests.support.registry import Store, digest_of, in_a_loop, make_adapter, settle
 

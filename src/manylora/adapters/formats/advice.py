@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from manylora.spec.errors import AdapterError
-from manylora.spec.names import ROUTER, TOWER
+from manylora.spec.names import ROUTER, in_text_model
 
 MERGE = "Merge the adapter into its base with PEFT's merge_and_unload(), and serve that model."
 RETRAIN = "Serve it with PEFT, or train a plain LoRA adapter."
@@ -80,7 +80,7 @@ def describe(path: str, tensor: str = "") -> str:
         name += " of the shared experts"
     if layer := re.search(r"\.(?:layers|blocks)\.(\d+)\.", path):
         name += f" in layer {layer[1]}"
-    if path.startswith(TOWER):
+    if not in_text_model(path):
         name += " of the vision tower"
     return name
 

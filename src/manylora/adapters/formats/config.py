@@ -13,9 +13,8 @@ from manylora.adapters.formats.advice import CONVERT, MERGE, RETRAIN
 from manylora.adapters.formats.patterns import look_up
 from manylora.adapters.formats.trainers.translate import translate_config
 from manylora.spec.errors import AdapterError
-from manylora.spec.names import canonical
+from manylora.spec.names import EMBEDDING, TensorNames
 from manylora.spec.settings import format_size
-from manylora.spec.sites import EMBEDDING
 
 logger = logging.getLogger("manylora")
 
@@ -107,16 +106,18 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         """Whether `target_parameters` has this parameter's name, or an ending of it."""
         return any(f".{parameter}".endswith(f".{name}") for name in self.target_parameters or ())
 
-    def saves_whole(self, path: str) -> bool:
+    def saves_whole(self, path: str, names: TensorNames) -> bool:
         """Whether `modules_to_save` names this module, or one that contains it."""
         # Before 0.22, PEFT matched any ending: "norm" also named "input_layernorm".
-        return any(f"{canonical(name)}." in f"{path}." for name in self.modules_to_save or ())
+        return any(f"{names.canonical(name)}." in f"{path}." for name in self.modules_to_save or ())
 
-    def token_indices(self, path: str) -> list[int]:
+    def token_indices(self, path: str, names: TensorNames) -> list[int]:
         """The retrained tokens of the embedding or the head, in the order of their saved rows."""
         given = self.trainable_token_indices or {}
         by_name = given if isinstance(given, dict) else {EMBEDDING: given}
-        return next((ids for name, ids in by_name.items() if path.endswith(canonical(name))), [])
+        return next(
+            (ids for name, ids in by_name.items() if path.endswith(names.canonical(name))), []
+        )
 
     @property
     def residual(self) -> str:

@@ -28,14 +28,13 @@ from manylora.spec.errors import AdapterError
 from manylora.spec.model import ModelSpec
 from manylora.spec.names import (
     CHOICE_BIAS,
+    EMBEDDING,
+    HEAD,
     ROUTED,
     ROUTER,
     STACKS,
-    TOWER,
-    UNSERVED_TOWER,
-    canonical,
 )
-from manylora.spec.sites import EMBEDDING, HEAD, Sites
+from manylora.spec.sites import Sites
 
 ENDS = (EMBEDDING, HEAD)
 ADDED_ROWS = {"input_embeddings": EMBEDDING, "output_embeddings": HEAD}  # new_embeddings' keys
@@ -131,11 +130,11 @@ class _KeySorter:
 
     def add(self, key: str) -> None:
         unwrapped = _ADAPTER_NAME.sub("", _PREFIXES.sub("", _WRAPPERS.sub("", key)))
-        name = canonical(unwrapped)
+        name = self.model.names.canonical(unwrapped)
         roles = self.roles
         if _TRAINING_ONLY.search(name):
             return
-        if self.model.family == "gemma3" and name.startswith(UNSERVED_TOWER):
+        if self.model.names.is_unused(name):
             roles.unused.append(key)
         elif found := _FACTOR.fullmatch(name):
             self._add_factor(key, found, module_as_saved=unwrapped.rpartition(".lora_")[0])
@@ -178,9 +177,9 @@ class _KeySorter:
     def _add_whole(self, key: str, path: str, wrapper: str, parameter: str) -> None:
         """Add a saved weight or bias of the model itself."""
         config = self.config
-        in_modules_to_save = config.saves_whole(path)
+        in_modules_to_save = config.saves_whole(path, self.model.names)
         if path in ENDS and self.model.tied and config.ensure_weight_tying:
-            in_modules_to_save = any(config.saves_whole(end) for end in ENDS)
+            in_modules_to_save = any(config.saves_whole(end, self.model.names) for end in ENDS)
         is_copied = "modules_to_save" in wrapper or (in_modules_to_save and not wrapper)
         role = self.roles.copied if is_copied else self.roles.overwritten
         # With save_embedding_layers, PEFT writes a copied module under two keys.
@@ -230,7 +229,7 @@ class _KeySorter:
             )
 
     def _no_module_error(self, key: str, path: str) -> AdapterError:
-        if self.model.vision and path.startswith(TOWER):
+        if self.model.names.in_tower(path):
             return self._tower_error(key)
         if _COMMON_PROJECTION.fullmatch(path):
             advice = self.advice.wrong_base()
@@ -242,7 +241,7 @@ class _KeySorter:
         return AdapterError(f"{key!r:.200} fits no module of this model. {advice}")
 
     def _unknown_tensor_error(self, key: str, name: str) -> AdapterError:
-        if self.model.vision and name.startswith(TOWER):
+        if self.model.names.in_tower(name):
             return self._tower_error(key)
         if self.model.experts and ROUTED in name and ".lora_" not in name:
             return AdapterError(

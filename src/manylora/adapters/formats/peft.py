@@ -33,8 +33,7 @@ from manylora.adapters.storage.adapter_files import NEW_EMBEDDINGS
 from manylora.adapters.storage.sources import locate
 from manylora.spec.errors import AdapterError
 from manylora.spec.model import ModelSpec
-from manylora.spec.names import TOWER
-from manylora.spec.sites import EMBEDDING, HEAD
+from manylora.spec.names import EMBEDDING, HEAD, in_text_model
 
 __all__ = ["BaseWeight", "convert", "outline", "read_adapter", "read_files"]
 
@@ -184,12 +183,12 @@ def _check_activated_lora(saved: SavedAdapter, draft: Adapter) -> None:
     """Up to its invocation tokens, activated LoRA has to compute just what the base model does."""
     if not draft.invocation:
         return
-    if draft.special or EMBEDDING in draft.modules or saved.config.residual:
+    if draft.has_extras or EMBEDDING in draft.modules or saved.config.residual:
         raise AdapterError(
             "the config sets alora_invocation_tokens, but the adapter holds more than plain LoRA "
             f"on linear layers, and so changes the tokens before its invocation too. {RETRAIN}"
         )
-    if in_tower := [path for path in draft.modules if path.startswith(TOWER)]:
+    if in_tower := [path for path in draft.modules if not in_text_model(path)]:
         raise AdapterError(
             f"the config sets alora_invocation_tokens, but {describe(in_tower[0])} has LoRA, and a "
             f"picture is read before any invocation. {RETRAIN}"

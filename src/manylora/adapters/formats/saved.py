@@ -23,8 +23,8 @@ from manylora.adapters.formats.tensors import FLOATS, is_dense, wrong_type
 from manylora.adapters.formats.trainers.translate import translate_tensors
 from manylora.spec.errors import AdapterError
 from manylora.spec.model import ModelSpec
-from manylora.spec.names import ROUTED
-from manylora.spec.sites import EMBEDDING, HEAD, model_sites
+from manylora.spec.names import EMBEDDING, HEAD, ROUTED
+from manylora.spec.sites import model_sites
 
 
 class SavedAdapter:
@@ -182,7 +182,9 @@ class SavedAdapter:
         """The number of tokens. No field records a resized vocabulary; only the shapes do."""
         base_vocab = self.model.vocab
         sizes = self._vocab_sizes()
-        retrained = (index for path in ENDS for index in self.config.token_indices(path))
+        retrained = (
+            index for path in ENDS for index in self.config.token_indices(path, self.model.names)
+        )
         last_retrained = max(retrained, default=0)
         vocab = max(sizes.values(), default=max(base_vocab, last_retrained + 1))
         if smaller := [key for key, size in sizes.items() if size != vocab]:

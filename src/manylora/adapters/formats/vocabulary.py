@@ -15,7 +15,7 @@ from manylora.adapters.formats.replaced import BaseWeight, differing_rows
 from manylora.adapters.formats.saved import SavedAdapter
 from manylora.adapters.formats.tensors import same
 from manylora.spec.errors import AdapterError
-from manylora.spec.sites import EMBEDDING, HEAD
+from manylora.spec.names import EMBEDDING, HEAD
 
 _UNTIE = (
     "If they were trained apart, merge the adapter with PEFT's merge_and_unload() into a base that "
@@ -116,12 +116,12 @@ def _added_rows(saved: SavedAdapter, path: str, tied: bool) -> Rows | None:
 def _retrained_rows(saved: SavedAdapter, path: str, tied: bool) -> Rows | None:
     """The rows of trainable_token_indices. PEFT calls them deltas, but they replace the base's."""
     config, keys = saved.config, saved.roles.tokens
-    indices = config.token_indices(path)
+    indices = config.token_indices(path, saved.model.names)
     key = keys.get(path)
-    embedding_indices = config.token_indices(EMBEDDING)
+    embedding_indices = config.token_indices(EMBEDDING, saved.model.names)
     # A tied head follows the embedding, unless it was given other tokens.
     if path == HEAD and tied and embedding_indices and indices in ([], embedding_indices):
-        if config.saves_whole(HEAD):
+        if config.saves_whole(HEAD, saved.model.names):
             raise AdapterError(
                 "the head is tied to the rows of trainable_token_indices, and in modules_to_save "
                 f"too. {MERGE}"

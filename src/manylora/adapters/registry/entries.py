@@ -15,7 +15,7 @@ class Entry:
     created: int  # Unix time
     pinned: bool = False
     # The rest is copied from the `Adapter`, which documents it.
-    special: bool = False
+    has_extras: bool = False
     vocab: int | None = None
     invocation: tuple[int, ...] = ()
     text: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # one object if equal

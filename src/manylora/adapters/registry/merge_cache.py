@@ -84,7 +84,7 @@ def _check_members(members: Sequence[Entry]) -> None:
     """Refuse members that are not plain LoRA of one rank."""
     first = members[0]
     for member in members:
-        if member.special or member.invocation:
+        if member.has_extras or member.invocation:
             reason = (
                 "it is more than plain LoRA (DoRA, biases, saved modules, tokens or activation)"
             )

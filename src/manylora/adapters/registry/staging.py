@@ -44,7 +44,7 @@ class Stager:
                 rank=adapter.rank,
                 created=created,
                 pinned=pinned,
-                special=adapter.special,
+                has_extras=adapter.has_extras,
                 vocab=adapter.vocab,
                 invocation=adapter.invocation,
                 text=self._text_files.intern(adapter.text),

@@ -1,7 +1,7 @@
 """A prompt's pictures and videos (its *visuals*), from their sources to what the engine takes.
 
 A prompt's text has one *placeholder* token for each visual. That is expanded to *runs*: stretches
-of placeholders whose features the vision tower makes in one call (see `tiling`). A prompt goes
+of placeholders whose features the vision tower makes in one call (see `spec.vision`). A prompt goes
 through `Media.check`, `expand`, the tokenizer, `locate`, perhaps `cut`, and then `decode`.
 
 The files' headers alone say which tokens they become. So a prompt that is too long is cut or
@@ -22,13 +22,12 @@ import numpy as np
 
 from manylora.frontend.multimodal.fetching import ImageFetcher
 from manylora.frontend.multimodal.pictures import Picture
-from manylora.frontend.multimodal.tiling import Tiling, tile_picture, tile_video
 from manylora.frontend.text.chat_messages import Visual
 from manylora.frontend.text.tokenizer import Tokenizer
 from manylora.spec.errors import RequestError
 from manylora.spec.messages import Image
 from manylora.spec.options import Quotas
-from manylora.spec.vision import Vision
+from manylora.spec.vision import Tiling, Vision
 
 T = TypeVar("T")
 MAX_HELD = 2**32  # bytes of pixels in open requests, beyond which new ones with images wait
@@ -103,9 +102,9 @@ class Media:
         for visual, frames in zip(visuals, frames_by_visual, strict=True):
             size = (frames[0].width, frames[0].height)
             if visual.fps:
-                tiling = tile_video(vision, size, len(frames), visual.fps, video_text, picture_text)
+                tiling = vision.tile_video(size, len(frames), visual.fps, video_text, picture_text)
             else:
-                tiling = tile_picture(vision, size, picture_text)
+                tiling = vision.tile_picture(size, picture_text)
             placed.append(PlacedVisual(frames, tiling, vision.tokens(tiling.shape)))
         pieces[1::2] = [visual.tiling.text for visual in placed]
         return "".join(pieces), placed
@@ -261,7 +260,18 @@ def _split_at_placeholders(
 
 
 def _decode_frame(frame: Picture, tiling: Tiling) -> list[bytes]:
-    return tiling.planes(frame.decode())
+    """The RGB pixels of one frame, or of a picture's tiles (row by row) and its overview."""
+    _, height, width = tiling.shape
+    image = frame.decode()
+    for size in tiling.sizes:
+        image = image.resize(size, tiling.resample)
+    planes = []
+    if tiling.tiled:
+        for top in range(0, image.height, height):
+            for left in range(0, image.width, width):
+                planes.append(image.crop((left, top, left + width, top + height)).tobytes())
+    planes.append(image.resize((width, height), tiling.resample).tobytes())
+    return planes
 
 
 def _join_runs(visual: PlacedVisual, planes: list[bytes]) -> list[Image]:

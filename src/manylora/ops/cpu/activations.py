@@ -6,7 +6,8 @@ from manylora.ops.cpu.memory import empty_floats
 from manylora.ops.interfaces import LoraOps
 from manylora.ops.quantized import ActivationQuant
 from manylora.ops.reference.activations import ReferenceActivations
-from manylora.ops.types import GELU_CUBIC, GELU_LINEAR, Activation, GateFunction, Pending
+from manylora.ops.types import GELU_CUBIC, GELU_LINEAR, Activation, Pending
+from manylora.spec.model import GateFunction
 
 # Each function is x * sigmoid(x * (linear + cubic * x * x)), with these two coefficients.
 _COEFFICIENTS = {"silu": (1.0, 0.0), "gelu_tanh": (GELU_LINEAR, GELU_CUBIC)}

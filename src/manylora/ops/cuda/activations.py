@@ -6,7 +6,8 @@ from manylora.ops.cuda.launch import LaunchContext, quantized_out_arguments
 from manylora.ops.cuda.linear import CudaLinear
 from manylora.ops.interfaces import ActivationOps
 from manylora.ops.quantized import ActivationQuant
-from manylora.ops.types import Activation, GateFunction, Pending
+from manylora.ops.types import Activation, Pending
+from manylora.spec.model import GateFunction
 from manylora.spec.pages import ceil_div
 
 

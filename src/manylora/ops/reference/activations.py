@@ -4,7 +4,8 @@ import torch.nn.functional as F
 
 from manylora.ops.interfaces import ActivationOps, LoraOps
 from manylora.ops.quantized import ActivationQuant
-from manylora.ops.types import Activation, GateFunction, Pending
+from manylora.ops.types import Activation, Pending
+from manylora.spec.model import GateFunction
 
 
 class ReferenceActivations(ActivationOps):

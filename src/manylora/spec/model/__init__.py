@@ -1,14 +1,23 @@
-"""A base model's architecture, from its config.json alone."""
+"""What a base model computes, as plain data. `manylora.models` reads it from a config.json."""
 
-from manylora.spec.model.parser import QUANTIZATION_FILES, parse_config, read_json, read_model
-from manylora.spec.model.structure import Experts, Latent, ModelSpec
+from manylora.spec.model.blocks import (
+    AttentionSpec,
+    Experts,
+    GateFunction,
+    LatentAttentionSpec,
+    MLPSpec,
+)
+from manylora.spec.model.files import QUANTIZATION_FILES, read_json
+from manylora.spec.model.structure import LayerSpec, ModelSpec
 
 __all__ = [
     "QUANTIZATION_FILES",
+    "AttentionSpec",
     "Experts",
-    "Latent",
+    "GateFunction",
+    "LatentAttentionSpec",
+    "LayerSpec",
+    "MLPSpec",
     "ModelSpec",
-    "parse_config",
     "read_json",
-    "read_model",
 ]

@@ -1,78 +1,65 @@
-"""What a base model computes, whatever its family."""
+"""A model as a list of layers, each with a spec of its own."""
 
-import msgspec
+from dataclasses import dataclass, field
 
+from manylora.spec.model.blocks import AttentionSpec, Experts, LatentAttentionSpec, MLPSpec
+from manylora.spec.names import TensorNames
 from manylora.spec.quantization import Quantization
 from manylora.spec.rope import Rope
 from manylora.spec.vision import Vision
 
 
-class Experts(msgspec.Struct, frozen=True, kw_only=True):
-    """A token takes the `per_token` best experts of the `kept_groups` best groups."""
+@dataclass(frozen=True, kw_only=True)
+class LayerSpec:
+    """One decoder layer's parts. How they are wired together is up to the family's layer class.
 
-    count: int
-    per_token: int
-    intermediate: int
-    layers: frozenset[int]  # the others have a dense MLP
-    shared: int = 0  # the width of the shared experts together
-    sigmoid: bool = False  # else scores are a softmax over all experts
-    biased: bool = False  # a stored bias is added to scores to choose, and not to weigh
-    groups: int = 1
-    kept_groups: int = 1
-    group_best: int = 1  # a group's score is the sum of so many of its best: 1 or 2
-    normalized: bool = True  # the chosen scores are divided by their sum
-    scale: float = 1.0  # and then multiplied by this
+    A family whose layer needs further numbers adds them in a subclass.
+    """
+
+    attention: AttentionSpec | LatentAttentionSpec
+    mlp: MLPSpec | Experts
+    # The layer's RMSNorms over the hidden state, by their names in the checkpoint, in order of use.
+    norms: tuple[str, ...] = ("input_layernorm", "post_attention_layernorm")
 
 
-class Latent(msgspec.Struct, frozen=True, kw_only=True):
-    """Latent attention. As it is cached, it has one KV head of `rope + rank` dimensions."""
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    """Its layers may differ, but not in the number or the size of their heads and experts."""
 
-    query_rank: int | None
-    rank: int
-    nope: int
-    rope: int
-    value: int
-    norm_eps: float = 1e-6
-
-
-class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
-    family: str
+    family: str  # the model_type in config.json
     vocab: int
     hidden: int
-    intermediate: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    windows: tuple[int | None, ...]  # for each layer, how many tokens a token sees, itself included
-    context: int
-    rope: Rope
+    layers: tuple[LayerSpec, ...]
+    context: int  # the longest sequence that it was made for
     norm_eps: float
-    tied: bool
-    qkv_bias: bool
-    o_bias: bool
-    mlp_bias: bool
-    qk_norm: bool
-    fused: frozenset[str]  # which of qkv_proj and gate_up_proj are stored as one module
-    # A layer's norms, in order of use. With four, each block's output is normed too.
-    layer_norms: tuple[str, ...] = ("input_layernorm", "post_attention_layernorm")
     norm_offset: float = 0.0  # added to the stored weights of every norm
-    gelu: bool = False  # with tanh, in place of SiLU
-    local_rope: Rope | None = None  # for layers with a window, if it differs
-    attention_scale: float | None = None  # if not head_dim ** -0.5
+    tied: bool  # whether the LM head is the embedding
     embedding_scale: float = 1.0
-    residual_scale: float = 1.0  # multiplies each block's output
     logit_scale: float = 1.0
-    experts: Experts | None = None
-    latent: Latent | None = None
+    names: TensorNames = field(default_factory=TensorNames)
     vision: Vision | None = None
     dtype: str | None  # what the checkpoint says that it holds
+    overflows_float16: bool = False  # whether its activations are known to exceed that range
     quantization: Quantization | None = None
 
     @property
-    def layers(self) -> int:
-        return len(self.windows)
+    def experts(self) -> Experts | None:
+        """Those of the layers that have experts."""
+        mlps = (layer.mlp for layer in self.layers)
+        return next((mlp for mlp in mlps if isinstance(mlp, Experts)), None)
+
+    @property
+    def expert_layers(self) -> list[int]:
+        return [i for i, layer in enumerate(self.layers) if isinstance(layer.mlp, Experts)]
+
+    @property
+    def rope(self) -> Rope:
+        """The first layer's. If it is LongRoPE or M-RoPE, every layer has the same."""
+        return self.layers[0].attention.rope
 
     @property
     def gpu_dtype(self) -> str:
         """What `--dtype auto` means on a GPU."""
-        return "float16" if self.dtype == "float16" else "bfloat16"
+        if self.dtype == "float16" and not self.overflows_float16:
+            return "float16"
+        return "bfloat16"

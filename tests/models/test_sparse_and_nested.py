@@ -6,9 +6,10 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModel
 
+from manylora.models.registry import parse_config, read_model
 from manylora.spec.errors import ModelError
-from manylora.spec.model import parse_config, read_model
-from tests.spec.test_model import ORIGINAL, saved, shape, without
+from tests.models.test_configs import ORIGINAL, saved, shape, without
+from tests.support.zoo import is_latent
 
 
 def yarn(mscale):
@@ -68,15 +69,17 @@ def test_it_is_the_model_that_transformers_builds(name, tmp_path):
         model = AutoModel.from_config(whole)
     model = getattr(model, "language_model", getattr(model, "text_model", model))
     assert (spec.vocab, spec.hidden) == model.embed_tokens.weight.shape
-    assert (spec.layers, spec.tied) == (len(model.layers), whole.tie_word_embeddings)
-    assert (spec.heads, spec.norm_eps) == (config.num_attention_heads, config.rms_norm_eps)
+    assert (len(spec.layers), spec.tied) == (len(model.layers), whole.tie_word_embeddings)
+    first, latent = spec.layers[0].attention, is_latent(spec)
+    assert (first.heads, spec.norm_eps) == (config.num_attention_heads, config.rms_norm_eps)
     for index, layer in enumerate(model.layers):
         attention, names = layer.self_attn, dict(layer.named_children())
-        assert set(spec.layer_norms) == {name for name in names if "norm" in name}
-        assert spec.windows[index] == getattr(attention, "sliding_window", None)
-        assert (spec.attention_scale or spec.head_dim**-0.5) == pytest.approx(attention.scaling)
+        ours = spec.layers[index]
+        assert set(ours.norms) == {name for name in names if "norm" in name}
+        assert ours.attention.cache.window == getattr(attention, "sliding_window", None)
+        assert ours.attention.scale == pytest.approx(attention.scaling)
         block = names.get("mlp") or names["block_sparse_moe"]
-        assert hasattr(block, "experts") == bool(spec.experts and index in spec.experts.layers)
+        assert hasattr(block, "experts") == (index in spec.expert_layers)
     if experts := spec.experts:
         router = block.router if spec.family == "granitemoe" else block.gate
         assert block.experts.down_proj.shape == (experts.count, spec.hidden, experts.intermediate)
@@ -84,17 +87,18 @@ def test_it_is_the_model_that_transformers_builds(name, tmp_path):
             router.top_k,
             getattr(router, "num_group", 1),
         )
-        assert experts.normalized == getattr(router, "norm_topk_prob", not spec.latent)
+        assert experts.normalized == getattr(router, "norm_topk_prob", not latent)
         assert experts.scale == getattr(router, "routed_scaling_factor", 1)
-    if spec.latent:
+    if latent:
         assert experts.shared == block.shared_experts.down_proj.in_features
-        assert spec.head_dim == attention.kv_a_proj_with_mqa.out_features
+        assert first.head_dim == attention.kv_a_proj_with_mqa.out_features
     else:
-        assert spec.kv_heads * spec.head_dim == attention.k_proj.out_features
+        assert first.kv_heads * first.head_dim == attention.k_proj.out_features
 
     rotary = type(model.rotary_emb)(config)
-    ropes = {"full_attention_": spec.rope, "sliding_attention_": spec.local_rope}
-    for kind, rope in (ropes if spec.local_rope else {"": spec.rope}).items():
+    for index, layer in enumerate(spec.layers):
+        rope, by_type = layer.attention.rope, not hasattr(rotary, "inv_freq")
+        kind = f"{config.layer_types[index]}_" if by_type else ""
         expected = getattr(rotary, f"{kind}inv_freq")
         torch.testing.assert_close(torch.tensor(rope.frequencies), expected, rtol=1e-5, atol=0)
         assert rope.magnitude == pytest.approx(getattr(rotary, f"{kind}attention_scaling"))

@@ -7,8 +7,8 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from manylora.models.registry import parse_config, read_model
 from manylora.spec.errors import ModelError
-from manylora.spec.model import parse_config, read_model
 
 
 def shape(family, vocab, hidden, intermediate, layers, heads, kv_heads, context, **rest):
@@ -106,10 +106,11 @@ def saved(folder, config):
 def test_it_is_the_model_that_transformers_builds(name, tmp_path):
     spec = read_model(saved(tmp_path, CONFIGS[name]))
     config = AutoConfig.from_pretrained(tmp_path)
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * spec.layers
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(spec.layers)
     window = None if spec.family == "llama" else config.sliding_window
-    assert spec.windows == tuple(window if kind == "sliding_attention" else None for kind in kinds)
-    assert (spec.layers, spec.dtype) == (config.num_hidden_layers, "bfloat16")
+    windows = tuple(layer.attention.window for layer in spec.layers)
+    assert windows == tuple(window if kind == "sliding_attention" else None for kind in kinds)
+    assert (len(spec.layers), spec.dtype) == (config.num_hidden_layers, "bfloat16")
     assert spec.context == (131072 if "yarn" in name.lower() else config.max_position_embeddings)
 
     small = copy.deepcopy(config)
@@ -118,16 +119,17 @@ def test_it_is_the_model_that_transformers_builds(name, tmp_path):
         model = AutoModelForCausalLM.from_config(small)
     layer = model.model.layers[0]
     attention, mlp = layer.self_attn, layer.mlp
-    qkv = attention.qkv_proj if spec.fused else attention.q_proj
+    ours, our_mlp = spec.layers[0].attention, spec.layers[0].mlp
+    qkv = attention.qkv_proj if ours.fused else attention.q_proj
     assert (spec.vocab, spec.hidden) == model.lm_head.weight.shape
     assert spec.tied == (model.lm_head.weight is model.model.embed_tokens.weight)
-    assert spec.intermediate == mlp.down_proj.in_features
-    assert spec.head_dim == attention.head_dim
-    assert spec.heads * spec.head_dim == attention.o_proj.in_features
-    assert spec.heads == spec.kv_heads * attention.num_key_value_groups
+    assert our_mlp.intermediate == mlp.down_proj.in_features
+    assert ours.head_dim == attention.head_dim
+    assert ours.heads * ours.head_dim == attention.o_proj.in_features
+    assert ours.heads == ours.kv_heads * attention.num_key_value_groups
     biases = [module.bias is not None for module in (qkv, attention.o_proj, mlp.down_proj)]
-    assert [spec.qkv_bias, spec.o_bias, spec.mlp_bias] == biases
-    assert spec.qk_norm == hasattr(attention, "q_norm")
+    assert [ours.qkv_bias, ours.o_bias, our_mlp.bias] == biases
+    assert bool(ours.qk_norm) == hasattr(attention, "q_norm")
     assert spec.norm_eps == layer.input_layernorm.variance_epsilon
 
     rope, rotary = spec.rope, type(model.model.rotary_emb)(config)
@@ -160,7 +162,7 @@ def test_the_new_name_for_the_dtype_wins():
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        (LLAMA | {"model_type": "gemma2"}, "'gemma2' is not supported; llama, mistral"),
+        (LLAMA | {"model_type": "gemma2"}, "'gemma2' is not supported; .*llama, mistral"),
         (LLAMA | {"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         (LLAMA | {"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         (LLAMA | {"hidden_act": "gelu"}, "gelu"),
@@ -200,3 +202,9 @@ def test_a_file_that_is_no_config(tmp_path, content):
     (tmp_path / "config.json").write_bytes(content)
     with pytest.raises(ModelError, match=r"config\.json"):
         read_model(tmp_path)
+
+
+def test_gemma_is_never_run_in_float16_unasked():
+    gemma = {"model_type": "gemma3_text", "dtype": "float16"}
+    assert parse_config(gemma).gpu_dtype == "bfloat16"
+    assert parse_config(LLAMA | {"dtype": "float16"}).gpu_dtype == "float16"

@@ -1,0 +1,43 @@
+"""Multi-head and grouped-query attention over the paged KV cache."""
+
+from dataclasses import dataclass
+
+import torch
+
+from manylora.layers.linear import Linear
+from manylora.layers.norms import ProjectionNorm
+from manylora.ops.backend import Backend
+from manylora.ops.batch import Batch
+from manylora.ops.quantized import ActivationQuant
+from manylora.ops.types import Activation, Pending, Rotation
+from manylora.spec.model import AttentionSpec
+
+
+@dataclass(frozen=True)
+class Attention:
+    ops: Backend
+    spec: AttentionSpec
+    index: int  # of the layer, by which the ops find its part of the cache
+    qkv: Linear
+    out: Linear
+    rotation: Rotation  # RoPE, and the norm of each head before it if there is one
+    projection_norms: tuple[ProjectionNorm, ProjectionNorm] | None  # of queries, and of keys
+
+    @property
+    def input_quant(self) -> ActivationQuant | None:
+        return self.qkv.input_quant
+
+    def __call__(self, x: Activation, batch: Batch) -> Pending:
+        qkv = self.qkv(x, batch)
+        if self.projection_norms is not None:
+            qkv = self._normed(qkv, *self.projection_norms)
+        attention = self.ops.attention
+        q = attention.rotate_store(qkv, self.rotation, self.index)  # [rows, heads, dim]
+        context = attention.attend(q, self.index, self.spec.window, batch, self.spec.scale)
+        return self.out(Activation(context), batch)
+
+    def _normed(self, qkv: Pending, q_norm: ProjectionNorm, k_norm: ProjectionNorm) -> Pending:
+        widths = [len(part.outputs) for part in qkv.site.slices]
+        q, k, v = self.ops.lora.resolve(qkv).split(widths, 1)
+        joined = torch.cat([q_norm(q, qkv), k_norm(k, qkv), v], 1)
+        return Pending(joined, qkv.site, qkv.batch)

@@ -1,0 +1,101 @@
+"""Reads this rank's part of a checkpoint's tensors onto its device, padded with zeros."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from manylora.checkpoint.files import Tensors
+from manylora.ops.quantized import Quantized
+from manylora.spec.errors import ModelError
+from manylora.spec.shards import Run, Site
+
+
+class _Unpadded(NamedTuple):
+    values: Tensor  # it may be a view of a file
+    padded_shape: tuple[int, ...]
+
+
+class ShardReader:
+    def __init__(self, tensors: Tensors, device: torch.device, dtype: torch.dtype) -> None:
+        self._tensors = tensors
+        self._device = device
+        self._dtype = dtype
+
+    def part(self, name: str, shape: tuple[int, ...], *runs: Run) -> Tensor:
+        """A part of a tensor that is stored in this shape. There is a run for each dimension."""
+        return self._concatenate([self._read(name, shape, *runs)])
+
+    def float32(self, name: str, size: int) -> Tensor:
+        """A whole vector, which keeps its precision whatever the model's dtype."""
+        return self._tensors.read(name, (size,)).to(self._device, torch.float32, copy=True)
+
+    def bias(self, site: Site) -> Tensor:
+        parts = [
+            self._read(f"{part.module}.bias", part.shape[:1], part.outputs) for part in site.slices
+        ]
+        return self._concatenate(parts)
+
+    def matrices(self, site: Site, expert: int | None = None) -> list[Tensor | Quantized]:
+        """A site's weight, [outputs, inputs]: in one matrix, unless its slices' formats differ."""
+        alike: list[list[Any]] = []  # neighbouring slices that one GEMM can serve
+        for part in site.slices:
+            module = part.module if expert is None else _of_expert(part.module, expert)
+            found = self._tensors.matrix(module, part.shape, part.outputs, site.inputs)
+            shape = (len(part.outputs), len(site.inputs))
+            matrix = (
+                found.padded(*shape) if isinstance(found, Quantized) else _Unpadded(found, shape)
+            )
+            if alike and _have_one_format(matrix, alike[-1][-1]):
+                alike[-1].append(matrix)
+            else:
+                alike.append([matrix])
+        return [
+            Quantized.join(parts) if isinstance(parts[0], Quantized) else self._concatenate(parts)
+            for parts in alike
+        ]
+
+    def expert_matrices(self, site: Site, count: int) -> list[Tensor | Quantized]:
+        """One matrix for each of this rank's experts, out of `count` in all."""
+        mine = site.experts or Run.whole(count)
+        for expert in (*range(mine.start), *range(mine.stop, count)):
+            for part in site.slices:
+                self._tensors.skip(_of_expert(part.module, expert))
+        matrices = []
+        for place in range(len(mine)):
+            # A rank with fewer experts than the others fills up with copies that get no token.
+            expert = min(mine.start + place, count - 1)
+            found = self.matrices(site, expert)
+            if len(found) > 1:
+                raise ModelError(
+                    f"{site.slices[0].module} and {site.slices[1].module} are quantized in "
+                    "different ways, which experts may not be."
+                )
+            matrices += found
+        return matrices
+
+    def _read(self, name: str, shape: tuple[int, ...], *runs: Run) -> _Unpadded:
+        return _Unpadded(self._tensors.read(name, shape, *runs), tuple(len(run) for run in runs))
+
+    def _concatenate(self, parts: Sequence[_Unpadded]) -> Tensor:
+        """Copy parts below each other into one new tensor on the device, each padded with zeros."""
+        heights = [part.padded_shape[0] for part in parts]
+        shape = (sum(heights), *parts[0].padded_shape[1:])
+        joined = torch.zeros(shape, dtype=self._dtype, device=self._device)
+        for target, part in zip(joined.split(heights), parts, strict=True):
+            corner = tuple(slice(size) for size in part.values.shape)
+            target[corner].copy_(part.values)
+        return joined
+
+
+def _have_one_format(one: Quantized | _Unpadded, other: Quantized | _Unpadded) -> bool:
+    if isinstance(one, Quantized) and isinstance(other, Quantized):
+        return one.joins(other)
+    return isinstance(one, _Unpadded) and isinstance(other, _Unpadded)
+
+
+def _of_expert(module: str, expert: int) -> str:
+    """From "….experts.up_proj" to "….experts.7.up_proj"."""
+    experts, _, projection = module.rpartition(".")
+    return f"{experts}.{expert}.{projection}"

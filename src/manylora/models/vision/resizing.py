@@ -1,0 +1,42 @@
+"""Sizes for towers that take a picture whole, at about its own aspect ratio.
+
+The arithmetic rounds exactly as `smart_resize` in transformers' processors does.
+"""
+
+import math
+
+from manylora.spec.pages import ceil_div
+from manylora.spec.vision import Resizing, RunShape, Size, Vision
+
+
+def fit_area(
+    vision: Vision, limits: Resizing, size: Size, frames: int, counted_frames: int = 1
+) -> Size:
+    """Round a size to whole tokens, scaled so that `counted_frames` of it are within the limits."""
+    unit = vision.unit
+    most = limits.most
+    if limits.shared:
+        per_run = limits.shared * vision.frames // frames
+        most = max(min(most, per_run), int(limits.least * 1.05))
+
+    width, height = size
+    area = counted_frames * height * width
+    across = round(width / unit)
+    down = round(height / unit)
+    rounded_area = counted_frames * across * down * unit**2
+    if rounded_area > most:
+        shrink = math.sqrt(area / most)
+        across = max(math.floor(width / shrink / unit), 1)
+        down = max(math.floor(height / shrink / unit), 1)
+    elif rounded_area < limits.least:
+        grow = math.sqrt(limits.least / area)
+        across = math.ceil(width * grow / unit)
+        down = math.ceil(height * grow / unit)
+    return (across * unit, down * unit)
+
+
+def square_run(vision: Vision, pixels: int, max_tokens: int) -> RunShape:
+    """Square frames of at least so many pixels, with fewer rows if that is over `max_tokens`."""
+    tokens_across = math.ceil(math.sqrt(pixels) / vision.unit)
+    tokens_down = min(tokens_across, ceil_div(max_tokens, tokens_across))
+    return (vision.frames, tokens_down * vision.unit, tokens_across * vision.unit)

@@ -1,0 +1,87 @@
+"""Computes the log-probabilities that requests ask for, and carries them to the host."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manylora.runner.transfers import download, upload
+from manylora.spec.messages import Logprob
+
+_FLOOR = -9999.0  # stands for minus infinity, which JSON does not have
+
+
+class LogprobsWanted(NamedTuple):
+    """What one row reports besides its own token's log-probability."""
+
+    top: int  # how many of the likeliest tokens
+    listed: Sequence[int]  # and these token ids
+
+
+class PendingLogprobs:
+    """Making one launches the work. `read` may be called once the step has ended.
+
+    A row's columns are its own token, the likeliest tokens, and the listed ones. Every row has as
+    many of each as the row that asks for most.
+    """
+
+    def __init__(
+        self, logits: Iterable[Tensor], tokens: Tensor, wanted: Sequence[LogprobsWanted]
+    ) -> None:
+        """`logits` yields the rows' logits some rows at a time. `tokens` is [rows]."""
+        most_top = max(row.top for row in wanted)
+        most_listed = max(len(row.listed) for row in wanted)
+        first_listed = 1 + most_top
+        columns = np.zeros((len(wanted), first_listed + most_listed), np.int64)
+        for row_columns, row in zip(columns, wanted, strict=True):
+            row_columns[first_listed : first_listed + len(row.listed)] = row.listed
+
+        # The results are allocated first. On a CPU, a small tensor that outlived a piece of the
+        # logits would keep that piece's memory from being reused.
+        ids = upload(columns, tokens.device)
+        ids[:, 0] = tokens
+        values = ids.float()
+        ranks = torch.ones_like(ids[:, 0])
+
+        start = 0
+        top = most_top
+        for piece in logits:
+            rows = slice(start, start + len(piece))
+            start = rows.stop
+            top = min(most_top, piece.shape[1])  # a toy vocabulary may have fewer
+            logprobs = piece.log_softmax(1, dtype=torch.float32)
+            ids[rows, 1 : 1 + top] = logprobs.topk(top).indices
+            values[rows] = logprobs.gather(1, ids[rows])
+            ranks[rows] += (logprobs > values[rows, :1]).sum(1, dtype=torch.int32)
+
+        self._wanted = wanted
+        self._top = top
+        self._ids = download(ids[:, :first_listed].contiguous())  # [rows, 1 + top]
+        self._values = download(values.clamp(_FLOOR))  # [rows, 1 + top + listed]
+        self._ranks = download(ranks)
+
+    @property
+    def has_nan(self) -> bool:
+        return bool(self._values.isnan().any())
+
+    def read(self) -> list[Logprob]:
+        ids = self._ids.int().numpy()
+        values = self._values.numpy()
+        ranks = self._ranks.tolist()
+        first_listed = ids.shape[1]
+        logprobs = []
+        for row, wanted in enumerate(self._wanted):
+            top = slice(1, 1 + min(wanted.top, self._top))
+            listed = slice(first_listed, first_listed + len(wanted.listed))
+            logprobs.append(
+                Logprob(
+                    value=float(values[row, 0]),
+                    packed_top_ids=ids[row, top].tobytes(),
+                    packed_top_values=values[row, top].tobytes(),
+                    rank=ranks[row],
+                    packed_listed=values[row, listed].tobytes(),
+                )
+            )
+        return logprobs
