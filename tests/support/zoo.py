@@ -73,6 +73,13 @@ MORE_FAMILIES = {
     "deepseek_v3": _LATENT | _YARN | {"q_lora_rank": 48, "attention_bias": True},
     "deepseek_v3-halves": _LATENT
     | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False},
+    "granite": {
+        "mlp_bias": True,
+        "attention_multiplier": 0.2,
+        "embedding_multiplier": 5.0,
+        "residual_multiplier": 0.7,
+        "logits_scaling": 1.5,
+    },
     "gemma3_text": {
         "head_dim": 32,
         "query_pre_attn_scalar": 24,

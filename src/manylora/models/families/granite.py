@@ -45,6 +45,10 @@ def read_with_mlp(config: ModelConfig, mlp: MLPSpec | Experts, **changes: Any) -
     )
 
 
+def read_dense(config: ModelConfig) -> ModelSpec:
+    return read_with_mlp(config, config.mlp(bias=config.flag("mlp_bias")))
+
+
 def read_sparse(config: ModelConfig) -> ModelSpec:
     experts = config.experts("num_local_experts", "intermediate_size")
     return read_with_mlp(config, experts, names=MOE_NAMES)
@@ -66,6 +70,13 @@ class GraniteLayer(LlamaLayer):
 
 
 FAMILIES = [
+    Family(
+        model_type="granite",
+        architecture="GraniteForCausalLM",
+        defaults={"max_position_embeddings": 2048},
+        read_config=read_dense,
+        layer=GraniteLayer,
+    ),
     Family(
         model_type="granitemoe",
         architecture="GraniteMoeForCausalLM",
