@@ -80,6 +80,13 @@ MORE_FAMILIES = {
         "residual_multiplier": 0.7,
         "logits_scaling": 1.5,
     },
+    "smollm3": {
+        "num_hidden_layers": 3,
+        "no_rope_layer_interval": 2,
+        "use_sliding_window": True,
+        "sliding_window": 19,
+        **rope("yarn", factor=16.0, **SHORT_CONTEXT),
+    },
     "gemma3_text": {
         "head_dim": 32,
         "query_pre_attn_scalar": 24,
