@@ -87,6 +87,16 @@ MORE_FAMILIES = {
         "sliding_window": 19,
         **rope("yarn", factor=16.0, **SHORT_CONTEXT),
     },
+    "olmo3": {
+        "num_key_value_heads": 1,  # so that two ranks hold the same one
+        "attention_bias": True,
+        "sliding_window": 19,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+            "full_attention": rope("yarn", factor=16.0, **SHORT_CONTEXT)["rope_parameters"],
+        },
+    },
     "gemma3_text": {
         "head_dim": 32,
         "query_pre_attn_scalar": 24,
