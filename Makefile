@@ -6,7 +6,8 @@ TORCH ?= torch==2.13.0 $(if $(filter Linux,$(shell uname -s)),$(if $(shell comma
 
 # Every kernel against its twin, and then the tests marked `gpu`.
 GPU_TESTS := tests/ops/test_cuda.py tests/ops/test_sampling.py tests/ops/test_quantized.py \
-	tests/ops/test_experts.py tests/engine/test_gpu.py tests/engine/test_quantized.py tests/vision
+	tests/ops/test_experts.py tests/engine/test_gpu.py tests/engine/test_quantized.py tests/vision \
+	tests/server/test_real_model_gpu.py
 
 .PHONY: setup demo lint test test-full test-gpu test-clients
 
