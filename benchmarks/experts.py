@@ -21,9 +21,9 @@ from manylora.ops.cuda.backend import CudaBackend
 from manylora.ops.reference.experts import choose_experts
 from manylora.ops.types import Activation
 from manylora.runner.batches import BatchBuilder
+from manylora.spec.model.sites import model_sites
 from manylora.spec.pages import page_layout
 from manylora.spec.plan import Chunk, Limits
-from manylora.spec.sites import model_sites
 
 TOKENS = (1, 64, 4096)
 

@@ -36,10 +36,11 @@ from manylora.ops.cuda.backend import CudaBackend
 from manylora.ops.types import Pending, Rotation
 from manylora.runner.batches import BatchBuilder, GraphKeys, in_row_order
 from manylora.runner.sizing import step_limits
-from manylora.spec.pages import PAGE_TOKENS, ceil_div, page_layout
+from manylora.spec.cache import BLOCK_TOKENS
+from manylora.spec.model.sites import model_sites
+from manylora.spec.pages import ceil_div, page_layout
 from manylora.spec.plan import Chunk, Resident
 from manylora.spec.settings import Settings
-from manylora.spec.sites import model_sites
 
 LAYERS = 8
 DTYPE = torch.bfloat16
@@ -143,7 +144,7 @@ class Case:
     def _fill_pool(self, runs):
         """Scatter adapters and KV blocks over a pool. Return the chunks and each row's adapter."""
         layout = self.layers.layout
-        kv_pages = [ceil_div(count, PAGE_TOKENS) for _, count in runs]
+        kv_pages = [ceil_div(count, BLOCK_TOKENS) for _, count in runs]
         sizes = {
             rank: self._packing(self.ranks.index(rank)).footprint.pages for rank in {*self.ranks}
         }

@@ -29,7 +29,7 @@ from manylora.layers.matrices import QuantizedMatrix
 from manylora.ops.batch import GraphKey
 from manylora.ops.cuda.tuning import MatmulSizes, TileSizes, Tuning
 from manylora.runner.batches import BatchBuilder
-from manylora.spec.pages import PAGE_TOKENS
+from manylora.spec.cache import BLOCK_TOKENS
 from manylora.spec.plan import Chunk
 
 MOST_WORKERS = 6  # each holds up to 6 GB of the GPU's memory
@@ -122,7 +122,7 @@ def expert_trials(count):
 def cache_trials(count, rows=256, length=576):
     """Yield a trial of decode attention over a KV cache in FP8."""
     ops = products.make_ops(fp8_cache=True)
-    pages = length // PAGE_TOKENS
+    pages = length // BLOCK_TOKENS
     page_bytes = ops.config.layout.page_bytes
     ops.pool.attach(torch.empty(rows * pages, page_bytes, dtype=torch.uint8, device=DEVICE))
     for layer in range(count):

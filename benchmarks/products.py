@@ -16,11 +16,11 @@ from manylora.models.registry import parse_config
 from manylora.ops.config import BackendConfig
 from manylora.ops.cuda.backend import CudaBackend
 from manylora.runner.sizing import step_limits
+from manylora.spec.model.quantization import parse_quantization
+from manylora.spec.model.shards import Run
+from manylora.spec.model.sites import model_sites
 from manylora.spec.pages import page_layout
-from manylora.spec.quantization import parse_quantization
 from manylora.spec.settings import Settings
-from manylora.spec.shards import Run
-from manylora.spec.sites import model_sites
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 FORMATS = {

@@ -2,7 +2,7 @@
 
 import torch
 
-from manylora.spec.names import EMBEDDING, HEAD
+from manylora.spec.model.names import EMBEDDING, HEAD
 from tests.support.tiny import Oracle
 
 

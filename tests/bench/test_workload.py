@@ -10,8 +10,8 @@ from manylora.bench.generated import AdapterMaker
 from manylora.bench.shapes import SHAPES
 from manylora.bench.workload import Popularity, Workload
 from manylora.models.registry import parse_config
-from manylora.spec.names import HEAD
-from manylora.spec.sites import model_sites
+from manylora.spec.model.names import HEAD
+from manylora.spec.model.sites import model_sites
 
 
 def workload(**fields):

@@ -6,7 +6,7 @@ import pytest
 
 from manylora.models.registry import read_model
 from manylora.spec.errors import ModelError
-from manylora.spec.quantization import Scheme, parse_quantization
+from manylora.spec.model.quantization import Scheme, parse_quantization
 from tests.support.quantized import FORMATS, describe
 
 GPTQ, AWQ, FP8, NF4 = (describe(FORMATS[x]) for x in ("gptq-4", "awq", "fp8-block", "nf4"))

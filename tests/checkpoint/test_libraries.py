@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 from manylora.checkpoint.files import Checkpoint
 from manylora.checkpoint.source import SINGLE
-from manylora.spec.quantization import parse_quantization
-from manylora.spec.shards import Run
+from manylora.spec.model.quantization import parse_quantization
+from manylora.spec.model.shards import Run
 from tests.checkpoint.make_fixtures import CASES, FOLDER, MODULE, sampled, source
 from tests.support.quantized import describe, write
 

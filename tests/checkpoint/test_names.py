@@ -9,9 +9,9 @@ from manylora.checkpoint.files import Checkpoint
 from manylora.models.registry import parse_config, read_model
 from manylora.ops.quantized import FP8, Quantized
 from manylora.spec.errors import ModelError
-from manylora.spec.names import TensorNames
-from manylora.spec.quantization import parse_quantization
-from manylora.spec.shards import Run
+from manylora.spec.model.names import TensorNames
+from manylora.spec.model.quantization import parse_quantization
+from manylora.spec.model.shards import Run
 from tests.models.test_sparse_and_nested import CONFIGS
 from tests.support.quantized import quantize_model
 from tests.support.zoo import save_family

@@ -15,9 +15,9 @@ from manylora.checkpoint.source import SINGLE
 from manylora.models.registry import read_model
 from manylora.ops.quantized import ActivationQuant, Quantized
 from manylora.spec.errors import ModelError
-from manylora.spec.names import HEAD
-from manylora.spec.shards import Run, Shard
-from manylora.spec.sites import model_sites
+from manylora.spec.model.names import HEAD
+from manylora.spec.model.shards import Run, Shard
+from manylora.spec.model.sites import model_sites
 from tests.support.quantized import FORMATS, quantize_model
 from tests.support.tiny import save_model
 

@@ -9,8 +9,8 @@ from manylora.adapters.packing import Packing
 from manylora.checkpoint.files import Checkpoint
 from manylora.cli import make_app
 from manylora.models.registry import read_model
+from manylora.spec.model.sites import model_sites
 from manylora.spec.pages import page_layout
-from manylora.spec.sites import model_sites
 from tests.support.tiny import save_adapter, save_model
 from tests.support.zoo import ACTIVATED, save_special_forms
 

@@ -17,7 +17,8 @@ from manylora.spec.settings import INTERNAL_SETTINGS, Settings
 
 def test_help_and_plain_data_load_neither_torch_nor_transformers():
     code = (
-        "import atexit, sys, manylora.spec.sites, manylora.cli; manylora.Sampling, manylora.Result;"
+        "import atexit, sys, manylora.spec.model.sites, manylora.cli;"
+        "manylora.Sampling, manylora.Result;"
         "atexit.register(lambda: print(sorted({'torch', 'transformers'} & set(sys.modules))));"
         "manylora.cli.main()"
     )

@@ -19,9 +19,9 @@ from manylora.ops.quantized import ActivationQuant, Quantized
 from manylora.ops.selection import make_backend
 from manylora.runner import startup
 from manylora.spec.errors import AdapterError
+from manylora.spec.model.sites import model_sites
 from manylora.spec.pages import page_layout
 from manylora.spec.plan import Limits
-from manylora.spec.sites import model_sites
 from tests.engine.test_gpu import GPU, rms, save_real
 from tests.support.checks import assert_matches, error, expected, prompt
 from tests.support.local import Local

@@ -10,7 +10,7 @@ from manylora.adapters.canonical import Adapter, Lora
 from manylora.adapters.packing import Packing
 from manylora.ops.reference.backend import ReferenceBackend
 from manylora.spec import messages
-from manylora.spec.names import EMBEDDING
+from manylora.spec.model.names import EMBEDDING
 from tests.support.checks import assert_matches, prompt
 from tests.support.local import Local
 

@@ -23,7 +23,7 @@ from manylora.ops.reference.backend import ReferenceBackend
 from manylora.ops.reference.sampling import ReferenceSampling
 from manylora.ops.types import Pending, Rotation
 from manylora.runner import startup
-from manylora.spec.rope import Rope
+from manylora.spec.model.rope import Rope
 from tests.ops.test_sampling import FILTERS, choices
 from tests.support.checks import error, prompt
 from tests.support.local import Local

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from manylora.layers.rotary import rotary_table
 from manylora.ops.reference.backend import ReferenceBackend
 from manylora.ops.types import Rotation
-from manylora.spec.rope import Rope
+from manylora.spec.model.rope import Rope
 from tests.support.rig import Rig
 
 CudaBackend = pytest.importorskip("manylora.ops.cuda.backend").CudaBackend

@@ -14,8 +14,8 @@ from manylora.layers.experts import GroupedLinear
 from manylora.ops.reference.backend import ReferenceBackend
 from manylora.ops.reference.experts import choose_experts
 from manylora.ops.types import Activation, Routes
-from manylora.spec.model import Experts
-from manylora.spec.shards import Shard
+from manylora.spec.model import ExpertsSpec
+from manylora.spec.model.shards import Shard
 from tests.ops.test_cuda import DEVICE, DTYPE, GPU, CudaBackend, compare, project
 from tests.ops.test_quantized import HALF, MATRICES, OUTPUTS, nearest_fp8  # noqa: F401
 from tests.support.rig import Rig
@@ -68,7 +68,8 @@ def batch_of(kind, rig, fill=False):
     ],
 )
 def test_route(how):
-    how, rig = Experts(intermediate=1, layers=frozenset(), **how), Rig(CudaBackend, DEVICE, DTYPE)
+    how = ExpertsSpec(intermediate=1, layers=frozenset(), **how)
+    rig = Rig(CudaBackend, DEVICE, DTYPE)
     batch, rows = rig.batch([(0, 13, None)])
     torch.manual_seed(0)
     logits = torch.randn(batch.key.rows, how.count, device=DEVICE)

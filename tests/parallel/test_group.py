@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from manylora.parallel import group as module
-from manylora.spec.shards import Shard
+from manylora.spec.model.shards import Shard
 
 
 @pytest.mark.parametrize("groups", [1, 2, 4])

@@ -12,10 +12,10 @@ from manylora.adapters.sharding import share, within_share
 from manylora.models.registry import read_model
 from manylora.runner.placement import Placement
 from manylora.spec.errors import AdapterError, ModelError
+from manylora.spec.model.shards import Shard
+from manylora.spec.model.sites import model_sites
 from manylora.spec.pages import page_layout
 from manylora.spec.settings import Settings
-from manylora.spec.shards import Shard
-from manylora.spec.sites import model_sites
 from tests.support.checks import TOLERANCE, assert_matches, error, prompt
 from tests.support.launcher import has_ended
 from tests.support.local import Local

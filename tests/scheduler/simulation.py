@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 from msgspec.structs import replace
 
+from manylora.spec.cache import BLOCK_TOKENS
 from manylora.spec.messages import Logprob
-from manylora.spec.pages import PAGE_TOKENS
 from manylora.spec.plan import StepResult
 
 VOCAB = 50
@@ -158,9 +158,9 @@ class Device:
             others.update(named_pages(other) if other.slot != chunk.slot else ())
         for layers, page, position in self._places(chunk, written=True):
             assert page not in others, "a page is written while it is shared"
-            if position % PAGE_TOKENS == 0:
-                self.pages[page] = [None] * PAGE_TOKENS
-            self.pages[page][position % PAGE_TOKENS] = layers, self._cell(chunk, position)
+            if position % BLOCK_TOKENS == 0:
+                self.pages[page] = [None] * BLOCK_TOKENS
+            self.pages[page][position % BLOCK_TOKENS] = layers, self._cell(chunk, position)
 
     def _places(self, chunk, written):
         """Yields which layers a page is for, the page, and a position that it is to hold."""
@@ -170,7 +170,7 @@ class Device:
             oldest_seen = max(chunk.start + 1 - group.window, 0) if group.window else 0
             first = chunk.start if written else oldest_seen
             for position in range(first, chunk.start + chunk.count):
-                row = position // PAGE_TOKENS - oldest_seen // PAGE_TOKENS
+                row = position // BLOCK_TOKENS - oldest_seen // BLOCK_TOKENS
                 for column in range(group.pages_per_block):
                     page = chunk.dp_group * APART + pages[row * group.pages_per_block + column]
                     yield (number, column), page, position
@@ -178,7 +178,10 @@ class Device:
     def _read(self, chunk, result):
         (request, tokens), end = self._slots[chunk.slot], chunk.start + chunk.count
         for layers, page, position in self._places(chunk, written=False):
-            assert self.pages[page][position % PAGE_TOKENS] == (layers, self._cell(chunk, position))
+            assert self.pages[page][position % BLOCK_TOKENS] == (
+                layers,
+                self._cell(chunk, position),
+            )
         assert not chunk.start < request.adapters_from < end
         active = request.adapters if chunk.start >= request.adapters_from else ()
         for (digest, weight), adapter in zip(active, chunk.adapters, strict=True):

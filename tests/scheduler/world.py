@@ -6,8 +6,7 @@ from types import SimpleNamespace
 
 from manylora.engine.loop import Engine
 from manylora.spec import messages
-from manylora.spec.cache import CacheGroup
-from manylora.spec.pages import PAGE_TOKENS
+from manylora.spec.cache import BLOCK_TOKENS, CacheGroup
 from manylora.spec.plan import Footprint, Limits
 from manylora.spec.sampling import Sampling
 from manylora.spec.settings import Settings
@@ -200,10 +199,10 @@ class World:
         assert 0 <= first.cached_tokens < len(request.prompt)
         self.seen["hits"] += first.cached_tokens > 0
         self.seen["hits past a window"] += any(
-            group.window and first.cached_tokens >= group.window + PAGE_TOKENS
+            group.window and first.cached_tokens >= group.window + BLOCK_TOKENS
             for group in self.cache_groups
         )
-        pool_tokens = self.scheduler.pools[0].size * PAGE_TOKENS
+        pool_tokens = self.scheduler.pools[0].size * BLOCK_TOKENS
         self.seen["longer than the pool"] += len(request.prompt + solo) > pool_tokens + 1
         self.seen["switches"] += len(request.prompt) <= self.long_after < len(request.prompt + solo)
         if request.sampling.prompt_logprobs is not None:
@@ -216,7 +215,7 @@ class World:
             needed = 0
             for group in self.cache_groups:
                 oldest = max(position + 1 - (group.window or LENGTH * 2), 0)
-                blocks = position // PAGE_TOKENS - oldest // PAGE_TOKENS + 1
+                blocks = position // BLOCK_TOKENS - oldest // BLOCK_TOKENS + 1
                 needed += blocks * group.pages_per_block
             if needed > pages:
                 return position
@@ -283,7 +282,7 @@ class World:
             for table in sequence.block_tables:
                 if table.group.window and not sequence.steps_in_flight:
                     oldest_seen = sequence.num_computed + 1 - table.group.window
-                    assert oldest_seen < (table.first + 1) * PAGE_TOKENS, "a block was not freed"
+                    assert oldest_seen < (table.first + 1) * BLOCK_TOKENS, "a block was not freed"
         held = [block for block, _ in adapters._loading.values()]
         held += [*adapters._fetched.values(), *(job[2] for job in self.engine.loader._writing)]
         _check_books(adapters.host, held)

@@ -6,8 +6,8 @@ import pytest
 
 from manylora.models.registry import parse_config
 from manylora.spec.cache import CacheGroup, longest_sequence, pages_held
+from manylora.spec.model.sites import model_sites
 from manylora.spec.pages import page_layout
-from manylora.spec.sites import model_sites
 
 GEMMA_3 = {  # layers, hidden, MLP, heads, KV heads, head size and window of the published sizes
     "1B": (26, 1152, 6912, 4, 1, 256, 512),

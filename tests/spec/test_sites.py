@@ -5,8 +5,8 @@ import pytest
 
 from manylora.models.registry import parse_config
 from manylora.spec.errors import ModelError
-from manylora.spec.shards import Shard
-from manylora.spec.sites import model_sites
+from manylora.spec.model.shards import Shard
+from manylora.spec.model.sites import model_sites
 
 DIM = 4
 LAYOUTS = [(8, 1), (8, 2), (8, 8), (9, 3), (10, 5), (14, 2)]  # heads, and KV heads

@@ -13,10 +13,10 @@ from manylora.models.registry import read_model
 from manylora.runner.startup import start_runner
 from manylora.spec import messages
 from manylora.spec.errors import AdapterError
+from manylora.spec.model.sites import model_sites
 from manylora.spec.pages import page_layout
 from manylora.spec.sampling import Sampling
 from manylora.spec.settings import ITEM_BYTES, Settings
-from manylora.spec.sites import model_sites
 
 
 def mix(adapter):

@@ -26,9 +26,9 @@ from manylora.ops.cuda.kernels import jit_functions
 from manylora.ops.cuda.tuning import Tuning
 from manylora.ops.sampling_params import PARAM_WORDS
 from manylora.runner.batches import BatchBuilder, GraphKeys
+from manylora.spec.model.sites import model_sites
 from manylora.spec.pages import page_layout
 from manylora.spec.plan import Limits
-from manylora.spec.sites import model_sites
 
 SIZES = (1, 16, 32, 64, 128, 256, 2048)  # of steps; those between launch the same kernels
 LIMITS = Limits(tokens=2048, sequences=256, rank_tokens=2**17, length=64)

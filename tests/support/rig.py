@@ -10,11 +10,12 @@ from manylora.adapters.packing import Packing
 from manylora.models.registry import parse_config
 from manylora.ops.config import BackendConfig
 from manylora.runner.batches import BatchBuilder, GraphKeys, in_row_order
-from manylora.spec.names import EMBEDDING, HEAD
-from manylora.spec.pages import PAGE_TOKENS, ceil_div, page_layout
+from manylora.spec.cache import BLOCK_TOKENS
+from manylora.spec.model.names import EMBEDDING, HEAD
+from manylora.spec.model.shards import Shard
+from manylora.spec.model.sites import model_sites
+from manylora.spec.pages import ceil_div, page_layout
 from manylora.spec.plan import Chunk, Limits, Resident
-from manylora.spec.shards import Shard
-from manylora.spec.sites import model_sites
 from tests.support.tiny import SIZES
 
 LIMITS = Limits(tokens=512, sequences=48, rank_tokens=2**15, length=4096)
@@ -131,13 +132,13 @@ class Rig:
 
     def _table(self, group, start, count, fill):
         """Return a block table with only the blocks that these tokens read."""
-        blocks = ceil_div(start + count, PAGE_TOKENS) - group.first_block(start)
+        blocks = ceil_div(start + count, BLOCK_TOKENS) - group.first_block(start)
         pages = self._take(blocks * group.pages_per_block)
         first_table = self.layout.layers[group.layers[0]].table
         for layer in group.layers if fill else ():
             place = self.layout.layers[layer]
             kv = self.randn(blocks, *place.shape)
-            kv[-1, :, :, (start + count - 1) % PAGE_TOKENS + 1 :] = torch.nan
+            kv[-1, :, :, (start + count - 1) % BLOCK_TOKENS + 1 :] = torch.nan
             mine = pages[place.table - first_table :: group.pages_per_block]
             self.ops.pool.kv[layer][mine] = kv.to(self.ops.pool.kv[layer].dtype)
         return array("i", pages).tobytes()

@@ -17,23 +17,23 @@ from torch import Tensor
 from manylora.adapters.canonical import Adapter, Pause, Rows, never_pause
 from manylora.adapters.page_plan import WORD_BYTES, Addresses, Page, PagePlan, Relocation
 from manylora.spec.errors import AdapterError
-from manylora.spec.names import HEAD
+from manylora.spec.model.names import HEAD
+from manylora.spec.model.shards import Run, Site
+from manylora.spec.model.sites import MAX_SLICES, Sites
 from manylora.spec.pages import (
     A_ROWS,
     B_ROWS,
     ENTRY_WORDS,
     EXPERT_BOUNDS,
     GAINS,
-    OWN_ROWS,
     RANK_BOUNDS,
     RANK_STEP,
+    REPLACED_ROWS,
     SCALES,
     SHIFTS,
     PageLayout,
 )
 from manylora.spec.plan import Footprint
-from manylora.spec.shards import Run, Site
-from manylora.spec.sites import MAX_SLICES, Sites
 
 _BOUNDS_FIELDS = slice(RANK_BOUNDS, RANK_BOUNDS + MAX_SLICES + 1)
 
@@ -60,7 +60,7 @@ class Packing:
         self._placed: dict[tuple[int, ...], Addresses] = {}  # what is used twice is placed once
 
         self._directory = np.zeros((sites.entries, ENTRY_WORDS), np.int32)
-        self._directory[:, [GAINS, SHIFTS, OWN_ROWS, EXPERT_BOUNDS]] = -1
+        self._directory[:, [GAINS, SHIFTS, REPLACED_ROWS, EXPERT_BOUNDS]] = -1
         self._plan.place_array(self._directory)  # by reference, so later changes are written too
         if adapter.has_extras:
             self._place_vectors_and_token_rows()
@@ -196,7 +196,7 @@ class Packing:
                 tokens = site.slices[0].outputs if site is self._sites.head else site.inputs
                 pieces = self._pieces(self._place_token_rows(rows, tokens))
                 addresses = [self._plan.place_pointers(piece) for piece in pieces]
-                self._link_pieces(site.index, OWN_ROWS, addresses)
+                self._link_pieces(site.index, REPLACED_ROWS, addresses)
         for path, weight in adapter.norms.items():
             address = self._plan.place_array(weight.numpy())
             self._link_pieces(self._sites.norms[path].index, GAINS, [address])

@@ -12,7 +12,7 @@ from manylora.adapters.formats.keys import ENDS
 from manylora.adapters.formats.peft import outline
 from manylora.adapters.formats.saved import SavedAdapter
 from manylora.adapters.packing import Packing
-from manylora.spec.names import ROUTED, ROUTER, in_text_model
+from manylora.spec.model.names import ROUTED, ROUTER, in_text_model
 from manylora.spec.pages import page_layout
 from manylora.spec.settings import ITEM_BYTES, format_size
 

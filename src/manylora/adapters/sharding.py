@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from manylora.adapters.canonical import Adapter, Pause, Rows, never_pause
-from manylora.spec.shards import Run, Site
-from manylora.spec.sites import Sites
+from manylora.spec.model.shards import Run, Site
+from manylora.spec.model.sites import Sites
 
 
 def share(adapter: Adapter, sites: Sites, pause: Pause = never_pause) -> Adapter:

@@ -14,8 +14,8 @@ from torch import Tensor
 from manylora.adapters.canonical import Adapter, Lora
 from manylora.frontend.trainer_weights import Weights
 from manylora.spec.model import ModelSpec
-from manylora.spec.names import ROUTED, ROUTER
-from manylora.spec.sites import model_sites
+from manylora.spec.model.names import ROUTED, ROUTER
+from manylora.spec.model.sites import model_sites
 
 _STARTS = 2**22  # the number of offsets in the noise at which a factor may start
 _VERSION_SHIFT = 16  # values between the starts of two trained versions; it keeps tensors aligned

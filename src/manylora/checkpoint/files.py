@@ -14,9 +14,9 @@ from manylora.checkpoint.quantized_reader import QuantizedReader, Shape, group_i
 from manylora.checkpoint.stored import FLOATS, Stored
 from manylora.ops.quantized import FP8, ActivationQuant, Quantized
 from manylora.spec.model import ModelSpec
-from manylora.spec.names import EMBEDDING, HEAD, ROUTER, TensorNames, in_text_model
-from manylora.spec.quantization import Quantization, Scheme
-from manylora.spec.shards import Run
+from manylora.spec.model.names import EMBEDDING, HEAD, ROUTER, TensorNames, in_text_model
+from manylora.spec.model.quantization import Quantization, Scheme
+from manylora.spec.model.shards import Run
 
 _CPU = torch.device("cpu")
 _COMMON_NAMES = TensorNames()

@@ -18,8 +18,8 @@ from torch import Tensor
 from manylora.checkpoint.stored import Stored
 from manylora.ops.quantized import Quantized
 from manylora.spec.errors import ModelError
+from manylora.spec.model.quantization import Scheme
 from manylora.spec.pages import ceil_div
-from manylora.spec.quantization import Scheme
 
 Shape = tuple[int, int]  # outputs, inputs
 INDEX_DTYPES = ("I32", "I64")

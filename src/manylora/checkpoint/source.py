@@ -5,7 +5,7 @@ from typing import Any
 
 from manylora.spec.errors import ModelError
 from manylora.spec.model import QUANTIZATION_FILES, read_json
-from manylora.spec.vision import PROCESSOR_FILES
+from manylora.spec.model.vision import PROCESSOR_FILES
 
 INDEX = "model.safetensors.index.json"  # of a checkpoint in several files
 SINGLE = "model.safetensors"

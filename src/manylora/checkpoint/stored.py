@@ -11,7 +11,7 @@ from torch import Tensor
 
 from manylora.checkpoint.source import weight_files
 from manylora.spec.errors import ModelError
-from manylora.spec.names import STACKS, TensorNames
+from manylora.spec.model.names import STACKS, TensorNames
 
 FLOATS = ("F64", "F32", "F16", "BF16")
 # Old checkpoints store the rotary frequencies, which transformers too computes anew. Scales for

@@ -17,8 +17,8 @@ from manylora.adapters.sharding import share
 from manylora.parallel.connections import RankConnections
 from manylora.spec.errors import AdapterError
 from manylora.spec.model import ModelSpec
+from manylora.spec.model.sites import model_sites
 from manylora.spec.plan import StepPlan
-from manylora.spec.sites import model_sites
 
 
 class Offer:

@@ -41,7 +41,7 @@ class Engine:
             long_rope_after=long_rope_after,
             prefix_caching=settings.prefix_caching,
             seed=settings.seed,
-            dp_groups=settings.groups,
+            dp_groups=settings.dp_groups,
         )
         self._followers = followers or Followers()
         self.doorbell = Doorbell()

@@ -9,8 +9,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
+from manylora.spec.cache import BLOCK_TOKENS
 from manylora.spec.messages import Request
-from manylora.spec.pages import PAGE_TOKENS
 
 _ADAPTER_COST = 8  # of a missing adapter; half of the replicas' mean load is added to it
 _TOKENS_PER_COST = 128  # so many cached prompt tokens gain 1, up to _ADAPTER_COST in all
@@ -129,7 +129,7 @@ def _prefix_hashes(request: Request) -> list[tuple[int, int]]:
     prefixes = []
     prefix_hash = hash(request.salt)
     start = 0
-    end = PAGE_TOKENS
+    end = BLOCK_TOKENS
     while end <= len(request.prompt):
         adapters = request.adapters if end > request.adapters_from else ()
         prefix_hash = hash((prefix_hash, adapters, *request.prompt[start:end]))

@@ -20,9 +20,9 @@ from manylora.models.registry import read_model
 from manylora.runner.placement import Placement
 from manylora.spec.errors import ModelError, RequestError
 from manylora.spec.model import read_json
+from manylora.spec.model.sites import model_sites
 from manylora.spec.sampling import Sampling
 from manylora.spec.settings import Settings
-from manylora.spec.sites import model_sites
 
 logger = logging.getLogger("manylora")
 _SAMPLING_KEYS = (

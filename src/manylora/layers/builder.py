@@ -21,14 +21,14 @@ from manylora.ops.types import Rotation
 from manylora.parallel.group import Group
 from manylora.spec.model import (
     AttentionSpec,
-    Experts,
+    ExpertsSpec,
     GateFunction,
     LatentAttentionSpec,
     ModelSpec,
 )
-from manylora.spec.names import CHOICE_BIAS, LAYERS, ROUTER
-from manylora.spec.rope import Rope
-from manylora.spec.shards import Site
+from manylora.spec.model.names import CHOICE_BIAS, LAYERS, ROUTER
+from manylora.spec.model.rope import Rope
+from manylora.spec.model.shards import Site
 
 
 class ReadsInput(Protocol):
@@ -137,7 +137,7 @@ class LayerBuilder:
     def _projection_norms(
         self, path: str, spec: AttentionSpec
     ) -> tuple[ProjectionNorm, ProjectionNorm]:
-        shard = self._sites.shard.in_group
+        shard = self._sites.shard.in_dp_group
         my_heads, my_kv_heads = shard.heads(spec.heads, spec.kv_heads)
         is_first_copy = shard.rank % shard.kv_copies(spec.kv_heads) == 0
         return (
@@ -181,7 +181,7 @@ class LayerBuilder:
 
     def mlp(self, index: int) -> GatedMLP | MixtureOfExperts:
         spec = self.model.layers[index].mlp
-        if isinstance(spec, Experts):
+        if isinstance(spec, ExpertsSpec):
             return self._experts(index, spec)
         return self._gated_mlp(index, spec.function)
 
@@ -191,7 +191,7 @@ class LayerBuilder:
             self.ops, self.linear(sites["gate_up"]), self.linear(sites["down"]), function
         )
 
-    def _experts(self, index: int, spec: Experts) -> MixtureOfExperts:
+    def _experts(self, index: int, spec: ExpertsSpec) -> MixtureOfExperts:
         sites = self._sites.layers[index]
         choice_bias = None
         if spec.biased:
@@ -208,6 +208,6 @@ class LayerBuilder:
             shared=self._gated_mlp(index, spec.function) if spec.shared else None,
         )
 
-    def _grouped_linear(self, site: Site, spec: Experts) -> GroupedLinear:
+    def _grouped_linear(self, site: Site, spec: ExpertsSpec) -> GroupedLinear:
         weight, input_quant = self.weights.expert_matrices(site, spec.count)
         return GroupedLinear(self.ops, site, weight, input_quant)

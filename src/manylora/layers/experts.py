@@ -11,8 +11,8 @@ from manylora.ops.batch import Batch
 from manylora.ops.quantized import ActivationQuant
 from manylora.ops.types import Activation, PackedWeight, Pending, Routes
 from manylora.parallel.group import Group
-from manylora.spec.model import Experts
-from manylora.spec.shards import Site
+from manylora.spec.model import ExpertsSpec
+from manylora.spec.model.shards import Site
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class GroupedLinear:
 class MixtureOfExperts:
     ops: Backend
     group: Group | None
-    spec: Experts
+    spec: ExpertsSpec
     router: Linear
     choice_bias: Tensor | None  # [experts], added to the scores to choose the experts
     gate_up: GroupedLinear
@@ -50,7 +50,7 @@ class MixtureOfExperts:
         logits = self.ops.lora.resolve(self.router(unquantized, batch))  # [rows, experts]
         routes = self.ops.experts.route(logits, self.choice_bias, self.spec, batch)
 
-        if self.group and self.group.shard.groups > 1:
+        if self.group and self.group.shard.dp_groups > 1:
             out = self._routed_for_all_dp_groups(self.group, x, routes, batch)
         else:
             out = self._routed(x, routes, batch)

@@ -18,7 +18,7 @@ from manylora.ops.batch import Batch
 from manylora.ops.quantized import ActivationQuant
 from manylora.ops.types import Activation, Pending, Rotation
 from manylora.spec.model import LatentAttentionSpec
-from manylora.spec.shards import Site
+from manylora.spec.model.shards import Site
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from manylora.ops.batch import Batch
 from manylora.ops.quantized import ActivationQuant
 from manylora.ops.types import Activation, Pending
 from manylora.parallel.group import Group
-from manylora.spec.shards import Site
+from manylora.spec.model.shards import Site
 
 
 @dataclass(frozen=True)

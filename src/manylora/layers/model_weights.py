@@ -26,8 +26,8 @@ from manylora.ops.quantized import ActivationQuant, Quantized
 from manylora.ops.types import PackedWeight
 from manylora.spec.errors import ModelError
 from manylora.spec.model import ModelSpec
-from manylora.spec.names import EMBEDDING, HEAD
-from manylora.spec.shards import Run, Site
+from manylora.spec.model.names import EMBEDDING, HEAD
+from manylora.spec.model.shards import Run, Site
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from manylora.ops.backend import Backend
 from manylora.ops.quantized import ActivationQuant
 from manylora.ops.types import Activation, Pending
 from manylora.parallel.group import Group
-from manylora.spec.shards import Run
+from manylora.spec.model.shards import Run
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from manylora.ops.batch import Batch
+from manylora.spec.model.rope import Rope
 from manylora.spec.plan import Limits
-from manylora.spec.rope import Rope
 
 
 def rotary_table(rope: Rope, length: int) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from manylora.checkpoint.files import Tensors
 from manylora.ops.quantized import Quantized
 from manylora.spec.errors import ModelError
-from manylora.spec.shards import Run, Site
+from manylora.spec.model.shards import Run, Site
 
 
 class _Unpadded(NamedTuple):

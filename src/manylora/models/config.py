@@ -11,8 +11,8 @@ from typing import Any
 
 from manylora.models.rope import read_rope
 from manylora.spec.errors import ModelError
-from manylora.spec.model import AttentionSpec, Experts, LayerSpec, MLPSpec, ModelSpec
-from manylora.spec.quantization import parse_quantization
+from manylora.spec.model import AttentionSpec, ExpertsSpec, LayerSpec, MLPSpec, ModelSpec
+from manylora.spec.model.quantization import parse_quantization
 
 MAX_HEAD_DIM = 256
 SLIDING = "sliding_attention"
@@ -111,10 +111,10 @@ class ModelConfig(dict[str, Any]):
             self.one_of("hidden_act", "silu", "swish")
         return MLPSpec(intermediate=self.size("intermediate_size"), **changes)
 
-    def experts(self, count_key: str, width_key: str, **changes: Any) -> Experts:
+    def experts(self, count_key: str, width_key: str, **changes: Any) -> ExpertsSpec:
         """The keys name the fields with the number of routed experts, and with one's width."""
         self.one_of("hidden_act", "silu", "swish")
-        experts = Experts(
+        experts = ExpertsSpec(
             count=self.size(count_key),
             per_token=self.size("num_experts_per_tok"),
             intermediate=self.size(width_key),

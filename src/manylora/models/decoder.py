@@ -8,7 +8,7 @@ from manylora.layers.builder import LayerBuilder
 from manylora.models.registry import find_family
 from manylora.ops.batch import Batch
 from manylora.ops.types import Activation, Pending
-from manylora.spec.names import FINAL_NORM
+from manylora.spec.model.names import FINAL_NORM
 
 
 class Decoder:

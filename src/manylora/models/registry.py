@@ -13,8 +13,8 @@ from manylora.models.config import ModelConfig
 from manylora.models.family import Family
 from manylora.spec.errors import ModelError
 from manylora.spec.model import QUANTIZATION_FILES, ModelSpec, read_json
-from manylora.spec.quantization import choose_quantization
-from manylora.spec.vision import PROCESSOR_FILES
+from manylora.spec.model.quantization import choose_quantization
+from manylora.spec.model.vision import PROCESSOR_FILES
 
 
 @cache

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from manylora.spec.errors import ModelError
-from manylora.spec.rope import Rope
+from manylora.spec.model.rope import Rope
 
 Fields = Mapping[str, Any]
 _TRAINED_CONTEXT = "original_max_position_embeddings"

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
+from manylora.spec.model.sites import Sites
 from manylora.spec.pages import PageLayout
 from manylora.spec.plan import Limits
-from manylora.spec.sites import Sites
 
 
 @dataclass(frozen=True)

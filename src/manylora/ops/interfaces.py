@@ -21,8 +21,8 @@ from manylora.ops.types import (
     Rotation,
     Routes,
 )
-from manylora.spec.model import Experts, GateFunction
-from manylora.spec.shards import Site
+from manylora.spec.model import ExpertsSpec, GateFunction
+from manylora.spec.model.shards import Site
 
 
 class WorkLists(ABC):
@@ -174,7 +174,7 @@ class ExpertOps(ABC):
     """
 
     @abstractmethod
-    def route(self, logits: Tensor, bias: Tensor | None, spec: Experts, batch: Batch) -> Routes:
+    def route(self, logits: Tensor, bias: Tensor | None, spec: ExpertsSpec, batch: Batch) -> Routes:
         """Choose each row's experts from the router's logits, [rows, experts].
 
         `bias`, [experts], is added to the scores to choose the experts but not to weigh them.

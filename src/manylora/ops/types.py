@@ -8,7 +8,7 @@ from torch import Tensor
 
 from manylora.ops.batch import Batch
 from manylora.ops.quantized import ActivationQuant
-from manylora.spec.shards import Site
+from manylora.spec.model.shards import Site
 
 #: A weight in a back end's private form. Only the back end that packed it can multiply by it.
 PackedWeight: TypeAlias = Any

@@ -19,7 +19,7 @@ import msgspec
 import torch.distributed as dist
 
 from manylora.parallel.group import START_TIMEOUT
-from manylora.spec.shards import Shard
+from manylora.spec.model.shards import Shard
 
 Purpose = Literal["heartbeat", "plans", "adapter"]
 Handlers = Mapping[str, Callable[[Connection], None]]  # by purpose

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from manylora.spec.shards import Shard
+from manylora.spec.model.shards import Shard
 
 #: How long ranks wait for the slowest to load its weights. Once the engine runs, a watchdog reads
 #: `Group.waiting_since` instead.
@@ -43,7 +43,7 @@ class Group:
         self.waiting_since: float | None = None
         #: Whether `all_reduce` communicates: not when each attention group is a single rank. In
         #: an engine of one rank it does, so that tests can run NCCL on one GPU.
-        self.needs_all_reduce = shard.groups == 1 or shard.in_group.size > 1
+        self.needs_all_reduce = shard.dp_groups == 1 or shard.in_dp_group.size > 1
 
         # By default NCCL allocates a connection's buffers when an algorithm first needs it. That
         # may be in the middle of serving, when the pool has taken the GPU's free memory.
@@ -60,15 +60,15 @@ class Group:
         # group. To torch, None means all ranks.
         self._within_group = None
         self._across_groups = None
-        if shard.groups > 1:
-            ranks = torch.arange(shard.size).view(shard.groups, -1)  # [groups, ranks of a group]
+        if shard.dp_groups > 1:
+            ranks = torch.arange(shard.size).view(shard.dp_groups, -1)  # [groups, ranks of a group]
             self._within_group = _my_subgroup(ranks)
             self._across_groups = _my_subgroup(ranks.T)
         self._warm_up()
 
     def _warm_up(self) -> None:
         """Run each collective once, so that what it allocates is there when memory is measured."""
-        x = torch.zeros(self.shard.groups, 1, device=self._device)
+        x = torch.zeros(self.shard.dp_groups, 1, device=self._device)
         self.all_reduce(x)
         self.join_columns(x)
         self.gather_rows(x)
@@ -94,24 +94,24 @@ class Group:
 
     def join_columns(self, x: Tensor) -> Tensor:
         """All-gather [rows, columns] within this attention group, to [rows, ranks * columns]."""
-        ranks = self.shard.in_group.size
+        ranks = self.shard.in_dp_group.size
         gathered = self._all_gather(x, ranks, self._within_group)  # [ranks * rows, columns]
         return gathered.view(ranks, *x.shape).transpose(0, 1).flatten(1)
 
     def gather_rows(self, x: Tensor) -> Tensor:
         """All-gather [rows, ...] across the attention groups, to [groups * rows, ...]."""
-        if self.shard.groups == 1:
+        if self.shard.dp_groups == 1:
             return x
-        return self._all_gather(x, self.shard.groups, self._across_groups)
+        return self._all_gather(x, self.shard.dp_groups, self._across_groups)
 
     def scatter_rows(self, x: Tensor) -> Tensor:
         """Reduce-scatter [groups * rows, ...] across the attention groups, to [rows, ...].
 
         The result is still a partial sum: the ranks within the group must all-reduce it.
         """
-        if self.shard.groups == 1:
+        if self.shard.dp_groups == 1:
             return x
-        mine = x.new_empty(len(x) // self.shard.groups, *x.shape[1:])
+        mine = x.new_empty(len(x) // self.shard.dp_groups, *x.shape[1:])
         with self.waiting():
             _reduce_scatter(mine, x, group=self._across_groups)
         return mine

@@ -16,9 +16,9 @@ from torch import Tensor
 from manylora.ops.backend import Backend
 from manylora.ops.batch import Batch, GraphKey, Ints, Spans
 from manylora.ops.config import BackendConfig
-from manylora.spec.cache import pages_held
+from manylora.spec.cache import BLOCK_TOKENS, pages_held
 from manylora.spec.messages import MAX_MIX
-from manylora.spec.pages import PAGE_TOKENS, ceil_div
+from manylora.spec.pages import ceil_div
 from manylora.spec.plan import Chunk, Limits, Resident
 
 # Triton compiles another variant of a kernel for a pointer that is not aligned to 16 bytes.
@@ -144,7 +144,7 @@ class BatchBuilder:
 
         With data-parallel attention there is a list of chunks for each group of ranks.
         """
-        chunks = groups[self._config.sites.shard.group] if len(groups) > 1 else groups[0]
+        chunks = groups[self._config.sites.shard.dp_group] if len(groups) > 1 else groups[0]
         fields = [(chunk.count, chunk.start, chunk.long_rope) for chunk in chunks]
         size, start, is_long = np.array(fields, np.int32).reshape(-1, 3).T  # each [chunks]
         first_row = size.cumsum(dtype=np.int32) - size
@@ -163,10 +163,10 @@ class BatchBuilder:
         lists = {"tokens": tokens, "positions": positions}
 
         pages, table_starts = self._block_tables(chunks)
-        block, offset = np.divmod(position, PAGE_TOKENS)
+        block, offset = np.divmod(position, BLOCK_TOKENS)
         for table, starts in enumerate(table_starts):
             slots = np.full(key.rows, -1, np.int32)
-            slots[:count] = pages[starts[row_chunk] + block] * PAGE_TOKENS + offset
+            slots[:count] = pages[starts[row_chunk] + block] * BLOCK_TOKENS + offset
             lists[f"slot_mapping {table}"] = slots
             lists[f"table_starts {table}"] = starts + (self._lists_start - len(pages))
         if key.has_mixes_or_extras:
@@ -225,7 +225,7 @@ class BatchBuilder:
         """Return `Batch.gathered_row_adapters`, flat."""
         page_units = self._config.layout.page_units
         members = _max_members(key)
-        table = np.full((self._config.sites.shard.groups, key.rows, members, 2), -1, np.int32)
+        table = np.full((self._config.sites.shard.dp_groups, key.rows, members, 2), -1, np.int32)
         for by_row, chunks in zip(table, groups, strict=False):
             listed = [
                 (index, member, adapter.page * page_units, adapter.weight)
@@ -264,8 +264,8 @@ class BatchBuilder:
         row_adapters = gathered_row_adapters
         if len(gathered_row_adapters):
             shard = self._config.sites.shard
-            gathered_row_adapters = gathered_row_adapters.view(shard.groups * key.rows, -1, 2)
-            row_adapters = gathered_row_adapters.narrow(0, shard.group * key.rows, key.rows)
+            gathered_row_adapters = gathered_row_adapters.view(shard.dp_groups * key.rows, -1, 2)
+            row_adapters = gathered_row_adapters.narrow(0, shard.dp_group * key.rows, key.rows)
         return Batch(
             key=key,
             spans=spans,
@@ -288,7 +288,7 @@ class BatchBuilder:
             words[f"table_starts {table}"] = key.rows
         words["row_adapters"] = 0
         if self._needs_row_adapters and key.has_adapters:
-            rows = self._config.sites.shard.groups * key.rows
+            rows = self._config.sites.shard.dp_groups * key.rows
             words["row_adapters"] = rows * _max_members(key) * 2
         return words | self._work_lists.capacity(key)
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 
 from manylora.spec.errors import ModelError
+from manylora.spec.model.shards import Shard
 from manylora.spec.resources import usable_cores
 from manylora.spec.settings import Settings
-from manylora.spec.shards import Shard
 
 DEVICE_FILES = Path("/dev")
 PCI_DEVICES = Path("/sys/bus/pci/devices")

@@ -23,8 +23,8 @@ from manylora.runner.image_encoder import ImageEncoder
 from manylora.runner.logprobs import LogprobsWanted, PendingLogprobs
 from manylora.runner.sampler import Sampler
 from manylora.runner.transfers import download, upload
+from manylora.spec.model.sites import VOCAB_STEP
 from manylora.spec.plan import Chunk, Load, StepPlan, StepResult
-from manylora.spec.sites import VOCAB_STEP
 
 #: A chunk, and its first row in the step's hidden states.
 PlacedChunk = tuple[Chunk, int]
@@ -71,7 +71,7 @@ class Runner:
         self._sampler = Sampler(self.ops, self.group)
         # The last step's final hidden states. With data-parallel attention it has the rows of all
         # DP groups, so that every rank runs the head on all of them and sampling needs no groups.
-        rows = self._shard.groups * config.limits.tokens
+        rows = self._shard.dp_groups * config.limits.tokens
         self._hidden = torch.zeros(rows, model.spec.hidden, dtype=config.dtype, device=self._device)
         # Plans name an adapter by its first page in DP group 0's pool. These are ours, by that.
         self._adapter_pages: dict[int, int] = {}
@@ -162,25 +162,25 @@ class Runner:
         logits = self.model.logits(hidden, batch)[: len(rows)]
         if self.group and self.group.needs_all_reduce:
             # Each rank has a part of the vocabulary, followed by padding.
-            part = len(self._shard.in_group.part(self._sites.vocab, VOCAB_STEP))
+            part = len(self._shard.in_dp_group.part(self._sites.vocab, VOCAB_STEP))
             logits = self.group.join_columns(logits[:, :part])[:, : self._sites.vocab]
         return self._without_unknown_tokens(logits, adapters)
 
     def _start_load(self, load: Load) -> None:
         """Start copying an adapter from the host cache to this rank's pool."""
         count = len(load.source)
-        first = self._shard.group * count
+        first = self._shard.dp_group * count
         pages = load.pages[first : first + count]
         self._adapter_pages[load.pages[0]] = pages[0]
         self.host_cache.load(load, pages, self.ops.pool.pages)
 
     def _launch_layers(self, chunks: list[Chunk]) -> list[PlacedChunk]:
         """Launch the model up to its final norm. Returns the chunks in the order of their rows."""
-        if self._shard.group > 0:
+        if self._shard.dp_group > 0:
             chunks = [self._with_our_adapter_pages(chunk) for chunk in chunks]
         by_dp_group = [
             in_row_order([chunk for chunk in chunks if chunk.dp_group == dp_group])
-            for dp_group in range(self._shard.groups)
+            for dp_group in range(self._shard.dp_groups)
         ]
         # All DP groups pad to one size, idle ones too, so that their collectives match.
         most_rows = max(sum(chunk.count for chunk in group) for group in by_dp_group)
@@ -188,7 +188,7 @@ class Runner:
         key = self.graph_keys.fit(most_rows, has_prefill, [chunk.adapters for chunk in chunks])
 
         if self.images is not None:
-            self.images.prepare(by_dp_group[self._shard.group], self._sampler.requests, key.rows)
+            self.images.prepare(by_dp_group[self._shard.dp_group], self._sampler.requests, key.rows)
         batch = self._batches.for_step(key, *by_dp_group)
         if self.graphs is not None:
             self.graphs.replay(batch)

@@ -9,11 +9,11 @@ from manylora.runner.warmup import measure_pool_bytes
 from manylora.spec.cache import blocks_for, longest_sequence
 from manylora.spec.errors import ModelError
 from manylora.spec.model import ModelSpec
+from manylora.spec.model.sites import model_sites
 from manylora.spec.pages import MAX_POOL_BYTES, PageLayout
 from manylora.spec.plan import Limits
 from manylora.spec.resources import available_memory, total_memory
 from manylora.spec.settings import Settings, format_size
-from manylora.spec.sites import model_sites
 
 logger = logging.getLogger("manylora")
 

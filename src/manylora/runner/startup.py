@@ -23,10 +23,10 @@ from manylora.runner.warmup import warm_up
 from manylora.spec.errors import ModelError
 from manylora.spec.messages import EngineInfo
 from manylora.spec.model import ModelSpec
+from manylora.spec.model.sites import model_sites
 from manylora.spec.pages import page_layout
 from manylora.spec.resources import available_memory
 from manylora.spec.settings import Settings, format_size
-from manylora.spec.sites import model_sites
 
 logger = logging.getLogger("manylora")
 T = TypeVar("T")

@@ -14,9 +14,8 @@ from dataclasses import dataclass
 
 from manylora.spec.cache import BLOCK_TOKENS, CacheGroup, CacheSpec
 from manylora.spec.model import ModelSpec
-from manylora.spec.sites import MAX_SLICES, Sites
+from manylora.spec.model.sites import MAX_SLICES, Sites
 
-PAGE_TOKENS = BLOCK_TOKENS
 UNIT = 128
 MAX_POOL_BYTES = UNIT * 2**31
 MIN_PIECE = 1024  # no kernel's tile is wider, so none straddles two pieces
@@ -33,7 +32,7 @@ RANK_BOUNDS = 3  # slice s has the rows from field RANK_BOUNDS + s up to the nex
 # Each of the next three is -1, or the address of a list of a vector's pieces' addresses.
 GAINS = RANK_BOUNDS + MAX_SLICES + 1  # float32 for each output. In a norm's entry, its weight
 SHIFTS = GAINS + 1  # float32 for each output
-OWN_ROWS = GAINS + 2  # for each token, the address of the adapter's own row, or -1
+REPLACED_ROWS = GAINS + 2  # for each token, the address of the adapter's own row, or -1
 # At a site of experts, RANK_BOUNDS are 0. This is -1, or the address of a list like theirs, for
 # each slice of each expert.
 EXPERT_BOUNDS = GAINS + 3

@@ -5,7 +5,7 @@ import re
 import msgspec
 
 from manylora.spec.errors import ModelError
-from manylora.spec.shards import Shard
+from manylora.spec.model.shards import Shard
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 #: The fields of `Settings` that are neither a flag nor a keyword of `LLM`.
@@ -71,7 +71,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         fraction = self.memory_fraction
         if fraction is not None and (type(fraction) not in (int, float) or not 0 < fraction <= 1):
             raise ModelError(f"memory_fraction is {fraction!r}; it must be in (0, 1].")
-        if self.tp % self.groups:
+        if self.tp % self.dp_groups:
             raise ModelError(
                 f"with --enable-dp-attention, --dp {self.dp} must divide --tp {self.tp}."
             )
@@ -82,7 +82,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return 1 if self.enable_dp_attention else self.dp
 
     @property
-    def groups(self) -> int:
+    def dp_groups(self) -> int:
         """The number of attention groups in an engine, each with its own sequences and KV."""
         if not self.enable_dp_attention:
             return 1
@@ -92,7 +92,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     def shard(self, rank: int = 0) -> Shard:
         """Which part of the model a rank holds."""
-        return Shard(rank, self.tp, self.groups, self.enable_expert_parallel)
+        return Shard(rank, self.tp, self.dp_groups, self.enable_expert_parallel)
 
 
 def parse_size(size: str | int) -> int:

@@ -15,7 +15,7 @@ from manylora.adapters.report import report
 from manylora.models.registry import parse_config as parse_model
 from manylora.models.registry import read_model
 from manylora.spec.errors import AdapterError
-from manylora.spec.sites import model_sites
+from manylora.spec.model.sites import model_sites
 from tests.adapters.conftest import Base
 from tests.adapters.folding import folded
 from tests.models.test_sparse_and_nested import CONFIGS

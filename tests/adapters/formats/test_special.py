@@ -13,7 +13,7 @@ from manylora.frontend.base_model import Base
 from manylora.frontend.trainer_weights import from_trainer
 from manylora.models.registry import read_model
 from manylora.spec.errors import AdapterError
-from manylora.spec.names import EMBEDDING, HEAD
+from manylora.spec.model.names import EMBEDDING, HEAD
 from manylora.spec.settings import Settings
 from tests.adapters.folding import folded
 from tests.support.tiny import WEIGHTS, Oracle, make_peft, save_adapter

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from manylora.spec.errors import AdapterError
-from manylora.spec.names import ROUTER, in_text_model
+from manylora.spec.model.names import ROUTER, in_text_model
 
 MERGE = "Merge the adapter into its base with PEFT's merge_and_unload(), and serve that model."
 RETRAIN = "Serve it with PEFT, or train a plain LoRA adapter."

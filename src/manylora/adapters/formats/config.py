@@ -13,7 +13,7 @@ from manylora.adapters.formats.advice import CONVERT, MERGE, RETRAIN
 from manylora.adapters.formats.patterns import look_up
 from manylora.adapters.formats.trainers.translate import translate_config
 from manylora.spec.errors import AdapterError
-from manylora.spec.names import EMBEDDING, TensorNames
+from manylora.spec.model.names import EMBEDDING, TensorNames
 from manylora.spec.settings import format_size
 
 logger = logging.getLogger("manylora")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from manylora.adapters.canonical import Lora, Rows
 from manylora.adapters.formats.replaced import PIECE_ROWS
-from manylora.spec.names import EMBEDDING
+from manylora.spec.model.names import EMBEDDING
 
 
 def gain(path: str, magnitude: Tensor, lora: Lora, base: Tensor, rows: Rows | None) -> Tensor:

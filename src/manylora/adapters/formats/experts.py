@@ -18,7 +18,7 @@ from manylora.adapters.formats.advice import MERGE, describe
 from manylora.adapters.formats.config import Config
 from manylora.adapters.formats.trainers.unsloth import is_grouped_by_expert
 from manylora.spec.errors import AdapterError
-from manylora.spec.names import STACKS
+from manylora.spec.model.names import STACKS
 
 _SWAPPED_BEFORE = (0, 19, 1)  # PEFT's version
 

@@ -26,7 +26,7 @@ from manylora.adapters.formats.config import Config
 from manylora.adapters.formats.tensors import same
 from manylora.spec.errors import AdapterError
 from manylora.spec.model import ModelSpec
-from manylora.spec.names import (
+from manylora.spec.model.names import (
     CHOICE_BIAS,
     EMBEDDING,
     HEAD,
@@ -34,7 +34,7 @@ from manylora.spec.names import (
     ROUTER,
     STACKS,
 )
-from manylora.spec.sites import Sites
+from manylora.spec.model.sites import Sites
 
 ENDS = (EMBEDDING, HEAD)
 ADDED_ROWS = {"input_embeddings": EMBEDDING, "output_embeddings": HEAD}  # new_embeddings' keys

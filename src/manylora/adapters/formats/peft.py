@@ -33,7 +33,7 @@ from manylora.adapters.storage.adapter_files import NEW_EMBEDDINGS
 from manylora.adapters.storage.sources import locate
 from manylora.spec.errors import AdapterError
 from manylora.spec.model import ModelSpec
-from manylora.spec.names import EMBEDDING, HEAD, in_text_model
+from manylora.spec.model.names import EMBEDDING, HEAD, in_text_model
 
 __all__ = ["BaseWeight", "convert", "outline", "read_adapter", "read_files"]
 

@@ -13,7 +13,7 @@ from manylora.adapters.formats.advice import MERGE
 from manylora.adapters.formats.keys import ENDS
 from manylora.adapters.formats.saved import SavedAdapter
 from manylora.spec.errors import AdapterError
-from manylora.spec.names import CHOICE_BIAS, ROUTER
+from manylora.spec.model.names import CHOICE_BIAS, ROUTER
 
 #: Reads a parameter of the base model by its module's path and its name, as
 #: `Checkpoint.module_weight` does. "weight" is the matrix as it is served, and "original" is the

@@ -23,8 +23,8 @@ from manylora.adapters.formats.tensors import FLOATS, is_dense, wrong_type
 from manylora.adapters.formats.trainers.translate import translate_tensors
 from manylora.spec.errors import AdapterError
 from manylora.spec.model import ModelSpec
-from manylora.spec.names import EMBEDDING, HEAD, ROUTED
-from manylora.spec.sites import model_sites
+from manylora.spec.model.names import EMBEDDING, HEAD, ROUTED
+from manylora.spec.model.sites import model_sites
 
 
 class SavedAdapter:

@@ -15,7 +15,7 @@ from manylora.adapters.formats.replaced import BaseWeight, differing_rows
 from manylora.adapters.formats.saved import SavedAdapter
 from manylora.adapters.formats.tensors import same
 from manylora.spec.errors import AdapterError
-from manylora.spec.names import EMBEDDING, HEAD
+from manylora.spec.model.names import EMBEDDING, HEAD
 
 _UNTIE = (
     "If they were trained apart, merge the adapter with PEFT's merge_and_unload() into a base that "

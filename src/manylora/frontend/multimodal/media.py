@@ -26,8 +26,8 @@ from manylora.frontend.text.chat_messages import Visual
 from manylora.frontend.text.tokenizer import Tokenizer
 from manylora.spec.errors import RequestError
 from manylora.spec.messages import Image
+from manylora.spec.model.vision import Tiling, Vision
 from manylora.spec.options import Quotas
-from manylora.spec.vision import Tiling, Vision
 
 T = TypeVar("T")
 MAX_HELD = 2**32  # bytes of pixels in open requests, beyond which new ones with images wait

@@ -47,7 +47,7 @@ class _Outcome:
     timed_out: bool = False
 
 
-class _Lane:
+class _CompileLane:
     """Compiles jobs within one limit of time, and remembers the outcomes."""
 
     def __init__(self, seconds: float) -> None:
@@ -84,8 +84,8 @@ class Grammars:
 
     def __init__(self, quotas: Quotas) -> None:
         self._max_size = quotas.max_schema_size
-        self._quick = _Lane(min(QUICK_SECONDS, quotas.max_compile_seconds))
-        self._slow = _Lane(quotas.max_compile_seconds)
+        self._quick = _CompileLane(min(QUICK_SECONDS, quotas.max_compile_seconds))
+        self._slow = _CompileLane(quotas.max_compile_seconds)
         self._files = _TokenizerFiles()
 
     async def find(

@@ -21,8 +21,8 @@ from manylora.frontend.text.chat_messages import Visual
 from manylora.frontend.text.tokenizer import Tokenizer
 from manylora.frontend.text.truncation import End
 from manylora.spec.errors import RequestError
+from manylora.spec.model.vision import Vision
 from manylora.spec.options import Quotas, TextOptions
-from manylora.spec.vision import Vision
 
 T = TypeVar("T")
 MAX_TOKENS = 2**19  # in a text that is tokenized whole, unless the context holds more

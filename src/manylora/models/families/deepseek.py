@@ -7,7 +7,7 @@ from manylora.models.families.llama import LlamaLayer
 from manylora.models.family import Family
 from manylora.models.rope import read_rope, rope_fields, yarn_magnitude
 from manylora.spec.model import LatentAttentionSpec, LayerSpec, ModelSpec
-from manylora.spec.names import TensorNames
+from manylora.spec.model.names import TensorNames
 
 # The layer with an eh_proj predicts further tokens. transformers does not run it either.
 NAMES = TensorNames(unused_layer_mark="eh_proj")
@@ -39,7 +39,7 @@ def read_attention(config: ModelConfig, interleaved: bool) -> LatentAttentionSpe
 
 
 def read_groups(config: ModelConfig) -> dict[str, int]:
-    """The fields of `Experts` for a router that first chooses groups of experts."""
+    """The fields of `ExpertsSpec` for a router that first chooses groups of experts."""
     return {"groups": config.size("n_group"), "kept_groups": config.size("topk_group")}
 
 

@@ -14,7 +14,7 @@ from manylora.models.rope import read_rope_of_layer_type
 from manylora.ops.batch import Batch
 from manylora.ops.types import Pending
 from manylora.spec.model import LayerSpec, ModelSpec
-from manylora.spec.names import TensorNames
+from manylora.spec.model.names import TensorNames
 
 # The published multimodal configs leave out even some of the sizes.
 DEFAULTS = {

@@ -11,8 +11,8 @@ from manylora.models.families.llama import LlamaLayer
 from manylora.models.family import Family
 from manylora.ops.batch import Batch
 from manylora.ops.types import Pending
-from manylora.spec.model import Experts, LayerSpec, MLPSpec, ModelSpec
-from manylora.spec.names import TensorNames
+from manylora.spec.model import ExpertsSpec, LayerSpec, MLPSpec, ModelSpec
+from manylora.spec.model.names import TensorNames
 
 # Its checkpoints hold all experts' matrices in two stacks.
 MOE_NAMES = TensorNames(
@@ -30,7 +30,7 @@ class GraniteLayerSpec(LayerSpec):
     residual_scale: float  # multiplies each block's output
 
 
-def read_with_mlp(config: ModelConfig, mlp: MLPSpec | Experts, **changes: Any) -> ModelSpec:
+def read_with_mlp(config: ModelConfig, mlp: MLPSpec | ExpertsSpec, **changes: Any) -> ModelSpec:
     scale = config.number("attention_multiplier")
     layer = GraniteLayerSpec(
         attention=config.attention(scale=scale, **config.attention_biases()),

@@ -15,9 +15,9 @@ from manylora.models.vision.config import VisionConfig, require
 from manylora.models.vision.sites import head_dimensions
 from manylora.models.vision.tower import Project, Tower
 from manylora.spec.model import ModelSpec
-from manylora.spec.names import TensorNames
-from manylora.spec.shards import Roles, SiteMaker
-from manylora.spec.vision import RunShape, Size, Tiling, Vision
+from manylora.spec.model.names import TensorNames
+from manylora.spec.model.shards import Roles, SiteMaker
+from manylora.spec.model.vision import RunShape, Size, Tiling, Vision
 
 TOWER = "model.vision_model"
 BLOCKS = f"{TOWER}.encoder.layers"

@@ -3,13 +3,13 @@
 from manylora.models.config import ModelConfig
 from manylora.models.families.llama import LlamaLayer
 from manylora.models.family import Family
-from manylora.spec.model import Experts, LayerSpec, MLPSpec, ModelSpec
-from manylora.spec.names import TensorNames
+from manylora.spec.model import ExpertsSpec, LayerSpec, MLPSpec, ModelSpec
+from manylora.spec.model.names import TensorNames
 
 MIXTRAL_NAMES = TensorNames(renames=((r"\.block_sparse_moe\.", ".mlp."),))
 
 
-def read_layers(config: ModelConfig, mlp: MLPSpec | Experts) -> list[LayerSpec]:
+def read_layers(config: ModelConfig, mlp: MLPSpec | ExpertsSpec) -> list[LayerSpec]:
     attentions = config.with_windows(config.attention(), slides_by_default=lambda index: True)
     return [LayerSpec(attention=attention, mlp=mlp) for attention in attentions]
 

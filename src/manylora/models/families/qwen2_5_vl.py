@@ -17,9 +17,9 @@ from manylora.models.vision.resizing import fit_area, square_run
 from manylora.models.vision.sites import gated_block_sites
 from manylora.models.vision.tower import Project, Tower, swiglu
 from manylora.spec.model import ModelSpec
-from manylora.spec.names import TensorNames
-from manylora.spec.shards import Roles, SiteMaker
-from manylora.spec.vision import RunShape, Size, Tiling, Vision
+from manylora.spec.model.names import TensorNames
+from manylora.spec.model.shards import Roles, SiteMaker
+from manylora.spec.model.vision import RunShape, Size, Tiling, Vision
 
 TOWER = "model.visual"
 TEXT_DEFAULTS = {

@@ -4,7 +4,7 @@ from manylora.models.config import ModelConfig
 from manylora.models.families import qwen2
 from manylora.models.families.llama import LlamaLayer
 from manylora.models.family import Family
-from manylora.spec.model import AttentionSpec, Experts, LayerSpec, ModelSpec
+from manylora.spec.model import AttentionSpec, ExpertsSpec, LayerSpec, ModelSpec
 
 
 def read_attention(config: ModelConfig) -> AttentionSpec:
@@ -15,7 +15,7 @@ def read_dense(config: ModelConfig) -> ModelSpec:
     return config.model(qwen2.read_layers(config, read_attention(config)))
 
 
-def read_experts(config: ModelConfig) -> Experts:
+def read_experts(config: ModelConfig) -> ExpertsSpec:
     # transformers 5 has renamed the field with their number.
     count_key = "num_local_experts" if "num_local_experts" in config else "num_experts"
     normalized = config.flag("norm_topk_prob")

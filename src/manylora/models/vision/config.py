@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from manylora.spec.errors import ModelError
-from manylora.spec.vision import Resizing
+from manylora.spec.model.vision import Resizing
 
 Fields = Mapping[str, Any]
 

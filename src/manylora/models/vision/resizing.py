@@ -5,8 +5,8 @@ The arithmetic rounds exactly as `smart_resize` in transformers' processors does
 
 import math
 
+from manylora.spec.model.vision import Resizing, RunShape, Size, Vision
 from manylora.spec.pages import ceil_div
-from manylora.spec.vision import Resizing, RunShape, Size, Vision
 
 
 def fit_area(

@@ -1,7 +1,7 @@
 """The linear layers of a vision tower's blocks. Their roles are like "0.qkv" and "0.down"."""
 
-from manylora.spec.shards import Cut, Roles, SiteMaker
-from manylora.spec.vision import Vision
+from manylora.spec.model.shards import Cut, Roles, SiteMaker
+from manylora.spec.model.vision import Vision
 
 
 def head_dimensions(vision: Vision, make: SiteMaker) -> Cut:

@@ -17,8 +17,8 @@ from manylora.ops.pool import DevicePool
 from manylora.ops.reference.directory import DirectoryReader
 from manylora.ops.reference.lora import ReferenceLora
 from manylora.ops.types import Pending
+from manylora.spec.model.shards import Site
 from manylora.spec.pages import UNIT
-from manylora.spec.shards import Site
 
 
 class CpuLora(ReferenceLora):

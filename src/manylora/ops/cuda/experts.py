@@ -21,9 +21,9 @@ from manylora.ops.interfaces import ExpertOps
 from manylora.ops.quantized import ActivationQuant, Quantized
 from manylora.ops.types import Activation, Routes
 from manylora.spec.errors import ModelError
-from manylora.spec.model import Experts
+from manylora.spec.model import ExpertsSpec
+from manylora.spec.model.shards import Site
 from manylora.spec.pages import ceil_div
-from manylora.spec.shards import Site
 
 
 class CudaExperts(ExpertOps):
@@ -32,7 +32,7 @@ class CudaExperts(ExpertOps):
         self._linear = linear
         self._lora = lora
 
-    def route(self, logits: Tensor, bias: Tensor | None, spec: Experts, batch: Batch) -> Routes:
+    def route(self, logits: Tensor, bias: Tensor | None, spec: ExpertsSpec, batch: Batch) -> Routes:
         rows = len(logits)
         experts = self._context.empty(rows, spec.per_token, dtype=torch.int32)
         weights = self._context.empty(rows, spec.per_token, dtype=torch.float32)

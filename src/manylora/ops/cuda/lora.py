@@ -29,9 +29,9 @@ from manylora.ops.cuda.work_lists import (
 )
 from manylora.ops.interfaces import LoraOps
 from manylora.ops.types import Pending
+from manylora.spec.model.shards import Site
+from manylora.spec.model.sites import MAX_SLICES
 from manylora.spec.pages import ceil_div
-from manylora.spec.shards import Site
-from manylora.spec.sites import MAX_SLICES
 
 
 class CudaLora(LoraOps):

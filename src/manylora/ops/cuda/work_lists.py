@@ -19,9 +19,9 @@ from manylora.ops.batch import GraphKey, Ints, Segments, Spans, expand_counts
 from manylora.ops.cuda.kernels import records
 from manylora.ops.interfaces import WorkLists
 from manylora.spec.messages import MAX_MIX
+from manylora.spec.model.sites import MAX_SLICES
 from manylora.spec.pages import ceil_div
 from manylora.spec.plan import Limits
-from manylora.spec.sites import MAX_SLICES
 
 HEADER_WORDS: int = records.HEADER_WORDS.value
 TILE_WORDS: int = records.TILE_WORDS.value

@@ -12,7 +12,8 @@ from manylora.ops.quantized import FP8, to_fp8
 from manylora.ops.reference.directory import DirectoryReader
 from manylora.ops.reference.norms import rms_norm
 from manylora.ops.types import Pending, Rotation
-from manylora.spec.pages import PAGE_TOKENS, ceil_div
+from manylora.spec.cache import BLOCK_TOKENS
+from manylora.spec.pages import ceil_div
 
 
 class ReferenceAttention(AttentionOps):
@@ -43,7 +44,7 @@ class ReferenceAttention(AttentionOps):
         slots = batch.slot_mappings[self._config.layout.layers[layer].table][:tokens]
         new = torch.stack([k, *v], 2)[:tokens]  # [tokens, KV heads, planes, dim]
         new = to_fp8(new) if kv.dtype == FP8 else new.to(kv.dtype)
-        kv[slots // PAGE_TOKENS, :, :, slots % PAGE_TOKENS] = new
+        kv[slots // BLOCK_TOKENS, :, :, slots % BLOCK_TOKENS] = new
         return q
 
     def attend(
@@ -53,10 +54,10 @@ class ReferenceAttention(AttentionOps):
         table_starts = batch.table_starts[self._config.layout.layers[layer].table].tolist()
         for row, size, start, sequence in batch.spans.runs().tolist():
             end = start + size
-            first_block = max(start + 1 - window, 0) // PAGE_TOKENS if window else 0
+            first_block = max(start + 1 - window, 0) // BLOCK_TOKENS if window else 0
             table = table_starts[sequence]
-            pages = batch.block_tables[table + first_block : table + ceil_div(end, PAGE_TOKENS)]
-            positions = torch.arange(first_block * PAGE_TOKENS, end, device=q.device)
+            pages = batch.block_tables[table + first_block : table + ceil_div(end, BLOCK_TOKENS)]
+            positions = torch.arange(first_block * BLOCK_TOKENS, end, device=q.device)
 
             cached = self._pool.kv[layer][pages].to(q.dtype)
             cached = cached.permute(2, 1, 0, 3, 4).flatten(2, 3)  # [planes, KV heads, tokens, dim]

@@ -15,6 +15,7 @@ from torch import Tensor
 from manylora.ops.batch import Batch, Ints
 from manylora.ops.config import BackendConfig
 from manylora.ops.pool import DevicePool
+from manylora.spec.model.shards import Site
 from manylora.spec.pages import (
     A_ROWS,
     B_ROWS,
@@ -26,7 +27,6 @@ from manylora.spec.pages import (
     UNIT,
     ceil_div,
 )
-from manylora.spec.shards import Site
 
 
 class DirectoryReader:

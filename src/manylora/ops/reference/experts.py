@@ -15,8 +15,8 @@ from manylora.ops.interfaces import ExpertOps, LinearOps
 from manylora.ops.quantized import ActivationQuant, Quantized
 from manylora.ops.reference.directory import DirectoryReader, rows_by_adapter
 from manylora.ops.types import Activation, PackedWeight, Routes
-from manylora.spec.model import Experts
-from manylora.spec.shards import Run, Site
+from manylora.spec.model import ExpertsSpec
+from manylora.spec.model.shards import Run, Site
 
 
 class ReferenceExperts(ExpertOps):
@@ -24,7 +24,7 @@ class ReferenceExperts(ExpertOps):
         self._linear = linear
         self._directories = directories
 
-    def route(self, logits: Tensor, bias: Tensor | None, spec: Experts, batch: Batch) -> Routes:
+    def route(self, logits: Tensor, bias: Tensor | None, spec: ExpertsSpec, batch: Batch) -> Routes:
         experts, weights = choose_experts(logits, bias, spec)
         is_token = batch.slot_mappings[0][:, None] >= 0
         return Routes(experts.where(is_token, -1), weights, spec.count)
@@ -86,7 +86,7 @@ class ReferenceExperts(ExpertOps):
                     y[rows, left:right] += (x[rows] @ a.T * weights.to(y)) @ b
 
 
-def choose_experts(logits: Tensor, bias: Tensor | None, spec: Experts) -> tuple[Tensor, Tensor]:
+def choose_experts(logits: Tensor, bias: Tensor | None, spec: ExpertsSpec) -> tuple[Tensor, Tensor]:
     """Return each row's experts and their weights, both [rows, top-k]."""
     scores = logits.float().sigmoid() if spec.sigmoid else logits.float().softmax(1)
     ranking = scores if bias is None else scores + bias

@@ -15,8 +15,8 @@ from manylora.ops.config import BackendConfig
 from manylora.ops.interfaces import LoraOps
 from manylora.ops.reference.directory import DirectoryReader, rows_by_adapter
 from manylora.ops.types import Pending
-from manylora.spec.pages import A_ROWS, B_ROWS, GAINS, OWN_ROWS, RANK_BOUNDS, SCALES, SHIFTS
-from manylora.spec.shards import Site
+from manylora.spec.model.shards import Site
+from manylora.spec.pages import A_ROWS, B_ROWS, GAINS, RANK_BOUNDS, REPLACED_ROWS, SCALES, SHIFTS
 
 _GATHERED_HEAD_ROWS = 4096  # at a time, which bounds the copy when an adapter replaces all of them
 
@@ -100,13 +100,15 @@ class ReferenceLora(LoraOps):
         reader = self._directories
         if site is self._sites.embedding:
             vocab = len(site.inputs)
-            for rows, table in reader.extras(batch, site.index, OWN_ROWS, vocab, in_pieces=True):
+            tables = reader.extras(batch, site.index, REPLACED_ROWS, vocab, in_pieces=True)
+            for rows, table in tables:
                 addresses = table[x[rows]]
                 replaced = addresses >= 0
                 y[rows][replaced] = reader.gather(addresses[replaced], y.shape[1]).to(y.dtype)
         elif site is self._sites.head:
             vocab = y.shape[1]
-            for rows, table in reader.extras(batch, site.index, OWN_ROWS, vocab, in_pieces=True):
+            tables = reader.extras(batch, site.index, REPLACED_ROWS, vocab, in_pieces=True)
+            for rows, table in tables:
                 replaced_tokens = (table >= 0).nonzero()[:, 0]
                 for tokens in replaced_tokens.split(_GATHERED_HEAD_ROWS):
                     weights = reader.gather(table[tokens], x.shape[1]).to(y.dtype)

@@ -27,8 +27,8 @@ from manylora.server.metrics.counters import (
 from manylora.server.metrics.joining import join_pages
 from manylora.server.routes import Route
 from manylora.server.tracking.open_requests import OPEN_REQUESTS, OpenRequests
+from manylora.spec.cache import BLOCK_TOKENS
 from manylora.spec.messages import Activity, EngineInfo, Stats
-from manylora.spec.pages import PAGE_TOKENS
 
 MAX_ADAPTERS = 256  # only this many have series in a scrape: those that were used last
 # Routers scrape twenty times a second, and the adapters' series are many. Their text is reused
@@ -111,7 +111,7 @@ def _engine_metrics(stats: Stats, info: EngineInfo, labels: Labels) -> Iterator[
         ("manylora:pool_evictions", "Adapters evicted", stats.adapter_evictions),
     ):
         yield _counter(name, about, [(labels, count)])
-    config = {"block_size": str(PAGE_TOKENS), "num_gpu_blocks": str(stats.pool_pages)}
+    config = {"block_size": str(BLOCK_TOKENS), "num_gpu_blocks": str(stats.pool_pages)}
     yield _gauge("vllm:cache_config_info", "The pool's pages", [(config, 1)])
     parts = [(labels | {"part": part}, size) for part, size in pool.items()]
     yield _gauge("manylora:pool_bytes", "The pool, by what it holds", parts)

@@ -1,8 +1,11 @@
-"""What a base model computes, as plain data. `manylora.models` reads it from a config.json."""
+"""What a base model computes, and how its matrices are divided over ranks, as plain data.
+
+`manylora.models` reads a `ModelSpec` from a config.json.
+"""
 
 from manylora.spec.model.blocks import (
     AttentionSpec,
-    Experts,
+    ExpertsSpec,
     GateFunction,
     LatentAttentionSpec,
     MLPSpec,
@@ -13,7 +16,7 @@ from manylora.spec.model.structure import LayerSpec, ModelSpec
 __all__ = [
     "QUANTIZATION_FILES",
     "AttentionSpec",
-    "Experts",
+    "ExpertsSpec",
     "GateFunction",
     "LatentAttentionSpec",
     "LayerSpec",

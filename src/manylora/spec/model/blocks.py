@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from manylora.spec.cache import CacheSpec
-from manylora.spec.rope import Rope
-from manylora.spec.shards import Cut, Roles, Shard, SiteMaker
+from manylora.spec.model.rope import Rope
+from manylora.spec.model.shards import Cut, Roles, Shard, SiteMaker
 
 GateFunction: TypeAlias = Literal["silu", "gelu_tanh"]
 
@@ -131,7 +131,7 @@ class MLPSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Experts:
+class ExpertsSpec:
     """A mixture of experts. A token takes the `per_token` best of the `kept_groups` best groups."""
 
     count: int

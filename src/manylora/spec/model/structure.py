@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from manylora.spec.model.blocks import AttentionSpec, Experts, LatentAttentionSpec, MLPSpec
-from manylora.spec.names import TensorNames
-from manylora.spec.quantization import Quantization
-from manylora.spec.rope import Rope
-from manylora.spec.vision import Vision
+from manylora.spec.model.blocks import AttentionSpec, ExpertsSpec, LatentAttentionSpec, MLPSpec
+from manylora.spec.model.names import TensorNames
+from manylora.spec.model.quantization import Quantization
+from manylora.spec.model.rope import Rope
+from manylora.spec.model.vision import Vision
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +17,7 @@ class LayerSpec:
     """
 
     attention: AttentionSpec | LatentAttentionSpec
-    mlp: MLPSpec | Experts
+    mlp: MLPSpec | ExpertsSpec
     # The layer's RMSNorms over the hidden state, by their names in the checkpoint, in order of use.
     norms: tuple[str, ...] = ("input_layernorm", "post_attention_layernorm")
 
@@ -43,14 +43,14 @@ class ModelSpec:
     quantization: Quantization | None = None
 
     @property
-    def experts(self) -> Experts | None:
+    def experts(self) -> ExpertsSpec | None:
         """Those of the layers that have experts."""
         mlps = (layer.mlp for layer in self.layers)
-        return next((mlp for mlp in mlps if isinstance(mlp, Experts)), None)
+        return next((mlp for mlp in mlps if isinstance(mlp, ExpertsSpec)), None)
 
     @property
     def expert_layers(self) -> list[int]:
-        return [i for i, layer in enumerate(self.layers) if isinstance(layer.mlp, Experts)]
+        return [i for i, layer in enumerate(self.layers) if isinstance(layer.mlp, ExpertsSpec)]
 
     @property
     def rope(self) -> Rope:

@@ -19,7 +19,7 @@ from manylora.ops.cpu.kernels.vectors import (
     stack_array,
     store,
 )
-from manylora.spec.pages import PAGE_TOKENS
+from manylora.spec.cache import BLOCK_TOKENS
 
 QUERY_TILE_ROWS = 16  # the most tokens in one task
 _BLOCK_KEYS = 64  # taken at a time; they stay in the L1 cache for all of a task's tokens
@@ -70,7 +70,7 @@ def attend(
     block_tables: Words,  # the page numbers of all sequences
     table_starts: Words,  # [sequences], where in `block_tables` each one's block 0 is
     tiles: Words,  # [tiles, (row, size, position, sequence)]
-    layer_offset: int,  # where in a page this layer's [kv_heads, planes, PAGE_TOKENS, dim] starts
+    layer_offset: int,  # where in a page this layer's [kv_heads, planes, BLOCK_TOKENS, dim] starts
     page_stride: int,
     heads: int,
     kv_heads: int,
@@ -92,8 +92,8 @@ def attend(
     if not size:
         return
     block_table = block_tables + table_starts[tile[3]]
-    keys = pool + (layer_offset + kv_head * planes * PAGE_TOKENS * dim)
-    values = keys + (planes - 1) * PAGE_TOKENS * dim
+    keys = pool + (layer_offset + kv_head * planes * BLOCK_TOKENS * dim)
+    values = keys + (planes - 1) * BLOCK_TOKENS * dim
     offsets = stack_array(int64, _OFFSETS_SIZE)  # of each token of a block, from `keys` or `values`
     scores = stack_array(float32, _SCORES_SIZE)  # [TILE_ROWS heads, _SCORES_STRIDE]
     end = start + size
@@ -103,7 +103,7 @@ def attend(
         block_end = block_start + _BLOCK_KEYS
         for i in range(_OFFSETS_SIZE):
             key = min(max(block_start + i, oldest_key), end - 1)  # other keys may have no page
-            offsets[i] = block_table[key // PAGE_TOKENS] * page_stride + key % PAGE_TOKENS * dim
+            offsets[i] = block_table[key // BLOCK_TOKENS] * page_stride + key % BLOCK_TOKENS * dim
 
         for position in range(max(start, block_start), end):
             window_start = max(position + 1 - window, 0)
@@ -118,7 +118,7 @@ def attend(
                 acc = out + head * dim  # [num_heads, dim]
                 dot_rows(
                     scores, _SCORES_STRIDE, queries + head * dim, dim, num_heads,
-                    keys, key_offsets, num_keys, dim, PAGE_TOKENS * dim,
+                    keys, key_offsets, num_keys, dim, BLOCK_TOKENS * dim,
                 )  # fmt: skip
                 for m in range(num_heads):
                     state = states + 2 * (head + m)

@@ -3,7 +3,7 @@
 from manylora.ops.cpu.kernels.arguments import Floats, Items, Words
 from manylora.ops.cpu.kernels.norms import rms_norm
 from manylora.ops.cpu.kernels.vectors import LANES, Pointer, jit, load, store
-from manylora.spec.pages import PAGE_TOKENS
+from manylora.spec.cache import BLOCK_TOKENS
 
 
 @jit
@@ -15,8 +15,8 @@ def rotate_store(
     positions: Words,  # [rows]
     norms: Floats,  # [query or key, dim], the weights of an RMSNorm of each head
     pool: Items,
-    slot_mapping: Words,  # [rows], page * PAGE_TOKENS + offset; -1 for padding
-    layer_offset: int,  # where in a page this layer's [kv_heads, planes, PAGE_TOKENS, dim] starts
+    slot_mapping: Words,  # [rows], page * BLOCK_TOKENS + offset; -1 for padding
+    layer_offset: int,  # where in a page this layer's [kv_heads, planes, BLOCK_TOKENS, dim] starts
     page_stride: int,
     heads: int,
     kv_heads: int,
@@ -30,7 +30,7 @@ def rotate_store(
     """Norm and rotate one row's queries and keys, and store its queries, keys and values."""
     angles = cos_sin + positions[row] * 2 * pairs
     slot = slot_mapping[row]
-    cache = pool + (slot // PAGE_TOKENS * page_stride + layer_offset + slot % PAGE_TOKENS * dim)
+    cache = pool + (slot // BLOCK_TOKENS * page_stride + layer_offset + slot % BLOCK_TOKENS * dim)
     all_heads = heads + planes * kv_heads
     for head in range(all_heads):
         x = qkv + (row * all_heads + head) * dim
@@ -43,7 +43,7 @@ def rotate_store(
             _copy(queries + (row * heads + head) * dim, x, dim)
         elif slot >= 0:
             plane, kv_head = divmod(head - heads, kv_heads)
-            _copy(cache + (planes * kv_head + plane) * PAGE_TOKENS * dim, x, dim)
+            _copy(cache + (planes * kv_head + plane) * BLOCK_TOKENS * dim, x, dim)
 
 
 @jit

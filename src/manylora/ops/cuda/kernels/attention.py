@@ -20,7 +20,7 @@ from manylora.ops.cuda.kernels.common import (
     wait_for_previous_kernel,
 )
 from manylora.ops.cuda.kernels.records import (
-    PAGE_TOKENS,
+    BLOCK_TOKENS,
     QUERY_POSITION,
     QUERY_ROW,
     QUERY_SEQUENCE,
@@ -74,13 +74,13 @@ def _attend_to_keys(
     d = tl.arange(0, BLOCK_D)[None, :]
     scale = LAYER.scale * LOG2_E
     for n0 in range(key_start, key_end, BLOCK_N):
-        n = tl.multiple_of(n0, PAGE_TOKENS) + tl.arange(0, BLOCK_N)
+        n = tl.multiple_of(n0, BLOCK_TOKENS) + tl.arange(0, BLOCK_N)
         # Slots past the end hold anything, NaN too, so they are not even read.
         key_mask = n < key_end if MASKED else tl.full((BLOCK_N,), True, tl.int1)
         if MASKED and LAYER.window:
             key_mask &= n >= oldest_key  # the pages of earlier tokens have been freed
-        page = tl.load(block_table + n // PAGE_TOKENS, key_mask, 0).to(tl.int64)
-        slots = kv + (page * LAYER.page_stride + n % PAGE_TOKENS * LAYER.dim)[:, None]
+        page = tl.load(block_table + n // BLOCK_TOKENS, key_mask, 0).to(tl.int64)
+        slots = kv + (page * LAYER.page_stride + n % BLOCK_TOKENS * LAYER.dim)[:, None]
         mask = key_mask[:, None]
         if value_dim != BLOCK_D:
             mask &= d < value_dim
@@ -103,7 +103,7 @@ def _attend_to_keys(
         if LAYER.rope_dim:
             values = keys
         else:
-            values = tl.load(slots + PAGE_TOKENS * LAYER.dim + d, mask, 0.0).to(q.dtype)
+            values = tl.load(slots + BLOCK_TOKENS * LAYER.dim + d, mask, 0.0).to(q.dtype)
         acc = dot(weights.to(q.dtype), values, acc * rescale[:, None])
         row_sum = row_sum * rescale + tl.sum(weights, 1)
         row_max = new_max
@@ -144,7 +144,7 @@ def _merge_splits(
 @triton.jit
 def attend(
     queries: Value,  # [rows, HEAD_GROUPS, GROUP_SIZE, dim]
-    kv: Value,  # this layer's [KV heads, key or value, PAGE_TOKENS, dim] in page 0
+    kv: Value,  # this layer's [KV heads, key or value, BLOCK_TOKENS, dim] in page 0
     block_tables: Value,  # the page numbers of all sequences
     table_starts: Value,  # [sequences], where in `block_tables` each one's block 0 is
     tiles: Value,  # the work list of query tiles
@@ -192,7 +192,7 @@ def attend(
         q_rope = tl.load(queries + q_start + i, (token < size)[:, None] & (i < ROPE_DIM), 0.0)
     else:
         q_rope = q  # a placeholder
-        kv += group * (2 * PAGE_TOKENS * DIM)
+        kv += group * (2 * BLOCK_TOKENS * DIM)
     if kv.dtype.element_ty == tl.float8e4nv and q.dtype == tl.bfloat16:
         # Compute in float16: one instruction converts two FP8 values to that, and bfloat16 takes
         # three more, two of them slow.

@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 
 from manylora.ops.cuda.kernels.common import Value
-from manylora.spec import pages, sites
+from manylora.spec import cache, pages
+from manylora.spec.model import sites
 
 # A LoRA tile is a few neighbouring rows that use one adapter. A list of tiles starts with a header.
 HEADER_WORDS = tl.constexpr(4)
@@ -42,8 +43,8 @@ QUERY_SEQUENCE = tl.constexpr(3)  # the sequence's index in `table_starts`
 QUERY_SPLIT = tl.constexpr(4)  # in decode, which part of the context this tile covers
 QUERY_SPLITS = tl.constexpr(5)  # in decode, how many parts the context is split into
 
-# The constants of `spec/pages.py`, in the form that Triton allows for globals.
-PAGE_TOKENS = tl.constexpr(pages.PAGE_TOKENS)
+# The constants of `spec/cache.py` and `spec/pages.py`, in the form that Triton allows for globals.
+BLOCK_TOKENS = tl.constexpr(cache.BLOCK_TOKENS)
 UNIT_WORDS = tl.constexpr(pages.UNIT // 4)
 RANK_STEP = tl.constexpr(pages.RANK_STEP)
 ENTRY_WORDS = tl.constexpr(pages.ENTRY_WORDS)
@@ -54,7 +55,7 @@ RANK_BOUNDS = tl.constexpr(pages.RANK_BOUNDS)
 TOTAL_RANK = tl.constexpr(pages.RANK_BOUNDS + sites.MAX_SLICES)  # the last bound: all slices' ranks
 GAINS = tl.constexpr(pages.GAINS)
 SHIFTS = tl.constexpr(pages.SHIFTS)
-REPLACED_ROWS = tl.constexpr(pages.OWN_ROWS)
+REPLACED_ROWS = tl.constexpr(pages.REPLACED_ROWS)
 EXPERT_BOUNDS = tl.constexpr(pages.EXPERT_BOUNDS)
 
 

@@ -16,7 +16,7 @@ from manylora.ops.cuda.kernels.common import (
 from manylora.ops.cuda.kernels.extras import load_extra_vector
 from manylora.ops.cuda.kernels.fp8 import to_fp8
 from manylora.ops.cuda.kernels.pending import PendingPointers, finish, load_base, pool_of
-from manylora.ops.cuda.kernels.records import GAINS, PAGE_TOKENS
+from manylora.ops.cuda.kernels.records import BLOCK_TOKENS, GAINS
 
 # The projection's slices are the queries (0), the keys (1) and the values (2).
 QUERY = tl.constexpr(0)
@@ -73,8 +73,8 @@ def rotate_store(
     eps: Value,
     norm_entry: Value,  # the query norm's index in adapters' directories; the key's is the next
     queries: Value,  # output: [rows, HEADS, DIM]
-    kv: Value,  # this layer's [KV_HEADS, PLANES, PAGE_TOKENS, DIM] in page 0
-    slot_mapping: Value,  # [rows], page * PAGE_TOKENS + offset; -1 for padding
+    kv: Value,  # this layer's [KV_HEADS, PLANES, BLOCK_TOKENS, DIM] in page 0
+    slot_mapping: Value,  # [rows], page * BLOCK_TOKENS + offset; -1 for padding
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     PLANES: tl.constexpr,  # 2 for key and value; 1 with MLA, whose key is its value too
@@ -143,9 +143,9 @@ def rotate_store(
     angles = tile_pointers(cos_sin, position, i, 2 * PAIRS)
     cos = tl.load(angles, pair_mask & (slice_index < VALUE), 1.0)
     sin = tl.load(angles + PAIRS, pair_mask & (slice_index < VALUE), 0.0)
-    page_start = (slot // PAGE_TOKENS).to(tl.int64) * PAGE_STRIDE
+    page_start = (slot // BLOCK_TOKENS).to(tl.int64) * PAGE_STRIDE
     plane = head * PLANES + slice_index - 1
-    cache_offset = page_start + (plane * PAGE_TOKENS + slot % PAGE_TOKENS) * DIM
+    cache_offset = page_start + (plane * BLOCK_TOKENS + slot % BLOCK_TOKENS) * DIM
     query_rows = queries + (rows.to(tl.int64) * HEADS + head) * DIM
     is_token = (slot >= 0)[:, None]
     y1 = x1 * cos - x2 * sin

@@ -15,9 +15,9 @@ from manylora.server.errors import sglang_error
 from manylora.server.http import FRONTEND, OPTIONS, read_fields
 from manylora.server.routes import Route
 from manylora.server.serving import abort
+from manylora.spec.cache import BLOCK_TOKENS
 from manylora.spec.errors import RequestError
 from manylora.spec.model import read_json
-from manylora.spec.pages import PAGE_TOKENS
 
 _POLL_SECONDS = 0.05
 
@@ -95,7 +95,7 @@ async def _server_info(request: web.Request) -> web.Response:
         "max_queued_requests": frontend.quotas.max_queued,
         "chunked_prefill_size": info.max_num_batched_tokens,
         "max_total_num_tokens": info.pool_tokens,
-        "page_size": PAGE_TOKENS,
+        "page_size": BLOCK_TOKENS,
         "mem_fraction_static": settings.memory_fraction,
         "disable_radix_cache": not settings.prefix_caching,
         "random_seed": settings.seed,

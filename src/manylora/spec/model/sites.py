@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from manylora.spec.errors import ModelError
-from manylora.spec.model import ModelSpec
-from manylora.spec.names import EMBEDDING, FINAL_NORM, HEAD, LAYERS
-from manylora.spec.shards import Cut, Norm, Roles, Shard, Site, SiteMaker
+from manylora.spec.model.names import EMBEDDING, FINAL_NORM, HEAD, LAYERS
+from manylora.spec.model.shards import Cut, Norm, Roles, Shard, Site, SiteMaker
+from manylora.spec.model.structure import ModelSpec
 
 MAX_SLICES = 3  # q, k and v
 VOCAB_STEP = 64  # the vocabulary is padded to a multiple of this, and divided at multiples of it
@@ -100,12 +100,12 @@ def model_sites(model: ModelSpec, shard: Shard = Shard()) -> Sites:
 
 def _check_division(model: ModelSpec, shard: Shard) -> None:
     heads = model.layers[0].attention.heads
-    ranks = shard.in_group.size
+    ranks = shard.in_dp_group.size
     if ranks > heads:
         raise ModelError(
             f"this model's {heads} heads cannot be divided over {ranks} ranks. Lower --tp."
         )
-    if (shard.groups > 1 or shard.whole_experts) and not model.experts:
+    if (shard.dp_groups > 1 or shard.whole_experts) and not model.experts:
         raise ModelError(
             "--enable-expert-parallel and --enable-dp-attention need a model with experts."
         )

@@ -61,20 +61,19 @@ class Shard:
     size: int = 1
     # With data-parallel attention, the ranks form so many DP groups. Each has its own requests, and
     # its own copy of all weights but the routed experts.
-    groups: int = 1
-    whole_experts: bool = (
-        False  # expert parallelism: ranks divide the experts, not each one's width
-    )
+    dp_groups: int = 1
+    # With expert parallelism, the ranks divide the experts and not each expert's width.
+    whole_experts: bool = False
 
     @property
-    def group(self) -> int:
+    def dp_group(self) -> int:
         """The DP group that this rank is in."""
-        return self.rank * self.groups // self.size
+        return self.rank * self.dp_groups // self.size
 
     @property
-    def in_group(self) -> "Shard":
+    def in_dp_group(self) -> "Shard":
         """This rank as one of its DP group alone."""
-        group_size = self.size // self.groups
+        group_size = self.size // self.dp_groups
         return Shard(self.rank % group_size, group_size)
 
     def part(self, total: int, unit: int = 1) -> Run:
@@ -154,7 +153,7 @@ class SiteMaker:
     def __init__(self, world: Shard, has_scale_groups: bool) -> None:
         """`has_scale_groups` says that runs of a quantized matrix's inputs share their scales."""
         self.world = world  # this rank among all, over which routed experts are divided
-        self.shard = world.in_group  # this rank in its DP group, over which the rest is divided
+        self.shard = world.in_dp_group  # this rank in its DP group, over which the rest is divided
         self._width_units = _WIDTH_UNITS[:1] if has_scale_groups else _WIDTH_UNITS
         self._indices = count()
 

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from manylora.spec.shards import Roles, SiteMaker
+from manylora.spec.model.shards import Roles, SiteMaker
 
 #: The files in which transformers saves how pictures and videos are prepared.
 PROCESSOR_FILES = (
