@@ -14,7 +14,7 @@ from manylora.spec.errors import (
 from manylora.spec.sampling import Sampling
 
 if TYPE_CHECKING:
-    from manylora.frontend.llm import LLM
+    from manylora.frontend.library.llm import LLM
     from manylora.frontend.results import Delta, Result, TokenLogprob
 
 __all__ = [
@@ -36,7 +36,7 @@ __all__ = [
 def __getattr__(name: str) -> type:
     # `LLM` brings torch, which takes seconds that `manylora --help` should not.
     if name == "LLM":
-        from manylora.frontend import llm
+        from manylora.frontend.library import llm
 
         return llm.LLM
     if name in ("Delta", "Result", "TokenLogprob"):

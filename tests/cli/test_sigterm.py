@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 import psutil
 import pytest
 
-from manylora.engine.child_process import start_child
+from manylora.engine.front.child_process import start_child
 from tests.support.launcher import fetch, has_ended, open_url, wait_until
 
 TIMEOUT = 120

@@ -5,8 +5,8 @@ import asyncio
 import msgspec
 import zmq
 
-from manylora.engine.client import EngineClient, _let_other_work_run
 from manylora.engine.flow_control import backlog_limit
+from manylora.engine.front.client import EngineClient, _let_other_work_run
 from manylora.engine.wire import open_socket
 from manylora.frontend.choice import Choice
 from manylora.frontend.generation import Generation

@@ -8,7 +8,7 @@ import pytest
 import torch
 from llguidance import LLMatcher
 
-from manylora.engine import grammar_manager
+from manylora.engine.grammar import manager as grammar_manager
 from manylora.spec.messages import Add, Grammar, Request
 from manylora.spec.sampling import Sampling
 from tests.support.checks import assert_matches, error, expected, prompt

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from manylora.engine.client import EngineClient
+from manylora.engine.front.client import EngineClient
 from manylora.spec.errors import AdapterError, EngineError
 from manylora.spec.messages import Request
 from manylora.spec.sampling import Sampling
@@ -154,7 +154,7 @@ def test_when_the_engine_is_killed_all_that_is_open_fails(tiny, run, front):
 
 FRONT = """
 import asyncio, sys
-from manylora.engine.client import EngineClient
+from manylora.engine.front.client import EngineClient
 from manylora.spec.settings import Settings
 
 async def main():

@@ -187,7 +187,7 @@ def test_wrong_arguments(llm, call, cause):
 
 
 def test_long_work_logs_its_progress(llm, caplog, monkeypatch):
-    monkeypatch.setattr("manylora.frontend.background._TICK_SECONDS", 0.001)
+    monkeypatch.setattr("manylora.frontend.library.background._TICK_SECONDS", 0.001)
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     monkeypatch.setattr(progress, "_LOG_SECONDS", 0)
     with caplog.at_level(logging.INFO, "manylora"):
@@ -260,7 +260,7 @@ def test_every_setting_is_a_keyword_that_reaches_the_frontend(monkeypatch, tmp_p
     def frontend(settings, *_, text, **__):
         raise StopIteration(settings, text)
 
-    monkeypatch.setattr("manylora.frontend.llm.Frontend", frontend)
+    monkeypatch.setattr("manylora.frontend.library.llm.Frontend", frontend)
     keywords = inspect.signature(LLM).parameters
     for field in msgspec.structs.fields(Settings)[1:]:
         assert field.name in INTERNAL_SETTINGS or keywords[field.name].default == field.default

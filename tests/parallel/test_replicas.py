@@ -9,7 +9,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from manylora.engine.router import ReplicaRouter
+from manylora.engine.front.router import ReplicaRouter
 from manylora.spec.messages import Request
 from manylora.spec.sampling import Sampling
 from tests.support.checks import assert_matches, prompt

@@ -5,8 +5,8 @@ from contextlib import AsyncExitStack, contextmanager
 import pytest
 from safetensors.torch import load_file, save_file
 
-from manylora.frontend.background import Background
 from manylora.frontend.frontend import Frontend
+from manylora.frontend.library.background import Background
 from manylora.server.app import listening
 from manylora.spec.options import ServerOptions
 from manylora.spec.settings import Settings

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from manylora.adapters.formats.peft import read_adapter
 from manylora.checkpoint.files import Checkpoint
-from manylora.engine.replicas import connect
+from manylora.engine.front.replicas import connect
 from manylora.models.registry import read_model
 from manylora.spec.messages import Request
 from manylora.spec.sampling import Sampling

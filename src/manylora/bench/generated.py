@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from manylora.adapters.canonical import Adapter, Lora
-from manylora.frontend.trainer_weights import Weights
+from manylora.frontend.library.trainer_weights import Weights
 from manylora.spec.model import ModelSpec
 from manylora.spec.model.names import ROUTED, ROUTER
 from manylora.spec.model.sites import model_sites

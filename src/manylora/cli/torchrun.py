@@ -28,6 +28,8 @@ def join_torchrun(settings: Settings) -> Settings:
 
     log_to_stderr(prefix=f"rank {rank}: ")
     logger.info("starting %r", settings.model)
-    from manylora.engine.follower_process import follow_under_torchrun  # with torch, which is slow
+    from manylora.engine.ranks.follower_process import (
+        follow_under_torchrun,  # with torch, which is slow
+    )
 
     follow_under_torchrun(settings, rank)

@@ -24,10 +24,10 @@ import zmq
 
 from manylora.adapters.canonical import decode
 from manylora.engine.flow_control import OutputBacklog
-from manylora.engine.follower_process import follow, tune_interpreter
-from manylora.engine.followers import Followers
 from manylora.engine.loop import Engine
-from manylora.engine.watchdog import watch_followers, watch_steps
+from manylora.engine.ranks.follower_process import follow, tune_interpreter
+from manylora.engine.ranks.followers import Followers
+from manylora.engine.ranks.watchdog import watch_followers, watch_steps
 from manylora.engine.wire import BEAT_SECONDS, EngineLaunch, open_socket
 from manylora.models.registry import read_model
 from manylora.parallel.connections import RankConnections

@@ -19,8 +19,8 @@ import msgspec
 from manylora.adapters.canonical import Adapter
 from manylora.adapters.packing import Packing
 from manylora.engine.doorbell import Doorbell
-from manylora.engine.followers import Followers, Offer
 from manylora.engine.pacing import Pacer
+from manylora.engine.ranks.followers import Followers, Offer
 from manylora.runner.runner import Runner
 from manylora.scheduler.cache.adapter_residency import AdapterResidency
 from manylora.scheduler.cache.pool import Block

@@ -11,8 +11,8 @@ import msgspec
 
 from manylora.engine.adapter_loader import AdapterLoader
 from manylora.engine.doorbell import Doorbell
-from manylora.engine.followers import Followers
-from manylora.engine.grammar_manager import GrammarManager
+from manylora.engine.grammar.manager import GrammarManager
+from manylora.engine.ranks.followers import Followers
 from manylora.engine.stats import adapter_places, collect_stats
 from manylora.runner.runner import Runner, Step
 from manylora.scheduler.scheduler import Scheduler

@@ -10,13 +10,14 @@ from itertools import count
 from typing import Any, Self
 
 from manylora.adapters.canonical import Adapter
-from manylora.adapters.registry.name_store import NameStore
+from manylora.adapters.names.store import NameStore
 from manylora.adapters.registry.registry import Entry, Registry, check_directories
 from manylora.checkpoint.source import find_folder
-from manylora.engine.client import EngineClient
-from manylora.engine.replicas import Replicas, connect
+from manylora.engine.front.client import EngineClient
+from manylora.engine.front.replicas import Replicas, connect
 from manylora.frontend.base_model import Base
 from manylora.frontend.generation import Generation
+from manylora.frontend.library.trainer_weights import Weights
 from manylora.frontend.progress import Progress, log_while_starting
 from manylora.frontend.query import Chat, Query
 from manylora.frontend.results import Result, Tokens
@@ -26,7 +27,6 @@ from manylora.frontend.text.adapter_tokenizers import AdapterTokenizers, Tokeniz
 from manylora.frontend.text.chat_template import check_syntax
 from manylora.frontend.text.prompts import Prompts
 from manylora.frontend.text.tokenizer import Tokenizer, load_tokenizer
-from manylora.frontend.trainer_weights import Weights
 from manylora.spec.errors import AdapterError, EngineError, ModelError, RequestError
 from manylora.spec.options import Quotas, TextOptions
 from manylora.spec.settings import Settings

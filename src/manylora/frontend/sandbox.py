@@ -20,7 +20,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from manylora.engine.child_process import start_child
+from manylora.engine.front.child_process import start_child
 from manylora.engine.shortest_first import start_thread
 
 MAX_BYTES = 2**29  # of memory that one job may add

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from manylora.adapters.registry.names import MAX_NAME_CHARS
+from manylora.adapters.names.rules import MAX_NAME_CHARS
 from manylora.server.errors import ErrorFormatter, openai_error
 from manylora.server.routes import Route
 

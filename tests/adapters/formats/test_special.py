@@ -10,7 +10,7 @@ from manylora.adapters.formats import dora, replaced, residual
 from manylora.adapters.formats import text_files as text
 from manylora.adapters.formats.peft import read_adapter
 from manylora.frontend.base_model import Base
-from manylora.frontend.trainer_weights import from_trainer
+from manylora.frontend.library.trainer_weights import from_trainer
 from manylora.models.registry import read_model
 from manylora.spec.errors import AdapterError
 from manylora.spec.model.names import EMBEDDING, HEAD

@@ -14,7 +14,7 @@ from llguidance import LLMatcher, LLTokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from manylora import RequestError, Sampling
-from manylora.engine.grammar_matcher import make_matcher
+from manylora.engine.grammar.matcher import make_matcher
 from manylora.frontend.query import Chat, Query
 from manylora.frontend.structured import grammars as module
 from manylora.frontend.structured.answer_format import AnswerFormat

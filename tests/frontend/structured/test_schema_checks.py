@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from manylora.engine.grammar_matcher import make_matcher, make_tokenizer
+from manylora.engine.grammar.matcher import make_matcher, make_tokenizer
 from manylora.frontend.structured import compiler
 from manylora.frontend.structured.answer_format import AnswerFormat
 from tests.support.text import byte_ids, make_backend

@@ -10,11 +10,11 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
+from manylora.adapters.names.rules import name_taken
+from manylora.adapters.names.store import NameStore, SavedName
 from manylora.adapters.registry.entries import Entry
 from manylora.adapters.registry.loaded import LoadedNames
 from manylora.adapters.registry.loader import LoadSource, ReadAdapter, SourceReader, source_label
-from manylora.adapters.registry.name_store import NameStore, SavedName
-from manylora.adapters.registry.names import name_taken
 from manylora.adapters.registry.references import EntryReferences, PinError
 from manylora.adapters.registry.staging import Stager
 from manylora.adapters.registry.threads import in_daemon_thread, uninterrupted

@@ -21,17 +21,17 @@ from torch import Tensor
 
 from manylora.adapters.canonical import Adapter
 from manylora.adapters.merging import Method
+from manylora.adapters.names.local_store import LocalNameStore
+from manylora.adapters.names.rules import check_name, name_taken, naming_errors, unknown_name
+from manylora.adapters.names.store import NameStore, SavedName
+from manylora.adapters.names.subfolders import Subfolders
 from manylora.adapters.registry.entries import Entry, Unread
 from manylora.adapters.registry.first_reads import FirstReads
 from manylora.adapters.registry.installer import Installer
 from manylora.adapters.registry.loaded import LoadedNames
 from manylora.adapters.registry.loader import ConvertAdapter, LoadSource, SourceReader
-from manylora.adapters.registry.local_names import LocalNameStore
-from manylora.adapters.registry.name_store import NameStore, SavedName
-from manylora.adapters.registry.names import check_name, name_taken, naming_errors, unknown_name
 from manylora.adapters.registry.references import AdapterEngine, EntryReferences
 from manylora.adapters.registry.staging import Stager
-from manylora.adapters.registry.subfolders import Subfolders
 from manylora.adapters.registry.threads import in_daemon_thread, uninterrupted
 from manylora.adapters.storage.state import Directory, StateDirectory
 from manylora.adapters.storage.uploads import Upload, check_pushed

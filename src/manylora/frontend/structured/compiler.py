@@ -14,7 +14,7 @@ from llguidance import LLMatcher, LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
 from tokenizers import Tokenizer
 
-from manylora.engine.grammar_matcher import (
+from manylora.engine.grammar.matcher import (
     COMPILER_STACK_BYTES,
     make_matcher,
     make_tokenizer,

@@ -22,8 +22,8 @@ import zmq
 import zmq.asyncio
 
 from manylora.adapters.canonical import Adapter, encode
-from manylora.engine.child_process import start_child
 from manylora.engine.flow_control import ReceiptSender, backlog_limit
+from manylora.engine.front.child_process import start_child
 from manylora.engine.wire import SILENCE_SECONDS, EngineLaunch, open_socket
 from manylora.spec import messages
 from manylora.spec.errors import AdapterError, EngineError, ManyloraError, ModelError

@@ -12,8 +12,8 @@ from typing import TypeVar
 import msgspec
 
 from manylora.adapters.canonical import Adapter
-from manylora.engine.client import EngineClient, FetchAdapter, Listener
-from manylora.engine.router import ReplicaRouter
+from manylora.engine.front.client import EngineClient, FetchAdapter, Listener
+from manylora.engine.front.router import ReplicaRouter
 from manylora.spec.errors import AdapterError, EngineError, ManyloraError
 from manylora.spec.messages import Activity, EngineInfo, Output, Place, Request, Stats
 from manylora.spec.settings import Settings

@@ -8,13 +8,13 @@ from typing import Any, Self
 
 import msgspec
 
-from manylora.frontend.background import Background
 from manylora.frontend.frontend import Frontend, Location
 from manylora.frontend.generation import Generation
+from manylora.frontend.library.background import Background
+from manylora.frontend.library.trainer_weights import from_trainer
 from manylora.frontend.progress import Progress
 from manylora.frontend.query import Chat, Query, for_each, read_mix
 from manylora.frontend.results import Delta, Result
-from manylora.frontend.trainer_weights import from_trainer
 from manylora.spec.errors import AdapterError, ModelError, RequestError
 from manylora.spec.options import TextOptions, read_chat_template
 from manylora.spec.sampling import Sampling

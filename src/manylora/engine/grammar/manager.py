@@ -16,7 +16,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
-from manylora.engine.grammar_matcher import (
+from manylora.engine.grammar.matcher import (
     COMPILER_STACK_BYTES,
     make_matcher,
     make_tokenizer,

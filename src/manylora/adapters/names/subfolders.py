@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection, Iterable
 
-from manylora.adapters.registry.names import name_problem
+from manylora.adapters.names.rules import name_problem
 from manylora.adapters.storage.state import Directory
 from manylora.spec.errors import AdapterError
 

@@ -25,7 +25,7 @@ from manylora.adapters.packing import Packing
 from manylora.adapters.sharding import within_share
 from manylora.checkpoint.source import locate
 from manylora.engine.pacing import Pacer
-from manylora.engine.watchdog import exchange_heartbeats
+from manylora.engine.ranks.watchdog import exchange_heartbeats
 from manylora.engine.wire import SILENCE_SECONDS
 from manylora.models.registry import read_model
 from manylora.parallel.connections import RankConnections

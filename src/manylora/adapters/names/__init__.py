@@ -1,0 +1,1 @@
+"""What an adapter may be called, and where names are saved or found."""

@@ -1,0 +1,1 @@
+"""Structured output in the engine: which tokens a grammar allows next."""

@@ -1,0 +1,1 @@
+"""How the ranks of one engine follow rank 0, and end together when one of them fails."""

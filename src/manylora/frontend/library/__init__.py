@@ -1,0 +1,1 @@
+"""`LLM`, the Python library, and what it needs besides a `Frontend`."""
