@@ -17,7 +17,7 @@ CASES = [(SMOL if name == "base" else name, case) for name in EXPECTED for case 
 def answers_in_one_batch(dtype):
     loras = [f"--lora={name}={ADAPTERS / name}" for name in ("sql", "json", "shout")]
     small = "--pool-size=512MiB", "--max-num-batched-tokens=256", "--max-num-seqs=32"
-    with serving(SMOL, *loras, *small, "--device=cuda", f"--dtype={dtype}") as server:
+    with serving(SMOL, *loras, *small, f"--dtype={dtype}", device="cuda") as server:
 
         def ask(model, case):
             body = {"model": model, "messages": case["messages"], "temperature": 0}
