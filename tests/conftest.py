@@ -1,4 +1,5 @@
 import os
+from functools import cache
 
 import pytest
 import torch
@@ -21,3 +22,11 @@ def own_cache(tmp_path_factory):
         patch.setenv("HF_HOME", constants.HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session")
+def vision_base(tmp_path_factory):
+    """The folder of a family's tiny vision model, which is saved once."""
+    from tests.support.vision import save_model  # here, since transformers is slow to import
+
+    return cache(lambda family: save_model(tmp_path_factory.mktemp(family), family))

@@ -16,8 +16,8 @@ from manylora.ops.reference.experts import choose_experts
 from manylora.ops.types import Activation, Routes
 from manylora.spec.model import ExpertsSpec
 from manylora.spec.model.shards import Shard
-from tests.ops.test_cuda import DEVICE, DTYPE, GPU, CudaBackend, compare, project
-from tests.ops.test_quantized import HALF, MATRICES, OUTPUTS, nearest_fp8  # noqa: F401
+from tests.ops.cuda.test_kernels import DEVICE, DTYPE, GPU, CudaBackend, compare, project
+from tests.ops.cuda.test_quantized import HALF, MATRICES, OUTPUTS, nearest_fp8  # noqa: F401
 from tests.support.rig import Rig
 
 MOE = {"model_type": "qwen3_moe", "num_experts": 6, "num_experts_per_tok": 2}

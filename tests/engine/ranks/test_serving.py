@@ -17,7 +17,7 @@ from tests.support.launcher import fetch, has_ended, wait_until
 from tests.support.text import SMOL
 from tests.support.tiny import Oracle, save_adapter, save_model
 
-ADAPTERS = Path(__file__).parents[2] / "examples/adapters"
+ADAPTERS = Path(__file__).parents[3] / "examples/adapters"
 FLAGS = ["--tp", "2", "--device", "cpu", "--dtype", "float32", "--port", "0"]
 
 

@@ -9,7 +9,7 @@ import pytest
 
 @pytest.mark.slow
 def test_the_samples_follow_the_training():
-    script = Path(__file__).parents[2] / "examples/train_and_swap.py"
+    script = Path(__file__).parents[3] / "examples/train_and_swap.py"
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     base, first, *_, last = done.stdout.splitlines()

@@ -26,10 +26,10 @@ from tests.support.vision import (
 SMOL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-def test_openais_and_sglangs_routes_see_the_same_picture(base_of):
+def test_openais_and_sglangs_routes_see_the_same_picture(vision_base):
     cat, dog = (data_url(saved(picture(30, 20, seed))) for seed in (0, 1))
     flags = "--max-images", 2, "--pool-size", "16MiB"
-    with serving(base_of("qwen2_5_vl"), *flags) as server:
+    with serving(vision_base("qwen2_5_vl"), *flags) as server:
 
         def chat(url):
             body = {"messages": ask(by_url(url)), "temperature": 0, "logprobs": True}
@@ -45,7 +45,7 @@ def test_openais_and_sglangs_routes_see_the_same_picture(base_of):
         assert status == 400 and "messages[0].content[0]" in refusal["error"]["message"]
         wanted = [chat(x)[1]["choices"][0]["logprobs"]["content"][0]["logprob"] for x in (cat, dog)]
         assert abs(wanted[0] - wanted[1]) > 20 * TOLERANCE
-        tokenizer = AutoTokenizer.from_pretrained(base_of("qwen2_5_vl"))
+        tokenizer = AutoTokenizer.from_pretrained(vision_base("qwen2_5_vl"))
         text = "user:[<image>]</s>assistant:"
         ids = fetch(f"{server.url}/tokenize", {"messages": ask(by_url(cat))})[1]["tokens"]
         assert len(ids) == len(tokenizer.encode(text, add_special_tokens=False)) + 7

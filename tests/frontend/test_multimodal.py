@@ -62,13 +62,13 @@ def prepare(base, chat, quotas=None, hosts=(), context=512, **query):
 
 
 @pytest.fixture
-def base(base_of):
-    return base_of("qwen2_5_vl")
+def base(vision_base):
+    return vision_base("qwen2_5_vl")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_tokens_and_pixels_equal_the_processors_at_any_size(base_of, family):
-    base, draw = base_of(family), random.Random(0).randint
+def test_tokens_and_pixels_equal_the_processors_at_any_size(vision_base, family):
+    base, draw = vision_base(family), random.Random(0).randint
     processor, vision = Processor(base), read_model(base).vision
     sizes = [(1, 1), (3, 150), (24, 24), (49, 23), (20, 36), (400, 2)]
     for size in sizes + [(draw(1, 120), draw(1, 120)) for _ in range(40)]:
@@ -92,10 +92,10 @@ def test_tokens_and_pixels_equal_the_processors_at_any_size(base_of, family):
 @pytest.mark.parametrize("family", FAMILIES[:2])
 @pytest.mark.parametrize("fps", [2, 0.3, 24])
 @pytest.mark.skipif(not REFERENCE_HAS_VIDEOS, reason="this transformers places videos otherwise")
-def test_positions_equal_transformers_for_text_images_and_videos(base_of, family, fps):
+def test_positions_equal_transformers_for_text_images_and_videos(vision_base, family, fps):
     long = {"type": "video", "video": [picture(40, 18, i) for i in range(7)], "fps": fps}
     chat = ask("a", CAT, picture(9, 70), "and", long, "then", CAT, [CAT, CAT], "end")
-    ids, images, positions = prepare(base := base_of(family), chat)
+    ids, images, positions = prepare(base := vision_base(family), chat)
     inputs = Processor(base)(chat)
     assert ids == inputs["input_ids"][0].tolist()
     assert positions == Oracle(base).inner.get_rope_index(**inputs)[0][:, 0].tolist()
@@ -208,24 +208,26 @@ def test_refusals_name_their_cause(base, parts, quotas, message):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_no_picture_or_frame_may_be_a_mere_line(base_of, family):
+def test_no_picture_or_frame_may_be_a_mere_line(vision_base, family):
     line = picture(402, 2)
     for part in [line, [CAT, line]][: 1 if family == "idefics3" else 2]:
         with pytest.raises(RequestError, match=r"content\[0\] has 402 x 2 .* 200 times"):
-            prepare(base_of(family), ask(part))
+            prepare(vision_base(family), ask(part))
 
 
-def test_a_model_refuses_what_it_cannot_see(base_of, tmp_path):
+def test_a_model_refuses_what_it_cannot_see(vision_base, tmp_path):
     with pytest.raises(RequestError, match="takes no videos"):
-        prepare(base_of("idefics3"), ask([CAT, CAT]))
+        prepare(vision_base("idefics3"), ask([CAT, CAT]))
     tokenizer_info = TokenizerInfo(load_tokenizer(save_tokenizer(tmp_path)), 300)
     with pytest.raises(RequestError, match=r"messages\[0\].content\[0\]: .* takes no images"):
         asyncio.run(Prompts(64).encode(Query(Chat(ask(CAT)), Sampling()), tokenizer_info))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_sizes_are_not_guessed_for_a_model_saved_without_its_processor(base_of, family, tmp_path):
-    base = copytree(base_of(family), tmp_path / "merged")
+def test_sizes_are_not_guessed_for_a_model_saved_without_its_processor(
+    vision_base, family, tmp_path
+):
+    base = copytree(vision_base(family), tmp_path / "merged")
     (base / "preprocessor_config.json").unlink()
     assert prepare(base, ask("in the"))[0]
     with pytest.raises(RequestError, match=r"has no preprocessor_config\.json"):
@@ -262,8 +264,8 @@ def test_a_template_that_drops_an_image_is_named_as_the_cause(base, tmp_path):
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "idefics3"])
 @pytest.mark.parametrize("side", ["left", "right"])
-def test_truncation_keeps_an_image_whole_or_drops_it(base_of, family, side):
-    base, chat = base_of(family), ask("a", CAT, "b", picture(30, 20, 1), "c")
+def test_truncation_keeps_an_image_whole_or_drops_it(vision_base, family, side):
+    base, chat = vision_base(family), ask("a", CAT, "b", picture(30, 20, 1), "c")
     whole, everything, _ = prepare(base, chat)
     counts = set()
     for keep in range(3, len(whole) + 3, 3):

@@ -10,7 +10,7 @@ from manylora.layers.rotary import rotary_table
 from manylora.ops.quantized import FP8_MAX, ActivationQuant, Quantized, to_fp8
 from manylora.ops.types import Rotation
 from manylora.spec.errors import ModelError
-from tests.ops.test_cuda import DEVICE, GPU, WIDE, CudaBackend, batch_of, compare, project
+from tests.ops.cuda.test_kernels import DEVICE, GPU, WIDE, CudaBackend, batch_of, compare, project
 from tests.support.rig import Rig
 
 HALF = torch.bfloat16 if GPU else torch.float16

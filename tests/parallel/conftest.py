@@ -1,1 +1,0 @@
-from tests.engine.conftest import one_thread, tiny  # noqa: F401
