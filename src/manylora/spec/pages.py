@@ -56,6 +56,7 @@ class PageLayout:
     kv_bytes: int  # of one element of KV; 1 is FP8
     groups: tuple[CacheGroup, ...]
     layers: tuple[LayerCache, ...]
+    state_pages: int = 0  # that one sequence's state takes, in all recurrent layers together
 
     @property
     def page_items(self) -> int:

@@ -55,6 +55,11 @@ class Chunk(msgspec.Struct, gc=False):
     sample: bool = True  # whether a new token is sampled after the last one
     targets: list[int] = []  # for prompt logprobs: the token that follows each one, from the first
     dp_group: int = 0  # whose pool the block tables point into
+    # For a model with recurrent layers, int32 [source or destination, `PageLayout.state_pages`].
+    # The chunk continues from the state in the source's pages, which are all -1 at position 0, and
+    # leaves the state after its last token in the destination's. The two may be the same pages.
+    # If they are not, the source stays as it is.
+    state_pages: bytes = b""
 
 
 class Start(msgspec.Struct):
