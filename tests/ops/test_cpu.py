@@ -188,6 +188,17 @@ def test_attention(dtype, heads, kv_heads, dim, window):
     compare(run, dtype, **ODD | shape)
 
 
+@pytest.mark.parametrize(("soft_cap", "has_sinks"), [(3.0, False), (None, True)])
+def test_attention_with_a_soft_cap_or_sinks(soft_cap, has_sinks):
+    def run(rig):
+        batch, rows = rig.batch([(0, 1, None), (700, 1, None), (40, 30, None)], fill=True)
+        q = activations(rig, batch.key.rows, 6, 32, scale=2).nan_to_num()
+        sinks = 4 + rig.randn(6, scale=3) if has_sinks else None
+        return [rig.ops.attention.attend(q, 1, 300, batch, 0.2, soft_cap, sinks)[:rows]]
+
+    compare(run, torch.float32, **ODD | {"num_attention_heads": 6, "num_key_value_heads": 2})
+
+
 @pytest.mark.parametrize("vocab", [13, 320, 20_011])
 def test_sample(vocab):
     torch.manual_seed(0)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from manylora.layers.linear import Linear
 from manylora.layers.norms import ProjectionNorm
@@ -22,6 +23,7 @@ class Attention:
     out: Linear
     rotation: Rotation  # RoPE, and the norm of each head before it if there is one
     projection_norms: tuple[ProjectionNorm, ProjectionNorm] | None  # of queries, and of keys
+    sinks: Tensor | None = None  # [this rank's heads], float32
 
     @property
     def input_quant(self) -> ActivationQuant | None:
@@ -33,7 +35,10 @@ class Attention:
             qkv = self._normed(qkv, *self.projection_norms)
         attention = self.ops.attention
         q = attention.rotate_store(qkv, self.rotation, self.index)  # [rows, heads, dim]
-        context = attention.attend(q, self.index, self.spec.window, batch, self.spec.scale)
+        spec = self.spec
+        context = attention.attend(
+            q, self.index, spec.window, batch, spec.scale, spec.soft_cap, self.sinks
+        )
         return self.out(Activation(context), batch)
 
     def _normed(self, qkv: Pending, q_norm: ProjectionNorm, k_norm: ProjectionNorm) -> Pending:

@@ -4,6 +4,7 @@ import copy
 from typing import Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from manylora.checkpoint.files import Tensors
@@ -119,7 +120,15 @@ class LayerBuilder:
             out=self.linear(sites["o"]),
             rotation=self._rotation(path, spec.rope, has_head_norms=spec.qk_norm == "head"),
             projection_norms=self._projection_norms(path, spec) if has_projection_norms else None,
+            sinks=self._sinks(path, spec) if spec.sinks else None,
         )
+
+    def _sinks(self, path: str, spec: AttentionSpec) -> Tensor:
+        """Those of this rank's heads, with zeros for heads that are only padding."""
+        my_heads, _ = self._sites.shard.in_dp_group.heads(spec.heads, spec.kv_heads)
+        sinks = self.weights.reader.float32(f"{path}.sinks", spec.heads)
+        mine = sinks[my_heads.start : my_heads.stop]
+        return self.weights.keep(F.pad(mine, (0, len(my_heads) - len(mine))))
 
     def _rotation(self, path: str, rope: Rope, has_head_norms: bool) -> Rotation:
         table = self.rotary_table(rope).values

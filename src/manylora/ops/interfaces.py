@@ -156,13 +156,23 @@ class AttentionOps(ABC):
 
     @abstractmethod
     def attend(
-        self, q: Tensor, layer: int, window: int | None, batch: Batch, scale: float | None = None
+        self,
+        q: Tensor,
+        layer: int,
+        window: int | None,
+        batch: Batch,
+        scale: float | None = None,
+        soft_cap: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Run causal attention: [rows, heads, dim] to [rows, heads * dim].
 
         This step's keys must be in the cache. A token sees `window` tokens, itself included.
         `scale` defaults to `dim ** -0.5`. For MLA, each head's first (RoPE) dimensions belong to
         the key alone, and hold anything in the result.
+
+        With a `soft_cap`, each scaled score s becomes `soft_cap * tanh(s / soft_cap)`. `sinks` is
+        float32 [heads]: one more score in each head's softmax, whose value is zero.
         """
 
 

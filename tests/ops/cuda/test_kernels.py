@@ -201,14 +201,30 @@ def test_attention(heads, kv_heads, dim, window, dtype, runs):
     compare(run, dtype, num_attention_heads=heads, num_key_value_heads=kv_heads, head_dim=dim)
 
 
+@pytest.mark.parametrize(
+    ("soft_cap", "has_sinks", "window"), [(3.0, False, None), (None, True, 300)]
+)
+def test_attention_with_a_soft_cap_or_sinks(soft_cap, has_sinks, window):
+    """The long context is split, and its sink must count once."""
+
+    def run(rig):
+        batch, rows = rig.batch([(0, 1, None), (700, 1, None), (40, 30, None)], fill=True)
+        q = rig.randn(batch.key.rows, 6, 32, scale=2)
+        sinks = 4 + rig.randn(6, scale=3).float() if has_sinks else None
+        return [rig.ops.attention.attend(q, 1, window, batch, 0.2, soft_cap, sinks)[:rows]]
+
+    compare(run, num_attention_heads=6, num_key_value_heads=2, head_dim=32)
+
+
 def test_attention_reads_each_groups_table_and_nothing_before_a_window():
     def run(rig):
         assert [group.pages_per_block for group in rig.layout.groups] == [2, 1]
         runs = [(700, 1), (3, 1), (100, 1), (250, 70)]
         batch, rows = rig.batch([(*each, None) for each in runs], fill=True)
-        q = rig.randn(batch.shape.rows, 4, 64, scale=2)
+        q = rig.randn(batch.key.rows, 4, 64, scale=2)
         return [
-            rig.ops.attend(q, i, window, batch)[:rows] for i, window in enumerate((40, 40, None))
+            rig.ops.attention.attend(q, i, window, batch)[:rows]
+            for i, window in enumerate((40, 40, None))
         ]
 
     kinds = ["sliding_attention", "sliding_attention", "full_attention"]

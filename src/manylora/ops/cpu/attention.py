@@ -69,10 +69,17 @@ class CpuAttention(ReferenceAttention):
         return queries
 
     def attend(
-        self, q: Tensor, layer: int, window: int | None, batch: Batch, scale: float | None = None
+        self,
+        q: Tensor,
+        layer: int,
+        window: int | None,
+        batch: Batch,
+        scale: float | None = None,
+        soft_cap: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         if self._is_fp8_cache:
-            return super().attend(q, layer, window, batch, scale)
+            return super().attend(q, layer, window, batch, scale, soft_cap, sinks)
         rows, heads, dim = q.shape
         cache = self._layers[layer]
         kv_heads, planes, _, _ = cache.shape
@@ -94,5 +101,8 @@ class CpuAttention(ReferenceAttention):
             dim,
             window or self._config.limits.length,
             scale or dim**-0.5,
+            soft_cap or 0.0,
+            sinks,
+            sinks is not None,
         )
         return out

@@ -98,7 +98,14 @@ class CudaAttention(AttentionOps):
         return queries
 
     def attend(
-        self, q: Tensor, layer: int, window: int | None, batch: Batch, scale: float | None = None
+        self,
+        q: Tensor,
+        layer: int,
+        window: int | None,
+        batch: Batch,
+        scale: float | None = None,
+        soft_cap: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         heads = self._heads
         constants = AttentionConstants(
@@ -108,11 +115,12 @@ class CudaAttention(AttentionOps):
             page_stride=self._layout.page_items,
             window=window or 0,
             scale=scale or heads.dim**-0.5,
+            soft_cap=soft_cap or 0.0,
         )
         out = torch.empty_like(q)
-        self._attend(q, out, layer, batch, constants, is_decode=True)
+        self._attend(q, out, layer, batch, constants, sinks, is_decode=True)
         if batch.key.has_prefill:
-            self._attend(q, out, layer, batch, constants, is_decode=False)
+            self._attend(q, out, layer, batch, constants, sinks, is_decode=False)
         return out.flatten(1)
 
     def _attend(
@@ -122,6 +130,7 @@ class CudaAttention(AttentionOps):
         layer: int,
         batch: Batch,
         constants: AttentionConstants,
+        sinks: Tensor | None,
         is_decode: bool,
     ) -> None:
         """Fill the decode rows of `out`, or its prefill rows."""
@@ -148,6 +157,7 @@ class CudaAttention(AttentionOps):
             out=out,
             partials=partials,
             counters=self._counters,
+            sinks=sinks,
             LAYER=constants,
             HEAD_GROUPS=heads.groups,
             GROUP_SIZE=heads.group_size,

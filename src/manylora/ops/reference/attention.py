@@ -48,7 +48,14 @@ class ReferenceAttention(AttentionOps):
         return q
 
     def attend(
-        self, q: Tensor, layer: int, window: int | None, batch: Batch, scale: float | None = None
+        self,
+        q: Tensor,
+        layer: int,
+        window: int | None,
+        batch: Batch,
+        scale: float | None = None,
+        soft_cap: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         out = torch.zeros_like(q)
         table_starts = batch.table_starts[self._config.layout.layers[layer].table].tolist()
@@ -66,11 +73,38 @@ class ReferenceAttention(AttentionOps):
             distance = positions[-size:, None] - positions  # [queries, keys]
             mask = (distance >= 0) & (distance < (window or end))
             queries = q[None, row : row + size].transpose(1, 2)  # [1, heads, queries, dim]
-            result = F.scaled_dot_product_attention(
-                queries, k, v, mask, scale=scale, enable_gqa=True
-            )
+            if soft_cap is None and sinks is None:
+                result = F.scaled_dot_product_attention(
+                    queries, k, v, mask, scale=scale, enable_gqa=True
+                )
+            else:
+                result = _explicit_attention(queries, k, v, mask, scale, soft_cap, sinks)
             out[row : row + size] = result[0].transpose(0, 1)
         return out.flatten(1)
+
+
+def _explicit_attention(
+    q: Tensor,  # [1, heads, queries, dim]
+    k: Tensor,  # [1, KV heads, keys, dim]
+    v: Tensor,
+    mask: Tensor,  # [queries, keys], true where a query sees a key
+    scale: float | None,
+    soft_cap: float | None,
+    sinks: Tensor | None,  # [heads]
+) -> Tensor:
+    """Compute attention step by step, for the options that torch's fused function lacks."""
+    _, heads, _, dim = q.shape
+    group_size = heads // k.shape[1]
+    k = k.repeat_interleave(group_size, 1)
+    v = v.repeat_interleave(group_size, 1)
+    scores = q.float() @ k.float().mT * (scale or dim**-0.5)  # [1, heads, queries, keys]
+    if soft_cap is not None:
+        scores = soft_cap * torch.tanh(scores / soft_cap)
+    scores = scores.masked_fill(~mask, -torch.inf)
+    log_sum = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        log_sum = torch.logaddexp(log_sum, sinks[:, None, None])
+    return torch.exp(scores - log_sum).to(v.dtype) @ v
 
 
 def _rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:

@@ -27,6 +27,9 @@ class AttentionSpec:
     rope: Rope
     scale: float  # multiplies the scores
     window: int | None = None  # the tokens that a token sees, itself included; None for all
+    soft_cap: float | None = None  # a scaled score s becomes soft_cap * tanh(s / soft_cap)
+    # Whether each head's softmax has one more score, learned and without a value: its `sinks`.
+    sinks: bool = False
     qkv_bias: bool = False
     o_bias: bool = False
     # An RMSNorm on queries and keys before the rotation: over each head, or over all heads at once.

@@ -35,6 +35,14 @@ def _scale(x: Pointer, width: int, factor: float) -> None:
 
 
 @jit
+def _soft_cap(scores: Pointer, count: int, cap: float) -> None:
+    """Turn each score s into `cap * tanh(s / cap)`, where tanh(x) is 1 - 2 / (e ** 2x + 1)."""
+    for i in range(0, count, LANES):
+        powers = exp(load(scores + i, count - i) * splat(2 / cap))
+        store(scores + i, count - i, splat(cap) - splat(2 * cap) / (powers + splat(1)))
+
+
+@jit
 def _softmax_step(
     scores: Pointer, count: int, state: Pointer, acc: Pointer, dim: int, scale: float
 ) -> None:
@@ -78,6 +86,9 @@ def attend(
     dim: int,
     window: int,  # how many tokens a token sees, itself included
     scale: float,
+    soft_cap: float,  # bounds the scaled scores; 0 for none
+    sinks: Floats,  # [heads], one more scaled score in each softmax, whose value is zero
+    has_sinks: int,
 ) -> None:
     """Attend for a few tokens of one sequence, with all query heads that share one KV head (GQA).
 
@@ -123,11 +134,17 @@ def attend(
                 for m in range(num_heads):
                     state = states + 2 * (head + m)
                     if first_key == window_start:  # This is the token's first block of keys.
-                        state[0] = -math.inf
-                        state[1] = 0
+                        if has_sinks:  # The state's maximum is of scores before their scaling.
+                            state[0] = sinks[(head + m) % heads] / scale
+                            state[1] = 1
+                        else:
+                            state[0] = -math.inf
+                            state[1] = 0
                         for i in range(0, dim, LANES):
                             store(acc + (m * dim + i), dim - i, splat(0))
                     head_scores = scores + m * _SCORES_STRIDE
+                    if soft_cap:
+                        _soft_cap(head_scores, num_keys, soft_cap / scale)
                     _softmax_step(head_scores, num_keys, state, acc + m * dim, dim, scale)
                 add_weighted_rows(
                     acc, dim, scores, _SCORES_STRIDE, num_heads,

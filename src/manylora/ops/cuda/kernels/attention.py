@@ -49,6 +49,7 @@ class AttentionConstants:
     page_stride: int
     window: int  # 0 for full attention
     scale: float
+    soft_cap: float  # a scaled score s becomes soft_cap * tanh(s / soft_cap); 0 for none
 
 
 @triton.jit
@@ -90,6 +91,10 @@ def _attend_to_keys(
             i = tl.arange(0, LAYER.block_rope)[None, :]
             k_rope = tl.load(slots + i, key_mask[:, None] & (i < LAYER.rope_dim), 0.0).to(q.dtype)
             scores = dot(q_rope, tl.trans(k_rope), scores)
+        if LAYER.soft_cap:
+            # The scores are not scaled yet. tanh(x) is 1 - 2 / (e ** 2x + 1).
+            cap = LAYER.soft_cap / LAYER.scale
+            scores = cap - 2 * cap / (tl.exp2(scores * (2 * LOG2_E / cap)) + 1)
         if MASKED:
             distance = positions[:, None] - n[None, :]
             visible = (distance >= 0) & key_mask[None, :]
@@ -151,6 +156,7 @@ def attend(
     out: Value,  # like `queries`
     partials: Value,  # scratch, [programs, BLOCK_G, BLOCK_D + LSE_WORDS]; None for prefill tiles
     counters: Value,  # arrival counters of split contexts, one for each program
+    sinks: Value,  # [HEAD_GROUPS, GROUP_SIZE], one more score for each head, with no value; or None
     LAYER: tl.constexpr,  # `AttentionConstants`
     HEAD_GROUPS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,  # query heads in a head group
@@ -201,6 +207,11 @@ def attend(
 
     row_max = tl.full((BLOCK_M,), INITIAL_MAX, tl.float32)
     row_sum = tl.zeros((BLOCK_M,), tl.float32)
+    if sinks is not None:
+        # The softmax starts as if it had seen the sink. Only a context's first split counts it.
+        head_sinks = tl.load(sinks + group * GROUP_SIZE + m % GROUP_SIZE)
+        row_max = tl.where(split == 0, head_sinks * LOG2_E, row_max)
+        row_sum = tl.where(split == 0, 1.0, row_sum)
     acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     oldest_key = tl.maximum(first_position + 1 - WINDOW, 0) if WINDOW else 0
     key_start = oldest_key // BLOCK_N * BLOCK_N
