@@ -227,10 +227,10 @@ class Case:
 
     def results(self, run):
         """Return the output of `run`, and the keys and values, which no attention reads here."""
-        for layer in self.ops.pool.kv:
+        for layer in self.ops.pool.kv.values():
             layer[self._kv_pages] = 0
         output = run()
-        cached = torch.stack([layer[self._kv_pages] for layer in self.ops.pool.kv], 1)
+        cached = torch.stack([layer[self._kv_pages] for layer in self.ops.pool.kv.values()], 1)
         return output.float(), *cached.float().unbind(3)
 
     def reference(self):

@@ -33,9 +33,9 @@ def test_gemma_3_at_32k_tokens_holds_under_a_third_of_all_layers_kv(size):
     held = pages_held(layout.groups, 32768, two_steps_in_flight) * layout.page_bytes
     assert held < everything / 3
 
-    places = {(layer.table, layer.offset) for layer in layout.layers}
+    places = {(layer.table, layer.offset) for layer in layout.layers.values()}
     assert len(places) == layers
-    assert all(x.offset + math.prod(x.shape) <= layout.page_items for x in layout.layers)
+    assert all(x.offset + math.prod(x.shape) <= layout.page_items for x in layout.layers.values())
 
 
 @pytest.mark.parametrize("window", [1, 2, 16, 17, 18, 33])

@@ -230,11 +230,11 @@ def has_experts(family):
 
 
 def is_latent(model):
-    return isinstance(model.layers[0].attention, LatentAttentionSpec)
+    return isinstance(model.first_attention, LatentAttentionSpec)
 
 
 def _has_qkv_bias(model):
-    attention = model.layers[0].attention
+    attention = model.first_attention
     return attention.bias if is_latent(model) else attention.qkv_bias
 
 

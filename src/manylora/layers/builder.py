@@ -93,8 +93,9 @@ class LayerBuilder:
 
     def _norm_weight(self, path: str) -> Tensor:
         weight = self.weights.reader.float32(f"{path}.weight", self._sites.norms[path].size)
-        if self.model.norm_offset:
-            return weight + self.model.norm_offset  # in float32, as 16 bits would round the sum
+        offset = self.model.norm_offset_of(path)
+        if offset:
+            return weight + offset  # in float32, as 16 bits would round the sum
         return weight.to(self.ops.activation_dtype)
 
     # Attention
@@ -106,7 +107,7 @@ class LayerBuilder:
         return self._rotary_tables[rope]
 
     def attention(self, index: int) -> Attention | LatentAttention:
-        spec = self.model.layers[index].attention
+        spec = self.model.attentions[index]
         path = f"{LAYERS}{index}.self_attn"
         if isinstance(spec, LatentAttentionSpec):
             return self._latent_attention(index, path, spec)
@@ -190,6 +191,7 @@ class LayerBuilder:
 
     def mlp(self, index: int) -> GatedMLP | MixtureOfExperts:
         spec = self.model.layers[index].mlp
+        assert spec is not None
         if isinstance(spec, ExpertsSpec):
             return self._experts(index, spec)
         return self._gated_mlp(index, spec.function)

@@ -140,7 +140,9 @@ class ModelConfig(dict[str, Any]):
     def model(self, layers: Iterable[LayerSpec], **changes: Any) -> ModelSpec:
         layers = tuple(layers)
         # RoPE scaling may reach beyond the context that the config names.
-        contexts = [layer.attention.rope.context for layer in layers]
+        contexts = [layer.attention.rope.context for layer in layers if layer.attention]
+        if not contexts:
+            raise ModelError("a model without any attention layer is not supported.")
         quantization = self.whole.get("quantization_config") or self.whole.get("compression_config")
         changes.setdefault("tied", self.is_tied)
         return ModelSpec(

@@ -55,7 +55,7 @@ class Spans(NamedTuple):
     row: Ints  # the first
     size: Ints
     start: Ints  # the first row's position: how many tokens the sequence already has in the cache
-    sequence: Ints  # its index in each of `Batch.table_starts`
+    sequence: Ints  # its index in each of `Batch.table_starts`, and in `Batch.state_pages`
     mix: Ints  # a number for its list of adapters, or -1
     members: Ints  # [members, (mix, address, rank, bits of the float32 weight)], sorted by mix
 
@@ -127,6 +127,9 @@ class Batch:
     # that have left a layer's window are not listed, and their entries must not be read.
     table_starts: tuple[Tensor, ...]
     block_tables: Tensor  # the page numbers of all tables of all sequences, flat
+    # [sequences, source or destination, `PageLayout.state_pages`], as in `Chunk.state_pages`. The
+    # entries past this step's sequences hold anything.
+    state_pages: Tensor
     # [rows], the address of the row's adapter if that has extras, or -1. The members of a mix
     # never have extras. Valid only if `key.has_mixes_or_extras`.
     extras_adapters: Tensor

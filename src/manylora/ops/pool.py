@@ -1,4 +1,4 @@
-"""The device memory that holds both the KV cache and the adapters, and its typed views."""
+"""The device memory that holds the KV cache, states and adapters, and its typed views."""
 
 import math
 
@@ -20,7 +20,8 @@ class DevicePool:
     pages: Tensor  # [pages, bytes of a page], uint8
     weights: Tensor  # all of it, flat, in the model's dtype: for adapters' matrices
     words: Tensor  # all of it, flat, as int32: for adapters' directories and vectors
-    kv: list[Tensor]  # for each layer, [pages, KV heads, key or value, token, head dimension]
+    floats: Tensor  # [pages, words of a page], float32: for recurrent layers' states
+    kv: dict[int, Tensor]  # by attention layer, [pages, KV heads, key or value, token, dimension]
 
     def __init__(self, config: BackendConfig) -> None:
         self._layout = config.layout
@@ -33,8 +34,9 @@ class DevicePool:
         self.pages = pages
         self.weights = pages.view(self._dtype).view(-1)
         self.words = pages.view(torch.int32).view(-1)
+        self.floats = pages.view(torch.float32)
         kv_pages = pages.view(FP8 if self._layout.kv_bytes == 1 else self._dtype)
-        self.kv = [
-            kv_pages.narrow(1, layer.offset, math.prod(layer.shape)).unflatten(1, layer.shape)
-            for layer in self._layout.layers
-        ]
+        self.kv = {
+            index: kv_pages.narrow(1, at.offset, math.prod(at.shape)).unflatten(1, at.shape)
+            for index, at in self._layout.layers.items()
+        }

@@ -169,6 +169,9 @@ class BatchBuilder:
             slots[:count] = pages[starts[row_chunk] + block] * BLOCK_TOKENS + offset
             lists[f"slot_mapping {table}"] = slots
             lists[f"table_starts {table}"] = starts + (self._lists_start - len(pages))
+        if self._config.layout.state_pages:
+            state_pages = b"".join(chunk.state_pages for chunk in chunks)
+            lists["state_pages"] = np.frombuffer(state_pages, np.int32)
         if key.has_mixes_or_extras:
             lists["extras_adapters"] = self._extras_adapters(key, adapters, size)
         if self._needs_row_adapters and key.has_adapters:
@@ -266,6 +269,8 @@ class BatchBuilder:
             shard = self._config.sites.shard
             gathered_row_adapters = gathered_row_adapters.view(shard.dp_groups * key.rows, -1, 2)
             row_adapters = gathered_row_adapters.narrow(0, shard.dp_group * key.rows, key.rows)
+        sequences = min(key.rows, self._config.limits.sequences)
+        state_shape = (sequences, 2, self._config.layout.state_pages)
         return Batch(
             key=key,
             spans=spans,
@@ -274,6 +279,7 @@ class BatchBuilder:
             slot_mappings=tuple(views.pop(f"slot_mapping {table}") for table in self._tables),
             table_starts=tuple(views.pop(f"table_starts {table}") for table in self._tables),
             block_tables=self._buffer,
+            state_pages=views.pop("state_pages").view(state_shape),
             extras_adapters=views.pop("extras_adapters"),
             row_adapters=row_adapters,
             gathered_row_adapters=gathered_row_adapters,
@@ -286,6 +292,8 @@ class BatchBuilder:
         for table in self._tables:
             words[f"slot_mapping {table}"] = key.rows
             words[f"table_starts {table}"] = key.rows
+        sequences = min(key.rows, self._config.limits.sequences)
+        words["state_pages"] = sequences * 2 * self._config.layout.state_pages
         words["row_adapters"] = 0
         if self._needs_row_adapters and key.has_adapters:
             rows = self._config.sites.shard.dp_groups * key.rows
@@ -313,7 +321,7 @@ def host_only_batch(config: BackendConfig, adapters: Adapters, rows: int) -> Bat
     zero = np.zeros(1, np.int32)
     spans = Spans(zero, zero + rows, zero, zero, *_number_mixes(config, [adapters]))
     empty = torch.empty(0)
-    return Batch(key, spans, empty, empty, (), (), empty, empty, empty, empty, {})
+    return Batch(key, spans, empty, empty, (), (), empty, empty, empty, empty, empty, {})
 
 
 def _number_mixes(config: BackendConfig, adapters: Sequence[Adapters]) -> tuple[Ints, Ints]:

@@ -72,7 +72,7 @@ def _keys_as_costly_as_weights(model: ModelSpec) -> int:
             copies = len(site.experts) if site.experts else 1  # a step of prompts reads all experts
             weights += copies * len(site.inputs) * site.bounds[-1]
     # A key takes one multiplication for each query dimension, and so does its value.
-    attention = model.layers[0].attention
+    attention = model.first_attention
     return max(weights // (2 * attention.heads * attention.head_dim), 1)
 
 

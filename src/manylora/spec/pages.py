@@ -1,7 +1,10 @@
-"""What a page of the pool holds: 16 tokens of KV for some layers, or a part of an adapter.
+"""What a page of the pool holds: 16 tokens of KV for some layers, or part of an adapter or a state.
 
 KV is laid out as [layer, KV head, key or value, token, dimension]. The layers in a page belong to
 one cache group. In latent attention (MLA) the key is the value too, and is stored once.
+
+A sequence's *state*, in a model with recurrent layers, is a list of pages that may lie anywhere. It
+is made of float32 *pieces*, such as one head's matrix, none of which crosses a page.
 
 An adapter is stored as *rank rows*: rows of A, and rows of B transposed. No row crosses a page,
 so its pages may lie anywhere. Rows as long as the vocabulary are cut into pieces. Its first page
@@ -10,10 +13,11 @@ address is an int32 that counts `UNIT` bytes from the start of the pool.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from manylora.spec.cache import BLOCK_TOKENS, CacheGroup, CacheSpec
 from manylora.spec.model import ModelSpec
+from manylora.spec.model.recurrent import PieceKind
 from manylora.spec.model.sites import MAX_SLICES, Sites
 
 UNIT = 128
@@ -49,13 +53,28 @@ class LayerCache:
 
 
 @dataclass(frozen=True)
+class StatePieces:
+    """Where in a state one layer's pieces of one kind are.
+
+    Its piece i is in the state's page `(first + i) // per_page`, at the float32 with the index
+    `(first + i) % per_page * words`.
+    """
+
+    first: int
+    count: int
+    words: int  # in each piece
+    per_page: int
+
+
+@dataclass(frozen=True)
 class PageLayout:
     page_bytes: int
     item_bytes: int  # of one element of an adapter's matrices
     piece: int  # the elements in one piece of a vocabulary row
     kv_bytes: int  # of one element of KV; 1 is FP8
     groups: tuple[CacheGroup, ...]
-    layers: tuple[LayerCache, ...]
+    layers: dict[int, LayerCache]  # those that attend, by index
+    states: dict[int, tuple[StatePieces, ...]] = field(default_factory=dict)  # the recurrent ones
     state_pages: int = 0  # that one sequence's state takes, in all recurrent layers together
 
     @property
@@ -81,15 +100,17 @@ def page_layout(model: ModelSpec, sites: Sites, item_bytes: int, fp8: bool = Fal
     """Sort the layers into cache groups, choose the page's size, and give each layer its place."""
     kv_bytes = 1 if fp8 else item_bytes
     layers_by_spec: dict[CacheSpec, list[int]] = {}
-    for index, layer_spec in enumerate(model.layers):
-        layers_by_spec.setdefault(layer_spec.attention.cache, []).append(index)
+    for index, attention in model.attentions.items():
+        layers_by_spec.setdefault(attention.cache, []).append(index)
     # The attention ops take one size of head for the whole model.
     [shape] = {(sites.kv_heads, x.planes, BLOCK_TOKENS, x.head_dim) for x in layers_by_spec}
     layer_items = math.prod(shape)
 
     group_sizes = [len(layers) for layers in layers_by_spec.values()]
     kv_page_bytes = _layers_per_page(group_sizes) * layer_items * kv_bytes
-    page_bytes = ceil_div(max(kv_page_bytes, _smallest_page(sites)), UNIT) * UNIT
+    state = _state_pieces(model, sites)
+    piece_bytes = [4 * kind.words for kinds in state.values() for kind in kinds]
+    page_bytes = ceil_div(max(kv_page_bytes, _smallest_page(sites), *piece_bytes), UNIT) * UNIT
     layers_per_page = page_bytes // (layer_items * kv_bytes)
 
     groups = []
@@ -106,8 +127,35 @@ def page_layout(model: ModelSpec, sites: Sites, item_bytes: int, fp8: bool = Fal
     # A piece is short enough to pack well, and fits a page even as float32.
     longest_piece = min(len(model.layers) * layer_items // 8, page_bytes // 4)
     piece = max(MIN_PIECE, 1 << (longest_piece.bit_length() - 1))
-    layer_places = tuple(places[layer] for layer in sorted(places))
-    return PageLayout(page_bytes, item_bytes, piece, kv_bytes, tuple(groups), layer_places)
+    states, state_pages = _place_state(state, page_bytes)
+    return PageLayout(
+        page_bytes, item_bytes, piece, kv_bytes, tuple(groups), places, states, state_pages
+    )
+
+
+def _state_pieces(model: ModelSpec, sites: Sites) -> dict[int, tuple[PieceKind, ...]]:
+    """What this rank keeps of a sequence in each recurrent layer."""
+    return {
+        index: layer.recurrent.state(sites.shard.in_dp_group)
+        for index, layer in enumerate(model.layers)
+        if layer.recurrent
+    }
+
+
+def _place_state(
+    state: dict[int, tuple[PieceKind, ...]], page_bytes: int
+) -> tuple[dict[int, tuple[StatePieces, ...]], int]:
+    """Give each kind of piece a run of pages, which all layers share. Returns their number too."""
+    places: dict[int, tuple[StatePieces, ...]] = dict.fromkeys(state, ())
+    pages = 0
+    for kind_in_each_layer in zip(*state.values(), strict=True):
+        [kind] = set(kind_in_each_layer)  # all recurrent layers have the same sizes
+        per_page = page_bytes // (4 * kind.words)
+        for number, layer in enumerate(state):
+            first = pages * per_page + number * kind.pieces
+            places[layer] += (StatePieces(first, kind.pieces, kind.words, per_page),)
+        pages += ceil_div(len(state) * kind.pieces, per_page)
+    return places, pages
 
 
 def _layers_per_page(group_sizes: list[int]) -> int:

@@ -60,7 +60,7 @@ def changed_norms(saved: SavedAdapter, base_weight: BaseWeight) -> dict[str, Ten
         if norm := saved.sites.norms.get(path):
             weight = saved.tensor(key, norm.size)
             if _differs(weight, base_weight(path, "weight")):
-                norms[path] = weight.float() + saved.model.norm_offset
+                norms[path] = weight.float() + saved.model.norm_offset_of(path)
     return norms
 
 

@@ -32,7 +32,7 @@ class HeadGrouping(NamedTuple):
     @classmethod
     def of(cls, config: BackendConfig) -> "HeadGrouping":
         heads = config.sites.heads
-        kv_heads, planes, _, dim = config.layout.layers[0].shape
+        kv_heads, planes, _, dim = next(iter(config.layout.layers.values())).shape
         if planes == 2:  # keys and values, as in GQA
             return cls(kv_heads, heads // kv_heads, dim, rope_dim=0)
         # With MLA all heads read one KV head, but they are too many for one program.

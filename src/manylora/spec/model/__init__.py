@@ -11,11 +11,13 @@ from manylora.spec.model.blocks import (
     MLPSpec,
 )
 from manylora.spec.model.files import QUANTIZATION_FILES, read_json
+from manylora.spec.model.recurrent import DeltaNetSpec
 from manylora.spec.model.structure import LayerSpec, ModelSpec
 
 __all__ = [
     "QUANTIZATION_FILES",
     "AttentionSpec",
+    "DeltaNetSpec",
     "ExpertsSpec",
     "GateFunction",
     "LatentAttentionSpec",

@@ -5,7 +5,7 @@ such as q_proj, k_proj and v_proj; each of those is a *slice* of its output. Bas
 and adapters are packed by the same sites, so the two cannot disagree.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, count
 from math import gcd
@@ -133,6 +133,10 @@ class Site:
     def bounds(self) -> tuple[int, ...]:
         """Where each slice starts in the output, and where the last one ends."""
         return (0, *accumulate(len(part.outputs) for part in self.slices))
+
+    def reordered(self, *order: int) -> "Site":
+        """The same site, with the slices of these indices side by side."""
+        return replace(self, slices=tuple(self.slices[index] for index in order))
 
 
 #: Sites by the short names under which a layer looks them up, such as "qkv" and "down".

@@ -76,14 +76,20 @@ def model_sites(model: ModelSpec, shard: Shard = Shard()) -> Sites:
     embedding = make.row_parallel(EMBEDDING, tokens, model.hidden)
     layers = []
     for index, layer in enumerate(model.layers):
-        attention = layer.attention.sites(make, f"{LAYERS}{index}.self_attn", model.hidden)
-        mlp = layer.mlp.sites(make, f"{LAYERS}{index}.mlp", model.hidden)
-        layers.append(attention | mlp)
+        path = f"{LAYERS}{index}"
+        roles: Roles = {}
+        if layer.attention:
+            roles |= layer.attention.sites(make, f"{path}.self_attn", model.hidden)
+        if layer.recurrent:
+            roles |= layer.recurrent.sites(make, f"{path}.{layer.recurrent.module}", model.hidden)
+        if layer.mlp:
+            roles |= layer.mlp.sites(make, f"{path}.mlp", model.hidden)
+        layers.append(roles)
     tower = model.vision.sites(make) if model.vision else {}
     head = make.column_parallel(model.hidden, {HEAD: tokens})
     norms = {path: make.norm(size) for path, size in _norm_sizes(model).items()}
 
-    first = model.layers[0].attention
+    first = model.first_attention
     my_heads, my_kv_heads = make.shard.heads(first.heads, first.kv_heads)
     return Sites(
         embedding=embedding,
@@ -99,7 +105,7 @@ def model_sites(model: ModelSpec, shard: Shard = Shard()) -> Sites:
 
 
 def _check_division(model: ModelSpec, shard: Shard) -> None:
-    heads = model.layers[0].attention.heads
+    heads = model.first_attention.heads
     ranks = shard.in_dp_group.size
     if ranks > heads:
         raise ModelError(
@@ -116,8 +122,12 @@ def _norm_sizes(model: ModelSpec) -> dict[str, int]:
     for index, layer in enumerate(model.layers):
         for name in layer.norms:
             sizes[f"{LAYERS}{index}.{name}"] = model.hidden
-        for name, size in layer.attention.norm_sizes().items():
-            sizes[f"{LAYERS}{index}.self_attn.{name}"] = size
+        if layer.attention:
+            for name, size in layer.attention.norm_sizes().items():
+                sizes[f"{LAYERS}{index}.self_attn.{name}"] = size
+        if layer.recurrent:
+            for name, size in layer.recurrent.norm_sizes().items():
+                sizes[f"{LAYERS}{index}.{layer.recurrent.module}.{name}"] = size
     sizes[FINAL_NORM] = model.hidden
     return sizes
 

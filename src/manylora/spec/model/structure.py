@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from manylora.spec.model.blocks import AttentionSpec, ExpertsSpec, LatentAttentionSpec, MLPSpec
 from manylora.spec.model.names import TensorNames
 from manylora.spec.model.quantization import Quantization
+from manylora.spec.model.recurrent import RecurrentSpec
 from manylora.spec.model.rope import Rope
 from manylora.spec.model.vision import Vision
 
@@ -16,8 +17,10 @@ class LayerSpec:
     A family whose layer needs further numbers adds them in a subclass.
     """
 
-    attention: AttentionSpec | LatentAttentionSpec
-    mlp: MLPSpec | ExpertsSpec
+    # A layer mixes tokens by attention, or by a recurrent block, or not at all.
+    attention: AttentionSpec | LatentAttentionSpec | None = None
+    recurrent: RecurrentSpec | None = None
+    mlp: MLPSpec | ExpertsSpec | None = None
     # The layer's RMSNorms over the hidden state, by their names in the checkpoint, in order of use.
     norms: tuple[str, ...] = ("input_layernorm", "post_attention_layernorm")
 
@@ -32,7 +35,7 @@ class ModelSpec:
     layers: tuple[LayerSpec, ...]
     context: int  # the longest sequence that it was made for
     norm_eps: float
-    norm_offset: float = 0.0  # added to the stored weights of every norm
+    norm_offset: float = 0.0  # added to the stored weights of norms; see `norm_offset_of`
     tied: bool  # whether the LM head is the embedding
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
@@ -53,9 +56,23 @@ class ModelSpec:
         return [i for i, layer in enumerate(self.layers) if isinstance(layer.mlp, ExpertsSpec)]
 
     @property
+    def attentions(self) -> dict[int, AttentionSpec | LatentAttentionSpec]:
+        """Those of the layers that attend, by the layer's index. There is at least one."""
+        return {i: layer.attention for i, layer in enumerate(self.layers) if layer.attention}
+
+    @property
+    def first_attention(self) -> AttentionSpec | LatentAttentionSpec:
+        return next(iter(self.attentions.values()))
+
+    @property
     def rope(self) -> Rope:
-        """The first layer's. If it is LongRoPE or M-RoPE, every layer has the same."""
-        return self.layers[0].attention.rope
+        """The first attention's. If it is LongRoPE or M-RoPE, every layer has the same."""
+        return self.first_attention.rope
+
+    def norm_offset_of(self, path: str) -> float:
+        """What is added to one norm's stored weight. Norms within recurrent blocks get nothing."""
+        blocks = {layer.recurrent.module for layer in self.layers if layer.recurrent}
+        return self.norm_offset if blocks.isdisjoint(path.split(".")) else 0.0
 
     @property
     def gpu_dtype(self) -> str:

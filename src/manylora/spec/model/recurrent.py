@@ -1,0 +1,143 @@
+"""Recurrent blocks, which stand in place of attention and keep a *state* instead of a KV cache.
+
+A state has the same size however long the sequence is. It is cut into *pieces* of float32, such as
+one head's matrix, which `spec/pages.py` places in the pool. As in `blocks.py`, a spec holds its
+block's sizes and names its matrices and norms.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, TypeAlias
+
+from manylora.spec.model.shards import Cut, Roles, Shard, SiteMaker
+
+
+class PieceKind(NamedTuple):
+    """Pieces of one size in one layer's state."""
+
+    pieces: int  # how many this rank has
+    words: int  # the float32 values in each
+
+
+class HeadColumns(NamedTuple):
+    """Where one of a delta net's inputs, such as the keys, is in the output of a linear layer."""
+
+    slice_index: int  # which of the layer's fused modules has it
+    start: int  # its first column for key head 0, counted from the start of that slice
+    stride: int  # the columns from one key head to the next. Its value heads are neighbours.
+
+
+class DeltaNetColumns(NamedTuple):
+    """Where a delta net's six inputs are. The first three are in the site "in_qkv"."""
+
+    query: HeadColumns
+    key: HeadColumns
+    value: HeadColumns
+    gate: HeadColumns  # z, which gates the output; in "in_qkv" if `grouped`, else in "in_gates"
+    beta: HeadColumns  # b, for the strength of the update; in "in_gates"
+    decay: HeadColumns  # a, for how fast the state fades; in "in_gates"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetSpec:
+    """A gated delta net (Yang et al., 2024). `ops/reference/recurrent.py` has its formulas.
+
+    Queries, keys and values first pass a short causal convolution. Several neighbouring value heads
+    share the query and the key of one *key head*.
+    """
+
+    module: ClassVar[str] = "linear_attn"  # the block's name within its layer
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_taps: int  # the tokens that the convolution sees, the current one included
+    # Whether the checkpoint has in_proj_qkvz and in_proj_ba, whose outputs are sorted by key head,
+    # in place of in_proj_qkv, in_proj_z, in_proj_b and in_proj_a.
+    grouped: bool = False
+
+    @property
+    def values_per_key(self) -> int:
+        return self.value_heads // self.key_heads
+
+    @property
+    def conv_channels(self) -> int:
+        """Those that one value head reads: a query's, a key's and a value's, in that order."""
+        return 2 * self.key_dim + self.value_dim
+
+    def my_key_heads(self, shard: Shard) -> Cut:
+        """Tensor parallelism divides the key heads, each with all its value heads."""
+        return Cut(self.key_heads, shard.part(self.key_heads))
+
+    def state(self, shard: Shard) -> tuple[PieceKind, ...]:
+        """Each value head has a matrix, and a *tail*: the convolution's inputs of the last tokens.
+
+        Value heads that share a key each have their own copy of its tail, so that kernels can
+        update one head in place without regard to the others.
+        """
+        heads = len(self.my_key_heads(shard).mine) * self.values_per_key
+        matrices = PieceKind(heads, self.key_dim * self.value_dim)
+        tails = PieceKind(heads, (self.conv_taps - 1) * self.conv_channels)
+        return matrices, tails
+
+    def sites(self, make: SiteMaker, path: str, hidden: int) -> Roles:
+        key_heads = self.my_key_heads(make.shard)
+        value_heads = key_heads.times(self.values_per_key)
+        keys = key_heads.times(self.key_dim)
+        values = value_heads.times(self.value_dim)
+        if self.grouped:
+            qkvz = {f"{path}.in_proj_qkvz": key_heads.times(self._grouped_width)}
+            in_qkv = make.column_parallel(hidden, qkvz)
+            gates = {f"{path}.in_proj_ba": value_heads.times(2)}
+        else:
+            parts = {"query": keys, "key": keys, "value": values}
+            stored = make.column_parallel(hidden, parts, fused=f"{path}.in_proj_qkv")
+            # The LoRA kernels need all slices after the first to be equally wide.
+            in_qkv = stored.reordered(2, 0, 1)
+            gates = {
+                f"{path}.in_proj_z": values,
+                f"{path}.in_proj_b": value_heads,
+                f"{path}.in_proj_a": value_heads,
+            }
+        return {
+            "in_qkv": in_qkv,
+            "in_gates": make.column_parallel(hidden, gates),
+            "o": make.row_parallel(f"{path}.out_proj", values, hidden),
+        }
+
+    @property
+    def columns(self) -> DeltaNetColumns:
+        key_dim = self.key_dim
+        shared_by = self.values_per_key
+        values = shared_by * self.value_dim  # the columns of one key head's value heads
+        if self.grouped:
+            stride = self._grouped_width
+            return DeltaNetColumns(
+                query=HeadColumns(0, 0, stride),
+                key=HeadColumns(0, key_dim, stride),
+                value=HeadColumns(0, 2 * key_dim, stride),
+                gate=HeadColumns(0, 2 * key_dim + values, stride),
+                beta=HeadColumns(0, 0, 2 * shared_by),
+                decay=HeadColumns(0, shared_by, 2 * shared_by),
+            )
+        return DeltaNetColumns(
+            query=HeadColumns(1, 0, key_dim),
+            key=HeadColumns(2, 0, key_dim),
+            value=HeadColumns(0, 0, values),
+            gate=HeadColumns(0, 0, values),
+            beta=HeadColumns(1, 0, shared_by),
+            decay=HeadColumns(2, 0, shared_by),
+        )
+
+    def norm_sizes(self) -> dict[str, int]:
+        """By name within the block."""
+        return {"norm": self.value_dim}
+
+    @property
+    def _grouped_width(self) -> int:
+        """One key head's outputs of in_proj_qkvz."""
+        return 2 * self.key_dim + 2 * self.values_per_key * self.value_dim
+
+
+#: Any recurrent block. Each kind has a `module`, `state`, `sites` and `norm_sizes`.
+RecurrentSpec: TypeAlias = DeltaNetSpec
