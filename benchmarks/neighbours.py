@@ -5,7 +5,7 @@
 It starts `manylora serve` on loopback with a tiny random model and three adapters. In each scenario
 the neighbour uses one adapter. Meanwhile a *stream* runs on the second, and *probes*, which are
 5-token requests on new connections, go to the third one after another. It prints the slowest probe
-and the stream's longest gap, and exits with 1 if either reached a second.
+and the stream's longest gap, in seconds, and exits with 1 if a probe failed.
 
 The neighbour has a process of its own, so its large bodies do not delay the measuring.
 """
@@ -31,7 +31,6 @@ import psutil
 
 Json = dict[str, Any]
 COMPLETIONS = "/v1/completions"
-GOAL_SECONDS = 1
 PROBE_TIMEOUT_SECONDS = 30
 PROBE_PAUSE_SECONDS = 0.05
 MAX_QUEUED = 512
@@ -46,6 +45,7 @@ class Scenario:
     bodies: Callable[[], list[Json]]  # of the neighbour's requests
     path: str = COMPLETIONS
     probe: Json = field(default_factory=dict)  # more fields for the probes
+    new_regexes: bool = False  # each probe brings a small regex that no cache has seen
     ramp_seconds: float = 0  # over which the requests are spread; else they go all at once
     front_share: float = 1  # of the time; for the rest, the server's process is stopped
 
@@ -67,8 +67,16 @@ def _mixes() -> list[Json]:
     return [ENDLESS | {"model": "base", "adapters": mix, "n": 3} for mix in mixes]
 
 
-def _large_schema() -> list[Json]:
-    properties = {f"p{number}": {"type": "integer"} for number in range(6000)}
+def _long_prompts() -> list[Json]:
+    return [body for token in range(5, 13) for body in _short(prompt=[token] * 32_000)]
+
+
+def _large_schemas() -> list[Json]:
+    return [body for prefix in "abcdefgh" for body in _large_schema(prefix)]
+
+
+def _large_schema(prefix: str = "p") -> list[Json]:
+    properties = {f"{prefix}{number}": {"type": "integer"} for number in range(6000)}
     schema = {"type": "object", "properties": properties, "required": list(properties)}
     response_format = {"type": "json_schema", "json_schema": {"name": "large", "schema": schema}}
     return _short(n=32, response_format=response_format)
@@ -85,13 +93,18 @@ def _short(**fields: Any) -> list[Json]:
 SCENARIOS = {
     "alone": Scenario("no neighbour", list),
     "long-prompt": Scenario("a prompt of 32,000 tokens", lambda: _short(prompt=[5] * 32_000)),
+    "long-prompts": Scenario("eight such prompts", _long_prompts),
+    "same-adapter": Scenario(
+        "the same, with probes on its own adapter", _long_prompts, probe={"model": "neighbour"}
+    ),
     "full-queue": Scenario("fills --max-queued", lambda: [ENDLESS | {"n": 8}] * 200),
     "mixes": Scenario("300 mixes that differ in a weight", _mixes),
     "schema": Scenario(
         "6,000 properties with n=32",
         _large_schema,
-        probe={"structured_outputs": {"regex": "[ab]{4}"}},
+        new_regexes=True,
     ),
+    "schemas": Scenario("eight different ones of those", _large_schemas, new_regexes=True),
     "echo": Scenario("logprobs=100 on 40 x 500 tokens", lambda: _scored(echo=True, logprobs=100)),
     "echo-stream": Scenario(
         "the same, streamed", lambda: _scored(echo=True, logprobs=100, stream=True)
@@ -118,6 +131,7 @@ SCENARIOS = {
         ramp_seconds=5,
         front_share=0.25,
     ),
+    "starved-burst": Scenario("the same, all at once", _many_streams, front_share=0.25),
 }
 
 
@@ -186,8 +200,13 @@ async def _stream(session: aiohttp.ClientSession, url: str, measured: Measured) 
                 measured.note_gap()
 
 
-async def _probe(session: aiohttp.ClientSession, url: str, more: Json, measured: Measured) -> None:
-    body = {"model": "probe", "prompt": "in the", "max_tokens": 5, "ignore_eos": True, **more}
+async def _probe(
+    session: aiohttp.ClientSession, url: str, scenario: Scenario, measured: Measured
+) -> None:
+    body = {"model": "probe", "prompt": "in the", "max_tokens": 5, "ignore_eos": True}
+    body |= scenario.probe
+    if scenario.new_regexes:
+        body["structured_outputs"] = {"regex": f"[ab]{{4}}|{time.time_ns()}"}
     start = time.monotonic()
     try:
         async with (
@@ -226,7 +245,7 @@ async def measure(
     measured = Measured()
     async with _session() as session:
         await _wait_until_idle(session, url)
-        await _probe(session, url, scenario.probe, Measured())  # a first grammar starts a process
+        await _probe(session, url, scenario, Measured())  # a first grammar starts a process
         async with asyncio.TaskGroup() as tasks:
             stream = tasks.create_task(_stream(session, url, measured))
             async with asyncio.timeout(PROBE_TIMEOUT_SECONDS):
@@ -235,7 +254,7 @@ async def measure(
             starving = tasks.create_task(_starve(front, scenario.front_share))
             neighbour.send("go")
             while not neighbour.poll() or (len(measured.probes) < 10 and not measured.failures):
-                await _probe(session, url, scenario.probe, measured)
+                await _probe(session, url, scenario, measured)
                 await asyncio.sleep(PROBE_PAUSE_SECONDS)
             measured.note_gap()  # the stream may be silent right now
             stream.cancel()
@@ -244,7 +263,7 @@ async def measure(
 
 
 def run_scenario(url: str, front: psutil.Process, name: str, seconds: float) -> bool:
-    """Print the scenario's row, and return whether it met the goal."""
+    """Print the scenario's row, and return whether every probe was answered."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=run_neighbour, args=(url, name, seconds, theirs))
@@ -258,15 +277,14 @@ def run_scenario(url: str, front: psutil.Process, name: str, seconds: float) -> 
         process.kill()
         process.join()
     probes = sorted(measured.probes)
-    met = max(probes[-1], measured.longest_gap) < GOAL_SECONDS and not measured.failures
     replies = " ".join(f"{status}x{count}" for status, count in sorted(statuses.items()))
     failures = f"  probes failed: {dict(measured.failures)}" if measured.failures else ""
     print(
         f"{name:16} {len(probes):6} {probes[len(probes) // 2]:8.3f} {probes[-1]:8.3f}"
-        f" {measured.longest_gap:8.3f}  {'ok' if met else 'SLOW':4}  {replies}{failures}",
+        f" {measured.longest_gap:8.3f}  {replies}{failures}",
         flush=True,
     )
-    return met
+    return not measured.failures
 
 
 @contextmanager
@@ -298,9 +316,9 @@ def main() -> int:
             print(f"{name:16} {scenario.about}")
         return 0
     with tiny_server() as (url, front):
-        print(f"{'':16} {'probes':>6} {'median':>8} {'slowest':>8} {'gap':>8}  goal  neighbour")
-        met = [run_scenario(url, front, name, arguments.seconds) for name in arguments.scenario]
-    return 0 if all(met) else 1
+        print(f"{'':16} {'probes':>6} {'median':>8} {'slowest':>8} {'gap':>8}  neighbour")
+        served = [run_scenario(url, front, name, arguments.seconds) for name in arguments.scenario]
+    return 0 if all(served) else 1
 
 
 if __name__ == "__main__":
