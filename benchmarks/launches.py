@@ -130,7 +130,7 @@ def cache_trials(count, rows=256, length=576):
     tables = (array("i", range(row, rows * pages, rows)).tobytes() for row in range(rows))
     chunks = [Chunk(0, length - 1, 1, [0], (table,), (), False, True, []) for table in tables]
     batch = BatchBuilder(ops).for_step(GraphKey(rows, False, False), chunks)
-    q = randn(rows, ops.config.sites.heads, ops.pool.kv[0].shape[-1], scale=1.0)
+    q = randn(rows, ops.config.layout.layers[0].heads, ops.pool.kv[0].shape[-1], scale=1.0)
     candidates = [TileSizes(16, *tile) for tile in product((32, 64, 128), (1, 2, 4), (3, 5))]
     layers = [partial(ops.attention.attend, q, layer, None, batch) for layer in range(count)]
     yield Trial(f"FP8 cache, {rows} rows of {length}", "decode_attention", candidates, layers)

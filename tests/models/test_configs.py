@@ -173,7 +173,7 @@ def test_the_new_name_for_the_dtype_wins():
         (LLAMA | {"rope_theta": -1}, "rope_theta is -1"),
         (LLAMA | {"rope_theta": float("nan")}, "rope_theta is nan"),
         (LLAMA | {"partial_rotary_factor": 0.5}, "partial_rotary_factor of 0.5"),
-        (LLAMA | {"head_dim": 512}, "heads of size 512"),
+        (LLAMA | {"head_dim": 640}, "heads of size 640"),
         (LLAMA | {"num_key_value_heads": 5}, "5 key-value heads"),
         (LLAMA | {"hidden_size": "4096"}, "hidden_size is '4096'"),
         (LLAMA | {"num_hidden_layers": 0}, "num_hidden_layers is 0"),

@@ -1,6 +1,7 @@
 """Makes a layer's blocks from their specs, their sites and the checkpoint's tensors."""
 
 import copy
+from dataclasses import replace
 from typing import Protocol
 
 import torch
@@ -119,7 +120,7 @@ class LayerBuilder:
             index=index,
             qkv=self.linear(sites["qkv"]),
             out=self.linear(sites["o"]),
-            rotation=self._rotation(path, spec.rope, has_head_norms=spec.qk_norm == "head"),
+            rotation=self._rotation(path, spec),
             projection_norms=self._projection_norms(path, spec) if has_projection_norms else None,
             sinks=self._sinks(path, spec) if spec.sinks else None,
         )
@@ -131,14 +132,16 @@ class LayerBuilder:
         mine = sinks[my_heads.start : my_heads.stop]
         return self.weights.keep(F.pad(mine, (0, len(my_heads) - len(mine))))
 
-    def _rotation(self, path: str, rope: Rope, has_head_norms: bool) -> Rotation:
-        table = self.rotary_table(rope).values
-        if not has_head_norms:
-            return Rotation(table, rope.interleaved)
-        norms = [self._norm_weight(f"{path}.q_norm"), self._norm_weight(f"{path}.k_norm")]
-        return Rotation(
-            table,
-            rope.interleaved,
+    def _rotation(self, path: str, spec: AttentionSpec) -> Rotation:
+        table = self.rotary_table(spec.rope)
+        rotation = Rotation(table.values, spec.rope.interleaved, query_scales=table.query_scales)
+        if spec.qk_norm != "head":
+            return rotation
+        norms = [self._norm_weight(f"{path}.{name}") for name in spec.norm_sizes()]
+        if spec.value_norm and spec.kv_from_layer is None:
+            norms.append(torch.ones_like(norms[0]))
+        return replace(
+            rotation,
             norms=self.weights.keep(torch.stack(norms)),
             eps=self.model.norm_eps,
             entry=self._sites.norms[f"{path}.q_norm"].index,
@@ -181,10 +184,10 @@ class LayerBuilder:
             q=q,
             kv_a=self.linear(sites["kv_a"]),
             kv_a_norm=self.norm(f"{path}.kv_a_layernorm", eps=spec.norm_eps),
-            kv_b=self.weights.keep(kv_b.unflatten(0, (self._sites.heads, -1))),
+            kv_b=self.weights.keep(kv_b.unflatten(0, (-1, spec.nope_dim + spec.value_dim))),
             kv_b_site=sites["kv_b"],
             out=self.linear(sites["o"]),
-            rotation=self._rotation(path, spec.rope, has_head_norms=False),
+            rotation=Rotation(self.rotary_table(spec.rope).values, spec.rope.interleaved),
         )
 
     # MLPs

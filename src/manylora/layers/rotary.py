@@ -31,6 +31,10 @@ class RotaryTable:
     def __init__(self, rope: Rope, limits: Limits, device: torch.device) -> None:
         rows = limits.tokens if rope.axes else limits.length
         self.values = rotary_table(rope, rows).to(device)
+        self.query_scales: Tensor | None = None  # [positions]
+        if rope.query_growth:
+            periods = torch.arange(rows, device=device) // rope.query_period
+            self.query_scales = 1 + rope.query_growth * torch.log1p(periods.float())
         self._magnitude = rope.magnitude
         self._axes = torch.tensor(rope.axes, dtype=torch.int64, device=device)  # [pairs]
         self._frequencies = torch.tensor(rope.frequencies, device=device)  # [pairs]

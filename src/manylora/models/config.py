@@ -14,7 +14,7 @@ from manylora.spec.errors import ModelError
 from manylora.spec.model import AttentionSpec, ExpertsSpec, LayerSpec, MLPSpec, ModelSpec
 from manylora.spec.model.quantization import parse_quantization
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 SLIDING = "sliding_attention"
 FULL = "full_attention"
 

@@ -150,6 +150,8 @@ class AttentionOps(ABC):
         """Rotate queries and keys, write keys and values to the cache, and return the queries.
 
         `pending` is [rows, (heads + 2 * KV heads) * dim] in the order q, k, v; for MLA it has no v.
+        A layer that reads another's cache has q alone, and writes nothing.
+
         The result is [rows, heads, dim]. For adapters' weights to replace `rotation.norms`,
         `pending` must come straight from `LoraOps.project`.
         """

@@ -86,6 +86,9 @@ class Rotation:
 
     table: Tensor  # [positions, cos or sin, pairs], float32; dimensions past 2 * pairs do not turn
     interleaved: bool  # whether a pair is dimensions 2i and 2i + 1, or else i and i + pairs
-    norms: Tensor | None = None  # [query or key, head_dim], weights of an RMSNorm of each head
+    # [slices, head_dim], the weights of an RMSNorm of each head: the queries', then the keys' if
+    # there are keys, then the values' if those are normed too. No adapter replaces the values'.
+    norms: Tensor | None = None
     eps: float = 0.0
     entry: int = 0  # the query norm's index in adapters' directories; the key norm's is the next
+    query_scales: Tensor | None = None  # [positions], float32; multiplies the rotated queries

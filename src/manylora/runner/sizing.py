@@ -72,8 +72,9 @@ def _keys_as_costly_as_weights(model: ModelSpec) -> int:
             copies = len(site.experts) if site.experts else 1  # a step of prompts reads all experts
             weights += copies * len(site.inputs) * site.bounds[-1]
     # A key takes one multiplication for each query dimension, and so does its value.
-    attention = model.first_attention
-    return max(weights // (2 * attention.heads * attention.head_dim), 1)
+    query_widths = [each.heads * each.head_dim for each in model.attentions.values()]
+    mean_width = sum(query_widths) // len(query_widths)
+    return max(weights // (2 * mean_width), 1)
 
 
 def requested_pool_bytes(settings: Settings, layout: PageLayout) -> int | None:

@@ -18,6 +18,7 @@ class CacheSpec(msgspec.Struct, frozen=True, kw_only=True):
     """What one layer keeps of each token. Layers with equal specs form a cache group."""
 
     window: int | None  # the tokens that a token sees, itself included; None for all
+    kv_heads: int  # on all ranks together
     head_dim: int
     planes: int  # 2 for a key and a value, or 1 where the key is the value too
 

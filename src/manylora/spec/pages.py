@@ -1,7 +1,8 @@
 """What a page of the pool holds: 16 tokens of KV for some layers, or part of an adapter or a state.
 
 KV is laid out as [layer, KV head, key or value, token, dimension]. The layers in a page belong to
-one cache group. In latent attention (MLA) the key is the value too, and is stored once.
+one cache group, and so have one shape. In latent attention (MLA) the key is the value too,
+and is stored once.
 
 A sequence's *state*, in a model with recurrent layers, is a list of pages that may lie anywhere. It
 is made of float32 *pieces*, such as one head's matrix, none of which crosses a page.
@@ -13,10 +14,10 @@ address is an int32 that counts `UNIT` bytes from the start of the pool.
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from manylora.spec.cache import BLOCK_TOKENS, CacheGroup, CacheSpec
-from manylora.spec.model import ModelSpec
+from manylora.spec.model import AttentionSpec, LatentAttentionSpec, ModelSpec
 from manylora.spec.model.recurrent import PieceKind
 from manylora.spec.model.sites import MAX_SLICES, Sites
 
@@ -45,11 +46,18 @@ ENTRY_WORDS = 16
 
 @dataclass(frozen=True)
 class LayerCache:
-    """Where in the pool one layer's keys and values are."""
+    """Where in the pool the keys and values are that one layer reads, and which heads read them."""
 
     table: int  # which of a step's block tables lists its pages
     offset: int  # elements from the start of a page
     shape: tuple[int, int, int, int]  # [KV heads, key or value, token, head dimension]
+    heads: int  # the layer's query heads on this rank
+    rope_dim: int = 0  # in MLA, so many first dimensions of the key are not in the value
+    is_borrowed: bool = False  # whether another layer writes here, and this one only reads
+
+    @property
+    def written_kv_heads(self) -> int:
+        return 0 if self.is_borrowed else self.shape[0]
 
 
 @dataclass(frozen=True)
@@ -99,37 +107,43 @@ class PageLayout:
 def page_layout(model: ModelSpec, sites: Sites, item_bytes: int, fp8: bool = False) -> PageLayout:
     """Sort the layers into cache groups, choose the page's size, and give each layer its place."""
     kv_bytes = 1 if fp8 else item_bytes
+    caches = {index: _unplaced_cache(spec, sites) for index, spec in model.attentions.items()}
     layers_by_spec: dict[CacheSpec, list[int]] = {}
+    sources = {}  # for each layer that stores nothing, the one whose keys and values it reads
     for index, attention in model.attentions.items():
-        layers_by_spec.setdefault(attention.cache, []).append(index)
-    # The attention ops take one size of head for the whole model.
-    [shape] = {(sites.kv_heads, x.planes, BLOCK_TOKENS, x.head_dim) for x in layers_by_spec}
-    layer_items = math.prod(shape)
-
-    group_sizes = [len(layers) for layers in layers_by_spec.values()]
-    kv_page_bytes = _layers_per_page(group_sizes) * layer_items * kv_bytes
+        if isinstance(attention, AttentionSpec) and attention.kv_from_layer is not None:
+            sources[index] = attention.kv_from_layer
+        else:
+            layers_by_spec.setdefault(attention.cache, []).append(index)
+    sizes = [
+        _GroupSize(len(layers), math.prod(caches[layers[0]].shape))
+        for layers in layers_by_spec.values()
+    ]
+    kv_page_bytes = _kv_page_items(sizes) * kv_bytes
     state = _state_pieces(model, sites)
     piece_bytes = [4 * kind.words for kinds in state.values() for kind in kinds]
     page_bytes = ceil_div(max(kv_page_bytes, _smallest_page(sites), *piece_bytes), UNIT) * UNIT
-    layers_per_page = page_bytes // (layer_items * kv_bytes)
 
     groups = []
-    places = {}
     first_table = 0
-    for spec, layers in layers_by_spec.items():
+    for (spec, layers), size in zip(layers_by_spec.items(), sizes, strict=True):
+        layers_per_page = page_bytes // (size.layer_items * kv_bytes)
         for number, layer in enumerate(layers):
             page, place = divmod(number, layers_per_page)
-            places[layer] = LayerCache(first_table + page, place * layer_items, shape)
+            offset = place * size.layer_items
+            caches[layer] = replace(caches[layer], table=first_table + page, offset=offset)
         pages = ceil_div(len(layers), layers_per_page)
         groups.append(CacheGroup(window=spec.window, pages_per_block=pages, layers=tuple(layers)))
         first_table += pages
+    for layer, source in sources.items():
+        caches[layer] = replace(caches[source], heads=caches[layer].heads, is_borrowed=True)
 
     # A piece is short enough to pack well, and fits a page even as float32.
-    longest_piece = min(len(model.layers) * layer_items // 8, page_bytes // 4)
+    longest_piece = min(sum(size.items for size in sizes) // 8, page_bytes // 4)
     piece = max(MIN_PIECE, 1 << (longest_piece.bit_length() - 1))
     states, state_pages = _place_state(state, page_bytes)
     return PageLayout(
-        page_bytes, item_bytes, piece, kv_bytes, tuple(groups), places, states, state_pages
+        page_bytes, item_bytes, piece, kv_bytes, tuple(groups), caches, states, state_pages
     )
 
 
@@ -158,16 +172,46 @@ def _place_state(
     return places, pages
 
 
-def _layers_per_page(group_sizes: list[int]) -> int:
-    """The most layers in a page with which no group's block is padded by more than an eighth.
+def _unplaced_cache(attention: AttentionSpec | LatentAttentionSpec, sites: Sites) -> LayerCache:
+    """A layer's heads on this rank. Its table and offset are still to be chosen."""
+    heads, kv_heads = sites.shard.in_dp_group.heads(attention.heads, attention.kv_heads)
+    shape = (len(kv_heads), attention.cache.planes, BLOCK_TOKENS, attention.head_dim)
+    rope_dim = attention.rope_dim if isinstance(attention, LatentAttentionSpec) else 0
+    return LayerCache(table=0, offset=0, shape=shape, heads=len(heads), rope_dim=rope_dim)
 
-    Large pages mean few block tables, and few copies when an adapter is loaded.
+
+@dataclass(frozen=True)
+class _GroupSize:
+    """The size of one block of a cache group."""
+
+    layers: int
+    layer_items: int  # the elements of KV in one layer
+
+    @property
+    def items(self) -> int:
+        return self.layers * self.layer_items
+
+    def padding(self, page_items: int) -> float:
+        """The part of its pages that a block leaves empty, as a share of what it fills."""
+        pages = ceil_div(self.layers, page_items // self.layer_items)
+        return pages * page_items / self.items - 1
+
+
+def _kv_page_items(groups: list[_GroupSize]) -> int:
+    """The elements in the largest page with which no group's block is padded by over an eighth.
+
+    Large pages mean few block tables, and few copies when an adapter is loaded. If the groups'
+    shapes allow no such page, this is the one that pads least.
     """
+    least = max(group.layer_items for group in groups)
+    most = max(least, min(group.items for group in groups))
+    whole_layers = {n * group.layer_items for group in groups for n in range(1, group.layers + 1)}
+    largest_first = sorted((n for n in whole_layers if least <= n <= most), reverse=True)
 
-    def pads_little(count: int) -> bool:
-        return all(8 * (-size % count) <= size for size in group_sizes)
+    def worst_padding(page_items: int) -> float:
+        return max(1 / 8, *(group.padding(page_items) for group in groups))
 
-    return max(filter(pads_little, range(1, min(group_sizes) + 1)))
+    return min(largest_first, key=worst_padding)
 
 
 def _smallest_page(sites: Sites) -> int:

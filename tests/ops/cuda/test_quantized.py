@@ -150,7 +150,7 @@ def test_the_cache_in_fp8(kind):
 def test_bfloat16_queries_on_the_cache_in_fp8(kind):
     def run(rig):
         batch, rows = batch_of(kind, rig, fill=True)
-        q = rig.randn(batch.key.rows, rig.sites.heads, 64)
+        q = rig.randn(batch.key.rows, rig.layout.layers[1].heads, 64)
         return [rig.ops.attention.attend(q, 1, None, batch)[:rows]]
 
     compare(run, torch.bfloat16, head_dim=64, fp8=True, pages=2048)
@@ -162,7 +162,7 @@ def test_many_queries_on_the_cache_in_fp8():
 
     def run(rig):
         batch, rows = rig.batch([(start, 1, None) for start in (3000, *range(0, 120, 3))], True)
-        q = rig.randn(batch.key.rows, rig.sites.heads, 64)
+        q = rig.randn(batch.key.rows, rig.layout.layers[1].heads, 64)
         return [rig.ops.attention.attend(q, 1, None, batch)[:rows]]
 
     heads = {"num_attention_heads": 64, "num_key_value_heads": 32, "head_dim": 64}

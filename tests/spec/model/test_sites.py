@@ -7,6 +7,7 @@ from manylora.models.registry import parse_config
 from manylora.spec.errors import ModelError
 from manylora.spec.model.shards import Shard
 from manylora.spec.model.sites import model_sites
+from manylora.spec.pages import page_layout
 
 DIM = 4
 LAYOUTS = [(8, 1), (8, 2), (8, 8), (9, 3), (10, 5), (14, 2)]  # heads, and KV heads
@@ -48,12 +49,14 @@ def test_each_weight_is_held_once_but_for_repeated_kv_heads(family, heads, kv_he
 @pytest.mark.parametrize(("heads", "kv_heads"), LAYOUTS)
 def test_a_rank_holds_the_parts_that_belong_together(heads, kv_heads, ranks):
     for rank in range(ranks):
-        sites = model_sites(model("llama", heads, kv_heads), Shard(rank, ranks))
+        spec = model("llama", heads, kv_heads)
+        sites = model_sites(spec, Shard(rank, ranks))
+        cache = page_layout(spec, sites, 2).layers[1]
         layer = sites.layers[1]
         q, k, v = (part.outputs for part in layer["qkv"].slices)
-        assert (len(q), len(k)) == (sites.heads * DIM, sites.kv_heads * DIM)
+        assert (len(q), len(k)) == (cache.heads * DIM, cache.written_kv_heads * DIM)
         for place, head in enumerate(range(q.start // DIM, q.stop // DIM)):
-            used = k.start // DIM + place // (sites.heads // sites.kv_heads)
+            used = k.start // DIM + place // (cache.heads // cache.written_kv_heads)
             assert used == head // (heads // kv_heads) and used < k.stop // DIM
         gate, up = (part.outputs for part in layer["gate_up"].slices)
         assert (layer["o"].inputs, layer["down"].inputs, up, v) == (q, gate, gate, k)

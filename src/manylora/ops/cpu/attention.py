@@ -31,11 +31,11 @@ class CpuAttention(ReferenceAttention):
         super().__init__(config, pool, lora, directories)
         self._layers = config.layout.layers
         self._page_stride = config.layout.page_items
-        self._heads = config.sites.heads
         self._is_fp8_cache = config.layout.kv_bytes == 1
         self._rotate_store = kernels.get(rotate_store, config.dtype)
         self._attend = kernels.get(attend, config.dtype)
-        self._softmax_states = empty_floats(config.limits.tokens, self._heads, 2)
+        most_heads = max(cache.heads for cache in self._layers.values())
+        self._softmax_states = empty_floats(config.limits.tokens, most_heads, 2)
 
     def rotate_store(self, pending: Pending, rotation: Rotation, layer: int) -> Tensor:
         batch = pending.batch
@@ -44,8 +44,8 @@ class CpuAttention(ReferenceAttention):
         if self._is_fp8_cache or (norms is not None and batch.key.has_mixes_or_extras):
             return super().rotate_store(pending, rotation, layer).contiguous()
         cache = self._layers[layer]
-        kv_heads, planes, _, dim = cache.shape
-        queries = empty_floats(batch.key.rows, self._heads, dim)
+        _, planes, _, dim = cache.shape
+        queries = empty_floats(batch.key.rows, cache.heads, dim)
         self._rotate_store(
             batch.key.rows,
             queries,
@@ -57,15 +57,17 @@ class CpuAttention(ReferenceAttention):
             batch.slot_mappings[cache.table],
             cache.offset,
             self._page_stride,
-            self._heads,
-            kv_heads,
+            cache.heads,
+            cache.written_kv_heads,
             planes,
             dim,
             rotation.table.shape[2],  # pairs
             rotation.interleaved,
-            norms is not None,
+            0 if norms is None else len(norms),
             rotation.eps,
         )
+        if rotation.query_scales is not None:
+            queries *= rotation.query_scales[batch.positions, None, None]
         return queries
 
     def attend(

@@ -6,23 +6,24 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from manylora.ops.batch import Batch, GraphKey
-from manylora.ops.config import BackendConfig
+from manylora.ops.batch import Batch
 from manylora.ops.cuda.kernels.attention import LSE_WORDS, AttentionConstants, attend
 from manylora.ops.cuda.kernels.rotary import rotate_store
 from manylora.ops.cuda.launch import LaunchContext, dot_block
-from manylora.ops.cuda.work_lists import QUERY_WORDS, CudaWorkLists
+from manylora.ops.cuda.tuning import Tuning
+from manylora.ops.cuda.work_lists import QUERY_WORDS, QueryTiling
 from manylora.ops.interfaces import AttentionOps
 from manylora.ops.types import Pending, Rotation
-from manylora.spec.pages import ceil_div
+from manylora.spec.pages import LayerCache, ceil_div
 
 _MAX_MLA_GROUP = 16  # query heads in one program
 _MAX_MLA_ROTARY_ROWS = 4  # in one program, since a head of MLA is several times as wide as others
+_MAX_WIDE_ROTARY_ROWS = 16  # for other heads above 256; the LoRA expand's `tl.dot` takes no fewer
 _MERGE_VALUES = 4096  # of split contexts' results that a program loads at once
 
 
 class HeadGrouping(NamedTuple):
-    """How the query heads are divided over attention's programs. It is the same in all layers."""
+    """How the query heads are divided over attention's programs in one layer."""
 
     groups: int
     group_size: int  # query heads of one program, which all read the same KV head
@@ -30,42 +31,57 @@ class HeadGrouping(NamedTuple):
     rope_dim: int  # with MLA, the key's first dimensions, which are not in the value; otherwise 0
 
     @classmethod
-    def of(cls, config: BackendConfig) -> "HeadGrouping":
-        heads = config.sites.heads
-        kv_heads, planes, _, dim = next(iter(config.layout.layers.values())).shape
+    def of(cls, cache: LayerCache) -> "HeadGrouping":
+        heads = cache.heads
+        kv_heads, planes, _, dim = cache.shape
         if planes == 2:  # keys and values, as in GQA
             return cls(kv_heads, heads // kv_heads, dim, rope_dim=0)
         # With MLA all heads read one KV head, but they are too many for one program.
         group_size = max(n for n in range(1, _MAX_MLA_GROUP + 1) if heads % n == 0)
-        latent_dim = len(config.sites.layers[0]["kv_b"].inputs)
-        return cls(heads // group_size, group_size, dim, rope_dim=dim - latent_dim)
+        return cls(heads // group_size, group_size, dim, cache.rope_dim)
 
     @property
     def value_dim(self) -> int:
         return self.dim - self.rope_dim
 
+    def tiling(self, tuning: Tuning) -> QueryTiling:
+        prefill_rows = tuning.prefill_attention(self.group_size, self.value_dim).block_m
+        return QueryTiling(prefill_rows // self.group_size, tuning.extra_decode_tiles(self.groups))
+
 
 class CudaAttention(AttentionOps):
-    def __init__(
-        self, context: LaunchContext, heads: HeadGrouping, work_lists: CudaWorkLists
-    ) -> None:
+    def __init__(self, context: LaunchContext) -> None:
         self._context = context
         self._layout = context.config.layout
-        self._heads = heads
+        layers = self._layout.layers
+        self._groupings = {layer: HeadGrouping.of(cache) for layer, cache in layers.items()}
+        #: By layer. The work lists must have query tiles for each of these.
+        self.tilings = {
+            layer: heads.tiling(context.tuning) for layer, heads in self._groupings.items()
+        }
         limits = context.config.limits
-        largest = GraphKey(max(limits.tokens, limits.sequences), False, has_prefill=False)
-        self._counters = context.new_counters(work_lists.max_decode_queries(largest) * heads.groups)
+        most_rows = max(limits.tokens, limits.sequences)
+        most_programs = max(
+            (most_rows + self.tilings[layer].extra_decode_tiles) * heads.groups
+            for layer, heads in self._groupings.items()
+        )
+        self._counters = context.new_counters(most_programs)
 
     def rotate_store(self, pending: Pending, rotation: Rotation, layer: int) -> Tensor:
         batch = pending.batch
         cache = self._layout.layers[layer]
-        heads = self._context.config.sites.heads
-        kv_heads, planes, _, dim = cache.shape
+        heads = cache.heads
+        kv_heads = cache.written_kv_heads
+        _, planes, _, dim = cache.shape
         rows = len(pending.base)
         pairs = rotation.table.shape[-1]
         unrotated = dim - 2 * pairs
         sizes = self._context.tuning.rotate_store(batch.key)
-        block_m = min(sizes.block_m, _MAX_MLA_ROTARY_ROWS) if planes == 1 else sizes.block_m
+        block_m = sizes.block_m
+        if planes == 1:
+            block_m = min(block_m, _MAX_MLA_ROTARY_ROWS)
+        elif dim > 256:
+            block_m = min(block_m, _MAX_WIDE_ROTARY_ROWS)
 
         queries = self._context.empty(rows, heads, dim)
         rotate_store[heads + planes * kv_heads, ceil_div(rows, block_m)](
@@ -77,11 +93,13 @@ class CudaAttention(AttentionOps):
             norms=rotation.norms,
             eps=rotation.eps,
             norm_entry=rotation.entry,
+            query_scales=rotation.query_scales,
             queries=queries,
             kv=self._context.pool.kv[layer],
             slot_mapping=batch.slot_mappings[cache.table],
             HEADS=heads,
             KV_HEADS=kv_heads,
+            NORMED_SLICES=0 if rotation.norms is None else len(rotation.norms),
             PLANES=planes,
             DIM=dim,
             PAIRS=pairs,
@@ -107,7 +125,7 @@ class CudaAttention(AttentionOps):
         soft_cap: float | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        heads = self._heads
+        heads = self._groupings[layer]
         constants = AttentionConstants(
             dim=heads.dim,
             rope_dim=heads.rope_dim,
@@ -134,9 +152,10 @@ class CudaAttention(AttentionOps):
         is_decode: bool,
     ) -> None:
         """Fill the decode rows of `out`, or its prefill rows."""
-        heads = self._heads
+        heads = self._groupings[layer]
         tuning = self._context.tuning
-        tiles = batch.work_lists["decode_queries" if is_decode else "prefill_queries"]
+        tiling = self.tilings[layer]
+        tiles = batch.work_lists[tiling.decode_list if is_decode else tiling.prefill_list]
         programs = len(tiles) // QUERY_WORDS * heads.groups
         block_g = next_power_of_2(heads.group_size)
         block_d = dot_block(heads.value_dim)

@@ -3,7 +3,7 @@
 from manylora.ops.backend import Backend
 from manylora.ops.config import BackendConfig
 from manylora.ops.cuda.activations import CudaActivations
-from manylora.ops.cuda.attention import CudaAttention, HeadGrouping
+from manylora.ops.cuda.attention import CudaAttention
 from manylora.ops.cuda.experts import CudaExperts
 from manylora.ops.cuda.kernels import jit_functions
 from manylora.ops.cuda.launch import LaunchContext
@@ -25,13 +25,8 @@ class CudaBackend(Backend):
             raise ModelError("this GPU has no FP8, which came with Ada; drop --kv-cache-dtype fp8.")
         pool = DevicePool(config)
         context = LaunchContext(config, pool, tuning)
-        heads = HeadGrouping.of(config)
-        prefill_rows = tuning.prefill_attention(heads.group_size, heads.value_dim).block_m
-        work_lists = CudaWorkLists(
-            config.limits,
-            query_tile_tokens=prefill_rows // heads.group_size,
-            extra_decode_tiles=tuning.extra_decode_tiles(heads.groups),
-        )
+        attention = CudaAttention(context)
+        work_lists = CudaWorkLists(config.limits, attention.tilings.values())
         linear = CudaLinear(context)
         lora = CudaLora(context, work_lists)
         super().__init__(
@@ -43,7 +38,7 @@ class CudaBackend(Backend):
             lora=lora,
             norms=CudaNorms(context, lora),
             activations=CudaActivations(context, linear),
-            attention=CudaAttention(context, heads, work_lists),
+            attention=attention,
             experts=CudaExperts(context, linear, lora),
             sampling=CudaSampling(context),
         )

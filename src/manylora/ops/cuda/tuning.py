@@ -255,7 +255,7 @@ class Tuning:
         self, group_size: int, dim: int, programs: int, kv_bytes: int
     ) -> TileSizes:
         if dim > 256:
-            return self._mla_attention(16)
+            return self._wide_attention(16, group_size)
         fills_gpu = programs >= 8 * self.multiprocessors
         if kv_bytes == 1 and fills_gpu and group_size <= 16 and dim <= 128:
             # A single warp converts its keys from FP8 without waiting for other warps.
@@ -265,7 +265,7 @@ class Tuning:
 
     def prefill_attention(self, group_size: int, dim: int) -> TileSizes:
         if dim > 256:
-            return self._mla_attention(32 if self._deep_pipelines else 16)
+            return self._wide_attention(32 if self._deep_pipelines else 16, group_size)
         block_m = 64 if dim * self.item_bytes <= 256 else 32
         block_m = max(block_m, next_power_of_2(group_size))
         block_n = self._key_block(dim, stages=3, queries=block_m)
@@ -275,7 +275,9 @@ class Tuning:
         """Return how many tiles the splitting of long contexts may add: enough to fill the GPU."""
         return max(2 * self.multiprocessors // head_groups, 2)
 
-    def _mla_attention(self, block_m: int) -> TileSizes:
+    def _wide_attention(self, block_m: int, group_size: int) -> TileSizes:
+        """For heads of up to 512, as MLA's is."""
+        block_m = max(block_m, next_power_of_2(group_size))
         block_n = 32 if self._deep_pipelines else 16
         return TileSizes(block_m, block_n, warps=8, stages=2 if self.item_bytes == 2 else 1)
 

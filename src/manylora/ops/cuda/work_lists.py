@@ -5,12 +5,13 @@ tiles of different sizes. For decode tiles the whole LoRA term is computed besid
 Prefill tiles stop after the shrink, x @ A.T, and the kernel that reads the output next does their
 expand. `kernels/records.py` gives the fields of each record. The lists are:
 
-    decode_queries, prefill_queries   attention's query tiles; unused records are zero
+    decode_queries, prefill_queries   attention's query tiles, for each `QueryTiling`; the rest is 0
     decode_tiles, prefill_tiles       a header, then LoRA tiles in row order
     prefill_tile_index                for each block of 64 rows, its first prefill tile
     shrink_items                      a header for each kind of tile, then blocks of tiles' ranks
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,18 +52,30 @@ def tile_kinds(key: GraphKey) -> tuple[TileKind, ...]:
     return (DECODE_TILES, PREFILL_TILES) if key.has_prefill else (DECODE_TILES,)
 
 
+@dataclass(frozen=True, order=True)
+class QueryTiling:
+    """How attention cuts a step into query tiles. Layers with heads of one shape share it."""
+
+    prefill_tokens: int  # in one prefill tile
+    extra_decode_tiles: int  # that splitting long contexts may add
+
+    @property
+    def decode_list(self) -> str:
+        return f"decode_queries_{self.extra_decode_tiles}"
+
+    @property
+    def prefill_list(self) -> str:
+        return f"prefill_queries_{self.prefill_tokens}"
+
+
 class CudaWorkLists(WorkLists):
-    def __init__(self, limits: Limits, query_tile_tokens: int, extra_decode_tiles: int) -> None:
+    def __init__(self, limits: Limits, tilings: Iterable[QueryTiling]) -> None:
         self._limits = limits
-        self._query_tile_tokens = query_tile_tokens  # in one of attention's prefill tiles
-        self._extra_decode_tiles = extra_decode_tiles  # that splitting long contexts may add
+        self._tilings = sorted(set(tilings))
 
     def max_decode_rows(self, key: GraphKey) -> int:
         # Without prefill, the rows may outnumber the sequences: the LM head scores whole prompts.
         return min(key.rows, self._limits.sequences) if key.has_prefill else key.rows
-
-    def max_decode_queries(self, key: GraphKey) -> int:
-        return self.max_decode_rows(key) + self._extra_decode_tiles
 
     def max_tiles(self, key: GraphKey, kind: TileKind) -> int:
         """Return the most LoRA tiles of one kind, counting a mix of adapters as one."""
@@ -75,10 +88,13 @@ class CudaWorkLists(WorkLists):
         return ceil_div(key.rows, tile_rows) + min(key.rows // 2, self._limits.sequences)
 
     def capacity(self, key: GraphKey) -> dict[str, int]:
-        words = {"decode_queries": self.max_decode_queries(key) * QUERY_WORDS}
-        if key.has_prefill:
-            query_tiles = self._max_prefill_tiles(key, self._query_tile_tokens)
-            words["prefill_queries"] = query_tiles * QUERY_WORDS
+        words = {}
+        for tiling in self._tilings:
+            decode_tiles = self.max_decode_rows(key) + tiling.extra_decode_tiles
+            words[tiling.decode_list] = decode_tiles * QUERY_WORDS
+            if key.has_prefill:
+                prefill_tiles = self._max_prefill_tiles(key, tiling.prefill_tokens)
+                words[tiling.prefill_list] = prefill_tiles * QUERY_WORDS
         if key.has_adapters:
             members = MAX_MIX if key.has_mixes_or_extras else 1
             for kind in (DECODE_TILES, PREFILL_TILES):
@@ -93,9 +109,11 @@ class CudaWorkLists(WorkLists):
 
     def build(self, key: GraphKey, spans: Spans) -> dict[str, Ints]:
         runs = spans.runs()
-        queries = {"decode_queries": self._decode_queries(runs[spans.size == 1])}
-        if key.has_prefill:
-            queries["prefill_queries"] = self._prefill_queries(runs[spans.size > 1])
+        queries = {}
+        for tiling in self._tilings:
+            queries[tiling.decode_list] = self._decode_queries(runs[spans.size == 1], tiling)
+            if key.has_prefill:
+                queries[tiling.prefill_list] = self._prefill_queries(runs[spans.size > 1], tiling)
         # Attention has a program for every record, so the unused ones must be zero.
         capacity = self.capacity(key)
         lists = {}
@@ -106,19 +124,19 @@ class CudaWorkLists(WorkLists):
             lists |= _lora_lists(key, spans.segments())
         return lists
 
-    def _decode_queries(self, runs: Ints) -> Ints:
+    def _decode_queries(self, runs: Ints, tiling: QueryTiling) -> Ints:
         """Make a tile of each decode row, or several of a long context, to fill the GPU."""
         runs = _longest_context_first(runs)
         lengths = runs[:, _POSITION] + 1
-        even_share = ceil_div(int(lengths.sum()), self._extra_decode_tiles)
+        even_share = ceil_div(int(lengths.sum()), tiling.extra_decode_tiles)
         split_tokens = max(even_share, _MIN_SPLIT_TOKENS)
         splits = np.maximum((lengths + split_tokens // 2) // split_tokens, 1)  # to nearest
         run, split = expand_counts(splits)
         return _records(QUERY_WORDS, *runs[run].T, split, splits[run])
 
-    def _prefill_queries(self, runs: Ints) -> Ints:
+    def _prefill_queries(self, runs: Ints, tiling: QueryTiling) -> Ints:
         """Cut each prefill sequence's rows into query tiles."""
-        tile_tokens = self._query_tile_tokens
+        tile_tokens = tiling.prefill_tokens
         run, tile = expand_counts(_ceil_div(runs[:, _SIZE], tile_tokens))
         row, size, position, sequence = runs[run].T
         skipped = tile * tile_tokens

@@ -28,20 +28,26 @@ class ReferenceAttention(AttentionOps):
     def rotate_store(self, pending: Pending, rotation: Rotation, layer: int) -> Tensor:
         batch = pending.batch
         kv = self._pool.kv[layer]
-        _, kv_heads, planes, _, dim = kv.shape  # planes: 2 for key and value, or 1 with MLA
+        cache = self._config.layout.layers[layer]
+        _, planes, _, dim = cache.shape  # planes: 2 for key and value, or 1 with MLA
         qkv = self._lora.resolve(pending).unflatten(1, (-1, dim))
-        q, k, *v = qkv.split([self._config.sites.heads] + [kv_heads] * planes, 1)
-        if rotation.norms is not None:
-            q_weights = self._directories.norm_weights(rotation.norms[0], rotation.entry, batch)
-            k_weights = self._directories.norm_weights(rotation.norms[1], rotation.entry + 1, batch)
-            q = rms_norm(q, q_weights[:, None], rotation.eps)
-            k = rms_norm(k, k_weights[:, None], rotation.eps)
+        slices = list(qkv.split([cache.heads] + [cache.written_kv_heads] * planes, 1))
+        for index, weight in enumerate(() if rotation.norms is None else rotation.norms):
+            if index < 2:  # An adapter may replace the queries' or the keys' weight.
+                by_row = self._directories.norm_weights(weight, rotation.entry + index, batch)
+                weight = by_row[:, None]
+            slices[index] = rms_norm(slices[index], weight, rotation.eps)
+        q, k, *v = slices
         angles = rotation.table[batch.positions]
         q = _rotate(q, angles, rotation.interleaved)
+        if rotation.query_scales is not None:
+            q *= rotation.query_scales[batch.positions, None, None]
+        if cache.is_borrowed:
+            return q
         k = _rotate(k, angles, rotation.interleaved)
 
         tokens = int(batch.spans.size.sum())  # the rows after them are padding
-        slots = batch.slot_mappings[self._config.layout.layers[layer].table][:tokens]
+        slots = batch.slot_mappings[cache.table][:tokens]
         new = torch.stack([k, *v], 2)[:tokens]  # [tokens, KV heads, planes, dim]
         new = to_fp8(new) if kv.dtype == FP8 else new.to(kv.dtype)
         kv[slots // BLOCK_TOKENS, :, :, slots % BLOCK_TOKENS] = new

@@ -35,16 +35,26 @@ class AttentionSpec:
     # An RMSNorm on queries and keys before the rotation: over each head, or over all heads at once.
     qk_norm: Literal["head", "projection"] | None = None
     fused: bool = False  # whether the checkpoint has one qkv_proj in place of three modules
+    value_norm: bool = False  # with `qk_norm` "head": values are normed too, without a weight
+    values_from_keys: bool = False  # whether there is no v_proj, and k_proj gives the values too
+    # An earlier layer with the same `cache`, whose keys and values this one reads. It then has no
+    # k_proj, v_proj or k_norm, and stores nothing.
+    kv_from_layer: int | None = None
 
     @property
     def cache(self) -> CacheSpec:
-        return CacheSpec(window=self.window, head_dim=self.head_dim, planes=2)
+        return CacheSpec(
+            window=self.window, kv_heads=self.kv_heads, head_dim=self.head_dim, planes=2
+        )
 
     def sites(self, make: SiteMaker, path: str, hidden: int) -> Roles:
         my_heads, my_kv_heads = make.shard.heads(self.heads, self.kv_heads)
         queries = Cut(self.heads, my_heads).times(self.head_dim)
         keys = Cut(self.kv_heads, my_kv_heads).times(self.head_dim)
-        qkv = {f"{path}.q_proj": queries, f"{path}.k_proj": keys, f"{path}.v_proj": keys}
+        qkv = [(f"{path}.q_proj", queries)]
+        if self.kv_from_layer is None:
+            values_module = "k_proj" if self.values_from_keys else "v_proj"
+            qkv += [(f"{path}.k_proj", keys), (f"{path}.{values_module}", keys)]
         fused = f"{path}.qkv_proj" if self.fused else None
         return {
             "qkv": make.column_parallel(hidden, qkv, self.qkv_bias, fused),
@@ -53,6 +63,8 @@ class AttentionSpec:
 
     def norm_sizes(self) -> dict[str, int]:
         """By name within the block. Kernels expect the key's norm right after the query's."""
+        if self.qk_norm == "head" and self.kv_from_layer is not None:
+            return {"q_norm": self.head_dim}
         if self.qk_norm == "head":
             return {"q_norm": self.head_dim, "k_norm": self.head_dim}
         if self.qk_norm == "projection":
@@ -86,7 +98,7 @@ class LatentAttentionSpec:
 
     @property
     def cache(self) -> CacheSpec:
-        return CacheSpec(window=None, head_dim=self.head_dim, planes=1)
+        return CacheSpec(window=None, kv_heads=1, head_dim=self.head_dim, planes=1)
 
     def sites(self, make: SiteMaker, path: str, hidden: int) -> Roles:
         my_heads, _ = make.shard.heads(self.heads, self.kv_heads)

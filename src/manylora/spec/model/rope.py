@@ -16,3 +16,6 @@ class Rope:
     long_frequencies: tuple[float, ...] = ()
     # M-RoPE, for images: for each pair, whether time (0), row (1) or column (2) turns it.
     axes: tuple[int, ...] = ()
+    # Queries are multiplied by 1 + query_growth * log(1 + position // query_period).
+    query_growth: float = 0.0
+    query_period: int = 1

@@ -171,16 +171,22 @@ class SiteMaker:
         return Cut(total, mine)
 
     def column_parallel(
-        self, inputs: int, outputs: dict[str, Cut], bias: bool = False, fused: str | None = None
+        self,
+        inputs: int,
+        outputs: dict[str, Cut] | list[tuple[str, Cut]],
+        bias: bool = False,
+        fused: str | None = None,
     ) -> Site:
         """One site for modules with the same input, whose outputs are divided over the ranks.
 
-        `fused` names the one module that holds them all, if the checkpoint stores them so.
+        A list of `outputs` may name a module twice. `fused` names the one module that holds them
+        all, if the checkpoint stores them so.
         """
-        all_outputs = sum(cut.total for cut in outputs.values())
+        cuts = list(outputs.items()) if isinstance(outputs, dict) else outputs
+        all_outputs = sum(cut.total for _, cut in cuts)
         slices = []
         offset = 0
-        for module, cut in outputs.items():
+        for module, cut in cuts:
             if fused is None:
                 slices.append(Slice(module, (cut.total, inputs), cut.mine))
             else:

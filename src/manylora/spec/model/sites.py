@@ -18,8 +18,6 @@ class Sites:
     embedding: Site
     layers: tuple[Roles, ...]
     head: Site
-    heads: int  # query heads on this rank
-    kv_heads: int  # KV heads on this rank
     norms: dict[str, Norm]  # by canonical name
     vocab: int  # the base's, and a reserve for the tokens that adapters add
     shard: Shard
@@ -89,14 +87,10 @@ def model_sites(model: ModelSpec, shard: Shard = Shard()) -> Sites:
     head = make.column_parallel(model.hidden, {HEAD: tokens})
     norms = {path: make.norm(size) for path, size in _norm_sizes(model).items()}
 
-    first = model.first_attention
-    my_heads, my_kv_heads = make.shard.heads(first.heads, first.kv_heads)
     return Sites(
         embedding=embedding,
         layers=tuple(layers),
         head=head,
-        heads=len(my_heads),
-        kv_heads=len(my_kv_heads),
         norms=norms,
         vocab=vocab,
         shard=shard,
@@ -105,7 +99,7 @@ def model_sites(model: ModelSpec, shard: Shard = Shard()) -> Sites:
 
 
 def _check_division(model: ModelSpec, shard: Shard) -> None:
-    heads = model.first_attention.heads
+    heads = min(attention.heads for attention in model.attentions.values())
     ranks = shard.in_dp_group.size
     if ranks > heads:
         raise ModelError(

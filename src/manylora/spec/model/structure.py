@@ -27,7 +27,7 @@ class LayerSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
-    """Its layers may differ, but not in the number or the size of their heads and experts."""
+    """Its layers may differ, but not in the number or the size of their experts."""
 
     family: str  # the model_type in config.json
     vocab: int

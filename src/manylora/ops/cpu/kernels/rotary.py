@@ -13,18 +13,18 @@ def rotate_store(
     qkv: Floats,  # [rows, heads + planes * kv_heads, dim]; overwritten
     cos_sin: Floats,  # [positions, cos or sin, pairs]
     positions: Words,  # [rows]
-    norms: Floats,  # [query or key, dim], the weights of an RMSNorm of each head
+    norms: Floats,  # [normed_slices, dim], the weights of an RMSNorm of each head
     pool: Items,
     slot_mapping: Words,  # [rows], page * BLOCK_TOKENS + offset; -1 for padding
     layer_offset: int,  # where in a page this layer's [kv_heads, planes, BLOCK_TOKENS, dim] starts
     page_stride: int,
     heads: int,
-    kv_heads: int,
+    kv_heads: int,  # 0 in a layer that reads another's cache
     planes: int,  # 2 for key and value; 1 with MLA, whose key is its value too
     dim: int,
     pairs: int,  # of dimensions that RoPE turns
     interleaved: int,  # whether a pair is dimensions 2i and 2i + 1, or else i and i + pairs
-    has_norms: int,
+    normed_slices: int,  # how many of q, k and v, in that order, are normed
     eps: float,
 ) -> None:
     """Norm and rotate one row's queries and keys, and store its queries, keys and values."""
@@ -35,9 +35,10 @@ def rotate_store(
     for head in range(all_heads):
         x = qkv + (row * all_heads + head) * dim
         is_query = head < heads
-        if head < heads + kv_heads:  # a query or a key
-            if has_norms:
-                rms_norm(x, x, norms + (0 if is_query else dim), dim, eps)
+        slice_index = 0 if is_query else 1 + (head - heads) // kv_heads
+        if slice_index < normed_slices:
+            rms_norm(x, x, norms + slice_index * dim, dim, eps)
+        if slice_index < 2:  # a query or a key
             _rotate(x, angles, pairs, interleaved)
         if is_query:
             _copy(queries + (row * heads + head) * dim, x, dim)

@@ -69,14 +69,16 @@ def rotate_store(
     num_rows: Value,
     cos_sin: Value,  # [positions, cos or sin, PAIRS]
     positions: Value,  # [rows]
-    norms: Value,  # [query or key, DIM], the weights of an RMSNorm of each head; or None
+    norms: Value,  # [NORMED_SLICES, DIM], the weights of an RMSNorm of each head; or None
     eps: Value,
     norm_entry: Value,  # the query norm's index in adapters' directories; the key's is the next
+    query_scales: Value,  # [positions], a factor on the queries; or None
     queries: Value,  # output: [rows, HEADS, DIM]
     kv: Value,  # this layer's [KV_HEADS, PLANES, BLOCK_TOKENS, DIM] in page 0
     slot_mapping: Value,  # [rows], page * BLOCK_TOKENS + offset; -1 for padding
     HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,  # 0 in a layer that reads another's cache
+    NORMED_SLICES: tl.constexpr,  # how many of q, k and v, in that order, are normed
     PLANES: tl.constexpr,  # 2 for key and value; 1 with MLA, whose key is its value too
     DIM: tl.constexpr,
     PAIRS: tl.constexpr,  # of dimensions that RoPE turns; the rest of a head stays as it is
@@ -126,18 +128,27 @@ def rotate_store(
             head * DIM + rest_dims, rest_dims < DIM, width, BLOCK_R,
         )  # fmt: skip
 
-    if norms is not None and slice_index < VALUE:
+    if norms is not None and slice_index < NORMED_SLICES:
         squares = tl.sum(x1 * x1 + x2 * x2, 1)
         if BLOCK_REST:
             squares += tl.sum(rest * rest, 1)
         scale = tl.rsqrt(squares / DIM + eps)[:, None]
         weight = norms + slice_index * DIM
         entry = norm_entry + slice_index
-        x1 *= scale * _norm_weight(pending, weight, entry, rows, row_mask, dims1, i < PAIRS)
-        x2 *= scale * _norm_weight(pending, weight, entry, rows, row_mask, dims2, i < PAIRS)
+        # The rows whose adapters are asked for a weight. The values' norm has no entry.
+        asked = row_mask & (slice_index < VALUE) if NORMED_SLICES > VALUE else row_mask
+        x1 *= scale * _norm_weight(pending, weight, entry, rows, asked, dims1, i < PAIRS)
+        x2 *= scale * _norm_weight(pending, weight, entry, rows, asked, dims2, i < PAIRS)
         if BLOCK_REST:
             in_head = rest_dims < DIM
-            rest *= scale * _norm_weight(pending, weight, entry, rows, row_mask, rest_dims, in_head)
+            rest *= scale * _norm_weight(pending, weight, entry, rows, asked, rest_dims, in_head)
+
+    if query_scales is not None:
+        factor = tl.load(query_scales + position, row_mask & (slice_index == QUERY), 1.0)[:, None]
+        x1 *= factor
+        x2 *= factor
+        if BLOCK_REST:
+            rest *= factor
 
     # Values take the same path, with a turn by an angle of 0.
     angles = tile_pointers(cos_sin, position, i, 2 * PAIRS)
