@@ -38,7 +38,7 @@ def random_schema(rng, depth):
         "properties": {name: inner() for name in rng.sample(["a", "b", ""], 2)},
         "required": rng.sample(["a", "b"], rng.randrange(2)),
         "patternProperties": {rng.choice(PATTERNS): rng.choice([True, True, inner()])},
-        "additionalProperties": rng.choice([False, False, True, {"const": 1}]),
+        "additionalProperties": rng.choice([False, False, True, inner()]),
     }
     return {"type": kind} | {key: value for key, value in keywords.items() if rng.random() < 0.8}
 
@@ -88,6 +88,16 @@ def test_no_schema_that_is_served_has_a_dead_end():
 def test_the_walk_finds_dead_ends_without_the_checks(monkeypatch):
     monkeypatch.setattr(compiler, "check_schema", lambda *_: None)
     assert walk_schemas(100)[1]
+
+
+@pytest.mark.parametrize("nothing", [{"enum": []}, {"type": "integer", "minimum": 2, "maximum": 1}])
+def test_a_schema_without_a_value_counts_as_false(nothing):
+    listed = {"type": "object", "properties": {"n": {"const": 1}}, "required": ["n"]}
+    closed = {"patternProperties": {"^n$": True}, "additionalProperties": nothing}
+    no_other_name = {"patternProperties": {"^n$": True, "^x": nothing}}
+    for keywords in (closed, closed | no_other_name | {"additionalProperties": False}):
+        with pytest.raises(ValueError, match="patternProperties '.n.' matches no name beyond"):
+            compile_schema(listed | keywords)
 
 
 @pytest.mark.parametrize(

@@ -136,18 +136,17 @@ class _GrammarWriter:
             schema = {}
         if not isinstance(schema, dict):
             raise ValueError("a schema must be a JSON object")
-        check_schema(schema, self._matches_other_name)
+        check_schema(schema, self._allows_property)
         return self._subgrammar({"json_schema": schema | {"x-guidance": _JSON_OPTIONS}})
 
-    def _matches_other_name(self, pattern: str, names: list[str]) -> bool:
-        """Ask llguidance whether a pattern allows a property name that is not among `names`."""
-        probe = {
-            "type": "object",
-            "properties": dict.fromkeys(names, False),
-            "patternProperties": {pattern: True},
-            "additionalProperties": False,
-        }
-        matcher = make_matcher(self._tokenizer, json.dumps({"grammars": [{"json_schema": probe}]}))
+    def _allows_property(self, keywords: dict[str, Any]) -> bool:
+        """Ask llguidance whether an object with these keywords may have any property."""
+        probe = {"grammars": [{"json_schema": {"type": "object", **keywords}}]}
+        try:
+            matcher = make_matcher(self._tokenizer, json.dumps(probe))
+        except ValueError:
+            # Either a `$ref` points out of this fragment, or the whole schema will be refused too.
+            return True
         start_of_name = self._tokenizer.greedy_tokenize('{"')
         return matcher.validate_tokens(start_of_name) == len(start_of_name)
 

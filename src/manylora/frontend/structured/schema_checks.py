@@ -15,11 +15,11 @@ MAX_OPTIONAL_RUN = 1024  # a mask's time grows with the square of this number
 TOO_DEEP = f"its nesting is deeper than the recursion limit of {MAX_NESTING} levels"
 
 Schema = dict[str, Any]
-#: Whether a pattern matches some property name that is not among the given ones.
-MatchesOtherName = Callable[[str, list[str]], bool]
+#: Whether an object with these keywords may have any property at all.
+AllowsProperty = Callable[[Schema], bool]
 
 
-def check_schema(root: Schema, matches_other_name: MatchesOtherName) -> None:
+def check_schema(root: Schema, allows_property: AllowsProperty) -> None:
     """Check every subschema that an answer can reach from the root."""
     document = _Document(root)
     reachable = document.reachable()
@@ -30,9 +30,9 @@ def check_schema(root: Schema, matches_other_name: MatchesOtherName) -> None:
         for schema in reachable:
             parts = document.conjuncts(schema)
             branches = [each for part in parts for each in _branches(part)]
-            _check_patterns(parts, matches_other_name)
+            _check_patterns(parts, allows_property)
             for branch in branches:
-                _check_patterns(parts + document.conjuncts(branch), matches_other_name)
+                _check_patterns(parts + document.conjuncts(branch), allows_property)
 
 
 class _Document:
@@ -116,7 +116,7 @@ def _check_optional_run(schema: Schema) -> None:
             )
 
 
-def _check_patterns(parts: list[Schema], matches_other_name: MatchesOtherName) -> None:
+def _check_patterns(parts: list[Schema], allows_property: AllowsProperty) -> None:
     """Refuse a closed object whose `patternProperties` leave no name for a further property.
 
     llguidance allows a comma after the listed properties whenever there is a pattern, and would
@@ -125,12 +125,26 @@ def _check_patterns(parts: list[Schema], matches_other_name: MatchesOtherName) -
     names = []
     for part in parts:
         names += [*_mapping(part, "properties"), *_required(part)]
+
+    def has_value(schema: Any) -> bool:
+        """Not only `false` has none; nor has, for example, an empty `enum`."""
+        return allows_property({"additionalProperties": schema})
+
+    def matches_other_name(pattern: str) -> bool:
+        return allows_property(
+            {
+                "properties": dict.fromkeys(names, False),
+                "patternProperties": {pattern: True},
+                "additionalProperties": False,
+            }
+        )
+
     for part in parts:
-        if part.get("additionalProperties") is not False:
-            continue
         schemas_by_pattern = _mapping(part, "patternProperties")
-        patterns = [each for each, value in schemas_by_pattern.items() if value is not False]
-        if patterns and not any(matches_other_name(each, names) for each in patterns):
+        if not schemas_by_pattern or has_value(part.get("additionalProperties", True)):
+            continue
+        patterns = [each for each, schema in schemas_by_pattern.items() if has_value(schema)]
+        if patterns and not any(map(matches_other_name, patterns)):
             raise ValueError(
                 f"patternProperties {patterns[0]!r:.100} matches no name beyond the listed "
                 "properties; remove it, and put its schema into the properties that it matches"
