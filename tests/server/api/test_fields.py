@@ -87,6 +87,30 @@ def test_every_selector_works_on_every_route(tiny, adapters_used, route):
         assert wrong in refusal(tiny, route, **{wrong: {"adapter_id": "a"}})
 
 
+@pytest.mark.parametrize("route", REQUESTS)
+def test_a_selector_that_no_route_has_is_refused_with_the_one_to_use(tiny, route):
+    for field, value in (("adapter", "a"), ("adapter_name", "a"), ("lora", [{"id": 0}])):
+        assert "as the request's model" in refusal(tiny, route, **{field: value})
+
+
+@pytest.mark.parametrize("route", ["sglang", "lorax"])
+def test_an_empty_selector_does_not_conflict_with_its_synonym(tiny, adapters_used, route):
+    assert send(tiny, route, adapter_id="", lora_name="a")[0] == 200
+    assert set(adapters_used) == {"a"}
+
+
+def test_a_synonym_wins_over_an_empty_value(tiny):
+    fields = {"prompt": "a", "stop": [], "stop_sequences": ["x"]}
+    assert read_struct(fields, CompletionBody, tiny.frontend).stop == ["x"]
+
+
+def test_a_completion_ignores_the_chat_templates_variables(tiny):
+    variables = {"chat_template_kwargs": {"enable_thinking": False}, "reasoning_effort": "low"}
+    _, plain = send(tiny, "completions", temperature=0)
+    status, reply = send(tiny, "completions", temperature=0, **variables)
+    assert status == 200 and reply["choices"] == plain["choices"]
+
+
 def test_selectors_in_lorax_parameters(tiny, adapters_used):
     for route in ("lorax", "tokenize-lorax"):
         for selector in ("adapter_id", "lora_path"):
@@ -177,6 +201,8 @@ def image_message(**fields):
         ),
         ("sglang", {"sampling_params": [{"beam_width": 4}]}, "sampling_params[0].beam_width"),
         ("chat", {"messages": [HELLO[0] | {"prefix": True}]}, "messages[0].prefix"),
+        ("chat", {"messages": [HELLO[0] | {"prefix": True}]}, "set continue_final_message"),
+        ("chat", {"reasoning": {"effort": "low"}}, "takes reasoning_effort"),
         ("chat", {"messages": image_message(max_dynamic_patch=2)}, "image_url.max_dynamic_patch"),
         ("chat", {"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "custom tools"),
         ("chat", {"tool_choice": {"type": "custom", "custom": {"name": "f"}}}, "custom tools"),

@@ -19,12 +19,13 @@ def _rows(harmless: tuple[Any, ...], names: str) -> FieldTable:
     return dict.fromkeys(names.split(), harmless)
 
 
-#: Fields that select an adapter, and so its tokenizer too.
+#: Fields that select an adapter, and so its tokenizer too. `adapter` is the argument of our
+#: library, `adapter_name` that of PEFT, and `lora` the field of llama.cpp's server.
 SELECTOR_FIELDS = _rows(
     _EMPTY,
     """
     model adapter_id lora_path lora_name lora_id lora_request adapters merged_adapters
-    parameters extra_body
+    adapter adapter_name lora parameters extra_body
     """,  # the last two are objects that may hold any of the others
 )
 
@@ -115,8 +116,15 @@ SYNONYMS = (
     ("return_k_alternatives", "top_n_tokens"),
 )
 
-#: What the refusal of a field adds to "is not supported".
+#: What the refusal of a field adds to "is not supported", where leaving it out would lose what the
+#: client wants.
 ADVICE = {
+    **dict.fromkeys(
+        ("adapter", "adapter_name", "lora", "lora_id", "lora_request"),
+        "give a loaded adapter's name as the request's model",
+    ),
+    **dict.fromkeys(("reasoning", "thinking"), "a chat takes reasoning_effort"),
+    "prefix": "set continue_final_message to continue the last message",
     "custom_logit_processor": "it is code, and no code from a request is run",
     "extra_body": "that is an argument of the openai client, so put its fields in the body itself",
     "logprobs_mode": "log-probabilities are the model's own, as with raw_logprobs",

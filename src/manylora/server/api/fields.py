@@ -45,7 +45,8 @@ def refuse_fields(fields: Mapping[str, Any], table: FieldTable, prefix: str) -> 
     """Refuse each field of `table` that is set, in an object that has no struct."""
     for name in _set_fields(fields, table):
         path = prefix + name
-        raise RequestError(f"{path} is not supported; leave it out.", path)
+        advice = ADVICE.get(name, "leave it out")
+        raise RequestError(f"{path} is not supported; {advice}.", path)
 
 
 def _screen(
@@ -73,7 +74,8 @@ def _screen(
             raise RequestError(f"{path} is not supported on this route; {advice}.", path)
         if is_strict:
             raise RequestError(f"unknown field `{name}` in {prefix[:-1]}; use {synonym}.", path)
-        if kept.get(synonym) is not None and kept[synonym] != fields[name]:
+        synonym_is_set = not _is_harmless(kept.get(synonym), table[synonym])
+        if synonym_is_set and kept[synonym] != fields[name]:
             raise RequestError(f"{path} means {synonym}, which has another value; give one.", path)
         kept[synonym] = fields[name]
     if is_strict:

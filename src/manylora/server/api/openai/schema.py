@@ -131,6 +131,10 @@ class OpenAIBody(AdapterChoice, kw_only=True):
 class CompletionBody(OpenAIBody, kw_only=True):
     prompt: str | list[str | int | list[int]]
     logprobs: int | None = None  # the number of alternatives at each position
+    # No effect, here or on any other server: they are variables of the chat template, which a text
+    # does not pass through. Clients send the same extra fields to both routes.
+    chat_template_kwargs: Any = None
+    reasoning_effort: Any = None
 
 
 class ChatBody(OpenAIBody, kw_only=True):
