@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import base64
 import json
 import shutil
 import threading
@@ -212,6 +213,26 @@ def test_tokenizer_json_is_used_beside_a_tekken_json(tmp_path, tokenizer):
     shutil.copy(min(data.glob("tekken*.json")), save_tokenizer(tmp_path) / "tekken.json")
     AutoConfig.for_model("mistral").save_pretrained(tmp_path)
     assert encode(load_tokenizer(tmp_path), Chat(HELLO)) == encode(tokenizer, Chat(HELLO))
+
+
+def test_a_lone_tekken_json_has_mistrals_start_and_end_tokens(tmp_path):
+    special = ["<unk>", "<s>", "</s>", "[INST]"]
+    tekken = {
+        "config": {"pattern": r"\s?\w+|\W", "default_num_special_tokens": len(special)},
+        "special_tokens": [{"rank": i, "token_str": text} for i, text in enumerate(special)],
+        "vocab": [{"token_bytes": base64.b64encode(bytes([i])).decode()} for i in range(256)],
+    }
+    (tmp_path / "tekken.json").write_text(json.dumps(tekken))
+    AutoConfig.for_model("mistral").save_pretrained(tmp_path)
+    letter = len(special) + ord("a")
+    loaded = load_tokenizer(tmp_path)
+    assert loaded.encode("a", True, 99) == [1, letter]
+    assert loaded.encode("a", False, 99) == [letter]
+    assert (loaded.eos, loaded.special_tokens["bos_token"]) == (2, "<s>")
+
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "[INST]"}')
+    loaded = load_tokenizer(tmp_path)
+    assert (loaded.encode("a", True, 99), loaded.eos) == ([1, letter], 3)
 
 
 def test_long_texts_hold_up_neither_the_loop_nor_a_short_text():

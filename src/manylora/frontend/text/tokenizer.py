@@ -22,6 +22,8 @@ from manylora.spec.errors import ModelError, RequestError
 from manylora.spec.model import read_json
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+#: What holds for every tekken.json. Mistral's code knows it, so the file does not say it.
+_TEKKEN_SETTINGS = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
 _COUNTING_CHUNK = 2**16  # characters that are tokenized at a time, when only their count matters
 
 
@@ -254,10 +256,22 @@ def _load_with_transformers(folder: Path) -> Any:
 
     # If mistral-common is installed, transformers would read a tekken.json with that package,
     # which has neither the Rust backend nor a Jinja template.
-    loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+    loaded = AutoTokenizer.from_pretrained(
+        folder, trust_remote_code=False, mistral_format=False, **_missing_tekken_settings(folder)
+    )
     if _lost_byte_level(loaded, folder / "tokenizer.json"):
         return PreTrainedTokenizerFast.from_pretrained(folder)  # takes tokenizer.json as it is
     return loaded
+
+
+def _missing_tekken_settings(folder: Path) -> dict[str, Any]:
+    """If tekken.json is the only vocabulary, return what tokenizer_config.json leaves unsaid."""
+    vocabularies = [name for name in VOCABULARY_FILES if (folder / name).exists()]
+    if vocabularies != ["tekken.json"]:
+        return {}
+    path = folder / "tokenizer_config.json"
+    config = read_json(path) if path.exists() else {}
+    return {name: value for name, value in _TEKKEN_SETTINGS.items() if name not in config}
 
 
 def _lost_byte_level(loaded: Any, path: Path) -> bool:
