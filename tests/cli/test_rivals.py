@@ -212,6 +212,7 @@ def test_a_line_sets_what_it_says_and_nothing_else(launch, line):
         ("""org/m --override-generation-config '{"top_p": 7}'""", "top_p must be"),
         ("""org/m --override-generation-config '{"heat": 7}'""", "'heat' is not"),
         ("org/m --chat-template chatml", "neither a Jinja template nor"),
+        ("org/m --chat-template chat_template.json", "is JSON"),
         ("org/m --api-key ''", "key is empty"),
         ("org/m --max-n 0", "--max-n"),
         ("org/m --config absent.yaml", "absent.yaml: No such file"),

@@ -85,6 +85,8 @@ def read_chat_template(source: str) -> str:
     """The Jinja template that `source` is, or that is in the file of this name."""
     if _is_jinja(source):
         return source
+    if source.endswith(".json"):  # it would pass for Jinja, and put its quotes into every prompt
+        raise ModelError(f"{source} is JSON. Save the text of its chat_template as a .jinja file.")
     try:
         template = Path(source).expanduser().read_text("utf-8-sig")
     except (OSError, ValueError) as error:
