@@ -122,6 +122,24 @@ def test_what_a_template_changes_or_drops_on_purpose_is_served(render):
     assert render(calls_or_text, [HI, CALLING | {"content": "One moment."}]) == "hitrip"
 
 
+def test_a_text_by_which_a_template_decides_is_not_lost(render):
+    looks_up = "{{ {'de': 'German'}[messages[0].content] }}: {{ messages[1].content }}"
+    assert render(looks_up, [say("system", "de"), HI]) == "German: hi"
+    assert render(looks_up, [say("developer", "de"), HI]) == "German: hi"
+    for lost, messages in ((0, [say("system", "fr"), HI]), (2, [say("system", "de"), HI, HI])):
+        with pytest.raises(RequestError, match=rf"would leave out .*messages\[{lost}\]"):
+            render(looks_up, messages)
+
+
+def test_a_loss_is_found_in_a_template_that_refuses_unexpected_texts(render):
+    strict = "{{ raise_exception('say on') if messages[0].content != 'on' }}" + THREE_ROLES
+    assert render(strict, [say("system", "on"), HI]) == "[system]on[user]hi"
+    with pytest.raises(RequestError, match=r"would leave out .*messages\[1\]"):
+        render(strict, [say("system", "on"), say("critic", "no"), HI])
+    with pytest.raises(RequestError, match="say on"):
+        render(strict, [HI])
+
+
 @pytest.mark.parametrize("sent", ["reasoning", "reasoning_content", "thinking"])
 def test_reasoning_reaches_the_template_under_each_of_its_names(render, sent):
     template = each("{{ m.reasoning }}{{ m.reasoning_content }}{{ m.thinking }}{{ m.content }}")

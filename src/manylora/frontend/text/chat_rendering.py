@@ -6,6 +6,10 @@ and of every name of a tool or a call. A tag that is not in the output shows wha
 Tools, calls and results are then written as text if the tool format is known; any other loss is an
 error.
 
+A template may also decide by a text, say a system message that is "on" or "off". It then skips or
+refuses a tag, although it reads the real text. So a text is only lost if the real prompt stays the
+same when that one text is changed.
+
 `render` runs the template in the calling thread, and `work` in a `Sandbox` process. Jinja's own
 sandbox keeps a template from reaching Python, but not from looping or allocating without end.
 """
@@ -31,6 +35,7 @@ _TAG_PREFIX = "90417263"
 _TAG = re.compile(_TAG_PREFIX + r"\d{8}")
 
 _Kind = Literal["message", "result", "call", "tool"]
+_Change = Callable[[Conversation], Conversation]
 
 
 class RenderJob(msgspec.Struct, frozen=True, kw_only=True):
@@ -106,8 +111,9 @@ def _fit_to_template(job: RenderJob) -> Conversation:
             role = "system" if template.takes_system_role else "user"
             trace.rewrite(partial(inline_tools, tool_format=job.tool_format, role=role))
 
-    if trace.losses:
-        raise DroppedInputError(_explain(trace.losses[0], job))
+    loss = trace.find_real_loss()
+    if loss is not None:
+        raise DroppedInputError(_explain(loss, job))
     return trace.conversation
 
 
@@ -125,6 +131,7 @@ class _Origin:
 
     kind: _Kind
     index: int  # in the request's tools if `kind` is "tool", and otherwise in its messages
+    part: int | None = None  # in the message's content, if the tag stands for a text
 
 
 class _Trace:
@@ -135,9 +142,10 @@ class _Trace:
         self._job = job
         self._template = template
         self._origins: dict[str, _Origin] = {}  # by tag
-        #: What the template leaves out, in the order of the request.
+        self._changes: list[_Change] = []
+        #: What the template leaves out of the tagged copy, in the order of the request.
         self.losses: list[_Origin] = []
-        #: Whether the template raised. Rendering the real chat will then report its error.
+        #: Whether the template raised on the tagged copy.
         self.raised = False
 
         messages = [self._tag_message(message, i) for i, message in enumerate(job.messages)]
@@ -147,8 +155,9 @@ class _Trace:
         self._tagged = Conversation(messages, tools)
         self._render_tagged()
 
-    def rewrite(self, change: Callable[[Conversation], Conversation]) -> None:
+    def rewrite(self, change: _Change) -> None:
         """Apply the same change to the conversation and to its tagged copy."""
+        self._changes.append(change)
         self.conversation = change(self.conversation)
         self._tagged = change(self._tagged)
         self._render_tagged()
@@ -156,15 +165,47 @@ class _Trace:
     def loses(self, kind: _Kind) -> bool:
         return any(origin.kind == kind for origin in self.losses)
 
+    def find_real_loss(self) -> _Origin | None:
+        """Return the first thing that the template leaves out of the real conversation."""
+        suspects = self.losses
+        if self.raised:
+            suspects = [origin for origin in self._origins.values() if origin.part is not None]
+        if not suspects:
+            return None
+        prompt = self._try_render(self.conversation)
+        if prompt is None:
+            return None  # rendering the chat will report the template's error
+        for origin in suspects:
+            if origin.part is None or self._try_render(self._with_other_text(origin)) == prompt:
+                return origin
+        return None
+
+    def _with_other_text(self, origin: _Origin) -> Conversation:
+        """Return the real conversation, but for the one text that `origin` stands for."""
+        messages = list(self._job.messages)
+        parts = list(messages[origin.index]["content"])
+        assert origin.part is not None
+        parts[origin.part] = text_part(_TAG_PREFIX)
+        messages[origin.index] = messages[origin.index] | {"content": parts}
+        conversation = Conversation(messages, self._job.tools)
+        for change in self._changes:
+            conversation = change(conversation)
+        return conversation
+
+    def _try_render(self, conversation: Conversation) -> str | None:
+        """Return the prompt, or None if the template raises."""
+        job = self._job
+        try:
+            return self._template.render(conversation, job.variables, job.add_generation_prompt)
+        except Exception:  # a template is a program, and may raise anything
+            return None
+
     def _render_tagged(self) -> None:
         """Set `losses` and `raised`."""
-        job = self._job
+        prompt = self._try_render(self._tagged)
         self.losses = []
-        self.raised = False
-        try:
-            prompt = self._template.render(self._tagged, job.variables, job.add_generation_prompt)
-        except Exception:  # a template is a program, and may raise anything
-            self.raised = True
+        self.raised = prompt is None
+        if prompt is None:
             return
         written = set(_TAG.findall(prompt))
         if not written and "content" not in self._template.source:
@@ -180,9 +221,11 @@ class _Trace:
                 # The text beside calls is the model's own aside. Like past reasoning, templates
                 # may drop it on purpose, as Llama 3's and Mistral's do.
                 return tagged
-        is_result = message["role"] in ("tool", "function")
-        origin = _Origin("result" if is_result else "message", index)
-        tagged["content"] = [self._tag_part(part, origin) for part in message["content"]]
+        kind: _Kind = "result" if message["role"] in ("tool", "function") else "message"
+        tagged["content"] = [
+            self._tag_part(part, _Origin(kind, index, part_index))
+            for part_index, part in enumerate(message["content"])
+        ]
         return tagged
 
     def _tag_part(self, part: dict[str, str], origin: _Origin) -> dict[str, str]:
