@@ -96,7 +96,7 @@ def test_a_schema_without_a_value_counts_as_false(nothing):
     closed = {"patternProperties": {"^n$": True}, "additionalProperties": nothing}
     no_other_name = {"patternProperties": {"^n$": True, "^x": nothing}}
     for keywords in (closed, closed | no_other_name | {"additionalProperties": False}):
-        with pytest.raises(ValueError, match="patternProperties '.n.' matches no name beyond"):
+        with pytest.raises(ValueError, match=r"patternProperties '\^n\$' matches no name beyond"):
             compile_schema(listed | keywords)
 
 

@@ -1,8 +1,8 @@
 """Tokenizing, chat templates and a model's defaults, with no engine."""
 
 import asyncio
-import copy
 import base64
+import copy
 import json
 import shutil
 import threading
