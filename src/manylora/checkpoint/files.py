@@ -1,4 +1,8 @@
-"""A base model's tensors, from its safetensors files or made up."""
+"""Where the layers get a base model's weights: from its checkpoint, or random ones for benchmarks.
+
+Tensors are asked for by their canonical names (see `spec/model/names.py`). A `Run` is the range of
+rows or columns that this rank holds, so that a rank reads only its share of each matrix.
+"""
 
 import zlib
 from dataclasses import replace
@@ -11,7 +15,7 @@ from torch import Tensor
 
 from manylora.checkpoint.formats import READERS
 from manylora.checkpoint.quantized_reader import QuantizedReader, Shape, group_inputs
-from manylora.checkpoint.stored import FLOATS, Stored
+from manylora.checkpoint.stored import FLOATS, StoredTensors
 from manylora.ops.quantized import FP8, ActivationQuant, Quantized
 from manylora.spec.model import ModelSpec
 from manylora.spec.model.names import EMBEDDING, HEAD, ROUTER, TensorNames, in_text_model
@@ -20,28 +24,38 @@ from manylora.spec.model.shards import Run
 
 _CPU = torch.device("cpu")
 _COMMON_NAMES = TensorNames()
+_FP8_DEVIATION = 32  # the standard deviation of random FP8 codes, whose largest value is 448
 
 
 class Tensors(Protocol):
+    """A source of weights. `shape` is always that of the whole tensor, over all ranks."""
+
     def has_matrix(self, module: str) -> bool:
         """Whether a module's weight is stored, quantized or not."""
 
     def read(self, name: str, shape: tuple[int, ...], *part: Run) -> Tensor:
-        """A part of a tensor of this `shape`, without any padding. It may be a view of a file."""
+        """Read a part of a tensor: a `Run` for each leading dimension, and all of the others.
+
+        The result has none of the runs' padding. It may be a view of a file.
+        """
 
     def matrix(self, module: str, shape: Shape, rows: Run, columns: Run) -> Tensor | Quantized:
-        """As `read` gives a module's weight, or if it is quantized, a copy on the device.
+        """Read a part of a module's weight: as `read` does, or as a `Quantized` on the device.
 
-        Routers and towers never are: if the files hold them so, they are dequantized.
+        Experts' routers and vision towers are never quantized. If the files hold them in a
+        quantized format, they are dequantized here.
         """
 
     def skip(self, module: str) -> None:
-        """Count all tensors in a module as read: they are another rank's."""
+        """Count all tensors in a module as read, because another rank holds that module."""
 
-    def unread(self) -> list[str]: ...
+    def unread(self) -> list[str]:
+        """The names of stored tensors that nothing has read, and that would be silently dropped."""
 
 
 class Checkpoint:
+    """The `Tensors` in a folder of safetensors files."""
+
     def __init__(
         self,
         folder: Path,
@@ -49,32 +63,35 @@ class Checkpoint:
         device: torch.device = _CPU,
         names: TensorNames = _COMMON_NAMES,
     ) -> None:
-        self._stored = Stored(folder, names)
+        self._stored = StoredTensors(folder, names)
         self._quantization = quantization
         self._device = device
 
     @classmethod
     def of(cls, model: ModelSpec, folder: Path, device: torch.device = _CPU) -> "Checkpoint":
+        """Open a model's folder with that model's quantization and tensor names."""
         return cls(folder, model.quantization, device, model.names)
 
     def has_matrix(self, module: str) -> bool:
-        return f"{module}.weight" in self._stored or self._format(module) is not None
+        return f"{module}.weight" in self._stored or self._quantized_reader(module) is not None
 
     def read(self, name: str, shape: tuple[int, ...], *part: Run) -> Tensor:
         return self._stored.take(name, FLOATS, shape)[_slices(shape, part)]
 
     def matrix(self, module: str, shape: Shape, rows: Run, columns: Run) -> Tensor | Quantized:
-        down, across = _slices(shape, (rows, columns))
-        if stored := self._format(module):
-            found = stored.read(shape, down, across)
-            plain = module.endswith(ROUTER) or not in_text_model(module)
-            return found.dequantize() if plain else found
-        if not self._converts(module):
+        row_slice, column_slice = _slices(shape, (rows, columns))
+        reader = self._quantized_reader(module)
+        if reader:
+            matrix = reader.read(shape, row_slice, column_slice)
+            needs_floats = module.endswith(ROUTER) or not in_text_model(module)
+            return matrix.dequantize() if needs_floats else matrix
+        if not self._quantizes_at_load(module):
             return self.read(f"{module}.weight", shape, rows, columns)
         # Scales come from whole rows, so that the weights do not depend on the number of ranks.
-        whole = Quantized.as_fp8(self.read(f"{module}.weight", shape, rows).to(self._device))
-        codes = whole.codes.view(torch.uint8)[:, across].contiguous().view(FP8)
-        return replace(whole, codes=codes, groups=whole.groups[across])
+        whole_rows = self.read(f"{module}.weight", shape, rows).to(self._device)
+        matrix = Quantized.as_fp8(whole_rows)
+        codes = matrix.codes.view(torch.uint8)[:, column_slice].contiguous().view(FP8)
+        return replace(matrix, codes=codes, groups=matrix.groups[column_slice])
 
     def skip(self, module: str) -> None:
         self._stored.skip(module)
@@ -83,54 +100,64 @@ class Checkpoint:
         return self._stored.unread()
 
     def module_weight(self, path: str, kind: str = "weight") -> Tensor:
-        """A module's whole bias or weight, dequantized. A tied head's is the embedding's.
+        """Read a module's whole weight or bias as floats, for adapters that depend on its values.
 
-        The "original" is the weight before any conversion while loading.
+        `kind` is "bias", "weight" for the values that are served, or "original" for the weight
+        before any quantization at load. A tied head's weight is the embedding's.
         """
-        converts = kind == "weight" and self._converts(path)
-        kind = "weight" if kind == "original" else kind
+        rounds_to_fp8 = kind == "weight" and self._quantizes_at_load(path)
+        parameter = "weight" if kind == "original" else kind
         if path == HEAD and not self.has_matrix(HEAD):
             path = EMBEDDING
-        if kind == "weight" and (stored := self._format(path)):
-            shape = stored.shape()
-            return stored.read(shape, *_slices(shape, ())).dequantize()
-        found = self._stored.take(f"{path}.{kind}", FLOATS)
-        return Quantized.as_fp8(found).dequantize() if converts else found
+        reader = self._quantized_reader(path) if parameter == "weight" else None
+        if reader:
+            shape = reader.shape()
+            return reader.read(shape, *_slices(shape, ())).dequantize()
+        tensor = self._stored.take(f"{path}.{parameter}", FLOATS)
+        if rounds_to_fp8:
+            return Quantized.as_fp8(tensor).dequantize()
+        return tensor
 
-    def _converts(self, module: str) -> bool:
+    def _quantizes_at_load(self, module: str) -> bool:
+        """Whether the files hold a module's weight as floats that become FP8 as they are read."""
         quantization = self._quantization
         return quantization is not None and quantization.converted and quantization.covers(module)
 
-    def _format(self, module: str) -> QuantizedReader | None:
+    def _quantized_reader(self, module: str) -> QuantizedReader | None:
+        """The reader of a module's weight, or None unless the files hold it quantized."""
         quantization = self._quantization
         if not quantization or quantization.converted:
             return None
-        if not (how := quantization.scheme(self._stored.spelled(module))):
+        scheme = quantization.scheme(self._stored.name_in_files(module))
+        if not scheme:
             return None
-        found = READERS[how.layout](self._stored, module, how, self._device)
-        return found if found.present() else None
+        reader = READERS[scheme.layout](self._stored, module, scheme, self._device)
+        return reader if reader.present() else None
 
 
 class RandomTensors:
-    """Weights that keep activations near unit size, the same on every run."""
+    """Random `Tensors` that keep activations near unit size, and are the same on every run."""
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, quantization: Quantization | None = None
     ) -> None:
-        self._device, self._dtype, self._quantization = device, dtype, quantization
+        self._device = device
+        self._dtype = dtype
+        self._quantization = quantization
 
     def has_matrix(self, module: str) -> bool:
         return False
 
     def read(self, name: str, shape: tuple[int, ...], *part: Run) -> Tensor:
         tensor = self._empty(_slices(shape, part), self._dtype)
-        generator = _seeded(name, self._device)
-        return tensor.normal_(float("norm" in name), shape[-1] ** -0.5, generator=generator)
+        mean = 1.0 if "norm" in name else 0.0
+        return tensor.normal_(mean, shape[-1] ** -0.5, generator=_seeded(name, self._device))
 
     def matrix(self, module: str, shape: Shape, rows: Run, columns: Run) -> Tensor | Quantized:
-        quantization = self._quantization
-        if quantization and quantization.covers(module) and (how := quantization.scheme(module)):
-            return self._quantized(module, how, shape[1], *_slices(shape, (rows, columns)))
+        if self._quantization and self._quantization.covers(module):
+            scheme = self._quantization.scheme(module)
+            if scheme:
+                return self._quantized(module, scheme, shape[1], *_slices(shape, (rows, columns)))
         return self.read(f"{module}.weight", shape, rows, columns)
 
     def skip(self, module: str) -> None:
@@ -142,35 +169,46 @@ class RandomTensors:
     def _quantized(
         self, module: str, scheme: Scheme, inputs: int, rows: slice, columns: slice
     ) -> Quantized:
-        generator, half = _seeded(module, self._device), 2 ** (scheme.bits - 1)
-        width = scheme.block[1] or inputs
-        order = torch.arange(inputs)
-        if scheme.shuffled:  # as in real files, modules with the same input have the same order
-            order = torch.randperm(inputs, generator=_seeded(module.rpartition(".")[0], _CPU))
-        if scheme.layout == "bitsandbytes":
-            width = gcd(width, inputs)
-        groups, kept = group_inputs(order // width, columns)
-        groups = groups.to(self._device)
+        """Make a part of a matrix with so many `inputs`, with random codes and scales."""
+        generator = _seeded(module, self._device)
+        groups, kept = group_inputs(_input_groups(module, scheme, inputs), columns)
+        groups = groups.to(self._device)  # [columns]
         scales = self._empty((rows, kept), torch.float32).uniform_(0.8, 1.2, generator=generator)
-        scales *= inputs**-0.5
+        scales *= inputs**-0.5  # [rows, kept groups]
+
         if scheme.layout == "fp8":
-            values = self._empty((rows, columns), self._dtype).normal_(0, 32, generator=generator)
-            quants = {
-                "dynamic": ActivationQuant(scheme.input_group),
-                "static": ActivationQuant(scale=1 / 16),
-            }
-            return Quantized(
-                values.to(FP8), 8, scales / 32, groups, input_quant=quants.get(scheme.inputs)
-            )
-        codes = self._empty((rows, columns), torch.uint8).random_(1, 2 * half, generator=generator)
-        scales *= 3**0.5  # values that are even between -1 and 1 have a variance of a third
+            values = self._empty((rows, columns), self._dtype)
+            values.normal_(0, _FP8_DEVIATION, generator=generator)
+            scales /= _FP8_DEVIATION
+            input_quant = None
+            if scheme.inputs == "dynamic":
+                input_quant = ActivationQuant(scheme.input_group)
+            elif scheme.inputs == "static":
+                input_quant = ActivationQuant(scale=1 / 16)
+            return Quantized(values.to(FP8), 8, scales, groups, input_quant=input_quant)
+
+        zero = 2 ** (scheme.bits - 1)  # the code in the middle, which stands for 0
+        codes = self._empty((rows, columns), torch.uint8).random_(1, 2 * zero, generator=generator)
+        scales *= 3**0.5  # values that are uniform between -1 and 1 have a variance of a third
         if scheme.layout == "bitsandbytes":
-            table = torch.arange(-half, half, device=self._device) / half
+            table = torch.arange(-zero, zero, device=self._device) / zero  # each code's value
             return Quantized(codes, scheme.bits, scales, groups, table=table)
-        return Quantized(codes, scheme.bits, scales / half, groups, torch.full_like(scales, half))
+        return Quantized(codes, scheme.bits, scales / zero, groups, torch.full_like(scales, zero))
 
     def _empty(self, part: tuple[slice, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty([x.stop - x.start for x in part], device=self._device, dtype=dtype)
+
+
+def _input_groups(module: str, scheme: Scheme, inputs: int) -> Tensor:
+    """Make up which inputs share a scale: the number of each one's group, [inputs]."""
+    group_size = scheme.block[1] or inputs
+    if scheme.layout == "bitsandbytes":  # whose blocks run on from one row into the next
+        group_size = gcd(group_size, inputs)
+    if not scheme.shuffled:
+        return torch.arange(inputs) // group_size
+    # As in real files with act-order, modules with the same input have the same order.
+    parent = module.rpartition(".")[0]
+    return torch.randperm(inputs, generator=_seeded(parent, _CPU)) // group_size
 
 
 def _seeded(name: str, device: torch.device) -> torch.Generator:
@@ -178,5 +216,10 @@ def _seeded(name: str, device: torch.device) -> torch.Generator:
 
 
 def _slices(shape: tuple[int, ...], part: tuple[Run, ...]) -> tuple[slice, ...]:
-    runs = *part, *map(Run.whole, shape[len(part) :])
-    return tuple(slice(min(r.start, n), min(r.stop, n)) for r, n in zip(runs, shape, strict=True))
+    """A slice for each dimension: its run in `part`, cut off at the tensor's end, or all of it."""
+    slices = [
+        slice(min(run.start, size), min(run.stop, size))
+        for run, size in zip(part, shape[: len(part)], strict=True)
+    ]
+    slices += [slice(0, size) for size in shape[len(part) :]]
+    return tuple(slices)

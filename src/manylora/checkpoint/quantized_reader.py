@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from manylora.checkpoint.stored import Stored
+from manylora.checkpoint.stored import StoredTensors
 from manylora.ops.quantized import Quantized
 from manylora.spec.errors import ModelError
 from manylora.spec.model.quantization import Scheme
@@ -45,7 +45,7 @@ def group_inputs(groups: Tensor, columns: slice) -> tuple[Tensor, slice]:
 class QuantizedReader(ABC):
     """Reads one module's matrix. A `name` is that of a tensor within the module, like "scales"."""
 
-    stored: Stored
+    stored: StoredTensors
     module: str
     scheme: Scheme
     device: torch.device
@@ -84,7 +84,7 @@ class QuantizedReader(ABC):
         """
         for name in names:
             if self.has(name):
-                self.stored.drop_if_zero(f"{self.module}.{name}")
+                self.stored.ignore_if_zero(f"{self.module}.{name}")
 
     def finite_floats(self, name: str, values: Tensor) -> Tensor:
         """Copy values of the tensor `name` to the device as float32, refusing NaN and infinity."""

@@ -1,7 +1,12 @@
-"""The tensors in a folder's safetensors files, by canonical name, checked as they are taken."""
+"""Finds the tensors in a folder's safetensors files, and checks each as it is taken.
+
+Tensors go by their canonical names (see `spec/model/names.py`). A *stack* is a 3-D tensor that
+holds one matrix for each expert. It is presented here as a separate tensor for each expert and
+projection, so that nobody else needs to know how the experts were saved.
+"""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,18 +19,21 @@ from manylora.spec.errors import ModelError
 from manylora.spec.model.names import STACKS, TensorNames
 
 FLOATS = ("F64", "F32", "F16", "BF16")
-# Old checkpoints store the rotary frequencies, which transformers too computes anew. Scales for
-# keys and values were measured without adapters, which change both.
+# Tensors that are ignored on purpose. Old checkpoints store the rotary frequencies, which
+# transformers too computes anew. Scales for an FP8 KV cache were measured without adapters, which
+# change both keys and values.
 _UNUSED = re.compile(r"\.(inv_freq|([qkv]|kv|prob)_(scale|zero_point)|[kv]_proj\.output_scale)$")
+# The name of a stack or of its scales. It captures the experts' path, the stack and the suffix.
 _STACK = re.compile(rf"(.+\.experts)\.({'|'.join(STACKS)})(?:\.weight)?(_scale|_scale_inv)?")
 
 
-class _Place(NamedTuple):
-    """A tensor of a file, or of a stack of experts one's part."""
+class _Location(NamedTuple):
+    """Where a tensor is stored: under a key of a file, alone or as a part of a stack."""
 
-    file: Any
+    file: Any  # an open safetensors file
     key: str
-    expert: int | None = None
+    expert: int | None = None  # its index in a stack
+    # A stack may fuse gate_proj and up_proj. An expert's rows then fall into two equal parts.
     part: int = 0
     parts: int = 1
 
@@ -36,10 +44,12 @@ class _Place(NamedTuple):
         return whole[self.expert].tensor_split(self.parts)[self.part]
 
 
-class Stored:
+class StoredTensors:
+    """An index of a checkpoint's tensors, which also notes those that nobody has read."""
+
     def __init__(self, folder: Path, names: TensorNames) -> None:
         self._names = names
-        self._places: dict[str, _Place] = {}
+        self._locations: dict[str, _Location] = {}
         for name in weight_files(folder):
             if not (folder / name).is_file():
                 raise ModelError(
@@ -56,60 +66,74 @@ class Stored:
             for key in file.keys():  # noqa: SIM118
                 self._add(file, key)
         self._unread = self._needed_names()
-        self._skipped: set[str] = set()
+        self._skipped: set[str] = set()  # modules
 
     def __contains__(self, name: str) -> bool:
-        return name in self._places
+        return name in self._locations
 
     def dtype(self, name: str) -> str:
+        """A tensor's type as safetensors names it, such as "BF16"."""
         if name not in self:
             raise ModelError(f"the checkpoint has no {name}, which its config.json calls for.")
-        place = self._places[name]
-        return place.file.get_slice(place.key).get_dtype()
+        location = self._locations[name]
+        return location.file.get_slice(location.key).get_dtype()
 
     def take(self, name: str, dtypes: Collection[str], *shapes: tuple[int, ...]) -> Tensor:
-        """With one of the `shapes`, if any are given. It maps the file: slices read only theirs."""
-        if (dtype := self.dtype(name)) not in dtypes:
+        """Return a tensor and count it as read.
+
+        It must have one of the `dtypes`, and one of the `shapes` if any are given. The tensor is
+        mapped from its file, so a caller that slices it reads only that slice from the disk.
+        """
+        dtype = self.dtype(name)
+        if dtype not in dtypes:
             raise ModelError(f"{name} is {dtype}, but config.json calls for {' or '.join(dtypes)}.")
-        tensor = self._places[name].tensor()
-        if shapes and (found := tuple(tensor.shape)) not in shapes:
+        tensor = self._locations[name].tensor()
+        found = tuple(tensor.shape)
+        if shapes and found not in shapes:
             raise ModelError(f"{name} has shape {found}, but config.json calls for {shapes[0]}.")
         self._unread.discard(name)
         return tensor
 
-    def drop_if_zero(self, name: str) -> None:
-        if not self._places[name].tensor().float().any():
+    def ignore_if_zero(self, name: str) -> None:
+        """Count a tensor as read if it holds only zeros, since leaving it out changes nothing."""
+        if not self._locations[name].tensor().float().any():
             self._unread.discard(name)
 
     def skip(self, module: str) -> None:
+        """Count all tensors in a module as read."""
         self._skipped.add(module)
 
     def unread(self) -> list[str]:
-        def owners(name: str) -> Iterator[str]:
-            return accumulate(name.split("."), "{}.{}".format)
+        """The tensors that the model should use, but that were neither taken nor skipped."""
+        unread = []
+        for name in self._unread:
+            enclosing_modules = accumulate(name.split("."), "{}.{}".format)  # "a", "a.b", ...
+            if self._skipped.isdisjoint(enclosing_modules):
+                unread.append(name)
+        return sorted(unread)
 
-        return sorted(name for name in self._unread if self._skipped.isdisjoint(owners(name)))
-
-    def spelled(self, module: str) -> str:
-        """As the files name it, and so the patterns of their quantization_config."""
-        for kind in ("weight", "qweight", "weight_packed"):
-            if place := self._places.get(f"{module}.{kind}"):
-                return place.key.removesuffix(f".{kind}")
+    def name_in_files(self, module: str) -> str:
+        """A module's name as the files spell it, which is what a quantization_config matches."""
+        for parameter in ("weight", "qweight", "weight_packed"):
+            location = self._locations.get(f"{module}.{parameter}")
+            if location:
+                return location.key.removesuffix(f".{parameter}")
         return module
 
-    def is_half(self, name: str) -> bool:
-        return name in self and self._places[name].parts > 1
+    def is_half_of_fused(self, name: str) -> bool:
+        """Whether a tensor is the gate or the up half of an expert's fused gate_up_proj."""
+        return name in self and self._locations[name].parts > 1
 
     def _needed_names(self) -> set[str]:
-        """All but those of the tensors that the model is known not to use."""
+        """The names of all tensors but those that the model is known not to use."""
         unused_layers: tuple[str, ...] = ()
         if self._names.unused_layer_mark is not None:
             mark = f".{self._names.unused_layer_mark}."
-            marked = [name for name in self._places if mark in name]
+            marked = [name for name in self._locations if mark in name]
             unused_layers = tuple(name.partition(mark)[0] + "." for name in marked)
         return {
             name
-            for name in self._places
+            for name in self._locations
             if not (
                 _UNUSED.search(name)
                 or self._names.is_unused(name)
@@ -118,16 +142,28 @@ class Stored:
         }
 
     def _add(self, file: Any, key: str) -> None:
-        places = {(name := self._names.canonical(key)): _Place(file, key)}
-        if (found := _STACK.fullmatch(name)) and len(shape := file.get_slice(key).get_shape()) == 3:
-            path, modules, kind = found[1], STACKS[found[2]], f"weight{found[3] or ''}"
-            parts = len(modules) if shape[1] > 1 else 1  # one scale can serve both
-            places = {
-                f"{path}.{expert}.{module}.{kind}": _Place(file, key, expert, i % parts, parts)
-                for expert in range(shape[0])
-                for i, module in enumerate(modules)
-            }
-        for name, place in places.items():
-            if (first := self._places.get(name, place).key) != key:
-                raise ModelError(f"the checkpoint holds one tensor twice, as {first} and {key}.")
-            self._places[name] = place
+        """Index one tensor of a file, under one name or, for a stack, under many."""
+        for name, location in _locate(file, key, self._names.canonical(key)).items():
+            earlier = self._locations.get(name)
+            if earlier and earlier.key != key:
+                raise ModelError(
+                    f"the checkpoint holds one tensor twice, as {earlier.key} and {key}."
+                )
+            self._locations[name] = location
+
+
+def _locate(file: Any, key: str, name: str) -> dict[str, _Location]:
+    """The tensors under one key of a file, whose canonical name is `name`: one, or a stack's."""
+    match = _STACK.fullmatch(name)
+    shape = file.get_slice(key).get_shape() if match else []  # [experts, outputs, inputs]
+    if not match or len(shape) != 3:
+        return {name: _Location(file, key)}
+    path, stack, scale_suffix = match.groups(default="")
+    modules = STACKS[stack]
+    parts = len(modules) if shape[1] > 1 else 1  # a single scale serves both gate and up
+    locations = {}
+    for expert in range(shape[0]):
+        for number, module in enumerate(modules):
+            location = _Location(file, key, expert, number % parts, parts)
+            locations[f"{path}.{expert}.{module}.weight{scale_suffix}"] = location
+    return locations

@@ -1,4 +1,4 @@
-"""What can go wrong. Each message says what was found, where, and what to do."""
+"""The errors that users see. Each message says what was found, where, and what to do."""
 
 
 class ManyloraError(Exception):
@@ -14,11 +14,11 @@ class AdapterError(ManyloraError):
 
 
 class AdapterNotFoundError(AdapterError):
-    """No adapter has this name, or nothing is at this source."""
+    """No adapter has the name that was asked for, or its source does not exist."""
 
 
 class RequestError(ManyloraError, ValueError):
-    """A request is malformed or can never run."""
+    """A request is malformed or can never run. `param` names the field at fault, if one is."""
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)

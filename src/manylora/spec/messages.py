@@ -1,4 +1,11 @@
-"""What the front and the engine say to each other."""
+"""The messages between the *front* (the HTTP server's or `LLM`'s process) and an engine process.
+
+They travel as msgpack. `ToEngine` and `FromEngine`, at the end, list which go in each direction.
+
+The engine knows an adapter only by its *digest*, the hash of its content. An adapter is *staged*
+once the front has sent its weights and the engine has put them in its host cache. From there they
+are copied into the *pool*, the device's pages, which adapters share with the KV cache.
+"""
 
 from array import array
 from itertools import pairwise
@@ -8,24 +15,24 @@ import msgspec
 
 from manylora.spec.sampling import Sampling
 
-MAX_MIX = 8
+MAX_MIX = 8  # the most adapters that one request may apply together
 
 
 class Grammar(msgspec.Struct, frozen=True):
-    """What an answer must follow. The front has seen it compile in bounded time."""
+    """What a structured answer must follow. The front has seen it compile in bounded time."""
 
     text: str  # as llguidance's matcher takes it
     tokenizer: str  # the path of a tokenizer.json, whose content never changes
-    vocab: int
-    slow: bool = False  # to compile, so that quick ones must not queue behind it
+    vocab: int  # the number of tokens that a mask covers
+    slow: bool = False  # whether it takes long to compile; quick ones do not queue behind those
 
 
 class Image(msgspec.Struct, frozen=True):
-    """What the vision tower turns into one run of tokens: a picture, a tile or frames."""
+    """What the vision tower turns into consecutive tokens: a picture, a tile or video frames."""
 
     digest: str  # of the other fields but `start`
-    start: int
-    tokens: int
+    start: int  # the position of its first token in the prompt
+    tokens: int  # how many it takes there
     shape: tuple[int, int, int]  # frames, height and width
     pixels: bytes  # RGB, resized already
 
@@ -39,17 +46,18 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     id: int
     prompt: list[int]
     sampling: Sampling
-    # Digests in ascending order, with their weights. Several, or a weight other than 1, only if
-    # none is `special`. At most MAX_MIX.
+    # At most MAX_MIX digests in ascending order, with their weights. There are several, or a weight
+    # other than 1, only if all are plain LoRA: without DoRA, biases, norms or replaced rows.
     adapters: tuple[tuple[str, float], ...] = ()
-    adapters_from: int = 0  # the tokens before this one get the base model alone
-    sample: int = 0  # which of the `n`; with the seed it names the random stream
+    adapters_from: int = 0  # activated LoRA: earlier positions get the base model alone
+    sample: int = 0  # its index among the `n` samples; with the seed, it decides the random numbers
     end_tokens: tuple[int, ...] = ()  # all ids that end it, `stop_token_ids` included
-    salt: str | None = None
+    salt: str | None = None  # only requests with the same salt share cached prefixes
     priority: int = 0  # lower values are admitted first
-    grammar: Grammar | None = None  # `end_tokens` are allowed only where it may end
-    images: tuple[Image, ...] = ()  # in order
-    # With rotary axes: int32 [time, row or column, token]. New tokens follow the highest.
+    grammar: Grammar | None = None  # with one, `end_tokens` are allowed only where it is complete
+    images: tuple[Image, ...] = ()  # in the order of the prompt
+    # For M-RoPE, the prompt's positions as int32 [axis, token]. The axes are time, row and column.
+    # Generated tokens count on from the highest position.
     positions: bytes = b""
 
 
@@ -82,27 +90,27 @@ class Logprob(msgspec.Struct, array_like=True, gc=False):
 
 
 class Failure(msgspec.Struct, array_like=True):
-    """Why a request failed, and which of `errors`' classes tells the user."""
+    """Why a request failed. `kind` names the class in `errors.py` that the user gets."""
 
     kind: Literal["request", "adapter", "generation", "engine"]
     message: str
 
 
 class Output(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
-    """News of one request. Its last one has `finish` or `failure`."""
+    """What one step gave one request. A request's last output has `finish` or `failure`."""
 
     id: int
     token: int | None = None  # None only with a failure, or when max_tokens is 0
     finish: Literal["stop", "length"] | None = None  # "stop": `token` is an end token
     logprob: Logprob | None = None
-    cached_tokens: int | None = None  # in the first output only
-    prompt_logprobs: list[Logprob] | None = None  # likewise; from the second prompt token on
+    cached_tokens: int | None = None  # in the first output only: the prefix cache's hit
+    prompt_logprobs: list[Logprob] | None = None  # in the first output only; from position 1 on
     failure: Failure | None = None
     queued: float | None = None  # in the first output: seconds from arrival to the first step
 
 
 class EngineInfo(msgspec.Struct, frozen=True, tag=True):
-    """The settings in force, on each replica. The engine sends it when it is ready."""
+    """The settings in force on each replica. The engine sends this once, when it is ready."""
 
     device: str
     device_name: str
@@ -118,7 +126,7 @@ class EngineInfo(msgspec.Struct, frozen=True, tag=True):
 
 
 class Activity(msgspec.Struct, array_like=True):
-    """Of one adapter. The counts start when it is staged."""
+    """One adapter's requests now, and its moves into and out of the pool since it was staged."""
 
     running: int = 0
     waiting: int = 0
@@ -127,7 +135,7 @@ class Activity(msgspec.Struct, array_like=True):
 
 
 class Stats(msgspec.Struct, frozen=True, tag=True):
-    """Summed over the replicas."""
+    """The answer to `GetStats`: gauges and counters, summed over the replicas."""
 
     pool_pages: int
     running: int
@@ -142,7 +150,7 @@ class Stats(msgspec.Struct, frozen=True, tag=True):
     adapter_loads: int  # copies from the host cache to the pool
     adapter_evictions: int
     late_compiles: int = 0  # kernels compiled since the engine said that it was ready
-    adapters: dict[str, Activity] = {}  # by digest, where any is above 0
+    adapters: dict[str, Activity] = {}  # by digest, for the adapters with a count above 0
 
 
 #: The fields of `Request` that can be large and that neighbours often share, with their blanks.
@@ -155,13 +163,18 @@ _SHAREABLE: dict[str, Any] = {
 
 
 class Add(msgspec.Struct, tag=True):
-    """Start requests. What one shares with its predecessor is sent, decoded and checked once."""
+    """Start requests.
+
+    The samples of one prompt have large fields in common. A field that equals the previous
+    request's is left blank, so that it is sent, decoded and checked only once.
+    """
 
     requests: list[Request]
-    shared: dict[int, list[str]] = {}  # by request id: the fields that are left blank for this
+    shared: dict[int, list[str]] = {}  # by request id, the names of the fields left blank
 
     @classmethod
     def pack(cls, requests: list[Request]) -> "Add":
+        """Make the message, with each field blank that equals the previous request's."""
         packed = requests[:1]
         shared = {}
         for previous, request in pairwise(requests):
@@ -175,6 +188,7 @@ class Add(msgspec.Struct, tag=True):
         return cls(packed, shared)
 
     def unpack(self) -> list[Request]:
+        """The requests, with their blank fields filled in again."""
         requests: list[Request] = []
         for request in self.requests:
             values = {name: getattr(requests[-1], name) for name in self.shared.get(request.id, ())}
@@ -183,6 +197,8 @@ class Add(msgspec.Struct, tag=True):
 
 
 class Cancel(msgspec.Struct, tag=True):
+    """End a request whose answer nobody wants any more."""
+
     id: int
 
 
@@ -193,18 +209,18 @@ class Forget(msgspec.Struct, tag=True):
 
 
 class Unavailable(msgspec.Struct, tag=True):
-    """The answer to a `Fetch` that failed."""
+    """The answer to a `Fetch` whose adapter the front could not read again."""
 
     digest: str
     message: str
 
 
 class GetStats(msgspec.Struct, tag=True):
-    pass
+    """Ask for `Stats`."""
 
 
 class Prepare(msgspec.Struct, tag=True):
-    """Grammars will name this tokenizer."""
+    """Load a tokenizer for structured output now, before the first `Grammar` names it."""
 
     tokenizer: str
     vocab: int
@@ -215,15 +231,19 @@ class Flush(msgspec.Struct, tag=True):
 
 
 class GetPlaces(msgspec.Struct, tag=True):
-    pass
+    """Ask for `Places`."""
 
 
 class Place(msgspec.Struct, array_like=True):
-    tier: Literal["device", "host", "source"]  # the nearest one that holds the adapter
-    bytes: int  # of the pages that it takes there, or would
+    """Where one adapter's weights are."""
+
+    tier: Literal["device", "host", "source"]  # the first of these that holds the adapter
+    bytes: int  # the size of its pages; for "source", the size that they would have
 
 
 class Places(msgspec.Struct, tag=True):
+    """The answer to `GetPlaces`."""
+
     adapters: dict[str, Place]  # by digest
 
 
@@ -235,27 +255,33 @@ class Pin(msgspec.Struct, tag=True):
 
 
 class Pinned(msgspec.Struct, tag=True):
-    refusal: str | None = None
+    """The answer to `Pin`."""
+
+    refusal: str | None = None  # why the adapter was not pinned
 
 
 class Outputs(msgspec.Struct, tag=True):
+    """The outputs of a step, for all its requests in one message."""
+
     outputs: list[Output]
 
 
 class Staged(msgspec.Struct, tag=True):
-    """An adapter is in the host cache now, or was refused."""
+    """An adapter that the front sent is in the host cache now, or was refused."""
 
     digest: str
     refusal: str | None = None
 
 
 class Fetch(msgspec.Struct, tag=True):
-    """A request needs an adapter that the engine no longer holds."""
+    """Ask the front to send an adapter again, which a request needs and the engine has evicted."""
 
     digest: str
 
 
 class Log(msgspec.Struct, tag=True):
+    """A log record of the engine's process, which the front writes to its own log."""
+
     level: int
     message: str
 
@@ -267,7 +293,7 @@ class Evicted(msgspec.Struct, tag=True):
 
 
 class Beat(msgspec.Struct, tag=True):
-    """The process is not frozen."""
+    """A heartbeat: the engine's process is not frozen."""
 
 
 class Ended(msgspec.Struct, tag=True):

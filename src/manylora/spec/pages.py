@@ -7,10 +7,14 @@ and is stored once.
 A sequence's *state*, in a model with recurrent layers, is a list of pages that may lie anywhere. It
 is made of float32 *pieces*, such as one head's matrix, none of which crosses a page.
 
-An adapter is stored as *rank rows*: rows of A, and rows of B transposed. No row crosses a page,
-so its pages may lie anywhere. Rows as long as the vocabulary are cut into pieces. Its first page
-starts with a directory, one entry for each site and norm, that points at lists of row addresses. An
-address is an int32 that counts `UNIT` bytes from the start of the pool.
+An adapter is stored as *rank rows*: the rows of its A matrices, and of its B matrices transposed.
+No row crosses a page, so the adapter's pages may lie anywhere in the pool. A row that is as long
+as the vocabulary would not fit a page, and is cut into *pieces* of equal length.
+
+An adapter's first page starts with its *directory*. That has an *entry* for each norm and for each
+*site*, which is a linear layer as the engine runs it. A site may fuse several of the checkpoint's
+modules, its *slices*. An entry points to lists of the rows' addresses. An *address* is an int32
+that counts `UNIT` bytes from the start of the pool.
 """
 
 import math
@@ -21,27 +25,30 @@ from manylora.spec.model import AttentionSpec, LatentAttentionSpec, ModelSpec
 from manylora.spec.model.recurrent import PieceKind
 from manylora.spec.model.sites import MAX_SLICES, Sites
 
-UNIT = 128
+UNIT = 128  # bytes
 MAX_POOL_BYTES = UNIT * 2**31
-MIN_PIECE = 1024  # no kernel's tile is wider, so none straddles two pieces
-# Lists are filled up to a multiple of this with repeats of a row at scale 0, which lets kernels
-# use wide loads at any rank and costs no weights.
+MIN_PIECE = 1024  # elements; no kernel's tile is wider, so no tile straddles two pieces
+# A list of rank rows is padded to a multiple of this, with repeats of a row at scale 0. That lets
+# kernels use wide loads at any rank, and stores no further weights.
 RANK_STEP = 8
-_EXPERT_RANK = 32  # a page can list at least so many rows for each expert
+_EXPERT_RANK = 32  # a page has space for the addresses of at least this rank on each expert
 
 # The int32 fields of a directory entry. A site's rows are those of all its slices, joined.
-A_ROWS = 0  # the address of [piece, row] addresses
-B_ROWS = 1  # likewise
-SCALES = 2  # the address of [row] float32
-RANK_BOUNDS = 3  # slice s has the rows from field RANK_BOUNDS + s up to the next field
-# Each of the next three is -1, or the address of a list of a vector's pieces' addresses.
-GAINS = RANK_BOUNDS + MAX_SLICES + 1  # float32 for each output. In a norm's entry, its weight
-SHIFTS = GAINS + 1  # float32 for each output
-REPLACED_ROWS = GAINS + 2  # for each token, the address of the adapter's own row, or -1
-# At a site of experts, RANK_BOUNDS are 0. This is -1, or the address of a list like theirs, for
-# each slice of each expert.
+A_ROWS = 0  # the address of a list, [piece, rank row], of the addresses of A's rows
+B_ROWS = 1  # the address of a list, [piece, rank row], of the addresses of B's transposed rows
+SCALES = 2  # the address of a float32 scale for each rank row
+RANK_BOUNDS = 3  # slice s has the rank rows from field RANK_BOUNDS + s up to the next field
+# Each of the next three stands for a vector. The field is -1 if the adapter has no such vector, and
+# otherwise the address of a list of the addresses of the vector's pieces.
+# DoRA's float32 factor for each output. In a norm's entry, the norm's new weight.
+GAINS = RANK_BOUNDS + MAX_SLICES + 1
+SHIFTS = GAINS + 1  # what is added to each output, as float32: a change of the bias
+# For each token, the address of the row that replaces the embedding's or the head's, or -1.
+REPLACED_ROWS = GAINS + 2
+# At a site of routed experts, the RANK_BOUNDS are all 0, and this is the address of a list of the
+# bounds for each slice of each expert. It is -1 if the adapter leaves those experts alone.
 EXPERT_BOUNDS = GAINS + 3
-ENTRY_WORDS = 16
+ENTRY_WORDS = 16  # the length of an entry
 
 
 @dataclass(frozen=True)
@@ -76,6 +83,8 @@ class StatePieces:
 
 @dataclass(frozen=True)
 class PageLayout:
+    """The size of a page, and where each layer's KV lies in one."""
+
     page_bytes: int
     item_bytes: int  # of one element of an adapter's matrices
     piece: int  # the elements in one piece of a vocabulary row
@@ -92,6 +101,7 @@ class PageLayout:
 
     @property
     def page_units(self) -> int:
+        """How far apart the addresses of two neighbouring pages are."""
         return self.page_bytes // UNIT
 
     @property
@@ -100,12 +110,15 @@ class PageLayout:
         return sum(group.pages_per_block for group in self.groups)
 
     def tokens_in(self, pages: int) -> int:
-        """The tokens that so many pages hold in all layers, as when no window has been left yet."""
+        """How many tokens fit in so many pages, if no sliding window frees any."""
         return pages // self.tables * BLOCK_TOKENS
 
 
 def page_layout(model: ModelSpec, sites: Sites, item_bytes: int, fp8: bool = False) -> PageLayout:
-    """Sort the layers into cache groups, choose the page's size, and give each layer its place."""
+    """Sort the layers into cache groups, choose the page's size, and give each layer its place.
+
+    `item_bytes` is the size of the model's dtype, and `fp8` says that KV is stored in FP8 instead.
+    """
     kv_bytes = 1 if fp8 else item_bytes
     caches = {index: _unplaced_cache(spec, sites) for index, spec in model.attentions.items()}
     layers_by_spec: dict[CacheSpec, list[int]] = {}
@@ -219,6 +232,7 @@ def _smallest_page(sites: Sites) -> int:
 
     Only on a toy model is that more than the KV takes.
     """
+    # The lengths, in words of 4 bytes, of all that must not cross a page.
     words = [MIN_PIECE, sites.entries * ENTRY_WORDS]
     for site in sites:
         if site is not sites.embedding and site is not sites.head:  # their rows are in pieces

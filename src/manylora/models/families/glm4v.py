@@ -12,7 +12,7 @@ from manylora.models.families.gemma3 import SandwichNormLayer
 from manylora.models.family import Family
 from manylora.models.rope import read_rope, with_axes
 from manylora.models.vision.config import CLIP_NORMALIZATION, VisionConfig
-from manylora.models.vision.resizing import fit_area, square_run
+from manylora.models.vision.resizing import fit_area, single_tile, square_run
 from manylora.models.vision.sites import gated_block_sites
 from manylora.models.vision.tower import Project, Tower, swiglu
 from manylora.spec.model import LayerSpec, ModelSpec
@@ -87,15 +87,8 @@ class GlmVision(Vision):
         return square_run(self, most_pixels // self.frames, max_tokens)
 
     def tile_picture(self, size: Size, picture_mark: str) -> Tiling:
-        width, height = self._resize(self.pictures, size, frames=1)
-        shape = (1, height, width)
-        return Tiling(
-            text=picture_mark * self.tokens(shape),
-            shape=shape,
-            times=[0],
-            sizes=[(width, height)],
-            resample=self.pictures.resample,
-        )
+        resized = self._resize(self.pictures, size, frames=1)
+        return single_tile(self, resized, picture_mark)
 
     def tile_video(
         self, size: Size, frames: int, fps: float, video_mark: str, picture_mark: str

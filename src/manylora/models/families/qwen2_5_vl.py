@@ -13,7 +13,7 @@ from manylora.models.families.llama import LlamaLayer
 from manylora.models.family import Family
 from manylora.models.rope import read_rope, with_axes
 from manylora.models.vision.config import CLIP_NORMALIZATION, VisionConfig
-from manylora.models.vision.resizing import fit_area, square_run
+from manylora.models.vision.resizing import fit_area, single_tile, square_run
 from manylora.models.vision.sites import gated_block_sites
 from manylora.models.vision.tower import Project, Tower, swiglu
 from manylora.spec.model import ModelSpec
@@ -84,15 +84,8 @@ class QwenVision(Vision):
         return square_run(self, max(self.pictures.most, self.videos.most), max_tokens)
 
     def tile_picture(self, size: Size, picture_mark: str) -> Tiling:
-        width, height = fit_area(self, self.pictures, size, frames=1)
-        shape = (1, height, width)
-        return Tiling(
-            text=picture_mark * self.tokens(shape),
-            shape=shape,
-            times=[0],
-            sizes=[(width, height)],
-            resample=self.pictures.resample,
-        )
+        resized = fit_area(self, self.pictures, size, frames=1)
+        return single_tile(self, resized, picture_mark)
 
     def tile_video(
         self, size: Size, frames: int, fps: float, video_mark: str, picture_mark: str

@@ -5,7 +5,7 @@ The arithmetic rounds exactly as `smart_resize` in transformers' processors does
 
 import math
 
-from manylora.spec.model.vision import Resizing, RunShape, Size, Vision
+from manylora.spec.model.vision import Resizing, RunShape, Size, Tiling, Vision
 from manylora.spec.pages import ceil_div
 
 
@@ -33,6 +33,19 @@ def fit_area(
         across = math.ceil(width * grow / unit)
         down = math.ceil(height * grow / unit)
     return (across * unit, down * unit)
+
+
+def single_tile(vision: Vision, resized: Size, picture_mark: str) -> Tiling:
+    """A picture that goes through the tower in one piece, at the size `resized`."""
+    width, height = resized
+    shape = (1, height, width)
+    return Tiling(
+        text=picture_mark * vision.tokens(shape),
+        shape=shape,
+        times=[0],
+        sizes=[resized],
+        resample=vision.pictures.resample,
+    )
 
 
 def square_run(vision: Vision, pixels: int, max_tokens: int) -> RunShape:
