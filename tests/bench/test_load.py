@@ -11,6 +11,7 @@ from manylora.bench.http_client import HttpClient
 from manylora.bench.load import Trace, drive
 from manylora.bench.report import summarize, table
 from manylora.bench.workload import Workload
+from tests.support.deadlines import run_async
 
 TOKEN = {"choices": [{"text": "x"}]}
 LAST = {"choices": [{"text": "x", "finish_reason": "length"}]}
@@ -34,7 +35,7 @@ def run(handler, adapters=(), **fields):
         ):
             return await drive(remote, workload, adapters)
 
-    return asyncio.run(asyncio.wait_for(main(), 60))
+    return run_async(main(), 60)
 
 
 async def stream(request, chunks):

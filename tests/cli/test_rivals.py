@@ -1,7 +1,6 @@
 """The rivals' launch lines, with only the launcher changed."""
 
 # ruff: noqa: C408
-import asyncio
 import json
 import logging
 import os
@@ -23,6 +22,7 @@ from manylora.cli.rivals.missing_flags import missing_flags
 from manylora.cli.rivals.table import TABLE
 from manylora.spec.options import Quotas, ServerOptions, TextOptions
 from manylora.spec.settings import Settings
+from tests.support.deadlines import run_async
 from tests.support.launcher import fetch, serving
 
 DEFAULTS = {"adapters": {}, "pinned": set(), "lora_dirs": [], "names": ["org/m"]}
@@ -57,7 +57,7 @@ def launch(monkeypatch, tmp_path, caplog):
     monkeypatch.setattr("manylora.frontend.frontend.Frontend", frontend)
     monkeypatch.setattr("manylora.server.app.serve", serve)
     command = sys.modules["manylora.cli.serve"]
-    monkeypatch.setattr(command, "run", lambda work, **_: asyncio.run(work))
+    monkeypatch.setattr(command, "run", lambda work, **_: run_async(work))
     return launch
 
 

@@ -11,20 +11,14 @@ import openai
 import psutil
 import pytest
 
-from tests.support.launcher import (
-    COMPLETIONS_ARE_FINE,
-    MANYLORA,
-    fetch,
-    has_ended,
-    serving,
-    wait_until,
-)
+from tests.support.deadlines import wait_until
+from tests.support.launcher import COMPLETIONS_ARE_FINE, MANYLORA, fetch, has_ended, serving
 
 pytestmark = COMPLETIONS_ARE_FINE
 
 
 def endless_stream(server):
-    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0, timeout=300)
+    client = server.openai_client()
     return client.completions.create(
         model="", prompt=[1], max_tokens=8000, stream=True, extra_body={"ignore_eos": True}
     )
@@ -76,10 +70,13 @@ def test_idle_clients_do_not_use_up_a_low_limit_on_files(files):
 def test_ctrl_c_while_the_engine_starts_leaves_no_process(files):
     command = [*MANYLORA, "serve", files / "base", "--device", "cpu", "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        wait_until(psutil.Process(process.pid).children)
-        [engine] = psutil.Process(process.pid).children()
-        process.send_signal(signal.SIGINT)
-        assert "Traceback" not in process.communicate(timeout=300)[1]
+        try:
+            wait_until(psutil.Process(process.pid).children)
+            [engine] = psutil.Process(process.pid).children()
+            process.send_signal(signal.SIGINT)
+            assert "Traceback" not in process.communicate(timeout=300)[1]
+        finally:
+            process.kill()  # since leaving the `with` waits for it without a deadline
     assert (process.returncode, has_ended(engine)) == (130, True)
 
 

@@ -4,14 +4,14 @@ import re
 import signal
 import socket
 import subprocess
-import sys
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 import psutil
 import pytest
 
 from manylora.engine.front.child_process import start_child
-from tests.support.launcher import fetch, has_ended, open_url, wait_until
+from tests.support.deadlines import wait_until
+from tests.support.launcher import fetch, has_ended, module_runner, open_url, with_descendants
 
 TIMEOUT = 120
 
@@ -22,32 +22,10 @@ def terminate(processes):
             process.terminate()
 
 
-def family(processes):
-    return [each for process in processes for each in (process, *process.children(recursive=True))]
-
-
 @pytest.fixture
-def start(tmp_path, monkeypatch):
-    """Runs `python -m ...`. All commands share `start.log`, and none outlives the test."""
-
-    def kill(process):
-        with suppress(psutil.NoSuchProcess):
-            for each in family([process]):
-                with suppress(psutil.NoSuchProcess):
-                    each.kill()
-
-    def start(*arguments):
-        command = [sys.executable, "-m", *map(str, arguments)]
-        process = stack.enter_context(psutil.Popen(command, stderr=log))
-        stack.callback(kill, process)
-        return process
-
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
-    start.log = (tmp_path / "log").read_text
-    with ExitStack() as stack:
-        log = stack.enter_context((tmp_path / "log").open("a"))
+def start(tmp_path):
+    with module_runner(tmp_path / "log") as start:
         yield start
-    print(start.log())  # which pytest shows after a failure
 
 
 def serve(files, *flags):
@@ -64,7 +42,7 @@ def check_drain(start, launchers):
     url = address()[1]
     body = {"prompt": [1], "max_tokens": 200, "stream": True, "ignore_eos": True}
     with open_url(f"{url}/v1/completions", body) as stream:
-        everyone = family(launchers)
+        everyone = with_descendants(launchers)
         engines = [each for each in everyone if "manylora.engine" in each.cmdline()]
         for engine in engines:  # so that the stream cannot end before the signals have come
             engine.suspend()
@@ -102,7 +80,7 @@ def test_open_requests_finish_under_torchrun(start, files):
 def test_a_start_ends_cleanly(start, files, moment):
     server = start(*serve(files))
     wait_until(server.children if moment == "engine" else lambda: "is starting" in start.log())
-    everyone = family([server])
+    everyone = with_descendants([server])
     terminate(everyone)
     assert server.wait(TIMEOUT) == 0
     wait_until(lambda: all(map(has_ended, everyone)))

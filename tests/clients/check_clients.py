@@ -12,6 +12,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.support.checks import TOLERANCE
+from tests.support.deadlines import TIMEOUT
 from tests.support.launcher import serving
 from tests.support.text import save_tokenizer
 from tests.support.tiny import PROJECTIONS, Oracle, save_adapter, save_model
@@ -56,7 +57,7 @@ def run(client, program, *arguments, folder):
     env = dict.fromkeys((*switches, "OMP_NUM_THREADS"), "1")
     env |= {"HOME": str(folder), "PATH": os.defpath, "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
     command = [CLIENTS / client / "bin" / program, *arguments]
-    subprocess.run(command, cwd=folder, env=env, check=True)
+    subprocess.run(command, cwd=folder, env=env, check=True, timeout=TIMEOUT)
 
 
 def test_lorax_client(url, tmp_path):

@@ -18,7 +18,8 @@ from manylora.cluster.router import order_replicas
 from manylora.server.app import ROUTES
 from manylora.server.routes import ADAPTER_FIELDS
 from manylora.spec.errors import ModelError
-from tests.support.launcher import has_ended, wait_until
+from tests.support.deadlines import wait_until
+from tests.support.launcher import has_ended
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 
@@ -87,8 +88,12 @@ def test_the_supervisor_ends_its_command_and_removes_its_folder(tmp_path, killed
     sleeper = "sh", "-c", "echo $$; exec sleep 1000"
     command = [sys.executable, "-m", "manylora.cluster.supervisor", folder, *sleeper]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as supervisor:
-        assert select.select([supervisor.stdout], [], [], 60)[0]
-        child = psutil.Process(int(supervisor.stdout.readline()))
-        if killed:  # as Ray does to a worker's children
-            supervisor.kill()
+        try:
+            assert select.select([supervisor.stdout], [], [], 60)[0]
+            child = psutil.Process(int(supervisor.stdout.readline()))
+            if not killed:
+                supervisor.stdin.close()
+                supervisor.wait(60)
+        finally:
+            supervisor.kill()  # as Ray does to a worker's children
     wait_until(lambda: has_ended(child) and not folder.exists())

@@ -21,6 +21,7 @@ from manylora.cluster.replica import Replica
 from manylora.cluster.server_process import ServerProcess
 from manylora.spec.errors import EngineError
 from tests.cluster import new_routes
+from tests.support.deadlines import run_async
 
 USER, ADMIN = [("Authorization", "Bearer user")], [("Authorization", "Bearer admin")]
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
@@ -569,4 +570,4 @@ def test_a_server_that_cannot_start_says_why(files, tmp_path):
         await asyncio.wait_for(server.start(tmp_path, {}), DEADLINE)
 
     with pytest.raises(EngineError, match="no-such-flag"):
-        asyncio.run(start())
+        run_async(start())

@@ -14,6 +14,7 @@ from manylora.frontend.query import Query
 from manylora.spec.messages import Output, Outputs, Request
 from manylora.spec.sampling import Sampling
 from manylora.spec.settings import Settings
+from tests.support.deadlines import run_async
 
 BATCH = 500
 STEP = msgspec.msgpack.encode(Outputs([Output(id, token=5) for id in range(BATCH)]))
@@ -42,7 +43,7 @@ def test_a_front_that_is_behind_gives_a_stream_many_steps_in_one_delta(tmp_path)
         return deltas
 
     steps_per_turn = backlog_limit(BATCH) // 2 // BATCH + 1
-    assert max(asyncio.run(scenario())) == steps_per_turn > 4
+    assert max(run_async(scenario())) == steps_per_turn > 4
 
 
 def test_other_work_gets_its_share_of_the_loop_and_an_idle_loop_is_not_waited_for(monkeypatch):
@@ -56,7 +57,7 @@ def test_other_work_gets_its_share_of_the_loop_and_an_idle_loop_is_not_waited_fo
         with monkeypatch.context() as patch:
             patch.setattr("time.thread_time", lambda: sum(done))
             patch.setattr("asyncio.sleep", sleep)
-            asyncio.run(_let_other_work_run(10))
+            run_async(_let_other_work_run(10))
         return len(done)
 
     assert (rounds(1), rounds(0)) == (10, 1)

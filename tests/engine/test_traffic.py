@@ -12,6 +12,7 @@ from manylora.ops.reference.backend import ReferenceBackend
 from manylora.spec import messages
 from manylora.spec.model.names import EMBEDDING
 from tests.support.checks import assert_matches, prompt
+from tests.support.deadlines import until
 from tests.support.local import Local
 
 POISON = 2  # no prompt from `prompt` has it
@@ -86,10 +87,8 @@ def test_loads_beside_running_streams(tiny, pages):
     local, a, b = start(tiny, "a", "b", pages=2 * pages["a"] + 20, host_pages=2 * pages["a"])
     streams = {"a": local.submit(prompt(20), a, max_tokens=60)}
     streams["b"] = local.submit(prompt(21), b, max_tokens=60)
-    loads = 0
-    while not streams["a"].ended:
+    for loads, _ in enumerate(until(lambda: streams["a"].ended)):
         local.load(twin(tiny.adapters["q" if loads % 2 else "b"], loads))
-        loads += 1
     local.run()
     for name, stream in streams.items():
         check(tiny, stream, name)
@@ -323,9 +322,9 @@ def test_lower_priorities_start_first_across_adapters(tiny):
     a, order = local.load(tiny.adapters["a"]), []
     given = [(None, 2), (a, 0), (None, -1), (a, 3), (None, 1), (a, -2)]
     answers = {p: local.submit(prompt(5), adapter, priority=p) for adapter, p in given}
-    while len(order) < len(given):
+    for _ in until(lambda: len(order) == len(given)):
         local.step()
-        order += [p for p, answer in answers.items() if answer.ended and p not in order]
+        order.extend([p for p, answer in answers.items() if answer.ended and p not in order])
     assert order == sorted(answers)
     assert answers[-2].outputs[0].queued < answers[3].outputs[0].queued
 

@@ -1,6 +1,5 @@
 """How one call's sequences reach their reader, with outputs made by hand."""
 
-import asyncio
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +10,7 @@ from manylora.frontend.generation import Generation
 from manylora.frontend.query import Query
 from manylora.frontend.text.detokenizer import TokenBytes
 from manylora.spec.messages import Failure, Output
+from tests.support.deadlines import run_async
 from tests.support.text import ID, make_backend
 
 
@@ -30,7 +30,7 @@ def test_a_slow_reader_gets_longer_deltas():
         generation.receive(Output(11, ID["y"], "length"))
         return early + [delta async for delta in generation]
 
-    deltas = [(delta.index, delta.text, delta.finish_reason) for delta in asyncio.run(read())]
+    deltas = [(delta.index, delta.text, delta.finish_reason) for delta in run_async(read())]
     assert deltas == [(0, "ab", "length"), (1, "x", None), (1, "y", "length")]
 
 
@@ -52,4 +52,4 @@ def test_a_failure_ends_the_other_sequences_and_comes_after_the_text_so_far():
         with pytest.raises(GenerationError, match="sequence 1: NaN"):
             await anext(generation)
 
-    asyncio.run(read())
+    run_async(read())

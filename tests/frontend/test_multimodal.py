@@ -28,7 +28,7 @@ from manylora.models.registry import read_model
 from manylora.spec.errors import ManyloraError, ModelError, RequestError
 from manylora.spec.options import Quotas, TextOptions
 from manylora.spec.sampling import Sampling
-from tests.support.launcher import TIMEOUT
+from tests.support.deadlines import TIMEOUT, run_async
 from tests.support.text import save_tokenizer
 from tests.support.vision import (
     FAMILIES,
@@ -58,7 +58,7 @@ def prepare(base, chat, quotas=None, hosts=(), context=512, **query):
 
     limits, options = Quotas(**quotas or {}), TextOptions(image_hosts=hosts)
     with closing(Prompts(context, limits, options, read_model(base).vision)) as prompts:
-        return asyncio.run(run())
+        return run_async(run())
 
 
 @pytest.fixture
@@ -142,7 +142,7 @@ def test_a_photo_is_turned_whatever_its_other_tags_hold():
 def test_threads_may_share_an_image_that_pillow_has_not_read_yet():
     large = picture(1500, 1000)
     with Image.open(BytesIO(saved(large))) as unread, ThreadPoolExecutor(4) as threads:
-        for found in threads.map(decoded, [unread] * 4):
+        for found in threads.map(decoded, [unread] * 4, timeout=TIMEOUT):
             assert np.array_equal(found, large)
 
 
@@ -220,7 +220,7 @@ def test_a_model_refuses_what_it_cannot_see(vision_base, tmp_path):
         prepare(vision_base("idefics3"), ask([CAT, CAT]))
     tokenizer_info = TokenizerInfo(load_tokenizer(save_tokenizer(tmp_path)), 300)
     with pytest.raises(RequestError, match=r"messages\[0\].content\[0\]: .* takes no images"):
-        asyncio.run(Prompts(64).encode(Query(Chat(ask(CAT)), Sampling()), tokenizer_info))
+        run_async(Prompts(64).encode(Query(Chat(ask(CAT)), Sampling()), tokenizer_info))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -288,7 +288,7 @@ def test_new_images_wait_while_too_many_pixels_are_held():
         release()
         await waiting
 
-    asyncio.run(run(media.Media(None, Quotas(), ())))
+    run_async(run(media.Media(None, Quotas(), ())))
 
 
 class Mock(BaseHTTPRequestHandler):

@@ -1,7 +1,7 @@
 import logging
 
 from manylora.frontend import progress
-from tests.support.launcher import wait_until
+from tests.support.deadlines import wait_until
 
 
 def test_a_start_is_reported_while_it_blocks_and_no_longer(caplog, monkeypatch):

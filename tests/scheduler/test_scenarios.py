@@ -7,6 +7,7 @@ import pytest
 
 from tests.scheduler.simulation import named_pages
 from tests.scheduler.world import World
+from tests.support.deadlines import until
 
 
 @pytest.fixture
@@ -78,12 +79,7 @@ def steps_until_ended(world, request, meanwhile=lambda: None):
             return steps
         meanwhile()
         world.step()
-        while world.fetches:
-            world.answer(0)
-        while world.threads.jobs:
-            world.threads.finish(0)
-        while world.host_cache.copies:
-            world.host_cache.finish()
+        world.finish_loads()
     raise AssertionError("it starves")
 
 
@@ -175,7 +171,7 @@ def test_chunks_shrink_as_the_context_grows():
         world.add(None, 1, max_tokens=80, text=2)
         world.add(None, 85)
         counts = {}
-        while len(world.open) == 2:
+        for _ in until(lambda: len(world.open) != 2):
             world.step()
             counts |= {c.start: c.count for s in world.device.steps for c in s.plan.chunks[1:]}
         assert counts[0] == 15

@@ -247,15 +247,19 @@ class World:
         self._take_news()
         self.check()
 
+    def finish_loads(self):
+        """Answer each fetch, and finish each packing job and copy. The loop takes no step."""
+        while self.fetches:
+            self.answer(0)
+        while self.threads.jobs:
+            self.threads.finish(0)
+        while self.host_cache.copies:
+            self.host_cache.finish()
+
     def settle(self):
         """Answer everything, until the loop sleeps for good."""
         for _ in range(5000):
-            while self.fetches:
-                self.answer(0)
-            while self.threads.jobs:
-                self.threads.finish(0)
-            while self.host_cache.copies:
-                self.host_cache.finish()
+            self.finish_loads()
             if not self.busy and not self.rang():
                 assert not self.open and not self.staging
                 return

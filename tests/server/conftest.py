@@ -10,9 +10,15 @@ from manylora.frontend.library.background import Background
 from manylora.server.app import listening
 from manylora.spec.options import ServerOptions
 from manylora.spec.settings import Settings
-from tests.support.launcher import TIMEOUT, fetch
+from tests.support.deadlines import with_deadline
+from tests.support.launcher import fetch, openai_client
 from tests.support.text import save_tokenizer
 from tests.support.tiny import PROJECTIONS, save_adapter, save_model
+
+
+class BackgroundWithDeadline(Background):
+    def run(self, work):
+        return super().run(with_deadline(work))
 
 
 class TinyServer:
@@ -29,20 +35,16 @@ class TinyServer:
         )
         adapters = {name: files / name for name in ("a", "head", "nan", "big")}
         self.frontend = Frontend(settings, adapters, ["tiny", "org/tiny:v1"])
-        self.background = Background(self.frontend)
+        self.background = BackgroundWithDeadline(self.frontend)
         self._open(ServerOptions(port=0))
         self.health_while_starting = self.fetch("/health")
         self.background.run(self.frontend.start())
 
     def _open(self, options):
-        import openai  # the soak also runs where that is not installed
-
         self._stack = AsyncExitStack()
         listener = listening(self.frontend, options)
         self.url, self.app = self.background.run(self._stack.enter_async_context(listener))
-        self.client = openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=TIMEOUT
-        )
+        self.client = openai_client(self.url)
 
     def _shut(self):
         self.client.close()

@@ -19,7 +19,8 @@ from manylora.server.metrics.counters import COUNTERS
 from manylora.server.tracking.open_requests import OPEN_REQUESTS
 from manylora.spec.errors import ManyloraError
 from manylora.spec.options import Quotas
-from tests.support.launcher import fetch, open_url, wait_until
+from tests.support.deadlines import wait_until
+from tests.support.launcher import fetch, open_url
 from tests.support.launcher import serving as launched
 from tests.support.tiny import save_model
 

@@ -14,7 +14,7 @@ from schemathesis import GenerationMode
 from manylora.adapters.storage import s3
 from manylora.server.app import ROUTES
 from manylora.spec.errors import AdapterNotFoundError
-from tests.support.launcher import TIMEOUT
+from tests.support.deadlines import TIMEOUT
 
 HELLO = [{"role": "user", "content": "hi"}]
 #: Random bodies end at the first check. So each random field also goes alone into a good body.

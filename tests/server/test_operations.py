@@ -16,7 +16,8 @@ from manylora.server.app import drain
 from manylora.server.metrics import prometheus as metrics
 from manylora.server.metrics.counters import COUNTERS
 from manylora.server.tracking.open_requests import OPEN_REQUESTS
-from tests.support.launcher import fetch, open_url, serving, wait_until
+from tests.support.deadlines import wait_until
+from tests.support.launcher import fetch, open_url, serving
 from tests.support.tiny import save_adapter
 
 ENDLESS = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True, "stream": True}

@@ -2,7 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import openai
 import pytest
 import torch
 from transformers import AutoTokenizer
@@ -43,7 +42,7 @@ def test_granite_answers_as_peft_does(tmp_path):
     flags = f"--lora=tuned={tmp_path}", "--dtype", "float32", "--pool-size", "512MiB"
     with (
         serving(GRANITE, *flags) as server,
-        openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client,
+        server.openai_client() as client,
         ThreadPoolExecutor() as threads,
     ):
         replies = list(threads.map(ask, (GRANITE, "tuned")))

@@ -22,7 +22,7 @@ def client():
     loras = [f"--lora={name}={ADAPTERS / name}" for name in ("sql", "json", "shout")]
     with (
         serving(SMOL, *loras, "--dtype", "float32", "--pool-size", "512MiB") as server,
-        openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client,
+        server.openai_client() as client,
     ):
         yield client
 

@@ -18,7 +18,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.checks import TOLERANCE
-from tests.support.launcher import fetch, serving, wait_until
+from tests.support.deadlines import TIMEOUT, run_async, wait_until
+from tests.support.launcher import fetch, serving
 from tests.support.text import save_tokenizer
 from tests.support.tiny import PROJECTIONS, WEIGHTS, Oracle, save_adapter, save_model
 
@@ -204,7 +205,7 @@ def test_soak(tmp_path):
         return soak
 
     with serving(base, *flags, device=DEVICE) as server:
-        soak = asyncio.run(run(server.url))
+        soak = run_async(run(server.url), SECONDS + TIMEOUT)
         for name in ("nan", *NAMES):
             fetch(f"{server.url}/v1/unload_lora_adapter", {"lora_name": name})
 

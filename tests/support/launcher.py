@@ -1,20 +1,22 @@
 """`manylora serve` as a user starts it, and plain HTTP to talk to it."""
 
 import json
+import os
 import re
+import socket
 import subprocess
 import sys
 import threading
-import time
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 import pytest
 
+from tests.support.deadlines import TIMEOUT
+
 MANYLORA = [sys.executable, "-m", "manylora"]
-TIMEOUT = 300  # seconds, for any one wait
 #: The `openai` client calls its completions route deprecated.
 COMPLETIONS_ARE_FINE = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
 
@@ -38,6 +40,9 @@ class Server:
         self._reader = threading.Thread(target=self.log.extend, args=[process.stderr], daemon=True)
         self._reader.start()
 
+    def openai_client(self):
+        return openai_client(self.url)
+
     def wait(self):
         status = self.process.wait(TIMEOUT)
         self._reader.join(TIMEOUT)
@@ -56,6 +61,43 @@ def serving(*arguments, program=MANYLORA, device="cpu", **options):
                 process.wait(TIMEOUT)
             finally:
                 process.kill()
+
+
+def with_descendants(processes):
+    return [each for process in processes for each in (process, *process.children(recursive=True))]
+
+
+@contextmanager
+def module_runner(log_path):
+    """Yield `start(*arguments)`, which runs `python -m ...`. No command outlives the block.
+
+    All commands share one log, which `start.log()` reads. Ranks talk over loopback.
+    """
+
+    def kill(process):
+        with suppress(psutil.NoSuchProcess):
+            for each in with_descendants([process]):
+                with suppress(psutil.NoSuchProcess):
+                    each.kill()
+
+    def start(*arguments):
+        command = [sys.executable, "-m", *map(str, arguments)]
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+        process = stack.enter_context(psutil.Popen(command, stderr=log, env=environment))
+        stack.callback(kill, process)
+        return process
+
+    start.log = log_path.read_text
+    with ExitStack() as stack:
+        log = stack.enter_context(log_path.open("a"))
+        yield start
+    print(start.log())  # which pytest shows after a failure
+
+
+def openai_client(url):
+    import openai  # here, since the GPU tests and the soak also run where it is not installed
+
+    return openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=TIMEOUT)
 
 
 def open_url(url, body=None, headers=(), method=None):
@@ -83,13 +125,6 @@ def strict_json(text):
         raise AssertionError(f"{constant} is not JSON")
 
     return json.loads(text, parse_constant=refuse)
-
-
-def wait_until(condition, seconds=TIMEOUT):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, f"the condition did not hold within {seconds} s"
-        time.sleep(0.01)
 
 
 def has_ended(process):

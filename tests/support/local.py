@@ -2,6 +2,7 @@
 
 import itertools
 import select
+import time
 from dataclasses import dataclass, field
 
 import torch
@@ -17,6 +18,7 @@ from manylora.spec.model.sites import model_sites
 from manylora.spec.pages import page_layout
 from manylora.spec.sampling import Sampling
 from manylora.spec.settings import ITEM_BYTES, Settings
+from tests.support.deadlines import TIMEOUT
 
 
 def mix(adapter):
@@ -58,9 +60,8 @@ class Local:
         sizes = {"pool_size": pages * page, "host_cache": host_pages * page}
         settings = Settings(model=str(folder), device=device, dtype=dtype, **sizes, **limits)
         runner, self.info = start_runner(settings, self.model, folder, store=store)
-        runner.ops.pool.pages.fill_(
-            255
-        )  # NaN in every float type: nothing may read what it did not write
+        # NaN in every float type: nothing may read what it did not write.
+        runner.ops.pool.pages.fill_(255)
         self.engine = Engine(runner, self.info, self.model.rope.long_after, settings)
         self.engine.runs_ahead = True  # as on a GPU
         self.fetches = 0
@@ -137,11 +138,18 @@ class Local:
         return busy
 
     def run(self, until=None):
+        """Step until a condition holds, or else until every request has ended."""
         doorbell = self.engine.doorbell
+        deadline = time.monotonic() + TIMEOUT
         while True:
             busy = self.step()
-            if until() if until else not busy and all(a.ended for a in self._answers.values()):
+            if until:
+                done = until()
+            else:
+                done = not busy and all(answer.ended for answer in self._answers.values())
+            if done:
                 return
+            assert time.monotonic() < deadline, f"the engine is still busy after {TIMEOUT} s"
             if not busy:
                 assert select.select([doorbell], [], [], 30)[0], "the engine is stuck"
                 self.engine.doorbell.reset()

@@ -6,6 +6,7 @@ from functools import wraps
 from manylora.adapters.canonical import Adapter
 from manylora.adapters.digest import seal
 from manylora.spec.errors import AdapterError
+from tests.support.deadlines import run_async
 
 
 def make_adapter(modules):
@@ -15,13 +16,9 @@ def make_adapter(modules):
 def in_a_loop(test):
     """Run an async test, with one deadline for everything that it awaits."""
 
-    async def within_deadline(*args, **kwargs):
-        async with asyncio.timeout(240):
-            await test(*args, **kwargs)
-
     @wraps(test)
     def run(*args, **kwargs):
-        asyncio.run(within_deadline(*args, **kwargs))
+        run_async(test(*args, **kwargs))
 
     return run
 

@@ -11,6 +11,7 @@ from manylora.models.registry import read_model
 from manylora.spec.messages import Request
 from manylora.spec.sampling import Sampling
 from manylora.spec.settings import Settings
+from tests.support.deadlines import with_deadline
 from tests.support.local import Answer, mix
 
 
@@ -51,9 +52,8 @@ class Remote:
 
     def until(self, condition):
         async def poll():
-            async with asyncio.timeout(300):
-                while not condition():
-                    await asyncio.sleep(0.002)
+            while not condition():
+                await asyncio.sleep(0.002)
 
         self.wait(poll())
 
@@ -66,9 +66,13 @@ class Remote:
 def engines(base, **settings):
     settings = {"device": "cpu", "dtype": "float32", "pool_size": 2**24} | settings
     with asyncio.Runner() as runner:
-        remote = Remote(base, runner.run)
-        runner.run(remote.start(Settings(model=str(base), **settings)))
+
+        def wait(work):
+            return runner.run(with_deadline(work))
+
+        remote = Remote(base, wait)
+        wait(remote.start(Settings(model=str(base), **settings)))
         try:
             yield remote
         finally:
-            runner.run(remote.client.close())
+            wait(remote.client.close())

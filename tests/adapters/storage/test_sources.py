@@ -72,7 +72,7 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(hub_client, "hf_hub_download", download)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     yield server
     server.shutdown()
     server.server_close()

@@ -26,7 +26,7 @@ from manylora.adapters.storage.adapter_files import CONFIG, WEIGHTS
 from manylora.adapters.storage.blobs import StorageError
 from manylora.models.registry import read_model
 from manylora.spec.errors import AdapterError, AdapterNotFoundError
-from tests.support.launcher import wait_until
+from tests.support.deadlines import wait_until
 from tests.support.registry import Store, digest_of, in_a_loop, make_adapter, settle
 
 

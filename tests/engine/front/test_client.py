@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import select
 import subprocess
 import sys
 from dataclasses import replace
@@ -16,7 +17,8 @@ from manylora.spec.messages import Request
 from manylora.spec.sampling import Sampling
 from manylora.spec.settings import Settings
 from tests.support.checks import assert_matches, prompt
-from tests.support.launcher import has_ended, wait_until
+from tests.support.deadlines import TIMEOUT, wait_until
+from tests.support.launcher import has_ended
 from tests.support.local import Answer, mix
 
 KIB = 1024
@@ -60,7 +62,7 @@ async def until(condition):
 @pytest.fixture(scope="module")
 def run():
     with asyncio.Runner() as runner:
-        yield lambda work: runner.run(asyncio.wait_for(work, 300))
+        yield lambda work: runner.run(asyncio.wait_for(work, TIMEOUT))
 
 
 @pytest.fixture(scope="module")
@@ -171,6 +173,7 @@ def test_when_the_front_is_killed_the_engine_exits_and_tidies_up(tiny):
     command = [sys.executable, "-c", FRONT, tiny.base]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as front:
         try:
+            assert select.select([front.stdout], [], [], TIMEOUT)[0], "the front did not start"
             pid, sockets = front.stdout.readline().strip().split(" ", 1)
             engine = psutil.Process(int(pid))
             assert Path(sockets).is_dir()

@@ -13,7 +13,7 @@ from manylora.engine.front.router import ReplicaRouter
 from manylora.spec.messages import Request
 from manylora.spec.sampling import Sampling
 from tests.support.checks import assert_matches, prompt
-from tests.support.launcher import wait_until
+from tests.support.deadlines import wait_until
 from tests.support.local import Local
 from tests.support.remote import engines
 

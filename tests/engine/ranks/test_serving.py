@@ -1,19 +1,16 @@
 """`manylora serve --tp 2`, as one command and under torchrun."""
 
 import json
-import os
 import re
 import socket
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import psutil
 import pytest
 
 from tests.support.checks import TOLERANCE, prompt
-from tests.support.launcher import fetch, has_ended, wait_until
+from tests.support.deadlines import wait_until
+from tests.support.launcher import fetch, has_ended, module_runner
 from tests.support.text import SMOL
 from tests.support.tiny import Oracle, save_adapter, save_model
 
@@ -23,25 +20,8 @@ FLAGS = ["--tp", "2", "--device", "cpu", "--dtype", "float32", "--port", "0"]
 
 @pytest.fixture
 def start(tmp_path):
-    """Runs `python -m ...`. All commands share a log, and none outlives the test."""
-
-    def end(process):
-        with suppress(psutil.NoSuchProcess):
-            for each in [*process.children(recursive=True), process]:
-                with suppress(psutil.NoSuchProcess):
-                    each.kill()
-
-    def start(*arguments):
-        command = [sys.executable, "-m", *map(str, arguments)]
-        environment = os.environ | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
-        process = stack.enter_context(psutil.Popen(command, stderr=log, env=environment))
-        stack.callback(end, process)
-        return process
-
-    with ExitStack() as stack:
-        log = stack.enter_context((tmp_path / "log").open("a"))
+    with module_runner(tmp_path / "log") as start:
         yield start
-    print((tmp_path / "log").read_text())  # which pytest shows after a failure
 
 
 def address(log, *processes):

@@ -1,12 +1,12 @@
 """`LLM` on a tiny model, against transformers and PEFT."""
 
-import asyncio
 import inspect
 import logging
 import os
 import shutil
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import msgspec
@@ -20,7 +20,8 @@ from manylora.frontend import progress
 from manylora.frontend.structured.grammars import Grammars
 from manylora.spec.options import TextOptions
 from manylora.spec.settings import INTERNAL_SETTINGS, Settings
-from tests.support.launcher import has_ended, wait_until
+from tests.support.deadlines import TIMEOUT, run_async, wait_until
+from tests.support.launcher import has_ended
 from tests.support.text import save_tokenizer
 from tests.support.tiny import Oracle, save_adapter, save_model
 
@@ -46,12 +47,23 @@ def llm(files):
     async def as_in_a_notebook():
         return LLM(files / "base", {"a": files / "a", "b": str(files / "b")}, **SMALL)
 
-    with asyncio.run(as_in_a_notebook()) as llm:
+    with run_async(as_in_a_notebook()) as llm:
         yield llm
 
 
 def stats(llm):
     return llm._background.run(llm._frontend.engine.stats())
+
+
+def open_once_read(pipe):
+    """Open a named pipe for writing. That fails at once for as long as nobody reads it."""
+    deadline = time.monotonic() + TIMEOUT
+    while True:
+        try:
+            return os.fdopen(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK), "w")
+        except OSError:
+            assert time.monotonic() < deadline, "nobody reads the pipe"
+            time.sleep(0.01)
 
 
 def test_it_is_not_ready_while_the_engine_loads_the_tokenizer(files, tmp_path, monkeypatch):
@@ -63,7 +75,7 @@ def test_it_is_not_ready_while_the_engine_loads_the_tokenizer(files, tmp_path, m
     monkeypatch.setattr(Grammars, "file", slow_file)
     with ThreadPoolExecutor(1) as thread:
         starting = thread.submit(LLM, files / "base", **SMALL)
-        with pipe.open("w"):  # which returns once the engine is reading
+        with open_once_read(pipe):  # by the engine
             early = wait([starting], 0.3).done
         starting.result(300).close()
     assert not early
@@ -148,7 +160,8 @@ def test_many_threads_get_their_own_answers(llm):
         return llm.generate([1, 10 + i], GREEDY, adapter=[None, "a", "b"][i % 3])[0].token_ids
 
     with ThreadPoolExecutor(12) as threads:
-        assert list(threads.map(ask, range(12))) == [ask(i) for i in range(12)]
+        together = list(threads.map(ask, range(12), timeout=TIMEOUT))
+        assert together == [ask(i) for i in range(12)]
 
 
 def test_load_replace_and_unload_while_a_stream_keeps_its_version(llm, files):

@@ -22,6 +22,7 @@ from manylora.frontend.structured.grammars import Grammars
 from manylora.frontend.text.adapter_tokenizers import TokenizerInfo
 from manylora.frontend.text.tokenizer import Tokenizer
 from manylora.spec.options import Quotas
+from tests.support.deadlines import run_async
 from tests.support.text import LONG_CHAIN, SMOL, make_backend
 
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]"]
@@ -66,7 +67,7 @@ class Bench:
 
     def find(self, layout=None, tools=(), **sampling):
         query = Query(Chat([], tools=tools), Sampling(**sampling))
-        return asyncio.run(
+        return run_async(
             asyncio.wait_for(self.grammars.find(query, self.tokenizer_info, layout), 60)
         )
 
@@ -177,7 +178,7 @@ def test_a_ref_fetches_nothing(plain, tmp_path):
 
     (tmp_path / "schema.json").write_text('{"const": 1}')
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             for folder in (f"http://127.0.0.1:{server.server_port}", tmp_path.as_uri()):
                 with pytest.raises(RequestError, match="into the schema itself"):
@@ -240,7 +241,7 @@ def test_a_slow_grammar_is_killed_off_the_loop_and_holds_up_no_other(marked):
         assert await find(regex="d")
 
     with closing(Grammars(Quotas(max_compile_seconds=1))) as grammars:
-        asyncio.run(asyncio.wait_for(race(grammars), 60))
+        run_async(race(grammars), 60)
 
 
 def test_many_slow_grammars_leave_the_quick_lane_to_a_quick_one(marked, monkeypatch):
@@ -268,7 +269,7 @@ def test_many_slow_grammars_leave_the_quick_lane_to_a_quick_one(marked, monkeypa
         assert all(grammar.slow for grammar in await asyncio.gather(*slow))
 
     try:
-        asyncio.run(asyncio.wait_for(race(), 60))
+        run_async(race(), 60)
     finally:
         release.set()
 

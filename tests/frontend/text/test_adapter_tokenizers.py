@@ -14,6 +14,7 @@ from manylora.frontend.query import Chat
 from manylora.frontend.text import adapter_tokenizers
 from manylora.frontend.text.adapter_tokenizers import AdapterTokenizers
 from manylora.frontend.text.tokenizer import load_tokenizer
+from tests.support.deadlines import run_async
 from tests.support.text import TEMPLATE, TOKENS, save_tokenizer
 
 HELLO = Chat([{"role": "user", "content": "hello"}])
@@ -49,7 +50,7 @@ def entry(files, vocab=None):
 
 
 def find(tokenizers, files, vocab=None):
-    return asyncio.run(tokenizers.find(entry(files, vocab)))
+    return run_async(tokenizers.find(entry(files, vocab)))
 
 
 def as_json(**fields):
@@ -123,8 +124,8 @@ def test_equal_files_are_loaded_once_and_the_cache_is_bounded(base, tmp_path, mo
         found = await asyncio.gather(*map(tokenizers.find, entries))
         return found[0].tokenizer.token_bytes[NEW], len(loads)
 
-    assert asyncio.run(use(a, entry(dict(a.text)), a)) == (b"<a>", 1)
-    assert [asyncio.run(use(each)) for each in (b, a, c, a, b)] == [
+    assert run_async(use(a, entry(dict(a.text)), a)) == (b"<a>", 1)
+    assert [run_async(use(each)) for each in (b, a, c, a, b)] == [
         (b"<b>", 2), (b"<a>", 2), (b"<c>", 3), (b"<a>", 3), (b"<b>", 4),
     ]  # fmt: skip
     tokenizers.close()

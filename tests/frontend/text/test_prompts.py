@@ -20,6 +20,7 @@ from manylora.frontend.text.prompts import Prompts
 from manylora.frontend.text.tokenizer import load_tokenizer
 from manylora.spec.options import Quotas, TextOptions
 from manylora.spec.settings import Settings
+from tests.support.deadlines import run_async
 from tests.support.text import ID, byte_level_backend, make_backend, save_tokenizer
 
 HELLO = [{"role": "user", "content": "hello there"}]
@@ -37,7 +38,7 @@ def tokenizer(folder):
 
 def encode(tokenizer, prompt, context=64, special=None, **sampling):
     query = Query(prompt, Sampling(**sampling), add_special_tokens=special)
-    return asyncio.run(Prompts(context).encode(query, TokenizerInfo(tokenizer, 300)))[0]
+    return run_async(Prompts(context).encode(query, TokenizerInfo(tokenizer, 300)))[0]
 
 
 def test_ids_equal_those_of_transformers_with_one_bos(folder, tokenizer):
@@ -102,7 +103,7 @@ def test_refusals_name_the_cause(tokenizer, prompt, cause):
 
 def prepare(tokenizer, query, quotas=Quotas(), **options):
     with closing(Prompts(64, quotas, TextOptions(**options))) as prompts:
-        return asyncio.run(prompts.encode(query, TokenizerInfo(tokenizer, 300)))[0]
+        return run_async(prompts.encode(query, TokenizerInfo(tokenizer, 300)))[0]
 
 
 def with_templates(tokenizer, **named):
@@ -179,7 +180,7 @@ def test_the_base_template_is_bounded_on_a_huge_chat(tokenizer):
             await huge
 
     with closing(Prompts(64, Quotas(max_template_seconds=0.5))) as prompts:
-        asyncio.run(asyncio.wait_for(chats(prompts), 120))
+        run_async(chats(prompts), 120)
 
 
 def test_a_chat_needs_a_template(tmp_path):
@@ -254,7 +255,7 @@ def test_long_texts_hold_up_neither_the_loop_nor_a_short_text():
         release.set()
         await long
 
-    asyncio.run(asyncio.wait_for(race(), 60))
+    run_async(race(), 60)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """A truncated text has the tokens of the whole text, cut, although little of it is tokenized."""
 
-import asyncio
 import random
 from contextlib import closing
 
@@ -16,6 +15,7 @@ from manylora.frontend.text.adapter_tokenizers import TokenizerInfo
 from manylora.frontend.text.prompts import Prompts
 from manylora.frontend.text.tokenizer import Tokenizer
 from manylora.spec.options import TextOptions
+from tests.support.deadlines import run_async
 from tests.support.text import SMOL, TEMPLATE, byte_level_backend, make_backend
 
 
@@ -92,7 +92,7 @@ def counted(monkeypatch):
 
 def encode(tokenizer, query, **options):
     with closing(Prompts(128, options=TextOptions(**options))) as prompts:
-        return asyncio.run(prompts.encode(query, TokenizerInfo(tokenizer, 300)))[0]
+        return run_async(prompts.encode(query, TokenizerInfo(tokenizer, 300)))[0]
 
 
 @pytest.mark.parametrize("unit", ["word ", "a", "1", " "])
@@ -121,7 +121,7 @@ def test_a_huge_chat_and_an_echo_are_truncated_from_a_small_part(counted):
     assert tokenizer.decode(ids, False) == " word assistant:"
     query = Query(text, Sampling(), truncate=3)
     with closing(Prompts(128)) as prompts:
-        echo = asyncio.run(prompts.echo(query, encode(tokenizer, query), tokenizer))
+        echo = run_async(prompts.echo(query, encode(tokenizer, query), tokenizer))
     assert echo == (" word ", [0, 4, 5])
     assert sum(lengths) < 300_000
 

@@ -1,6 +1,5 @@
 """Loading and unloading over HTTP, and who may."""
 
-import asyncio
 import shutil
 
 import pytest
@@ -9,6 +8,7 @@ from aiohttp import test_utils
 from manylora.server.app import make_app
 from manylora.server.auth.access import is_loopback
 from manylora.spec.options import ServerOptions
+from tests.support.deadlines import run_async
 from tests.support.launcher import COMPLETIONS_ARE_FINE
 from tests.support.tiny import save_adapter, save_model
 
@@ -99,4 +99,4 @@ def test_nobody_may_on_a_server_that_listens_beyond_loopback(tiny):
             routes = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")
             return [(await client.post(route, json=body)).status for route in routes]
 
-    assert asyncio.run(statuses()) == [403, 403]
+    assert run_async(statuses()) == [403, 403]

@@ -7,7 +7,8 @@ import openai
 import pytest
 
 from manylora.spec.options import Quotas
-from tests.support.launcher import COMPLETIONS_ARE_FINE, TIMEOUT, wait_until
+from tests.support.deadlines import TIMEOUT, wait_until
+from tests.support.launcher import COMPLETIONS_ARE_FINE
 
 GOOD = {"model": "a", "prompt": "on the", "temperature": 0, "max_tokens": 40}
 pytestmark = COMPLETIONS_ARE_FINE

@@ -18,7 +18,8 @@ from manylora.server.api.openai.lines import answer_lines
 from manylora.spec.messages import Output
 from manylora.spec.options import TextOptions
 from manylora.spec.settings import Settings
-from tests.support.launcher import COMPLETIONS_ARE_FINE, TIMEOUT
+from tests.support.deadlines import TIMEOUT
+from tests.support.launcher import COMPLETIONS_ARE_FINE
 from tests.support.text import ID, TEMPLATE, byte_ids
 
 pytestmark = COMPLETIONS_ARE_FINE

@@ -2,7 +2,6 @@
 
 import json
 
-import openai
 import pytest
 from PIL import Image, ImageDraw
 from transformers import AutoTokenizer
@@ -72,7 +71,7 @@ def test_smolvlm_with_an_adapter_describes_a_drawing_as_peft_does(tmp_path):
     flags = "--lora", f"mine={adapter}", "--dtype", "float32", "--pool-size", "256MiB"
     with (
         serving(SMOL, *flags, "--max-model-len", 2048) as server,
-        openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client,
+        server.openai_client() as client,
     ):
         replies = [
             client.chat.completions.create(

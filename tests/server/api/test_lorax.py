@@ -9,8 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from manylora.server.metrics.counters import COUNTERS
 from tests.support.checks import TOLERANCE
+from tests.support.deadlines import TIMEOUT, wait_until
 from tests.support.events import read_events
-from tests.support.launcher import TIMEOUT, open_url, wait_until
+from tests.support.launcher import open_url
 from tests.support.text import ID
 from tests.support.tiny import WEIGHTS, Oracle, save_adapter
 

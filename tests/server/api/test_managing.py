@@ -16,7 +16,8 @@ import pytest
 
 from manylora.adapters.storage.adapter_files import CONFIG, NEW_EMBEDDINGS, WEIGHTS
 from manylora.spec.options import Quotas
-from tests.support.launcher import COMPLETIONS_ARE_FINE, fetch, serving, wait_until
+from tests.support.deadlines import wait_until
+from tests.support.launcher import COMPLETIONS_ARE_FINE, fetch, serving
 from tests.support.tiny import save_adapter
 
 pytestmark = COMPLETIONS_ARE_FINE

@@ -12,8 +12,9 @@ import torch
 from safetensors.torch import load_file, save
 
 from tests.support.checks import TOLERANCE, prompt
+from tests.support.deadlines import TIMEOUT, wait_until
 from tests.support.events import read_events
-from tests.support.launcher import TIMEOUT, open_url, wait_until
+from tests.support.launcher import open_url
 from tests.support.text import ID
 from tests.support.tiny import WEIGHTS, Oracle
 

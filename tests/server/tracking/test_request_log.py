@@ -6,7 +6,8 @@ import pytest
 
 from manylora.server.tracking.request_log import LOG_ENTRY, LogEntry, note_error
 from manylora.spec.errors import RequestError
-from tests.support.launcher import open_url, wait_until
+from tests.support.deadlines import wait_until
+from tests.support.launcher import open_url
 
 FORGED = "x\n12:00:00 INFO forged\u2028\x1b[2K"
 
