@@ -1,8 +1,11 @@
 """The flags of every command that answers requests: how text is read, and the limits."""
 
+from functools import partial
+
 from typer import BadParameter, Option
 
-from manylora.cli.flags import flags_of, size, with_flags
+from manylora.cli.flags import flags_of, one_of, size, with_flags
+from manylora.frontend.structured.formats import REASONING_OPTIONS, TOOL_OPTIONS
 from manylora.spec.errors import ManyloraError
 from manylora.spec.options import Quotas, TextOptions, read_chat_template
 
@@ -21,8 +24,16 @@ _read_text_options = flags_of(
     chat_template_kwargs=Option(
         metavar="JSON", help="Variables for the chat template. A request's own win."
     ),
-    tool_format=Option(metavar="NAME", help="Of tool calls: auto, hermes, llama3 or mistral."),
-    reasoning=Option(metavar="NAME", help="How thinking is marked: auto, think or none."),
+    tool_format=Option(
+        metavar="NAME",
+        parser=partial(one_of, TOOL_OPTIONS),
+        help=f"Of tool calls: {', '.join(TOOL_OPTIONS)}.",
+    ),
+    reasoning=Option(
+        metavar="NAME",
+        parser=partial(one_of, REASONING_OPTIONS),
+        help=f"How thinking is marked: {', '.join(REASONING_OPTIONS)}.",
+    ),
     truncate_prompts=Option(help="Cut a prompt that is too long, and do not refuse it."),
     image_hosts=Option("--image-host", metavar="HOST", help="Images may come from it. Repeatable."),
 )

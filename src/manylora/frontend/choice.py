@@ -44,14 +44,14 @@ class Choice:
         self._sampling = sampling
         self._logprobs: list[Logprob] = []  # one for each token, if they were asked for
         self._texts: list[str] = []  # one for each token, and one more after an abort
+        self._parser = AnswerParser(answer_format) if answer_format else None
         self._detokenizer: Detokenizer | None = None
         if self.token_bytes is not None:
-            markers = answer_format.markers if answer_format else ()
+            markers = self._parser.markers if self._parser else ()
             self._detokenizer = Detokenizer(self.token_bytes, sampling.skip_special_tokens, markers)
         self._stops: StopStrings | None = None
         if sampling.stops:
             self._stops = StopStrings(sampling.stops, sampling.include_stop_str_in_output)
-        self._parser = AnswerParser(answer_format) if answer_format else None
         # How much `take` has handed out so far.
         self._tokens_taken = 0
         self._thoughts_taken = 0

@@ -11,7 +11,7 @@ from manylora.frontend.choice import Choice
 from manylora.frontend.multimodal.media import PlacedVisual
 from manylora.frontend.query import Query
 from manylora.frontend.selection import select
-from manylora.frontend.structured.answer_format import detect_answer_format
+from manylora.frontend.structured.detection import detect_answer_format, format_end_tokens
 from manylora.frontend.structured.grammars import Grammars
 from manylora.frontend.text.adapter_tokenizers import TokenizerInfo
 from manylora.frontend.text.prompts import Prompts
@@ -79,6 +79,8 @@ class Submission:
         ends = set(sampling.stop_token_ids)
         if grammar or not sampling.ignore_eos:  # a grammar that is complete allows nothing else
             ends.update(tokenizer_info.end_tokens)
+            format_ends = format_end_tokens(answer_format, tokenizer)
+            ends.update(token for token in format_ends if token < tokenizer_info.vocab)
         end_tokens = tuple(ends)
         digest = selection.digest
         for sample in range(sampling.n):

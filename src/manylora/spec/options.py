@@ -70,8 +70,8 @@ class TextOptions(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer: str | None = None  # a folder or a hub id, if not the model's
     chat_template: str | None = None  # the template itself, in place of the base model's
     chat_template_kwargs: dict[str, Any] = {}  # a request's own win over these
-    tool_format: Literal["auto", "hermes", "llama3", "mistral"] = "auto"
-    reasoning: Literal["auto", "think", "none"] = "auto"
+    tool_format: str = "auto"  # or a name in frontend/structured/formats/
+    reasoning: str = "auto"  # or such a name, or "none"
     truncate_prompts: bool = False  # cut a prompt that is too long, and do not refuse it
     image_hosts: tuple[str, ...] = ()  # from which images are fetched; each may have a port
 

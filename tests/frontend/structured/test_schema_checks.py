@@ -5,7 +5,7 @@ import random
 import pytest
 
 from manylora.engine.grammar.matcher import make_matcher, make_tokenizer
-from manylora.frontend.structured import compiler
+from manylora.frontend.structured import compiler, grammar_writer
 from manylora.frontend.structured.answer_format import AnswerFormat
 from tests.support.text import byte_ids, make_backend
 
@@ -59,8 +59,9 @@ def dead_end(matcher, rng):
 
 
 def compile_schema(schema):
-    writer = compiler._GrammarWriter(TOKENIZER, {}, AnswerFormat())
-    return make_matcher(TOKENIZER, writer.write("json_schema", schema, {}))
+    writer = grammar_writer.GrammarWriter(TOKENIZER, {})
+    grammar = compiler.write_grammar(writer, AnswerFormat(), "json_schema", schema, {})
+    return make_matcher(TOKENIZER, grammar)
 
 
 def walk_schemas(count):
@@ -86,7 +87,7 @@ def test_no_schema_that_is_served_has_a_dead_end():
 
 
 def test_the_walk_finds_dead_ends_without_the_checks(monkeypatch):
-    monkeypatch.setattr(compiler, "check_schema", lambda *_: None)
+    monkeypatch.setattr(grammar_writer, "check_schema", lambda *_: None)
     assert walk_schemas(100)[1]
 
 

@@ -5,7 +5,7 @@ The first functions make an `Effect` from their arguments. The later ones are ef
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -16,6 +16,7 @@ from manylora.cli.engine_flags import LoraFlag
 from manylora.cli.flags import json_object, one_of
 from manylora.cli.rivals.launch_line import LaunchLine
 from manylora.cli.rivals.rule import Effect
+from manylora.frontend.structured.format_base import Format
 
 # The flag that names the model shows which rival's default port the clients expect.
 _PORTS = {"--model-path": 30000, "--model-id": 3000}
@@ -65,6 +66,12 @@ def choice(table: dict[str, str]) -> Effect:
             line.flags.append(flag)
 
     return effect
+
+
+def format_name(flag: str, formats: Mapping[str, Format]) -> Effect:
+    """Translate the name of a rival's parser into that of our format of calls or reasoning."""
+    table = {" ".join(each.rival_names): f"{flag}={name}" for name, each in formats.items()}
+    return choice({"auto": f"{flag}=auto"} | table)
 
 
 def no_effect(why: str) -> Effect:

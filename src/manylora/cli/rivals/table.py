@@ -6,6 +6,7 @@
 from manylora.cli.rivals import effects
 from manylora.cli.rivals.effects import choice, differs, no_effect, refused, to, turns_off, turns_on
 from manylora.cli.rivals.rule import Rule
+from manylora.frontend.structured.formats import REASONING_FORMATS, TOOL_FORMATS
 
 _ALWAYS_ON = no_effect("it is always on")
 _ONE_POOL = no_effect("adapters of any rank and number share one pool with the KV cache")
@@ -92,15 +93,8 @@ TABLE = (
          vllm="scheduling-policy"),
     # Requests and replies
     Rule("value", to("--chat-template-kwargs"), both="default-chat-template-kwargs"),
-    Rule("value", choice({"auto": "--tool-format=auto",
-                          "hermes qwen qwen25": "--tool-format=hermes",
-                          "llama3 llama3_json": "--tool-format=llama3",
-                          "mistral": "--tool-format=mistral"}),
-         both="tool-call-parser"),
-    Rule("value", choice({"auto": "--reasoning=auto",
-                          "deepseek-r1 deepseek_r1 deepseek-v3 deepseek_v3": "--reasoning=think",
-                          "qwen3 qwen3-thinking glm45": "--reasoning=think"}),
-         both="reasoning-parser"),
+    Rule("value", effects.format_name("--tool-format", TOOL_FORMATS), both="tool-call-parser"),
+    Rule("value", effects.format_name("--reasoning", REASONING_FORMATS), both="reasoning-parser"),
     Rule("value", choice({"model": "--model-sampling", "openai": "--no-model-sampling"}),
          sglang="sampling-defaults"),
     Rule("value", choice({"auto": "--model-sampling", "vllm": "--no-model-sampling"}),

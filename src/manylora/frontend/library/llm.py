@@ -15,6 +15,7 @@ from manylora.frontend.library.trainer_weights import from_trainer
 from manylora.frontend.progress import Progress
 from manylora.frontend.query import Chat, Query, for_each, read_mix
 from manylora.frontend.results import Delta, Result
+from manylora.frontend.structured.formats import check_format_names
 from manylora.spec.errors import AdapterError, ModelError, RequestError
 from manylora.spec.options import TextOptions, read_chat_template
 from manylora.spec.sampling import Sampling
@@ -237,9 +238,11 @@ async def _next_delta(generation: Generation) -> Delta | None:
 
 def _text_options(**fields: Any) -> TextOptions:
     try:
-        return msgspec.convert(fields, TextOptions)
+        options = msgspec.convert(fields, TextOptions)
     except msgspec.ValidationError as error:
         raise ModelError(f"a keyword of LLM is wrong: {error}") from error
+    check_format_names(options)
+    return options
 
 
 def _chat(messages: Conversation, variables: Mapping[str, Any] | None, tools: Tools | None) -> Chat:

@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from manylora.adapters.storage.blobs import StorageError
 from manylora.engine.shortest_first import ShortestFirstPool
@@ -114,7 +115,8 @@ class Grammars:
             "kind": kind,
             "value": value,
             "tools": tools,
-            "answer_format": msgspec.to_builtins(answer_format),
+            # The schemas that are enforced are in `tools`, and only those count against the limit.
+            "answer_format": msgspec.to_builtins(replace(answer_format, parameters={})),
             "tokenizer": path,
             "vocab": tokenizer_info.vocab,
         }

@@ -26,7 +26,6 @@ import msgspec
 from manylora.frontend.sandbox import Bounds, SandboxError
 from manylora.frontend.text.chat_messages import Conversation, Message, Tool, text_part
 from manylora.frontend.text.chat_template import ChatTemplate, get_template, run_jinja
-from manylora.frontend.text.markers import ToolFormat
 from manylora.frontend.text.tool_prompts import inline_calls, inline_results, inline_tools
 
 MAX_GROWTH = 2**20  # characters that a sandboxed template may write beyond four times its input
@@ -47,7 +46,7 @@ class RenderJob(msgspec.Struct, frozen=True, kw_only=True):
     messages: list[Message]  # normalized, as `chat_messages.py` defines it
     tools: list[Tool]
     may_call_tools: bool  # if not, the model need not see the tools
-    tool_format: ToolFormat | None
+    tool_format: str | None  # a name in `formats/`
     add_generation_prompt: bool
     continue_final_message: bool
 
@@ -259,7 +258,7 @@ def _explain(loss: _Origin, job: RenderJob) -> str:
     could_be_inlined = is_assistants_call or loss.kind in ("tool", "result")
     if could_be_inlined and job.tool_format is None:
         return (
-            f"it would leave out {what}, and it writes no tool calls in the Hermes, Llama 3 or "
-            "Mistral format. Do without tools, or start the server with --tool-format."
+            f"it would leave out {what}, and it writes no tool calls in a format that is known "
+            "here. Do without tools, or start the server with --tool-format."
         )
     return f"it would leave out {what}. Remove that, or move it to a message that is written."

@@ -7,13 +7,12 @@ request first needs its answer, which is then kept.
 This module runs the template in the calling thread. `chat_rendering.py` says where that is safe.
 """
 
-import hashlib
 import re
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
-from manylora.frontend.text import markers
+from manylora.frontend.structured.formats import TOOL_FORMATS, choose
 from manylora.frontend.text.chat_messages import (
     Conversation,
     Message,
@@ -61,6 +60,7 @@ class ChatTemplate:
         """`special_tokens` are variables like `bos_token`, without which a probe might fail."""
         self.source = source
         self._special_tokens = special_tokens
+        self._tool_format = choose(TOOL_FORMATS, "auto", source)
 
     def render(
         self,
@@ -147,10 +147,9 @@ class ChatTemplate:
         self, conversation: Conversation, as_parts: bool, call_form: _CallForm
     ) -> dict[str, Any]:
         """Return a conversation as the arguments of transformers' `render_jinja_template`."""
+        if self._tool_format:
+            conversation = self._tool_format.adapt_history(conversation)
         messages = [_convert(message, as_parts, call_form) for message in conversation.messages]
-        if markers.MISTRAL in self.source:
-            for message in messages:
-                _shorten_call_ids(message)
         return {"conversations": [messages], "tools": conversation.tools or None}
 
 
@@ -201,17 +200,3 @@ def _convert_call(call: dict[str, Any], call_form: _CallForm) -> dict[str, Any]:
     convert = arguments_as_text if call_form.text_arguments else arguments_as_object
     function = call["function"]
     return call | {"function": function | {"arguments": convert(function["arguments"])}}
-
-
-def _shorten_call_ids(message: Message) -> None:
-    """Replace ids in place by the nine letters and digits that Mistral's templates insist on."""
-    for call in message.get("tool_calls", ()):
-        call["id"] = _short_id(call.get("id"))
-    if "tool_call_id" in message:
-        message["tool_call_id"] = _short_id(message["tool_call_id"])
-
-
-def _short_id(call_id: object) -> str:
-    if isinstance(call_id, str) and len(call_id) == 9 and call_id.isalnum():
-        return call_id
-    return hashlib.sha256(ascii(call_id).encode()).hexdigest()[:9]

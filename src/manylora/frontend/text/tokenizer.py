@@ -12,11 +12,10 @@ import msgspec
 from manylora.frontend.query import Chat, check_unicode
 from manylora.frontend.results import Tokens
 from manylora.frontend.sandbox import Sandbox, SandboxError
-from manylora.frontend.text import chat_rendering, markers
+from manylora.frontend.structured.formats import TOOL_FORMATS, choose
+from manylora.frontend.text import chat_rendering
 from manylora.frontend.text.chat_rendering import RenderJob
 from manylora.frontend.text.detokenizer import Detokenizer, TokenBytes, decoder_types
-from manylora.frontend.text.markers import ToolFormat
-from manylora.frontend.text.tool_prompts import detect_tool_format
 from manylora.frontend.text.truncation import End, Truncator
 from manylora.spec.errors import ModelError, RequestError
 from manylora.spec.model import read_json
@@ -182,10 +181,13 @@ class Tokenizer:
             "messages",
         )
 
-    def tool_format(self, chat: Chat, option: str) -> ToolFormat | None:
-        """Return how the model writes calls, if that is known. `option` is `--tool-format`."""
-        has_args_token = bool(self.token_bytes.ids_of([markers.MISTRAL_ARGS]))
-        return detect_tool_format(self.template_for(chat), option, has_args_token)
+    def tool_format(self, chat: Chat, option: str) -> str | None:
+        """Name the format of the model's calls, if it is known. `option` is `--tool-format`."""
+        template = self.template_for(chat)
+        found = choose(TOOL_FORMATS, option, template)
+        if found is None:
+            return None
+        return found.variant(template, lambda word: bool(self.token_bytes.ids_of([word])))
 
     def render(self, chat: Chat, sandbox: Sandbox | None = None, tool_format: str = "auto") -> str:
         """Return a chat's prompt, made in a sandbox if one is given or the template needs one."""
@@ -215,7 +217,7 @@ class Tokenizer:
                     return str(error)
         return None
 
-    def _render_job(self, template: str, chat: Chat, tool_format: ToolFormat | None) -> RenderJob:
+    def _render_job(self, template: str, chat: Chat, tool_format: str | None) -> RenderJob:
         return RenderJob(
             template=template,
             special_tokens=self.special_tokens,

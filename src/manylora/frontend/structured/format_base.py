@@ -1,0 +1,163 @@
+"""What a file in `formats/` defines: how a family of models marks tool calls, or reasoning.
+
+A *marker* is a string, often one special token, that sets these apart from the answer's text. Each
+format has three views of the same syntax: how to recognize it in a chat template, how to parse it
+with an `AnswerReader`, and how to enforce it with a `GrammarWriter`.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from manylora.frontend.query import Chat
+from manylora.frontend.structured.answer_format import AnswerFormat, Thinking
+from manylora.frontend.structured.answer_reader import SPACE, AnswerReader, Parse
+from manylora.frontend.structured.grammar_writer import GrammarWriter
+from manylora.frontend.text.chat_messages import Conversation
+
+Function = dict[str, Any]  # of a call in a message: its `name` and `arguments`
+Schemas = dict[str, Any]  # by a tool's name, the JSON schema of its arguments
+
+_NEWLINES = re.compile(r"\n*")
+_AFTER_THOUGHTS = r'"\n"? "\n"?'
+
+
+class Format:
+    """What formats of calls and of reasoning have in common."""
+
+    name: str  # for `--tool-format` or `--reasoning`
+    rival_names: tuple[str, ...] = ()  # of vLLM's and SGLang's parsers for it
+    markers: tuple[str, ...] = ()  # stay in the text for the parser, even if special tokens
+    end_markers: tuple[str, ...] = ()  # end the answer, if they are tokens
+    is_generic: bool = False  # other formats use its markers too, so it is tried after them
+    is_inseparable: bool = False  # calls and reasoning of this name only work with each other
+
+    def recognizes(self, template: str) -> bool:
+        """Whether the source of a chat template shows this format."""
+        raise NotImplementedError
+
+
+class ToolFormat(Format):
+    """How calls are written. By default they come in *blocks*, each after an opening marker."""
+
+    openers: tuple[str, ...] = ()  # a grammar writes the first, and the parser takes any
+
+    def variant(self, template: str, is_token: Callable[[str], bool]) -> str:
+        """Return the name of the format for a model with this template and these tokens."""
+        return self.name
+
+    def adapt_history(self, conversation: Conversation) -> Conversation:
+        """Return a conversation in the form that this format's own templates need."""
+        return conversation
+
+    def write_calls(self, functions: list[Function]) -> str:
+        """Spell calls as the model would, for a template that writes none."""
+        raise NotImplementedError
+
+    def parse_text_and_calls(self, reader: AnswerReader) -> Parse[None]:
+        """Read what follows the reasoning. All that is left held or unread is text."""
+        if reader.format.calls_at_start:
+            yield from reader.hold_matching(SPACE)
+            if (yield from reader.hold_any(self.openers)):
+                yield from self.parse_blocks(reader)
+            return
+        while not reader.done:
+            reader.release_held()
+            opener = yield from reader.pass_until(self.openers, reader.text.append, trim=True)
+            if not opener:
+                return
+            yield from self.parse_blocks(reader)
+
+    def parse_blocks(self, reader: AnswerReader) -> Parse[None]:
+        """Read from just after an opening marker, for as long as only calls follow."""
+        while (yield from self.parse_block(reader)) and not reader.done:
+            yield from reader.hold_matching(SPACE)
+            reader.drop_held()
+            if not (yield from reader.hold_any(self.openers)):
+                return
+
+    def parse_block(self, reader: AnswerReader) -> Parse[bool]:
+        """Read a block from just after its opener. Return whether it was calls of listed tools."""
+        raise NotImplementedError
+
+    def calls_grammar(self, writer: GrammarWriter, tools: Schemas, first: str, single: bool) -> str:
+        """One call, or more unless `single`. `first` stands in place of the first opener."""
+        raise NotImplementedError
+
+    def only_calls_grammar(self, writer: GrammarWriter, tools: Schemas, single: bool) -> str:
+        return self.calls_grammar(writer, tools, writer.literal(self.openers[0]), single)
+
+    def text_or_calls_grammar(self, writer: GrammarWriter, tools: Schemas, single: bool) -> str:
+        """Free text, which calls may follow."""
+        lead_in = writer.text_through(self.openers[0], forbidden=self.openers[1:])
+        calls = self.calls_grammar(writer, tools, lead_in, single)
+        return f"{writer.text_without(*self.openers)} | {calls}"
+
+
+class ReasoningFormat(Format):
+    """How an answer is framed. By default it may start with thoughts between two markers."""
+
+    opener: str
+    closer: str
+
+    def detect_thinking(self, chat: Chat, prompt_tail: str) -> Thinking | None:
+        """Tell from the prompt's end whether the answer starts in reasoning, or may start some."""
+        if chat.continue_final_message:
+            begun = chat.last_text()
+            return "open" if begun.rfind(self.opener) > begun.rfind(self.closer) else None
+        # Templates turn reasoning off by closing it.
+        if prompt_tail.endswith(self.closer):
+            return "closed"
+        if prompt_tail.rstrip().endswith(self.closer):
+            return None
+        return "open" if prompt_tail.rstrip().endswith(self.opener) else "optional"
+
+    def parse_answer(self, reader: AnswerReader, tool_format: ToolFormat | None) -> Parse[None]:
+        """Read a whole answer. All that is left held or unread is text."""
+        if reader.format.thinking:
+            yield from self._parse_reasoning(reader)
+        if tool_format:
+            yield from tool_format.parse_text_and_calls(reader)
+
+    def _parse_reasoning(self, reader: AnswerReader) -> Parse[None]:
+        if reader.format.thinking == "optional":
+            yield from reader.hold_matching(SPACE)
+            if not (yield from reader.hold_word(self.opener)):
+                reader.unread_held()  # the white space belongs to what follows
+                return
+        if reader.format.thinking != "closed":
+            yield from reader.hold_matching(SPACE)
+            reader.settle_reasoning_markup()
+            yield from reader.pass_until([self.closer], reader.thought_sink, trim=True)
+        yield from reader.hold_matching(_NEWLINES)
+        reader.settle_reasoning_markup()
+
+    def answer_grammar(
+        self,
+        writer: GrammarWriter,
+        answer_format: AnswerFormat,
+        constraint: str | None,
+        tool_format: ToolFormat | None,
+        tools: Schemas,
+    ) -> str:
+        """A whole answer. `constraint` is the expression that its text must match, if any."""
+        replies = [constraint] if constraint else []
+        if tool_format and tools:
+            single = answer_format.single_call
+            if constraint or answer_format.call_required:
+                replies.append(tool_format.only_calls_grammar(writer, tools, single))
+            else:
+                replies.append(tool_format.text_or_calls_grammar(writer, tools, single))
+        thoughts = self._thoughts_grammar(writer, answer_format.thinking)
+        return f"{thoughts} ({' | '.join(replies)})"
+
+    def _thoughts_grammar(self, writer: GrammarWriter, thinking: Thinking | None) -> str:
+        if thinking is None:
+            return ""
+        if thinking == "closed":
+            return _AFTER_THOUGHTS
+        thoughts = f"{writer.text_through(self.closer)} {_AFTER_THOUGHTS}"
+        if thinking == "open":
+            return thoughts
+        # GLM-4.5 starts its answer with a line break.
+        return rf'("\n"? {writer.literal(self.opener)} {thoughts})?'

@@ -1,0 +1,54 @@
+"""Llama 3's calls: `{"name": "weather", "parameters": {"city": "Oslo"}}`.
+
+No marker need precede a call, so one is looked for only at the start of the answer.
+"""
+
+from manylora.frontend.structured.answer_reader import SPACE, AnswerReader, Parse
+from manylora.frontend.structured.format_base import Function, Schemas, ToolFormat
+from manylora.frontend.structured.grammar_writer import GrammarWriter
+from manylora.frontend.structured.json_calls import (
+    json_call_grammar,
+    parse_json_calls,
+    write_json_call,
+)
+
+# The model may leave this marker out, so no harm is done if it is skipped as a special token.
+PYTHON_TAG = "<|python_tag|>"
+
+
+class Llama3Calls(ToolFormat):
+    name = "llama3"
+    rival_names = ("llama3", "llama3_json")
+    openers = (PYTHON_TAG,)
+    is_generic = True
+
+    def recognizes(self, template: str) -> bool:
+        return "ipython" in template and '"parameters"' in template
+
+    def write_calls(self, functions: list[Function]) -> str:
+        return "; ".join(write_json_call(function, "parameters") for function in functions)
+
+    def parse_text_and_calls(self, reader: AnswerReader) -> Parse[None]:
+        yield from reader.hold_matching(SPACE)
+        yield from reader.hold_word(PYTHON_TAG)
+        yield from self.parse_blocks(reader)
+
+    def parse_block(self, reader: AnswerReader) -> Parse[bool]:
+        yield from reader.hold_matching(SPACE)
+        in_list = yield from reader.hold_word("[")
+        return (yield from parse_json_calls(reader, "]" if in_list else ""))
+
+    def only_calls_grammar(self, writer: GrammarWriter, tools: Schemas, single: bool) -> str:
+        """Always one call, because Llama's templates refuse a turn with several."""
+        call = json_call_grammar(writer, tools, "parameters")
+        if writer.is_special(PYTHON_TAG):
+            return f"{writer.literal(PYTHON_TAG)}? {call}"
+        return call
+
+    def text_or_calls_grammar(self, writer: GrammarWriter, tools: Schemas, single: bool) -> str:
+        """Free text is whatever does not start like JSON."""
+        text = writer.terminal(r"/(\s*[^\s{\[](?s:.*))?/")
+        return f"{text} | {self.only_calls_grammar(writer, tools, single)}"
+
+
+FORMATS = [Llama3Calls()]

@@ -1,0 +1,21 @@
+"""Reasoning between `<think>` and `</think>`, as DeepSeek, Qwen, GLM and Nemotron write it."""
+
+from manylora.frontend.structured.format_base import ReasoningFormat
+
+
+class ThinkTags(ReasoningFormat):
+    name = "think"
+    rival_names = (
+        *("deepseek-r1", "deepseek_r1", "deepseek-v3", "deepseek_v3", "qwen3", "qwen3-thinking"),
+        *("glm45", "glm47", "nemotron_3", "nemotron_v3"),
+    )
+    opener = "<think>"
+    closer = "</think>"
+    markers = (opener, closer)
+    is_generic = True
+
+    def recognizes(self, template: str) -> bool:
+        return "think>" in template
+
+
+FORMATS = [ThinkTags()]
