@@ -11,6 +11,7 @@ from manylora.runner import startup
 from tests.support.checks import assert_matches, expected, prompt
 from tests.support.fixed_routes import FixedRoutes
 from tests.support.local import Local
+from tests.support.mxfp4 import save_mxfp4
 from tests.support.remote import engines
 from tests.support.tiny import Oracle, save_adapter, save_model
 from tests.support.zoo import (
@@ -39,6 +40,7 @@ REAL_HEADS = {
         "qk_rope_head_dim": 64,
         "v_head_dim": 128,
     },
+    "gpt_oss": {"hidden_size": 576, "head_dim": 64, "num_attention_heads": 16},  # in MXFP4
     "gemma3_text": {"hidden_size": 640, "head_dim": 256, "num_hidden_layers": 2},
 }
 GPU = {"device": "cuda", "max_num_batched_tokens": 256, "max_num_seqs": 32, "pages": 4096}
@@ -68,11 +70,14 @@ def test_bfloat16_is_at_most_twice_as_far_from_float32_as_peft_is(
     family, special, tmp_path, monkeypatch
 ):
     base = save_real(tmp_path, family)
+    served = base
+    if family == "gpt_oss":
+        served, base = save_mxfp4(base, tmp_path)
     routes = FixedRoutes(read_model(base).experts, monkeypatch)
     if not (adapters := save_expert_forms(tmp_path, base, ["stacked", "everything"])):
         adapters = (save_special_forms if special else save_forms)(tmp_path, base)
         adapters["rank 256"] = save_adapter(tmp_path / "big", base, r=256)
-    local = Local(base, dtype="bfloat16", host_pages=8192, **GPU)
+    local = Local(served, dtype="bfloat16", host_pages=8192, **GPU)
     assert local.engine.runner.graphs  # so every adapter is loaded after the capture
     digests = {name: local.load(path) for name, path in adapters.items()} | {None: None}
     answers = {name: [] for name in digests}

@@ -64,10 +64,10 @@ def fold_experts(model, adapter):
         alpha = _setting(config, "alpha_pattern", config["lora_alpha"], path)
         layer = model.model.layers[int(layer)]
         stacks = (getattr(layer, "mlp", None) or layer.block_sparse_moe).experts
-        weights = (
-            *stacks.gate_up_proj.data[int(expert)].chunk(2),
-            stacks.down_proj.data[int(expert)],
-        )
+        gate_up, down = stacks.gate_up_proj.data[int(expert)], stacks.down_proj.data[int(expert)]
+        weights = (*gate_up.chunk(2), down)
+        if model.config.model_type == "gpt_oss":
+            weights = (gate_up.T[::2], gate_up.T[1::2], down.T)
         weight = weights[(NAMES + MIXTRAL).index(name) % 3]
         weight += b @ a * alpha / len(a) ** (0.5 if config.get("use_rslora") else 1)
     return tensors if found else None

@@ -45,7 +45,7 @@ class FixedRoutes:
             return hidden, chosen, weights.to(their_weights.dtype)
 
         for name, module in oracle.model.named_modules() if self.experts else ():
-            if name.endswith(".mlp.gate"):
+            if name.endswith((".mlp.gate", ".mlp.router")):
                 module.register_forward_hook(keep_logits)
             elif name.endswith(".mlp.experts"):
                 module.register_forward_pre_hook(replace_routes)

@@ -73,6 +73,14 @@ MORE_FAMILIES = {
     "deepseek_v3": _LATENT | _YARN | {"q_lora_rank": 48, "attention_bias": True},
     "deepseek_v3-halves": _LATENT
     | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False},
+    "gpt_oss": {  # down_proj is square, as in the real models
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 64,
+        "head_dim": 32,
+        "sliding_window": 19,
+        **rope("yarn", factor=16.0, truncate=False, **SHORT_CONTEXT),
+    },
     "granite": {
         "mlp_bias": True,
         "attention_multiplier": 0.2,
@@ -239,7 +247,7 @@ def _has_qkv_bias(model):
 
 
 def _router(model):
-    return "router.weight" if model.family == "granitemoe" else "mlp.gate.weight"
+    return "router.weight" if model.family in ("granitemoe", "gpt_oss") else "mlp.gate.weight"
 
 
 def _new_tokens(model):

@@ -187,6 +187,11 @@ class RandomTensors:
                 input_quant = ActivationQuant(scale=1 / 16)
             return Quantized(values.to(FP8), 8, scales, groups, input_quant=input_quant)
 
+        if scheme.layout == "mxfp4":
+            codes = self._empty((rows, columns), torch.uint8).random_(16, generator=generator)
+            powers_of_two = (scales / 3).log2().round().exp2()  # its values' root mean square is 3
+            return Quantized.of_mxfp4(codes, powers_of_two, groups)
+
         zero = 2 ** (scheme.bits - 1)  # the code in the middle, which stands for 0
         codes = self._empty((rows, columns), torch.uint8).random_(1, 2 * zero, generator=generator)
         scales *= 3**0.5  # values that are uniform between -1 and 1 have a variance of a third

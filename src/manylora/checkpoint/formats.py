@@ -16,6 +16,7 @@ from manylora.checkpoint.quantized_reader import INDEX_DTYPES, QuantizedReader, 
 from manylora.checkpoint.stored import FLOATS
 from manylora.ops.quantized import FP8, ActivationQuant, Quantized
 from manylora.spec.errors import ModelError
+from manylora.spec.model.quantization import MXFP4_GROUP
 from manylora.spec.pages import ceil_div
 
 _WORD_DTYPES = ("I32",)
@@ -235,6 +236,27 @@ class BitsandbytesReader(QuantizedReader):
         return _BitsandbytesState((outputs, inputs), block_size, nested_block_size, nested_offset)
 
 
+class Mxfp4Reader(QuantizedReader):
+    """MXFP4: floats of 4 bits, two in a byte, and a power of two as each group's scale."""
+
+    def present(self) -> bool:
+        return self.has("blocks")
+
+    def shape(self) -> Shape:
+        outputs, group_count = _last_two_sizes(self.take("scales", ["U8"]))
+        return outputs, group_count * MXFP4_GROUP
+
+    def read(self, shape: Shape, rows: slice, columns: slice) -> Quantized:
+        outputs, group_count = self.block_counts(shape)
+        blocks = self.take("blocks", ["U8"], (outputs, group_count, MXFP4_GROUP // 2))
+        codes = self.unpack(blocks[rows].flatten(1), columns)
+        groups, kept = self.column_groups(shape, columns)
+        # A stored byte is the exponent plus 127. 255 stands for NaN, and overflows float32 here.
+        exponents = self.read_per_row("scales", ["U8"], shape, rows, kept) - 127
+        scales = self.finite_floats("scales", exponents.double().exp2())
+        return Quantized.of_mxfp4(codes, scales, groups)
+
+
 def _last_two_sizes(tensor: Tensor) -> Shape:
     """A stored matrix's shape. A tensor that is no matrix gets one too; `read` then refuses it."""
     padded = (1, 1, *tensor.shape)
@@ -253,4 +275,5 @@ READERS: dict[str, type[QuantizedReader]] = {
     "gptq_v2": GptqReader,
     "awq": AwqReader,
     "bitsandbytes": BitsandbytesReader,
+    "mxfp4": Mxfp4Reader,
 }

@@ -23,25 +23,35 @@ FLOATS = ("F64", "F32", "F16", "BF16")
 # transformers too computes anew. Scales for an FP8 KV cache were measured without adapters, which
 # change both keys and values.
 _UNUSED = re.compile(r"\.(inv_freq|([qkv]|kv|prob)_(scale|zero_point)|[kv]_proj\.output_scale)$")
-# The name of a stack or of its scales. It captures the experts' path, the stack and the suffix.
-_STACK = re.compile(rf"(.+\.experts)\.({'|'.join(STACKS)})(?:\.weight)?(_scale|_scale_inv)?")
+# A stack holds one tensor for each expert. The groups are its owner, its name and its suffix.
+_STACK = re.compile(rf"(.+\.experts)\.({'|'.join(STACKS)})(?:\.weight)?(_\w+)?")
+# By a stack's suffix: the name that one module's part of it takes, and the stack's dimensions.
+_STACK_KINDS = {
+    None: ("weight", 3),
+    "_bias": ("bias", 2),
+    "_scale": ("weight_scale", 3),  # FP8
+    "_scale_inv": ("weight_scale_inv", 3),
+    "_blocks": ("blocks", 4),  # MXFP4
+    "_scales": ("scales", 3),
+}
+_WHOLE = slice(None)
 
 
 class _Location(NamedTuple):
-    """Where a tensor is stored: under a key of a file, alone or as a part of a stack."""
+    """A tensor of a file, or one module's part of one expert in a stack."""
 
     file: Any  # an open safetensors file
     key: str
     expert: int | None = None  # its index in a stack
-    # A stack may fuse gate_proj and up_proj. An expert's rows then fall into two equal parts.
-    part: int = 0
-    parts: int = 1
+    outputs: slice = _WHOLE  # the module's, since a stack may fuse gate_proj and up_proj
+    transposed: bool = False  # whether the file has the expert's matrix as [inputs, outputs]
 
     def tensor(self) -> Tensor:
         whole: Tensor = self.file.get_tensor(self.key)
         if self.expert is None:
             return whole
-        return whole[self.expert].tensor_split(self.parts)[self.part]
+        of_expert = whole[self.expert].T if self.transposed else whole[self.expert]
+        return of_expert[self.outputs]
 
 
 class StoredTensors:
@@ -121,8 +131,10 @@ class StoredTensors:
         return module
 
     def is_half_of_fused(self, name: str) -> bool:
-        """Whether a tensor is the gate or the up half of an expert's fused gate_up_proj."""
-        return name in self and self._locations[name].parts > 1
+        """Whether a tensor is the gate's or the up projection's part of a stack with both."""
+        if name not in self or self._locations[name].expert is None:
+            return False
+        return ".gate_up_proj" in self._names.canonical(self._locations[name].key)
 
     def _needed_names(self) -> set[str]:
         """The names of all tensors but those that the model is known not to use."""
@@ -143,7 +155,9 @@ class StoredTensors:
 
     def _add(self, file: Any, key: str) -> None:
         """Index one tensor of a file, under one name or, for a stack, under many."""
-        for name, location in _locate(file, key, self._names.canonical(key)).items():
+        canonical = self._names.canonical(key)
+        locations = self._unstack(file, key, canonical) or {canonical: _Location(file, key)}
+        for name, location in locations.items():
             earlier = self._locations.get(name)
             if earlier and earlier.key != key:
                 raise ModelError(
@@ -151,19 +165,31 @@ class StoredTensors:
                 )
             self._locations[name] = location
 
+    def _unstack(self, file: Any, key: str, canonical: str) -> dict[str, _Location]:
+        """Name a stack's parts as if each expert had its own modules. Other tensors give none."""
+        found = _STACK.fullmatch(canonical)
+        if not found or found[3] not in _STACK_KINDS:
+            return {}
+        owner, stack, suffix = found.groups()
+        kind, dimensions = _STACK_KINDS[suffix]
+        shape = file.get_slice(key).get_shape()
+        if len(shape) != dimensions:
+            return {}
+        names = self._names
+        if kind.startswith("weight_scale") and names.interleaved_stacks:
+            raise ModelError(
+                f"{key} belongs to an FP8 stack whose gate and up outputs alternate, which is not "
+                "supported. Use the 16-bit checkpoint with --quantization fp8."
+            )
 
-def _locate(file: Any, key: str, name: str) -> dict[str, _Location]:
-    """The tensors under one key of a file, whose canonical name is `name`: one, or a stack's."""
-    match = _STACK.fullmatch(name)
-    shape = file.get_slice(key).get_shape() if match else []  # [experts, outputs, inputs]
-    if not match or len(shape) != 3:
-        return {name: _Location(file, key)}
-    path, stack, scale_suffix = match.groups(default="")
-    modules = STACKS[stack]
-    parts = len(modules) if shape[1] > 1 else 1  # a single scale serves both gate and up
-    locations = {}
-    for expert in range(shape[0]):
-        for number, module in enumerate(modules):
-            location = _Location(file, key, expert, number % parts, parts)
-            locations[f"{path}.{expert}.{module}.weight{scale_suffix}"] = location
-    return locations
+        # Only the weights themselves are ever transposed, with their FP8 scales.
+        transposed = names.transposed_stacks and kind.startswith("weight")
+        outputs = shape[2] if transposed else shape[1]
+        parts = names.stack_outputs(stack, outputs)
+        if outputs == 1:  # one scale serves both gate and up
+            parts = dict.fromkeys(parts, _WHOLE)
+        return {
+            f"{owner}.{expert}.{module}.{kind}": _Location(file, key, expert, part, transposed)
+            for expert in range(shape[0])
+            for module, part in parts.items()
+        }

@@ -224,4 +224,7 @@ class LayerBuilder:
 
     def _grouped_linear(self, site: Site, spec: ExpertsSpec) -> GroupedLinear:
         weight, input_quant = self.weights.expert_matrices(site, spec.count)
-        return GroupedLinear(self.ops, site, weight, input_quant)
+        bias = self.weights.reader.expert_biases(site, spec.count) if site.bias else None
+        if not site.shifts:
+            bias = None  # another rank adds it
+        return GroupedLinear(self.ops, site, weight, input_quant, self.weights.keep(bias))

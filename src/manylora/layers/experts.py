@@ -23,10 +23,11 @@ class GroupedLinear:
     site: Site
     weight: PackedWeight
     input_quant: ActivationQuant | None
+    bias: Tensor | None = None  # [this rank's experts, outputs]
 
     def __call__(self, x: Activation, routes: Routes, batch: Batch) -> Tensor:
         """[rows or pairs, inputs] to [pairs, outputs], with the adapters' terms added already."""
-        return self.ops.experts.grouped_matmul(x, self.weight, routes, self.site, batch)
+        return self.ops.experts.grouped_matmul(x, self.weight, self.bias, routes, self.site, batch)
 
 
 @dataclass(frozen=True)

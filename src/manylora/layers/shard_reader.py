@@ -31,10 +31,11 @@ class ShardReader:
         """A whole vector, which keeps its precision whatever the model's dtype."""
         return self._tensors.read(name, (size,)).to(self._device, torch.float32, copy=True)
 
-    def bias(self, site: Site) -> Tensor:
-        parts = [
-            self._read(f"{part.module}.bias", part.shape[:1], part.outputs) for part in site.slices
-        ]
+    def bias(self, site: Site, expert: int | None = None) -> Tensor:
+        parts = []
+        for part in site.slices:
+            module = part.module if expert is None else _of_expert(part.module, expert)
+            parts.append(self._read(f"{module}.bias", part.shape[:1], part.outputs))
         return self._concatenate(parts)
 
     def matrices(self, site: Site, expert: int | None = None) -> list[Tensor | Quantized]:
@@ -63,9 +64,7 @@ class ShardReader:
             for part in site.slices:
                 self._tensors.skip(_of_expert(part.module, expert))
         matrices = []
-        for place in range(len(mine)):
-            # A rank with fewer experts than the others fills up with copies that get no token.
-            expert = min(mine.start + place, count - 1)
+        for expert in _local_experts(site, count):
             found = self.matrices(site, expert)
             if len(found) > 1:
                 raise ModelError(
@@ -74,6 +73,10 @@ class ShardReader:
                 )
             matrices += found
         return matrices
+
+    def expert_biases(self, site: Site, count: int) -> Tensor:
+        """[this rank's experts, outputs], out of `count` experts in all."""
+        return torch.stack([self.bias(site, expert) for expert in _local_experts(site, count)])
 
     def _read(self, name: str, shape: tuple[int, ...], *runs: Run) -> _Unpadded:
         return _Unpadded(self._tensors.read(name, shape, *runs), tuple(len(run) for run in runs))
@@ -93,6 +96,12 @@ def _have_one_format(one: Quantized | _Unpadded, other: Quantized | _Unpadded) -
     if isinstance(one, Quantized) and isinstance(other, Quantized):
         return one.joins(other)
     return isinstance(one, _Unpadded) and isinstance(other, _Unpadded)
+
+
+def _local_experts(site: Site, count: int) -> list[int]:
+    """A rank with fewer experts than the others fills up with copies that get no token."""
+    mine = site.experts or Run.whole(count)
+    return [min(mine.start + place, count - 1) for place in range(len(mine))]
 
 
 def _of_expert(module: str, expert: int) -> str:

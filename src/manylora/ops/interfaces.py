@@ -136,7 +136,7 @@ class ActivationOps(ABC):
         function: GateFunction = "silu",
         quant: ActivationQuant | None = None,
     ) -> Activation:
-        """Return `function(gate) * up`: [rows, 2 * width], gate first, to [rows, width].
+        """Join gate and up by `function`: [rows, 2 * width], gate first, to [rows, width].
 
         At a site of experts the rows are pairs. `quant` is as in `NormOps.add_norm`.
         """
@@ -207,11 +207,18 @@ class ExpertOps(ABC):
 
     @abstractmethod
     def grouped_matmul(
-        self, x: Activation, weight: PackedWeight, routes: Routes, site: Site, batch: Batch
+        self,
+        x: Activation,
+        weight: PackedWeight,
+        bias: Tensor | None,
+        routes: Routes,
+        site: Site,
+        batch: Batch,
     ) -> Tensor:
         """Multiply each pair's input by its expert, LoRA included: [pairs, outputs].
 
-        x is [rows, inputs], shared by a row's pairs, or [pairs, inputs].
+        x is [rows, inputs], shared by a row's pairs, or [pairs, inputs]. `bias` is
+        [local experts, outputs].
         """
 
     @abstractmethod

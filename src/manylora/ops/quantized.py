@@ -10,6 +10,7 @@ from torch import Tensor
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 MIN_SCALE = 1e-12  # keeps a group of zeros from being divided by zero
+_FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # E2M1; a code's top bit is its sign
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,13 @@ class Quantized:
     zeros: Tensor | None = None  # [outputs, groups], whole numbers in float32
     table: Tensor | None = None  # [2 ** bits], float32
     input_quant: ActivationQuant | None = None  # only with FP8 codes
+    is_mxfp4: bool = False  # whether `table` is E2M1's and all scales are powers of two
+
+    @classmethod
+    def of_mxfp4(cls, codes: Tensor, scales: Tensor, groups: Tensor) -> "Quantized":
+        magnitudes = torch.tensor(_FP4_MAGNITUDES, device=codes.device)
+        table = torch.cat([magnitudes, -magnitudes])
+        return cls(codes, 4, scales, groups, table=table, is_mxfp4=True)
 
     @classmethod
     def as_fp8(cls, matrix: Tensor) -> "Quantized":
@@ -97,7 +105,8 @@ class Quantized:
         has_zeros = self.zeros is not None
         has_table = self.table is not None
         num_groups = self.scales.shape[1]
-        return self.codes.dtype, self.bits, self.input_quant, num_groups, has_zeros, has_table
+        code_type = self.codes.dtype, self.bits, has_table, self.is_mxfp4
+        return code_type, self.input_quant, num_groups, has_zeros
 
     @staticmethod
     def join(parts: Sequence["Quantized"]) -> "Quantized":

@@ -96,6 +96,7 @@ def test_every_kernel_compiles_for_hopper():
         ("qwen3-30b-a3b", DEEPSEEK | {"quantization_config": BLOCKS, "kv": "fp8"}, H100),
         ("qwen3-30b-a3b", DEEPSEEK, A10),
         ("qwen3-0.6b", GEMMA, H100),
+        ("gpt-oss-20b", {}, H100),
     ],
 )
 def test_every_launch_compiles(shape, changes, card):

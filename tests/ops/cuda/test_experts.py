@@ -13,8 +13,8 @@ from manylora.layers.builder import LayerBuilder
 from manylora.layers.experts import GroupedLinear
 from manylora.ops.reference.backend import ReferenceBackend
 from manylora.ops.reference.experts import choose_experts
-from manylora.ops.types import Activation, Routes
-from manylora.spec.model import ExpertsSpec
+from manylora.ops.types import Activation, Pending, Routes
+from manylora.spec.model import ClampedSwiGLU, ExpertsSpec
 from manylora.spec.model.shards import Shard
 from tests.ops.cuda.test_kernels import DEVICE, DTYPE, GPU, CudaBackend, compare, project
 from tests.ops.cuda.test_quantized import HALF, MATRICES, OUTPUTS, nearest_fp8  # noqa: F401
@@ -68,7 +68,7 @@ def batch_of(kind, rig, fill=False):
     ],
 )
 def test_route(how):
-    how = ExpertsSpec(intermediate=1, layers=frozenset(), **how)
+    how = ExpertsSpec(intermediate=1, **how)
     rig = Rig(CudaBackend, DEVICE, DTYPE)
     batch, rows = rig.batch([(0, 13, None)])
     torch.manual_seed(0)
@@ -115,8 +115,9 @@ def test_a_layer_of_experts(kind, shard):
             routes_for(rig, batch, first.site),
             rig.randn(batch.key.rows, rig.model.hidden),
         )
-        hidden = ops.activations.gate_mul(first(Activation(x), routes, batch))
-        return [ops.experts.combine(second(hidden, routes, batch).base, routes, second.site)[:rows]]
+        gate_up = Pending(first(Activation(x), routes, batch), first.site, batch)
+        hidden = ops.activations.gate_mul(gate_up)
+        return [ops.experts.combine(second(hidden, routes, batch), routes, second.site)[:rows]]
 
     sizes = (
         {"hidden_size": 2304, "head_dim": 64, "moe_intermediate_size": 768}
@@ -128,7 +129,8 @@ def test_a_layer_of_experts(kind, shard):
 
 @pytest.mark.parametrize("tokens", [3, 400] if GPU else [3])
 @pytest.mark.parametrize(
-    "name", ["4 bits, shuffled", "8 bits", "NF4", "FP8 with a static scale", "FP8 in blocks"]
+    "name",
+    ["4 bits, shuffled", "8 bits", "NF4", "MXFP4", "FP8 with a static scale", "FP8 in blocks"],
 )
 def test_quantized_experts(name, tokens):
     matrix = MATRICES[name]()
@@ -143,6 +145,28 @@ def test_quantized_experts(name, tokens):
         return [stack(Activation(x), routes_for(rig, batch, site), batch)[: 2 * rows]]
 
     compare(run, HALF, least=4e-3, moe_intermediate_size=OUTPUTS // 2, **MOE)
+
+
+@pytest.mark.parametrize("kind", ["one token", "mixed"])
+@pytest.mark.parametrize("shard", [Shard(), Shard(2, 4, whole_experts=True)])
+def test_experts_with_biases_and_clamps(kind, shard):
+    def grouped_linear(rig, site):
+        count, outputs = len(site.experts), site.bounds[-1]
+        matrices = [rig.randn(outputs, len(site.inputs), scale=0.1) for _ in range(count)]
+        weight, quant = rig.ops.experts.pack(matrices)
+        return GroupedLinear(rig.ops, site, weight, quant, rig.randn(count, outputs))
+
+    def run(rig):
+        batch, rows = batch_of(kind, rig)
+        gate_up = grouped_linear(rig, rig.sites.layers[1]["experts_gate_up"])
+        down = grouped_linear(rig, rig.sites.layers[1]["experts_down"])
+        routes = routes_for(rig, batch, gate_up.site)
+        x = Activation(rig.randn(batch.key.rows, rig.model.hidden))
+        pending = Pending(gate_up(x, routes, batch), gate_up.site, batch)
+        hidden = rig.ops.activations.gate_mul(pending, ClampedSwiGLU(alpha=1.702, limit=0.8))
+        return [rig.ops.experts.combine(down(hidden, routes, batch), routes, down.site)[:rows]]
+
+    compare(run, shard=shard, least=2e-2 * GPU, pages=2048, moe_intermediate_size=40, **MOE)
 
 
 class Weights(RandomTensors):

@@ -58,6 +58,13 @@ def floats(inputs, group=None, start=0, input_quant=None):
     return replace(like, codes=values, zeros=None, input_quant=input_quant)
 
 
+def mxfp4(inputs, start=0):
+    like = codes(inputs, group=32, start=start)
+    return Quantized.of_mxfp4(
+        like.codes, 2.0 ** torch.randint(-9, -2, like.scales.shape), like.groups
+    )
+
+
 MATRICES = {
     "4 bits": lambda: codes(2048),
     "4 bits, symmetric, in groups of 32": lambda: codes(256, group=32, symmetric=True),
@@ -71,6 +78,9 @@ MATRICES = {
     "8 bits, with many outputs": lambda: codes(128, 8, outputs=MANY_OUTPUTS),
     "8 bits": lambda: codes(200, 8, 96),
     "NF4": lambda: codes(320, group=64, table=True),
+    "MXFP4": lambda: mxfp4(2880 if GPU else 320),
+    "MXFP4 in one group": lambda: mxfp4(32),
+    "MXFP4, padded": lambda: mxfp4(64, start=96).padded(OUTPUTS + 8, 160),
     "FP8 alone": lambda: floats(200, 128),
     "FP8 by token": lambda: floats(2048, input_quant=ActivationQuant()),
     "FP8 with a static scale": lambda: floats(208, input_quant=ActivationQuant(scale=0.005)),

@@ -31,7 +31,7 @@ def saved(folder, **fields):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"quant_method": "mxfp4"}, "'mxfp4' is not supported, only 'fp8'"),
+        ({"quant_method": "quark"}, "'quark' is not supported, only 'fp8'"),
         ({"quant_algo": "NVFP4"}, "NVIDIA ModelOpt .quant_algo 'NVFP4'"),
         ({"algorithm": "other"}, "quant_method None"),
         ("awq", "wrong kind"),

@@ -2,13 +2,14 @@
 
 In that `Lora` the experts' rank rows follow each other. Trainers save them in three ways:
 
-- *apart*: a module for each expert, as `experts.3.up_proj`
+- *apart*: a module for each expert, as `experts.3.up_proj` or `experts.3.gate_up_proj`
 - *batched*: 3-D factors, with one matrix for each expert, as Tinker and MLX do
 - *stacked*: PEFT's 2-D factors for a parameter that holds all experts, as `experts.gate_up_proj`
 """
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -18,13 +19,16 @@ from manylora.adapters.formats.advice import MERGE, describe
 from manylora.adapters.formats.config import Config
 from manylora.adapters.formats.trainers.unsloth import is_grouped_by_expert
 from manylora.spec.errors import AdapterError
-from manylora.spec.model.names import STACKS
+from manylora.spec.model.names import STACKS, TensorNames
 
 _SWAPPED_BEFORE = (0, 19, 1)  # PEFT's version
 
 
 def are_swapped(
-    a_widths: Mapping[str, int], shapes: Mapping[str, tuple[int, int]], config: Config
+    a_widths: Mapping[str, int],
+    shapes: Mapping[str, tuple[int, int]],
+    config: Config,
+    names: TensorNames,
 ) -> bool:
     """Whether the stacks come from an older PEFT, which took their outputs for their inputs.
 
@@ -34,7 +38,9 @@ def are_swapped(
     if oblong:
         return all(a_widths[path] == outputs for path, (outputs, _) in oblong.items())
     version = tuple(map(int, re.findall(r"\d{1,9}", config.peft_version or "")))
-    if shapes and version < _SWAPPED_BEFORE:
+    # PEFT took every stack for a transposed one up to 0.18.1, and in 0.19.0 had each kind wrong.
+    was_right = names.transposed_stacks and version[:3] <= (0, 18, 1)
+    if shapes and version < _SWAPPED_BEFORE and not was_right:
         which = f"{config.peft_version:.20}" if version else "0.17, which wrote no peft_version,"
         raise AdapterError(
             f"{describe(min(shapes))} is square, and PEFT {which} may have saved "
@@ -44,10 +50,10 @@ def are_swapped(
 
 
 def from_stacked(
-    path: str, lora: Lora, experts: int, swapped: bool, config: Config
+    path: str, lora: Lora, experts: int, swapped: bool, config: Config, names: TensorNames
 ) -> Iterator[tuple[str, Lora]]:
-    """Yield the projections in a stack. Those of gate_up_proj share one A."""
-    owner, _, parameter = path.rpartition(".")
+    """Yield the projections in a stack."""
+    parameter = path.rpartition(".")[2]
     rank = len(lora.a) // experts
     a, b = lora.a, lora.b  # [experts * rank, inputs], [experts * rank, outputs]
     # In A, an expert's rows follow each other. In PEFT's B, the experts take turns.
@@ -55,9 +61,17 @@ def from_stacked(
         b = b.unflatten(0, (rank, experts)).transpose(0, 1).flatten(0, 1)
     if swapped:
         a, b = b, a
-    modules = STACKS[parameter]
-    for module, outputs in zip(modules, b.chunk(len(modules), 1), strict=True):
-        yield f"{owner}.{module}", Lora(a, outputs, lora.scale, (rank,) * experts)
+    yield from split_gate_up(path, Lora(a, b, lora.scale, (rank,) * experts), names)
+
+
+def split_gate_up(path: str, lora: Lora, names: TensorNames) -> Iterator[tuple[str, Lora]]:
+    """Yield gate_proj and up_proj, which share one A, for a gate_up_proj. Other terms pass."""
+    owner, _, parameter = path.rpartition(".")
+    if parameter not in STACKS:
+        yield path, lora
+        return
+    for module, outputs in names.stack_outputs(parameter, lora.b.shape[1]).items():
+        yield f"{owner}.{module}", replace(lora, b=lora.b[:, outputs])
 
 
 def from_batched(a: Tensor, b: Tensor, scale: float, experts: int) -> Lora:

@@ -106,11 +106,15 @@ def shape_of(path: str, sites: Sites, model: ModelSpec) -> tuple[int, int] | Non
         return sites.modules.get(path)
     if expert := _ONE_EXPERT.fullmatch(path):
         owner, index, module = expert.groups()
-        return sites.modules.get(owner + module) if int(index) < model.experts.count else None
+        if int(index) >= model.experts.count:
+            return None
+        path = owner + module
+    elif not is_stack(path):
+        return None
     if path.endswith(".gate_up_proj"):
         gate = sites.modules.get(path.replace("gate_up", "gate"))
         return None if gate is None else (2 * gate[0], gate[1])
-    return sites.modules.get(path) if is_stack(path) else None
+    return sites.modules.get(path)
 
 
 def is_stack(path: str) -> bool:

@@ -82,6 +82,7 @@ class SavedAdapter:
     def loras(self) -> dict[str, Lora]:
         """All low-rank terms, by path. The routed experts have one for each projection."""
         roles = self.roles
+        names = self.model.names
         settings = self.config.ranks_and_scales([roles.pattern_names[path] for path in roles.a])
         batched = {path for path in roles.a if self._is_batched(path)}
         stacks = [path for path in roles.a if is_stack(path) and path not in batched]
@@ -89,6 +90,7 @@ class SavedAdapter:
             {path: self.matrix(roles.a[path]).shape[1] for path in stacks},
             {path: self.shape(path) for path in stacks},
             self.config,
+            names,
         )
         dense: dict[str, Lora] = {}
         single_experts: dict[str, Lora] = {}
@@ -99,12 +101,15 @@ class SavedAdapter:
                 projections.append((path, self._batched_lora(path, rank, scale)))
             elif path in stacks:
                 lora = self._lora(path, rank, scale, self._experts, swapped)
-                projections += experts.from_stacked(path, lora, self._experts, swapped, self.config)
+                projections += experts.from_stacked(
+                    path, lora, self._experts, swapped, self.config, names
+                )
             elif ROUTED in path:
                 single_experts[path] = self._lora(path, rank, scale)
             else:
                 dense[path] = self._lora(path, rank, scale)
-        projections += experts.from_apart(single_experts, self._experts)
+        for path, lora in experts.from_apart(single_experts, self._experts):
+            projections += experts.split_gate_up(path, lora, names)
 
         routed: dict[str, Lora] = {}
         for path, lora in projections:

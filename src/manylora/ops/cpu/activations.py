@@ -7,7 +7,7 @@ from manylora.ops.interfaces import LoraOps
 from manylora.ops.quantized import ActivationQuant
 from manylora.ops.reference.activations import ReferenceActivations
 from manylora.ops.types import GELU_CUBIC, GELU_LINEAR, Activation, Pending
-from manylora.spec.model import GateFunction
+from manylora.spec.model import ClampedSwiGLU, GateFunction
 
 # Each function is x * sigmoid(x * (linear + cubic * x * x)), with these two coefficients.
 _COEFFICIENTS = {"silu": (1.0, 0.0), "gelu_tanh": (GELU_LINEAR, GELU_CUBIC)}
@@ -24,6 +24,8 @@ class CpuActivations(ReferenceActivations):
         function: GateFunction = "silu",
         quant: ActivationQuant | None = None,
     ) -> Activation:
+        if isinstance(function, ClampedSwiGLU):  # which the kernel lacks
+            return super().gate_mul(pending, function, quant)
         gate_up = self._lora.resolve(pending)
         rows = gate_up.shape[0]
         width = pending.site.bounds[1]

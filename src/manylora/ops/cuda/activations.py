@@ -7,7 +7,7 @@ from manylora.ops.cuda.linear import CudaLinear
 from manylora.ops.interfaces import ActivationOps
 from manylora.ops.quantized import ActivationQuant
 from manylora.ops.types import Activation, Pending
-from manylora.spec.model import GateFunction
+from manylora.spec.model import ClampedSwiGLU, GateFunction
 from manylora.spec.pages import ceil_div
 
 
@@ -52,6 +52,7 @@ class CudaActivations(ActivationOps):
             COLUMN_BLOCKS=sizes.column_blocks,
             STAGES=sizes.stages,
             GELU=function == "gelu_tanh",
+            CLAMPED=function if isinstance(function, ClampedSwiGLU) else None,
             num_warps=sizes.warps,
             num_stages=1,  # only the loop that takes STAGES is pipelined
             **self._context.pdl,

@@ -95,7 +95,13 @@ class CudaExperts(ExpertOps):
         return self._linear.pack_quantized(Quantized.join(quantized))
 
     def grouped_matmul(
-        self, x: Activation, weight: CudaWeight, routes: Routes, site: Site, batch: Batch
+        self,
+        x: Activation,
+        weight: CudaWeight,
+        bias: Tensor | None,
+        routes: Routes,
+        site: Site,
+        batch: Batch,
     ) -> Tensor:
         assert site.experts is not None
         rows, top_k = routes.experts.shape
@@ -118,6 +124,7 @@ class CudaExperts(ExpertOps):
             x=inputs,
             x_scales=x_scales,
             w=weight.tensors,
+            bias=bias,
             pairs=pairs,
             counts=counts,
             out=out,

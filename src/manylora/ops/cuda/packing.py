@@ -32,6 +32,7 @@ class CudaWeight:
     input_order: Tensor | None = None  # [inputs]: the column of x for each input, or -1 for a zero
     input_quant: ActivationQuant | None = None
     table: tuple[float, ...] | None = None  # the values that the codes stand for, as in NF4
+    is_mxfp4: bool = False
 
     @property
     def block_k(self) -> int:
@@ -51,6 +52,7 @@ class CudaWeight:
             x_group_size=x_group_size or self.inputs,
             table=self.table,
             use_asm=self.tensors.data.device.type != "cpu",
+            is_mxfp4=self.is_mxfp4,
         )
 
 
@@ -97,14 +99,19 @@ def pack_codes(matrix: Quantized, device: torch.device, dtype: torch.dtype) -> C
     for field, strip in enumerate(strips.unbind(2)):
         words |= strip.transpose(0, 1).short() << field * matrix.bits
 
+    if matrix.is_mxfp4:
+        scales = _pack_exponents(matrix, runs, device)
+    else:
+        scales = _pack_scales(matrix, runs.groups, device, dtype)
     return CudaWeight(
-        WeightPointers(words, _pack_scales(matrix, runs.groups, device, dtype)),
+        WeightPointers(words, scales),
         outputs,
         inputs,
         bits=matrix.bits,
         group_size=runs.length,
         input_order=input_order,
         table=None if matrix.table is None else tuple(matrix.table.tolist()),
+        is_mxfp4=matrix.is_mxfp4,
     )
 
 
@@ -118,6 +125,14 @@ def _pack_scales(
     zeros = scales * 0 if matrix.zeros is None else matrix.zeros.to(device)[:, groups].T
     pairs = torch.stack([scales, zeros], 2).to(dtype).contiguous()
     return pairs.view(torch.int32 if dtype.itemsize == 2 else torch.int64)[..., 0]
+
+
+def _pack_exponents(matrix: Quantized, runs: "_GroupRuns", device: torch.device) -> Tensor:
+    """Return MXFP4's scales as [steps, outputs] in int32, with a byte for each strip of a step."""
+    strip_groups = [group for group in runs.groups for _ in range(runs.length // _STRIP)]
+    scales = matrix.scales.to(device)[:, strip_groups].contiguous()  # [outputs, strips]
+    exponents = (scales.view(torch.int32) >> 23).to(torch.uint8)  # float32's exponent field
+    return exponents.view(torch.int32).T.contiguous()
 
 
 def _step_size(bits: int) -> int:

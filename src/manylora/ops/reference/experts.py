@@ -54,7 +54,13 @@ class ReferenceExperts(ExpertOps):
         return weights, None
 
     def grouped_matmul(
-        self, x: Activation, weight: PackedWeight, routes: Routes, site: Site, batch: Batch
+        self,
+        x: Activation,
+        weight: PackedWeight,
+        bias: Tensor | None,
+        routes: Routes,
+        site: Site,
+        batch: Batch,
     ) -> Tensor:
         rows, top_k = routes.experts.shape
         out = x.value.new_zeros(rows * top_k, site.bounds[-1])
@@ -64,6 +70,8 @@ class ReferenceExperts(ExpertOps):
             inputs = x.value[pairs // pairs_per_input]
             matrix, quant = weight[expert]
             y = self._linear.matmul_quantized(inputs, matrix, quant, None)
+            if bias is not None:
+                y += bias[expert]
             if batch.key.has_adapters:
                 pair_adapters = row_adapters[(pairs // top_k).cpu().numpy()]
                 self._add_lora(inputs, y, pair_adapters, site, expert)

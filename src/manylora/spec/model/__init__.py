@@ -5,6 +5,7 @@
 
 from manylora.spec.model.blocks import (
     AttentionSpec,
+    ClampedSwiGLU,
     ExpertsSpec,
     GateFunction,
     LatentAttentionSpec,
@@ -17,6 +18,7 @@ from manylora.spec.model.structure import LayerSpec, ModelSpec
 __all__ = [
     "QUANTIZATION_FILES",
     "AttentionSpec",
+    "ClampedSwiGLU",
     "DeltaNetSpec",
     "ExpertsSpec",
     "GateFunction",

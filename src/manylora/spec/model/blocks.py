@@ -14,7 +14,17 @@ from manylora.spec.cache import CacheSpec
 from manylora.spec.model.rope import Rope
 from manylora.spec.model.shards import Cut, Roles, Shard, SiteMaker
 
-GateFunction: TypeAlias = Literal["silu", "gelu_tanh"]
+
+@dataclass(frozen=True)
+class ClampedSwiGLU:
+    """`gate * sigmoid(alpha * gate) * (up + 1)`, with gate <= limit and -limit <= up <= limit."""
+
+    alpha: float
+    limit: float
+
+
+#: How an MLP joins its gate and up projections. A name stands for `function(gate) * up`.
+GateFunction: TypeAlias = Literal["silu", "gelu_tanh"] | ClampedSwiGLU
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,6 +164,7 @@ class ExpertsSpec:
     intermediate: int  # the width of one routed expert
     function: GateFunction = "silu"
     shared: int = 0  # the width of the shared experts together, which every token takes
+    linear_bias: bool = False  # whether the router and the routed experts' projections have biases
     sigmoid: bool = False  # whether scores are sigmoids, or else a softmax over all experts
     biased: bool = False  # whether a stored bias is added to the scores to choose, but not to weigh
     groups: int = 1
@@ -164,15 +175,18 @@ class ExpertsSpec:
 
     def sites(self, make: SiteMaker, path: str, hidden: int) -> Roles:
         """All routed experts are one site for each projection."""
-        roles = {"router": make.replicated(f"{path}.gate", hidden, self.count)}
+        roles = {"router": make.replicated(f"{path}.gate", hidden, self.count, self.linear_bias)}
         # The ranks divide either the experts, or each expert's width.
         if make.world.whole_experts:
             local_experts, width_over = make.world.part(self.count), Shard()
         else:
             local_experts, width_over = Shard().part(self.count), make.world
-        expert = MLPSpec(intermediate=self.intermediate)
-        for role, site in expert.sites(make, f"{path}.experts", hidden, width_over).items():
-            roles[f"experts_{role}"] = replace(site, experts=local_experts)
+        expert = MLPSpec(intermediate=self.intermediate, bias=self.linear_bias)
+        sites = expert.sites(make, f"{path}.experts", hidden, width_over)
+        roles["experts_gate_up"] = replace(sites["gate_up"], experts=local_experts)
+        # Of the ranks that each have a part of an expert's sum, only the first adds its bias.
+        adds_bias = width_over.rank == 0
+        roles["experts_down"] = replace(sites["down"], experts=local_experts, shifts=adds_bias)
         if self.shared:
             roles |= MLPSpec(intermediate=self.shared).sites(make, f"{path}.shared_experts", hidden)
         return roles

@@ -40,6 +40,10 @@ class TensorNames:
     unused: tuple[str, ...] = ()
     # A layer that has a module of this name is not run, as one that predicts further tokens is not.
     unused_layer_mark: str | None = None
+    # Whether a stack of experts is [experts, inputs, outputs], and not [experts, outputs, inputs].
+    transposed_stacks: bool = False
+    # Whether the outputs of the experts' gate_up_proj alternate between gate and up.
+    interleaved_stacks: bool = False
 
     def canonical(self, name: str) -> str:
         """The canonical name of a tensor or a module."""
@@ -49,6 +53,17 @@ class TensorNames:
         for pattern, replacement in (*_COMMON_RENAMES, *self.renames):
             name = re.sub(pattern, replacement, name)
         return name.removesuffix(".")
+
+    def stack_outputs(self, stack: str, outputs: int) -> dict[str, slice]:
+        """Which of the `outputs` of a stack in `STACKS` belong to each of its modules."""
+        modules = STACKS[stack]
+        count = len(modules)
+        if self.interleaved_stacks:
+            return {module: slice(i, None, count) for i, module in enumerate(modules)}
+        return {
+            module: slice(i * outputs // count, (i + 1) * outputs // count)
+            for i, module in enumerate(modules)
+        }
 
     def in_tower(self, name: str) -> bool:
         return _is_within(name, self.tower)

@@ -18,12 +18,13 @@ _ALL = ""  # the pattern that matches every module
 _METHOD_BY_KEY = {"w_bit": "awq", "bits": "gptq", "load_in_4bit": "bitsandbytes"}
 _PER_TENSOR = (0, 0)  # as a `Scheme.block`
 _PER_CHANNEL = (1, 0)
+MXFP4_GROUP = 32  # the inputs that share a scale in MXFP4
 
 
 class Scheme(msgspec.Struct, frozen=True):
     """How one matrix is stored. A size of 0 in `block` or `input_group` is the whole dimension."""
 
-    layout: Literal["fp8", "packed", "gptq", "gptq_v2", "awq", "bitsandbytes"]
+    layout: Literal["fp8", "packed", "gptq", "gptq_v2", "awq", "bitsandbytes", "mxfp4"]
     bits: int
     block: tuple[int, int]  # how many outputs and inputs share a scale
     symmetric: bool = True
@@ -165,6 +166,11 @@ def _bitsandbytes(config: Config) -> _Rules:
     return [(_ALL, Scheme("bitsandbytes", 4, (1, 64)))], []
 
 
+def _mxfp4(config: Config) -> _Rules:
+    """transformers quantizes only the routed experts in this format."""
+    return [(r".*\.experts\.", Scheme("mxfp4", 4, (1, MXFP4_GROUP)))], []
+
+
 def _compressed_tensors(config: Config) -> _Rules:
     if config.get("sparsity_config", {}).get("format", "dense") != "dense":
         _refuse(config, "sparsity_config")
@@ -267,4 +273,5 @@ _METHODS = {
     "gptq": _gptq,
     "awq": _awq,
     "bitsandbytes": _bitsandbytes,
+    "mxfp4": _mxfp4,
 }

@@ -96,6 +96,7 @@ def gate_mul(
     COLUMN_BLOCKS: tl.constexpr,  # how many blocks of columns one program takes
     STAGES: tl.constexpr,  # of the fast path's pipeline
     GELU: tl.constexpr,  # else SiLU
+    CLAMPED: tl.constexpr,  # a `ClampedSwiGLU` to compute in place of either, or None
     PDL: tl.constexpr,
 ) -> None:
     """Compute `act(gate) * up` for one block of rows and COLUMN_BLOCKS blocks of columns."""
@@ -105,7 +106,7 @@ def gate_mul(
     rows, row_mask = block_rows(block, num_rows, BLOCK_M)
 
     only_lora: tl.constexpr = pending.bias is None and pending.extras_adapters is None
-    if COLUMN_BLOCKS > 1 and pending.shrunk is not None and only_lora:
+    if COLUMN_BLOCKS > 1 and pending.shrunk is not None and only_lora and CLAMPED is None:
         tile_range = pending.prefill_tile_index + block * BLOCK_M // PREFILL_TILE_ROWS
         tile = pending.prefill_tiles + HEADER_WORDS + tl.load(tile_range) * TILE_WORDS
         no_decode_rows = block * BLOCK_M >= tl.load(pending.decode_tiles + NUM_TILED_ROWS)
@@ -132,8 +133,13 @@ def gate_mul(
         gate = load_base(pending, rows, n, mask, 2 * N)
         up = load_base(pending, rows, N + n, mask, 2 * N)
         gate = finish(gate, pending, site, block, row_mask, GATE, 0, n, n < N, 2 * N, BLOCK_R)
-        gate = _activate(gate, GELU).to(up.dtype)
+        if CLAMPED is None:
+            gate = _activate(gate, GELU).to(up.dtype)
         up = finish(up, pending, site, block, row_mask, UP, N, n, n < N, 2 * N, BLOCK_R)
+        if CLAMPED is not None:
+            gate = tl.minimum(gate.to(tl.float32), CLAMPED.limit)
+            gate *= tl.sigmoid(CLAMPED.alpha * gate)
+            up = tl.clamp(up.to(tl.float32), -CLAMPED.limit, CLAMPED.limit) + 1
         tl.store(tile_pointers(out, rows, n, N), gate * up, mask)
         if quantized_out is not None:
             store_quantized(gate * up, quantized_out, block, N, QUANT_GROUP)

@@ -23,7 +23,8 @@ class WeightPointers(NamedTuple):
     data: Value  # [outputs, inputs] in 16 bits or FP8; or packed codes
     # [groups, outputs] in float32, or None for a dense matrix. For integer codes, each element is
     # instead one integer that holds a scale and a zero point in the model's dtype, because Triton
-    # does not prefetch loads of 16 bits.
+    # does not prefetch loads of 16 bits. For MXFP4 it is [steps, outputs] in int32, and byte j of
+    # an element is the scale of the step's strip j, as its exponent plus 127.
     scales: Value = None
 
 
@@ -38,6 +39,7 @@ class WeightFormat:
     x_group_size: int  # inputs that share an activation scale, if x is in FP8
     table: tuple[float, ...] | None  # the 16 values that the codes stand for, as in NF4
     use_asm: bool  # False in Triton's interpreter, which cannot run inline assembly
+    is_mxfp4: bool = False
 
 
 @triton.jit
@@ -68,6 +70,41 @@ def _dequantize_int4(words: Value, SHIFT: tl.constexpr, zeros: Value, scales: Va
             is_pure=True,
             pack=2,
         )
+
+
+@triton.jit
+def _dequantize_mxfp4(
+    words: Value,  # [outputs, STRIP]
+    SHIFT: tl.constexpr,  # of the 4 bits in each word: a sign, two of exponent, one of mantissa
+    exponents: Value,  # [outputs, 1] in int32: of the scales, plus 127
+    DTYPE: tl.constexpr,
+    USE_ASM: tl.constexpr,
+) -> Value:
+    """Return the codes' values times their scales, without a table.
+
+    Put a code's sign in a wider float's sign, its exponent in the lowest bits of that float's
+    exponent, and its mantissa right below. That float is then the code's value over 2 ** 126 in
+    bfloat16, or over 2 ** 14 in float16. This holds for 0.5 too, which is subnormal in all three.
+    """
+    if USE_ASM and tl.bfloat16 == DTYPE:
+        # Two codes at once. The product with 0x1040 copies a code to bits 6-9 and to bits 12-15,
+        # of which the mask keeps 6-8 and 15. 0x7E80 is 2 ** 126, and 0x8000 is -0.
+        return tl.inline_asm_elementwise(
+            "{.reg .b32 v, large, none; mov.b32 large, 0x7E807E80; mov.b32 none, 0x80008000; "
+            f"shr.b32 v, $1, {SHIFT}; and.b32 v, v, 0x000F000F; mul.lo.u32 v, v, 0x1040; "
+            "and.b32 v, v, 0x81C081C0; "
+            "fma.rn.bf16x2 v, v, large, none; fma.rn.bf16x2 $0, v, $2, none;}",
+            constraints="=r,r,r",
+            args=[words, (exponents << 7).to(tl.int16).to(tl.bfloat16, bitcast=True)],
+            dtype=tl.bfloat16,
+            is_pure=True,
+            pack=2,
+        )
+    else:
+        codes = words >> SHIFT
+        bits = ((codes & 8) << 12) | ((codes & 7) << 9)
+        values = bits.to(tl.float16, bitcast=True).to(tl.float32) * 2**14
+        return (values * (exponents << 23).to(tl.float32, bitcast=True)).to(DTYPE)
 
 
 @triton.constexpr_function
@@ -107,7 +144,10 @@ def _dequantize_strip(
     scale_index = group * FORMAT.outputs + n
     codes = (words >> (FIELD * FORMAT.bits)) & ((1 << FORMAT.bits) - 1)
 
-    if FORMAT.table is not None:
+    if FORMAT.is_mxfp4:
+        exponents = (tl.load(w.scales + (step * FORMAT.outputs + n)) >> (8 * FIELD)) & 255
+        return _dequantize_mxfp4(words, FIELD * 4, exponents[:, None], DTYPE, FORMAT.use_asm)
+    elif FORMAT.table is not None:
         if FORMAT.use_asm:
             values = tl.inline_asm_elementwise(
                 _table_lookup_asm(FORMAT.table, FIELD * 4),

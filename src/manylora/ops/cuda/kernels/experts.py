@@ -124,6 +124,7 @@ def grouped_matmul(
     x: Value,  # [pairs / PAIRS_PER_INPUT, inputs]
     x_scales: Value,  # if x is in FP8, or None
     w: WeightPointers,  # the local experts' matrices, one under the other
+    bias: Value,  # [NUM_EXPERTS, one expert's outputs], or None
     pairs: Value,  # from `sort_pairs`
     counts: Value,
     out: Value,  # [pairs, one expert's outputs]; pairs of other GPUs' experts are not written
@@ -161,6 +162,8 @@ def grouped_matmul(
     w_rows = expert * N + (tl.minimum(n, N - 1) if N % BLOCK_N else n)
     x_rows = pair // PAIRS_PER_INPUT
     acc = matmul_tile(x, x_scales, x_rows, pair_mask, w, FORMAT, w_rows, 0, BLOCK_K, 1, STAGES)
+    if bias is not None:
+        acc += tl.load(bias + w_rows).to(tl.float32)[:, None]
     tl.store(out + pair[None, :] * N + n[:, None], acc, pair_mask[None, :] & (n < N)[:, None])
 
 
