@@ -1,12 +1,13 @@
 """DeepSeek-V2 and V3: latent attention (MLA), and routed experts beside shared ones."""
 
+from collections.abc import Container
 from typing import Any
 
 from manylora.models.config import ModelConfig
 from manylora.models.families.llama import LlamaLayer
 from manylora.models.family import Family
 from manylora.models.rope import read_rope, rope_fields, yarn_magnitude
-from manylora.spec.model import LatentAttentionSpec, LayerSpec, ModelSpec
+from manylora.spec.model import AttentionSpec, LatentAttentionSpec, LayerSpec, ModelSpec
 from manylora.spec.model.names import TensorNames
 
 # The layer with an eh_proj predicts further tokens. transformers does not run it either.
@@ -43,14 +44,23 @@ def read_groups(config: ModelConfig) -> dict[str, int]:
     return {"groups": config.size("n_group"), "kept_groups": config.size("topk_group")}
 
 
-def read_with_routing(config: ModelConfig, interleaved: bool, **routing: Any) -> ModelSpec:
-    """The first `first_k_dense_replace` layers have an MLP, and the others experts."""
+def read_with_routing(
+    config: ModelConfig,
+    attention: AttentionSpec | LatentAttentionSpec,
+    routing: dict[str, Any],
+    dense_layers: Container[int] | None = None,
+) -> ModelSpec:
+    """All layers have experts but `dense_layers`, by default the first `first_k_dense_replace`.
+
+    `routing` holds the fields of `ExpertsSpec` that describe the router.
+    """
     config.one_of("moe_layer_freq", 1)
     config.one_of("mlp_bias", False)
-    attention = read_attention(config, interleaved)
+    if dense_layers is None:
+        dense_layers = range(config["first_k_dense_replace"])
     layers = []
     for index in range(config.num_layers):
-        if index < config["first_k_dense_replace"]:
+        if index in dense_layers:
             layers.append(LayerSpec(attention=attention, mlp=config.mlp()))
             continue
         experts = config.experts(
@@ -69,21 +79,25 @@ def read_v2(config: ModelConfig) -> ModelSpec:
     config.one_of("norm_topk_prob", False)  # DeepSeek's code follows it, and transformers does not
     method = config.one_of("topk_method", "greedy", "group_limited_greedy")
     groups = read_groups(config) if method == "group_limited_greedy" else {}
-    return read_with_routing(config, interleaved=True, normalized=False, **groups)
+    attention = read_attention(config, interleaved=True)
+    return read_with_routing(config, attention, {"normalized": False, **groups})
+
+
+def read_v3_routing(config: ModelConfig) -> dict[str, Any]:
+    config.one_of("scoring_func", "sigmoid")
+    config.one_of("topk_method", "noaux_tc")
+    return {
+        "sigmoid": True,
+        "biased": True,
+        "group_best": 2,
+        "normalized": config.flag("norm_topk_prob"),
+        **read_groups(config),
+    }
 
 
 def read_v3(config: ModelConfig) -> ModelSpec:
-    config.one_of("scoring_func", "sigmoid")
-    config.one_of("topk_method", "noaux_tc")
-    return read_with_routing(
-        config,
-        interleaved=config.flag("rope_interleave"),
-        sigmoid=True,
-        biased=True,
-        group_best=2,
-        normalized=config.flag("norm_topk_prob"),
-        **read_groups(config),
-    )
+    attention = read_attention(config, interleaved=config.flag("rope_interleave"))
+    return read_with_routing(config, attention, read_v3_routing(config))
 
 
 FAMILIES = [
