@@ -306,6 +306,7 @@ def test_every_public_name_exists():
 
 def test_tools_reach_the_template_and_their_calls_are_read(files, tmp_path):
     template = "{% for t in tools or [] %}<tool_call>{{ t.function.name }}{% endfor %}:"
+    template += "{% for m in messages %}{{ m.content }}{% endfor %}"
     base = save_tokenizer(shutil.copytree(files / "base", tmp_path / "base"), template)
     tools = [{"type": "function", "function": {"name": "look"}}]
     call = Sampling(choice=['<tool_call>{"name": "look", "arguments": {}}</tool_call>'], seed=0)
