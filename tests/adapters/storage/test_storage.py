@@ -128,10 +128,14 @@ async def test_names_never_leave_the_directory(opened, plain, reads, tmp_path):
 async def test_ten_thousand_subfolders_take_no_memory(opened, tmp_path):
     for number in range(10_000):
         (tmp_path / str(number)).mkdir()
+    threads_before = set(threading.enumerate())
     tracemalloc.start()
     with opened(lora_dirs=[tmp_path]) as registry:
         assert len(await registry.listing()) == 10_000
         await registry.remove("0")  # lets go of the listing's future, too
+        for thread in set(threading.enumerate()) - threads_before:
+            if thread.daemon:  # the listing's thread, which holds its result until it ends
+                thread.join(60)
         await asyncio.sleep(0)
         held, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
