@@ -2,6 +2,10 @@
 
 It has only the base's config, not its weights. So it cannot tell whether a parameter that was saved
 whole differs from the base's, and states bounds and conditions instead.
+
+`roles` sorts the adapter's tensors by what they are for. A whole parameter is either `copied`
+(PEFT's `modules_to_save`) or `overwritten` (saved beside the LoRA, and taken to be the base's
+here); `roles.whole` gives both. `ENDS` are the embedding and the LM head.
 """
 
 from collections import Counter
@@ -23,14 +27,17 @@ def report(saved: SavedAdapter, text: Iterable[str], dtype: str) -> Iterator[tup
     `text` has the names of the adapter's tokenizer and template files.
     """
     roles = saved.roles
-    adapter = outline(saved, dtype)
+    adapter = outline(saved, dtype)  # has the shapes that loading would give
     for index, line in enumerate(_contents(saved, adapter, text)):
         yield "Holds" if index == 0 else "", line
 
     cost = _cost(adapter, saved, dtype)
-    may_equal_base = roles.copied or roles.whole("bias")  # a load drops what does
+    # Loading drops whatever equals the base's weights, so the true cost may be lower.
+    may_equal_base = roles.copied or roles.whole("bias")
     yield "Costs", f"at most {cost}" if may_equal_base else cost
 
+    # Loading refuses a changed projection. For activated LoRA, which must act like the base until
+    # its invocation tokens, it refuses a changed embedding or head too.
     must_equal_base = []
     if any((path, "weight") in roles.overwritten for path in ENDS):
         cost_if_trained = _cost(outline(saved, dtype, assume_trained=True), saved, dtype)
@@ -59,7 +66,7 @@ def _contents(saved: SavedAdapter, adapter: Adapter, text: Iterable[str]) -> Ite
     yield from _lora_lines("DoRA" if adapter.gains else "LoRA", saved.loras())
     if roles.unused:
         yield f"{len(roles.unused)} unused tensors of the vision tower, which is not served"
-    if saved.config.residual:
+    if saved.config.residual:  # PiSSA or OLoRA, whose change to the base becomes more LoRA ranks
         yield f"unconverted {saved.config.residual}: twice that rank, and a slow first load"
     if adapter.invocation:
         yield f"activated by the tokens {list(adapter.invocation)}"

@@ -3,6 +3,8 @@
 The *backlog* is the outputs that the engine has sent and the front has not yet taken in. A new
 request's first token waits behind all of it, so it must stay short. The front sends a *receipt* now
 and then, and the engine waits for one when the backlog is over its limit.
+
+The *front* is the process of the HTTP server or of `LLM`, which sends the engine its requests.
 """
 
 from typing import Any

@@ -1,4 +1,7 @@
-"""Answers the front's questions about the engine from the scheduler's books."""
+"""Answers the front's questions about the engine from the scheduler's books.
+
+The *front* is the process of the HTTP server or of `LLM`, which sends the engine its requests.
+"""
 
 from collections import defaultdict
 from typing import Literal

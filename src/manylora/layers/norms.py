@@ -1,4 +1,8 @@
-"""RMSNorms. An adapter may bring its own weight for any of them, which the op then takes by row."""
+"""RMSNorms. An adapter may bring its own weight for any of them, which the op then takes by row.
+
+An adapter's *directory* is its table of contents in device memory, with an entry for each linear
+layer and each norm.
+"""
 
 from dataclasses import dataclass, replace
 

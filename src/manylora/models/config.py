@@ -107,6 +107,7 @@ class ModelConfig(dict[str, Any]):
         return [sliding if kind == SLIDING else attention for kind in kinds]
 
     def mlp(self, **changes: Any) -> MLPSpec:
+        """A gated MLP. Its activation must be SiLU, unless `changes` name another `function`."""
         if "function" not in changes:
             self.one_of("hidden_act", "silu", "swish")
         return MLPSpec(intermediate=self.size("intermediate_size"), **changes)
@@ -120,6 +121,8 @@ class ModelConfig(dict[str, Any]):
             intermediate=self.size(width_key),
             **changes,
         )
+        # Grouped routing, as in DeepSeek-V3, scores each group by its `group_best` best experts,
+        # and picks a token's experts from the `kept_groups` best groups.
         group_size, left_over = divmod(experts.count, experts.groups)
         if left_over or group_size < experts.group_best or experts.kept_groups > experts.groups:
             raise ModelError(

@@ -4,6 +4,9 @@ A *row* is one token of a step, padding included. A *site* is a linear layer, an
 the modules fused in it, such as q, k and v. Activations are contiguous and have the back end's
 `activation_dtype`, unless a method says otherwise. On a GPU no op that takes a `Batch` or a
 `Pending` waits for the device, so a CUDA graph can capture them all.
+
+An adapter's *directory* is its table of contents in device memory, with an entry for each linear
+layer and each norm.
 """
 
 from abc import ABC, abstractmethod

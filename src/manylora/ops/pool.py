@@ -1,4 +1,8 @@
-"""The device memory that holds the KV cache, states and adapters, and its typed views."""
+"""The device memory that holds the KV cache, states and adapters, and its typed views.
+
+An adapter's *directory* is its table of contents in device memory, with an entry for each linear
+layer and each norm.
+"""
 
 import math
 

@@ -1,4 +1,10 @@
-"""The values that pass from one op to the next."""
+"""The values that pass from one op to the next.
+
+A *row* is one token of a step; decode rows come before prefill rows. A *site* is a linear layer,
+and its *slices* are the modules fused in it, such as q, k and v. An adapter's *directory* is its
+table of contents in device memory, with an entry for each site and norm. Its *extras* are all that
+it has besides A and B, such as *replaced rows*: its vectors for tokens in the embedding or LM head.
+"""
 
 import math
 from dataclasses import dataclass
@@ -40,11 +46,11 @@ class Pending:
     batch: Batch
     bias: Tensor | None = None  # [outputs], the base model's, if it is still to be added
     # The LoRA term that is computed but not added; None in a step without adapters, and on the CPU.
-    # The reference back end has it for all rows. On CUDA it is [most decode rows, outputs], and
-    # only its first rows, the decode rows with adapters, are written.
+    # The reference back end has it for all rows. On CUDA it is as long as the step's decode rows
+    # can be, and only its first rows, the decode rows with adapters, are written.
     delta: Tensor | None = None
-    # x @ A.T of the prefill rows, still to be multiplied by B, at the offsets that the work list of
-    # prefill tiles gives. Only CUDA sets it, in steps with both adapters and prefill.
+    # x @ A.T of the prefill rows, still to be multiplied by B, in a flat buffer whose offsets are
+    # in `batch.work_lists`. Only CUDA sets it, in steps with both adapters and prefill.
     shrunk: Tensor | None = None
     needs_extras: bool = False  # whether adapters' gains and biases are still to be applied
     # For layers; no op reads it. It says that every rank has the whole value. Otherwise the output

@@ -28,12 +28,12 @@ class Placement:
     device: torch.device
     shard: Shard
     local_world_size: int  # the ranks on this machine, which divide its cores and its memory
-    shares_gpu: bool  # whether two ranks of this replica have the same GPU
+    shares_gpu: bool  # whether two ranks of this replica have the same GPU, which NCCL refuses
     device_warning: str | None = None  # why "auto" chose the CPU on a machine with a GPU
 
     @classmethod
     def of(cls, settings: Settings, replica: int = 0, rank: int = 0) -> "Placement":
-        """Place one rank. This allocates nothing on a device, so the front may call it too."""
+        """Place one rank. This allocates nothing on a device, so the HTTP process may call it."""
         if settings.torchrun:
             local_rank = int(os.environ["LOCAL_RANK"])
             local_world_size = int(os.environ["LOCAL_WORLD_SIZE"])

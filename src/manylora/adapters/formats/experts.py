@@ -1,10 +1,12 @@
 """Turns LoRA on routed experts into one `Lora` for each projection of a layer.
 
-In that `Lora` the experts' rank rows follow each other. Trainers save them in three ways:
+A `Lora`, or *term*, holds A and the transpose of B, so both have one *rank row* for each unit of
+rank. The experts' rank rows follow each other. A *stack* is one parameter of the base model with a
+matrix for each expert. Trainers save LoRA on experts in three ways:
 
 - *apart*: a module for each expert, as `experts.3.up_proj` or `experts.3.gate_up_proj`
 - *batched*: 3-D factors, with one matrix for each expert, as Tinker and MLX do
-- *stacked*: PEFT's 2-D factors for a parameter that holds all experts, as `experts.gate_up_proj`
+- *stacked*: PEFT's 2-D factors for a whole stack, as `experts.gate_up_proj`
 """
 
 import re
@@ -33,12 +35,15 @@ def are_swapped(
     """Whether the stacks come from an older PEFT, which took their outputs for their inputs.
 
     Both maps are by the stack's path. A shape is the outputs and inputs of one expert's matrix.
+    The width of A tells, unless all matrices are square. Then only PEFT's version can, and an
+    adapter from a version that may have swapped them is refused.
     """
     oblong = {path: shape for path, shape in shapes.items() if shape[0] != shape[1]}
     if oblong:
         return all(a_widths[path] == outputs for path, (outputs, _) in oblong.items())
     version = tuple(map(int, re.findall(r"\d{1,9}", config.peft_version or "")))
-    # PEFT took every stack for a transposed one up to 0.18.1, and in 0.19.0 had each kind wrong.
+    # Up to 0.18.1, PEFT read every stack as [experts, inputs, outputs], which is right for models
+    # with `transposed_stacks`. 0.19.0 swapped the sides in all models.
     was_right = names.transposed_stacks and version[:3] <= (0, 18, 1)
     if shapes and version < _SWAPPED_BEFORE and not was_right:
         which = f"{config.peft_version:.20}" if version else "0.17, which wrote no peft_version,"
@@ -56,7 +61,8 @@ def from_stacked(
     parameter = path.rpartition(".")[2]
     rank = len(lora.a) // experts
     a, b = lora.a, lora.b  # [experts * rank, inputs], [experts * rank, outputs]
-    # In A, an expert's rows follow each other. In PEFT's B, the experts take turns.
+    # In A, an expert's rows follow each other. In PEFT's B, the experts take turns, so B is
+    # put into A's order. Older versions of Unsloth saved it in that order already.
     if rank > 1 and not is_grouped_by_expert(config.expert_b_layouts, parameter):
         b = b.unflatten(0, (rank, experts)).transpose(0, 1).flatten(0, 1)
     if swapped:
@@ -65,7 +71,10 @@ def from_stacked(
 
 
 def split_gate_up(path: str, lora: Lora, names: TensorNames) -> Iterator[tuple[str, Lora]]:
-    """Yield gate_proj and up_proj, which share one A, for a gate_up_proj. Other terms pass."""
+    """Yield gate_proj and up_proj, which share one A, for a gate_up_proj.
+
+    Any other term comes out as it is: `STACKS` lists down_proj as its own only module.
+    """
     owner, _, parameter = path.rpartition(".")
     if parameter not in STACKS:
         yield path, lora
@@ -96,7 +105,7 @@ def from_apart(loras: Mapping[str, Lora], experts: int) -> Iterator[tuple[str, L
         ranks = tuple(len(by_expert[i].a) if i in by_expert else 0 for i in range(experts))
         a = _concatenate([term.a for term in terms], dim=0)
         b = _concatenate([term.b.T for term in terms], dim=1).T
-        # A `Lora` has one scale. Experts with a smaller one have the difference put into B.
+        # A `Lora` has one scale. An expert with a smaller one has its B multiplied by the ratio.
         scale = max((term.scale for term in terms), key=abs)
         if any(term.scale != scale for term in terms):
             ratios = [term.scale / scale for term in terms for _ in range(len(term.a))]
@@ -107,7 +116,8 @@ def from_apart(loras: Mapping[str, Lora], experts: int) -> Iterator[tuple[str, L
 def without_zero_rows(modules: Mapping[str, Lora]) -> dict[str, Lora]:
     """Drop the rank rows whose B is zero, such as those of an expert that no token reached."""
     kept = {}
-    reduced_a: dict[tuple[int, ...], Tensor] = {}  # projections that shared an A still do
+    # By the identity of A and the rows kept, so that gate_proj and up_proj can still share one A.
+    reduced_a: dict[tuple[int, ...], Tensor] = {}
     for path, lora in modules.items():
         b = lora.b if lora.b.itemsize > 1 else lora.b.float()  # float8 lacks the ops below
         rows = b.any(1).nonzero()[:, 0].cpu()

@@ -1,7 +1,11 @@
-"""An adapter as a trainer saved it, held against the shapes of the model that it is to run on.
+"""An adapter as a trainer saved it, checked against the shapes of the model that it is to run on.
 
 A *key* is a tensor's name in the file, and a *path* is a module's canonical name. The *ends* are
-the embedding and the head.
+the embedding and the head. A tensor's *role* is what it is for, such as A, B or a whole weight;
+`roles` has the keys of each role by path. A *term* is one module's A, B and scale.
+
+LoRA on routed experts is saved *apart* (a module for each expert), *batched* (3-D factors), or
+*stacked* (2-D factors for a *stack*, the base's one parameter that holds all experts' matrices).
 """
 
 from collections.abc import Mapping
@@ -56,6 +60,7 @@ class SavedAdapter:
             return self.vocab, self.model.hidden
         if path == EMBEDDING:
             return self.model.hidden, self.vocab
+        # `shape_of` gives None for a projection of all routed experts that is not a stack.
         return shape_of(path, self.sites, self.model) or self.sites.modules[path]
 
     def tensor(self, key: str, *shape: int) -> Tensor:
@@ -117,7 +122,8 @@ class SavedAdapter:
                 raise AdapterError(f"{describe(path)} is saved both stacked and apart. Keep one.")
             routed[path] = lora
         loras = dense | experts.without_zero_rows(routed)
-        # An adapter that was never trained changes nothing, but has to hold something.
+        # An untrained adapter on experts alone has lost all its terms, since every B is zero. One
+        # is kept, because an adapter must have at least one module.
         return loras or dict([routed.popitem()])
 
     def _is_batched(self, path: str) -> bool:
@@ -212,7 +218,10 @@ class SavedAdapter:
         return vocab
 
     def _vocab_sizes(self) -> dict[str, int]:
-        """The vocabulary that each tensor along it implies, by key."""
+        """The vocabulary size that each tensor with a dimension of tokens implies, by key.
+
+        These are the rows added after the base's last token, whole ends, and LoRA on the ends.
+        """
         roles = self.roles
         sizes = {key: self.model.vocab + len(self.matrix(key)) for key in roles.added.values()}
         for (path, _), key in (*roles.overwritten.items(), *roles.copied.items()):

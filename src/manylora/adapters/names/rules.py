@@ -19,6 +19,7 @@ def name_problem(name: str, reserved: Collection[str]) -> str | None:
     """Why no adapter may have this name, or None if one may."""
     if not 0 < len(name) <= MAX_NAME_CHARS:
         return f"a name has 1 to {MAX_NAME_CHARS} characters, not {len(name)}."
+    # The metric `lora_requests_info` lists names with commas between them.
     if "," in name or not name.isprintable() or name != name.strip():
         return "a name holds no comma or control character, and no space at either end."
     if name in reserved:
@@ -31,6 +32,7 @@ def unknown_name(name: str) -> AdapterNotFoundError:
 
 
 def name_taken() -> AdapterError:
+    """The error for a name in use. Raise it within `naming_errors`, which adds the name."""
     return AdapterError(
         "this name has already been loaded. Unload it first, or set load_inplace on "
         "/v1/load_lora_adapter."

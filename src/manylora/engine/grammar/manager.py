@@ -3,6 +3,8 @@
 A *mask* has one bit for each token of the vocabulary. Threads compile the grammars and compute
 the masks while the device runs the layers, so the engine's loop only collects them. A sequence
 whose mask is late is paused until the mask is there, and then computes its last token again.
+
+The *front* is the process of the HTTP server or of `LLM`, which sends the engine its requests.
 """
 
 from collections import deque

@@ -2,6 +2,8 @@
 
 A *matcher* is llguidance's compiled grammar together with a position in it. It says which tokens
 may come next. After an error it stays in that error, which `plain_error` puts into plain words.
+
+The *front* is the process of the HTTP server or of `LLM`, which sends the engine its requests.
 """
 
 import re

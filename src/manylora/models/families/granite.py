@@ -1,4 +1,4 @@
-"""Granite: Llama with a multiplier on the embedding, the scores, each block and the logits."""
+"""Granite: Llama with multipliers on the embedding, attention scores, block outputs and logits."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,8 @@ from manylora.ops.types import Pending
 from manylora.spec.model import ExpertsSpec, LayerSpec, MLPSpec, ModelSpec
 from manylora.spec.model.names import TensorNames
 
-# Its checkpoints hold all experts' matrices in two stacks.
+# Granite MoE's checkpoints hold the matrices of all of a layer's experts in two 3-D tensors,
+# input_linear and output_linear. These renames give them the names that other families use.
 MOE_NAMES = TensorNames(
     renames=(
         (r"\.block_sparse_moe\.", ".mlp."),
@@ -60,7 +61,7 @@ class GraniteLayer(LlamaLayer):
         spec = build.model.layers[index]
         assert isinstance(spec, GraniteLayerSpec)
         self.residual_scale = spec.residual_scale
-        self.outputs = build.outputs
+        self.outputs = build.outputs  # ops on a linear layer's unfinished (`Pending`) output
 
     def __call__(self, x: Pending, residual: Tensor | None, batch: Batch) -> tuple[Pending, Tensor]:
         normed, residual = self.attention_norm(x, residual)

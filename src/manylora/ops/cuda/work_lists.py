@@ -3,9 +3,15 @@
 A LoRA *tile* is a few neighbouring rows that use one adapter. Decode rows and prefill rows have
 tiles of different sizes. For decode tiles the whole LoRA term is computed beside the base GEMM.
 Prefill tiles stop after the shrink, x @ A.T, and the kernel that reads the output next does their
-expand. `kernels/records.py` gives the fields of each record. The lists are:
+expand.
 
-    decode_queries, prefill_queries   attention's query tiles, for each `QueryTiling`; the rest is 0
+A *site* is a linear layer, and its *slices* are the modules fused in it, such as q, k and v. A
+*mix* is the weighted adapters, or *members*, that one sequence uses; most have one. A *span* is
+one sequence's rows, and a *segment* is neighbouring spans' rows with one member of their mix.
+
+`kernels/records.py` gives the fields of each record, in int32 *words*. The lists are:
+
+    decode_queries, prefill_queries   attention's query tiles, for each `QueryTiling`, then zeros
     decode_tiles, prefill_tiles       a header, then LoRA tiles in row order
     prefill_tile_index                for each block of 64 rows, its first prefill tile
     shrink_items                      a header for each kind of tile, then blocks of tiles' ranks
@@ -103,12 +109,14 @@ class CudaWorkLists(WorkLists):
             words["prefill_tile_index"] = ceil_div(key.rows, PREFILL_TILES.rows) + 1
             # The scheduler bounds the sum of all tokens' ranks, and so the number of full items.
             full_items = self._limits.rank_tokens * MAX_SLICES // DECODE_TILES.ranks
+            # A tile may add one item that is not full. Each of the two kinds has at most one tile
+            # for each row and member.
             partial_items = members * 2 * key.rows
             words["shrink_items"] = 2 * HEADER_WORDS + (full_items + partial_items) * ITEM_WORDS
         return words
 
     def build(self, key: GraphKey, spans: Spans) -> dict[str, Ints]:
-        runs = spans.runs()
+        runs = spans.runs()  # [sequences, (first row, size, first position, sequence)]
         queries = {}
         for tiling in self._tilings:
             queries[tiling.decode_list] = self._decode_queries(runs[spans.size == 1], tiling)
@@ -167,15 +175,17 @@ def _lora_lists(key: GraphKey, segments: Segments) -> dict[str, Ints]:
         shrunk_offsets = shrunk_used + shrunk_sizes.cumsum() - shrunk_sizes
         shrunk_used += int(shrunk_sizes.sum())
 
+        # A mix's first tile holds the number of members and the others 0, so rows count once.
         members = np.where(chosen.member == 0, chosen.mix_size, 0)[segment]
         adapter = chosen.adapter[segment]
         weight = chosen.weight[segment]
         tiles = _records(TILE_WORDS, adapter, first_row, size, shrunk_offsets, weight, members)
         tiled_rows = size[members > 0].sum()
+        # The header is the number of tiles, the rows that they cover, and two unused words.
         lists[kind.list_name] = np.append([len(tiles), tiled_rows, 0, 0], tiles)
 
         counts, items = _shrink_items(kind, tiles, rank)
-        item_header[0] = sum(map(len, item_lists))
+        item_header[0] = sum(map(len, item_lists))  # the word at which this kind's items start
         item_header[1:] = counts
         item_lists.append(items.ravel())
         if kind is PREFILL_TILES:
@@ -194,6 +204,7 @@ def _cut_into_tiles(segments: Segments, kind: TileKind, has_mixes: bool) -> tupl
     origin = start - start % kind.rows if kind is PREFILL_TILES else start
     segment, tile = expand_counts(_ceil_div(end - origin, kind.rows))
     if has_mixes:  # The tiles of a mix's members for the same rows must be neighbours.
+        # Members share `start`, and a segment has no more tiles than rows, so row order is kept.
         order = np.argsort(start[segment] + tile, kind="stable")
         segment = segment[order]
         tile = tile[order]
@@ -213,6 +224,7 @@ def _shrink_items(kind: TileKind, tiles: Ints, rank: Ints) -> tuple[Ints, Ints]:
     first_slice = rank_block * kind.ranks // rank[tile]  # the earliest that can reach this block
     order = np.argsort(first_slice, kind="stable")
     counts = np.bincount(first_slice, minlength=MAX_SLICES).cumsum(dtype=np.int32)
+    # An item is a copy of its tile, with the block of ranks in place of the last field, `members`.
     return counts, _records(ITEM_WORDS, *tiles[tile, :-1].T, rank_block)[order]
 
 

@@ -2,7 +2,8 @@
 
 A *site* is one linear layer as the engine runs it. It may fuse several of the checkpoint's modules,
 such as q_proj, k_proj and v_proj; each of those is a *slice* of its output. Base weights are loaded
-and adapters are packed by the same sites, so the two cannot disagree.
+and adapters are packed by the same sites, so the two cannot disagree. An adapter's *directory* is
+its table of contents in device memory, with an entry for each site and norm.
 """
 
 from dataclasses import dataclass, replace
@@ -72,7 +73,7 @@ class Shard:
 
     @property
     def in_dp_group(self) -> "Shard":
-        """This rank as one of its DP group alone."""
+        """This rank's number and the number of ranks, both counted within its DP group."""
         group_size = self.size // self.dp_groups
         return Shard(self.rank % group_size, group_size)
 
@@ -107,7 +108,10 @@ class Shard:
 
 @dataclass(frozen=True)
 class Slice:
-    """This rank's outputs of one checkpoint module. Outputs and inputs past its shape are zeros."""
+    """This rank's outputs of one checkpoint module.
+
+    Where the site is padded beyond the module's `shape`, the weights are zeros.
+    """
 
     module: str
     shape: tuple[int, int]  # the whole module's outputs and inputs
@@ -135,7 +139,7 @@ class Site:
         return (0, *accumulate(len(part.outputs) for part in self.slices))
 
     def reordered(self, *order: int) -> "Site":
-        """The same site, with the slices of these indices side by side."""
+        """The same site with its slices in another order, where the kernels need that."""
         return replace(self, slices=tuple(self.slices[index] for index in order))
 
 
@@ -155,7 +159,7 @@ class SiteMaker:
     """Makes one rank's sites and norms, and numbers them in the order of the calls."""
 
     def __init__(self, world: Shard, has_scale_groups: bool) -> None:
-        """`has_scale_groups` says that runs of a quantized matrix's inputs share their scales."""
+        """`has_scale_groups` says that weights are quantized in groups, which no cut may split."""
         self.world = world  # this rank among all, over which routed experts are divided
         self.shard = world.in_dp_group  # this rank in its DP group, over which the rest is divided
         self._width_units = _WIDTH_UNITS[:1] if has_scale_groups else _WIDTH_UNITS
@@ -179,8 +183,8 @@ class SiteMaker:
     ) -> Site:
         """One site for modules with the same input, whose outputs are divided over the ranks.
 
-        A list of `outputs` may name a module twice. `fused` names the one module that holds them
-        all, if the checkpoint stores them so.
+        A list of `outputs` may name a module twice, as where k_proj gives the values too. `fused`
+        names the one module that holds them all, if the checkpoint stores them so.
         """
         cuts = list(outputs.items()) if isinstance(outputs, dict) else outputs
         all_outputs = sum(cut.total for _, cut in cuts)

@@ -2,6 +2,8 @@
 
 The tower cuts pixels into square *patches*, and merges a square of patches into each token. A *run*
 is what one call of the tower turns into tokens: a picture, a tile of one, or a few video frames.
+
+The *front* is the process of the HTTP server or of `LLM`, which sends the engine its requests.
 """
 
 from abc import ABC, abstractmethod

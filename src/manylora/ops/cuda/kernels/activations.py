@@ -2,6 +2,9 @@
 
 Finishing includes the LoRA expand of prompts' rows. These are listed in *prefill tiles*:
 neighbouring rows with one adapter.
+
+An adapter's *directory* is its table of contents in device memory, with an entry for each linear
+layer and each norm.
 """
 
 import triton

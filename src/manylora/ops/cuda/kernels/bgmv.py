@@ -4,6 +4,9 @@ The kernels of `lora.py` need the host to group rows by adapter, which two layer
 mixture of experts scatters an adapter's tokens over the experts on the device, and multi-head
 latent attention (MLA) uses a different part of B for each head. So here one program does both the
 shrink and the expand of one *vector*: a pair of a token and an expert, or a token's head.
+
+An adapter's *directory* is its table of contents in device memory, with an entry for each linear
+layer and each norm.
 """
 
 import triton

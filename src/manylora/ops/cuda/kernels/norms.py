@@ -1,4 +1,8 @@
-"""The fused residual add and RMSNorm, which also finishes the linear layer before it."""
+"""The fused residual add and RMSNorm, which also finishes the linear layer before it.
+
+An adapter's *directory* is its table of contents in device memory, with an entry for each linear
+layer and each norm.
+"""
 
 import triton
 import triton.language as tl

@@ -7,6 +7,9 @@ when nothing else follows.
 
 Decode rows come first in a batch, and their LoRA term is already computed. For prompts' rows only
 the shrink is done, and `finish` does the expand.
+
+An adapter's *directory* is its table of contents in device memory, with an entry for each linear
+layer and each norm.
 """
 
 from typing import NamedTuple

@@ -2,6 +2,9 @@
 
 It finishes the projection (LoRA and bias), applies the QK norm and RoPE, writes keys and values to
 the paged KV cache, and stores the queries.
+
+An adapter's *directory* is its table of contents in device memory, with an entry for each linear
+layer and each norm.
 """
 
 import triton
