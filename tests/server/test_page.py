@@ -262,6 +262,25 @@ def test_double_clicks_stopped_answers_and_closed_cards(browser, tiny, listing):
             route.abort()
 
 
+def test_a_short_answer_shows_that_it_ended_early_beside_a_long_one(browser, tiny, listing):
+    with visit(browser, tiny, listing, viewport={"width": 1200, "height": 700}) as page:
+        asked = []
+        page.route("**/v1/completions", lambda route: asked.append(route))
+        expect(page.locator("article")).to_have_count(4)
+        run(page, "in")
+        wait_until(page, lambda: len(asked) == 4)
+        long_answer = json.dumps({"choices": [{"text": "line\n" * 100}]})
+        asked[0].fulfill(body=f"data: {long_answer}\n\ndata: [DONE]\n\n")
+        asked[1].abort()
+        expect(page.locator("article[aria-busy=true]")).to_have_count(2)
+        page.click("#stop")
+        marks = page.locator("article .stopped:visible, article .error:visible")
+        expect(marks).to_have_count(3)
+        assert all(mark.bounding_box()["y"] < 700 for mark in marks.all())
+        for route in asked[2:]:
+            route.abort()
+
+
 def test_cancel_drops_a_load_on_the_server_and_spares_the_next_form(browser, tiny, monkeypatch):
     reading, release, ended = threading.Event(), threading.Event(), threading.Event()
     read, load_adapter = tiny.frontend.base.read_adapter, adapter_routes.load_adapter
