@@ -187,7 +187,6 @@ def test_tufts_second_copy_of_each_tensor(llama, plain, edit):
     [
         (LORA, "layers.0.attn.q_proj.lora_a.weight", "torchtune.*tune_to_peft_adapter_weights"),
         (LORA, "model.layers.0.mlp.up_proj.lora_a", "MLX's format, but the config is PEFT's"),
-        (LORA | {"lora_alpha": 0}, "", "verl.*Set lora_alpha"),
         (LORA | {"swift_type": "LORA", "use_merged_linear": True}, "", "ms-swift.*merged_linear"),
         ({"swift_type": "ADAPTER"}, "", "ms-swift.*'ADAPTER'"),
         (LORA | {"lora_B_layout": 3}, "", "lora_B_layout"),
@@ -204,3 +203,8 @@ def test_tufts_second_copy_of_each_tensor(llama, plain, edit):
 def test_what_has_no_single_meaning_is_refused_by_name(bases, fields, key, cause):
     with pytest.raises(AdapterError, match=cause):
         load(bases(tie_word_embeddings=True), fields, {key: torch.ones(2, 64)})
+
+
+def test_an_alpha_of_zero_is_served_as_in_peft_with_a_warning(caplog):
+    assert parse_config(LORA | {"lora_alpha": 0}).lora_alpha == 0
+    assert "lora_train_meta.json" in caplog.text

@@ -108,7 +108,7 @@ def test_products(name, rows, dtype):
 @pytest.mark.parametrize("name", ["4 bits", "NF4", "FP8 by token"])
 def test_weights_stay_small(name):
     matrix = MATRICES[name]()
-    packed = QuantizedMatrix(Rig(CudaBackend, DEVICE, HALF, pages=1).ops, matrix).packed
+    packed = QuantizedMatrix(Rig(CudaBackend, DEVICE, HALF, pages=1).ops.linear, matrix).packed
     held = sum(each.nbytes for each in packed.tensors if isinstance(each, torch.Tensor))
     assert (
         held
@@ -119,7 +119,8 @@ def test_weights_stay_small(name):
 def test_fp8_blocks_that_a_rank_cuts_badly_are_refused():
     with pytest.raises(ModelError, match="another --tp"):
         QuantizedMatrix(
-            Rig(CudaBackend, DEVICE, HALF, pages=1).ops, floats(256, 128, 24, ActivationQuant(128))
+            Rig(CudaBackend, DEVICE, HALF, pages=1).ops.linear,
+            floats(256, 128, 24, ActivationQuant(128)),
         )
 
 

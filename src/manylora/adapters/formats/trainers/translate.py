@@ -3,6 +3,7 @@
 What has no single meaning is refused, with the trainer's name and a way to convert it.
 """
 
+import logging
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from manylora.adapters.formats.trainers import mlx, tinker, unsloth
 from manylora.spec.errors import AdapterError
 from manylora.spec.model import ModelSpec
 
+logger = logging.getLogger("manylora")
 _TORCHTUNE_KEY = re.compile(r"(^|\.)layers\.\d+\.(attn|mlp)\.(\w+_proj|w\d)\.lora_[ab]\.weight$")
 
 
@@ -24,7 +26,7 @@ def translate_config(fields: Mapping[str, Any]) -> dict[str, Any]:
         fields = mlx.to_peft_config(fields)
     else:
         _check_swift(fields)
-        _check_verl(fields)
+        _warn_of_verl(fields)
     return {**fields, "from_mlx": from_mlx, "expert_b_layouts": unsloth.expert_b_layouts(fields)}
 
 
@@ -52,11 +54,12 @@ def _check_swift(fields: Mapping[str, Any]) -> None:
         )
 
 
-def _check_verl(fields: Mapping[str, Any]) -> None:
+def _warn_of_verl(fields: Mapping[str, Any]) -> None:
+    """PEFT loads such an adapter too, so it is served."""
     if fields.get("lora_alpha") == 0 and not fields.get("alpha_pattern"):
-        raise AdapterError(
-            "lora_alpha is 0, so the adapter would add nothing. verl's model_merger writes that "
-            "when it finds no lora_train_meta.json. Set lora_alpha to the value used in training."
+        logger.warning(
+            "An adapter's lora_alpha is 0, so its A and B add nothing. verl's model_merger writes "
+            "that when it finds no lora_train_meta.json. Set it to the value used in training."
         )
 
 
