@@ -9,4 +9,5 @@ def small_world(monkeypatch):
     """Adapters need no packing, and margins are narrow enough for short sequences to cross."""
     monkeypatch.setattr("manylora.scheduler.admission._GROWTH_TOKENS", 1)
     monkeypatch.setattr("manylora.scheduler.cache.adapter_residency._MAX_FETCHES", FETCHES)
+    monkeypatch.setattr("manylora.scheduler.shared_prefixes._WORTH_WAITING", 16)
     monkeypatch.setattr(adapter_loader, "Packing", lambda adapter, sites, layout, pause: adapter)

@@ -23,8 +23,8 @@ def choose(request, tokens, long):
 
 
 def named_pages(chunk):
-    pages = memoryview(b"".join(chunk.block_tables)).cast("i")
-    return [chunk.dp_group * APART + page for page in pages]
+    pages = memoryview(b"".join(chunk.block_tables) + chunk.state_pages).cast("i")
+    return [chunk.dp_group * APART + page for page in pages if page >= 0]
 
 
 class Threads:
@@ -83,10 +83,12 @@ class Device:
 
     on_gpu = True
 
-    def __init__(self, limits, long_after, groups, cache_groups):
+    def __init__(self, limits, long_after, groups, cache_groups, state_pages):
         self.groups = groups
         tables = sum(group.pages_per_block for group in cache_groups)
-        layout = SimpleNamespace(page_bytes=1024, groups=cache_groups, tables=tables)
+        layout = SimpleNamespace(
+            page_bytes=1024, groups=cache_groups, tables=tables, state_pages=state_pages
+        )
         self._cache_groups = cache_groups
         config = SimpleNamespace(limits=limits, layout=layout, sites=None)
         self.ops = SimpleNamespace(config=config, compiled_kernels=int)
@@ -94,6 +96,7 @@ class Device:
         self.pages = {}
         self.tables = {}  # an adapter's pages, by its first
         self.steps = []  # in flight
+        self.computed = 0  # tokens
         self.overflowing = set()  # the requests whose next logits are NaN
         self._long_after = long_after or limits.length
         self._slots = {}  # a request, and its tokens
@@ -115,6 +118,8 @@ class Device:
         step = SimpleNamespace(plan=plan, result=StepResult())
         for chunk in plan.chunks:
             self._write(chunk, plan)
+            self._advance_state(chunk, plan)
+            self.computed += chunk.count
         for chunk in plan.chunks:
             self._read(chunk, step.result)
         if plan.chunks:
@@ -161,6 +166,23 @@ class Device:
             if position % BLOCK_TOKENS == 0:
                 self.pages[page] = [None] * BLOCK_TOKENS
             self.pages[page][position % BLOCK_TOKENS] = layers, self._cell(chunk, position)
+
+    def _advance_state(self, chunk, plan):
+        """A state's page holds its index, and all the tokens that have gone into the state."""
+        pages = [
+            chunk.dp_group * APART + p if p >= 0 else None
+            for p in memoryview(chunk.state_pages).cast("i")
+        ]
+        sources, destinations = pages[: len(pages) // 2], pages[len(pages) // 2 :]
+        others = [c for p in (plan, *(s.plan for s in self.steps)) for c in p.chunks]
+        shared = {page for c in others if c.slot != chunk.slot for page in named_pages(c)}
+        for index, (source, destination) in enumerate(zip(sources, destinations, strict=True)):
+            if chunk.start == 0:
+                assert source is None
+            else:
+                assert self.pages[source] == (index, self._cell(chunk, chunk.start - 1))
+            assert destination not in shared, "a state is written while it is shared"
+            self.pages[destination] = index, self._cell(chunk, chunk.start + chunk.count - 1)
 
     def _places(self, chunk, written):
         """Yields which layers a page is for, the page, and a position that it is to hold."""

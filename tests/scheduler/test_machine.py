@@ -28,6 +28,7 @@ requests = st.fixed_dictionaries(
         "salt": st.sampled_from([None, None, "pepper"]),
         "scored": st.sampled_from([False, False, False, True]),
         "stops": st.booleans(),
+        "constrained": st.booleans(),
     }
 )
 
@@ -52,6 +53,8 @@ class Machine(RuleBasedStateMachine):
             pages = 2 * pages + pages % 2
         elif self.cache == "two windows":
             pages += 2
+        elif "hybrid" in self.cache:
+            pages += 6
         self.world = World(pages, cache=self.cache, **sizes)
         for digest in ADAPTERS:
             self.world.load(digest)
@@ -61,7 +64,9 @@ class Machine(RuleBasedStateMachine):
     def add(self, batch):
         for request in batch:
             if set(request["adapter"] or "") <= self.world.kept:
-                self.world.add(**request)
+                request_id = self.world.add(**request)
+                if request["constrained"] and request["stops"]:  # its first mask is late
+                    self.world.late.add(request_id)
         self.world.step()
 
     @precondition(lambda self: self.cache != "full")
@@ -147,6 +152,8 @@ OF_ADAPTERS = "fetches", "evictions", "pins", "refused pins"
         ("full", 200, [*ENDINGS, *OF_THE_CACHE, *OF_ADAPTERS]),
         ("window", 40, [*OF_THE_CACHE, "hits past a window", "longer than the pool"]),
         ("both", 60, [*OF_THE_CACHE, "hits past a window", "request"]),
+        ("hybrid", 70, [*OF_THE_CACHE, "request"]),
+        ("hybrid with a window", 30, ["length", "hits", "pauses"]),
         ("two windows", 40, OF_THE_CACHE),
     ],
 )

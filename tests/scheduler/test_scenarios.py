@@ -209,3 +209,13 @@ def test_a_prefix_is_a_hit_only_as_far_as_its_window_is_cached():
             cached.append(world.scheduler.kv_cache.find_prefix(sequence, 0).tokens)
             world.cancel(request)
         assert cached == [80, 64, 48]
+
+
+def test_an_unloaded_adapter_cannot_be_pinned_while_its_last_request_runs(world):
+    world.load("a")
+    world.settle()
+    world.add("a", 5)
+    world.unload("a")
+    world.pin("a", True)
+    world.check_empty()
+    assert world.seen["refused pins"] == 1

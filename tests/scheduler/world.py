@@ -23,6 +23,8 @@ CACHES = {
     "full": (CacheGroup(),),
     "window": (CacheGroup(window=20),),
     "both": (CacheGroup(window=17, pages_per_block=2), CacheGroup()),
+    "hybrid": (CacheGroup(),),
+    "hybrid with a window": (CacheGroup(window=20),),
     "two windows": (CacheGroup(window=5), CacheGroup(window=32)),
 }
 _STEM = [i % VOCAB for i in range(LENGTH)]
@@ -52,9 +54,13 @@ class World:
             attended_keys=attended_keys,
         )
         self.cache_groups = CACHES[cache]
+        self.state_pages = {"hybrid": 2, "hybrid with a window": 1}.get(cache, 0)
         info = SimpleNamespace(max_model_len=LENGTH, pool_pages=pages, host_pages=host_pages)
         self.long_after = long_after or LENGTH
-        self.device, self.threads = Device(limits, long_after, groups, self.cache_groups), Threads()
+        self.device, self.threads = (
+            Device(limits, long_after, groups, self.cache_groups, self.state_pages),
+            Threads(),
+        )
         self.engine = Engine(
             self.device, info, long_after, Settings(model="", tp=groups, enable_dp_attention=True)
         )
@@ -77,7 +83,8 @@ class World:
         """As `GrammarManager` treats a request whose mask is late."""
         for chunk in plan.chunks:
             sequence = self.scheduler.running[chunk.slot]
-            if chunk.sample and not sequence.ended and sequence.request.id in self.late:
+            may_pause = sequence.may_pause and not sequence.ended
+            if chunk.sample and may_pause and sequence.request.id in self.late:
                 self.scheduler.pause(chunk)
                 self.seen["pauses"] += 1
 
@@ -104,6 +111,7 @@ class World:
         stops=False,
         late=0,
         weight=1,
+        constrained=False,
     ):
         self.seen["requests"] += 1
         request = messages.Request(
@@ -117,6 +125,8 @@ class World:
         )
         self.open[request.id] = request, []
         self.send(messages.Add([request]))
+        if request.id in self.scheduler.open:  # as if it had a grammar
+            self.scheduler.open[request.id].may_pause = constrained or not self.state_pages
         return request.id
 
     def cancel(self, request_id):
@@ -212,7 +222,7 @@ class World:
     def _longest(self, pages):
         """The most tokens that these pages can hold, found by trying each position."""
         for position in range(2 * LENGTH):
-            needed = 0
+            needed = 3 * self.state_pages
             for group in self.cache_groups:
                 oldest = max(position + 1 - (group.window or LENGTH * 2), 0)
                 blocks = position // BLOCK_TOKENS - oldest // BLOCK_TOKENS + 1
@@ -277,6 +287,7 @@ class World:
         for group, pool in enumerate(scheduler.pools):
             mine = [s for s in scheduler.running.values() if s.dp_group == group]
             held = [block for s in mine for table in s.block_tables for block in table.blocks]
+            held += [block for s in mine if s.state for block in s.state.blocks()]
             held += [(block, *block.copies)[group] for block in mirrored]
             busy -= {group * APART + page for page in _check_books(pool, held)}
             assert all(bool(pool.find(d)) == bool(adapters.pool.find(d)) for d in ADAPTERS)
@@ -310,7 +321,7 @@ class World:
             self.unload(digest)
         self.settle()
         stats, adapters = self.engine.stats(), self.scheduler.adapters
-        assert stats.free_pages + stats.cached_pages == stats.pool_pages
+        assert stats.free_pages + stats.cached_pages == stats.pool_pages, stats
         assert adapters.host.free == adapters.host.size
         books = adapters.footprints, adapters._demand, adapters._to_forget, adapters._fetching
         assert not any(books) and not self.scheduler.open

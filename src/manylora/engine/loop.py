@@ -36,6 +36,7 @@ class Engine:
         self.scheduler = Scheduler(
             limits=msgspec.structs.replace(config.limits, length=info.max_model_len),
             cache_groups=config.layout.groups,
+            state_pages=config.layout.state_pages,
             pool_pages=info.pool_pages,
             host_pages=info.host_pages,
             long_rope_after=long_rope_after,
@@ -144,7 +145,7 @@ class Engine:
     def _pin(self, digest: str) -> str | None:
         """Pin an adapter, or return why not."""
         adapters = self.scheduler.adapters
-        if digest not in adapters.footprints:
+        if adapters.is_unloaded(digest):
             return "it was unloaded before it could be pinned."
         if adapters.pin(digest):
             return None

@@ -6,7 +6,7 @@ import torch
 
 from manylora.runner.runner import Runner
 from manylora.runner.warmup import measure_pool_bytes
-from manylora.spec.cache import blocks_for, longest_sequence
+from manylora.spec.cache import MOST_STATES, blocks_for, longest_sequence
 from manylora.spec.errors import ModelError
 from manylora.spec.model import ModelSpec
 from manylora.spec.model.sites import model_sites
@@ -80,7 +80,8 @@ def _keys_as_costly_as_weights(model: ModelSpec) -> int:
 def requested_pool_bytes(settings: Settings, layout: PageLayout) -> int | None:
     """The pool's size if the user has given it, in bytes or in tokens."""
     if settings.pool_size is None and settings.pool_tokens is not None:
-        return blocks_for(settings.pool_tokens) * layout.tables * layout.page_bytes
+        kv_pages = blocks_for(settings.pool_tokens) * layout.tables
+        return (kv_pages + MOST_STATES * layout.state_pages) * layout.page_bytes
     return settings.pool_size
 
 
@@ -111,10 +112,11 @@ def choose_max_model_len(
 ) -> int:
     """The longest sequence: the model's context, unless the pool holds less than that."""
     wanted = settings.max_model_len or model.context
-    longest = longest_sequence(layout.groups, pages)
+    longest = longest_sequence(layout.groups, pages, layout.state_pages)
     if wanted <= longest:
         return wanted
-    beside_adapters = longest_sequence(layout.groups, pages * 3 // 4)  # they get the last quarter
+    # A quarter of the pool is left to the adapters.
+    beside_adapters = longest_sequence(layout.groups, pages * 3 // 4, layout.state_pages)
     if settings.max_model_len or beside_adapters == 0:
         raise ModelError(
             f"a pool of {format_size(pages * layout.page_bytes)} holds {longest} tokens, too few "

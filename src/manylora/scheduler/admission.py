@@ -1,7 +1,8 @@
 """Decides which waiting request starts next, and whether there is space for it.
 
-Requests start in the fair queue's order, with two exceptions. One whose adapter has to be fetched
-is passed until that has arrived. And while long prompts fill every step, a short one may overtake.
+Requests start in the fair queue's order, with three exceptions. One whose adapter has to be fetched
+is passed until that has arrived, and so is one that waits for a shared prefix. And while long
+prompts fill every step, a short one may overtake.
 """
 
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from manylora.scheduler.cache.adapter_residency import AdapterResidency
 from manylora.scheduler.cache.kv_cache_manager import CachedPrefix, KVCacheManager
 from manylora.scheduler.fair_queue import FairQueue
 from manylora.scheduler.sequence import Sequence
+from manylora.scheduler.shared_prefixes import waits_for_prefix
 from manylora.spec.cache import pages_held
 from manylora.spec.plan import Limits
 
@@ -120,7 +122,8 @@ class Admission:
         for sequence in self._waiting:
             is_mix = len(sequence.digests) > 1
             if all(map(self._adapters.is_cached, sequence.digests)):
-                yield sequence
+                if not waits_for_prefix(sequence, self._running.values(), self._kv_cache):
+                    yield sequence
             elif not is_mix:
                 self._adapters.fetch(sequence.digests)
             elif self.refusal(sequence) is not None:
@@ -204,7 +207,7 @@ class Admission:
         growth_pages = sequences_per_pool * pages_held(groups, _GROWTH_TOKENS)
         spare_pages = self._adapters.pool.available - growth_pages
         for sequence in islice(self._waiting, _PREFETCH_REQUESTS):
-            spare_pages -= pages_held(groups, sequence.num_tokens)
+            spare_pages -= pages_held(groups, sequence.num_tokens) + self._kv_cache.state_pages
             if len(sequence.digests) == 1:
                 self._adapters.fetch(sequence.digests)
             for digest in filter(self._adapters.is_cached, sequence.digests):

@@ -27,6 +27,7 @@ class Scheduler:
         self,
         limits: Limits,
         cache_groups: tuple[CacheGroup, ...],
+        state_pages: int,
         pool_pages: int,
         host_pages: int,
         long_rope_after: int | None = None,
@@ -37,10 +38,11 @@ class Scheduler:
         """With data-parallel attention, each of the `dp_groups` has a pool of `pool_pages`.
 
         A sequence of more than `long_rope_after` tokens uses LongRoPE's second frequencies.
+        `state_pages` is the size of a sequence's state in recurrent layers, or 0.
         """
         self.limits = limits
         self.pools = [Pool(pool_pages) for _ in range(dp_groups)]
-        self.kv_cache = KVCacheManager(self.pools, cache_groups, prefix_caching)
+        self.kv_cache = KVCacheManager(self.pools, cache_groups, state_pages, prefix_caching)
         self.adapters = AdapterResidency(self.pools, host_pages)
         self.waiting = FairQueue()
         self.running: dict[int, Sequence] = {}  # by slot, oldest first
@@ -92,6 +94,8 @@ class Scheduler:
         sequence.num_tokens -= 1
         sequence.num_computed -= 1
         sequence.paused = True
+        if sequence.state is not None:
+            sequence.state.roll_back()
 
     def plan(self) -> StepPlan:
         self._allocate_next_tokens()
@@ -264,7 +268,7 @@ class Scheduler:
         end = chunk.start + chunk.count
         # A chunk that was paused will write its last token again, so that token's KV is not final.
         was_paused = not chunk.sample and end == len(sequence.tokens) and end < sequence.max_length
-        self.kv_cache.commit(sequence, end - 1 if was_paused else end)
+        self.kv_cache.commit(sequence, chunk.start, end - 1 if was_paused else end)
         if sequence.prompt_logprobs is not None:
             sequence.prompt_logprobs += result.scores.get(chunk.slot, ())
         # A request for no new tokens never samples, and ends with its prompt.
@@ -345,6 +349,9 @@ def _plan_chunk(sequence: Sequence, end: int) -> Chunk:
         sequence.num_tokens += 1
     sequence.steps_in_flight += 1
     is_scored = sequence.prompt_logprobs is not None
+    state_pages = b""
+    if sequence.state is not None:
+        state_pages = sequence.state.advance(end, keep_source=samples and sequence.may_pause)
     return Chunk(
         slot=sequence.slot,
         start=start,
@@ -356,4 +363,5 @@ def _plan_chunk(sequence: Sequence, end: int) -> Chunk:
         sample=samples,
         targets=request.prompt[start + 1 : end + 1] if is_scored else [],
         dp_group=sequence.dp_group,
+        state_pages=state_pages,
     )

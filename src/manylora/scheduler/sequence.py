@@ -5,6 +5,7 @@ import time
 from manylora.scheduler.cache.block_hashes import BlockHashes
 from manylora.scheduler.cache.block_table import BlockTable
 from manylora.scheduler.cache.pool import Block
+from manylora.scheduler.cache.recurrent_state import RecurrentState
 from manylora.spec.messages import Logprob, Request
 from manylora.spec.plan import Resident
 
@@ -37,8 +38,12 @@ class Sequence:
         self.steps_in_flight = 0
         self.ended = False
         self.preempted = False  # it gives up its pages once it has no step in flight
+        self.may_pause = request.grammar is not None
         self.paused = False  # it waits for its grammar's mask
         self.long_rope = False  # it has grown long enough for LongRoPE's second frequencies
+
+        #: While it waits: a running sequence that computes its prefix, and that prefix's length.
+        self.prefix_source: tuple[Sequence, int] | None = None
 
         # What its first output reports.
         self.arrival_time = time.monotonic()
@@ -54,7 +59,8 @@ class Sequence:
         self.dp_group = 0  # with data-parallel attention, the ranks whose pool has its blocks
         self.block_tables: list[BlockTable] = []  # one for each cache group
         self.num_allocated = 0  # every block table reaches up to this many tokens
-        self.num_published_blocks = 0
+        self.num_committed = 0  # the tokens whose KV is final
+        self.state: RecurrentState | None = None  # in a model with recurrent layers
         self.adapter_blocks: list[Block] = []
         self.residents: tuple[Resident, ...] = ()  # its adapters, as the runner finds them
         self.rank = 0  # the sum of its adapters' LoRA ranks
@@ -72,6 +78,17 @@ class Sequence:
         if self.num_tokens == self.max_length and self.num_tokens > len(self.request.prompt):
             return 0
         return self.num_tokens - self.num_computed
+
+    @property
+    def largest_chunk(self) -> int:
+        """How many of the pending tokens one chunk can hold."""
+        # All tokens of a chunk have the same adapters, so one ends at an activated LoRA's start.
+        ends = [self.num_tokens, self.request.adapters_from]
+        if self.state is not None:
+            ends += self.state.wanted_snapshots
+            if self.may_pause:  # a pause takes back one token, and a state only a whole chunk
+                ends.append(self.num_tokens - 1)
+        return min(end for end in ends if end > self.num_computed) - self.num_computed
 
     def switch_to_long_rope(self) -> None:
         """Use LongRoPE's second frequencies, at all positions. No earlier KV is valid for those."""

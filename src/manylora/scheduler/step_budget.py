@@ -64,10 +64,10 @@ class StepBudget:
         counts = dict.fromkeys(prompts, 0)
         half = self._left.split_off_half()
         for sequence in sorted(prompts, key=lambda sequence: sequence.num_pending):
-            counts[sequence] += self._take(half, sequence, _largest_chunk(sequence))
+            counts[sequence] += self._take(half, sequence, sequence.largest_chunk)
         self._left.add(half)
         for sequence in prompts:
-            wanted = _largest_chunk(sequence) - counts[sequence]
+            wanted = sequence.largest_chunk - counts[sequence]
             counts[sequence] += self._take(self._left, sequence, wanted)
         return counts
 
@@ -96,11 +96,3 @@ class StepBudget:
 def _next_rank(sequence: Sequence) -> int:
     """The LoRA rank of the next token. Before an activated LoRA's invocation, it is 0."""
     return sequence.rank if sequence.num_computed >= sequence.request.adapters_from else 0
-
-
-def _largest_chunk(sequence: Sequence) -> int:
-    """All tokens of a chunk have the same adapters, so one ends at an activated LoRA's start."""
-    before_adapters = sequence.request.adapters_from - sequence.num_computed
-    if before_adapters > 0:
-        return min(sequence.num_pending, before_adapters)
-    return sequence.num_pending

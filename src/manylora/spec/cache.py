@@ -11,6 +11,9 @@ from collections.abc import Sequence
 import msgspec
 
 BLOCK_TOKENS = 16
+#: In a model with recurrent layers, the most states that a sequence needs at once: the snapshot
+#: that it starts from, its own, and one to roll back to.
+MOST_STATES = 3
 _MOST_BLOCKS = 2**27  # a sequence's positions are int32
 
 
@@ -62,11 +65,13 @@ def pages_held(groups: Sequence[CacheGroup], length: int, step_tokens: int = 1) 
     return sum(group.blocks_held(length, step_tokens) * group.pages_per_block for group in groups)
 
 
-def longest_sequence(groups: Sequence[CacheGroup], pages: int) -> int:
+def longest_sequence(groups: Sequence[CacheGroup], pages: int, state_pages: int = 0) -> int:
     """The most tokens that one sequence can reach with this many pages.
 
     If every group has a window and the windows fit, that is more than any model's context.
+    `state_pages` is the size of one recurrent state.
     """
+    pages -= MOST_STATES * state_pages
     block_counts = range(1, _MOST_BLOCKS)
     fitting = bisect_right(block_counts, pages, key=lambda n: pages_held(groups, n * BLOCK_TOKENS))
     return fitting * BLOCK_TOKENS

@@ -76,6 +76,10 @@ class AdapterResidency:
             if block is not None:
                 tier.withdraw(block)
 
+    def is_unloaded(self, digest: str) -> bool:
+        """Whether an adapter is forgotten, or only stays for the requests that still use it."""
+        return digest not in self.footprints or digest in self._to_forget
+
     def pin(self, digest: str) -> bool:
         """Keep an adapter in the pool. Returns False if pins would take over half of the pool."""
         if digest in self.pins:

@@ -1,7 +1,8 @@
 """Looks up, allocates, publishes and frees the KV cache's blocks on the scheduler's behalf.
 
 A model's layers fall into cache groups (see `spec.cache`), and a running sequence has a block table
-in each. The scheduler thinks in tokens and pages, and never asks what kind a group is.
+in each. If some layers are recurrent, it has a state too (see `recurrent_state.py`). The scheduler
+thinks in tokens and pages, and never asks what kind a group is.
 """
 
 from dataclasses import dataclass
@@ -9,8 +10,13 @@ from functools import lru_cache, partial
 
 from manylora.scheduler.cache.block_table import BlockTable
 from manylora.scheduler.cache.pool import Block, EvictionPriority, Pool
+from manylora.scheduler.cache.recurrent_state import RecurrentState, snapshot_key
 from manylora.scheduler.sequence import Sequence
 from manylora.spec.cache import BLOCK_TOKENS, CacheGroup, blocks_for, longest_sequence, pages_held
+
+# A chat template may end a prompt with a few tokens that the next turn's prompt lacks, such as an
+# opened <think>. The prompt's snapshot is taken at least so many tokens before its end.
+_PROMPT_TAIL = 6
 
 
 @dataclass(frozen=True)
@@ -20,19 +26,31 @@ class CachedPrefix:
     dp_group: int
     tokens: int
     blocks: list[list[Block]]  # for each cache group, the blocks that the next token reads
+    snapshot: Block | None  # the recurrent state after those tokens
+    # How far the KV is cached. If that is beyond `tokens`, another prompt parts from this there.
+    kv_tokens: int
 
 
 class KVCacheManager:
     def __init__(
-        self, pools: list[Pool], groups: tuple[CacheGroup, ...], prefix_caching: bool
+        self,
+        pools: list[Pool],
+        groups: tuple[CacheGroup, ...],
+        state_pages: int,
+        prefix_caching: bool,
     ) -> None:
         """There is one pool, or with data-parallel attention one for each DP group of ranks."""
         self.pools = pools
         self.groups = groups
+        self.state_pages = state_pages  # that one recurrent state takes; 0 without such layers
+        #: Whether a prefix is a hit only where a sequence has stopped to take a snapshot.
+        self.takes_snapshots = state_pages > 0 and prefix_caching
         self._prefix_caching = prefix_caching
         self._has_windows = any(group.window for group in groups)
         #: The most tokens that one sequence can reach with so many pages.
-        self.longest_sequence = lru_cache(256)(partial(longest_sequence, groups))
+        self.longest_sequence = lru_cache(256)(
+            partial(longest_sequence, groups, state_pages=state_pages)
+        )
 
     # Starting a sequence
 
@@ -42,24 +60,27 @@ class KVCacheManager:
         length = (sequence.num_tokens - 1) // BLOCK_TOKENS
         if sequence.prompt_logprobs is not None or not self._prefix_caching:
             length = 0
-        found: list[list[Block]] = []
-        while len(found) < len(self.groups):
-            number = len(found)
-            first = self.groups[number].first_block(length * BLOCK_TOKENS)
-            blocks = self._find_run(sequence, dp_group, number, range(first, length))
-            if first + len(blocks) == length:
-                found.append(blocks)
-            else:
-                # Every longer prefix reads the missing block too. A shorter one has its windows
-                # further back, so all groups are looked up again.
-                length = first + len(blocks)
-                found = []
-        return CachedPrefix(dp_group, length * BLOCK_TOKENS, found)
+        length, blocks = self._find_kv(sequence, dp_group, length)
+        kv_length = length
+        snapshot = None
+        while self.state_pages > 0 and length > 0:
+            snapshot_length, snapshot = self._find_snapshot(sequence, dp_group, length)
+            length, blocks = self._find_kv(sequence, dp_group, snapshot_length)
+            if length == snapshot_length:
+                break
+            snapshot = None  # the KV of a window before it is gone, so an earlier one is needed
+        return CachedPrefix(
+            dp_group, length * BLOCK_TOKENS, blocks, snapshot, kv_length * BLOCK_TOKENS
+        )
 
     def pages_to_start(self, sequence: Sequence, prefix: CachedPrefix, step_tokens: int) -> int:
         """The available pages that a sequence would use up to compute `step_tokens` at a time."""
         shared = [block for blocks in prefix.blocks for block in blocks if block.users > 0]
         needed = pages_held(self.groups, sequence.num_tokens, step_tokens)
+        # Besides its own states there is a snapshot: the one that it starts from, or its first.
+        needed += (_own_states(sequence) + 1) * self.state_pages
+        if prefix.snapshot is not None and prefix.snapshot.users > 0:
+            shared.append(prefix.snapshot)
         return needed - sum(len(block.pages) for block in shared)
 
     def hold_prefix(self, sequence: Sequence, prefix: CachedPrefix) -> None:
@@ -69,13 +90,15 @@ class KVCacheManager:
         """
         sequence.dp_group = prefix.dp_group
         sequence.num_computed = prefix.tokens
-        sequence.num_published_blocks = prefix.tokens // BLOCK_TOKENS
+        sequence.num_committed = prefix.tokens
         for group, blocks in zip(self.groups, prefix.blocks, strict=True):
             for block in blocks:
                 self.pools[prefix.dp_group].hold(block)
             table = BlockTable(group, group.first_block(prefix.tokens))
             table.extend(blocks)
             sequence.block_tables.append(table)
+        if self.state_pages > 0:
+            sequence.state = self._start_state(sequence, prefix)
 
     def allocate_prompt(self, sequence: Sequence) -> None:
         """Allocate the least with which a sequence that has just started can finish its prompt.
@@ -86,6 +109,9 @@ class KVCacheManager:
             wanted = table.first + table.group.blocks_held(sequence.num_tokens)
             self._extend(sequence, table, min(wanted, blocks_for(sequence.num_tokens)))
         sequence.num_allocated = BLOCK_TOKENS * min(table.end for table in sequence.block_tables)
+        if sequence.state is not None:
+            for _ in range(_own_states(sequence)):
+                sequence.state.add_spare()
 
     # While it runs
 
@@ -96,6 +122,8 @@ class KVCacheManager:
             missing = table.group.blocks_held(length, step_tokens) - len(table.blocks)
             if missing > 0:
                 pages += missing * table.group.pages_per_block
+        if sequence.state is not None and sequence.state.wanted_snapshots:
+            pages += self.state_pages
         return pages
 
     def allocate(self, sequence: Sequence, length: int) -> bool:
@@ -111,17 +139,19 @@ class KVCacheManager:
             sequence.num_allocated = end * BLOCK_TOKENS
         return True
 
-    def commit(self, sequence: Sequence, length: int) -> None:
-        """Note that the KV of the first `length` tokens is final.
+    def commit(self, sequence: Sequence, start: int, length: int) -> None:
+        """Note that a chunk from `start` has ended, and that the first `length` tokens are final.
 
         Full blocks enter the prefix cache, and blocks that no later token reads are released.
         """
         pool = self.pools[sequence.dp_group]
-        while self._prefix_caching and sequence.num_published_blocks < length // BLOCK_TOKENS:
-            index = sequence.num_published_blocks
-            for number, table in enumerate(sequence.block_tables):
-                pool.publish(table[index], _key(sequence, index, number))
-            sequence.num_published_blocks += 1
+        if self._prefix_caching:
+            for index in range(sequence.num_committed // BLOCK_TOKENS, length // BLOCK_TOKENS):
+                for number, table in enumerate(sequence.block_tables):
+                    pool.publish(table[index], _key(sequence, index, number))
+        sequence.num_committed = length
+        if sequence.state is not None:
+            sequence.state.commit(start)
         if self._has_windows:
             for table in sequence.block_tables:
                 first_needed = table.group.first_block(length)
@@ -130,7 +160,9 @@ class KVCacheManager:
                         pool.release(block)
 
     def releases_on_commit(self, sequence: Sequence) -> bool:
-        """Whether blocks will leave a window when the sequence's steps in flight are committed."""
+        """Whether the sequence will release blocks when its steps in flight are committed."""
+        if sequence.state is not None and sequence.state.releases_on_commit:
+            return True
         return any(
             table.group.first_block(sequence.num_computed) > table.first
             for table in sequence.block_tables
@@ -157,6 +189,53 @@ class KVCacheManager:
                     pool.release(table[index])
         sequence.block_tables = []
         sequence.num_allocated = 0
+        if sequence.state is not None:
+            sequence.state.free()
+            sequence.state = None
+
+    def _start_state(self, sequence: Sequence, prefix: CachedPrefix) -> RecurrentState:
+        pool = self.pools[prefix.dp_group]
+        state = RecurrentState(
+            pool, self.state_pages, prefix.snapshot, prefix.tokens, sequence.block_hashes
+        )
+        if self.takes_snapshots:
+            prompt_length = len(sequence.request.prompt)
+            near_the_end = (prompt_length - _PROMPT_TAIL) // BLOCK_TOKENS * BLOCK_TOKENS
+            positions = (near_the_end, prefix.kv_tokens)
+            state.wanted_snapshots = {
+                position for position in positions if position > prefix.tokens
+            }
+            state.answer_start = prompt_length
+        return state
+
+    def _find_kv(
+        self, sequence: Sequence, dp_group: int, length: int
+    ) -> tuple[int, list[list[Block]]]:
+        """The longest prefix of at most `length` blocks whose KV is cached, and its blocks."""
+        found: list[list[Block]] = []
+        while len(found) < len(self.groups):
+            number = len(found)
+            first = self.groups[number].first_block(length * BLOCK_TOKENS)
+            blocks = self._find_run(sequence, dp_group, number, range(first, length))
+            if first + len(blocks) == length:
+                found.append(blocks)
+            else:
+                # Every longer prefix reads the missing block too. A shorter one has its windows
+                # further back, so all groups are looked up again.
+                length = first + len(blocks)
+                found = []
+        return length, found
+
+    def _find_snapshot(
+        self, sequence: Sequence, dp_group: int, length: int
+    ) -> tuple[int, Block | None]:
+        """The longest prefix of at most `length` blocks that has a snapshot, and that snapshot."""
+        for blocks in range(length, 0, -1):
+            key = snapshot_key(sequence.block_hashes, blocks * BLOCK_TOKENS)
+            snapshot = self.pools[dp_group].find(key)
+            if snapshot is not None:
+                return blocks, snapshot
+        return 0, None
 
     def _find_run(
         self, sequence: Sequence, dp_group: int, group_number: int, indices: range
@@ -174,6 +253,11 @@ class KVCacheManager:
         pool = self.pools[sequence.dp_group]
         pages = table.group.pages_per_block
         table.extend([pool.allocate(pages, EvictionPriority.PREFIX) for _ in range(table.end, end)])
+
+
+def _own_states(sequence: Sequence) -> int:
+    """A sequence that may be paused alternates between two, so that it can take a token back."""
+    return 2 if sequence.may_pause else 1
 
 
 def _key(sequence: Sequence, index: int, group_number: int) -> bytes:

@@ -1,0 +1,73 @@
+"""Holds a request back while a running sequence computes the prefix that the two have in common.
+
+This matters with recurrent layers, where a prefix can be reused only at a snapshot. Requests with
+the same system prompt often arrive together, and each would compute all of it. So the running
+sequence is asked for a snapshot where the two prompts part, and the request waits for that.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+
+from manylora.scheduler.cache.kv_cache_manager import KVCacheManager
+from manylora.scheduler.sequence import Sequence
+from manylora.spec.cache import BLOCK_TOKENS
+
+_WORTH_WAITING = 64  # tokens that a request must be spared
+# Each snapshot takes a state's memory and ends a chunk. So one that is wanted already also serves
+# requests that part from the prompt a little later, and a prompt takes only so many.
+_NEAR_ENOUGH = 32
+_MOST_SNAPSHOTS = 4
+
+
+def waits_for_prefix(
+    sequence: Sequence, running: Iterable[Sequence], kv_cache: KVCacheManager
+) -> bool:
+    """Whether a waiting request should be passed over for now. If so, its snapshot is asked for."""
+    if not kv_cache.takes_snapshots or sequence.prompt_logprobs is not None:
+        return False
+    if sequence.prefix_source is not None:
+        other, length = sequence.prefix_source
+        # A snapshot enters the cache when the chunk that starts from it is committed.
+        if other.is_running and other.num_committed <= length:
+            return True
+        sequence.prefix_source = None
+
+    for other in running:
+        if other.num_committed >= len(other.request.prompt):
+            continue
+        shared = _shared_tokens(sequence, other)
+        if shared < max(other.num_committed, _WORTH_WAITING):
+            continue
+        cached = kv_cache.find_prefix(sequence, other.dp_group).tokens
+        if shared - cached >= _WORTH_WAITING:
+            sequence.prefix_source = (other, _ask_for_snapshot(other, shared))
+            return True
+    return False
+
+
+def _shared_tokens(sequence: Sequence, other: Sequence) -> int:
+    """The tokens in the whole blocks that both begin with. Each one's last token is left out."""
+    blocks = (min(sequence.num_tokens, len(other.request.prompt)) - 1) // BLOCK_TOKENS
+
+    def differs(block: int) -> bool:
+        return sequence.block_hashes[block] != other.block_hashes[block]
+
+    if blocks == 0 or differs(0):  # the usual case, which needs no further hashing
+        return 0
+    return bisect_left(range(blocks), True, key=differs) * BLOCK_TOKENS
+
+
+def _ask_for_snapshot(other: Sequence, position: int) -> int:
+    """Have a running sequence take a snapshot at or shortly before a position. Returns where.
+
+    If it has passed that position, the KV will at least be cached up to there. The waiting request
+    then takes the snapshot itself.
+    """
+    assert other.state is not None
+    wanted = other.state.wanted_snapshots
+    near = [each for each in wanted if position - _NEAR_ENOUGH <= each <= position]
+    if near:
+        return max(near)
+    if position >= other.num_computed and len(wanted) < _MOST_SNAPSHOTS:
+        wanted.add(position)
+    return position
