@@ -22,6 +22,7 @@ import traceback
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -140,16 +141,18 @@ async def run_engine(
 async def run_all(rows: list[Row], results: Results, tiny: bool, timeout: float) -> None:
     """Measure the rows in order, with a new engine wherever the flags change."""
     logging.getLogger("manylora").addFilter(lambda line: "no tokenizer" not in line.getMessage())
-    engines = groupby(rows, lambda row: (row.shape, row.pool_size, row.tokenizer, row.fp8))
-    for (shape, pool_size, tokenizer, fp8), group in engines:
+    engines = groupby(rows, attrgetter("shape", "pool_size", "tokenizer", "fp8", "model_impl"))
+    for (shape, pool_size, tokenizer, fp8, model_impl), group in engines:
         engine_rows = list(group)
         label = shape
-        if pool_size or tokenizer or fp8:
+        if pool_size or tokenizer or fp8 or model_impl != "auto":
             label += "-" + engine_rows[0].name.partition("-")[0]
         results.shape = "tiny" if tiny else shape
         flags = {"quantization": "fp8", "kv_cache_dtype": "fp8"} if fp8 else {}
         try:
-            settings = Settings(model=results.shape, pool_size=pool_size, **flags)
+            settings = Settings(
+                model=results.shape, pool_size=pool_size, model_impl=model_impl, **flags
+            )
             with with_shape(settings) as settings:
                 if tokenizer:
                     through_http.save_tokenizer(Path(settings.model))

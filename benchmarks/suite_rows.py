@@ -39,6 +39,7 @@ class Row:
     pool_size: int | None = None
     tokenizer: bool = False
     fp8: bool = False  # weights and KV
+    model_impl: str = "auto"
 
 
 GPTQ_8B = "llama-3.1-8b-gptq"
@@ -60,6 +61,7 @@ REPLACEMENTS = Workload(requests=4, input_len=128, output_len=3900, replacements
 
 BATCH = Workload(requests=1024, input_len=512, output_len=128, concurrency=256, ranks=MIXED_RANKS)
 BATCH_1000 = vary(BATCH, adapters=1000)  # of which its requests draw 343
+SWEEP_64 = vary(BATCH, adapters=64)
 # 32B's weights leave about 12 GB of an H100: 5 for this batch's KV, and 5 for its adapters.
 BATCH_32B = vary(BATCH, requests=96, concurrency=32, adapters=16)
 BATCH_70B = vary(
@@ -110,7 +112,8 @@ ROWS = [
     # This row needs its adapters off the device, so it precedes the sweep, which uses the same.
     Row("adapters-1000", cold_throughput, BATCH_1000, "zipf"),
     Row("sweep-8", throughput, vary(BATCH, adapters=8), "zipf"),
-    Row("sweep-64", throughput, vary(BATCH, adapters=64), "zipf"),
+    Row("sweep-64", throughput, SWEEP_64, "zipf"),
+    Row("transformers-sweep-64", throughput, SWEEP_64, "zipf", model_impl="transformers"),
     Row("pool-32gib", cold_throughput, BATCH_1000, "zipf", pool_size=32 * GIB),
     Row("rate-8", hosted_first_token, RATE_8, "rate", pool_size=8 * GIB),
     Row("rate-400", hosted_first_token, RATE_400, "rate", pool_size=8 * GIB),

@@ -63,6 +63,8 @@ def launch(monkeypatch, tmp_path, caplog):
 
 # Each rival's first lines have the flags of its documentation.
 LINES = {
+    "org/m --model-impl transformers": dict(model_impl="transformers"),
+    "org/m --model-impl vllm": {},
     # vLLM
     "org/m --enable-lora --lora-modules sql-lora=org/sql": {"adapters": {"sql-lora": "org/sql"}},
     """org/m --enable-lora --lora-modules
@@ -203,6 +205,7 @@ def test_a_line_sets_what_it_says_and_nothing_else(launch, line):
         ("org/m --quantize eetq", "--quantize: 'eetq' is not"),
         ("org/m --kv-cache-dtype fp8_e5m2", "'fp8_e5m2' is not"),
         ("org/m --torchrun", "no such flag"),
+        ("org/m --model-impl terratorch", "'terratorch' is not supported"),
         ("org/m --load-format gguf", "'gguf' is not supported"),
         ("org/m --tool-call-parser pythonic", "--tool-call-parser: 'pythonic'"),
         ("org/m --max-model-len 3x", "not a count"),

@@ -10,7 +10,7 @@ import torch
 from manylora.adapters.formats.peft import read_adapter
 from manylora.checkpoint.files import Checkpoint
 from manylora.engine.loop import Engine
-from manylora.models.registry import read_model
+from manylora.runner.model_impl import read_spec
 from manylora.runner.startup import start_runner
 from manylora.spec import messages
 from manylora.spec.errors import AdapterError
@@ -55,7 +55,7 @@ class Local:
         store=None,
         **limits,
     ):
-        self.folder, self.model = folder, read_model(folder, limits.get("quantization"))
+        self.folder, self.model = folder, read_spec(Settings(model=str(folder), **limits), folder)
         page = page_layout(self.model, model_sites(self.model), ITEM_BYTES[dtype]).page_bytes
         sizes = {"pool_size": pages * page, "host_cache": host_pages * page}
         settings = Settings(model=str(folder), device=device, dtype=dtype, **sizes, **limits)

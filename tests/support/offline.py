@@ -91,7 +91,7 @@ def compile_model(config, dtype, tuning, keys=None):
     batches = BatchBuilder(ops)
     for key in keys or all_keys():
         batch = batches.for_step(key, [])
-        hidden = decoder(decoder.embed(batch.tokens, batch), batch)
+        hidden = decoder.hidden_states(batch.tokens, batch)
         if not key.has_prefill:
             params = torch.empty(key.rows, PARAM_WORDS, dtype=torch.int32, device="meta")
             ops.sampling.sample(decoder.logits(hidden, batch)[:, : model.vocab], params)

@@ -55,7 +55,8 @@ def make_peft(base, seed=0, strength=0.3, added=0, retrained=(), **config):
     config = {"r": 8, "target_modules": "all-linear"} | config
     config.setdefault("lora_alpha", config["r"])
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
-    vocab, unit = model.config.vocab_size, model.config.hidden_size**-0.5
+    text_config = model.config.get_text_config()
+    vocab, unit = text_config.vocab_size, text_config.hidden_size**-0.5
     if added:
         model.resize_token_embeddings(vocab + added, mean_resizing=False)
     if rows := [*retrained, *range(vocab, vocab + added)]:
@@ -92,7 +93,7 @@ def save_adapter(folder, base, seed=0, strength=0.3, embeddings="auto", **config
 
 def _resize(model, adapter):
     """What a user of PEFT has to do before loading an adapter with another vocabulary."""
-    vocab = model.config.vocab_size
+    vocab = model.config.get_text_config().vocab_size
     if (path := Path(adapter, NEW_EMBEDDINGS)).exists():
         new = load_file(path)
         model.resize_token_embeddings(vocab + len(new["input_embeddings"]), mean_resizing=False)

@@ -98,7 +98,9 @@ def trained_versions(model: ModelSpec, rank: int, count: int) -> list[Weights]:
 def _projections(model: ModelSpec) -> dict[str, tuple[int, int]]:
     """The (outputs, inputs) of each projection in the text model's layers, except routers."""
     return {
-        path: shape
-        for path, shape in model_sites(model).modules.items()
-        if path.startswith("model.layers.") and not path.endswith(ROUTER)
+        part.module: part.shape
+        for roles in model_sites(model).layers
+        for site in roles.values()
+        for part in site.slices
+        if not part.module.endswith(ROUTER)
     }

@@ -16,12 +16,13 @@ def check(
     dtype: Annotated[
         str, Option(help="auto (as on a GPU), float32, bfloat16 or float16.")
     ] = "auto",
+    model_impl: Annotated[str, Option(help="auto or transformers, as for serve.")] = "auto",
 ) -> None:
     """Say what an adapter holds and costs, without the base's weights. Exits with 1 if refused."""
     if dtype not in ("auto", *ITEM_BYTES):
         raise typer.BadParameter(f"choose auto, {', '.join(ITEM_BYTES)}.", param_hint="--dtype")
     try:
-        lines = _examine(model, adapter, dtype)
+        lines = _examine(Settings(model=model, model_impl=model_impl), adapter, dtype)
     except ModelError as error:
         print(f"{'Model':<7}cannot be served: {error}")
         raise typer.Exit(1) from error
@@ -32,7 +33,7 @@ def check(
         print(f"{label:<7}{line}")
 
 
-def _examine(model: str, source: str, dtype: str) -> list[tuple[str, str]]:
+def _examine(settings: Settings, source: str, dtype: str) -> list[tuple[str, str]]:
     """Return the report as labels and lines. Raises what loading the adapter would."""
     # These import torch, which would slow down `--help` and every other command.
     from manylora.adapters.formats.peft import read_files
@@ -42,11 +43,11 @@ def _examine(model: str, source: str, dtype: str) -> list[tuple[str, str]]:
     from manylora.frontend.text.adapter_tokenizers import AdapterTokenizers
     from manylora.frontend.text.tokenizer import load_tokenizer
 
-    base = Base(Settings(model=model))
+    base = Base(settings)
     if dtype == "auto":
         dtype = base.spec.gpu_dtype
     config, tensors, text = read_files(source)
-    lines = list(report(SavedAdapter(config, tensors, base.spec, model), text, dtype))
+    lines = list(report(SavedAdapter(config, tensors, base.spec, settings.model), text, dtype))
     if text:
         tokenizer = load_tokenizer(base.folder)
         tokenizers = AdapterTokenizers(base.folder, tokenizer, base.spec.vocab, base.end_tokens)

@@ -67,6 +67,9 @@ _read_settings = flags_of(
         show_default="half of the free memory",
     ),
     load_format=Option(metavar="NAME", help="auto, or dummy for random weights."),
+    model_impl=Option(
+        metavar="NAME", help="auto, or transformers to run any decoder through that library's code."
+    ),
     quantization=Option(metavar="NAME", help="fp8 converts a 16-bit model as it loads."),
     kv_cache_dtype=Option(metavar="NAME", help="auto, or fp8 to keep KV in 8 bits."),
     tp=Option(metavar="N", help="Devices to divide the model over."),

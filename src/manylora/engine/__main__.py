@@ -29,8 +29,8 @@ from manylora.engine.ranks.follower_process import follow, tune_interpreter
 from manylora.engine.ranks.followers import Followers
 from manylora.engine.ranks.watchdog import watch_followers, watch_steps
 from manylora.engine.wire import BEAT_SECONDS, EngineLaunch, open_socket
-from manylora.models.registry import read_model
 from manylora.parallel.connections import RankConnections
+from manylora.runner.model_impl import read_spec
 from manylora.runner.placement import Placement
 from manylora.runner.startup import start_runner
 from manylora.spec import messages
@@ -123,7 +123,7 @@ def _start_engine(
     logger = logging.getLogger("manylora")
     logger.setLevel(logging.INFO)
     logger.addHandler(_LogToFront(front))
-    model = read_model(folder, settings.quantization)
+    model = read_spec(settings, folder)
     runner, info = start_runner(settings, model, folder, placement, store)
     engine = Engine(runner, info, model.rope.long_after, settings, Followers(connections, model))
 

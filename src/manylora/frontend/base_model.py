@@ -16,7 +16,7 @@ from manylora.adapters.formats.config import parse_config
 from manylora.adapters.formats.peft import BaseWeight, convert, read_adapter
 from manylora.checkpoint.files import Checkpoint
 from manylora.checkpoint.source import locate
-from manylora.models.registry import read_model
+from manylora.runner.model_impl import read_spec
 from manylora.runner.placement import Placement
 from manylora.spec.errors import ModelError, RequestError
 from manylora.spec.model import read_json
@@ -47,7 +47,7 @@ class Base:
         self._settings = settings
         self._has_weights = False
         self.folder = locate(settings.model, weights=False).absolute()
-        self.spec = read_model(self.folder, settings.quantization)
+        self.spec = read_spec(settings, self.folder)
         # The engine does these two again. Here they refuse a bad --tp or --device early.
         model_sites(self.spec, settings.shard())
         placement = Placement.of(settings)

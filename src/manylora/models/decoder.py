@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable
 from torch import Tensor
 
 from manylora.layers.builder import LayerBuilder
+from manylora.models.interface import InsertImages
 from manylora.models.registry import find_family
 from manylora.ops.batch import Batch
-from manylora.ops.types import Activation, Pending
+from manylora.ops.types import Activation
 from manylora.spec.model.names import FINAL_NORM
 
 
@@ -26,11 +27,13 @@ class Decoder:
         self.layers = [make_layer(build, index) for index in track(range(len(self.spec.layers)))]
         self.norm = build.norm(FINAL_NORM)
 
-    def embed(self, tokens: Tensor, batch: Batch) -> Pending:
-        return self._outputs.scaled(self.embedding(tokens, batch), self.spec.embedding_scale)
-
-    def __call__(self, x: Pending, batch: Batch) -> Tensor:
-        """From the embeddings to the hidden states that `logits` takes: [rows, hidden]."""
+    def hidden_states(
+        self, tokens: Tensor, batch: Batch, insert_images: InsertImages | None = None
+    ) -> Tensor:
+        """From token ids to the hidden states that `logits` takes: [rows, hidden]."""
+        x = self._outputs.scaled(self.embedding(tokens, batch), self.spec.embedding_scale)
+        if insert_images is not None:
+            x, batch = insert_images(x, batch)
         residual = None
         for layer in self.layers:
             x, residual = layer(x, residual, batch)

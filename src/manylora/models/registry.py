@@ -30,7 +30,10 @@ def all_families() -> dict[str, Family]:
 def find_family(model_type: str) -> Family:
     known = all_families()
     if model_type not in known:
-        raise ModelError(f"model type {model_type!r} is not supported; {', '.join(known)} are.")
+        raise ModelError(
+            f"model type {model_type!r} is not supported; {', '.join(known)} are. Many other "
+            "decoders run with --model-impl transformers."
+        )
     return known[model_type]
 
 

@@ -14,7 +14,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from manylora.models.decoder import Decoder
+from manylora.models.interface import TextModel
 from manylora.ops.batch import Batch, GraphKey
 from manylora.runner.batches import Adapters, BatchBuilder, GraphKeys, by_adapters, in_row_order
 from manylora.runner.graphs import Graphs
@@ -52,7 +52,7 @@ class Step:
 
 class Runner:
     def __init__(
-        self, model: Decoder, images: ImageEncoder | None = None, use_graphs: bool = True
+        self, model: TextModel, images: ImageEncoder | None = None, use_graphs: bool = True
     ) -> None:
         config = model.ops.config
         self.model = model
@@ -209,10 +209,8 @@ class Runner:
         slots = (~batch.tokens).clamp(0)
         sampled = self._sampler.last_tokens.index_select(0, slots)
         tokens = batch.tokens.where(batch.tokens >= 0, sampled)
-        x = self.model.embed(tokens, batch)
-        if self.images is not None:
-            x, batch = self.images.insert(x, batch)
-        hidden = self.model(x, batch)
+        insert_images = None if self.images is None else self.images.insert
+        hidden = self.model.hidden_states(tokens, batch, insert_images)
         if self.group is not None:
             hidden = self.group.gather_rows(hidden)
         self._hidden[: len(hidden)] = hidden

@@ -17,6 +17,7 @@ from manylora.ops.selection import make_backend
 from manylora.parallel.group import Group
 from manylora.runner import sizing
 from manylora.runner.image_encoder import ImageEncoder
+from manylora.runner.model_impl import load_transformers_model
 from manylora.runner.placement import Placement
 from manylora.runner.runner import Runner
 from manylora.runner.warmup import warm_up
@@ -51,7 +52,6 @@ def start_runner(
         # A pool that is too small is refused before the weights are read.
         sizing.choose_max_model_len(settings, model, layout, requested_bytes // layout.page_bytes)
 
-    tensors = _open_tensors(settings, model, folder, config)
     device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     dtype_name = str(config.dtype).removeprefix("torch.")
     logger.info("loading a %s model as %s on %s", model.family, dtype_name, device_name)
@@ -64,7 +64,13 @@ def start_runner(
     try:
         group = Group(placement.shard, store, device, placement.shares_gpu) if store else None
         use_graphs = settings.graphs and not placement.shares_gpu
-        runner = _load(model, tensors, config, group, use_graphs)
+        if model.traced:
+            ops = make_backend(config)
+            decoder, use_graphs = load_transformers_model(settings, model, folder, ops)
+            runner = Runner(decoder, use_graphs=use_graphs)
+        else:
+            tensors = _open_tensors(settings, model, folder, config)
+            runner = _load(model, tensors, config, group, use_graphs)
         pool_bytes = sizing.choose_pool_bytes(settings, runner, placement.local_world_size)
         pages = _least_of_all_ranks(group, pool_bytes) // layout.page_bytes
         max_model_len = sizing.choose_max_model_len(settings, model, layout, pages)

@@ -14,6 +14,7 @@ INTERNAL_SETTINGS = ("torchrun", "emulate_rounding")
 _CHOICES = {
     "dtype": ("auto", *ITEM_BYTES),
     "load_format": ("auto", "dummy"),
+    "model_impl": ("auto", "transformers"),
     "kv_cache_dtype": ("auto", "fp8"),
 }
 _COUNTS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "tp", "dp", "pool_tokens")
@@ -39,6 +40,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     pool_size: int | None = None  # bytes, for KV and adapters together
     host_cache: int | None = None  # bytes
     load_format: str = "auto"
+    model_impl: str = "auto"  # "transformers" runs that library's code in place of a family of ours
     quantization: str | None = None  # the checkpoint's format, or "fp8" to convert a 16-bit one
     kv_cache_dtype: str = "auto"
     emulate_rounding: bool = False  # round activations as FP8 kernels do, where there are none
@@ -75,6 +77,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             raise ModelError(
                 f"with --enable-dp-attention, --dp {self.dp} must divide --tp {self.tp}."
             )
+        if self.model_impl == "transformers":
+            for is_given, flag in (
+                (self.tp > 1, "--tp"),
+                (self.quantization, "--quantization"),
+                (self.kv_cache_dtype != "auto", "--kv-cache-dtype"),
+            ):
+                if is_given:
+                    raise ModelError(f"--model-impl transformers does not support {flag}.")
 
     @property
     def replicas(self) -> int:

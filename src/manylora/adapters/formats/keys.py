@@ -23,6 +23,7 @@ from manylora.adapters.formats.advice import (
     duplicate_error,
 )
 from manylora.adapters.formats.config import Config
+from manylora.adapters.formats.plain_lora import not_plain_error
 from manylora.adapters.formats.tensors import same
 from manylora.spec.errors import AdapterError
 from manylora.spec.model import ModelSpec
@@ -218,6 +219,8 @@ class _KeySorter:
 
     def _has_parameter(self, path: str, parameter: str) -> bool:
         sites, experts = self.sites, self.model.experts
+        if self.model.traced:  # PEFT saves the whole of an end that has LoRA, changed or not
+            return path in ENDS
         if parameter == "weight":
             return (path in sites.modules and ROUTED not in path) or path in sites.norms
         if parameter == CHOICE_BIAS:
@@ -235,7 +238,12 @@ class _KeySorter:
     def _no_module_error(self, key: str, path: str) -> AdapterError:
         if self.model.names.in_tower(path):
             return self._tower_error(key)
-        if _COMMON_PROJECTION.fullmatch(path):
+        if self.model.traced:
+            advice = self.advice.or_wrong_base(
+                "With --model-impl transformers, LoRA is served on the embedding and on linear "
+                "layers that every token goes through."
+            )
+        elif _COMMON_PROJECTION.fullmatch(path):
             advice = self.advice.wrong_base()
         else:
             example = next(name for name in self.sites.modules if name not in ENDS)
@@ -247,6 +255,8 @@ class _KeySorter:
     def _unknown_tensor_error(self, key: str, name: str) -> AdapterError:
         if self.model.names.in_tower(name):
             return self._tower_error(key)
+        if self.model.traced:
+            return not_plain_error(f"the adapter holds {key!r:.200}")
         if self.model.experts and ROUTED in name and ".lora_" not in name:
             return AdapterError(
                 f"{key!r:.200} would replace a part of the routed experts, which take LoRA only. "

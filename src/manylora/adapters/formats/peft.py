@@ -18,6 +18,7 @@ from manylora.adapters.formats.advice import CONVERT, MATCHING_CONFIG, RETRAIN, 
 from manylora.adapters.formats.config import Config, read_config
 from manylora.adapters.formats.dora import gain
 from manylora.adapters.formats.keys import ADDED_ROWS
+from manylora.adapters.formats.plain_lora import not_plain_error
 from manylora.adapters.formats.replaced import (
     BaseWeight,
     bias_shifts,
@@ -119,7 +120,7 @@ def _draft(saved: SavedAdapter, base_weight: BaseWeight, assume_trained: bool) -
         path: saved.tensor(key, saved.shape(path)[0])
         for path, key in saved.roles.magnitudes.items()
     }
-    return Adapter(
+    draft = Adapter(
         "",
         modules,
         gains=magnitudes,
@@ -129,6 +130,9 @@ def _draft(saved: SavedAdapter, base_weight: BaseWeight, assume_trained: bool) -
         vocab=None if saved.vocab == saved.model.vocab else saved.vocab,
         invocation=tuple(saved.config.alora_invocation_tokens or ()),
     )
+    if saved.model.traced and (draft.has_extras or draft.vocab):
+        raise not_plain_error("the adapter replaces or resizes the embedding or the head")
+    return draft
 
 
 def _derive_from_base(

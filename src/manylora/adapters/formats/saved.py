@@ -23,6 +23,7 @@ from manylora.adapters.formats.advice import (
 )
 from manylora.adapters.formats.config import Config
 from manylora.adapters.formats.keys import ENDS, assign_roles, is_stack, shape_of
+from manylora.adapters.formats.plain_lora import refuse_other_forms
 from manylora.adapters.formats.tensors import FLOATS, is_dense, wrong_type
 from manylora.adapters.formats.trainers.translate import translate_tensors
 from manylora.spec.errors import AdapterError
@@ -45,6 +46,8 @@ class SavedAdapter:
                 raise AdapterError(f"{key!r:.200} is not a named, dense tensor. {SAVE_AGAIN}")
             if tensor.dtype not in FLOATS.values():
                 raise wrong_type(key, str(tensor.dtype))
+        if model.traced:
+            refuse_other_forms(config)
         self.config = config
         self.model = model
         self.sites = model_sites(model)
@@ -224,8 +227,8 @@ class SavedAdapter:
         """
         roles = self.roles
         sizes = {key: self.model.vocab + len(self.matrix(key)) for key in roles.added.values()}
-        for (path, _), key in (*roles.overwritten.items(), *roles.copied.items()):
-            if path in ENDS:
+        for (path, parameter), key in (*roles.overwritten.items(), *roles.copied.items()):
+            if path in ENDS and parameter == "weight":
                 sizes[key] = len(self.matrix(key))
         if embedding_a := roles.a.get(EMBEDDING):
             sizes[embedding_a] = self.matrix(embedding_a).shape[1]

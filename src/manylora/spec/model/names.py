@@ -74,7 +74,7 @@ class TensorNames:
 
 def in_text_model(module: str) -> bool:
     """Whether one of a model's modules belongs to its text model, and not to a vision tower."""
-    return module.startswith((LAYERS, EMBEDDING, HEAD, FINAL_NORM))
+    return module.startswith((LAYERS, EMBEDDING, FINAL_NORM)) or not module.startswith("model.")
 
 
 def _is_within(name: str, modules: tuple[str, ...]) -> bool:

@@ -72,19 +72,10 @@ def model_sites(model: ModelSpec, shard: Shard = Shard()) -> Sites:
     tokens = Cut(model.vocab, my_tokens)
 
     embedding = make.row_parallel(EMBEDDING, tokens, model.hidden)
-    layers = []
-    for index, layer in enumerate(model.layers):
-        path = f"{LAYERS}{index}"
-        roles: Roles = {}
-        if layer.attention:
-            roles |= layer.attention.sites(make, f"{path}.self_attn", model.hidden)
-        if layer.recurrent:
-            roles |= layer.recurrent.sites(make, f"{path}.{layer.recurrent.module}", model.hidden)
-        if layer.mlp:
-            roles |= layer.mlp.sites(make, f"{path}.mlp", model.hidden)
-        layers.append(roles)
+    layers = _layer_sites(model, make)
     tower = model.vision.sites(make) if model.vision else {}
-    head = make.column_parallel(model.hidden, {HEAD: tokens})
+    head_bias = model.traced is not None and model.traced.head.bias
+    head = make.column_parallel(model.hidden, {HEAD: tokens}, head_bias)
     norms = {path: make.norm(size) for path, size in _norm_sizes(model).items()}
 
     return Sites(
@@ -96,6 +87,23 @@ def model_sites(model: ModelSpec, shard: Shard = Shard()) -> Sites:
         shard=shard,
         tower=tower,
     )
+
+
+def _layer_sites(model: ModelSpec, make: SiteMaker) -> list[Roles]:
+    if model.traced:  # its linear layers are not sorted into layers
+        return [model.traced.sites(make, model.names)]
+    layers = []
+    for index, layer in enumerate(model.layers):
+        path = f"{LAYERS}{index}"
+        roles: Roles = {}
+        if layer.attention:
+            roles |= layer.attention.sites(make, f"{path}.self_attn", model.hidden)
+        if layer.recurrent:
+            roles |= layer.recurrent.sites(make, f"{path}.{layer.recurrent.module}", model.hidden)
+        if layer.mlp:
+            roles |= layer.mlp.sites(make, f"{path}.mlp", model.hidden)
+        layers.append(roles)
+    return layers
 
 
 def _check_division(model: ModelSpec, shard: Shard) -> None:
@@ -112,6 +120,8 @@ def _check_division(model: ModelSpec, shard: Shard) -> None:
 
 
 def _norm_sizes(model: ModelSpec) -> dict[str, int]:
+    if model.traced:  # its norms are run by its own code
+        return {}
     sizes = {}
     for index, layer in enumerate(model.layers):
         for name in layer.norms:

@@ -7,6 +7,7 @@ from manylora.spec.model.names import TensorNames
 from manylora.spec.model.quantization import Quantization
 from manylora.spec.model.recurrent import RecurrentSpec
 from manylora.spec.model.rope import Rope
+from manylora.spec.model.traced import TracedModel
 from manylora.spec.model.vision import Vision
 
 
@@ -44,6 +45,8 @@ class ModelSpec:
     dtype: str | None  # what the checkpoint says that it holds
     overflows_float16: bool = False  # whether its activations are known to exceed that range
     quantization: Quantization | None = None
+    # Set if transformers' own code runs the model. `layers` then only describe its attention.
+    traced: TracedModel | None = None
 
     @property
     def experts(self) -> ExpertsSpec | None:

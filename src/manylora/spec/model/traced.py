@@ -1,0 +1,40 @@
+"""What tracing has found in a model that runs transformers' own code, besides its attention.
+
+`manylora.transformers_impl` makes this, for `--model-impl transformers`.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from manylora.spec.model.names import TensorNames
+from manylora.spec.model.shards import Roles, SiteMaker
+
+#: One thing that is done to the LM head's output: a tanh, or a multiplication by this number.
+LogitStep: TypeAlias = float | Literal["tanh"]
+
+
+@dataclass(frozen=True)
+class TracedLinear:
+    """A linear layer that every token goes through, and so one that can take LoRA."""
+
+    path: str  # its name among the model's modules
+    inputs: int
+    outputs: int
+    bias: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class TracedModel:
+    embedding_path: str
+    linears: tuple[TracedLinear, ...]  # all but the LM head
+    head: TracedLinear
+    logit_steps: tuple[LogitStep, ...]
+
+    def sites(self, make: SiteMaker, names: TensorNames) -> Roles:
+        """A site for each of `linears`, by its path. None is fused or divided over ranks."""
+        return {
+            each.path: make.replicated(
+                names.canonical(each.path), each.inputs, each.outputs, each.bias
+            )
+            for each in self.linears
+        }
