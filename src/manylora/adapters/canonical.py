@@ -2,6 +2,9 @@
 
 With an adapter, a module computes `gain * (base(x) + lora(x)) + bias + shift`. In the embedding
 and the head, `base` has the adapter's `rows` in place of the model's.
+
+A *path* is a module's name, such as `model.layers.0.mlp.up_proj`. The *digest* is a hash of the
+adapter's content, by which the engine knows it. Its *extras* are all that is not a low-rank term.
 """
 
 import math
@@ -66,7 +69,7 @@ class Adapter:
     shifts: dict[str, Tensor] = field(default_factory=dict)  # [outputs]: added to the base's bias
     norms: dict[str, Tensor] = field(default_factory=dict)  # weights in place of the base's
     rows: dict[str, Rows] = field(default_factory=dict)
-    vocab: int | None = None  # if it differs from the base's; at most `Sites.vocab`
+    vocab: int | None = None  # the number of tokens, if it differs from the base's
     # The last two are not sent to the engine.
     invocation: tuple[int, ...] = ()  # activated LoRA applies from these tokens' last occurrence
     text: dict[str, bytes] = field(default_factory=dict)  # tokenizer and template files, by name
@@ -107,6 +110,7 @@ def encode(adapter: Adapter) -> list[memoryview]:
     """Return two frames to send to an engine: a header, and all tensors in one buffer."""
     tensors = list(adapter.tensors())
     distinct = list({id(tensor): tensor for tensor in tensors}.values())
+    # An adapter that was read from files is in one buffer already, which is sent without a copy.
     buffer, offsets = _shared_buffer(distinct) or _copied_buffer(distinct)
     header = _Header(
         adapter.digest,
@@ -132,6 +136,7 @@ def decode(frames: Sequence[memoryview], pause: Pause = never_pause) -> Adapter:
     for description in dict.fromkeys(header.tensors):
         pause()
         views[description] = _view(frames[1], *description)
+    # The fields below take their tensors in the order of `Adapter.tensors`.
     tensors = (views[description] for description in header.tensors)
     modules = {
         path: Lora(next(tensors), next(tensors), scale, ranks)

@@ -44,11 +44,12 @@ def copy_all(
 def _cut(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield matching pieces of the targets and the sources. A source on a GPU stays whole."""
     for target, source in zip(targets, sources, strict=True):
-        wanted = ceil_div(max(source.numel(), 1), _PIECE_VALUES) if source.is_cpu else 1
+        wanted_pieces = ceil_div(max(source.numel(), 1), _PIECE_VALUES) if source.is_cpu else 1
         # Cutting across the source's outermost dimension keeps each piece contiguous to read.
         outermost = max(range(source.ndim), key=source.stride)
         length = max(source.shape[outermost], 1)
-        count = ceil_div(length, max(length // wanted, 1))
+        piece_length = max(length // wanted_pieces, 1)
+        count = ceil_div(length, piece_length)
         # With a third dimension torch skips its 2-D transpose, which is slower on thin matrices.
         target_pieces = target.unsqueeze(0).chunk(count, outermost + 1)
         source_pieces = source.detach().unsqueeze(0).chunk(count, outermost + 1)

@@ -1,5 +1,7 @@
 """*Seals* an adapter: copies it into one private buffer, checks it, and names it by its content.
 
+That name is the *digest*, a SHA-256. A *draft* is an adapter whose tensors are not yet copied.
+
 Clients and stores keep digests, so nothing that goes into one may change: not the order of the
 tensors in the buffer, not the size of a hashed block, and not the description that is hashed last.
 """
@@ -72,7 +74,7 @@ def seal(draft: Adapter, dtype: torch.dtype) -> Adapter:
 def _a_owners(modules: dict[str, Lora]) -> dict[str, str]:
     """For each module, the first one with the same A, which is the only one to store it.
 
-    That is the module itself, but for stacked experts, whose gate_proj and up_proj have one A.
+    That is the module itself, except where routed experts' gate_proj and up_proj share one A.
     """
     first_users: dict[int, str] = {}
     owners = {}

@@ -1,7 +1,7 @@
 """Merges several adapters, the *members*, into a new one, with the arithmetic of LoRAX.
 
-That combines the members' A matrices and their B matrices apart, so the result is not the weighted
-sum of their updates. TIES keeps each factor's largest values, and averages those whose sign wins a
+LoRAX combines the A matrices and the B matrices separately, so the result is not the weighted sum
+of the updates. TIES keeps each factor's largest values, and averages those whose sign wins a
 vote. DARE keeps a random share of the values.
 """
 
@@ -34,7 +34,7 @@ class Method(msgspec.Struct, frozen=True):
 class Recipe(msgspec.Struct, frozen=True):
     """All that a merge's weights depend on."""
 
-    digests: tuple[str, ...]  # of its members
+    digests: tuple[str, ...]  # the content hash of each member
     method: Method
 
     @property

@@ -4,6 +4,9 @@ A *site* is one matrix product of the model, and its *slices* are the modules th
 q_proj, k_proj and v_proj. A *rank row* is a row of A, or of B transposed. The first page starts
 with a *directory*, whose entry for each site points to the addresses of that site's rank rows.
 Rows and vectors that are as long as the vocabulary are cut into *pieces*, to fit in a page.
+*Extras* are all but LoRA: DoRA's gains, bias shifts, norms, and replaced tokens' rows. A `Run` is
+this rank's range of a module's inputs, outputs or experts. To *place* data is to give it an address
+in the plan; nothing is copied until `write`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -60,7 +63,7 @@ class Packing:
         self._placed: dict[tuple[int, ...], Addresses] = {}  # what is used twice is placed once
 
         self._directory = np.zeros((sites.entries, ENTRY_WORDS), np.int32)
-        self._directory[:, [GAINS, SHIFTS, REPLACED_ROWS, EXPERT_BOUNDS]] = -1
+        self._directory[:, [GAINS, SHIFTS, REPLACED_ROWS, EXPERT_BOUNDS]] = -1  # absent
         self._plan.place_array(self._directory)  # by reference, so later changes are written too
         if adapter.has_extras:
             self._place_vectors_and_token_rows()
@@ -68,7 +71,7 @@ class Packing:
         self.footprint = self._footprint()
 
     def write(self, image: Sequence[Page]) -> Relocation:
-        """Fill `footprint.pages` pages, except for the addresses, which the result sets."""
+        """Fill `footprint.pages` host pages. The result sets the addresses in them at each load."""
         return self._plan.write(image, self._pause)
 
     def _footprint(self) -> Footprint:

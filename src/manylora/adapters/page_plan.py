@@ -3,7 +3,8 @@
 An *address* counts `UNIT` bytes from the start of the pool. Planning gives out addresses as if the
 adapter's pages were the pool's first, in order. A *pointer* is an int32 word in those pages that
 holds an address. Pointers are filled in last, by a `Relocation`, each time that the adapter is
-loaded into some pages of the pool.
+loaded into some pages of the pool. The *pool* is the device memory that adapters share with the KV
+cache, and an *image* is an adapter's pages in host memory.
 """
 
 from collections.abc import Mapping, Sequence
@@ -87,6 +88,7 @@ class PagePlan:
         """Copy everything into `pages` pages. The result's `apply` has yet to set the pointers."""
 
         def copy_every_nth(first: int) -> None:
+            # `pause` blocks while the engine launches a step, so that this work does not delay it.
             for address, rows in self._copies[first::_THREADS]:
                 pause()
                 self._copy(image, address, rows)

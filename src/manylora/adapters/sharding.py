@@ -1,7 +1,9 @@
 """Cuts out one tensor-parallel rank's *share* of an adapter, so that it is sent no more than that.
 
 A `Site` is one matrix product of the model, and says which runs of the whole module's inputs and
-outputs a rank holds.
+outputs a rank holds. Its *slices* are the parts that it fuses, such as q_proj, k_proj and v_proj.
+Besides LoRA, an adapter may have `gains` and `shifts` (one value for each output), and `rows` (of
+the embedding or the head, one for each token that it replaces).
 """
 
 from dataclasses import replace

@@ -56,8 +56,9 @@ _IGNORED = {
     "swift_type",
 }
 _OTHER_HEADS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")  # values of task_type
-# Values of init_lora_weights. The first kind leaves the base as it is. The second takes a part out
-# of it that follows from the base alone. The third takes out what depends on data or on chance.
+# Values of init_lora_weights. Harmless ones leave the base's weights as they are. Repeatable ones
+# subtract a part that follows from those weights alone, and so can be computed again at load.
+# Convertible ones subtract a part that depends on data or on chance, so the user must convert them.
 _HARMLESS_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora")
 _REPEATABLE_INITS = ("pissa", "olora")
 _CONVERTIBLE_INITS = ("pissa_niter_", "corda", "astra", "lora_ga")
@@ -115,9 +116,10 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         """The retrained tokens of the embedding or the head, in the order of their saved rows."""
         given = self.trainable_token_indices or {}
         by_name = given if isinstance(given, dict) else {EMBEDDING: given}
-        return next(
-            (ids for name, ids in by_name.items() if path.endswith(names.canonical(name))), []
-        )
+        for name, ids in by_name.items():
+            if path.endswith(names.canonical(name)):
+                return ids
+        return []
 
     @property
     def residual(self) -> str:

@@ -16,8 +16,8 @@ from manylora.spec.model.names import EMBEDDING
 def gain(path: str, magnitude: Tensor, lora: Lora, base: Tensor, rows: Rows | None) -> Tensor:
     """Return `magnitude` over the norm of each output's weights in `W + s B A`, in float32.
 
-    W is `base`, with the adapter's `rows` in it. It is [outputs, inputs], except for the
-    embedding's, which is [inputs, outputs].
+    W is `base`, with the token rows that the adapter replaces or adds (`rows`) put in. It is
+    [outputs, inputs], except for the embedding's, which is [inputs, outputs].
     """
     a = lora.a.float()  # [rank, inputs]
     b = lora.scale * lora.b.float()  # [rank, outputs]
@@ -36,7 +36,7 @@ def gain(path: str, magnitude: Tensor, lora: Lora, base: Tensor, rows: Rows | No
 
 
 def _pieces(base: Tensor, rows: Rows | None, length: int) -> Iterator[tuple[slice, Tensor]]:
-    """Yield runs of W's first `length` rows in float32, each in the memory of the one before."""
+    """Yield runs of W's first `length` rows in float32. Each overwrites the one before."""
     buffer = torch.empty(min(PIECE_ROWS, length), base.shape[1])
     for start in range(0, length, PIECE_ROWS):
         run = slice(start, min(start + PIECE_ROWS, length))

@@ -57,7 +57,7 @@ def are_swapped(
 def from_stacked(
     path: str, lora: Lora, experts: int, swapped: bool, config: Config, names: TensorNames
 ) -> Iterator[tuple[str, Lora]]:
-    """Yield the projections in a stack."""
+    """Yield the path and the term of each projection in a stack. See `are_swapped` for the flag."""
     parameter = path.rpartition(".")[2]
     rank = len(lora.a) // experts
     a, b = lora.a, lora.b  # [experts * rank, inputs], [experts * rank, outputs]
@@ -73,7 +73,7 @@ def from_stacked(
 def split_gate_up(path: str, lora: Lora, names: TensorNames) -> Iterator[tuple[str, Lora]]:
     """Yield gate_proj and up_proj, which share one A, for a gate_up_proj.
 
-    Any other term comes out as it is: `STACKS` lists down_proj as its own only module.
+    The term of any other module, down_proj included, comes out unchanged.
     """
     owner, _, parameter = path.rpartition(".")
     if parameter not in STACKS:

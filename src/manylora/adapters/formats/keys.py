@@ -2,7 +2,8 @@
 
 A *key* is a tensor's name in the file. A *path* is a module's canonical name, the same however a
 trainer or a version of transformers spells it. The *ends* are the embedding and the head. A *stack*
-is one parameter that holds a matrix for each routed expert.
+is one parameter that holds a matrix for each routed expert. A tensor's *role* is what it is for:
+A, B, a whole weight and so on. `Sites` lists the model's linear modules and norms, with shapes.
 """
 
 import re
@@ -62,8 +63,8 @@ _COMMON_PROJECTION = re.compile(r"model\.layers\.\d+\.(self_attn|mlp)\.[\w.]+_pr
 
 
 @dataclass
-class Roles:
-    """The keys of the file, by the path of their module or stack."""
+class KeysByRole:
+    """The keys of the file: a field for each role, by the path of their module or stack."""
 
     a: dict[str, str] = field(default_factory=dict)
     b: dict[str, str] = field(default_factory=dict)
@@ -91,7 +92,7 @@ def assign_roles(
     model: ModelSpec,
     config: Config,
     advice: BaseAdvice,
-) -> Roles:
+) -> KeysByRole:
     """Give every key its role, and check that the roles agree with each other and the config."""
     sorter = _KeySorter(tensors, sites, model, config, advice)
     for key in sorted(tensors):
@@ -131,7 +132,7 @@ class _KeySorter:
     model: ModelSpec
     config: Config
     advice: BaseAdvice
-    roles: Roles = field(default_factory=Roles)
+    roles: KeysByRole = field(default_factory=KeysByRole)
 
     def add(self, key: str) -> None:
         unwrapped = _ADAPTER_NAME.sub("", _PREFIXES.sub("", _WRAPPERS.sub("", key)))
@@ -218,6 +219,7 @@ class _KeySorter:
         return f"{path.removesuffix('.base_layer')}.{name}", f"{owner}.{name}"
 
     def _has_parameter(self, path: str, parameter: str) -> bool:
+        """Whether the model has this weight, bias, or router's bias for choosing experts."""
         sites, experts = self.sites, self.model.experts
         if self.model.traced:  # PEFT saves the whole of an end that has LoRA, changed or not
             return path in ENDS
@@ -229,6 +231,7 @@ class _KeySorter:
         return any(part.module == path for site in sites if site.bias for part in site.slices)
 
     def _check_kind(self, key: str, suits_module: bool) -> None:
+        """Refuse an embedding's kind of tensor on a linear layer, and the reverse."""
         if not suits_module:
             raise AdapterError(
                 f"{key!r:.200} fits no module of this model: PEFT gives an embedding and a linear "
@@ -281,7 +284,7 @@ def _set_once(role: dict[str, str], path: str, key: str) -> None:
         raise duplicate_error(first, key)
 
 
-def _check_plain_lora_modules(roles: Roles, config: Config) -> None:
+def _check_plain_lora_modules(roles: KeysByRole, config: Config) -> None:
     """Some modules' products are not computed as a linear layer's, and take plain LoRA only."""
     paths = [path for path in roles.a if ROUTED in path or path.endswith((ROUTER, ".kv_b_proj"))]
     if not paths:
@@ -299,7 +302,7 @@ def _check_plain_lora_modules(roles: Roles, config: Config) -> None:
             )
 
 
-def _check_complete(roles: Roles, config: Config) -> None:
+def _check_complete(roles: KeysByRole, config: Config) -> None:
     """Each module with LoRA has an A, a B, and just the vectors that the config asks for."""
     if unpaired := sorted(roles.a.keys() ^ roles.b.keys()):
         has, lacks = ("A", "B") if unpaired[0] in roles.a else ("B", "A")

@@ -3,6 +3,10 @@
 The steps are: read the files, give each tensor its role (`SavedAdapter`), collect a *draft* whose
 tensors are still the trainer's, and `seal` it, which copies, casts and hashes them. DoRA, PiSSA and
 OLoRA then need one more step, with the base's weights.
+
+A *path* is a module's name. The *digest* is the hash by which the engine knows an adapter. A *gain*
+is DoRA's factor on an output. `config.residual` is "pissa" or "olora" if training began by
+subtracting a low-rank part from the base's weights.
 """
 
 import hashlib

@@ -1,6 +1,9 @@
 """Norms, biases and projections that an adapter saved whole.
 
 Trainers often save parameters that they never changed, so only the differences are kept.
+
+`saved.roles.whole(name)` gives the file's key for each such parameter, by its module's *path*. The
+`ENDS`, which are the embedding and the head, are left to `vocabulary.py`.
 """
 
 from collections.abc import Callable

@@ -33,9 +33,8 @@ def on_whole_base(lora: Lora, weight: Tensor, method: str) -> Lora:
 
 def _removed(weight: Tensor, method: str, rank: int) -> tuple[Tensor, Tensor]:
     """Return A₀ and B₀ᵀ. Both methods remove `W`'s projection on `rank` orthonormal vectors."""
-    if (
-        method == "olora"
-    ):  # in W = Q R, the first columns of Q depend only on the first columns of W
+    if method == "olora":
+        # In W = Q R, the first columns of Q depend only on the first columns of W.
         basis = torch.linalg.qr(weight[:, :rank].double()).Q.T.float()
         return basis @ weight.float(), basis
     # PiSSA takes the top singular vectors. Eigenvectors on the short side give those several

@@ -2,7 +2,8 @@
 
 A *key* is a tensor's name in the file, and a *path* is a module's canonical name. The *ends* are
 the embedding and the head. A tensor's *role* is what it is for, such as A, B or a whole weight;
-`roles` has the keys of each role by path. A *term* is one module's A, B and scale.
+`roles` has the keys of each role by path. A *term* is one module's A, B and scale. `sites` has the
+shapes of the model's modules, and the largest vocabulary that an adapter may have.
 
 LoRA on routed experts is saved *apart* (a module for each expert), *batched* (3-D factors), or
 *stacked* (2-D factors for a *stack*, the base's one parameter that holds all experts' matrices).

@@ -3,6 +3,10 @@
 Those two modules are the model's *ends*. Three things can set their rows, each over the one before:
 a matrix that was saved whole, the rows of `new_embeddings.safetensors`, and the rows of
 `trainable_token_indices`.
+
+`saved.roles` has the file's keys for these. A whole matrix is `copied` if PEFT loads it into a copy
+of the module (`modules_to_save`), and `overwritten` if PEFT loads it into the model's own matrix,
+which changes a tied end too.
 """
 
 import torch

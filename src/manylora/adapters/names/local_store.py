@@ -1,4 +1,8 @@
-"""The `NameStore` of a single server: its state directory, or nothing."""
+"""The `NameStore` of a single server: its state directory, or nothing.
+
+A name store saves which files each adapter name points to, as one *record* for each name. A *blob*
+is the server's own copy of an adapter's files, which is deleted with its last reference.
+"""
 
 import asyncio
 from collections.abc import Callable

@@ -3,6 +3,9 @@
 There are two implementations. `LocalNameStore` belongs to one server and writes to its state
 directory. `ClusterNameStore` is shared by all replicas of a cluster, so names also change there
 without a call from this server. Routes only ever see the registry, and work the same on both.
+
+The registry maps adapter names to weights. A *blob* is this machine's copy of an adapter's files,
+which is deleted with its last reference.
 """
 
 from collections.abc import Callable, Mapping
@@ -26,7 +29,7 @@ class SavedName(Protocol):
 
     @property
     def digest(self) -> str:
-        """Empty if the store does not keep it."""
+        """The hash of the adapter's content. Empty if the store does not keep it."""
 
     @property
     def rank(self) -> int:

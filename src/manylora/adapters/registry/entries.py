@@ -10,15 +10,16 @@ class Entry:
 
     name: str
     source: str  # as the caller gave it
-    digest: str
+    digest: str  # the hash of the adapter's content, by which the engine knows it
     rank: int
     created: int  # Unix time
     pinned: bool = False
     # The rest is copied from the `Adapter`, which documents it.
-    has_extras: bool = False
+    has_extras: bool = False  # whether it changes more of the model than plain LoRA does
     vocab: int | None = None
-    invocation: tuple[int, ...] = ()
-    text: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # one object if equal
+    invocation: tuple[int, ...] = ()  # the tokens that switch an activated LoRA on
+    #: Tokenizer and template files, by name. Entries with equal files share one mapping.
+    text: Mapping[str, bytes] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True, slots=True)

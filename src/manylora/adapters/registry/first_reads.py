@@ -1,4 +1,8 @@
-"""Lets all requests that need an unread name share one read of its adapter."""
+"""Lets all requests that need an unread name share one read of its adapter.
+
+A name is *unread* if the server knows it but has not yet read its files. Reading gives an `Entry`,
+one version of the name, which stays usable for as long as someone holds a reference to it.
+"""
 
 import asyncio
 from collections.abc import Callable, Coroutine

@@ -2,6 +2,10 @@
 
 The order is always: stage the weights in the engine, keep the files, pin, save the name, and only
 then let requests see it. So a name never points to something that is not all there.
+
+To *stage* weights is to put them into the engine's host cache, and to *pin* them is to keep them on
+the device. An `Entry` is one version of a name. Its *backing* is what it can be read again from
+after an eviction. The *store* saves names beyond this process, as one *record* each.
 """
 
 import logging
@@ -44,7 +48,10 @@ class Installer:
         replace: bool = True,
         fetched: bool = False,
     ) -> Entry:
-        """Make a new version of a name. With `save`, it goes into the store if that is durable."""
+        """Make a new version of a name. With `save`, it goes into the store if that is durable.
+
+        `fetched` tells the store that `--fetch-adapters` added the name, so it may be dropped.
+        """
         will_save = save and self.store.durable
         record_before = self.store.records.get(name)
 

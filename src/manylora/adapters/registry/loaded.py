@@ -1,4 +1,7 @@
-"""The names whose adapters this server has read, and their eviction from a cluster's disk cache."""
+"""The names whose adapters this server has read, and their eviction from a cluster's disk cache.
+
+An `Entry` is one version of a name. Its weights are kept until its last reference is released.
+"""
 
 from collections import OrderedDict
 

@@ -7,6 +7,10 @@ The registry holds no tensors, so when the engine has evicted an adapter it is r
     pushed tensors         are written into a blob: during the load if the name is to be saved,
                            and otherwise after it
     a function             is called again
+
+A *blob* is the server's own copy of an adapter's files, and a *draft* is the folder in which one is
+being written. *Pushed* tensors come from a trainer in this process. A *saved* name is one that
+outlives the process, in the state directory or in a cluster.
 """
 
 import asyncio
@@ -105,7 +109,7 @@ class SourceReader:
                 await in_daemon_thread(s3.download, source, draft)
                 yield self._from_draft(draft, source)
         else:
-            location = await in_daemon_thread(pin, source)
+            location = await in_daemon_thread(pin, source)  # a real path, or org/name@commit
             yield self._in_place(location, will_save)
 
     async def reader(self, kept: StoredFiles | ReadAdapter, verify: bool = False) -> ReadAdapter:

@@ -1,4 +1,8 @@
-"""Adapters merged from several others (LoRAX's `merged_adapters`), made once and shared."""
+"""Adapters merged from several others (LoRAX's `merged_adapters`), made once and shared.
+
+A merge's *members* are the adapters that go into it. An `Entry` is one loaded version of an
+adapter, and its *digest* is the hash of its content.
+"""
 
 import asyncio
 from collections import Counter
@@ -71,7 +75,7 @@ class MergeCache:
                 entry = await self._stage(name, await self.reader(recipe))
             except AdapterError as error:
                 raise AdapterError(f"cannot merge these adapters: {error}") from error
-        self._references.set_backing(entry, recipe)
+        self._references.set_backing(entry, recipe)  # to make it again from, after an eviction
         self.entries[name] = entry
 
     def _evict_idle(self) -> None:

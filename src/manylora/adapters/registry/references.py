@@ -2,7 +2,8 @@
 
 An `Entry` is one version of a name. The name holds a reference to it, and so does each request
 that runs on it, so a replaced version lives until its last request ends. Entries with equal
-weights have one digest, and share one copy in the engine.
+weights have one *digest*, the hash of their content, and share one copy in the engine. A *blob* is
+the server's own copy of an adapter's files, which has a reference count too.
 """
 
 import asyncio
@@ -49,7 +50,7 @@ class _EntryState:
 
 
 class EntryReferences:
-    """With an entry's last reference goes its blob, and with a digest's last entry the weights."""
+    """Releases a blob with its entry's last reference, and weights with their last entry."""
 
     def __init__(self, engine: AdapterEngine, blobs: BlobStore) -> None:
         self._engine = engine

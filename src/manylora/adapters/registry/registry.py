@@ -6,7 +6,9 @@ A name is looked up in three places, in this order:
 2. the *saved* names in the `NameStore`: the state directory, or all names of a cluster;
 3. the subfolders of `--lora-dir`.
 
-Saved names and subfolders are read at their first use.
+Saved names and subfolders are read at their first use. An `Entry` is one version of a name, without
+its tensors. The engine knows the weights only by their *digest*, a hash of their content. A
+*pinned* adapter stays on the device.
 """
 
 import asyncio

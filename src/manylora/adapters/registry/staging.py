@@ -1,4 +1,8 @@
-"""Gets adapters' weights to the engine: at a load, and again after the engine has evicted them."""
+"""Gets adapters' weights to the engine: at a load, and again after the engine has evicted them.
+
+An `Entry` is one version of a name, and its *digest* is the hash of its adapter's content. Its
+*backing* is what it can be read again from: files, a function, or the `Recipe` of a merge.
+"""
 
 import asyncio
 from functools import partial

@@ -4,6 +4,8 @@ An adapter that a trainer pushes from memory has no files, yet must be readable 
 engine has evicted it. Without a state directory its copy need not survive a crash, so the push
 does not wait for the disk. The converted adapter is a private copy already, and is written as it
 is, in the frames that go to the engine.
+
+A *blob* is a folder of files that the server owns, and deletes when its last reference is released.
 """
 
 import asyncio
@@ -21,7 +23,7 @@ from manylora.adapters.storage.blobs import BlobStore, StorageError, writing
 from manylora.spec.errors import AdapterError
 
 logger = logging.getLogger("manylora")
-_MAX_BACKLOG = 2  # adapters that may wait in memory for the disk before a new push has to
+_MAX_BACKLOG = 2  # with more adapters than this still unwritten, a new push waits
 
 
 class DeferredWriter:
@@ -52,7 +54,7 @@ class DeferredCopy:
 
     def __init__(self, adapter: Adapter, blobs: BlobStore, thread: ThreadPoolExecutor) -> None:
         self._adapter: Adapter | None = adapter  # None once it is on disk, or discarded
-        self._invocation = adapter.invocation  # the frames do not hold it
+        self._invocation = adapter.invocation  # activated LoRA's tokens, which the frames lack
         self._blobs = blobs
         self._thread = thread
         self._blob: str | None = None
