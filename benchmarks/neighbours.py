@@ -303,6 +303,8 @@ def tiny_server() -> Iterator[tuple[str, psutil.Process]]:
             flags += ["--lora", f"{name}={save_adapter(Path(folder, name), base, seed=seed)}"]
         with serving(base, *flags) as server:
             yield server.url, psutil.Process(server.process.pid)
+            server.process.terminate()
+            server.wait()  # also for the thread that reads its log, before that pipe is closed
 
 
 def main() -> int:
