@@ -1,8 +1,8 @@
 """The process of one rank of an engine, as the front (the HTTP server or `LLM`) starts it.
 
 Rank 0 loads the model, and then passes messages between the front's sockets and the engine loop.
-Any other rank becomes a follower. Each ends when its standard input closes, which means that the
-front is gone.
+Any other rank becomes a *follower*, which runs the steps that rank 0 plans. Each ends when its
+standard input closes, which means that the front is gone.
 """
 
 import logging
@@ -127,7 +127,8 @@ def _start_engine(
     runner, info = start_runner(settings, model, folder, placement, store)
     engine = Engine(runner, info, model.rope.long_after, settings, Followers(connections, model))
 
-    # On a GPU no step is long. On a CPU one may be, so there only a wait for other ranks counts.
+    # A long step on a GPU means a hang. On a CPU a sound step may be long, so there the watchdog
+    # times only the waits for other ranks.
     group = runner.group
     if runner.on_gpu:
         watch_steps(lambda: engine.step_began, end)
@@ -153,7 +154,7 @@ def _serve(engine: Engine, front: _FrontConnection) -> NoReturn:
                 frames = [frame.buffer for frame in front.adapters.recv_multipart(copy=False)]
                 engine.loader.offer(partial(decode, frames, engine.loader.pacer.pause))
                 del frames  # so that the adapter's bytes are freed as soon as it is packed
-            if doorbell in ready:  # a thread has finished with an adapter or a mask
+            if doorbell in ready:  # a worker thread has finished with an adapter or a grammar mask
                 engine.doorbell.reset()
         engine.step_began = time.monotonic()
         busy = engine.step()
@@ -161,6 +162,7 @@ def _serve(engine: Engine, front: _FrontConnection) -> NoReturn:
         for message in engine.take_news():
             front.send(message)
             if isinstance(message, messages.Outputs):
+                # This blocks while the front has too many of the outputs still to read.
                 front.backlog.add_and_wait(len(message.outputs))
 
 

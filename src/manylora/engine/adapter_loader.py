@@ -1,11 +1,15 @@
 """Takes arriving adapters into the host cache, without holding up the loop.
 
-An adapter passes four stages. Worker threads do the slow ones, and the loop keeps the books:
+An adapter passes four stages. Worker threads do the slow ones, and the engine's loop the others:
 
 1. A thread decodes it and works out its layout in pages, on every rank.
 2. The loop allocates that many pages of the host cache.
 3. A thread packs it into those pages.
-4. The loop tells the scheduler and the front that it is *staged*.
+4. The loop tells the scheduler and the front (the server's process) that it is *staged*.
+
+A *digest* names an adapter by its content, and its *footprint* is the pages and the rank that it
+needs. The *pool* is the device memory that adapters share with the KV cache. *Followers* are the
+other tensor-parallel ranks.
 """
 
 from collections import deque
@@ -55,7 +59,7 @@ class AdapterLoader:
     def __init__(
         self, runner: Runner, adapters: AdapterResidency, followers: Followers, doorbell: Doorbell
     ) -> None:
-        """The `doorbell` is rung whenever `advance` has something to do."""
+        """The `doorbell` wakes the loop, and is rung whenever `advance` has something to do."""
         self._runner = runner
         self._config = runner.ops.config
         self._adapters = adapters
@@ -85,8 +89,8 @@ class AdapterLoader:
             elif self._reuse_cached_copy(planned):
                 finished.append(Staged(planned.digest))
             elif not self._start_write(planned):
-                # The host cache's pages are held by writes or by loads. A write rings when it ends.
-                # A load does not, and may end in the loop's last step before it sleeps.
+                # The host cache's pages are held by writes or by copies to the device. A write
+                # rings the doorbell when it ends. A copy does not, so the loop is kept awake.
                 if not self._writing:
                     self._doorbell.ring()
                 break

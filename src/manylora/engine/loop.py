@@ -3,6 +3,9 @@
 The *front* is the process with HTTP and the tokenizer. `__main__.py` passes its messages to
 `handle`, calls `step` while there is work, and sends it what `take_news` returns. The *followers*
 are the other tensor-parallel ranks, which carry out the same plans.
+
+To *commit* a step is to give its sampled tokens to the scheduler. An adapter goes by its *digest*,
+a hash of its content. The *pool* is the device memory that adapters share with the KV cache.
 """
 
 from contextlib import nullcontext, suppress
@@ -45,7 +48,7 @@ class Engine:
             dp_groups=settings.dp_groups,
         )
         self._followers = followers or Followers()
-        self.doorbell = Doorbell()
+        self.doorbell = Doorbell()  # with which worker threads wake a sleeping loop
         self.loader = AdapterLoader(runner, self.scheduler.adapters, self._followers, self.doorbell)
         self.grammars = GrammarManager(self.scheduler, self.doorbell.ring)
         #: Whether a step is launched before the last one's tokens are read. A CPU computes while
@@ -67,7 +70,9 @@ class Engine:
         """Run one turn of the loop. Returns whether there may be more to do without a message."""
         with self._launching():
             self._news += self.loader.advance()
-            for digest in self._followers.arrived(self.runner.host_cache.arrived()):
+            # An adapter can be used once its copy to the device has ended on every rank.
+            arrived_on_rank_0 = self.runner.host_cache.arrived()
+            for digest in self._followers.arrived(arrived_on_rank_0):
                 self.scheduler.adapters.loaded(digest)
             self.grammars.resume()
             plan = self.scheduler.plan()

@@ -1,6 +1,9 @@
-"""Answers the front's questions about the engine from the scheduler's books.
+"""Answers the front's questions about the engine from the scheduler's state.
 
 The *front* is the process of the HTTP server or of `LLM`, which sends the engine its requests.
+
+A *pool* is the device memory that the KV cache and adapters share. `footprints` has the size of
+each known adapter by its *digest*, a hash of its content.
 """
 
 from collections import defaultdict
@@ -13,12 +16,15 @@ from manylora.spec.messages import Activity, Place, Places, Stats
 
 
 def collect_stats(scheduler: Scheduler, steps: int, late_compiles: int) -> Stats:
-    """Pages are summed over the pools, of which data-parallel attention has several."""
+    """Count requests, pages and adapters. `late_compiles` is kernels compiled since the start.
+
+    Pages are summed over the pools, of which data-parallel attention has several.
+    """
     pools = scheduler.pools
     adapters = scheduler.adapters
     in_pool = [digest for digest in adapters.footprints if adapters.pool.find(digest)]
     on_host = [digest for digest in adapters.footprints if adapters.host.find(digest)]
-    cached_pages = 0
+    cached_pages = 0  # those that no request uses, apart from adapters'
     for pool in pools:
         for block in pool.idle():
             if block.priority is not EvictionPriority.ADAPTER:

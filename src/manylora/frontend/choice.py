@@ -1,4 +1,8 @@
-"""One generated sequence, as the engine's outputs build it up."""
+"""One generated sequence, as the engine's outputs build it up.
+
+A `Query` is the caller's prompt with its sampling parameters. `adapter_digest`, the hash of the
+adapter's content, tells the caller which version of the adapter has answered.
+"""
 
 from msgspec.structs import replace
 

@@ -1,4 +1,9 @@
-"""One model with its adapters: what the server, `LLM` and the benchmark all drive."""
+"""One model with its adapters: what the server, `LLM` and the benchmark all drive.
+
+A `Query` is one prompt with its sampling parameters and its adapter. The *registry* maps adapters'
+names to *entries*, each of which is one version of a name. The engine knows no names, only
+*digests*, which are hashes of adapters' content.
+"""
 
 import asyncio
 import logging
@@ -97,6 +102,7 @@ class Frontend:
                 tokenizer = await self._start_engine_and_load_tokenizer()
                 self._create_parts(tokenizer)
                 if tokenizer is not None:
+                    # Loaded now, the tokenizer does not delay the first step that has a grammar.
                     tokenizer_file = await self.grammars.file(tokenizer)
                     await self.engine.prepare(tokenizer_file, self.base.spec.vocab)
                 await self.registry.start()
@@ -210,7 +216,7 @@ class Frontend:
     # Starting
 
     async def _start_engine_and_load_tokenizer(self) -> Tokenizer | None:
-        """Do both side by side, and check the initial adapters. The first failure ends all."""
+        """Run both at once, with a check of the initial adapters. The first failure ends all."""
         engine = asyncio.create_task(self._start_engine())
         tokenizer = asyncio.create_task(asyncio.to_thread(self._load_tokenizer))
         check = asyncio.create_task(self._check_initial_adapters())

@@ -1,4 +1,8 @@
-"""The sequences of one call to `Frontend.stream`, while they run."""
+"""The sequences of one call to `Frontend.stream`, while they run.
+
+A `Choice` builds up one sequence's text from the engine's outputs, and a `Delta` is what it has
+gained since it was last read.
+"""
 
 import asyncio
 from collections.abc import Callable, Container

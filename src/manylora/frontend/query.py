@@ -1,4 +1,7 @@
-"""`Query`, the one request type that every API dialect and `LLM` translate into, and `Chat`."""
+"""`Query`, the one request type that every HTTP API and `LLM` translate into, and `Chat`.
+
+A *mix* is several adapters applied to one request at once, each with a weight.
+"""
 
 from collections.abc import Mapping, Sequence
 from numbers import Real

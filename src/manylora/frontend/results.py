@@ -104,7 +104,9 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     finish_reason: Finish
     stop_reason: str | int | None  # the entry of `stop` or `stop_token_ids` that ended it
     adapter: str | dict[str, float] | None  # as it was asked for
-    adapter_digest: str | None  # of the version or the mix that made it; None for the base model
+    #: A hash of the content of the adapter, or of the weighted adapters, that made it. None for the
+    #: base model.
+    adapter_digest: str | None
     prompt_token_ids: list[int]
     cached_tokens: int  # prompt tokens that came from the prefix cache
     logprobs: list[TokenLogprob] | None

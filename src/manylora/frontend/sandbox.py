@@ -97,7 +97,7 @@ class Sandbox:
             [sys.executable, "-P", "-m", __name__, self._module, str(self._seconds)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            start_new_session=True,  # Ctrl-C is for the front; the child ends with its stdin
+            start_new_session=True,  # Ctrl-C is for the parent; the child ends with its stdin
             env=os.environ | {"PYTHONPATH": import_paths, "TRANSFORMERS_VERBOSITY": "error"},
         )
 

@@ -1,4 +1,9 @@
-"""Turns the queries of one call into the engine's requests, one for each sample."""
+"""Turns the queries of one call into the engine's requests, one for each sample.
+
+A `Query` is one prompt with its sampling parameters and adapter names. Each `Request` goes to the
+engine, and has a `Choice` here that turns the engine's tokens into text. A *visual* is a picture or
+a video, and the *answer format* says how the answer marks reasoning and tool calls.
+"""
 
 import asyncio
 from collections.abc import Iterator, Mapping
@@ -66,6 +71,7 @@ class Submission:
         tokenizer_info = selection.tokenizer_info
         tokenizer = tokenizer_info.tokenizer
         prompt, visuals = await self._prompts.encode(query, tokenizer_info)
+        # An activated LoRA applies only from where its invocation tokens are in the prompt.
         selection = selection.invoked_by(prompt, self._model.vocab)
         answer_format = detect_answer_format(query, prompt, tokenizer, self._text)
         grammar = await self._grammars.find(query, tokenizer_info, answer_format)
@@ -136,7 +142,7 @@ class Submission:
     def _engine_sampling(self, sampling: Sampling) -> Sampling:
         """`sampling` without its stop strings and constraint, which can be long.
 
-        The engine has no use for them: the front looks for stops, and sends a compiled grammar.
+        The engine has no use for them: this side looks for stops, and sends a compiled grammar.
         """
         # Making a `Sampling` checks every token id in it, so prompts that share one share the copy.
         if id(sampling) not in self._engine_samplings:

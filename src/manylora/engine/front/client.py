@@ -1,7 +1,9 @@
 """Starts an engine's processes and talks to them, from the front's event loop.
 
 To *stage* an adapter is to send its weights to the engine's host cache, from where the engine
-copies them to the device when a request needs them.
+copies them to the device when a request needs them. The engine knows an adapter only by its
+*digest*, a hash of its content. The *front* is this process, that of the HTTP server or of `LLM`.
+In a *turn*, it takes in the engine's events that have queued up.
 """
 
 import asyncio
@@ -261,7 +263,7 @@ class EngineClient:
                 # Half of a full backlog keeps a turn to some tens of milliseconds.
                 if outputs >= backlog_limit(len(message.outputs)) // 2:
                     break
-        self._receipt_sender.confirm(outputs)
+        self._receipt_sender.confirm(outputs)  # the engine waits when too many are unconfirmed
         await asyncio.sleep(0)  # the streams that have news write it now
         turn_seconds = time.thread_time() - began
         if turn_seconds > _LONG_TURN_SECONDS and self._has_event():  # the front is behind

@@ -1,4 +1,9 @@
-"""Data parallelism: several engines, the *replicas*, behind the interface of one `EngineClient`."""
+"""Data parallelism: several engines, the *replicas*, behind the interface of one `EngineClient`.
+
+The engines know an adapter by its *digest*, a hash of its content. To *stage* it is to put its
+weights into an engine's host cache, and to *pin* it is to keep them on the device. `fetch` reads an
+adapter again for an engine that lacks it.
+"""
 
 import asyncio
 import logging
@@ -178,11 +183,12 @@ class Replicas:
     def _responsive(self) -> dict[int, EngineClient]:
         """The live replicas without those that seem frozen, unless all of them do."""
         alive = self._alive()
-        heard = {i: each for i, each in alive.items() if each.silent < _UNRESPONSIVE_SECONDS}
-        return heard or alive
+        responsive = {i: each for i, each in alive.items() if each.silent < _UNRESPONSIVE_SECONDS}
+        return responsive or alive
 
     async def _pin_on(self, engine: EngineClient, digest: str, pinned: bool) -> None:
-        if pinned and digest not in await engine.places():  # it started after the adapter's load
+        # A replica that started after the adapter was loaded does not know it yet.
+        if pinned and digest not in await engine.places():
             await engine.restage(digest)
         # The pin may have been taken back during those waits.
         await engine.pin(digest, pinned and digest in self._pinned_digests)

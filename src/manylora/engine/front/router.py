@@ -3,6 +3,7 @@
 A request goes to the replica where it costs least. *Costs* are measured in open requests: a
 replica's load, plus a price for each adapter that it would have to load, minus a gain for a prefix
 that it has cached. The router only guesses what replicas hold, from what it has sent them.
+An adapter goes by its *digest*, a hash of its content.
 """
 
 from collections import Counter, OrderedDict
@@ -131,6 +132,7 @@ def _prefix_hashes(request: Request) -> list[tuple[int, int]]:
     start = 0
     end = BLOCK_TOKENS
     while end <= len(request.prompt):
+        # An activated LoRA starts at `adapters_from`. Before that, the KV is the base model's.
         adapters = request.adapters if end > request.adapters_from else ()
         prefix_hash = hash((prefix_hash, adapters, *request.prompt[start:end]))
         prefixes.append((end, prefix_hash))

@@ -4,6 +4,9 @@ A *mask* has one bit for each token of the vocabulary. Threads compile the gramm
 the masks while the device runs the layers, so the engine's loop only collects them. A sequence
 whose mask is late is paused until the mask is there, and then computes its last token again.
 
+A step's *plan* has a *chunk* of tokens for each sequence in it, and a running sequence is known by
+its *slot*. A step is *committed* once the scheduler has its sampled tokens.
+
 The *front* is the process of the HTTP server or of `LLM`, which sends the engine its requests.
 """
 
@@ -162,6 +165,7 @@ def _mask(state: _GrammarState, request: Request, new_tokens: list[int]) -> byte
     allowed = np.unpackbits(bits, count=request.grammar.vocab, bitorder="little")  # [vocab]
     if compiled.placeholder_end < len(allowed):  # the model's vocabulary is padded
         allowed[compiled.placeholder_end] = 0
+    # The request's end tokens are allowed exactly where the grammar is complete.
     allowed[list(request.end_tokens)] = matcher.is_accepting()
     if not allowed.any():
         raise ValueError("only tokens that would stop it can come next.")

@@ -1,7 +1,8 @@
 """The life of a *follower*: a tensor-parallel rank other than rank 0.
 
 It holds its shard of the model and of each adapter, and runs the step plans that rank 0 sends. It
-has no scheduler. `followers.py` is rank 0's side.
+has no scheduler. `followers.py` is rank 0's side. An adapter is written to the *host cache* when it
+arrives, and copied from there to the device's *pool* when a plan lists it in `loads`.
 """
 
 import gc
@@ -37,7 +38,7 @@ from manylora.spec.plan import StepPlan
 from manylora.spec.settings import Settings
 
 logger = logging.getLogger("manylora")
-# A follower gives a silent rank 0 up later than the front does, which can tell its clients why.
+# Longer than the server's own timeout, so that the server notices first and tells its clients why.
 _RANK_0_TIMEOUT = SILENCE_SECONDS + 5
 
 
@@ -122,6 +123,7 @@ def _receive_adapter(connection: Connection, runner: Runner) -> None:
     Each of the two replies is a number, or the reason why this rank refuses.
     """
     try:
+        # An adapter comes as two frames: a header, and the tensors.
         frames = [memoryview(bytearray(connection.recv_bytes())) for _ in range(2)]
         pause = Pacer().pause
         sites = within_share(runner.ops.config.sites)

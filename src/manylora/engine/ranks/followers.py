@@ -3,6 +3,8 @@
 Those ranks are the *followers*, and `follower_process.py` is their side. An adapter reaches a
 follower's host cache in two rounds, since all ranks must use the same page numbers: the follower
 gets its shard and says how many pages that needs; then it is told which pages to write.
+Later, a step's plan has each rank copy it to its *pool*, on the device. An adapter goes by its
+*digest*, a hash of its content.
 """
 
 from collections import Counter

@@ -1,4 +1,9 @@
-"""`LLM`: the engine as a Python object, with blocking calls."""
+"""`LLM`: the engine as a Python object, with blocking calls.
+
+Each call turns its arguments into `Query` objects, one for each prompt, and runs them on the
+asynchronous `Frontend` in a background thread. A *mix* is several adapters applied at once, each
+with a weight. A *digest* is the hash of an adapter's content.
+"""
 
 import os
 import weakref
@@ -139,8 +144,8 @@ class LLM:
         given = _as_list(prompts, "prompts")
         if isinstance(given, str) or (given and isinstance(given[0], int)):
             given = [given]  # it is one prompt
-        each = [_as_list(prompt, "a prompt") for prompt in given]
-        return self._complete(_queries(each, sampling, adapter, cache_salt))
+        prompt_list = [_as_list(prompt, "a prompt") for prompt in given]
+        return self._complete(_queries(prompt_list, sampling, adapter, cache_salt))
 
     def chat(
         self,

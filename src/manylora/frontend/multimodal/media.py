@@ -5,7 +5,8 @@ of placeholders whose features the vision tower makes in one call (see `spec.vis
 through `Media.check`, `expand`, the tokenizer, `locate`, perhaps `cut`, and then `decode`.
 
 The files' headers alone say which tokens they become. So a prompt that is too long is cut or
-refused before any pixel is decoded.
+refused before any pixel is decoded. A visual's `Tiling` is the model's plan for it: how to resize
+it, the shape of a run, and the text that replaces the placeholder. A visual with `fps` is a video.
 """
 
 import asyncio

@@ -1,7 +1,9 @@
 """The tokenizer, chat templates and end tokens that each adapter is served with.
 
 An adapter may bring *text files*: a tokenizer, chat templates or a generation_config.json. The base
-model supplies whatever it does not bring. An *end token* is one that ends an answer.
+model supplies whatever it does not bring. An *end token* is one that ends an answer. An `Entry` is
+one loaded version of an adapter, and has those files in `text`. An adapter's template is not
+trusted, so it runs in a `Sandbox`: a child process with limits on time and memory.
 """
 
 import asyncio

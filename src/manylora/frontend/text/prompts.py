@@ -1,6 +1,9 @@
 """Turns a query's prompt into token ids that the engine can trust.
 
 Rendering and tokenizing run in threads, so that they do not hold up the event loop.
+
+A `Query` is one prompt (a text, token ids or a `Chat`) with its sampling parameters. A `Sandbox`
+runs a chat template in a child process, with limits on time and memory.
 """
 
 import asyncio
@@ -241,7 +244,7 @@ class Prompts:
         )
 
     async def _run(self, size: int, work: Callable[..., T], *args: Any) -> T:
-        """Call `work` in a thread. `size` is its input's, so that short ones always find one."""
+        """Call `work` in a thread. Inputs of a large `size` leave some threads to the others."""
         slot = self._long_prompt_slots if size > _LONG_PROMPT else nullcontext()
         async with slot:
             return await asyncio.get_running_loop().run_in_executor(self._threads, work, *args)
