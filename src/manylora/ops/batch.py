@@ -3,7 +3,7 @@
 A *row* is one token of the step. A *mix* is the list of adapters that a sequence uses, each with a
 weight; most have one *member*. An adapter's *extras* are all that it has besides A and B: DoRA's
 gains, biases, norm weights, and replaced rows of the embedding or the LM head. An adapter is named
-by its *address*, that of its directory in the pool (see `spec/pages.py`).
+by its *address*: where it starts in the *pool*, the paged device memory that also holds KV.
 """
 
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class Segments(NamedTuple):
     """
 
     adapter: Ints  # its address
-    rank: Ints  # its largest at any site
+    rank: Ints  # its largest in any linear layer
     weight: Ints  # the bits of a float32
     member: Ints  # its place in the mix
     row: Ints  # the first
@@ -64,7 +64,7 @@ class Spans(NamedTuple):
         return np.stack((self.row, self.size, self.start, self.sequence), 1)
 
     def segments(self) -> Segments:
-        """Join neighbouring spans of one kind and one mix, and list each run once a member."""
+        """Join neighbouring spans of one kind and one mix, and list each run for each member."""
         is_prefill = self.size > 1
         differs = (self.mix[1:] != self.mix[:-1]) | (is_prefill[1:] != is_prefill[:-1])
         starts_run = np.concatenate(([True], differs))[: len(self.row)]  # the batch may be empty
@@ -119,7 +119,7 @@ class Batch:
 
     key: GraphKey
     spans: Spans
-    tokens: Tensor  # [rows]; `~slot` stands for the token that this sampler slot drew last
+    tokens: Tensor  # [rows]; `~slot` stands for a sequence's last token, still on the device
     positions: Tensor  # [rows], each token's row in the rotary table
     # The next two have a tensor for each block table. A layer uses number `LayerCache.table`.
     slot_mappings: tuple[Tensor, ...]  # [rows], page * 16 + offset in the cache; -1 for padding
@@ -127,8 +127,8 @@ class Batch:
     # that have left a layer's window are not listed, and their entries must not be read.
     table_starts: tuple[Tensor, ...]
     block_tables: Tensor  # the page numbers of all tables of all sequences, flat
-    # [sequences, source or destination, `PageLayout.state_pages`], as in `Chunk.state_pages`. The
-    # entries past this step's sequences hold anything.
+    # [sequences, source or destination, pages]: where recurrent layers read each sequence's state,
+    # and where they write it. The entries past this step's sequences hold anything.
     state_pages: Tensor
     # [rows], the address of the row's adapter if that has extras, or -1. The members of a mix
     # never have extras. Valid only if `key.has_mixes_or_extras`.

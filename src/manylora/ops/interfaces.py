@@ -5,8 +5,9 @@ the modules fused in it, such as q, k and v. Activations are contiguous and have
 `activation_dtype`, unless a method says otherwise. On a GPU no op that takes a `Batch` or a
 `Pending` waits for the device, so a CUDA graph can capture them all.
 
-An adapter's *directory* is its table of contents in device memory, with an entry for each linear
-layer and each norm.
+A `Pending` is a site's output that may still lack its LoRA term and bias; the op that reads it adds
+them. An adapter's *directory* is its table of contents in device memory, with an entry for each
+site and each norm.
 """
 
 from abc import ABC, abstractmethod
@@ -141,7 +142,8 @@ class ActivationOps(ABC):
     ) -> Activation:
         """Join gate and up by `function`: [rows, 2 * width], gate first, to [rows, width].
 
-        At a site of experts the rows are pairs. `quant` is as in `NormOps.add_norm`.
+        At a site of experts there is a row for each token and each of its experts. `quant` is as in
+        `NormOps.add_norm`.
         """
 
 
@@ -232,7 +234,7 @@ class ExpertOps(ABC):
 class SamplingOps(ABC):
     @abstractmethod
     def sample(self, logits: Tensor, params: Tensor) -> Tensor:
-        """Choose a token for each row of `logits`, [rows, vocabulary], whose rows may have gaps.
+        """Choose a token for each row of `logits`, [rows, vocabulary], which may be strided.
 
         `params` is int32 [rows, PARAM_WORDS], as `sampling_params.py` defines it. The result is
         int32 [rows], with -1 where the logits hold a NaN or have no finite maximum.

@@ -1,4 +1,7 @@
-"""Launches the gated activation of an MLP."""
+"""Launches the gated activation of an MLP.
+
+A `Pending` is a linear layer's output, which `resolve` returns as a finished tensor.
+"""
 
 from manylora.ops.cpu.kernels.activations import gate_mul
 from manylora.ops.cpu.launch import KernelSet
@@ -24,11 +27,11 @@ class CpuActivations(ReferenceActivations):
         function: GateFunction = "silu",
         quant: ActivationQuant | None = None,
     ) -> Activation:
-        if isinstance(function, ClampedSwiGLU):  # which the kernel lacks
+        if isinstance(function, ClampedSwiGLU):  # The kernel lacks this function.
             return super().gate_mul(pending, function, quant)
         gate_up = self._lora.resolve(pending)
         rows = gate_up.shape[0]
-        width = pending.site.bounds[1]
+        width = pending.site.bounds[1]  # where gate ends and up starts
         linear, cubic = _COEFFICIENTS[function]
         out = empty_floats(rows, width)
         self._kernel(rows, out, gate_up, width, linear, cubic)

@@ -1,6 +1,9 @@
 """Launches RoPE with the write to the KV cache, and paged attention.
 
 No CPU has FP8 instructions, so a KV cache in FP8 goes through plain torch.
+
+A `Pending` is a linear layer's output, which `resolve` returns as a finished tensor. A kernel's
+first argument is its number of parallel tasks. The KV cache lies in the *pool*, beside adapters.
 """
 
 from torch import Tensor
@@ -44,7 +47,7 @@ class CpuAttention(ReferenceAttention):
         if self._is_fp8_cache or (norms is not None and batch.key.has_mixes_or_extras):
             return super().rotate_store(pending, rotation, layer).contiguous()
         cache = self._layers[layer]
-        _, planes, _, dim = cache.shape
+        _, planes, _, dim = cache.shape  # planes: 2 for key and value, or 1 with MLA
         queries = empty_floats(batch.key.rows, cache.heads, dim)
         self._rotate_store(
             batch.key.rows,
@@ -101,7 +104,7 @@ class CpuAttention(ReferenceAttention):
             kv_heads,
             planes,
             dim,
-            window or self._config.limits.length,
+            window or self._config.limits.length,  # no sequence is longer than this
             scale or dim**-0.5,
             soft_cap or 0.0,
             sinks,

@@ -26,6 +26,7 @@ class CpuBackend(Backend):
     def __init__(self, config: BackendConfig) -> None:
         if config.dtype == torch.float16 and not CONVERTS_FLOAT16:
             raise ModelError("this processor has no float16 instructions; use --dtype float32.")
+        # A site is a linear layer, and its last bound is its number of outputs.
         largest_matrix = max(len(site.inputs) * site.bounds[-1] for site in config.sites)
         kernels = KernelSet(threaded=largest_matrix > _TOY_MATRIX)
         pool = HugePagePool(config)

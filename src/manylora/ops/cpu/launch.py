@@ -49,7 +49,7 @@ class CpuKernel:
         self, function: Callable[..., None], item_dtype: torch.dtype, threaded: bool = True
     ) -> None:
         """`item_dtype` is the dtype of the arguments that are annotated as `Items`."""
-        _, *parameters = inspect.signature(function).parameters.values()
+        _, *parameters = inspect.signature(function).parameters.values()  # all but the task
         self._pointer_dtypes: dict[int, torch.dtype] = {}  # by the argument's position
         numba_types = []
         # A launch passes one C struct: the next task to claim, the number of tasks, the arguments.
@@ -62,6 +62,7 @@ class CpuKernel:
                 numba_types.append(types.int64)
                 struct_format += "q"
             else:
+                # A pointer's annotation carries its dtype, except for `Items`.
                 dtype = parameter.annotation.__metadata__[0] or item_dtype
                 self._pointer_dtypes[position] = dtype
                 numba_types.append(types.CPointer(_NUMBA_TYPES[dtype]))
@@ -75,6 +76,7 @@ class CpuKernel:
         # the function's last argument). Declaring those types would double the cost of a call.
         self._parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
         self._begin = ctypes.c_int64(0)
+        # torch does not split a range that is shorter than the grain size.
         self._grain_size = ctypes.c_int64(1 if threaded else 2**62)
 
     def __call__(self, tasks: int, *args: Tensor | float | None) -> None:

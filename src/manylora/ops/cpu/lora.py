@@ -1,6 +1,10 @@
 """LoRA on a CPU. Nothing can run beside the base GEMM here, so `project` finishes its output.
 
 An adapter's extras (replaced rows, gains and biases) and LoRA on MLA go through plain torch.
+
+A *site* is a linear layer, and its *slices* are the modules fused in it, such as q, k and v. A
+*tile* is a few neighbouring rows with one adapter. A sequence may use a weighted *mix* of adapters,
+its *members*. Rows of A or B.T that are as long as the vocabulary are stored in *pieces*.
 """
 
 from collections.abc import Callable
@@ -58,7 +62,7 @@ class CpuLora(ReferenceLora):
 
     def _add_terms(self, x: Tensor, y: Tensor, site: Site, batch: Batch, tiles: Tensor) -> None:
         """Add the LoRA terms of one list of tiles to y, in a task for each tile and slice."""
-        bounds = site.bounds
+        bounds = site.bounds  # the output column at which each slice starts, and then the end
         slices = len(site.slices)
         is_embedding = site is self._sites.embedding
         self._kernel(

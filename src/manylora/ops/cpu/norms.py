@@ -1,4 +1,7 @@
-"""Launches the fused residual add and RMSNorm."""
+"""Launches the fused residual add and RMSNorm.
+
+A `Pending` is a linear layer's output, which `resolve` returns as a finished tensor.
+"""
 
 from torch import Tensor
 
@@ -27,7 +30,8 @@ class CpuNorms(ReferenceNorms):
         entry: int = 0,
         quant: ActivationQuant | None = None,
     ) -> tuple[Activation, Tensor]:
-        if pending.batch.key.has_mixes_or_extras:  # The kernel takes one weight for all rows.
+        # In such a step an adapter may replace the weight, but the kernel takes one for all rows.
+        if pending.batch.key.has_mixes_or_extras:
             return super().add_norm(pending, residual, weight, eps, entry)
         x = self._lora.resolve(pending)
         rows, width = x.shape

@@ -6,6 +6,9 @@
 Both have a record for each row of the step, of which those not needed have size 0. Tasks of one
 launch must not write the same rows, so `lora_tiles` is one such list for each place in a mix of
 adapters: all first members, then all second members, and so on.
+
+A *mix* is the weighted adapters, or *members*, that one sequence uses; most have one. A *span* is
+one sequence's rows, and a *segment* is neighbouring spans' rows with one member of their mix.
 """
 
 from collections.abc import Sequence
@@ -55,6 +58,7 @@ def largest_mix(spans: Spans) -> int:
 
 def max_tiles(batch: Batch, tile_rows: int) -> int:
     """Return a bound on the records in use in a list of tiles of at most `tile_rows` rows."""
+    # Each sequence's first row starts a tile, and so does at most one in `tile_rows` of the rest.
     sequences = len(batch.spans.row)
     return sequences + (batch.key.rows - sequences) // tile_rows
 

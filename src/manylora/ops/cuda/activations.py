@@ -1,4 +1,8 @@
-"""Launches the gated activation of an MLP."""
+"""Launches the gated activation of an MLP.
+
+Its input is a `Pending`: the gate_up projection's output, to which the kernel still adds the LoRA
+term and the bias. A *site* is a linear layer.
+"""
 
 from manylora.ops.batch import GraphKey
 from manylora.ops.cuda.kernels.activations import gate_mul
@@ -23,7 +27,7 @@ class CudaActivations(ActivationOps):
         quant: ActivationQuant | None = None,
     ) -> Activation:
         rows = len(pending.base)
-        width = pending.site.bounds[1]
+        width = pending.site.bounds[1]  # where gate ends and up starts
         key = pending.batch.key
         if pending.site.experts is not None:
             # The rows are pairs of a token and an expert, whose LoRA terms are added already.

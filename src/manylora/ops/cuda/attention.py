@@ -1,4 +1,9 @@
-"""Launches RoPE with the write to the KV cache, and paged attention."""
+"""Launches RoPE with the write to the KV cache, and paged attention.
+
+A `Pending` is a linear layer's output, to which the kernel that reads it still adds the LoRA term
+and the bias. An attention program takes a *query tile*, some tokens of one sequence, from a list
+that the host builds each step. In decode, a long context is *split* over several tiles.
+"""
 
 from typing import NamedTuple
 
@@ -45,6 +50,7 @@ class HeadGrouping(NamedTuple):
         return self.dim - self.rope_dim
 
     def tiling(self, tuning: Tuning) -> QueryTiling:
+        """Size the query tiles. In a program's block, each token takes one row for each head."""
         prefill_rows = tuning.prefill_attention(self.group_size, self.value_dim).block_m
         return QueryTiling(prefill_rows // self.group_size, tuning.extra_decode_tiles(self.groups))
 
@@ -72,7 +78,7 @@ class CudaAttention(AttentionOps):
         cache = self._layout.layers[layer]
         heads = cache.heads
         kv_heads = cache.written_kv_heads
-        _, planes, _, dim = cache.shape
+        _, planes, _, dim = cache.shape  # planes: 2 for key and value, or 1 with MLA
         rows = len(pending.base)
         pairs = rotation.table.shape[-1]
         unrotated = dim - 2 * pairs
@@ -162,7 +168,7 @@ class CudaAttention(AttentionOps):
         if is_decode:
             kv_bytes = self._layout.kv_bytes
             sizes = tuning.decode_attention(heads.group_size, heads.value_dim, programs, kv_bytes)
-            partial_width = block_d + LSE_WORDS.value
+            partial_width = block_d + LSE_WORDS.value  # a split's result, then its log-sum-exp
             partials = self._context.empty(programs, block_g, partial_width, dtype=torch.float32)
         else:
             sizes = tuning.prefill_attention(heads.group_size, heads.value_dim)

@@ -2,6 +2,9 @@
 
 A *pair* is a row (a token) and one of its top-k experts. The *local* experts are those that this
 GPU holds. The routes never leave the GPU, so every grid is sized for the worst case.
+
+A *site* is one projection of all local experts, `site.experts`. Its *slices* are the modules fused
+in it, such as gate and up, and `site.bounds[-1]` is one expert's outputs.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,9 @@
-"""What the launches of all kinds of op share: the GPU, the pool, and common arguments."""
+"""What the launches of all kinds of op share: the GPU, the pool, and common arguments.
+
+The *pool* is the paged device memory that holds KV and adapters. A `Pending` is a linear layer's
+output, which the next kernel finishes by adding the LoRA term and the bias. For decode rows that
+term is `delta`; for prefill rows only x @ A.T, `shrunk`, is computed yet.
+"""
 
 from typing import Any
 

@@ -1,4 +1,8 @@
-"""Launches the GEMMs with base weights: our Triton kernel for few rows, and cuBLAS for many."""
+"""Launches the GEMMs with base weights: our Triton kernel for few rows, and cuBLAS for many.
+
+A weight is dense, in FP8 with FP8 inputs, or *codes*: packed 4-bit or 8-bit values that the kernel
+dequantizes. Where `Tuning` returns no sizes, our kernel is not used.
+"""
 
 import torch
 import torch.nn.functional as F

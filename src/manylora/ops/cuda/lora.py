@@ -5,7 +5,12 @@
     prefill stream   shrink for the prefill rows
 
 The kernel that reads the output next adds the decode rows' term, and does the prefill rows' expand.
-A *site* is a linear layer, and its *slices* are the modules fused in it, such as q, k and v.
+Until then the output is a `Pending`.
+
+A *site* is a linear layer, and its *slices* are the modules fused in it, such as q, k and v. A
+*tile* is a few neighbouring rows with one adapter. A *mix* is several weighted adapters on one row,
+and *extras* are what an adapter has besides A and B, such as its own rows of the embedding. Rows of
+A or B.T that are as long as the vocabulary are stored in *pieces*.
 """
 
 from collections.abc import Callable
@@ -61,6 +66,7 @@ class CudaLora(LoraOps):
 
         # torch reuses freed memory in the order of the stream that allocated it. So all scratch is
         # allocated on the main stream, and kept until that has waited for the side streams.
+        # `rank_tokens` bounds the sum of all rows' ranks in a step.
         shrunk = self._context.empty(self._config.limits.rank_tokens * MAX_SLICES)
         delta = self._context.empty(self._work_lists.max_decode_rows(key), site.bounds[-1])
         partials = []

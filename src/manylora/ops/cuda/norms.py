@@ -1,4 +1,8 @@
-"""Launches the fused residual add and RMSNorm."""
+"""Launches the fused residual add and RMSNorm.
+
+Its input is a `Pending`: a linear layer's output, to which the kernel still adds the LoRA term and
+the bias. A row's adapter may replace the norm's weight; `entry` says where adapters keep that one.
+"""
 
 import torch
 from torch import Tensor

@@ -1,6 +1,8 @@
 """Converts a weight matrix, once at load, to the layout that the GEMM kernels read.
 
-`kernels/dequantize.py` describes the layout of packed codes, and its *steps* and *strips*.
+A *code* is a quantized weight of 4 or 8 bits. A *step* is the inputs that one iteration of a GEMM's
+loop takes, and a *strip* is 32 neighbouring inputs. Each strip of a step has its own bit field in
+the step's int16 words; `kernels/dequantize.py` says why.
 """
 
 import math
@@ -143,7 +145,7 @@ class _GroupRuns(NamedTuple):
     """A matrix's inputs, arranged in runs of equal length that each lie in one group of scales."""
 
     input_order: Tensor | None  # the input at each place, or -1; None if they are in order already
-    groups: list[int]  # each run's
+    groups: list[int]  # the group of each run
     length: int
 
 

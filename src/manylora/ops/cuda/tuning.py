@@ -2,6 +2,9 @@
 
 M counts rows (tokens), N outputs, K inputs and R LoRA ranks. A *program* is Triton's word for a
 thread block, and `stages` is the depth of a loop's software pipeline.
+
+The kernel that reads a linear layer's output also *finishes* it, by adding the LoRA term and the
+bias; `resolve` does only that. *Packed codes* are weights of 4 or 8 bits.
 """
 
 import math
@@ -84,7 +87,7 @@ class Tuning:
     # GEMMs
 
     def matmul(self, rows: int, outputs: int, inputs: int) -> MatmulSizes | None:
-        """For a dense weight. None leaves the GEMM to cuBLAS, which wins once arithmetic counts.
+        """For a dense weight. None leaves the GEMM to cuBLAS, which is faster with many rows.
 
         All programs should run at once, and together have 5 to 15 MB of loads under way.
         """
@@ -96,7 +99,7 @@ class Tuning:
             block_n = 32
         else:
             block_n = 16
-        waves = ceil_div(outputs, block_n) / self.multiprocessors  # programs a multiprocessor
+        waves = ceil_div(outputs, block_n) / self.multiprocessors  # programs per multiprocessor
         split_k = max(min(round(1 / waves), inputs // 2048), 1)
 
         if rows > 16 and waves <= 1:

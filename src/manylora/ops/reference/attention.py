@@ -1,4 +1,7 @@
-"""RoPE, the write to the KV cache, and paged attention in plain torch, one sequence at a time."""
+"""RoPE, the write to the KV cache, and paged attention in plain torch, one sequence at a time.
+
+A `Pending` is a linear layer's output, which `resolve` returns as a finished tensor.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -42,7 +45,7 @@ class ReferenceAttention(AttentionOps):
         q = _rotate(q, angles, rotation.interleaved)
         if rotation.query_scales is not None:
             q *= rotation.query_scales[batch.positions, None, None]
-        if cache.is_borrowed:
+        if cache.is_borrowed:  # The layer reads another layer's keys and values, and has none.
             return q
         k = _rotate(k, angles, rotation.interleaved)
 

@@ -4,6 +4,9 @@
 layer) and norm. An entry lists the addresses of the rows of A and of B.T, and points at the
 adapter's *extras* there: gains, biases, norm weights and replaced rows. Anything as long as the
 vocabulary is stored in *pieces*.
+
+The *pool* is the paged device memory, and an *address* counts UNIT bytes from its start. A site's
+*slices* are the modules fused in it, such as q, k and v.
 """
 
 from collections.abc import Iterator
@@ -46,6 +49,7 @@ class DirectoryReader:
 
     def gather(self, addresses: Tensor, width: int) -> Tensor:
         """Copy the rows of weights that start at these pool addresses: [addresses, width]."""
+        # `unfold` is a view whose row i is the `width` weights that start at address i.
         return self._pool.weights.unfold(0, width, self._weights_per_unit)[addresses]
 
     def rank_rows(

@@ -1,6 +1,9 @@
 """A mixture of experts in plain torch, one expert at a time.
 
 A *pair* is a row (a token) and one of its top-k experts; pair p belongs to row p // top-k.
+
+A *site* is one projection of the *local* experts, those that this rank holds. Its *slices* are the
+modules fused in it, such as gate and up, whose columns start at `site.bounds`.
 """
 
 from collections.abc import Sequence
@@ -30,7 +33,7 @@ class ReferenceExperts(ExpertOps):
         return Routes(experts.where(is_token, -1), weights, spec.count)
 
     def sort(self, routes: Routes, site: Site) -> Routes:
-        """List (expert, its pairs) for the local experts that have any, counted from the first."""
+        """List (index among the local experts, its pairs) for each one that has any pairs."""
         local = site.experts or Run.whole(routes.num_experts)
         sorted_experts, order = routes.experts.flatten().sort(stable=True)
         experts, counts = sorted_experts.unique_consecutive(return_counts=True)

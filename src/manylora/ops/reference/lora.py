@@ -2,6 +2,11 @@
 
 An adapter's *extras* are applied here too: its replaced rows of the embedding and the LM head, its
 DoRA gains and its biases.
+
+A *site* is a linear layer, and its *slices* are the modules fused in it, such as q, k and v. Its
+output is a `Pending`, whose parts `resolve` adds up. An adapter is named by the address of its
+*directory*, a table in device memory whose *entry* for a site points at the weights. Anything as
+long as the vocabulary is stored in *pieces*.
 """
 
 from collections.abc import Callable
@@ -88,6 +93,7 @@ class ReferenceLora(LoraOps):
 
         a = reader.rank_rows(entry[A_ROWS], total_rank, slice(None), len(site.inputs), is_embedding)
         scales = reader.words(entry[SCALES], 0, total_rank).view(torch.float32) * weight
+        # At the embedding x is token ids, which stand for one-hot rows.
         shrunk = a[:, x].T if is_embedding else x @ a.T  # [rows, total rank]
         shrunk = (shrunk * scales).to(self._config.dtype)
         for index, part in enumerate(site.slices):

@@ -1,4 +1,8 @@
-"""The residual add and RMSNorm in plain torch."""
+"""The residual add and RMSNorm in plain torch.
+
+A `Pending` is a linear layer's output, which `resolve` returns as a finished tensor. A row's
+adapter may replace the norm's weight; `entry` says where adapters keep that one.
+"""
 
 import torch
 from torch import Tensor

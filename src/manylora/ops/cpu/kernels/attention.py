@@ -1,4 +1,8 @@
-"""Causal attention over the paged KV cache, with an online softmax as in FlashAttention."""
+"""Causal attention over the paged KV cache, with an online softmax as in FlashAttention.
+
+Threads run `attend` once for each *task*: a KV head and a *tile*, a few rows of one sequence.
+Arguments are raw pointers; `load` and `store` move a SIMD vector of up to LANES elements.
+"""
 
 import math
 
@@ -74,7 +78,7 @@ def attend(
     out: Floats,  # [rows, heads, dim]
     queries: Floats,  # [rows, heads, dim]
     states: Floats,  # scratch for the online softmax, [rows, heads, (maximum, sum)]
-    pool: Items,
+    pool: Items,  # all pages of the KV cache
     block_tables: Words,  # the page numbers of all sequences
     table_starts: Words,  # [sequences], where in `block_tables` each one's block 0 is
     tiles: Words,  # [tiles, (row, size, position, sequence)]

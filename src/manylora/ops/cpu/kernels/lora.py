@@ -3,7 +3,8 @@
 A *site* is a linear layer, and its *slices* are the modules fused in it, such as q, k and v. An
 adapter's directory entry for a site lists the pool addresses of the rows of A and of B.T, for all
 slices one after the other. A row as long as the vocabulary is stored in *pieces*, with one such
-list for each piece. `spec/pages.py` has the format.
+list for each piece. The *pool* is the paged memory that holds adapters, and a *directory* is an
+adapter's table of contents there; `spec/pages.py` has the format.
 """
 
 from numba import float32, int64
@@ -25,8 +26,8 @@ def add_lora(
     out: Floats,  # [rows, outputs], added to
     x: Floats,  # [rows, inputs]; not used at the embedding
     tokens: Words,  # [rows]; used only at the embedding
-    pool: Items,
-    pool_words: Words,
+    pool: Items,  # as weights, in the model's dtype
+    pool_words: Words,  # the same memory as int32
     tiles: Words,  # [tiles, (adapter's address, row, size, bits of its float32 weight)]
     site: int,  # the site's index in adapters' directories
     slices: int,
@@ -50,6 +51,7 @@ def add_lora(
     a_addresses = pool_words + entry[A_ROWS] * _UNIT_WORDS
     b_addresses = pool_words + entry[B_ROWS] * _UNIT_WORDS
     scales = cast_pointer(pool_words + entry[SCALES] * _UNIT_WORDS, float32)
+    # Slice s has the ranks from field RANK_BOUNDS + s up to the next field.
     total_rank = entry[RANK_BOUNDS + slices]
     rank_end = entry[RANK_BOUNDS + slice_index + 1]
     if slice_index:

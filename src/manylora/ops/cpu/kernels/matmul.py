@@ -1,4 +1,8 @@
-"""The GEMMs with base weights, `out = x @ W.T`, for both layouts of W."""
+"""The GEMMs with base weights, `out = x @ W.T`, for both layouts of W.
+
+W is either row-major or cut into *panels*, strips of PANEL outputs. Threads run a kernel once for
+each *task*, and its arguments are raw pointers.
+"""
 
 from numba import int64
 
@@ -60,7 +64,7 @@ def matmul_row_major(
     outputs: int,
 ) -> None:
     """Compute ROW_MAJOR_TASK_OUTPUTS columns of the result."""
-    offsets = stack_array(int64, ROW_MAJOR_TASK_OUTPUTS)
+    offsets = stack_array(int64, ROW_MAJOR_TASK_OUTPUTS)  # of this task's rows in `matrix`
     left = task * ROW_MAJOR_TASK_OUTPUTS
     for n in range(ROW_MAJOR_TASK_OUTPUTS):
         offsets[n] = min(left + n, outputs - 1) * inputs  # padding repeats the last row

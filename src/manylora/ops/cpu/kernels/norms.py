@@ -1,4 +1,8 @@
-"""The fused residual add and RMSNorm."""
+"""The fused residual add and RMSNorm.
+
+Arguments are raw pointers. `load(p, n)` and `store(p, n, v)` move a SIMD vector of at most n
+elements, and `splat` puts one value in all LANES.
+"""
 
 import math
 

@@ -1,4 +1,8 @@
-"""All that lies between the QKV projection and attention: QK norm, RoPE and the cache write."""
+"""All that lies between the QKV projection and attention: QK norm, RoPE and the cache write.
+
+Arguments are raw pointers. `load(p, n)` and `store(p, n, v)` move a SIMD vector of at most n
+elements.
+"""
 
 from manylora.ops.cpu.kernels.arguments import Floats, Items, Words
 from manylora.ops.cpu.kernels.norms import rms_norm
@@ -14,7 +18,7 @@ def rotate_store(
     cos_sin: Floats,  # [positions, cos or sin, pairs]
     positions: Words,  # [rows]
     norms: Floats,  # [normed_slices, dim], the weights of an RMSNorm of each head
-    pool: Items,
+    pool: Items,  # all pages of the KV cache
     slot_mapping: Words,  # [rows], page * BLOCK_TOKENS + offset; -1 for padding
     layer_offset: int,  # where in a page this layer's [kv_heads, planes, BLOCK_TOKENS, dim] starts
     page_stride: int,

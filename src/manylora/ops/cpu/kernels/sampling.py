@@ -3,6 +3,9 @@
 It draws the same tokens as `ops/reference/sampling.py`. Each token gets Gumbel noise from a hash,
 and the highest noisy logit among the tokens that the filters keep is an exact sample. Top-p works
 by rejection: a winner outside the nucleus rules out itself and all less likely tokens.
+
+Arguments are raw pointers, and `load` and `store` move a SIMD vector of up to LANES elements.
+`where_above(a, b, v)` is v in the lanes where a > b, and 0 elsewhere.
 """
 
 import math
@@ -135,8 +138,10 @@ def _kth_highest(x: Pointer, size: int, k: int) -> float:
 def _noisy_argmax(
     x: Pointer, mass: Pointer, size: int, threshold: float, rejected: float, params: Pointer
 ) -> int:
-    """Return the token with the highest x + noise, of those with mass, from `threshold` up and
-    above `rejected`.
+    """Return the token with the highest x + Gumbel noise.
+
+    Only tokens count whose `mass` is not 0, and whose x is at least `threshold` and above
+    `rejected`.
     """
     winner = 0
     best = _BELOW_ALL_NOISE

@@ -2,7 +2,7 @@
 
 They are emitted as LLVM IR, so that Python loops over a tile's rows and vectors unroll at compile
 time. In each, x and `out` are float32 rows that lie a stride apart. The other operand, `matrix`, is
-either a *panel*, a packed strip of PANEL columns, or *listed rows* that lie anywhere in the pool
+either a *panel*, a packed strip of PANEL columns, or *listed rows* that lie anywhere in memory
 and are given by their offsets from a pointer.
 """
 

@@ -1,7 +1,8 @@
 """The gated activation of an MLP, `act(gate) * up`, which also finishes the gate_up projection.
 
-Finishing includes the LoRA expand of prompts' rows. These are listed in *prefill tiles*:
-neighbouring rows with one adapter.
+The projection's output is *pending*: it lacks the LoRA term and the bias, which `finish` adds. For
+prompts' rows that includes the LoRA expand of `shrunk`, which is x @ A.T. Those rows are listed in
+*prefill tiles*: neighbouring rows with one adapter.
 
 An adapter's *directory* is its table of contents in device memory, with an entry for each linear
 layer and each norm.
@@ -108,6 +109,7 @@ def gate_mul(
     block = tl.program_id(1)
     rows, row_mask = block_rows(block, num_rows, BLOCK_M)
 
+    # The fast path adds no biases and no DoRA gains, and has no clamped activation.
     only_lora: tl.constexpr = pending.bias is None and pending.extras_adapters is None
     if COLUMN_BLOCKS > 1 and pending.shrunk is not None and only_lora and CLAMPED is None:
         tile_range = pending.prefill_tile_index + block * BLOCK_M // PREFILL_TILE_ROWS

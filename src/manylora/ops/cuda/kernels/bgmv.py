@@ -32,10 +32,10 @@ BLOCK_R = tl.constexpr(8)
 def bgmv(
     x: Value,  # [vectors / VECTORS_PER_INPUT, K]
     out: Value,  # [vectors, NUM_SLICES, N], added to
-    pool: PoolPointers,
+    pool: PoolPointers,  # the paged memory that holds adapters
     row_adapters: Value,  # [rows, MAX_MEMBERS, (adapter's address or -1, bits of its weight)]
     experts: Value,  # [vectors], each vector's expert; None if the vectors are heads
-    site: Value,  # the site's index in adapters' directories
+    site: Value,  # the linear layer's index in adapters' directories
     expert_start: Value,  # the range of experts that this GPU holds
     expert_end: Value,
     X_STRIDE: tl.constexpr,
@@ -44,7 +44,7 @@ def bgmv(
     MAX_MEMBERS: tl.constexpr,  # the most adapters that one token mixes
     K: tl.constexpr,
     N: tl.constexpr,
-    NUM_SLICES: tl.constexpr,  # the modules fused in the site, such as gate and up
+    NUM_SLICES: tl.constexpr,  # the modules fused in the layer, such as gate and up
     TRANSPOSED: tl.constexpr,
     B_OFFSET: tl.constexpr,  # head h uses B's outputs from B_OFFSET + h * B_HEAD_STRIDE on
     B_HEAD_STRIDE: tl.constexpr,
@@ -77,6 +77,8 @@ def bgmv(
         adapter = tl.load(record)
         if (adapter >= 0) & is_local:
             entry = directory_entry(pool, adapter, site)
+            # The entry lists the addresses of the rows of A and of B.T, one of each for each rank.
+            # Neighbouring bounds enclose the ranks of one slice, or of one slice of one expert.
             bounds = entry + RANK_BOUNDS
             has_bounds = True
             if experts is not None:

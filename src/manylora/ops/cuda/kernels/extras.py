@@ -1,8 +1,10 @@
 """An adapter's *extras*: all that it may have besides the matrices A and B.
 
 These are float32 vectors (DoRA's gains, trained biases and norm weights) and *replaced rows* of the
-embedding or the LM head, for tokens that it added or trained. The adapter's directory entry for a
-site or norm points at them. Anything as long as the vocabulary is stored in *pieces*.
+embedding or the LM head, for tokens that it added or trained. Adapters lie in the *pool*, the
+paged device memory. An adapter's *directory* has an entry for each *site* (a linear layer) and each
+norm, which points at its extras. Anything as long as the vocabulary is stored in *pieces*, since
+it would not fit a page. Replaced rows are found through a table of each token's row address, or -1.
 """
 
 import triton
@@ -38,7 +40,7 @@ def load_extra_vector(
     pool: PoolPointers,
     adapters: Value,  # [rows], the address of each row's adapter, or -1
     entry_index: Value,  # the site's or norm's index in the directories
-    field: Value,  # GAINS or SHIFTS
+    field: Value,  # GAINS (DoRA's, or a norm's weight) or SHIFTS (a bias)
     piece: Value,  # which piece holds the columns; 0 except at the LM head
     columns: Value,
     column_mask: Value,

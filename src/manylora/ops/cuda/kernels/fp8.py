@@ -58,7 +58,7 @@ def quantize_rows(
     BLOCK_N: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Quantize x, one program a row. It is for inputs whose kernel could not do that on the way."""
+    """Quantize x, one program a row. Used where the kernel that made x cannot quantize it."""
     wait_for_previous_kernel(PDL)
     row = tl.program_id(0)
     n = tl.arange(0, BLOCK_N)[None, :]

@@ -11,6 +11,9 @@ stored in *pieces*, with one list of addresses for each piece.
 The grids have a fixed size, so that a CUDA graph can replay them, and stride over a work list of
 *tiles* (neighbouring rows with one adapter; see `records.py`). Each program reads its adapter's
 true rank at the site from the directory, and does nothing where that is 0.
+
+The *pool* is the paged device memory, and a *directory* is an adapter's table of contents in it. A
+row may use a weighted *mix* of adapters, and then has a tile for each *member*.
 """
 
 import triton

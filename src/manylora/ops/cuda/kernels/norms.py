@@ -1,5 +1,6 @@
 """The fused residual add and RMSNorm, which also finishes the linear layer before it.
 
+That layer's output is *pending*: it lacks the LoRA term and the bias, which `finish` adds.
 An adapter's *directory* is its table of contents in device memory, with an entry for each linear
 layer and each norm.
 """

@@ -6,7 +6,8 @@ the block that they read anyway, which saves a pass over the output. `resolve` i
 when nothing else follows.
 
 Decode rows come first in a batch, and their LoRA term is already computed. For prompts' rows only
-the shrink is done, and `finish` does the expand.
+the shrink is done, and `finish` does the expand. A *tile* is a few neighbouring rows with one
+adapter, and a *slice* is one of the modules fused in the layer, such as q, k or v.
 
 An adapter's *directory* is its table of contents in device memory, with an entry for each linear
 layer and each norm.

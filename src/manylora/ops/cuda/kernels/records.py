@@ -2,6 +2,9 @@
 
 `ops/cuda/work_lists.py` writes the work lists. `spec/pages.py` defines the directory, which has one
 entry for each site (a linear layer) and norm, and points at the adapter's weights.
+
+The *pool* is the paged device memory that holds adapters and KV, and an *address* counts units of
+UNIT_WORDS words from its start. A *mix* is the weighted adapters that one sequence uses.
 """
 
 from typing import NamedTuple

@@ -1,7 +1,8 @@
 """All that lies between the QKV projection and attention, in one kernel.
 
-It finishes the projection (LoRA and bias), applies the QK norm and RoPE, writes keys and values to
-the paged KV cache, and stores the queries.
+The projection's output is *pending*: it lacks the LoRA term and the bias, which `finish` adds. The
+kernel then applies the QK norm and RoPE, writes keys and values to the paged KV cache, and stores
+the queries.
 
 An adapter's *directory* is its table of contents in device memory, with an entry for each linear
 layer and each norm.
@@ -39,7 +40,7 @@ def _store(
     if query_rows.dtype == cache_rows.dtype:
         target_rows = tl.where(slice_index == QUERY, query_rows, cache_rows)
         tl.store(target_rows[:, None] + columns[None, :], values, mask)
-    elif slice_index == QUERY:
+    elif slice_index == QUERY:  # The cache is in FP8, so one pointer cannot serve both.
         tl.store(query_rows[:, None] + columns[None, :], values, mask)
     else:
         tl.store(cache_rows[:, None] + columns[None, :], to_fp8(values), mask)
@@ -138,7 +139,7 @@ def rotate_store(
         scale = tl.rsqrt(squares / DIM + eps)[:, None]
         weight = norms + slice_index * DIM
         entry = norm_entry + slice_index
-        # The rows whose adapters are asked for a weight. The values' norm has no entry.
+        # The rows whose adapters may replace the weight. No adapter replaces the values' norm.
         asked = row_mask & (slice_index < VALUE) if NORMED_SLICES > VALUE else row_mask
         x1 *= scale * _norm_weight(pending, weight, entry, rows, asked, dims1, i < PAIRS)
         x2 *= scale * _norm_weight(pending, weight, entry, rows, asked, dims2, i < PAIRS)
