@@ -18,6 +18,7 @@ from tests.support.zoo import (
     ACTIVATED,
     INVOCATION,
     MORE_FAMILIES,
+    VARIANTS,
     save_expert_forms,
     save_family,
     save_forms,
@@ -41,6 +42,16 @@ REAL_HEADS = {
         "v_head_dim": 128,
     },
     "gpt_oss": {"hidden_size": 576, "head_dim": 64, "num_attention_heads": 16},  # in MXFP4
+    "gemma4_text": {
+        "hidden_size": 640,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 8,
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "hidden_size_per_layer_input": 256,
+        "vocab_size_per_layer_input": 9000,
+        "final_logit_softcapping": 30.0,
+    },
     "gemma3_text": {"hidden_size": 640, "head_dim": 256, "num_hidden_layers": 2},
 }
 GPU = {"device": "cuda", "max_num_batched_tokens": 256, "max_num_seqs": 32, "pages": 4096}
@@ -142,7 +153,7 @@ def test_all_forms_in_one_batch_in_float32(family, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", MORE_FAMILIES)
+@pytest.mark.parametrize("family", [*MORE_FAMILIES, *VARIANTS])
 def test_the_newer_families_in_float32(family, tmp_path):
     base = save_family(tmp_path, family)
     paths = save_expert_forms(tmp_path, base) | save_forms(tmp_path, base, ["both ends"])

@@ -162,7 +162,7 @@ def test_the_new_name_for_the_dtype_wins():
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        (LLAMA | {"model_type": "gemma2"}, "'gemma2' is not supported; .*llama, mistral"),
+        (LLAMA | {"model_type": "bloom"}, "'bloom' is not supported; .*llama, .*mistral"),
         (LLAMA | {"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         (LLAMA | {"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         (LLAMA | {"hidden_act": "gelu"}, "gelu"),

@@ -19,7 +19,9 @@ WEIGHTS = "adapter_model.safetensors"
 PREFIX = "base_model.model."
 NAMES = ("gate_proj", "up_proj", "down_proj")
 MIXTRAL = ("w1", "w3", "w2")  # the same three, as Mixtral names them
-_KEY = re.compile(rf"{PREFIX}(model\.layers\.(\d+)\.\w+\.experts\.(\d+)\.(\w+))\.lora_A\.weight")
+_KEY = re.compile(
+    rf"{PREFIX}(model\.layers\.(\d+)\.(?:\w+\.)?experts\.(\d+)\.(\w+))\.lora_A\.weight"
+)
 
 
 def _setting(config, field, default, path):
@@ -42,6 +44,8 @@ def add_experts(folder, base, seed, layers, experts, modules=NAMES, strength=1.0
     names = dict(zip(NAMES, MIXTRAL if model.model_type == "mixtral" else NAMES, strict=True))
     for layer, expert, module in product(layers, experts, modules):
         path = f"model.layers.{layer}.{block}.experts.{expert}.{names[module]}"
+        if model.model_type == "gemma4_text":  # whose experts are beside the MLP
+            path = path.replace(".mlp.", ".")
         inputs = width if module == "down_proj" else model.hidden_size
         outputs = model.hidden_size if module == "down_proj" else width
         rank = _setting(config, "rank_pattern", config["r"], path)
@@ -63,7 +67,7 @@ def fold_experts(model, adapter):
         a, b = (tensors.pop(f"{PREFIX}{path}.lora_{x}.weight").float() for x in "AB")
         alpha = _setting(config, "alpha_pattern", config["lora_alpha"], path)
         layer = model.model.layers[int(layer)]
-        stacks = (getattr(layer, "mlp", None) or layer.block_sparse_moe).experts
+        stacks = next(x for name, x in layer.named_modules() if name.split(".")[-1] == "experts")
         gate_up, down = stacks.gate_up_proj.data[int(expert)], stacks.down_proj.data[int(expert)]
         weights = (*gate_up.chunk(2), down)
         if model.config.model_type == "gpt_oss":

@@ -87,7 +87,7 @@ def quantize_model(base, out, name, **overrides):
     plain = {key: tensor.float() for key, tensor in tensors.items()}
     for module in [key.removesuffix(".weight") for key in tensors if key.endswith(".weight")]:
         last = module.rpartition(".")[2]
-        projection = "_proj" in last or last in ("w1", "w2", "w3")
+        projection = ("_proj" in last and "norm" not in last) or last in ("w1", "w2", "w3")
         if recipe.head if last == "lm_head" else projection and last not in recipe.skip:
             own = replace(recipe, **recipe.down or {}) if last in ("down_proj", "w2") else recipe
             stored, plain[f"{module}.weight"] = write(tensors.pop(f"{module}.weight"), own, module)

@@ -35,12 +35,17 @@ def save_model(folder, family="llama", seed=0, shard_size="1GB", **config):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES | config))
     for name, parameter in model.named_parameters():
         if "norm" in name:
-            parameter.data.normal_(0 if family.startswith("gemma") else 1, 0.2)
+            parameter.data.normal_(0 if family.startswith(("gemma2", "gemma3")) else 1, 0.2)
+        elif name.endswith(("router.scale", "per_expert_scale")):
+            parameter.data.normal_(1, 0.2)
+            parameter.data *= len(parameter) ** 0.5 if name.endswith("router.scale") else 1
         else:
             parameter.data.normal_(0, parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.2)
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(0, 0.2)
+        elif name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 0.9)
     model.save_pretrained(folder, max_shard_size=shard_size)
     return Path(folder)
 

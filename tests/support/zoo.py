@@ -43,6 +43,27 @@ _LATENT = {
     "routed_scaling_factor": 1.5,
 }
 _YARN = rope("yarn", factor=16.0, mscale=0.9, mscale_all_dim=0.7, **SHORT_CONTEXT)
+_GEMMA_4 = {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 19,
+    "final_logit_softcapping": 4.0,
+    "vocab_size_per_layer_input": 300,
+}
+# These are wired as a family in MORE_FAMILIES is, and so are tried with only a few adapter forms.
+VARIANTS = {
+    "gemma2": {
+        "head_dim": 32,
+        "query_pre_attn_scalar": 12,
+        "sliding_window": 19,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 4.0,
+    },
+    "ministral3": {
+        "head_dim": 32,
+        **rope("yarn", factor=16.0, llama_4_scaling_beta=0.4, **SHORT_CONTEXT),
+    },
+}
 MORE_FAMILIES = {
     "qwen3_moe": {  # the hidden size is twice an expert's width, so gate_up_proj is square
         "moe_intermediate_size": 32,
@@ -105,6 +126,25 @@ MORE_FAMILIES = {
             "full_attention": rope("yarn", factor=16.0, **SHORT_CONTEXT)["rope_parameters"],
         },
     },
+    "gemma4_text": _GEMMA_4  # as the E-series
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 16,
+    },
+    "gemma4_text-experts": _GEMMA_4
+    | {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "hidden_size_per_layer_input": 0,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "enable_moe_block": True,
+        "num_experts": 6,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 48,
+    },
     "gemma3_text": {
         "head_dim": 32,
         "query_pre_attn_scalar": 24,
@@ -140,6 +180,7 @@ INVOCATION = [7, 8, 9]
 _ENDS = ["embed_tokens", "lm_head"]
 _FEW = {"target_modules": ["v_proj", "qkv_proj", "down_proj"]}
 _NORMS = ["input_layernorm", "post_attention_layernorm", "q_norm", "k_norm", "norm"]
+_NORMS += ["per_layer_projection_norm", "post_per_layer_input_norm", "pre_feedforward_layernorm_2"]
 _EVERY_THIRD = range(298, 3, -3)  # not in order, and so many that every prompt has some
 # Each is a function of the base's `ModelSpec`, and gives None where that base cannot have it.
 # None is activated LoRA, which needs a prompt with its invocation: see ACTIVATED.
@@ -148,7 +189,7 @@ SPECIAL_FORMS = {
     "dora on both ends": lambda model: {
         "use_dora": True,
         "target_modules": [*_ENDS, "k_proj", "o_proj"],
-        "added": 2,
+        "added": 0 if model.per_layer_embeddings else 2,
     },
     "lora_bias": lambda model: {"lora_bias": True, "lora_alpha": 12},
     "lora_bias on the head": lambda model: {"lora_bias": True, "target_modules": ["lm_head"]},
@@ -165,14 +206,14 @@ SPECIAL_FORMS = {
     ),
     "saved base layers": lambda model: {"target_modules": _ENDS, "retrained": _EVERY_THIRD},
     "retrained tokens": lambda model: _FEW | {"trainable_token_indices": list(_EVERY_THIRD)},
-    "new tokens": lambda model: _FEW | _new_tokens(model),
-    "larger vocabulary": lambda model: _FEW | {"added": 70, "modules_to_save": _ENDS},
+    "new tokens": lambda model: _if_resizable(model, _FEW | _new_tokens(model)),
+    "larger vocabulary": lambda model: _if_resizable(
+        model, _FEW | {"added": 70, "modules_to_save": _ENDS}
+    ),
     "smaller vocabulary": lambda model: {"added": -20, "target_modules": [*_ENDS, "o_proj"]},
-    "new_embeddings": lambda model: {
-        "added": 4,
-        "embeddings": "apart",
-        "target_modules": [*_ENDS, "o_proj"],
-    },
+    "new_embeddings": lambda model: _if_resizable(
+        model, {"added": 4, "embeddings": "apart", "target_modules": [*_ENDS, "o_proj"]}
+    ),
     "pissa": lambda model: _FEW | {"init_lora_weights": "pissa", "lora_alpha": 16, "strength": 1},
     "olora": lambda model: _FEW | {"init_lora_weights": "olora", "lora_alpha": 4, "strength": 1},
 }
@@ -216,10 +257,10 @@ EXPERT_FORMS = {
         {"lora_alpha": 64, "apart": {"experts": [100]}} if model.experts.count > 100 else None
     ),
     "router": lambda model: _parameters(_router(model), r=3, alpha_pattern={"weight": 6}),
-    "shared": lambda model: {"target_modules": _SHARED} if model.experts.shared else None,
+    "shared": lambda model: {"target_modules": _shared(model)} if model.experts.shared else None,
     "kv_b_proj": lambda model: {"target_modules": ["kv_b_proj"]} if is_latent(model) else None,
     "everything": lambda model: {
-        "target_modules": [*_ATTENTION, *_SHARED * bool(model.experts.shared), *_ENDS],
+        "target_modules": [*_ATTENTION, *_shared(model) * bool(model.experts.shared), *_ENDS],
         "target_parameters": [*_STACKS, _router(model)],
     },
     "attention and per expert": lambda model: {
@@ -246,7 +287,19 @@ def _has_qkv_bias(model):
     return attention.bias if is_latent(model) else attention.qkv_bias
 
 
+def _if_resizable(model, config):
+    return None if model.per_layer_embeddings else config
+
+
+def _shared(model):
+    if model.family == "gemma4_text":
+        return [name.replace("shared_experts", "mlp") for name in _SHARED]
+    return _SHARED
+
+
 def _router(model):
+    if model.family == "gemma4_text":
+        return "router.proj.weight"
     return "router.weight" if model.family in ("granitemoe", "gpt_oss") else "mlp.gate.weight"
 
 
@@ -257,7 +310,7 @@ def _new_tokens(model):
 
 
 def save_family(folder, name, **sizes):
-    config = deepcopy((FAMILIES | MORE_FAMILIES)[name]) | sizes
+    config = deepcopy((FAMILIES | MORE_FAMILIES | VARIANTS)[name]) | sizes
     return save_model(folder / "base", name.partition("-")[0], **config)
 
 

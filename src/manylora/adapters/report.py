@@ -65,7 +65,7 @@ def _contents(saved: SavedAdapter, adapter: Adapter, text: Iterable[str]) -> Ite
     roles = saved.roles
     yield from _lora_lines("DoRA" if adapter.gains else "LoRA", saved.loras())
     if roles.unused:
-        yield f"{len(roles.unused)} unused tensors of the vision tower, which is not served"
+        yield f"{len(roles.unused)} unused tensors, of a tower or another module that is not run"
     if saved.config.residual:  # PiSSA or OLoRA, whose change to the base becomes more LoRA ranks
         yield f"unconverted {saved.config.residual}: twice that rank, and a slow first load"
     if adapter.invocation:

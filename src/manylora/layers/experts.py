@@ -50,17 +50,19 @@ class MixtureOfExperts:
         unquantized = Activation(x.value)
         logits = self.ops.lora.resolve(self.router(unquantized, batch))  # [rows, experts]
         routes = self.ops.experts.route(logits, self.choice_bias, self.spec, batch)
-
-        if self.group and self.group.shard.dp_groups > 1:
-            out = self._routed_for_all_dp_groups(self.group, x, routes, batch)
-        else:
-            out = self._routed(x, routes, batch)
+        out = self.routed(x, routes, batch)
 
         if self.shared is not None:
             # The quantized copy of x was made for the routed experts.
             copy_suits = self.shared.input_quant == self.input_quant
             out += self.ops.lora.resolve(self.shared(x if copy_suits else unquantized, batch))
         return Pending(out, self.down.site, batch)
+
+    def routed(self, x: Activation, routes: Routes, batch: Batch) -> Tensor:
+        """This rank's part of the routed experts' weighted sum: [rows, hidden]."""
+        if self.group and self.group.shard.dp_groups > 1:
+            return self._routed_for_all_dp_groups(self.group, x, routes, batch)
+        return self._routed(x, routes, batch)
 
     def _routed(self, x: Activation, routes: Routes, batch: Batch) -> Tensor:
         """The weighted sum of each row's experts, of those that this rank has: [rows, hidden]."""

@@ -43,6 +43,9 @@ class ModelConfig(dict[str, Any]):
             raise ModelError(f"config.json: {key} is {value!r}, not a positive number.")
         return float(value)
 
+    def number_or_none(self, key: str) -> float | None:
+        return None if self.get(key) is None else self.number(key)
+
     def flag(self, key: str) -> bool:
         return bool(self.get(key))
 
@@ -114,7 +117,8 @@ class ModelConfig(dict[str, Any]):
 
     def experts(self, count_key: str, width_key: str, **changes: Any) -> ExpertsSpec:
         """The keys name the fields with the number of routed experts, and with one's width."""
-        self.one_of("hidden_act", "silu", "swish")
+        if "function" not in changes:
+            self.one_of("hidden_act", "silu", "swish")
         experts = ExpertsSpec(
             count=self.size(count_key),
             per_token=self.size("num_experts_per_tok"),

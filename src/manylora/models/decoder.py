@@ -1,14 +1,16 @@
 """What every family has: an embedding, a list of layers, a final norm and the LM head."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from torch import Tensor
 
 from manylora.layers.builder import LayerBuilder
+from manylora.layers.per_layer_embeddings import PerLayerInputs
 from manylora.models.interface import InsertImages
 from manylora.models.registry import find_family
 from manylora.ops.batch import Batch
-from manylora.ops.types import Activation
+from manylora.ops.types import Activation, Pending
 from manylora.spec.model.names import FINAL_NORM
 
 
@@ -26,6 +28,8 @@ class Decoder:
         self.embedding, self.head = build.embedding_and_head()
         self.layers = [make_layer(build, index) for index in track(range(len(self.spec.layers)))]
         self.norm = build.norm(FINAL_NORM)
+        per_layer = self.spec.per_layer_embeddings
+        self._per_layer_inputs = PerLayerInputs(build, per_layer) if per_layer else None
 
     def hidden_states(
         self, tokens: Tensor, batch: Batch, insert_images: InsertImages | None = None
@@ -34,6 +38,11 @@ class Decoder:
         x = self._outputs.scaled(self.embedding(tokens, batch), self.spec.embedding_scale)
         if insert_images is not None:
             x, batch = insert_images(x, batch)
+        if self._per_layer_inputs:
+            embeddings = self._outputs.all_reduced(x)
+            inputs = self._per_layer_inputs(tokens, embeddings, batch)
+            batch = replace(batch, per_layer_inputs=inputs)
+            x = Pending(embeddings, x.site, batch, replicated=True)
         residual = None
         for layer in self.layers:
             x, residual = layer(x, residual, batch)
@@ -42,5 +51,9 @@ class Decoder:
 
     def logits(self, hidden: Tensor, batch: Batch) -> Tensor:
         """The logits of this rank's part of the vocabulary: [rows, tokens]."""
-        logits = self.head(Activation(hidden), batch)
-        return self.ops.lora.resolve(self._outputs.scaled(logits, self.spec.logit_scale))
+        unscaled = self.head(Activation(hidden), batch)
+        logits = self.ops.lora.resolve(self._outputs.scaled(unscaled, self.spec.logit_scale))
+        cap = self.spec.logit_soft_cap
+        if cap is not None:
+            logits.div_(cap).tanh_().mul_(cap)
+        return logits

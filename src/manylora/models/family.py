@@ -15,11 +15,14 @@ from manylora.spec.model import ModelSpec
 
 
 class DecoderLayer(Protocol):
-    def __call__(self, x: Pending, residual: Tensor | None, batch: Batch) -> tuple[Pending, Tensor]:
+    def __call__(
+        self, x: Pending, residual: Tensor | None, batch: Batch
+    ) -> tuple[Pending, Tensor | None]:
         """Take the last block's output and the residual stream, and return this layer's two.
 
         The hidden state is their sum, which the next norm makes on its way. In the first layer, x
-        is the embedding and there is no stream yet.
+        is the embedding and there is no stream yet. A layer that has made the sum itself returns
+        that, and no stream.
         """
 
 

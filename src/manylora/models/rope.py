@@ -34,16 +34,19 @@ def read_rope(
     if not 1 < theta < math.inf:
         raise ModelError(f"config.json: rope_theta is {theta}, not a number above 1.")
     share = given["partial_rotary_factor"]
+    kind = given.get("rope_type", given.get("type", "default"))
+    context = config["max_position_embeddings"]
+    if kind == "proportional" and 0 < share <= 1 and head_dim % 2 == 0:
+        frequencies = _proportional(head_dim, share, theta, given.get("factor", 1.0))
+        return Rope(frequencies=frequencies, context=context, interleaved=interleaved)
     dims = int(head_dim * share)
     if dims % 2 or not 0 < dims <= head_dim or (dims != head_dim and not partial):
         raise ModelError(f"a partial_rotary_factor of {share} is not supported for this model.")
 
-    context = config["max_position_embeddings"]
     frequencies = tuple(theta ** (-i / dims) for i in range(0, dims, 2))
     unscaled = Rope(frequencies=frequencies, context=context, interleaved=interleaved)
     trained = config.get(_TRAINED_CONTEXT) or given.get(_TRAINED_CONTEXT) or context
 
-    kind = given.get("rope_type", given.get("type", "default"))
     if kind in ("default", "mrope"):
         return unscaled
     if kind == "linear":
@@ -57,7 +60,8 @@ def read_rope(
     if kind == "yarn":
         return _yarn(unscaled, given, theta, trained, factor)
     raise ModelError(
-        f"rope type {kind!r} is not supported; default, linear, llama3, yarn and longrope are."
+        f"rope type {kind!r} is not supported; default, linear, llama3, yarn, longrope and "
+        "proportional are."
     )
 
 
@@ -92,6 +96,13 @@ def yarn_magnitude(factor: float, mscale: float) -> float:
     if factor <= 1:
         return 1.0
     return 0.1 * mscale * math.log(factor) + 1
+
+
+def _proportional(head_dim: int, share: float, theta: float, factor: float) -> tuple[float, ...]:
+    """The pairs and frequencies of a whole head, of which only the fastest `share` turn."""
+    turning = int(share * head_dim // 2)
+    frequencies = tuple(theta ** (-2 * pair / head_dim) / factor for pair in range(turning))
+    return frequencies + (0.0,) * (head_dim // 2 - turning)
 
 
 def _wavelength_scaling(rope: Rope, given: Fields, trained: int) -> Rope:

@@ -139,3 +139,5 @@ class Batch:
     # The same for the rows of all ranks under data-parallel attention, as the experts see them.
     gathered_row_adapters: Tensor
     work_lists: dict[str, Tensor]  # from the back end's `WorkLists`; only its own ops read them
+    # [rows, layers, width], in a model with per-layer embeddings. The decoder computes and adds it.
+    per_layer_inputs: Tensor | None = None

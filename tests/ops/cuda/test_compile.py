@@ -35,6 +35,11 @@ GEMMA = {
     "head_dim": 256,
     "sliding_window_pattern": 2,
 }
+GEMMA_4 = {  # one layer of each kind
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+}
 # A card is the model's dtype, the compute capability, and the KiB of shared memory of one program.
 H100 = ("bfloat16", 90, 227)
 A10 = ("float16", 86, 99)
@@ -97,6 +102,7 @@ def test_every_kernel_compiles_for_hopper():
         ("qwen3-30b-a3b", DEEPSEEK, A10),
         ("qwen3-0.6b", GEMMA, H100),
         ("gpt-oss-20b", {}, H100),
+        ("gemma-4-e4b", GEMMA_4, H100),
     ],
 )
 def test_every_launch_compiles(shape, changes, card):

@@ -216,6 +216,35 @@ def test_attention_with_a_soft_cap_or_sinks(soft_cap, has_sinks, window):
     compare(run, num_attention_heads=6, num_key_value_heads=2, head_dim=32)
 
 
+@pytest.mark.parametrize("kind", ["base", pytest.param("extras", marks=pytest.mark.slow)])
+def test_layers_with_other_heads_and_another_layers_cache(kind):
+    """Layer 2 reads layer 0's keys, and 3 reads 1's. Values are normed, and queries scaled."""
+
+    def run(rig):
+        adapter = rig.adapter(lambda path: 8, extras=True) if kind == "extras" else None
+        batch, rows = rig.batch([(300, 1, adapter), (7, 1, None), (30, 21, adapter)], fill=True)
+        results = []
+        for layer, spec in rig.model.attentions.items():
+            rotation = Rotation(
+                rotary_table(spec.rope, 512).to(rig.device),
+                interleaved=False,
+                norms=rig.randn(3 if layer < 2 else 1, spec.head_dim),
+                eps=0.1,
+                entry=rig.sites.norms[f"model.layers.{layer}.self_attn.q_norm"].index,
+                query_scales=1 + rig.randn(512, scale=0.2).float(),
+            )
+            pending = project(rig, rig.sites.layers[layer]["qkv"], batch)
+            q = rig.ops.attention.rotate_store(pending, rotation, layer)
+            results.append(rig.ops.attention.attend(q, layer, spec.window, batch, 0.03)[:rows])
+        return results
+
+    kinds = ["sliding_attention", "full_attention"] * 2
+    layers = {"num_hidden_layers": 4, "layer_types": kinds, "num_kv_shared_layers": 2}
+    heads = {"head_dim": 32, "global_head_dim": 512 if GPU else 64, "num_global_key_value_heads": 1}
+    others = {"attention_k_eq_v": True, "sliding_window": 40, "hidden_size_per_layer_input": 0}
+    compare(run, model_type="gemma4_text", **layers | heads | others)
+
+
 def test_attention_reads_each_groups_table_and_nothing_before_a_window():
     def run(rig):
         assert [group.pages_per_block for group in rig.layout.groups] == [2, 1]

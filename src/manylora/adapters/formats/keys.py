@@ -36,6 +36,7 @@ from manylora.spec.model.names import (
     ROUTER,
     STACKS,
 )
+from manylora.spec.model.per_layer_embeddings import PER_LAYER_TABLE
 from manylora.spec.model.sites import Sites
 
 ENDS = (EMBEDDING, HEAD)
@@ -78,7 +79,7 @@ class KeysByRole:
     overwritten: dict[tuple[str, str], str] = field(default_factory=dict)
     #: For each path with LoRA, the name that `rank_pattern` and `alpha_pattern` are matched with.
     pattern_names: dict[str, str] = field(default_factory=dict)
-    unused: list[str] = field(default_factory=list)  # keys in a vision tower that is not served
+    unused: list[str] = field(default_factory=list)  # keys in modules that are not run
 
     def whole(self, parameter: str) -> dict[str, str]:
         """The keys of the whole parameters of this name that take effect, by path."""
@@ -142,6 +143,11 @@ class _KeySorter:
             return
         if self.model.names.is_unused(name):
             roles.unused.append(key)
+        elif self.model.per_layer_embeddings and name.startswith(f"{PER_LAYER_TABLE}."):
+            raise AdapterError(
+                f"{key!r:.200} would change the per-layer embeddings, which adapters cannot. "
+                f"{MERGE}"
+            )
         elif found := _FACTOR.fullmatch(name):
             self._add_factor(key, found, module_as_saved=unwrapped.rpartition(".lora_")[0])
         elif found := _MAGNITUDE.fullmatch(name):
@@ -311,7 +317,8 @@ def _check_complete(roles: KeysByRole, config: Config) -> None:
         )
     if not roles.a and roles.unused:
         raise AdapterError(
-            "the adapter has LoRA only on the vision tower, and this model is served without it."
+            "the adapter has LoRA only on the vision tower or other modules that are not run, and "
+            "this model is served without them."
         )
     if not roles.a:
         raise AdapterError(f"the file holds no LoRA tensors. {SAVE_AGAIN}")

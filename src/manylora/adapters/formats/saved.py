@@ -213,6 +213,12 @@ class SavedAdapter:
                 f"trainable_token_indices has {last_retrained}, but the vocabulary has {vocab} "
                 f"tokens. {MATCHING_CONFIG}"
             )
+        if vocab > base_vocab and self.model.per_layer_embeddings:
+            raise AdapterError(
+                f"the adapter has a vocabulary of {vocab} tokens and this model {base_vocab}, but "
+                "no token can be added to its per-layer embeddings. "
+                f"{self.advice.or_wrong_base(MERGE)}"
+            )
         if vocab > self.sites.vocab:
             raise AdapterError(
                 f"the adapter has a vocabulary of {vocab} tokens, but this model has {base_vocab} "

@@ -6,6 +6,9 @@ from manylora.models.family import Family
 from manylora.spec.model import ExpertsSpec, LayerSpec, MLPSpec, ModelSpec
 from manylora.spec.model.names import TensorNames
 
+DEFAULTS = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
+# An adapter may come from a `mistral3` model, which has this text model and a tower.
+NAMES = TensorNames(unused=("vision_tower", "multi_modal_projector"))
 MIXTRAL_NAMES = TensorNames(renames=((r"\.block_sparse_moe\.", ".mlp."),))
 
 
@@ -15,7 +18,7 @@ def read_layers(config: ModelConfig, mlp: MLPSpec | ExpertsSpec) -> list[LayerSp
 
 
 def read_mistral(config: ModelConfig) -> ModelSpec:
-    return config.model(read_layers(config, config.mlp()))
+    return config.model(read_layers(config, config.mlp()), names=NAMES)
 
 
 def read_mixtral(config: ModelConfig) -> ModelSpec:
@@ -27,11 +30,7 @@ FAMILIES = [
     Family(
         model_type="mistral",
         architecture="MistralForCausalLM",
-        defaults={
-            "max_position_embeddings": 131072,
-            "num_key_value_heads": 8,
-            "sliding_window": 4096,
-        },
+        defaults=DEFAULTS,
         read_config=read_mistral,
         layer=LlamaLayer,
     ),

@@ -11,6 +11,7 @@ EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
 FINAL_NORM = "model.norm"
 LAYERS = "model.layers."
+PER_LAYER = "model.per_layer_"  # starts the names of what makes per-layer embeddings
 ROUTER = ".mlp.gate"  # the end of a router's name
 ROUTED = ".mlp.experts."  # a part of each routed expert's name
 CHOICE_BIAS = "e_score_correction_bias"  # a router's bias that chooses experts, and does not weigh
@@ -74,7 +75,8 @@ class TensorNames:
 
 def in_text_model(module: str) -> bool:
     """Whether one of a model's modules belongs to its text model, and not to a vision tower."""
-    return module.startswith((LAYERS, EMBEDDING, FINAL_NORM)) or not module.startswith("model.")
+    text_modules = (LAYERS, EMBEDDING, FINAL_NORM, PER_LAYER)
+    return module.startswith(text_modules) or not module.startswith("model.")
 
 
 def _is_within(name: str, modules: tuple[str, ...]) -> bool:

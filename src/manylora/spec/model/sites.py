@@ -102,6 +102,8 @@ def _layer_sites(model: ModelSpec, make: SiteMaker) -> list[Roles]:
             roles |= layer.recurrent.sites(make, f"{path}.{layer.recurrent.module}", model.hidden)
         if layer.mlp:
             roles |= layer.mlp.sites(make, f"{path}.mlp", model.hidden)
+        if model.per_layer_embeddings:
+            roles |= model.per_layer_embeddings.sites(make, index, len(model.layers), model.hidden)
         layers.append(roles)
     return layers
 
@@ -132,6 +134,8 @@ def _norm_sizes(model: ModelSpec) -> dict[str, int]:
         if layer.recurrent:
             for name, size in layer.recurrent.norm_sizes().items():
                 sizes[f"{LAYERS}{index}.{layer.recurrent.module}.{name}"] = size
+    if model.per_layer_embeddings:
+        sizes |= model.per_layer_embeddings.norm_sizes(len(model.layers), model.hidden)
     sizes[FINAL_NORM] = model.hidden
     return sizes
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from manylora.spec.model.blocks import AttentionSpec, ExpertsSpec, LatentAttentionSpec, MLPSpec
 from manylora.spec.model.names import TensorNames
+from manylora.spec.model.per_layer_embeddings import PerLayerEmbeddingsSpec
 from manylora.spec.model.quantization import Quantization
 from manylora.spec.model.recurrent import RecurrentSpec
 from manylora.spec.model.rope import Rope
@@ -39,7 +40,9 @@ class ModelSpec:
     norm_offset: float = 0.0  # added to the stored weights of norms; see `norm_offset_of`
     tied: bool  # whether the LM head is the embedding
     embedding_scale: float = 1.0
+    per_layer_embeddings: PerLayerEmbeddingsSpec | None = None
     logit_scale: float = 1.0
+    logit_soft_cap: float | None = None  # a scaled logit x becomes cap * tanh(x / cap)
     names: TensorNames = field(default_factory=TensorNames)
     vision: Vision | None = None
     dtype: str | None  # what the checkpoint says that it holds
