@@ -74,6 +74,7 @@ def _attend_to_keys(
     value_dim: tl.constexpr = LAYER.dim - LAYER.rope_dim
     d = tl.arange(0, BLOCK_D)[None, :]
     scale = LAYER.scale * LOG2_E
+    cap: tl.constexpr = LAYER.soft_cap / LAYER.scale  # bounds the scores before their scaling
     for n0 in range(key_start, key_end, BLOCK_N):
         n = tl.multiple_of(n0, BLOCK_TOKENS) + tl.arange(0, BLOCK_N)
         # Slots past the end hold anything, NaN too, so they are not even read.
@@ -91,9 +92,8 @@ def _attend_to_keys(
             i = tl.arange(0, LAYER.block_rope)[None, :]
             k_rope = tl.load(slots + i, key_mask[:, None] & (i < LAYER.rope_dim), 0.0).to(q.dtype)
             scores = dot(q_rope, tl.trans(k_rope), scores)
-        if LAYER.soft_cap:
-            # The scores are not scaled yet. tanh(x) is 1 - 2 / (e ** 2x + 1).
-            cap = LAYER.soft_cap / LAYER.scale
+        if LAYER.soft_cap > 0:
+            # tanh(x) is 1 - 2 / (e ** 2x + 1).
             scores = cap - 2 * cap / (tl.exp2(scores * (2 * LOG2_E / cap)) + 1)
         if MASKED:
             distance = positions[:, None] - n[None, :]
