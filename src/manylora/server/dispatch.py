@@ -1,7 +1,8 @@
 """Tells a cluster's ingress where a request goes, from the route table alone.
 
-The ingress knows no path, field or reply of any dialect. A request that matches no route goes to
-one replica like any other, whose server then refuses it.
+The *ingress* is the cluster's HTTP entry, which passes requests on to the replicas. It knows no
+path, field or reply of any *dialect* (OpenAI's, vLLM's, SGLang's or LoRAX's API). A request that
+matches no route goes to one replica like any other, whose server then refuses it.
 """
 
 import re
@@ -27,8 +28,8 @@ class Dispatch:
     #: A guess at the adapter that it will use, or "". It only chooses among the replicas, all of
     #: which can serve every adapter.
     adapter: str = ""
-    broadcast: bool = False  # see `Route`
-    join_replies: Callable[[Mapping[str, bytes]], bytes] | None = None  # see `Route`
+    broadcast: bool = False  # it goes to every replica
+    join_replies: Callable[[Mapping[str, bytes]], bytes] | None = None  # makes one body of theirs
     #: It needs the admin key. Its body may be a large upload, and it goes on if its client leaves.
     is_admin: bool = False
     #: It needs no key, as a health probe does, and is better refused than kept waiting.
@@ -48,7 +49,7 @@ class Dispatcher:
         is_admin = route.access == "admin"
         fields = {} if is_admin else _split_object(body.removeprefix(BOM_UTF8))
         format_error = route.format_error
-        if route.second_dialect is not None:
+        if route.second_dialect is not None:  # two dialects share the route; a field tells which
             marker, second_format = route.second_dialect
             if marker in fields:
                 format_error = second_format

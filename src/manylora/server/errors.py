@@ -1,4 +1,4 @@
-"""What went wrong with a request, and the error format of each API dialect."""
+"""What went wrong with a request, and how each *dialect* (OpenAI, SGLang, LoRAX) reports it."""
 
 from collections.abc import Callable
 from typing import Any

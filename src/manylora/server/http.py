@@ -1,6 +1,7 @@
 """What every route needs of aiohttp: the app's parts, JSON in, and JSON or events out.
 
-All requests share one event loop, so whatever is large is read in a thread or written in slices.
+All requests share one event loop, so whatever is large is read in a thread or written in *slices*,
+which are runs of about `SLICE_BYTES` between which other requests get a turn.
 """
 
 import asyncio

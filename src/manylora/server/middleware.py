@@ -1,4 +1,7 @@
-"""What every request passes through: the key check, errors in its dialect, and the log."""
+"""What every request passes through: the key check, errors in its dialect, and the log.
+
+A *dialect* is the API that a route imitates: OpenAI's, vLLM's, SGLang's or LoRAX's.
+"""
 
 import logging
 import string
@@ -31,7 +34,7 @@ async def enter(route: Route, request: web.Request) -> web.StreamResponse:
     require(request, route.access)
     if request.app[IN_CLUSTER] and ACCESS_CHECK_HEADER in request.headers:
         return web.Response(status=204)  # the cluster only asked whether this client may call it
-    if not route.always:
+    if not route.always:  # an `always` route also answers while the server starts or drains
         request.app[FRONTEND].check_health()
         if request.app[OPEN_REQUESTS].draining:
             raise EngineError("the server is shutting down.")

@@ -1,4 +1,7 @@
-"""How a route is declared. The router, the key check and the OpenAPI document are made from it."""
+"""How a route is declared. The router, the key check and the OpenAPI document are made from it.
+
+A *dialect* is the API that a route imitates: OpenAI's, vLLM's, SGLang's or LoRAX's.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -41,7 +44,7 @@ class Route:
     format_error: ErrorFormatter = openai_error
     always: bool = False  # if set, it gives no 503 while the model loads or the server drains
 
-    # The rest is for a cluster, in which every route that concerns one replica works without it.
+    # The remaining fields tell a cluster how to pass a request on to its replicas.
     #: Send the request to every replica. The client gets the reply with the highest status.
     broadcast: bool = False
     #: For a broadcast that all replicas answer with 200: makes one body of theirs, by replica.

@@ -1,4 +1,8 @@
-"""The one way in which every API dialect generates, aborts, loads and unloads."""
+"""The one way in which the routes of all APIs generate, abort, load and unload.
+
+A `Query` is one prompt with its sampling parameters and its adapter. A `Generation` is a request's
+running sequences, which are its *choices*.
+"""
 
 import asyncio
 import logging
@@ -72,7 +76,10 @@ async def load_adapter(
     pinned: bool = False,
     fetched: bool = False,
 ) -> Entry:
-    """Load an adapter for a client. A path outside `--lora-root` raises `web.HTTPForbidden`."""
+    """Load an adapter for a client. A path outside `--lora-root` raises `web.HTTPForbidden`.
+
+    `fetched` marks a name that `--fetch-adapters` adds, and that may be dropped again.
+    """
     if isinstance(source, str):
         source = await asyncio.to_thread(request.app[LORA_ROOTS].confine, source)
     entry = await request.app[FRONTEND].registry.load(name, source, replace, pinned, fetched)

@@ -1,7 +1,7 @@
 """Turns a request's constraint and tools into one llguidance grammar, and compiles it on trial.
 
-This module runs in a `Sandbox`. The engine later compiles the same text, and relies on this trial
-having stayed within its time and memory.
+This module runs in a `Sandbox`, a child process with `Bounds` on time and memory. The engine later
+compiles the same text, and relies on this trial having stayed within those bounds.
 """
 
 import json

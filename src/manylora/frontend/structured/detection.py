@@ -1,4 +1,8 @@
-"""Works out the `AnswerFormat` of a query, from its template, its prompt and the flags."""
+"""Works out the `AnswerFormat` of a query, from its template, its prompt and the flags.
+
+A *query* is one prompt with its sampling parameters. Its `AnswerFormat` says how the model will
+mark reasoning and tool calls, as vLLM's choice of a reasoning parser and a tool parser does.
+"""
 
 from collections.abc import Sequence
 

@@ -3,6 +3,9 @@
 A *marker* is a string, often one special token, that sets these apart from the answer's text. Each
 format has three views of the same syntax: how to recognize it in a chat template, how to parse it
 with an `AnswerReader`, and how to enforce it with a `GrammarWriter`.
+
+The parsers are generators that yield to wait for more text. Text that they *hold* is dropped as
+markup if a call follows, and is ordinary text otherwise. The grammars are expressions in Lark.
 """
 
 import re

@@ -1,5 +1,8 @@
 """Finds the `Grammar` that a query's answer must follow, and makes sure that it compiles in time.
 
+A *query* is one prompt with its sampling parameters. A *sandbox* is a child process with limits on
+time and memory.
+
 A constraint is compiled on trial in a sandbox before the engine sees it. There are two *lanes*,
 each with its own queue and processes. Every constraint starts in the quick lane, which gives it a
 tenth of a second. One that needs more starts again in the slow lane, where it delays only other

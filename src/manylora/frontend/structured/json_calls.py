@@ -1,4 +1,8 @@
-"""Calls that are JSON objects with a name and arguments, which several formats share."""
+"""Calls that are JSON objects with a name and arguments, which several formats share.
+
+The parsers are generators that yield to wait for more text. Text that they *hold* is dropped as
+markup if a call follows, and is ordinary text otherwise. Text that they *pass* goes to the client.
+"""
 
 import json
 import re

@@ -1,4 +1,7 @@
-"""A model's tokenizer with its chat templates. Every call blocks, and any thread may make it."""
+"""A model's tokenizer with its chat templates. Every call blocks, and any thread may make it.
+
+A template that is not trusted runs in a `Sandbox`, a child process with limits on time and memory.
+"""
 
 import copy
 import hashlib
@@ -95,6 +98,7 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool, limit: int) -> list[int] | None:
         """Return the text's tokens, or None as soon as it is clear that they exceed `2 * limit`."""
         check_unicode(text, "prompt")
+        # Tokenizing a huge text whole takes much memory, so its tokens are first counted in chunks.
         suspiciously_long = len(text) > 16 * limit + 1024
         if suspiciously_long and self._has_more_tokens(text, 2 * limit):
             return None

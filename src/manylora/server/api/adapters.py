@@ -1,4 +1,9 @@
-"""`/v1/adapters`: list, describe, create, replace and delete adapters."""
+"""`/v1/adapters`: list, describe, create, replace and delete adapters.
+
+An adapter is an `Entry` once this server has read its files, and `Unread` before. Its *digest* is
+the hash of its content, and its *place* is the nearest of device, host and source that has it. The
+*pool* is the device memory that adapters share with the KV cache.
+"""
 
 import asyncio
 from typing import Any

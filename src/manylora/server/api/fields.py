@@ -1,7 +1,8 @@
 """Reads a request's fields into its route's struct, so that none that matters is lost.
 
-Every generating and tokenizing route of every dialect goes through `read_struct`. For the body and
-for each object in it that has a struct of its own:
+Every generating and tokenizing route goes through `read_struct`. `field_table` lists the fields
+with which any server changes an answer, and for each the *harmless* values, which change nothing.
+For the body and for each object in it that has a struct of its own:
 
 - A field that the struct declares is kept, if its size is within the limit (`field_sizes`).
 - A field of `field_table` that the struct declares under a synonym is renamed.

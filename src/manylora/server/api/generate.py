@@ -33,7 +33,7 @@ ROUTES = [
         summary="Generate as in SGLang or in LoRAX",
         body=sglang_request.SGLangBody | lorax_request.LoraxBody,
         format_error=sglang_error,
-        second_dialect=("inputs", lorax_error),
+        second_dialect=("inputs", lorax_error),  # so a cluster's own errors take LoRAX's form too
     )
     for method in ("POST", "PUT")
 ]

@@ -134,7 +134,7 @@ def _tokenizer_owners(choice: AdapterChoice, count: int, frontend: Frontend) -> 
     for lora_path in for_each(choice.lora_path, count, "lora_path"):
         adapter = select_adapter(choice, lora_path, frontend)
         if isinstance(adapter, dict):
-            # A mix has the base model's tokenizer, but an unknown member is still a 404.
+            # Several adapters at once use the base's tokenizer, but an unknown one is still a 404.
             for member in adapter:
                 resolve("", member, frontend.names, frontend.registry)
             adapter = None

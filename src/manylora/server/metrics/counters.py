@@ -49,7 +49,7 @@ class ServerCounters:
         self.http_requests: Counter[tuple[str, int]] = Counter()  # by route and status
 
     def usages_for(self, names: Sequence[str]) -> list[Usage]:
-        """All that a sequence with these adapters adds to. A mix counts for each member."""
+        """All that a sequence with these adapters adds to. It counts in full for each one."""
         if not names:
             return [self.total, self.base]
         usages = [self.total]

@@ -1,4 +1,8 @@
-"""`/metrics`: vLLM's and SGLang's names for the whole server, and manylora's for each adapter."""
+"""`/metrics`: vLLM's and SGLang's names for the whole server, and manylora's for each adapter.
+
+The *pool* is the device memory that adapters share with the KV cache. The server counts an
+adapter's `Usage` by its name, and the engine its `Activity` by its *digest*, a hash of its content.
+"""
 
 import asyncio
 import time

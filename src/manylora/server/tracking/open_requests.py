@@ -2,6 +2,7 @@
 
 A request has one or more prompts, and each prompt has `n` sequences. They are numbered through the
 request, like its choices. A sequence is *waiting* until its first token, and then *running*.
+A `Query` is one prompt with its adapter, or with a *mix* of several adapters that have weights.
 """
 
 from collections import Counter
@@ -26,7 +27,7 @@ class OpenRequests:
         self.handlers = 0  # HTTP requests in progress, on any route
         self.trackers: set[RequestTracker] = set()  # one for each of those that generates
         self.queue = QueueLimiter()
-        # The engine knows only digests, which several names may share, so names are counted here.
+        # The engine knows adapters only by their content, so their names are counted here.
         self.running_by_name: Counter[str] = Counter()
 
 
@@ -41,7 +42,10 @@ class RequestTracker:
         ids: Sequence[str],
         members: Sequence[str],
     ) -> None:
-        """`ids` and `members` are as in `serving.generating`."""
+        """`ids` are for `abort`: one for the request, or one for each query.
+
+        If the queries use a merged adapter, `members` are the adapters that it was made of.
+        """
         self._open_requests = open_requests
         self._counters = counters
         self._ids = ids

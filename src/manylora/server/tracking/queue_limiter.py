@@ -17,8 +17,8 @@ BASE = ""  # stands for the base model here; no adapter has this name
 class QueueLimiter:
     """Counts the waiting sequences, in all and by adapter name.
 
-    A mix counts in full against each of its members, whatever their weights. Sending many mixes of
-    the same adapters therefore gains nothing.
+    A sequence that mixes several adapters counts in full against each, whatever their weights.
+    Sending many mixes of the same adapters therefore gains nothing.
     """
 
     def __init__(self) -> None:

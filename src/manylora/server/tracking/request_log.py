@@ -51,7 +51,7 @@ LOG_ENTRY = web.RequestKey("log_entry", LogEntry)
 
 
 def note_fields(request: web.Request, fields: Mapping[str, Any]) -> None:
-    """Remember the id and the model that a body names in any dialect, in case it is refused."""
+    """Remember the id and the model that a body names on any route, in case it is refused."""
     entry = request[LOG_ENTRY]
     entry.id = _first_text(fields.get("rid"), entry.id, fields.get("request_id"))
     parameters = fields.get("parameters")

@@ -1,6 +1,9 @@
 """Llama 3's calls: `{"name": "weather", "parameters": {"city": "Oslo"}}`.
 
 No marker need precede a call, so one is looked for only at the start of the answer.
+
+The parsers are generators that yield to wait for more text. Text that they *hold* is dropped as
+markup if a call follows, and is ordinary text otherwise. The grammars are expressions in Lark.
 """
 
 from manylora.frontend.structured.answer_reader import SPACE, AnswerReader, Parse

@@ -2,6 +2,9 @@
 
 Older models write `[TOOL_CALLS][{"name": "weather", "arguments": {"city": "Oslo"}}]`, and newer
 ones `[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}` for each call. The parser takes both from either.
+
+The parsers are generators that yield to wait for more text. Text that they *hold* is dropped as
+markup if a call follows, and is ordinary text otherwise. The grammars are expressions in Lark.
 """
 
 import hashlib

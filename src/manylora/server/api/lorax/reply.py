@@ -1,5 +1,6 @@
 """A generation in LoRAX's formats, whole or as a stream.
 
+A `Choice` is one generated sequence, and a `Delta` is what it has gained since it was last read.
 Long lists are iterators here, which `json_stream` writes.
 """
 

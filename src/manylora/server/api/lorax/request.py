@@ -1,4 +1,4 @@
-"""The body of a LoRAX request, to the frontend's query."""
+"""Turns the body of a LoRAX request into a `Query`: a prompt with its sampling parameters."""
 
 import secrets
 from typing import Annotated, Any, Literal

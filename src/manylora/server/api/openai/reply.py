@@ -1,5 +1,9 @@
 """A generation in OpenAI's formats for completions and chat, whole or as a stream of chunks.
 
+A call has a *query* for each prompt, and each query has `n` sequences, the `Choice`s. A `Delta` is
+what a choice has gained since it was last read. `adapter_digest`, the hash of the adapter's
+content, tells the client which version has answered.
+
 Long lists are iterators here, which `json_stream` writes.
 """
 

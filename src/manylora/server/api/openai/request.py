@@ -1,4 +1,8 @@
-"""The body of a completions or chat request, to the frontend's queries: one for each prompt."""
+"""Turns the body of a completions or chat request into queries.
+
+A `Query` is one prompt with its sampling parameters and its adapter. A *mix* is several adapters
+applied at once, each with a weight.
+"""
 
 import uuid
 from typing import Any

@@ -1,4 +1,7 @@
-"""OpenAI's routes: completions, chat and the list of models."""
+"""OpenAI's routes: completions, chat and the list of models.
+
+An adapter is an `Entry` once this server has read its files, and `Unread` before.
+"""
 
 from aiohttp import web
 

@@ -66,7 +66,7 @@ class AdapterChoice(msgspec.Struct, kw_only=True):
     model: str = ""
     adapter_id: str = ""  # LoRAX's
     lora_path: str | list[str | None] | None = None  # SGLang's; a list has one for each prompt
-    adapters: dict[str, Any] = {}  # a mix, whose weights `read_mix` checks
+    adapters: dict[str, Any] = {}  # names to apply at once, with weights that `read_mix` checks
 
 
 class OpenAIBody(AdapterChoice, kw_only=True):

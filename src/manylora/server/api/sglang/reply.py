@@ -2,6 +2,9 @@
 
 By default SGLang's streams are *cumulative*: each event repeats all of the answer so far. Long
 lists are iterators here, which `json_stream` writes.
+
+A call has a *query* for each prompt, and each query has `n` sequences, the `Choice`s. A `Delta` is
+what a choice has gained since it was last read.
 """
 
 import time

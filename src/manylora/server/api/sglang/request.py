@@ -1,4 +1,4 @@
-"""The body of SGLang's `/generate`, to the frontend's queries: one for each prompt.
+"""Turns the body of SGLang's `/generate` into a `Query` for each prompt, with sampling and adapter.
 
 A *batch* is a request whose `text` or `input_ids` is a list of prompts. Most other fields then hold
 one value for all prompts, or a list with one value for each.
