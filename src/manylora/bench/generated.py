@@ -24,7 +24,7 @@ _STRENGTH = 0.1  # the size of what an adapter adds to an output, for inputs of 
 
 
 class AdapterMaker:
-    """Makes adapters in the canonical form, so that loading them reads and hashes nothing."""
+    """Makes adapters as the engine takes them, so that loading them reads and hashes nothing."""
 
     def __init__(self, model: ModelSpec, dtype: str) -> None:
         self._shapes = _projections(model)
@@ -53,7 +53,7 @@ class AdapterMaker:
             scale = _STRENGTH / (_NOISE_STD**2 * (inputs * rank) ** 0.5)
             modules[path] = Lora(a, b, scale, expert_ranks)
 
-        gains: dict[str, Tensor] = {}
+        gains: dict[str, Tensor] = {}  # DoRA's factor on each output
         for path, (outputs, _) in self._shapes.items():
             supports_dora = ROUTED not in path and not path.endswith(".kv_b_proj")
             if dora and supports_dora:
@@ -97,6 +97,7 @@ def trained_versions(model: ModelSpec, rank: int, count: int) -> list[Weights]:
 
 def _projections(model: ModelSpec) -> dict[str, tuple[int, int]]:
     """The (outputs, inputs) of each projection in the text model's layers, except routers."""
+    # A site is one matrix product of a layer, and its slices are the modules that it fuses.
     return {
         part.module: part.shape
         for roles in model_sites(model).layers

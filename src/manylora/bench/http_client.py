@@ -1,4 +1,8 @@
-"""Measures any OpenAI-compatible server, through streamed completions."""
+"""Measures any OpenAI-compatible server, through streamed completions.
+
+A `Trace` records one request: its adapter, its token counts, and its *deliveries*, which are the
+times at which chunks with tokens came.
+"""
 
 import time
 from collections.abc import AsyncIterator, Sequence

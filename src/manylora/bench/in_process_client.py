@@ -1,4 +1,8 @@
-"""Measures a manylora engine, through the same frontend as the server but without HTTP."""
+"""Measures a manylora engine, through the same frontend as the server but without HTTP.
+
+A `Trace` records one request: its adapter, its token counts, and its *deliveries*, which are the
+times at which chunks with tokens came.
+"""
 
 import asyncio
 import logging
@@ -61,6 +65,7 @@ class InProcessClient:
         """Run the workload. `adapters` names each request's adapter, or is empty for the base."""
         engine = self.frontend.engine
         before = await engine.stats()
+        # Names with equal weights have one digest, and share one copy in the host cache.
         loaded = len({entry.digest for entry in self.frontend.registry.entries()})
         if adapters and before.host_adapters < loaded:
             logger.warning(

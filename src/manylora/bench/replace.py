@@ -1,4 +1,7 @@
-"""Replaces an adapter from tensors in memory, as a trainer does, while streams run on it."""
+"""Replaces an adapter from tensors in memory, as a trainer does, while streams run on it.
+
+A `Trace` records one stream. Its *deliveries* are the times at which chunks with tokens came.
+"""
 
 import asyncio
 import time

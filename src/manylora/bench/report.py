@@ -1,4 +1,7 @@
-"""The figures of one run, and their table."""
+"""The figures of one run, and their table.
+
+A `Trace` records one request. Its *deliveries* are the times at which chunks with tokens came.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -31,7 +34,7 @@ class EngineCounters(msgspec.Struct, frozen=True):
     preemptions: int
     adapter_loads: int
     adapter_evictions: int
-    late_compiles: int
+    late_compiles: int  # kernels that were compiled after the engine's start
 
     @classmethod
     def between(cls, before: Stats, after: Stats) -> "EngineCounters":

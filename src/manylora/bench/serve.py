@@ -25,7 +25,7 @@ async def in_process(
     from manylora.bench.in_process_client import InProcessClient
     from manylora.frontend.frontend import Frontend
 
-    with with_shape(settings) as shaped:
+    with with_shape(settings) as shaped:  # a model named like llama-3.1-8b gets dummy weights
         async with Frontend(shaped, sources, pinned=pinned) as frontend:
             _check_length(workload, frontend.engine.info.max_model_len)
             client = InProcessClient(frontend)
@@ -37,7 +37,7 @@ async def in_process(
                 spare = []
             else:
                 began = time.perf_counter()
-                adapters = await client.stage(workload)
+                adapters = await client.stage(workload)  # generates them, into the host cache
                 if adapters:
                     seconds = time.perf_counter() - began
                     logger.info("Staged %d adapters in %.1f s", len(set(adapters)), seconds)

@@ -73,7 +73,7 @@ async def import_frontend() -> None:
         await asyncio.to_thread(import_module, "manylora.frontend.frontend")
     from manylora.runner.placement import limit_threads
 
-    limit_threads()  # the front converts adapters with torch
+    limit_threads()  # this process too uses torch, to convert adapters
 
 
 def log_to_stderr(prefix: str = "") -> None:

@@ -13,7 +13,7 @@ logger = logging.getLogger("manylora")
 
 
 def join_torchrun(settings: Settings) -> Settings:
-    """Return the settings to start the front with. On torchrun's other ranks, never return."""
+    """Return the settings that rank 0 serves with. On torchrun's other ranks, never return."""
     if settings.tp == 1 or "TORCHELASTIC_RUN_ID" not in os.environ:
         return settings
     world_size = int(os.environ["WORLD_SIZE"])
@@ -28,8 +28,7 @@ def join_torchrun(settings: Settings) -> Settings:
 
     log_to_stderr(prefix=f"rank {rank}: ")
     logger.info("starting %r", settings.model)
-    from manylora.engine.ranks.follower_process import (
-        follow_under_torchrun,  # with torch, which is slow
-    )
+    # Imported here because it loads torch, which is slow.
+    from manylora.engine.ranks.follower_process import follow_under_torchrun
 
     follow_under_torchrun(settings, rank)

@@ -1,4 +1,8 @@
-"""The coordinator and the replica as Ray Serve runs them: their start, health and end."""
+"""The coordinator and the replica as Ray Serve runs them: their start, health and end.
+
+A *replica* runs one `manylora serve` as a child process. The *coordinator*, which errors call the
+names actor, puts all replicas' loads and unloads of adapters in one order.
+"""
 
 import asyncio
 import logging

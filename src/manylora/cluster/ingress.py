@@ -1,7 +1,8 @@
 """The cluster's HTTP entry. It passes each request to a replica, and the response back.
 
 It reads no request and edits no response. What it needs to know of a route comes from the server's
-route table, as a `Dispatch`.
+route table, as a `Dispatch`. The *storage* is the folder or bucket that all machines share, and a
+*blob* is a folder of files in it.
 """
 
 import asyncio

@@ -1,4 +1,8 @@
-"""One replica: it runs an ordinary server, relays requests to it, and gives it the shared names."""
+"""One replica: it runs an ordinary server, relays requests to it, and gives it the shared names.
+
+The *names* say which files each of the cluster's adapters has. The *coordinator* orders changes to
+them, and the *storage*, which all machines share, keeps them and the files.
+"""
 
 import asyncio
 import tempfile

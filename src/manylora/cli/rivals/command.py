@@ -1,4 +1,7 @@
-"""The hook by which typer gets a translated command line."""
+"""The hook by which typer gets a translated command line.
+
+The *rivals* are vLLM, SGLang and LoRAX, whose flags `translate` turns into manylora's.
+"""
 
 import os
 from typing import Any

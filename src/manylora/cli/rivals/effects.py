@@ -1,5 +1,8 @@
 """What a rival's flag can do to the translated line. `table.py` gives each flag one of these.
 
+The *rivals* are vLLM, SGLang and LoRAX. An `Effect` is called with the line, which collects
+manylora's own flags, and with the rival's flag and its value.
+
 The first functions make an `Effect` from their arguments. The later ones are effects themselves.
 """
 
@@ -173,7 +176,7 @@ def step_tokens(line: LaunchLine, flag: str, value: str) -> None:
 def expert_parallel_size(line: LaunchLine, _: str, value: str) -> None:
     if count(value) == 1:
         return
-    if line.values("--tp")[-1:] != [value]:
+    if line.values("--tp")[-1:] != [value]:  # the last --tp is the one that counts
         raise BadParameter("it must be 1, or equal to --tp.")
     line.switch("--enable-expert-parallel", True)
 
@@ -182,7 +185,8 @@ def attention_dp_size(line: LaunchLine, _: str, value: str) -> None:
     """Divide the ranks of --tp into this many attention groups."""
     if count(value) == 1:
         return
-    if line.values("--dp")[-1:] not in ([], ["1"]):
+    has_replicas = line.values("--dp")[-1:] not in ([], ["1"])  # the last --dp counts, if any
+    if has_replicas:
         raise BadParameter("replicas cannot be combined with data-parallel attention.")
     line.add("--dp", count(value))
     line.switch("--enable-dp-attention", True)

@@ -1,4 +1,4 @@
-"""A command line in manylora's own flags, as the translation of a rival's puts it together."""
+"""A command line in manylora's own flags, translated from vLLM's, SGLang's or LoRAX's."""
 
 from dataclasses import dataclass, field
 

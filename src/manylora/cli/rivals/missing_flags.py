@@ -1,4 +1,8 @@
-"""Rules for the rivals' flags that manylora has nothing like, from `missing_flags.toml`."""
+"""Rules for the rivals' flags that manylora has nothing like, from `missing_flags.toml`.
+
+The *rivals* are SGLang, vLLM and LoRAX. The file sorts their flags into groups, each with a reason
+and an action: refuse the flag, warn of it, or only note it in the log.
+"""
 
 import tomllib
 from collections.abc import Sequence
@@ -32,7 +36,7 @@ def missing_flags() -> dict[str, Rule]:
 
 
 def _rule(entry: str, rivals: list[str], group: dict[str, Any]) -> Rule:
-    """The rule for an entry such as `name`, `name=` or `name=a|b`."""
+    """The rule for `name` (a switch), `name=` (takes values) or `name=a|b` (a and b may pass)."""
     name, equals, harmless = entry.partition("=")
     takes: Takes = "any" if equals else "switch"
     if group["action"] == "refuse":

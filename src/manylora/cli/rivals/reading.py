@@ -1,4 +1,8 @@
-"""Splits a command line or a config file into flags and their values, as the rivals read them."""
+"""Splits a command line or a config file into flags and their values, as the rivals read them.
+
+The *rivals* are vLLM, SGLang and LoRAX. A flag's `Rule` says what it `takes`: a "switch" at most
+true or false, a "value" one word, a "list" one or more, and "any" any number.
+"""
 
 import difflib
 import json

@@ -1,4 +1,8 @@
-"""How one flag on a command line is read, and what it does to the translated line."""
+"""How one flag on a command line is read, and what it does to the translated line.
+
+The *translated line* collects manylora's own flags, in place of those of the *rivals*: vLLM, SGLang
+and LoRAX.
+"""
 
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple

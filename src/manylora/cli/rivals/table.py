@@ -1,6 +1,9 @@
 """The rules for the rivals' flags that manylora translates, and for the commonest that it ignores.
 
 `missing_flags.toml` has all their other flags, and docs/migrating.md describes these one by one.
+
+The *rivals* are vLLM, SGLang and LoRAX. A `Rule` has what follows the flag, what the flag does, and
+each rival's names for it; `both` stands for SGLang and vLLM.
 """
 
 from manylora.cli.rivals import effects

@@ -1,4 +1,8 @@
-"""Turns a command line with the rivals' flags into one with only manylora's."""
+"""Turns a command line with the rivals' flags into one with only manylora's.
+
+The *rivals* are vLLM, SGLang and LoRAX. Each flag has a `Rule`, whose *effect* adds manylora's
+flags, notes or warnings to the `LaunchLine`. A `FlagUse` is one appearance of a flag.
+"""
 
 import os
 from collections.abc import Collection, Mapping, Sequence

@@ -3,6 +3,10 @@
 Nothing is pushed to servers. Each asks what has changed after a request has arrived and before its
 handler runs, so no request misses a change that was acknowledged before it was sent. This module
 runs in the server's process and does not need Ray.
+
+A `NameStore` saves which files each adapter name points to. The *replica* is the Ray actor that
+started this server, and reaches the cluster's shared storage for it. A *blob* is a folder with one
+adapter's files, there or on this machine, and a *draft* is a blob that is still being written.
 """
 
 import asyncio
@@ -132,6 +136,7 @@ class ClusterNameStore:
             self._on_change(name)
 
     async def _commit(self, change: NameChange, exists: bool | None) -> bool:
+        """Make a change. False if `exists` is set, and the name's present state contradicts it."""
         commit = wire.CommitChange(change, exists)
         accepted: bool = await wire.call_replica(self._folder, commit, bool)
         # The outcome stands even if this fails, and the next request refreshes again.

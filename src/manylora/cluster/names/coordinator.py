@@ -3,6 +3,9 @@
 A cluster has one coordinator, in the Ray deployment `names`. All that it knows is also in the
 shared storage, so it can be restarted at any time. While Ray upgrades a service, an old and a new
 coordinator write to the same storage, and each follows the other's changes.
+
+A *change* loads or removes an adapter's name. Changes are numbered, and the table's *head* is the
+last number. A *blob* is the folder in the storage that has one load's files, under the change's id.
 """
 
 import asyncio

@@ -1,4 +1,9 @@
-"""A replica's side of `wire.py`: it reaches the coordinator and the storage for its server."""
+"""A replica's side of `wire.py`: it reaches the coordinator and the storage for its server.
+
+The *coordinator* numbers all changes to the cluster's adapter names, and writes them to a *log* in
+the shared storage. A *blob* is the folder in that storage with one load's files. The server is not
+a Ray worker, so it asks its replica over a Unix socket.
+"""
 
 import asyncio
 import logging

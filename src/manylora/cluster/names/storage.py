@@ -4,6 +4,7 @@
     names/NUMBER.all.json   a snapshot of every name after that change
     blobs/ID/               one load's files as PEFT wrote them, with a / in a name as %2F
 
+A *change* loads or removes an adapter's name. A `ChangeBatch` is a run of changes, or a snapshot.
 Every later release must open what this one writes.
 """
 

@@ -14,12 +14,12 @@ class NameChange(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """A load, or without a `checksum` a removal."""
 
     name: str
-    id: str  # from `new_id`; for a load, also the name of the blob with its files
+    id: str  # from `new_id`; for a load, also the name of its *blob*, the stored folder of files
     checksum: str = ""  # of the blob
     source: str = ""  # as the caller gave it
     created: int = 0  # Unix time
     pinned: bool = False
-    digest: str = ""
+    digest: str = ""  # the hash of the adapter's content, as the engine knows it
     rank: int = 0
     fetched: bool = False  # added by `--fetch-adapters`, so it may be dropped again
     #: A removal that stays in the table, because each server has this name from its flags.

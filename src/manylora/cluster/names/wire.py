@@ -2,6 +2,9 @@
 
 The server's process is not a Ray worker, so its replica reaches the coordinator and the shared
 storage for it. A connection carries one call and one reply, both as msgpack.
+
+The *coordinator* numbers all changes to the cluster's adapter names. A *blob* is the folder in the
+shared storage that has one load's files.
 """
 
 import asyncio
