@@ -1,4 +1,8 @@
-"""Multi-head and grouped-query attention over the paged KV cache."""
+"""Multi-head and grouped-query attention over the paged KV cache.
+
+A linear layer returns a `Pending`: its product, to which the next op still adds the LoRA term and
+the bias. It takes an `Activation`: a tensor, perhaps with a copy in FP8 as `input_quant` describes.
+"""
 
 from dataclasses import dataclass
 
@@ -42,7 +46,8 @@ class Attention:
         return self.out(Activation(context), batch)
 
     def _normed(self, qkv: Pending, q_norm: ProjectionNorm, k_norm: ProjectionNorm) -> Pending:
-        widths = [len(part.outputs) for part in qkv.site.slices]
+        """Norm all query heads as one vector, and all key heads as another."""
+        widths = [len(part.outputs) for part in qkv.site.slices]  # of q, k and v on this rank
         q, k, v = self.ops.lora.resolve(qkv).split(widths, 1)
         joined = torch.cat([q_norm(q, qkv), k_norm(k, qkv), v], 1)
         return Pending(joined, qkv.site, qkv.batch)

@@ -1,4 +1,9 @@
-"""Makes a layer's blocks from their specs, their sites and the checkpoint's tensors."""
+"""Makes a layer's blocks from their specs, their sites and the checkpoint's tensors.
+
+A *block* is a layer's attention or its MLP. A *site* describes one linear layer: the checkpoint's
+modules that it fuses, and this rank's part of them. A module's *canonical* name is the one that it
+would have in transformers' Llama. Every weight goes through `weights.keep`, which takes ownership.
+"""
 
 import copy
 from dataclasses import replace
@@ -64,7 +69,8 @@ class LayerBuilder:
     def linear(self, site: Site) -> Linear:
         bias = self.weights.reader.bias(site) if site.bias else None
         if not site.shifts:
-            bias = None  # another rank adds it, though reading it here has counted it as used
+            # Another rank adds the bias. It is read all the same, as unread tensors are refused.
+            bias = None
         matrix = self.weights.matrix(site, self.ops.linear)
         return Linear(self.ops, site, matrix, self.weights.keep(bias))
 
@@ -76,7 +82,7 @@ class LayerBuilder:
     # Norms
 
     def norm_paths(self, index: int) -> list[str]:
-        """Those of the norms that a layer's spec lists."""
+        """The names of a layer's norms over the hidden state, in the order of their use."""
         return [f"{LAYERS}{index}.{name}" for name in self.model.layers[index].norms]
 
     def norm(
@@ -126,7 +132,7 @@ class LayerBuilder:
         )
 
     def _sinks(self, path: str, spec: AttentionSpec) -> Tensor:
-        """Those of this rank's heads, with zeros for heads that are only padding."""
+        """The attention sinks of this rank's heads, with zeros for heads that are only padding."""
         my_heads, _ = self._sites.shard.in_dp_group.heads(spec.heads, spec.kv_heads)
         sinks = self.weights.reader.float32(f"{path}.sinks", spec.heads)
         mine = sinks[my_heads.start : my_heads.stop]
@@ -139,7 +145,7 @@ class LayerBuilder:
             return rotation
         norms = [self._norm_weight(f"{path}.{name}") for name in spec.norm_sizes()]
         if spec.value_norm and spec.kv_from_layer is None:
-            norms.append(torch.ones_like(norms[0]))
+            norms.append(torch.ones_like(norms[0]))  # the values' norm has no learned weight
         return replace(
             rotation,
             norms=self.weights.keep(torch.stack(norms)),
@@ -152,6 +158,7 @@ class LayerBuilder:
     ) -> tuple[ProjectionNorm, ProjectionNorm]:
         shard = self._sites.shard.in_dp_group
         my_heads, my_kv_heads = shard.heads(spec.heads, spec.kv_heads)
+        # Several ranks may hold the same KV head, and only one of them may add it to the sum.
         is_first_copy = shard.rank % shard.kv_copies(spec.kv_heads) == 0
         return (
             ProjectionNorm(self.norm(f"{path}.q_norm"), my_heads.times(spec.head_dim), True),

@@ -1,4 +1,9 @@
-"""A mixture of experts, in place of an MLP. A *pair* is a row and one of its top-k experts."""
+"""A mixture of experts, in place of an MLP. A *pair* is a row and one of its top-k experts.
+
+A *site* describes a linear layer and this rank's part of it. A `Pending` is such a layer's output,
+which `resolve` returns as a finished tensor. An `Activation` is its input: a tensor, perhaps with a
+copy in FP8 as `input_quant` describes.
+"""
 
 from dataclasses import dataclass, replace
 

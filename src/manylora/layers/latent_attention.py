@@ -4,6 +4,9 @@
 applied to the cache. Its key half is applied, transposed, to the queries, and its value half to the
 attention's result. So only the latent and one rotated key are cached, and to the attention op the
 layer looks like a single KV head whose key is also its value.
+
+A linear layer returns a `Pending`: its product, to which `resolve` or the next op still adds the
+LoRA term and the bias. A finished tensor is wrapped in one where an op takes nothing else.
 """
 
 from dataclasses import dataclass
@@ -32,7 +35,7 @@ class LatentAttention:
     kv_a: Linear
     kv_a_norm: AddNorm
     kv_b: Tensor  # [this rank's heads, nope_dim + value_dim, kv_lora_rank]
-    kv_b_site: Site
+    kv_b_site: Site  # by which the ops find adapters' weights for `kv_b_proj`
     out: Linear
     rotation: Rotation
 

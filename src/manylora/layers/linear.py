@@ -1,4 +1,4 @@
-"""The one linear layer, which serves every role and every adapter.
+"""The one linear layer, which serves every projection and every adapter.
 
 It returns a `Pending`: the base product, to which the adapters' terms and the bias are still to be
 added. The fused op that reads it next does that on its way.
@@ -41,7 +41,8 @@ class Embedding:
     linear: Linear
 
     def __call__(self, tokens: Tensor, batch: Batch) -> Pending:
-        mine = self.linear.site.inputs
+        mine = self.linear.site.inputs  # this rank's range of token ids
+        # `len(mine)` counts padding too. A vocabulary that is divided over ranks always has some.
         is_divided = mine.stop - mine.start < len(mine)
         if is_divided:
             # Other ranks' tokens look up the last row of this rank's padding, which is zeros.

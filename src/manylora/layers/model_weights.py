@@ -2,6 +2,9 @@
 
 Layers get every weight from here, and only refer to it. So this one object knows how much memory
 the weights take, and can give that memory up and take it back.
+
+A *site* describes a linear layer and this rank's part of it. To *pack* a weight is to convert it to
+the layout that the back end's kernels read.
 """
 
 from collections.abc import Iterator
@@ -56,6 +59,7 @@ class ModelWeights:
     def matrix(self, site: Site, ops: LinearOps) -> Matrix:
         """A site's weight, packed for these ops."""
         parts = [self._pack(matrix, ops) for matrix in self.reader.matrices(site)]
+        # There are several parts where the fused modules are quantized in different ways.
         return parts[0] if len(parts) == 1 else JoinedMatrix(parts)
 
     def expert_matrices(

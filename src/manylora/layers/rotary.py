@@ -32,11 +32,11 @@ class RotaryTable:
         rows = limits.tokens if rope.axes else limits.length
         self.values = rotary_table(rope, rows).to(device)
         self.query_scales: Tensor | None = None  # [positions]
-        if rope.query_growth:
+        if rope.query_growth:  # Queries are scaled up with the logarithm of their position.
             periods = torch.arange(rows, device=device) // rope.query_period
             self.query_scales = 1 + rope.query_growth * torch.log1p(periods.float())
         self._magnitude = rope.magnitude
-        self._axes = torch.tensor(rope.axes, dtype=torch.int64, device=device)  # [pairs]
+        self._axes = torch.tensor(rope.axes, dtype=torch.int64, device=device)  # of each pair
         self._frequencies = torch.tensor(rope.frequencies, device=device)  # [pairs]
         self._row_numbers = torch.arange(limits.tokens, dtype=torch.int32, device=device)
 

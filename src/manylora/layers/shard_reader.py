@@ -1,4 +1,9 @@
-"""Reads this rank's part of a checkpoint's tensors onto its device, padded with zeros."""
+"""Reads this rank's part of a checkpoint's tensors onto its device, padded with zeros.
+
+A `Run` is this rank's range of rows or columns; its `len` includes the padding that makes all
+ranks' parts equally long. A *site* is a linear layer, and its *slices* are the checkpoint's modules
+fused in it, such as q, k and v.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -60,6 +65,7 @@ class ShardReader:
     def expert_matrices(self, site: Site, count: int) -> list[Tensor | Quantized]:
         """One matrix for each of this rank's experts, out of `count` in all."""
         mine = site.experts or Run.whole(count)
+        # Other ranks' experts are marked as read, since a checkpoint with unread ones is refused.
         for expert in (*range(mine.start), *range(mine.stop, count)):
             for part in site.slices:
                 self._tensors.skip(_of_expert(part.module, expert))
