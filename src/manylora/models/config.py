@@ -1,7 +1,8 @@
 """A model's config.json, with checked access to its fields and readers for the usual blocks.
 
-Every reader follows transformers' Llama. A family passes in, as keyword arguments, the fields of
-the spec in which it departs from that.
+A reader returns a *spec*, the frozen description of a block or a model, and follows transformers'
+Llama. A *family*, the code for one `model_type`, passes in as keyword arguments the fields of the
+spec in which it departs from that.
 """
 
 import math

@@ -43,6 +43,7 @@ class Decoder:
             inputs = self._per_layer_inputs(tokens, embeddings, batch)
             batch = replace(batch, per_layer_inputs=inputs)
             x = Pending(embeddings, x.site, batch, replicated=True)
+        # Each layer leaves its last output apart from the residual stream; the next norm adds it.
         residual = None
         for layer in self.layers:
             x, residual = layer(x, residual, batch)
@@ -51,6 +52,7 @@ class Decoder:
 
     def logits(self, hidden: Tensor, batch: Batch) -> Tensor:
         """The logits of this rank's part of the vocabulary: [rows, tokens]."""
+        # The head's output is unfinished until `resolve` has added the LoRA term.
         unscaled = self.head(Activation(hidden), batch)
         logits = self.ops.lora.resolve(self._outputs.scaled(unscaled, self.spec.logit_scale))
         cap = self.spec.logit_soft_cap

@@ -1,4 +1,8 @@
-"""What a file in `families/` declares."""
+"""What a file in `families/` declares.
+
+A *family* is the code for one `model_type`. A `Pending` is a linear layer's output, to which the op
+that reads it still adds the LoRA term and the bias.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

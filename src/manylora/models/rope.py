@@ -1,6 +1,9 @@
 """Reads a rotary embedding from config.json, as transformers 4 and 5 write it.
 
 Version 4 has `rope_theta` and `rope_scaling`. Version 5 has both inside `rope_parameters`.
+
+A *pair* is two dimensions of a head that RoPE rotates together, at one frequency. The *trained*
+context is the one that the model had before RoPE scaling.
 """
 
 import math

@@ -1,4 +1,7 @@
-"""DeepSeek-V2 and V3: latent attention (MLA), and routed experts beside shared ones."""
+"""DeepSeek-V2 and V3: latent attention (MLA), and routed experts beside shared ones.
+
+`config.one_of(key, *values)` refuses a config.json with any other value, and returns the field.
+"""
 
 from collections.abc import Container
 from typing import Any

@@ -42,6 +42,7 @@ NORMS = (
 
 
 def read_config(config: ModelConfig) -> ModelSpec:
+    # Each of these refuses a config.json that has another value.
     config.one_of("hidden_activation", "gelu_pytorch_tanh")
     config.one_of("use_bidirectional_attention", False)
     config.one_of("attn_logit_softcapping", None)

@@ -1,4 +1,10 @@
-"""GLM-4V: four norms in a text layer, M-RoPE, and a tower with rotary and learned positions."""
+"""GLM-4V: four norms in a text layer, M-RoPE, and a tower with rotary and learned positions.
+
+The tower merges a square of patches into each token, whose side is `unit` pixels. A *run* is what
+one call of the tower takes: a picture, or a few frames of a video. `sites` describes the tower's
+linear layers by *role*, the short name under which `project` runs one with a request's adapters. A
+*mark* is the text of the token that holds an image token's place in the prompt.
+"""
 
 import math
 from dataclasses import dataclass

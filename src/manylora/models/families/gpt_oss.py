@@ -13,8 +13,9 @@ NAMES = TensorNames(
         (r"\.experts\.(gate_up|down)_projs\.(\d+)\.", r".experts.\2.\1_proj."),
         (r"\.attn\.", ".self_attn."),  # as Tinker's adapters have it
     ),
-    transposed_stacks=True,
-    interleaved_stacks=True,
+    # A stack is one tensor with a matrix of each expert.
+    transposed_stacks=True,  # it is [experts, inputs, outputs]
+    interleaved_stacks=True,  # the outputs of gate and up alternate
 )
 DEFAULT_ROPE = {
     "rope_type": "yarn",

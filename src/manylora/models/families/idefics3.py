@@ -1,4 +1,10 @@
-"""Idefics3 and SmolVLM: Llama, and a SigLIP tower that sees a picture as square tiles."""
+"""Idefics3 and SmolVLM: Llama, and a SigLIP tower that sees a picture as square tiles.
+
+A *run* is what one call of the tower takes: a tile, or the *overview*, which is the whole picture
+shrunk to a tile's size. `sites` describes the tower's linear layers by *role*, the short name under
+which `project` runs one with a request's adapters. A *mark* is the text of the token that holds an
+image token's place in the prompt.
+"""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Llama. Its layer, with a norm before each block, is also most other families'."""
+"""Llama. Most other families use its layer too, which has a norm before each block."""
 
 from torch import Tensor
 
@@ -25,10 +25,12 @@ class LlamaLayer:
         attention_norm, mlp_norm = build.norm_paths(index)
         self.attention = build.attention(index)
         self.mlp = build.mlp(index)
+        # A norm is told which block reads its result, so that it can quantize for that block.
         self.attention_norm = build.norm(attention_norm, before=self.attention)
         self.mlp_norm = build.norm(mlp_norm, before=self.mlp)
 
     def __call__(self, x: Pending, residual: Tensor | None, batch: Batch) -> tuple[Pending, Tensor]:
+        """x is the last block's output. Each norm adds its LoRA term, and then the residual."""
         normed, residual = self.attention_norm(x, residual)
         x = self.attention(normed, batch)
         normed, residual = self.mlp_norm(x, residual)

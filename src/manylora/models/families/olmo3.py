@@ -17,7 +17,7 @@ ROPE_THETA = 500000.0
 
 
 def read_config(config: ModelConfig) -> ModelSpec:
-    # Any other is refused: transformers 4 applies it to all layers, and 5 to the full ones only.
+    # Another theta is refused: transformers 4 applies it to all layers, and 5 only to full ones.
     config.one_of("rope_theta", ROPE_THETA)
     global_rope = read_rope_of_layer_type(config, config.head_dim, FULL, ROPE_THETA)
     local_rope = read_rope_of_layer_type(config, config.head_dim, SLIDING, ROPE_THETA)
@@ -45,6 +45,7 @@ class PostNormLayer:
         self.outputs = build.outputs
 
     def __call__(self, x: Pending, residual: Tensor | None, batch: Batch) -> tuple[Pending, Tensor]:
+        """x is the last block's output, which has yet to join the residual stream."""
         residual = self.outputs.added_to(residual, x)
         x = self.attention_output_norm.of_output(self.attention(Activation(residual), batch))
         residual = self.outputs.added_to(residual, x)

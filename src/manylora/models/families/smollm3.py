@@ -26,6 +26,7 @@ def read_config(config: ModelConfig) -> ModelSpec:
     if rotating.rope.long_after is not None:
         raise ModelError("config.json: rope type 'longrope' is not supported for this model.")
     pairs = len(rotating.rope.frequencies)
+    # With frequencies of 0 every angle is 0, so the same op serves the layers without RoPE.
     no_rotation = replace(rotating.rope, frequencies=(0.0,) * pairs, magnitude=1.0)
 
     # If a window is used at all, it is by default in the layers without RoPE.

@@ -100,7 +100,7 @@ class VisionConfig(dict[str, Any]):
     def _check_processor(
         self, kind: str, given: Fields, patch: int, merge: int, rescale: float
     ) -> None:
-        """Refuse a processor that skips a step, or that disagrees with the tower or the other."""
+        """Refuse a processor that skips a step, or disagrees with the tower or the pictures'."""
         supported = {
             "do_resize": True,
             "do_rescale": True,
@@ -143,5 +143,6 @@ def _resizing(given: Fields, unit: int) -> Resizing:
         raise ModelError(f"the preprocessor's size is {size}, which has no longest_edge.")
     shared = None
     if given.get("cap_pixels_per_frame"):
+        # This bounds the pixels of a whole video. `unit` is the pixels along a token's side.
         shared = int(given.get("max_video_tokens", 128000) * unit * unit * 0.9)
     return Resizing(int(least), int(most), int(given["resample"]), shared)

@@ -1,6 +1,9 @@
 """Sizes for towers that take a picture whole, at about its own aspect ratio.
 
 The arithmetic rounds exactly as `smart_resize` in transformers' processors does.
+
+A token covers a square whose side is `vision.unit` pixels. A *run* is what one call of the tower
+takes: a picture, or `vision.frames` frames of a video.
 """
 
 import math
@@ -15,7 +18,7 @@ def fit_area(
     """Round a size to whole tokens, scaled so that `counted_frames` of it are within the limits."""
     unit = vision.unit
     most = limits.most
-    if limits.shared:
+    if limits.shared:  # All runs of a video share so many pixels.
         per_run = limits.shared * vision.frames // frames
         most = max(min(most, per_run), int(limits.least * 1.05))
 
