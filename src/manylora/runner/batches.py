@@ -2,6 +2,11 @@
 
 A *chunk* is the tokens of one sequence in one step, and a *row* is one token. `ops/batch.py`
 defines the fields of a batch and the order of its rows.
+
+A *mix* is the weighted adapters, or *members*, that one sequence uses. An adapter's *extras* are
+all that it has besides A and B, such as DoRA's gains. Kernels find an adapter by its *address* in
+the paged device memory, which is its first page times `page_units`. *Work lists* divide the step
+among a back end's kernels, and a *word* is an int32.
 """
 
 from bisect import bisect_left
@@ -125,6 +130,7 @@ class BatchBuilder:
         self._work_lists = ops.work_lists
         sites = ops.config.sites
         limits = ops.config.limits
+        # The LoRA of experts and of MLA's kv_b_proj looks each row's adapters up in a table.
         self._needs_row_adapters = any(
             "router" in roles or "kv_b" in roles for roles in sites.layers
         )
@@ -156,7 +162,8 @@ class BatchBuilder:
         count = len(row_chunk)
         position = np.arange(count) + (start - first_row)[row_chunk]
         tokens, positions = np.zeros((2, key.rows), np.int32)
-        # A chunk without tokens continues with its slot's last sample, which is on the device.
+        # A chunk without tokens continues with its sequence's last sample, which is still on the
+        # device. The negative number ~slot tells the runner in which sampler slot to find it.
         tokens[:count] = [token for chunk in chunks for token in chunk.tokens or (~chunk.slot,)]
         # LongRoPE's second set of frequencies follows the first in the rotary table.
         positions[:count] = position + is_long[row_chunk] * self._config.limits.length
@@ -203,9 +210,10 @@ class BatchBuilder:
         for number, group in enumerate(self._config.layout.groups):
             tables = [chunk.block_tables[number] for chunk in chunks]
             blocks = np.frombuffer(b"".join(tables), np.int32).reshape(-1, group.pages_per_block)
+            # Each chunk's number of blocks. A table is bytes, four for each page.
             counts = np.array([*map(len, tables)], np.int32) // (4 * group.pages_per_block)
             starts = counts.cumsum(dtype=np.int32) - counts
-            if group.window:
+            if group.window:  # A table then starts at the first block that its chunk reads.
                 starts -= np.array([group.first_block(c.start) for c in chunks], np.int32)
             for pages in blocks.T:
                 parts.append(pages)

@@ -1,4 +1,4 @@
-"""CUDA graphs of the model's layers, one for each `GraphKey`.
+"""CUDA graphs of the model's layers, one for each `GraphKey`: a padded size and a kind of step.
 
 A graph reads its inputs from the batch buffer, where each key has fixed addresses. So replaying one
 takes no arguments: the step's batch has been copied there already.

@@ -3,6 +3,9 @@
 An adapter is stored here as the very pages that the pool will hold. Those pages point to each other
 by their addresses in the pool, which are known only at each load. A `Relocation` lists those
 pointers, and rewrites them just before the copy. The scheduler decides what each page holds.
+
+The *pool* is the paged device memory that adapters share with the KV cache. An adapter's *digest*
+is the hash of its content.
 """
 
 import threading

@@ -2,6 +2,8 @@
 
 The tower's shapes differ from image to image, so it runs before the step's CUDA graph, in plain
 torch. `prepare` does that and fills fixed buffers. `insert`, inside the graph, reads those.
+
+A *chunk* is the tokens of one sequence in one step, and its *slot* numbers that sequence.
 """
 
 import dataclasses
@@ -90,7 +92,7 @@ class ImageEncoder:
     def use_peak_memory(self) -> None:
         """Run the largest image beside a full cache, so that the pool leaves that memory free."""
         full_cache = self._features.new_empty(_CACHED_TOKENS, self._features.shape[1])
-        # The front refuses an image of more tokens than a sequence holds.
+        # An image of more tokens than a sequence holds is refused before it reaches the engine.
         shape = self._tower.vision.largest_run(self._config.limits.length)
         black = Image(digest="", start=0, tokens=0, shape=shape, pixels=bytes(3 * math.prod(shape)))
         self._run_tower(black, adapters=())
@@ -100,6 +102,7 @@ class ImageEncoder:
         """An image's features under the chunk's adapters, from the cache if they are there."""
         # Before an activated LoRA's invocation, the chunk has none of the request's adapters.
         pairs = zip(request.adapters, chunk.adapters, strict=False)
+        # Only adapters that change the tower go into the key, each as its hash and its weight.
         on_tower = {member: adapter for member, adapter in pairs if adapter.footprint.tower}
         key = (image.digest, *on_tower)
         if key not in self._cache:

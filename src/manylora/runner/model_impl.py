@@ -1,6 +1,9 @@
 """What `--model-impl` chooses: one of our own families, or transformers' code for any decoder.
 
 transformers' models take seconds to import, so `transformers_impl` is imported only when chosen.
+
+A *traced* model is one that runs transformers' code, with our ops put in. A *chunk* is the tokens
+of one sequence in one step, and the *pool* is the paged memory of the KV cache.
 """
 
 import logging

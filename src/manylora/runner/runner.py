@@ -3,6 +3,11 @@
 `forward` launches the layers and the LM head. `sample` launches the sampler, once the grammars'
 masks are known. `result` waits for the device. The first two never wait, so the loop can launch the
 next step before it reads this one's result.
+
+A *chunk* is the tokens of one sequence in one step, and a *slot* is that sequence's row in the
+sampler's state. A chunk's *targets* are the prompt tokens whose log-probabilities it reports. With
+data-parallel attention the ranks form several *DP groups*, each with its own sequences and its own
+*pool*, the paged memory for KV and adapters.
 """
 
 from collections.abc import Mapping, Sequence
@@ -73,7 +78,7 @@ class Runner:
         # DP groups, so that every rank runs the head on all of them and sampling needs no groups.
         rows = self._shard.dp_groups * config.limits.tokens
         self._hidden = torch.zeros(rows, model.spec.hidden, dtype=config.dtype, device=self._device)
-        # Plans name an adapter by its first page in DP group 0's pool. These are ours, by that.
+        # Plans name an adapter by its first page in DP group 0's pool. This maps that to ours.
         self._adapter_pages: dict[int, int] = {}
 
     def capture(self, key: GraphKey) -> None:
@@ -222,6 +227,7 @@ class Runner:
     def _without_unknown_tokens(self, logits: Tensor, adapters: Sequence[Adapters]) -> Tensor:
         """The head has a reserve for tokens that adapters add. Keep each row to its vocabulary."""
         base_vocab = self.model.spec.vocab
+        # An adapter that adds tokens is never mixed with others, and `vocab` is 0 if it adds none.
         sizes = [(mix[0].footprint.vocab or base_vocab) if mix else base_vocab for mix in adapters]
         if set(sizes) == {base_vocab}:
             return logits[:, :base_vocab]

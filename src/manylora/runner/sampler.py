@@ -1,6 +1,7 @@
 """From logits to tokens: bias, penalties and grammar masks, and then the sampling op.
 
-Each running sequence has a *slot*, its row in the state that is kept here between steps.
+Each running sequence has a *slot*, its row in the state that is kept here between steps. A
+*chunk* is the tokens of one sequence in one step.
 """
 
 import hashlib
@@ -101,7 +102,8 @@ class Sampler:
         valid_tokens = tokens.clamp(0)
         self.last_tokens[device_slots] = valid_tokens
         if changed:  # a slot without penalties never reads its counts
-            # A chunk that was paused for its mask will sample again, and must not count twice.
+            # A chunk whose grammar's mask came too late will sample again, and must not count
+            # twice. `_seen` holds twice the count, since its lowest bit is the prompt's.
             increments = np.array([2 if chunk.sample else 0 for chunk in chunks], np.int32)
             self._seen[device_slots, valid_tokens] += upload(increments, self._device)
         return tokens

@@ -1,4 +1,8 @@
-"""Chooses what the user has left open: the dtype, a step's limits, the pool and the context."""
+"""Chooses what the user has left open: the dtype, a step's limits, the pool and the context.
+
+The *pool* is the paged device memory that the KV cache, recurrent layers' states and adapters
+share.
+"""
 
 import logging
 
@@ -68,7 +72,7 @@ def _keys_as_costly_as_weights(model: ModelSpec) -> int:
     """The keys, summed over all layers, whose attention costs a token as much as its GEMMs do."""
     weights = 0
     for layer in model_sites(model).layers:
-        for site in layer.values():
+        for site in layer.values():  # a linear layer, whose last bound is its number of outputs
             copies = len(site.experts) if site.experts else 1  # a step of prompts reads all experts
             weights += copies * len(site.inputs) * site.bounds[-1]
     # A key takes one multiplication for each query dimension, and so does its value.

@@ -1,4 +1,8 @@
-"""From settings to a runner that is ready: load the weights, size the pool, capture the graphs."""
+"""From settings to a runner that is ready: load the weights, size the pool, capture the graphs.
+
+The *pool* is the paged device memory that the KV cache and adapters share. The *host cache* keeps
+adapters in host memory.
+"""
 
 import logging
 import time
@@ -64,7 +68,7 @@ def start_runner(
     try:
         group = Group(placement.shard, store, device, placement.shares_gpu) if store else None
         use_graphs = settings.graphs and not placement.shares_gpu
-        if model.traced:
+        if model.traced:  # It runs transformers' own code.
             ops = make_backend(config)
             decoder, use_graphs = load_transformers_model(settings, model, folder, ops)
             runner = Runner(decoder, use_graphs=use_graphs)

@@ -1,4 +1,8 @@
-"""Runs once what requests will run, to load every kernel and to see how much memory it takes."""
+"""Runs once what requests will run, to load every kernel and to see how much memory it takes.
+
+The *pool* is the paged device memory for KV and adapters. An adapter's *directory* is its table of
+contents there, and its *extras* are all that it has besides A and B.
+"""
 
 from itertools import product
 
@@ -33,6 +37,7 @@ def warm_up(runner: Runner) -> None:
     """
     _write_empty_adapter(runner)
     vocab = runner.ops.config.sites.vocab
+    # Both stand for the empty adapter in page 0. They differ in the kernels that they select.
     plain = Resident(0, Footprint(1, RANK_STEP, head=True))
     with_extras = Resident(0, Footprint(1, RANK_STEP, head=True, has_extras=True, vocab=vocab))
     for rows in reversed(runner.graph_keys.decode_sizes or [1]):
