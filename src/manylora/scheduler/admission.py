@@ -3,6 +3,11 @@
 Requests start in the fair queue's order, with three exceptions. One whose adapter has to be fetched
 is passed until that has arrived, and so is one that waits for a shared prefix. And while long
 prompts fill every step, a short one may overtake.
+
+An adapter is named by its *digest*, the hash of its content, and a *mix* is several adapters on one
+request. The *pool* is the device's pages, for KV and adapters. An adapter is *cached* if it is
+there or in the host cache, and is otherwise *fetched* from its source. With data-parallel
+attention, each *DP group* of ranks has its own pool and sequences.
 """
 
 from collections.abc import Iterator
@@ -20,7 +25,7 @@ _PREFETCH_REQUESTS = 8  # so many waiting requests have their adapters loaded ah
 _OVERTAKE_REQUESTS = 32  # a short prompt is looked for among so many waiting requests
 _GROWTH_TOKENS = 64  # admission leaves each running sequence the pages for so many more tokens
 _DECODE_WEIGHT = 256  # in choosing a DP group, a running sequence counts as so many prompt tokens
-_PATIENCE_STEPS = 16  # an adapter that gets nothing waits so long for one that has everything
+_PATIENCE_STEPS = 16  # the least that an adapter with no running request waits before it preempts
 
 
 class BatchLoad:
@@ -175,6 +180,7 @@ class Admission:
         if not fitting:
             return None
         self._shut_out_steps = 0
+        # Choose the group that is least busy, counting the tokens that its cache would spare.
         return min(fitting, key=lambda prefix: load.work[prefix.dp_group] - prefix.tokens)
 
     def choose_victim(self, blocked: Sequence) -> Sequence | None:

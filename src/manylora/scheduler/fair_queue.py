@@ -1,8 +1,8 @@
 """The waiting requests, in an order that is fair between adapters by tokens served.
 
-Each adapter has an *account* of the tokens computed for it, and so has the base model. A mix is
-charged to the account of each of its members. Varying a mix's weights or members therefore buys no
-larger share than those adapters have anyway.
+Each adapter has an *account* of the tokens computed for it, and so has the base model. A *mix*,
+several weighted adapters on one request, is charged to the account of each of these *members*.
+Varying a mix's weights or members therefore buys no larger share than those adapters have anyway.
 """
 
 import heapq
@@ -18,7 +18,7 @@ _BASE_MODEL = ""  # the name of its account
 
 @dataclass(eq=False, slots=True)
 class _Account:
-    name: str  # an adapter's digest
+    name: str  # an adapter's digest: the hash of its content
     served: float  # tokens
     open: int = 0  # requests that wait or run
     waiting: int = 0

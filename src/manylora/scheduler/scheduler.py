@@ -3,6 +3,10 @@
 The loop plans step n + 1 while step n still runs on the device, and commits results in the order of
 their plans. A sequence that a planned step names is *in flight*. It keeps its pages until that step
 is committed, even if it has ended or was preempted meanwhile.
+
+A *chunk* is the tokens of one sequence in one step, and a *slot* is a running sequence's row in the
+sampler's state. The *pool* is the device's pages, which the KV cache and adapters share. An adapter
+is named by its *digest*, the hash of its content.
 """
 
 import random
@@ -94,7 +98,7 @@ class Scheduler:
         sequence.num_tokens -= 1
         sequence.num_computed -= 1
         sequence.paused = True
-        if sequence.state is not None:
+        if sequence.state is not None:  # that of recurrent layers
             sequence.state.roll_back()
 
     def plan(self) -> StepPlan:

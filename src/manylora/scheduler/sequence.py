@@ -24,7 +24,7 @@ class Sequence:
         """`random_seed` is used if the request names no seed."""
         sampling = request.sampling
         self.request = request
-        self.digests = tuple(digest for digest, _ in request.adapters)
+        self.digests = tuple(digest for digest, _ in request.adapters)  # its adapters' hashes
         self.seed = random_seed if sampling.seed is None else sampling.seed
         self.tokens = list(request.prompt)
         self.block_hashes = BlockHashes(request, self.tokens)
@@ -49,7 +49,7 @@ class Sequence:
         self.arrival_time = time.monotonic()
         self.queue_seconds: float | None = None
         self.cached_tokens: int | None = None
-        #: Those computed so far, while the prompt is being scored. Otherwise None.
+        #: The log-probabilities so far, while the prompt is being scored. Otherwise None.
         self.prompt_logprobs: list[Logprob] | None = None
         if sampling.prompt_logprobs is not None:
             self.prompt_logprobs = []
@@ -81,11 +81,11 @@ class Sequence:
 
     @property
     def largest_chunk(self) -> int:
-        """How many of the pending tokens one chunk can hold."""
+        """How many of the pending tokens one step can compute together, as a *chunk*."""
         # All tokens of a chunk have the same adapters, so one ends at an activated LoRA's start.
         ends = [self.num_tokens, self.request.adapters_from]
         if self.state is not None:
-            ends += self.state.wanted_snapshots
+            ends += self.state.wanted_snapshots  # where the recurrent state is to be cached
             if self.may_pause:  # a pause takes back one token, and a state only a whole chunk
                 ends.append(self.num_tokens - 1)
         return min(end for end in ends if end > self.num_computed) - self.num_computed

@@ -3,6 +3,8 @@
 This matters with recurrent layers, where a prefix can be reused only at a snapshot. Requests with
 the same system prompt often arrive together, and each would compute all of it. So the running
 sequence is asked for a snapshot where the two prompts part, and the request waits for that.
+
+A *snapshot* is those layers' state at one position, kept in the prefix cache.
 """
 
 from bisect import bisect_left

@@ -3,6 +3,9 @@
 Decoding sequences get their one token first. Prompts share the rest: half of it goes to those with
 the fewest tokens left, so that a short prompt never waits for a long one. All that remains goes to
 the oldest, so that a long prompt always advances.
+
+A step has three limits: on its tokens, on the sum of their LoRA ranks (`rank_tokens`), and on the
+sum of the keys that its prompt tokens attend to (`attended_keys`).
 """
 
 from dataclasses import dataclass
@@ -12,8 +15,8 @@ from manylora.spec.cache import CacheGroup
 from manylora.spec.pages import ceil_div
 from manylora.spec.plan import Limits
 
-# A step that nobody else is in delays only those who arrive during it, and may attend to this
-# many times more.
+# A step with a single sequence delays only requests that arrive during it, so it may attend to this
+# many times more keys.
 _LONE_STEP_FACTOR = 4
 
 

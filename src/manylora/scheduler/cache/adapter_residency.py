@@ -1,12 +1,16 @@
 """Where each adapter is, and the moves that bring it to the device.
 
-An adapter is known by its digest, and is in up to three places:
+An adapter is known by its *digest*, the hash of its content, and is in up to three places:
 
     its source --fetch--> the host cache --load--> the pool
 
-A *fetch* asks the front process to read an adapter again; once it is packed into the host cache it
+A *fetch* asks the API's process to read an adapter again; once it is packed into the host cache it
 is *staged*. A *load* is the copy from there to the device. An adapter in the host cache or the pool
 is *cached*. This class only keeps the books: the loop takes the fetches and loads and starts them.
+
+The *pool* is the device's pages, which adapters share with the KV cache. In either cache an adapter
+is one *block*, which is not evicted while anyone *holds* it. A *mix* is several adapters, its
+*members*, on one request.
 """
 
 from collections import Counter

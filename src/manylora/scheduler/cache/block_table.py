@@ -1,4 +1,8 @@
-"""The blocks that one sequence holds in one cache group."""
+"""The blocks that one sequence holds in one cache group.
+
+A *cache group* is layers that keep the same tokens. A *block* is 16 tokens of their KV, in one page
+of device memory or several.
+"""
 
 from array import array
 

@@ -3,6 +3,10 @@
 A model's layers fall into cache groups (see `spec.cache`), and a running sequence has a block table
 in each. If some layers are recurrent, it has a state too (see `recurrent_state.py`). The scheduler
 thinks in tokens and pages, and never asks what kind a group is.
+
+To *publish* a block is to enter it in the prefix cache, and to *withdraw* it is to take it out. A
+*snapshot* is a recurrent state that is cached at one position; without one, such a model cannot
+skip a prefix. A *chunk* is the tokens of one sequence in one step.
 """
 
 from dataclasses import dataclass
@@ -256,7 +260,10 @@ class KVCacheManager:
 
 
 def _own_states(sequence: Sequence) -> int:
-    """A sequence that may be paused alternates between two, so that it can take a token back."""
+    """How many recurrent states a sequence writes to.
+
+    One that may be paused for a late grammar mask alternates between two, to take a token back.
+    """
     return 2 if sequence.may_pause else 1
 
 

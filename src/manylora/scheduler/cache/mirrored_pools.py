@@ -3,6 +3,9 @@
 With data-parallel attention, each DP group of ranks has a pool of its own for its sequences. The
 experts on every rank work on the tokens of all groups, so an adapter must be in all pools or in
 none. Without data-parallel attention there is one pool, and this class only passes calls on.
+
+A *pool* is the device's pages. An adapter is one *block* of them, which is found by its *digest*,
+the hash of its content.
 """
 
 from collections.abc import Callable, Iterator

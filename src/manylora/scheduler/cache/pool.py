@@ -11,11 +11,11 @@ from enum import IntEnum
 
 import msgspec
 
-Key = bytes | str  # the hash of a prefix, or the digest of an adapter
+Key = bytes | str  # the hash of a prefix, or an adapter's digest (the hash of its content)
 
 
 class EvictionPriority(IntEnum):
-    """How slowly an idle block ages. The block that is oldest by that measure is evicted first."""
+    """An idle block's age is divided by this, and the block that is then oldest is evicted."""
 
     PREFIX = 1  # most prefixes are never asked for again
     ADAPTER = 4  # an adapter is likely to be used again, but takes only a copy to bring back

@@ -7,6 +7,9 @@ copies nothing. A chunk just ends there, and the next one is given another desti
 
 A state can be as large as the KV of a thousand tokens, so snapshots are taken only where they pay:
 near the end of a prompt, at the latest block border of an answer, and where two prompts part.
+
+A *chunk* is the tokens of one sequence in one step. It is *committed* when that step's result is
+in.
 """
 
 from array import array
