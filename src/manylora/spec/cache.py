@@ -3,6 +3,8 @@
 A *block* is what one group keeps for 16 consecutive tokens of one sequence. It takes one page of
 the pool, or several if the group has more layers than a page holds. A sequence has a *block table*
 in each group, which lists the pages of the blocks that it still needs.
+
+The *pool* is the paged device memory that the KV cache and adapters share.
 """
 
 from bisect import bisect_right

@@ -1,5 +1,7 @@
 """What a page of the pool holds: 16 tokens of KV for some layers, or part of an adapter or a state.
 
+The *pool* is the device memory that the KV cache, recurrent states and adapters share.
+
 KV is laid out as [layer, KV head, key or value, token, dimension]. The layers in a page belong to
 one cache group, and so have one shape. In latent attention (MLA) the key is the value too,
 and is stored once.

@@ -2,6 +2,9 @@
 
 A *slot* is a running sequence's row in the sampler's state. With data-parallel attention the ranks
 form several *DP groups*, each with a pool and sequences of its own; otherwise there is one.
+
+A *pool* is the device's pages, which the KV cache and adapters share. An adapter's *digest* is the
+hash of its content, and a *mix* is the weighted adapters that one sequence uses.
 """
 
 import msgspec
@@ -25,7 +28,7 @@ class Footprint(msgspec.Struct, frozen=True):
     """What the scheduler and the runner must know of an adapter, once it is packed."""
 
     pages: int
-    rank: int  # its largest at any site, rounded up to RANK_STEP
+    rank: int  # its largest in any linear layer, rounded up to RANK_STEP
     head: bool  # whether it changes the LM head
     has_extras: bool = False  # whether it has more than A and B, such as DoRA's gains or biases
     vocab: int = 0  # how many tokens it has, or 0 for as many as the base model
@@ -35,7 +38,7 @@ class Footprint(msgspec.Struct, frozen=True):
 class Resident(msgspec.Struct, frozen=True, gc=False):
     """An adapter in the pool, as one sequence uses it."""
 
-    page: int  # its first, which holds its directory; in the pool of DP group 0
+    page: int  # its first, which holds its table of contents; in the pool of DP group 0
     footprint: Footprint
     weight: float = 1.0  # in the sequence's mix
 

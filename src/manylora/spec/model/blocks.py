@@ -5,6 +5,9 @@ tensor parallelism, quantization and adapters need to know of it. `layers/` has 
 
 `sites` returns a block's linear layers by *role*, a short name such as "qkv" by which the layer
 finds each. `path` is the block's module in the checkpoint, such as "model.layers.0.mlp".
+
+A *site* describes one linear layer: the modules that it fuses, and this rank's part of them. A
+`Cut` is one dimension of a matrix, with this rank's range of it.
 """
 
 from dataclasses import dataclass, replace

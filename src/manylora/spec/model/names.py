@@ -15,10 +15,11 @@ PER_LAYER = "model.per_layer_"  # starts the names of what makes per-layer embed
 ROUTER = ".mlp.gate"  # the end of a router's name
 ROUTED = ".mlp.experts."  # a part of each routed expert's name
 CHOICE_BIAS = "e_score_correction_bias"  # a router's bias that chooses experts, and does not weigh
-#: A parameter that holds all experts, and the modules whose outputs follow each other in it.
+#: A *stack* is one parameter that holds a matrix of every expert. These are the stacks' names, each
+#: with the modules whose outputs follow each other in it.
 STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
-# Spellings that are no one family's. transformers has nested the text model of multimodal
+# Spellings that many families share. transformers has nested the text model of multimodal
 # checkpoints in several ways, and many trainers number a gated MLP's matrices.
 _COMMON_RENAMES = (
     (r"^(model\.)?language_model\.lm_head\.", "lm_head."),
@@ -39,7 +40,7 @@ class TensorNames:
     tower: tuple[str, ...] = ()
     # Modules like those, but which are not run. Their tensors may be in a file all the same.
     unused: tuple[str, ...] = ()
-    # A layer that has a module of this name is not run, as one that predicts further tokens is not.
+    # A layer that has a module of this name is not run, such as one for multi-token prediction.
     unused_layer_mark: str | None = None
     # Whether a stack of experts is [experts, inputs, outputs], and not [experts, outputs, inputs].
     transposed_stacks: bool = False

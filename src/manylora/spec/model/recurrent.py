@@ -3,6 +3,9 @@
 A state has the same size however long the sequence is. It is cut into *pieces* of float32, such as
 one head's matrix, which `spec/pages.py` places in the pool. As in `blocks.py`, a spec holds its
 block's sizes and names its matrices and norms.
+
+A *site* describes one linear layer, and its *slices* are the modules fused in it. A `Cut` is one
+dimension of a matrix, with this rank's range of it.
 """
 
 from dataclasses import dataclass

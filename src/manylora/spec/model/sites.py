@@ -1,4 +1,9 @@
-"""All of a model's linear layers and norms, as one rank holds them. `shards.py` defines a site."""
+"""All of a model's linear layers and norms, as one rank holds them.
+
+A *site* describes one linear layer, and its *slices* are the checkpoint's modules fused in it, such
+as q, k and v. A layer finds its sites by *role*, a short name such as "qkv". An adapter's
+*directory* is its table of contents in device memory. A *traced* model runs transformers' own code.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace

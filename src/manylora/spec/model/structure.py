@@ -53,7 +53,7 @@ class ModelSpec:
 
     @property
     def experts(self) -> ExpertsSpec | None:
-        """Those of the layers that have experts."""
+        """The experts of the first layer that has any, or None."""
         mlps = (layer.mlp for layer in self.layers)
         return next((mlp for mlp in mlps if isinstance(mlp, ExpertsSpec)), None)
 
@@ -63,7 +63,7 @@ class ModelSpec:
 
     @property
     def attentions(self) -> dict[int, AttentionSpec | LatentAttentionSpec]:
-        """Those of the layers that attend, by the layer's index. There is at least one."""
+        """Each attending layer's attention, by the layer's index. There is at least one."""
         return {i: layer.attention for i, layer in enumerate(self.layers) if layer.attention}
 
     @property

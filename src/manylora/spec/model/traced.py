@@ -31,7 +31,7 @@ class TracedModel:
     logit_steps: tuple[LogitStep, ...]
 
     def sites(self, make: SiteMaker, names: TensorNames) -> Roles:
-        """A site for each of `linears`, by its path. None is fused or divided over ranks."""
+        """Describe each of `linears` for the ops, by its path. None is fused or split by rank."""
         return {
             each.path: make.replicated(
                 names.canonical(each.path), each.inputs, each.outputs, each.bias

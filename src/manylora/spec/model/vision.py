@@ -37,7 +37,7 @@ class Resizing:
 class Tiling:
     """How one picture or video becomes runs of equal shape, and how the prompt spells those."""
 
-    text: str  # takes the place of its placeholder in the prompt, with one for each token
+    text: str  # replaces the prompt's placeholder, and repeats it for each of the image's tokens
     shape: RunShape
     times: Sequence[int]  # for each run, its position on M-RoPE's time axis, or 0
     sizes: Sequence[Size]  # a frame is resized to each of these in turn
