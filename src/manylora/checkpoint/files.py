@@ -171,6 +171,7 @@ class RandomTensors:
     ) -> Quantized:
         """Make a part of a matrix with so many `inputs`, with random codes and scales."""
         generator = _seeded(module, self._device)
+        # Inputs that share a scale are a group, and `kept` is the groups that these columns use.
         groups, kept = group_inputs(_input_groups(module, scheme, inputs), columns)
         groups = groups.to(self._device)  # [columns]
         scales = self._empty((rows, kept), torch.float32).uniform_(0.8, 1.2, generator=generator)

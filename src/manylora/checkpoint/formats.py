@@ -38,9 +38,8 @@ class Fp8Reader(QuantizedReader):
         groups, kept = self.column_groups(shape, columns)
         # Under either name the scale multiplies the codes, despite the `_inv`.
         name = "weight_scale_inv" if self.has("weight_scale_inv") else "weight_scale"
-        if self.stored.is_half_of_fused(
-            f"{self.module}.weight"
-        ):  # of an expert's fused gate_up_proj
+        # An expert's fused gate_up_proj is read as two matrices, so no block may lie in both.
+        if self.stored.is_half_of_fused(f"{self.module}.weight"):
             whole_blocks = shape[0] % (self.scheme.block[0] or 1) == 0
             self.require(whole_blocks, name, "has blocks that span gate_proj and up_proj")
         scales = self.read_per_row(name, _FP8_SCALE_DTYPES, shape, rows, kept)

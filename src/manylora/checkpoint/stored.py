@@ -23,7 +23,7 @@ FLOATS = ("F64", "F32", "F16", "BF16")
 # transformers too computes anew. Scales for an FP8 KV cache were measured without adapters, which
 # change both keys and values.
 _UNUSED = re.compile(r"\.(inv_freq|([qkv]|kv|prob)_(scale|zero_point)|[kv]_proj\.output_scale)$")
-# A stack holds one tensor for each expert. The groups are its owner, its name and its suffix.
+# Matches a stack's name. The groups are the experts' module, the projection and a suffix.
 _STACK = re.compile(rf"(.+\.experts)\.({'|'.join(STACKS)})(?:\.weight)?(_\w+)?")
 # By a stack's suffix: the name that one module's part of it takes, and the stack's dimensions.
 _STACK_KINDS = {
