@@ -10,6 +10,7 @@ from manylora.cli.check import check
 from manylora.cli.generate import generate
 from manylora.cli.rivals.command import TranslatingCommand
 from manylora.cli.serve import EPILOG, serve
+from manylora.cli.verify import verify
 
 
 def _print_version(asked: bool) -> None:
@@ -40,6 +41,7 @@ def make_app() -> typer.Typer:
     app.command(cls=TranslatingCommand, epilog=EPILOG)(serve)
     app.command()(generate)
     app.command()(check)
+    app.command()(verify)
     app.add_typer(make_bench())
     return app
 
