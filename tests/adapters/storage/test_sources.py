@@ -1,7 +1,9 @@
 """Folders, and huggingface_hub's real client against a hub on this machine."""
 
+import asyncio
 import hashlib
 import threading
+from contextlib import closing
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -10,9 +12,12 @@ import huggingface_hub
 import psutil
 import pytest
 
+from manylora.adapters.registry.loader import SourceReader
 from manylora.adapters.storage import hub as hub_client
 from manylora.adapters.storage.adapter_files import CONFIG, NEW_EMBEDDINGS, WEIGHTS
+from manylora.adapters.storage.blobs import BlobStore
 from manylora.adapters.storage.sources import locate, pin
+from manylora.adapters.storage.state import StoredFiles
 from manylora.spec.errors import AdapterError, AdapterNotFoundError
 
 SAFE, BIN = WEIGHTS[:2]
@@ -127,6 +132,18 @@ def test_a_cache_that_peft_filled_is_completed_once(hub, cached_by_peft, monkeyp
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert cached_names(cached_by_peft) == everything
     assert "HF_HUB_OFFLINE" not in caplog.text
+
+
+def test_a_name_that_was_saved_from_an_incomplete_cache_gets_its_files(cached_by_peft, tmp_path):
+    def read_saved(weights):
+        hashes = {SAFE: hashlib.sha256(weights).hexdigest(), "chat_template.jinja": None}
+        saved = StoredFiles(f"org/lora@{OLD}", None, hashes)
+        with closing(SourceReader(cached_names, None, BlobStore(tmp_path / "blobs"))) as reader:
+            return asyncio.run(reader.reader(saved, verify=True))()
+
+    assert "chat_template.jinja" in read_saved(b"old")
+    with pytest.raises(AdapterError, match="has changed since it was loaded"):
+        read_saved(b"other weights")
 
 
 def test_a_cache_of_unknown_completeness_is_never_used_silently(

@@ -119,16 +119,21 @@ class SourceReader:
         """
         if callable(kept):
             return kept
+        hashes = kept.hashes
         if kept.location is None:
             assert kept.blob
             location = str(self._blobs.path(kept.blob))
         else:
             location = kept.location
             is_hub_id = not os.path.isabs(location)
-            if is_hub_id:  # download it again, in case the hub's cache has been emptied
+            if is_hub_id:
+                # Download it again, in case the hub's cache has been emptied.
                 await in_daemon_thread(pin, location)
+                # A commit cannot gain a file. One that was absent at the load and is here now was
+                # only missing from the cache, and has always belonged to the adapter.
+                hashes = {name: digest for name, digest in hashes.items() if digest is not None}
         if verify:
-            return partial(self._read_verified, location, kept.hashes)
+            return partial(self._read_verified, location, hashes)
         return partial(self._read, location)
 
     def _in_place(self, location: str, will_save: bool) -> ReceivedSource:
