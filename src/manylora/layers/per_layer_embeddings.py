@@ -1,4 +1,8 @@
-"""Per-layer embeddings: each layer gates a short vector of its own, and adds it to the stream."""
+"""Per-layer embeddings: each layer gates a short vector of its own, and adds it to the stream.
+
+A linear layer returns a `Pending`, an output that `resolve` or a norm finishes by adding the LoRA
+term. `of_replicated` applies a norm without a residual add or an all-reduce.
+"""
 
 from dataclasses import replace
 
@@ -29,7 +33,7 @@ class PerLayerInputs:
         shape = (spec.vocab, len(model.layers) * spec.width)
         self._table = build.weights.tensor(f"{PER_LAYER_TABLE}.weight", shape)
         self._projection = build.linear(build.ops.config.sites.layers[0]["per_layer_inputs"])
-        self._exact_norm = replace(build.norm(MODEL_NORM), eps=0.0)
+        self._exact_norm = replace(build.norm(MODEL_NORM), eps=0.0)  # see `_norm_weights`
 
     def __call__(self, tokens: Tensor, embeddings: Tensor, batch: Batch) -> Tensor:
         """From tokens, [rows], and their embeddings, [rows, hidden], to [rows, layers, width]."""

@@ -18,6 +18,7 @@ DEFAULTS = {
 
 
 def read_config(config: ModelConfig) -> ModelSpec:
+    # Each of these refuses a config.json that has another value.
     config.one_of("hidden_activation", "gelu_pytorch_tanh")
     config.one_of("use_bidirectional_attention", False)
     full_attention = config.attention(

@@ -3,6 +3,9 @@
 Its sizes add different things. The E-series has per-layer embeddings, and its last layers read the
 keys and values of earlier ones. In the larger sizes, `k_proj` of a full layer gives the values too.
 One size has experts beside each MLP. Of the multimodal checkpoints, only the text model is run.
+
+A `Pending` is a block's output, which the next norm finishes: it adds any LoRA term that is still
+missing, and all-reduces unless the output is `replicated`, that is, whole on every rank.
 """
 
 from dataclasses import replace
@@ -70,7 +73,7 @@ def read_config(config: ModelConfig) -> ModelSpec:
     for index, attention in enumerate(read_attentions(config)):
         width = config.size("intermediate_size")
         if attention.kv_from_layer is not None:
-            # The published checkpoints, and adapters trained on them, have these all the same.
+            # The published checkpoints and their adapters have these modules, which never run.
             unused += [f"layers.{index}.self_attn.{x}" for x in ("k_proj", "v_proj", "k_norm")]
             if config.flag("use_double_wide_mlp"):
                 width *= 2
@@ -87,7 +90,11 @@ def read_config(config: ModelConfig) -> ModelSpec:
 
 
 def read_attentions(config: ModelConfig) -> list[AttentionSpec]:
-    """Each of the last `num_kv_shared_layers` reads the last layer of its type before them all."""
+    """Each layer's attention.
+
+    The last `num_kv_shared_layers` layers store no keys and values. Each of them reads those of the
+    last layer of its type that does.
+    """
     kinds = config.layer_types(slides_by_default=lambda index: (index + 1) % 6 != 0)
     kinds = [*kinds[:-1], FULL]  # transformers makes the last layer full, whatever is listed
     first_shared = len(kinds) - (config.get("num_kv_shared_layers") or 0)
@@ -191,7 +198,7 @@ class ExpertsBesideMLP:
 
 
 class Gemma4Layer:
-    """Its last step multiplies the whole hidden state by a stored number."""
+    """A layer whose last step multiplies the whole hidden state by a stored number."""
 
     def __init__(self, build: LayerBuilder, index: int) -> None:
         before_attention, after_attention, before_mlp, after_mlp, *_ = build.norm_paths(index)

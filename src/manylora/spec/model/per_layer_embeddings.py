@@ -19,7 +19,7 @@ class PerLayerEmbeddingsSpec:
     width: int  # of one layer's vector
 
     def sites(self, make: SiteMaker, index: int, layers: int, hidden: int) -> Roles:
-        """One layer's. The projection that serves all layers counts as the first one's."""
+        """Describe one layer's linear layers. The projection for all layers goes with layer 0."""
         path = f"{LAYERS}{index}"
         roles = {}
         if index == 0:
