@@ -113,6 +113,14 @@ LINES = {
        --default-chat-template-kwargs.mood calm""": dict(
         max_images=4, chat_template_kwargs={"enable_thinking": False, "mood": "calm"}
     ),
+    "org/m --tool-call-parser qwen3_xml": dict(tool_format="qwen3_coder"),
+    "org/m --tool-call-parser glm47": dict(tool_format="glm"),
+    "org/m --tool-call-parser openai --reasoning-parser openai_gptoss": dict(
+        tool_format="harmony", reasoning="harmony"
+    ),
+    "org/m --tool-call-parser gemma4 --reasoning-parser gemma4": dict(
+        tool_format="gemma4", reasoning="gemma4"
+    ),
     "org/m --language-model-only --reasoning-parser glm45": dict(max_images=0, reasoning="think"),
     # SGLang
     "org/m --attn-dp-size 2 --ep 4 --tp 4 --enable-p2p-check --dist-init-addr a:1": dict(

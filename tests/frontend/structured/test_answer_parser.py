@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from manylora.frontend.structured.answer_format import AnswerFormat
 from manylora.frontend.structured.answer_parser import AnswerParser, join_parts
+from tests.support.answers import read
 
 NAMES = ("f", "get")
 HERMES = AnswerFormat(tool_format="hermes", tool_names=NAMES)
@@ -59,7 +60,76 @@ CASES = [
         BOTH[1:],
     ),
 ]
+TYPES = {"s": {"type": "string"}, "n": {"$ref": "#/$defs/n"}, "o": {"type": "object"}}
+TYPES["maybe"] = {"type": ["string", "null"]}
+TYPED = {"f": {"properties": TYPES, "$defs": {"n": {"type": "integer"}}}}
+QWEN = AnswerFormat(tool_format="qwen3_coder", tool_names=NAMES, parameters=TYPED)
+GLM = replace(QWEN, tool_format="glm")
+GEMMA = replace(QWEN, tool_format="gemma4", reasoning_format="gemma4", thinking="optional")
+HARMONY = replace(QWEN, tool_format="harmony", reasoning_format="harmony", thinking="optional")
+ANALYSIS = "<|channel|>analysis<|message|>so<|end|><|start|>assistant"
+
+
+def qwen(**values):
+    body = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    return f"<tool_call>\n<function=f>\n{body}</function>\n</tool_call>"
+
+
+def call_of_f(**values):
+    return [("f", json.dumps(values))]
+
+
+CASES += [
+    (AnswerFormat(thinking="closed"), "\nyes", "", "yes", []),
+    (replace(THINKS, reasoning_format="mistral"), "[THINK]so[/THINK]yes", "so", "yes", []),
+    (QWEN, qwen(s=42, n=42, maybe=42), "", "", call_of_f(s="42", n=42, maybe="42")),
+    (QWEN, qwen(s="None", maybe="None"), "", "", call_of_f(s="None", maybe=None)),
+    (QWEN, qwen(s=' "a"\n', maybe=""), "", "", call_of_f(s=' "a"\n', maybe="")),
+    (QWEN, qwen(n="many", x="NaN", y="[1]"), "", "", call_of_f(n="many", x="NaN", y=[1])),
+    (QWEN, qwen(o={"a": [True, None]}), "", "", call_of_f(o={"a": [True, None]})),
+    (QWEN, qwen(o='{"a": "</parameter>"}'), "", "", call_of_f(o={"a": "</parameter>"})),
+    (QWEN, f"Wait.\n\n{qwen()}\n{qwen(n=1)}\n", "", "Wait.", call_of_f() + call_of_f(n=1)),
+    (replace(QWEN, single_call=True), qwen(n=1) + qwen(), "", "", call_of_f(n=1)),
+    (QWEN, "So <function=f><parameter=s>a</parameter></function>", "", "So", call_of_f(s="a")),
+    (QWEN, "<tool_call>\n<function=f>\n<parameter=s>\ncu", "", "", [("f", '{"s": "cu')]),
+    (GLM, "<tool_call>get</tool_call><tool_call>get\n</tool_call>", "", "", BOTH[1:] * 2),
+    (
+        GLM,
+        "Hi\n<tool_call>f\n<arg_key>s</arg_key>\n<arg_value>\n1</arg_value>\n</tool_call>",
+        "",
+        "Hi",
+        call_of_f(s="\n1"),
+    ),
+    (
+        GEMMA,
+        '<|channel>thought\nso\n<channel|><|tool_call>call:f{a b:[1e3,{},None],s:<|"|>},"<|"|>}'
+        "<tool_call|><|tool_call>call:get{}<tool_call|>Done",
+        "so",
+        "Done",
+        [("f", '{"a b": [1e3, {}, null], "s": "},\\""}'), BOTH[1]],
+    ),
+    (GEMMA, '<|tool_call>call:f{ "s": "a", x: b c }', "", "", call_of_f(s="a", x="b c")),
+    (GEMMA, '<|tool_call>call:f{s:<|"|>cu', "", "", [("f", '{"s": "cu')]),
+    (HARMONY, f"{ANALYSIS}<|channel|>final<|message|> yes\n", "so", " yes\n", []),
+    (HARMONY, f"{ANALYSIS}{ANALYSIS}<|channel|>fin", "so\nso", "", []),
+    (HARMONY, "<|channel|>final <|constrain|>json<|message|>{}<|return|>", "", "{}", []),
+    (
+        HARMONY,
+        f"{ANALYSIS}<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
+        f"<|channel|>commentary to=functions.f <|constrain|>json<|message|>{HARD}<|call|>",
+        "so",
+        "Wait.",
+        BOTH[:1],
+    ),
+    (HARMONY, " to=functions.get<|channel|>analysis json<|message|>{}", "", "", BOTH[1:]),
+    (replace(HARMONY, thinking=None), "goes on", "", "goes on", []),
+]
 NO_CALLS = [
+    (QWEN, "<tool_call>\n<function=other>\n</function>\n</tool_call>"),
+    (GLM, "<tool_call>other</tool_call> and <tool_call>f"),
+    (GEMMA, "<|tool_call>call:other{}<tool_call|>"),
+    (HARMONY, "<|channel|>analysis to=python<|message|>1 + 1"),
+    (HARMONY, "today, with no header"),
     (HERMES, 'a <tool_call>\n{"name": "other", "arguments": {}}\n</tool_call> b '),
     (HERMES, "<tool_call> is a tag; <tool_ is none \n"),
     (HERMES, '<tool_call>{"name": "f'),
@@ -69,13 +139,6 @@ NO_CALLS = [
     (LLAMA, '{"name": "f", "age": 3}'),
     (LLAMA, f"Like this: {GET}"),
 ]
-
-
-def read(layout, pieces):
-    reader = AnswerParser(layout)
-    text = "".join(reader.add(piece, i == len(pieces)) for i, piece in enumerate(pieces, 1))
-    calls = [(call.name, call.arguments) for call in join_parts(reader.parts)]
-    return "".join(reader.thoughts), text, calls
 
 
 @pytest.mark.parametrize(("layout", "answer", "thoughts", "text", "calls"), CASES)
@@ -96,14 +159,32 @@ def test_arguments_and_thoughts_go_out_as_they_come():
     assert [(part.name, part.arguments) for part in join_parts(reader.parts)] == [("f", '{"a')]
 
 
+@pytest.mark.parametrize(
+    ("layout", "begun"),
+    [
+        (QWEN, "<tool_call>\n<function=f>\n<parameter=s>\nab"),
+        (GLM, "<tool_call>f<arg_key>s</arg_key><arg_value>ab"),
+        (GEMMA, '<|tool_call>call:f{s:<|"|>ab'),
+        (HARMONY, '<|channel|>commentary to=functions.f<|message|>{"s": "ab'),
+    ],
+)
+def test_a_string_goes_out_as_it_comes(layout, begun):
+    reader = AnswerParser(layout)
+    reader.add(begun, False)
+    assert [part.arguments for part in join_parts(reader.parts)] == ['{"s": "ab']
+
+
 WORDS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"),
     *('{"name": "f", "arguments": ', '"name"', '"parameters"', '"get"', "<|python_tag|>", F, GET),
+    *("<function=f>", "<parameter=s>", "<parameter=o>", "</parameter>", "<arg_key>", "<arg_value>"),
+    *("<|tool_call>call:f{", '<|"|>', "<channel|>", "<|channel|>", "<|message|>", "<|end|>"),
     *'{}[]<",:;\\ \nf1',
 ]
 layouts = st.builds(
     replace,
-    st.sampled_from([HERMES, MISTRAL, LLAMA, replace(HERMES, calls_at_start=True), AnswerFormat()]),
+    st.sampled_from([HERMES, MISTRAL, LLAMA, replace(HERMES, calls_at_start=True), AnswerFormat()])
+    | st.sampled_from([QWEN, GLM, GEMMA, HARMONY]),
     thinking=st.sampled_from([None, None, "open", "optional"]),
     separate_reasoning=st.booleans(),
     single_call=st.booleans(),
@@ -118,12 +199,13 @@ def damaged(draw):
     return answer[:at] + draw(soup) + answer[at + draw(st.integers(0, 5)) :]
 
 
-@settings(derandomize=True, max_examples=500, deadline=None)
+@settings(derandomize=True, max_examples=600, deadline=None)
 @given(layouts, soup | damaged(), st.lists(st.integers(0, 300), max_size=12))
 def test_any_split_gives_the_same_result(layout, answer, cuts):
     cuts = [0, *sorted(cuts), len(answer) + 300]
     pieces = [answer[start:end] for start, end in pairwise(cuts)]
     whole = read(layout, [answer])
     assert read(layout, pieces) == read(layout, [*answer, ""]) == whole
-    if not whole[2] and not (layout.thinking and layout.separate_reasoning):
+    has_markup = layout.thinking or layout.tool_format == "harmony"
+    if not whole[2] and not (has_markup and layout.separate_reasoning):
         assert whole[1] == answer

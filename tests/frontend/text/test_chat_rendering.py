@@ -5,12 +5,14 @@ import json
 from contextlib import closing
 
 import pytest
+from msgspec.structs import replace
 
 from manylora import RequestError
 from manylora.frontend.query import Chat
 from manylora.frontend.sandbox import Sandbox
 from manylora.frontend.structured.answer_format import AnswerFormat
 from manylora.frontend.structured.answer_parser import AnswerParser, join_parts
+from manylora.frontend.structured.formats import TOOL_FORMATS
 from manylora.frontend.text import chat_rendering, chat_template
 from manylora.frontend.text.tokenizer import load_tokenizer
 from tests.support.text import save_tokenizer
@@ -206,14 +208,15 @@ def test_tools_are_not_written_twice_nor_if_none_may_be_called(render):
         render(ANY_ROLE, [HI], tools=TOOLS)
 
 
-@pytest.mark.parametrize("tool_format", ["hermes", "llama3", "mistral", "mistral_args"])
+@pytest.mark.parametrize("tool_format", TOOL_FORMATS)
 def test_calls_are_written_as_the_parser_reads_them(render, tool_format):
     template = each("{{ m.content }}") + ("{# [ARGS] #}" if tool_format == "mistral_args" else "")
     twice = say("assistant", None, tool_calls=[CALL, CALL])
     text = render(template, [twice], tool_format.removesuffix("_args"))
-    parser = AnswerParser(
-        AnswerFormat(tool_format=tool_format, tool_names=("trip",), calls_at_start=True)
-    )
+    layout = AnswerFormat(tool_format=tool_format, tool_names=("trip",), calls_at_start=True)
+    if tool_format == "harmony":
+        layout = replace(layout, reasoning_format="harmony", thinking="optional")
+    parser = AnswerParser(layout)
     assert parser.add(text, last=True) == ""
     read = [(part.name, json.loads(part.arguments)) for part in join_parts(parser.parts)]
     assert read == [("trip", json.loads(ARGUMENTS))] * 2

@@ -32,6 +32,10 @@ STYLES = {
     "llama3": (TURNS + '{# ipython "parameters" #}', ["<|python_tag|>"]),
     "mistral": (TURNS + "{# [TOOL_CALLS] #}", ["[TOOL_CALLS]"]),
     "mistral-args": (TURNS + "{# [TOOL_CALLS] #}", ["[TOOL_CALLS]", "[ARGS]"]),
+    "qwen3-coder": (TURNS + "{# <tool_call> <function= <parameter= #}", ["<tool_call>"]),
+    "glm": (TURNS + "{# <tool_call> <arg_key> #}", ["<arg_key>", "<arg_value>", "</arg_value>"]),
+    "gemma4": (TURNS + "{# <|tool_call> #}", ["<|tool_call>", "<tool_call|>", '<|"|>']),
+    "harmony": (TURNS + "{# <|channel|> <|message|> #}", ["<|channel|>", "<|end|>", "<|call|>"]),
     "thinker": (TURNS + "{# <tool_call> #}" + THINKING, ["<think>", "</think>"]),
 }
 FORMATS = [*STYLES][:4]
@@ -183,6 +187,25 @@ def test_forced_calls_follow_their_schemas(tiny, model):
             chat(tiny, model, tools=TOOLS, tool_choice=named, logit_bias=bias)
         )
         assert called == name and kind.model_validate_json(arguments)
+
+
+@pytest.mark.parametrize("model", ["qwen3-coder", "glm", "gemma4", "harmony"])
+def test_a_named_call_in_the_newer_formats_follows_its_schema(tiny, model):
+    # To spend no time on white space, nor in Harmony's channel "analysis".
+    bias = dict.fromkeys([ID["▁"], *byte_ids(b" \t\r\n")], -50)
+    bias |= dict.fromkeys([ID["a"], *byte_ids(b"a")], -100)
+    named = {"type": "function", "function": {"name": "trip"}}
+    choice = chat(tiny, model, tools=TOOLS, tool_choice=named, logit_bias=bias, max_tokens=200)
+    [[name, arguments]] = calls(choice)
+    assert (choice.finish_reason, name) == ("tool_calls", "trip")
+    Trip.model_validate_json(arguments)
+
+
+def test_harmonys_call_token_ends_an_answer_although_no_config_lists_it(tiny):
+    tokenizer = tiny.background.run(tiny.frontend.tokenizer_info("harmony")).tokenizer
+    [call] = tokenizer.token_bytes.ids_of(["<|call|>"])
+    choice = chat(tiny, "harmony", logit_bias={call: 100}, max_tokens=5)
+    assert (choice.finish_reason, choice.message.content) == ("stop", "")
 
 
 def test_a_call_that_is_cut_off_ends_with_length(tiny):

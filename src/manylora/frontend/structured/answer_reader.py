@@ -55,6 +55,11 @@ class AnswerReader:
         self.done = self.format.single_call
 
     @property
+    def is_exhausted(self) -> bool:
+        """Whether the answer has ended, and all of it has been read."""
+        return self._ended and not self._unread
+
+    @property
     def held(self) -> str:
         return "".join(self._held)
 

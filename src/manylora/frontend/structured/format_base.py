@@ -90,6 +90,10 @@ class ToolFormat(Format):
     def only_calls_grammar(self, writer: GrammarWriter, tools: Schemas, single: bool) -> str:
         return self.calls_grammar(writer, tools, writer.literal(self.openers[0]), single)
 
+    def calls_beside_constraint(self, writer: GrammarWriter, tools: Schemas, single: bool) -> str:
+        """Calls, in an answer that may follow the request's constraint instead."""
+        return self.only_calls_grammar(writer, tools, single)
+
     def text_or_calls_grammar(self, writer: GrammarWriter, tools: Schemas, single: bool) -> str:
         """Free text, which calls may follow."""
         lead_in = writer.text_through(self.openers[0], forbidden=self.openers[1:])
@@ -147,7 +151,9 @@ class ReasoningFormat(Format):
         replies = [constraint] if constraint else []
         if tool_format and tools:
             single = answer_format.single_call
-            if constraint or answer_format.call_required:
+            if constraint:
+                replies.append(tool_format.calls_beside_constraint(writer, tools, single))
+            elif answer_format.call_required:
                 replies.append(tool_format.only_calls_grammar(writer, tools, single))
             else:
                 replies.append(tool_format.text_or_calls_grammar(writer, tools, single))

@@ -21,7 +21,7 @@ AllowsProperty = Callable[[Schema], bool]
 
 def check_schema(root: Schema, allows_property: AllowsProperty) -> None:
     """Check every subschema that an answer can reach from the root."""
-    document = _Document(root)
+    document = SchemaDocument(root)
     reachable = document.reachable()
     _check_recursion_ends(document, reachable)
     for schema in reachable:
@@ -35,11 +35,11 @@ def check_schema(root: Schema, allows_property: AllowsProperty) -> None:
                 _check_patterns(parts + document.conjuncts(branch), allows_property)
 
 
-class _Document:
+class SchemaDocument:
     """A whole schema, in which `$ref`s can be followed."""
 
     def __init__(self, root: Schema) -> None:
-        self._root = root
+        self.root = root
         self._named: dict[str, Schema] = {}  # by the `$ref` that names its `$id` or `$anchor`
         self._index(root, level=1)
 
@@ -63,7 +63,7 @@ class _Document:
             return None
         if ref != "#" and not ref.startswith("#/"):
             return self._named.get(ref)
-        found: Any = self._root
+        found: Any = self.root
         for step in unquote(ref).split("/")[1:]:
             key = step.replace("~1", "/").replace("~0", "~")
             try:
@@ -75,7 +75,7 @@ class _Document:
     def reachable(self) -> list[Schema]:
         """The root and all subschemas that it uses, nearest first. Unused `$defs` are left out."""
         found: dict[int, Schema] = {}
-        queue = deque([(self._root, 0)])  # a schema, and how many `$ref`s led to it
+        queue = deque([(self.root, 0)])  # a schema, and how many `$ref`s led to it
         while queue:
             schema, refs = queue.popleft()
             if id(schema) in found:
@@ -151,7 +151,7 @@ def _check_patterns(parts: list[Schema], allows_property: AllowsProperty) -> Non
             )
 
 
-def _check_recursion_ends(document: _Document, reachable: list[Schema]) -> None:
+def _check_recursion_ends(document: SchemaDocument, reachable: list[Schema]) -> None:
     """Refuse a `$ref` that no finite value satisfies, such as a required property's to its object.
 
     All schemas start as endless. One is struck off when it has a value that needs no endless
@@ -175,7 +175,7 @@ def _check_recursion_ends(document: _Document, reachable: list[Schema]) -> None:
             )
 
 
-def _can_end(schema: Schema, document: _Document, ends: Callable[[Any], bool]) -> bool:
+def _can_end(schema: Schema, document: SchemaDocument, ends: Callable[[Any], bool]) -> bool:
     """Whether a schema has a finite value, given which other schemas are known to have one."""
     if not all(map(ends, [document.target(schema), *_list(schema, "allOf")])):
         return False

@@ -68,6 +68,16 @@ def arguments_as_object(arguments: Any) -> Any:
         return arguments
 
 
+def with_text_as_reasoning(message: Message) -> Message:
+    """Return a copy of a normalized message whose text has moved to the end of its reasoning."""
+    text = text_of(message)
+    if not text:
+        return message
+    earlier = message.get("reasoning")
+    reasoning = f"{earlier}\n\n{text}" if earlier else text
+    return message | dict.fromkeys(_REASONING_FIELDS, reasoning) | {"content": [text_part("")]}
+
+
 def normalize_message(message: Any, where: str) -> Message:
     """Return a normalized copy of a message. `where` names the message in errors."""
     parts = read_content(message, where)

@@ -26,7 +26,7 @@ class HermesCalls(ToolFormat):
     is_generic = True
 
     def recognizes(self, template: str) -> bool:
-        return CALL in template and "<function=" not in template and "<arg_key>" not in template
+        return CALL in template
 
     def write_calls(self, functions: list[Function]) -> str:
         calls = [write_json_call(function, "arguments") for function in functions]

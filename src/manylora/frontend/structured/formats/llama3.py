@@ -14,6 +14,8 @@ from manylora.frontend.structured.json_calls import (
     parse_json_calls,
     write_json_call,
 )
+from manylora.frontend.structured.schema_cases import standalone
+from manylora.frontend.structured.schema_checks import SchemaDocument
 
 # The model may leave this marker out, so no harm is done if it is skipped as a special token.
 PYTHON_TAG = "<|python_tag|>"
@@ -43,15 +45,32 @@ class Llama3Calls(ToolFormat):
 
     def only_calls_grammar(self, writer: GrammarWriter, tools: Schemas, single: bool) -> str:
         """Always one call, because Llama's templates refuse a turn with several."""
-        call = json_call_grammar(writer, tools, "parameters")
-        if writer.is_special(PYTHON_TAG):
-            return f"{writer.literal(PYTHON_TAG)}? {call}"
-        return call
+        return _after_optional_tag(writer, json_call_grammar(writer, tools, "parameters"))
+
+    def calls_beside_constraint(self, writer: GrammarWriter, tools: Schemas, single: bool) -> str:
+        """The whole call is JSON of a schema here.
+
+        A fixed text that starts with `{"` would be one terminal, and shut a constraint's JSON out.
+        """
+        calls = []
+        for name, schema in tools.items():
+            writer.check(schema)
+            fields = {"name": {"const": name}, "parameters": {"$ref": "#"}}
+            call = {"type": "object", "properties": fields, "required": list(fields)}
+            closed = call | {"additionalProperties": False}
+            calls.append(writer.json(standalone(closed, SchemaDocument(schema))))
+        return _after_optional_tag(writer, writer.rule(" | ".join(calls)))
 
     def text_or_calls_grammar(self, writer: GrammarWriter, tools: Schemas, single: bool) -> str:
         """Free text is whatever does not start like JSON."""
         text = writer.terminal(r"/(\s*[^\s{\[](?s:.*))?/")
         return f"{text} | {self.only_calls_grammar(writer, tools, single)}"
+
+
+def _after_optional_tag(writer: GrammarWriter, call: str) -> str:
+    if writer.is_special(PYTHON_TAG):
+        return f"{writer.literal(PYTHON_TAG)}? {call}"
+    return call
 
 
 FORMATS = [Llama3Calls()]

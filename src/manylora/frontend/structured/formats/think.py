@@ -7,7 +7,7 @@ class ThinkTags(ReasoningFormat):
     name = "think"
     rival_names = (
         *("deepseek-r1", "deepseek_r1", "deepseek-v3", "deepseek_v3", "qwen3", "qwen3-thinking"),
-        *("glm45", "glm47", "nemotron_3", "nemotron_v3"),
+        *("glm45", "nemotron_3", "nemotron_v3"),
     )
     opener = "<think>"
     closer = "</think>"
