@@ -134,11 +134,11 @@ def test_a_cache_that_peft_filled_is_completed_once(hub, cached_by_peft, monkeyp
     assert "HF_HUB_OFFLINE" not in caplog.text
 
 
-def test_a_name_that_was_saved_from_an_incomplete_cache_gets_its_files(cached_by_peft, tmp_path):
+def test_a_name_that_was_saved_from_an_incomplete_cache_gets_its_files(cached_by_peft):
     def read_saved(weights):
         hashes = {SAFE: hashlib.sha256(weights).hexdigest(), "chat_template.jinja": None}
         saved = StoredFiles(f"org/lora@{OLD}", None, hashes)
-        with closing(SourceReader(cached_names, None, BlobStore(tmp_path / "blobs"))) as reader:
+        with closing(SourceReader(cached_names, None, BlobStore())) as reader:
             return asyncio.run(reader.reader(saved, verify=True))()
 
     assert "chat_template.jinja" in read_saved(b"old")
