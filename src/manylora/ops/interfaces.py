@@ -34,7 +34,11 @@ class WorkLists(ABC):
 
     @abstractmethod
     def capacity(self, key: GraphKey) -> dict[str, int]:
-        """Return the most words in each list of a step with this key, the longest list last."""
+        """Return the most words in each list of a step with this key, the longest list last.
+
+        The lists lie in this order in one buffer, which is copied to the device only up to its last
+        used word. So the unused capacity of the last list is never copied.
+        """
 
     @abstractmethod
     def build(self, key: GraphKey, spans: Spans) -> dict[str, Ints]:

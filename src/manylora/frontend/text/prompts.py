@@ -155,7 +155,11 @@ class Prompts:
     def _encode_text(
         self, text: str, query: Query, tokenizer: Tokenizer, images: list[PlacedVisual]
     ) -> list[int]:
-        """Tokenize as much of the text as truncation will leave. It blocks."""
+        """Tokenize as much of the text as truncation will leave. It blocks.
+
+        The tokenizer gives up on a huge text, and returns None, once it has counted more than twice
+        the limit that it was given. The caller checks the exact length of any other text.
+        """
         param = _param_of(query.prompt)
         add_special_tokens = _adds_special_tokens(query.prompt, query.add_special_tokens)
         needed = self._needed_tokens(query)

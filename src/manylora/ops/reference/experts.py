@@ -86,15 +86,18 @@ class ReferenceExperts(ExpertOps):
         return (by_row * routes.weights[..., None]).sum(1).to(y.dtype)
 
     def _add_lora(self, x: Tensor, y: Tensor, row_adapters: Ints, site: Site, expert: int) -> None:
-        """Add the LoRA terms of one expert to its output y, for each row's adapters."""
-        for adapter, rows, weights in rows_by_adapter(row_adapters):
+        """Add the LoRA terms of one expert to its output y, for each row's adapters.
+
+        A row may mix several adapters, each with a weight. `combine` applies the router's weights.
+        """
+        for adapter, rows, mix_weights in rows_by_adapter(row_adapters):
             for index, (left, right) in enumerate(pairwise(site.bounds)):
                 factors = self._directories.factors(
                     adapter, site, expert * len(site.slices) + index
                 )
                 if factors is not None:
                     a, b = (factor.to(y.dtype) for factor in factors)
-                    y[rows, left:right] += (x[rows] @ a.T * weights.to(y)) @ b
+                    y[rows, left:right] += (x[rows] @ a.T * mix_weights.to(y)) @ b
 
 
 def choose_experts(logits: Tensor, bias: Tensor | None, spec: ExpertsSpec) -> tuple[Tensor, Tensor]:

@@ -30,12 +30,16 @@ class Resizing:
     least: int  # pixels
     most: int  # pixels
     resample: int  # Pillow's number for the filter
-    shared: int | None = None  # pixels that a video's runs of frames may have between them
+    shared: int | None = None  # a video's budget of pixels, divided equally among its runs
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tiling:
-    """How one picture or video becomes runs of equal shape, and how the prompt spells those."""
+    """How one picture or video becomes runs of equal shape, and how the prompt spells those.
+
+    There are several `sizes` if the family's processor resizes in stages, as that of Idefics3 does.
+    Resizing straight to the last size would give other pixels.
+    """
 
     text: str  # replaces the prompt's placeholder, and repeats it for each of the image's tokens
     shape: RunShape
