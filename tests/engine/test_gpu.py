@@ -52,6 +52,12 @@ REAL_HEADS = {
         "vocab_size_per_layer_input": 9000,
         "final_logit_softcapping": 30.0,
     },
+    "qwen3_5_text": {
+        "hidden_size": 512,
+        "head_dim": 256,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+    },
     "gemma3_text": {"hidden_size": 640, "head_dim": 256, "num_hidden_layers": 2},
 }
 GPU = {"device": "cuda", "max_num_batched_tokens": 256, "max_num_seqs": 32, "pages": 4096}

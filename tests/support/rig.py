@@ -2,6 +2,7 @@
 
 import random
 from array import array
+from itertools import chain
 
 import torch
 
@@ -116,16 +117,37 @@ class Rig:
             },
         }
 
+    def state(self, fill=False):
+        """Return the pages of a new recurrent state, which with `fill` holds random values."""
+        pages = self._take(self.layout.state_pages)
+        for pieces in chain(*self.layout.states.values()) if fill else ():
+            for piece in self.pieces(pages, pieces):
+                piece.copy_(self.randn(pieces.words, scale=0.3))
+        return pages
+
+    def pieces(self, pages, pieces):
+        """Return views of one layer's `StatePieces` in the state with these pages."""
+        places = [divmod(pieces.first + i, pieces.per_page) for i in range(pieces.count)]
+        floats = self.ops.pool.floats
+        return [
+            floats[pages[page]].narrow(0, at * pieces.words, pieces.words) for page, at in places
+        ]
+
     def batch(self, runs, fill=False):
         """Return a padded batch and its number of tokens. Each run is (start, count, adapters).
 
         With `fill`, the cache gets random keys and values for all tokens up to each run's end.
+        For a recurrent model, a run goes on with its source state or None, and its destination.
         """
         chunks = []
-        for start, count, adapter in runs:
+        for start, count, adapter, *states in runs:
             tables = tuple(self._table(group, start, count, fill) for group in self.layout.groups)
             tokens = torch.randint(self.model.vocab, (count,), generator=self._generator).tolist()
             chunks.append(Chunk(0, start, count, tokens, tables, adapter or (), False, True, []))
+            if states:
+                source, destination = states
+                pages = (source or [-1] * len(destination)) + destination
+                chunks[-1].state_pages = array("i", pages).tobytes()
         rows = sum(chunk.count for chunk in chunks)
         key = self._keys.fit(rows, rows > len(chunks), [chunk.adapters for chunk in chunks])
         return self._batches.for_step(key, in_row_order(chunks)), rows

@@ -35,10 +35,13 @@ def save_model(folder, family="llama", seed=0, shard_size="1GB", **config):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES | config))
     for name, parameter in model.named_parameters():
         if "norm" in name:
-            parameter.data.normal_(0 if family.startswith(("gemma2", "gemma3")) else 1, 0.2)
+            adds_one = family.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next"))
+            parameter.data.normal_(0 if adds_one and "linear_attn" not in name else 1, 0.2)
         elif name.endswith(("router.scale", "per_expert_scale")):
             parameter.data.normal_(1, 0.2)
             parameter.data *= len(parameter) ** 0.5 if name.endswith("router.scale") else 1
+        elif name.endswith("A_log"):  # so that some heads of a state remember a whole prompt
+            parameter.data.copy_(torch.linspace(-5, 1, len(parameter)))
         else:
             parameter.data.normal_(0, parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.2)
     for name, buffer in model.named_buffers():

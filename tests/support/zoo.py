@@ -64,6 +64,21 @@ VARIANTS = {
         **rope("yarn", factor=16.0, llama_4_scaling_beta=0.4, **SHORT_CONTEXT),
     },
 }
+HYBRID = {  # three key heads do not divide over two ranks, and no size is a power of two
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 20,
+}
+GATED_SHARED = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 48,
+    "shared_expert_intermediate_size": 80,
+}
 MORE_FAMILIES = {
     "qwen3_moe": {  # the hidden size is twice an expert's width, so gate_up_proj is square
         "moe_intermediate_size": 32,
@@ -109,6 +124,7 @@ MORE_FAMILIES = {
         "residual_multiplier": 0.7,
         "logits_scaling": 1.5,
     },
+    "qwen3_5_text": HYBRID | {"attention_bias": True, "tie_word_embeddings": True},
     "smollm3": {
         "num_hidden_layers": 3,
         "no_rope_layer_interval": 2,

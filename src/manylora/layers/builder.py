@@ -15,7 +15,9 @@ from torch import Tensor
 
 from manylora.checkpoint.files import Tensors
 from manylora.layers.attention import Attention
+from manylora.layers.delta_net import DeltaNet, part_of_heads, read_conv
 from manylora.layers.experts import GroupedLinear, MixtureOfExperts
+from manylora.layers.gated_attention import GatedAttention
 from manylora.layers.latent_attention import LatentAttention
 from manylora.layers.linear import Embedding, Linear, OutputOps
 from manylora.layers.mlp import GatedMLP
@@ -24,7 +26,7 @@ from manylora.layers.norms import AddNorm, ProjectionNorm
 from manylora.layers.rotary import RotaryTable
 from manylora.ops.backend import Backend
 from manylora.ops.quantized import ActivationQuant, Quantized
-from manylora.ops.types import Rotation
+from manylora.ops.types import DeltaNetWeights, Rotation
 from manylora.parallel.group import Group
 from manylora.spec.model import (
     AttentionSpec,
@@ -120,7 +122,8 @@ class LayerBuilder:
             return self._latent_attention(index, path, spec)
         sites = self._sites.layers[index]
         has_projection_norms = spec.qk_norm == "projection"
-        return Attention(
+        kind = GatedAttention if spec.gated else Attention
+        return kind(
             ops=self.ops,
             spec=spec,
             index=index,
@@ -140,7 +143,9 @@ class LayerBuilder:
 
     def _rotation(self, path: str, spec: AttentionSpec) -> Rotation:
         table = self.rotary_table(spec.rope)
-        rotation = Rotation(table.values, spec.rope.interleaved, query_scales=table.query_scales)
+        rotation = Rotation(
+            table.values, spec.rope.interleaved, query_scales=table.query_scales, gated=spec.gated
+        )
         if spec.qk_norm != "head":
             return rotation
         norms = [self._norm_weight(f"{path}.{name}") for name in spec.norm_sizes()]
@@ -197,6 +202,38 @@ class LayerBuilder:
             rotation=Rotation(self.rotary_table(spec.rope).values, spec.rope.interleaved),
         )
 
+    # Recurrent blocks
+
+    def mixer(self, index: int) -> Attention | LatentAttention | DeltaNet:
+        """The block by which a layer's tokens see earlier ones: attention or a recurrent one."""
+        spec = self.model.layers[index].recurrent
+        if spec is None:
+            return self.attention(index)
+        path = f"{LAYERS}{index}.{spec.module}"
+        sites = self._sites.layers[index]
+        reader = self.weights.reader
+        key_heads = spec.my_key_heads(self._sites.shard.in_dp_group).mine
+        heads = key_heads.times(spec.values_per_key)
+        weights = DeltaNetWeights(
+            spec=spec,
+            conv=read_conv(reader, path, spec, key_heads),
+            decay_rates=part_of_heads(
+                reader.float32(f"{path}.A_log", spec.value_heads).exp(), heads
+            ),
+            dt_bias=part_of_heads(reader.float32(f"{path}.dt_bias", spec.value_heads), heads),
+            norm=self._norm_weight(f"{path}.norm"),
+            eps=self.model.norm_eps,
+            norm_entry=self._sites.norms[f"{path}.norm"].index,
+        )
+        return DeltaNet(
+            ops=self.ops,
+            index=index,
+            in_qkv=self.linear(sites["in_qkv"]),
+            in_gates=self.linear(sites["in_gates"]),
+            out=self.linear(sites["o"]),
+            weights=self.weights.keep(weights),
+        )
+
     # MLPs
 
     def mlp(self, index: int) -> GatedMLP | MixtureOfExperts:
@@ -227,6 +264,7 @@ class LayerBuilder:
             gate_up=self._grouped_linear(sites["experts_gate_up"], spec),
             down=self._grouped_linear(sites["experts_down"], spec),
             shared=self._gated_mlp(index, spec.function) if spec.shared else None,
+            shared_gate=self.linear(sites["shared_gate"]) if spec.shared_gate else None,
         )
 
     def _grouped_linear(self, site: Site, spec: ExpertsSpec) -> GroupedLinear:

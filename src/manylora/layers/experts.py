@@ -45,6 +45,7 @@ class MixtureOfExperts:
     gate_up: GroupedLinear
     down: GroupedLinear
     shared: GatedMLP | None  # the shared experts, as one MLP
+    shared_gate: Linear | None  # its sigmoid multiplies their result
 
     @property
     def input_quant(self) -> ActivationQuant | None:
@@ -60,7 +61,12 @@ class MixtureOfExperts:
         if self.shared is not None:
             # The quantized copy of x was made for the routed experts.
             copy_suits = self.shared.input_quant == self.input_quant
-            out += self.ops.lora.resolve(self.shared(x if copy_suits else unquantized, batch))
+            shared = self.shared(x if copy_suits else unquantized, batch)
+            if self.shared_gate is None:
+                out += self.ops.lora.resolve(shared)
+            else:
+                gate = self.shared_gate(unquantized, batch)
+                out = self.ops.activations.add_gated(out, shared, gate)
         return Pending(out, self.down.site, batch)
 
     def routed(self, x: Activation, routes: Routes, batch: Batch) -> Tensor:

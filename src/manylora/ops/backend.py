@@ -12,6 +12,7 @@ from manylora.ops.interfaces import (
     LinearOps,
     LoraOps,
     NormOps,
+    RecurrentOps,
     SamplingOps,
     WorkLists,
 )
@@ -34,6 +35,7 @@ class Backend:
     norms: NormOps
     activations: ActivationOps
     attention: AttentionOps
+    recurrent: RecurrentOps
     experts: ExpertOps
     sampling: SamplingOps
 

@@ -19,6 +19,7 @@ from manylora.ops.batch import Batch, GraphKey, Ints, Spans
 from manylora.ops.quantized import ActivationQuant, Quantized
 from manylora.ops.types import (
     Activation,
+    DeltaNetWeights,
     PackedWeight,
     Pending,
     QuantizedInput,
@@ -150,6 +151,20 @@ class ActivationOps(ABC):
         `NormOps.add_norm`.
         """
 
+    @abstractmethod
+    def gate_heads(self, x: Tensor, qkv: Pending, head_dim: int) -> Tensor:
+        """Return `x * sigmoid(gate)` for attention's result x, [rows, heads * head_dim].
+
+        The first slice of `qkv` is [rows, heads, query or gate, head_dim]. x may be overwritten.
+        """
+
+    @abstractmethod
+    def add_gated(self, total: Tensor, x: Pending, gate: Pending) -> Tensor:
+        """Return `total + x * sigmoid(gate)`, [rows, width]. `total` may be overwritten.
+
+        A row's gate is its first column of `gate`, which is padded to 16.
+        """
+
 
 class AttentionOps(ABC):
     """Paged attention: MHA, GQA, and MLA (one KV head, whose key is its value)."""
@@ -184,6 +199,24 @@ class AttentionOps(ABC):
 
         With a `soft_cap`, each scaled score s becomes `soft_cap * tanh(s / soft_cap)`. `sinks` is
         float32 [heads]: one more score in each head's softmax, whose value is zero.
+        """
+
+
+class RecurrentOps(ABC):
+    """Blocks that carry a state from token to token, between their projections.
+
+    Each sequence continues from its source state in `Batch.state_pages`, or from zeros if it has
+    none, and the op writes all of this layer's part of its destination state. If the two differ,
+    the source stays as it is. No sequence's source may be another's destination.
+    """
+
+    @abstractmethod
+    def delta_net(
+        self, qkv: Pending, gates: Pending, weights: DeltaNetWeights, layer: int
+    ) -> Tensor:
+        """Run the convolution, the gated delta rule and the gated norm: [rows, heads * value_dim].
+
+        `weights.spec.columns` says where in the two projections' outputs each input is.
         """
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from manylora.ops.batch import Batch
 from manylora.ops.quantized import ActivationQuant
+from manylora.spec.model import DeltaNetSpec
 from manylora.spec.model.shards import Site
 
 #: A weight in a back end's private form. Only the back end that packed it can multiply by it.
@@ -22,6 +23,7 @@ PackedWeight: TypeAlias = Any
 # GELU with the tanh approximation equals x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x)).
 GELU_LINEAR = (8 / math.pi) ** 0.5
 GELU_CUBIC = 0.044715 * GELU_LINEAR
+UNIT_LENGTH_EPS = 1e-6  # a delta net adds this to the squared length of a query or a key
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,8 @@ class Pending:
     reads the output next computes this on the way, which saves a pass over memory. Those ops are
     `add_norm`, `gate_mul` and `rotate_store`; `LoraOps.resolve` gives the value as a plain tensor.
 
-    A `Pending` can be read only once: the op may overwrite `base`, or return it as its result.
+    A `Pending` can be read only once: the op may overwrite `base`, or return it as its result. The
+    exception is `rotate_store`, which leaves a gated projection for `gate_heads` to read.
 
     `LoraOps.project` makes one, and decides how much it leaves undone, so only the same back end
     can read it. Layers may wrap a finished, contiguous tensor as `Pending(tensor, site, batch)`,
@@ -98,3 +101,17 @@ class Rotation:
     eps: float = 0.0
     entry: int = 0  # the query norm's index in adapters' directories; the key norm's is the next
     query_scales: Tensor | None = None  # [positions], float32; multiplies the rotated queries
+    gated: bool = False  # whether a gate of the same size follows each query; it is passed over
+
+
+@dataclass(frozen=True)
+class DeltaNetWeights:
+    """What a gated delta net needs between its projections, for this rank's value heads."""
+
+    spec: DeltaNetSpec
+    conv: Tensor  # [heads, taps, `spec.conv_channels`], float32; the last tap is the token's own
+    decay_rates: Tensor  # [heads], float32: exp(A_log)
+    dt_bias: Tensor  # [heads], float32
+    norm: Tensor  # [value_dim], the weight of the RMSNorm of each head's output
+    eps: float
+    norm_entry: int  # that norm's index in adapters' directories

@@ -178,6 +178,7 @@ class BatchBuilder:
             lists[f"table_starts {table}"] = starts + (self._lists_start - len(pages))
         if self._config.layout.state_pages:
             state_pages = b"".join(chunk.state_pages for chunk in chunks)
+            assert len(state_pages) == len(chunks) * 2 * 4 * self._config.layout.state_pages
             lists["state_pages"] = np.frombuffer(state_pages, np.int32)
         if key.has_mixes_or_extras:
             lists["extras_adapters"] = self._extras_adapters(key, adapters, size)

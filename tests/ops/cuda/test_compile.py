@@ -40,6 +40,7 @@ GEMMA_4 = {  # one layer of each kind
     "layer_types": ["sliding_attention", "full_attention"] * 2,
     "num_kv_shared_layers": 2,
 }
+HYBRID = {"full_attention_interval": 2}  # since only two layers are run
 # A card is the model's dtype, the compute capability, and the KiB of shared memory of one program.
 H100 = ("bfloat16", 90, 227)
 A10 = ("float16", 86, 99)
@@ -74,7 +75,8 @@ def test_every_kernel_compiles_for_hopper():
     assert len(functions) == sum(source.count("@triton.jit") for source in sources)
 
     toy = {"model_type": "llama"} | SIZES
-    experts = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2}
+    experts = {"model_type": "qwen3_5_moe_text", "num_experts": 4, "num_experts_per_tok": 2}
+    experts |= HYBRID | {"head_dim": 16, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
     experts |= {"moe_intermediate_size": 64, "quantization_config": FP8}
     compiled = compile_offline(
         H100, toy | {"quantization_config": SHUFFLED}, toy | experts, once=True
@@ -101,6 +103,7 @@ def test_every_kernel_compiles_for_hopper():
         ("qwen3-30b-a3b", DEEPSEEK | {"quantization_config": BLOCKS, "kv": "fp8"}, H100),
         ("qwen3-30b-a3b", DEEPSEEK, A10),
         ("qwen3-0.6b", GEMMA, H100),
+        ("qwen3.5-35b-a3b", HYBRID | {"num_experts": 16}, H100),
         ("gpt-oss-20b", {}, H100),
         ("gemma-4-e4b", GEMMA_4, H100),
     ],

@@ -60,7 +60,7 @@ _STACK = re.compile(r"(.+\.experts)(\.base_layer|\.gate_up_proj|\.down_proj|)")
 # VeLoRA's and MonteCLoRA's state, which PEFT too leaves unused at inference.
 _TRAINING_ONLY = re.compile(r"\.lora_(velora_embed$|monteclora_sampler\.)")
 # A projection as most families name it. A model that lacks one has other layers, or fuses it.
-_COMMON_PROJECTION = re.compile(r"model\.layers\.\d+\.(self_attn|mlp)\.[\w.]+_proj")
+_COMMON_PROJECTION = re.compile(r"model\.layers\.\d+\.(self_attn|linear_attn|mlp)\.[\w.]+_proj\w*")
 
 
 @dataclass

@@ -23,7 +23,7 @@ def read_config(config: ModelConfig) -> ModelSpec:
 class LlamaLayer:
     def __init__(self, build: LayerBuilder, index: int) -> None:
         attention_norm, mlp_norm = build.norm_paths(index)
-        self.attention = build.attention(index)
+        self.attention = build.mixer(index)  # or a recurrent block in its place
         self.mlp = build.mlp(index)
         # A norm is told which block reads its result, so that it can quantize for that block.
         self.attention_norm = build.norm(attention_norm, before=self.attention)

@@ -52,7 +52,7 @@ class CpuAttention(ReferenceAttention):
         self._rotate_store(
             batch.key.rows,
             queries,
-            self._lora.resolve(pending),
+            self._without_gates(pending, rotation, dim),
             rotation.table,
             batch.positions,
             None if norms is None else norms.float(),

@@ -1,12 +1,15 @@
-"""Launches the gated activation of an MLP.
+"""Launches the gated activation of an MLP, and sigmoid gates.
 
 Its input is a `Pending`: the gate_up projection's output, to which the kernel still adds the LoRA
 term and the bias. A *site* is a linear layer.
 """
 
+from torch import Tensor
+
 from manylora.ops.batch import GraphKey
 from manylora.ops.cuda.kernels.activations import gate_mul
-from manylora.ops.cuda.launch import LaunchContext, quantized_out_arguments
+from manylora.ops.cuda.kernels.gates import add_gated, gate_heads
+from manylora.ops.cuda.launch import LaunchContext, dot_block, quantized_out_arguments
 from manylora.ops.cuda.linear import CudaLinear
 from manylora.ops.interfaces import ActivationOps
 from manylora.ops.quantized import ActivationQuant
@@ -64,3 +67,46 @@ class CudaActivations(ActivationOps):
         if quant and quantized is None:
             quantized = self._linear.quantize(out, quant)
         return Activation(out, quantized)
+
+    def gate_heads(self, x: Tensor, qkv: Pending, head_dim: int) -> Tensor:
+        rows, width = x.shape
+        sizes = self._context.tuning.resolve(qkv.batch.key)
+        block_n = min(sizes.block_n, dot_block(head_dim))
+        column_blocks = width // head_dim * ceil_div(head_dim, block_n)
+        gate_heads[column_blocks, ceil_div(rows, sizes.block_m)](
+            x=x,
+            qkv=self._context.pending_pointers(qkv),
+            site=qkv.site.index,
+            num_rows=rows,
+            N=width,
+            DIM=head_dim,
+            WIDTH=qkv.site.bounds[-1],
+            BLOCK_M=sizes.block_m,
+            BLOCK_N=block_n,
+            BLOCK_R=sizes.block_r,
+            num_warps=sizes.warps if sizes.block_m > 1 else 1,
+            num_stages=sizes.stages,
+            **self._context.pdl,
+        )
+        return x
+
+    def add_gated(self, total: Tensor, x: Pending, gate: Pending) -> Tensor:
+        rows, width = total.shape
+        sizes = self._context.tuning.resolve(x.batch.key)
+        add_gated[ceil_div(width, sizes.block_n), ceil_div(rows, sizes.block_m)](
+            total=total,
+            x=self._context.pending_pointers(x),
+            x_site=x.site.index,
+            gate=self._context.pending_pointers(gate),
+            gate_site=gate.site.index,
+            num_rows=rows,
+            N=width,
+            GATE_WIDTH=gate.site.bounds[-1],
+            BLOCK_M=sizes.block_m,
+            BLOCK_N=sizes.block_n,
+            BLOCK_R=sizes.block_r,
+            num_warps=sizes.warps,
+            num_stages=sizes.stages,
+            **self._context.pdl,
+        )
+        return total

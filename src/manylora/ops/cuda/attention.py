@@ -110,6 +110,7 @@ class CudaAttention(AttentionOps):
             DIM=dim,
             PAIRS=pairs,
             INTERLEAVED=rotation.interleaved,
+            GATED=rotation.gated,
             PAGE_STRIDE=self._layout.page_items,
             BLOCK_M=block_m,
             BLOCK_PAIRS=dot_block(pairs),

@@ -10,7 +10,9 @@ from manylora.ops.cuda.launch import LaunchContext
 from manylora.ops.cuda.linear import CudaLinear
 from manylora.ops.cuda.lora import CudaLora
 from manylora.ops.cuda.norms import CudaNorms
+from manylora.ops.cuda.recurrent import CudaRecurrent
 from manylora.ops.cuda.sampling import CudaSampling
+from manylora.ops.cuda.state_lists import StateLists
 from manylora.ops.cuda.tuning import Tuning
 from manylora.ops.cuda.work_lists import CudaWorkLists
 from manylora.ops.pool import DevicePool
@@ -26,7 +28,10 @@ class CudaBackend(Backend):
         pool = DevicePool(config)
         context = LaunchContext(config, pool, tuning)
         attention = CudaAttention(context)
-        work_lists = CudaWorkLists(config.limits, attention.tilings.values())
+        state_lists = None
+        if config.layout.state_pages:
+            state_lists = StateLists(config.limits, tuning.delta_prefill().block_m)
+        work_lists = CudaWorkLists(config.limits, attention.tilings.values(), state_lists)
         linear = CudaLinear(context)
         lora = CudaLora(context, work_lists)
         super().__init__(
@@ -39,6 +44,7 @@ class CudaBackend(Backend):
             norms=CudaNorms(context, lora),
             activations=CudaActivations(context, linear),
             attention=attention,
+            recurrent=CudaRecurrent(context, lora),
             experts=CudaExperts(context, linear, lora),
             sampling=CudaSampling(context),
         )

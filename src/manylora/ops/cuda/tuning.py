@@ -290,3 +290,15 @@ class Tuning:
         keys = vectors // (2 * stages)  # each stage holds keys and values
         rounded_down = next_power_of_2(keys + 1) // 2
         return max(min(rounded_down, 64), 16)
+
+    # Recurrent layers. These sizes follow from registers and shared memory, not from measurements.
+
+    def delta_step_warps(self, matrix_words: int) -> int:
+        """Return so many warps that a thread holds at most 64 values of a head's matrix."""
+        return max(matrix_words // (64 * 32), 1)
+
+    def delta_prefill(self) -> TileSizes:
+        """`block_m` is the tokens in a tile, and `block_n` the matrix's columns in one program."""
+        if self.item_bytes == 4:  # Exact float32 products have no tensor cores.
+            return TileSizes(16, 32, warps=4)
+        return TileSizes(64, 64, warps=4, stages=2 if self._deep_pipelines else 1)

@@ -15,6 +15,8 @@ one sequence's rows, and a *segment* is neighbouring spans' rows with one member
     decode_tiles, prefill_tiles       a header, then LoRA tiles in row order
     prefill_tile_index                for each block of 64 rows, its first prefill tile
     shrink_items                      a header for each kind of tile, then blocks of tiles' ranks
+
+A model with recurrent layers also has the lists of `state_lists.py`.
 """
 
 from collections.abc import Iterable
@@ -24,6 +26,7 @@ import numpy as np
 
 from manylora.ops.batch import GraphKey, Ints, Segments, Spans, expand_counts
 from manylora.ops.cuda.kernels import records
+from manylora.ops.cuda.state_lists import StateLists
 from manylora.ops.interfaces import WorkLists
 from manylora.spec.messages import MAX_MIX
 from manylora.spec.model.sites import MAX_SLICES
@@ -75,7 +78,10 @@ class QueryTiling:
 
 
 class CudaWorkLists(WorkLists):
-    def __init__(self, limits: Limits, tilings: Iterable[QueryTiling]) -> None:
+    def __init__(
+        self, limits: Limits, tilings: Iterable[QueryTiling], state_lists: StateLists | None
+    ) -> None:
+        self._state_lists = state_lists
         self._limits = limits
         self._tilings = sorted(set(tilings))
 
@@ -94,7 +100,7 @@ class CudaWorkLists(WorkLists):
         return ceil_div(key.rows, tile_rows) + min(key.rows // 2, self._limits.sequences)
 
     def capacity(self, key: GraphKey) -> dict[str, int]:
-        words = {}
+        words = self._state_lists.capacity(key) if self._state_lists else {}
         for tiling in self._tilings:
             decode_tiles = self.max_decode_rows(key) + tiling.extra_decode_tiles
             words[tiling.decode_list] = decode_tiles * QUERY_WORDS
@@ -124,7 +130,7 @@ class CudaWorkLists(WorkLists):
                 queries[tiling.prefill_list] = self._prefill_queries(runs[spans.size > 1], tiling)
         # Attention has a program for every record, so the unused ones must be zero.
         capacity = self.capacity(key)
-        lists = {}
+        lists = self._state_lists.build(key, spans) if self._state_lists else {}
         for name, tiles in queries.items():
             lists[name] = np.zeros(capacity[name], np.int32)
             lists[name][: tiles.size] = tiles.ravel()

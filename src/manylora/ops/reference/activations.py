@@ -1,6 +1,7 @@
-"""The gated activation of an MLP in plain torch."""
+"""The gated activation of an MLP, and sigmoid gates, in plain torch."""
 
 import torch.nn.functional as F
+from torch import Tensor
 
 from manylora.ops.interfaces import ActivationOps, LoraOps
 from manylora.ops.quantized import ActivationQuant
@@ -25,3 +26,11 @@ class ReferenceActivations(ActivationOps):
             return Activation(gate * (function.alpha * gate).sigmoid() * (up + 1))
         gate = F.gelu(gate, approximate="tanh") if function == "gelu_tanh" else F.silu(gate)
         return Activation(gate * up)
+
+    def gate_heads(self, x: Tensor, qkv: Pending, head_dim: int) -> Tensor:
+        queries_and_gates = self._lora.resolve(qkv)[:, : qkv.site.bounds[1]]
+        gates = queries_and_gates.unflatten(1, (-1, 2, head_dim))[:, :, 1]
+        return x * gates.flatten(1).sigmoid()
+
+    def add_gated(self, total: Tensor, x: Pending, gate: Pending) -> Tensor:
+        return total + self._lora.resolve(x) * self._lora.resolve(gate)[:, :1].sigmoid()

@@ -33,7 +33,7 @@ class ReferenceAttention(AttentionOps):
         kv = self._pool.kv[layer]
         cache = self._config.layout.layers[layer]
         _, planes, _, dim = cache.shape  # planes: 2 for key and value, or 1 with MLA
-        qkv = self._lora.resolve(pending).unflatten(1, (-1, dim))
+        qkv = self._without_gates(pending, rotation, dim).unflatten(1, (-1, dim))
         slices = list(qkv.split([cache.heads] + [cache.written_kv_heads] * planes, 1))
         for index, weight in enumerate(() if rotation.norms is None else rotation.norms):
             if index < 2:  # An adapter may replace the queries' or the keys' weight.
@@ -55,6 +55,15 @@ class ReferenceAttention(AttentionOps):
         new = to_fp8(new) if kv.dtype == FP8 else new.to(kv.dtype)
         kv[slots // BLOCK_TOKENS, :, :, slots % BLOCK_TOKENS] = new
         return q
+
+    def _without_gates(self, pending: Pending, rotation: Rotation, dim: int) -> Tensor:
+        """Finish a QKV projection, and leave out the gate after each query if it has those."""
+        qkv = self._lora.resolve(pending)
+        if not rotation.gated:
+            return qkv
+        queries_end = pending.site.bounds[1]
+        queries = qkv[:, :queries_end].unflatten(1, (-1, 2, dim))[:, :, 0]
+        return torch.cat([queries.flatten(1), qkv[:, queries_end:]], 1)
 
     def attend(
         self,

@@ -10,6 +10,7 @@ from manylora.ops.reference.experts import ReferenceExperts
 from manylora.ops.reference.linear import ReferenceLinear
 from manylora.ops.reference.lora import ReferenceLora
 from manylora.ops.reference.norms import ReferenceNorms
+from manylora.ops.reference.recurrent import ReferenceRecurrent
 from manylora.ops.reference.sampling import ReferenceSampling
 from manylora.ops.reference.work_lists import ReferenceWorkLists
 
@@ -31,6 +32,7 @@ class ReferenceBackend(Backend):
             norms=ReferenceNorms(lora, directories),
             activations=ReferenceActivations(lora),
             attention=ReferenceAttention(config, pool, lora, directories),
+            recurrent=ReferenceRecurrent(config, pool, lora, directories),
             experts=ReferenceExperts(linear, directories),
             sampling=ReferenceSampling(),
         )

@@ -15,7 +15,7 @@ from typing import Literal, TypeAlias
 
 from manylora.spec.cache import CacheSpec
 from manylora.spec.model.rope import Rope
-from manylora.spec.model.shards import Cut, Roles, Shard, SiteMaker
+from manylora.spec.model.shards import Cut, Roles, Run, Shard, SiteMaker
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ class AttentionSpec:
     # An RMSNorm on queries and keys before the rotation: over each head, or over all heads at once.
     qk_norm: Literal["head", "projection"] | None = None
     fused: bool = False  # whether the checkpoint has one qkv_proj in place of three modules
+    # Whether q_proj gives a gate after each query, whose sigmoid multiplies that head's result.
+    gated: bool = False
     value_norm: bool = False  # with `qk_norm` "head": values are normed too, without a weight
     values_from_keys: bool = False  # whether there is no v_proj, and k_proj gives the values too
     # An earlier layer with the same `cache`, whose keys and values this one reads. It then has no
@@ -64,7 +66,7 @@ class AttentionSpec:
         my_heads, my_kv_heads = make.shard.heads(self.heads, self.kv_heads)
         queries = Cut(self.heads, my_heads).times(self.head_dim)
         keys = Cut(self.kv_heads, my_kv_heads).times(self.head_dim)
-        qkv = [(f"{path}.q_proj", queries)]
+        qkv = [(f"{path}.q_proj", queries.times(2) if self.gated else queries)]
         if self.kv_from_layer is None:
             values_module = "k_proj" if self.values_from_keys else "v_proj"
             qkv += [(f"{path}.k_proj", keys), (f"{path}.{values_module}", keys)]
@@ -168,6 +170,7 @@ class ExpertsSpec:
     function: GateFunction = "silu"
     shared: int = 0  # the width of the shared experts together, which every token takes
     linear_bias: bool = False  # whether the router and the routed experts' projections have biases
+    shared_gate: bool = False  # whether a sigmoid gate, one for each token, multiplies their result
     sigmoid: bool = False  # whether scores are sigmoids, or else a softmax over all experts
     biased: bool = False  # whether a stored bias is added to the scores to choose, but not to weigh
     groups: int = 1
@@ -192,4 +195,8 @@ class ExpertsSpec:
         roles["experts_down"] = replace(sites["down"], experts=local_experts, shifts=adds_bias)
         if self.shared:
             roles |= MLPSpec(intermediate=self.shared).sites(make, f"{path}.shared_experts", hidden)
+        if self.shared_gate:
+            one_output = Cut(1, Run(0, 1, size=16))  # the kernels' tiles are at least so wide
+            gate = {f"{path}.shared_expert_gate": one_output}
+            roles["shared_gate"] = make.column_parallel(hidden, gate)
         return roles

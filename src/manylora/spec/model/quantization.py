@@ -61,7 +61,7 @@ class Quantization(msgspec.Struct, frozen=True):
     def covers(self, module: str) -> bool:
         """Whether a module is a projection in a decoder layer that the config does not skip."""
         skipped = any(re.match(pattern, module) for pattern in self.skipped)
-        projection = module.endswith(("_proj", "_proj_with_mqa"))
+        projection = module.endswith(("_proj", "_proj_with_mqa", "_qkv", "_z", "_qkvz"))
         return module.startswith("model.layers.") and projection and not skipped
 
 

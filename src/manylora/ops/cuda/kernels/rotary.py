@@ -87,6 +87,7 @@ def rotate_store(
     DIM: tl.constexpr,
     PAIRS: tl.constexpr,  # of dimensions that RoPE turns; the rest of a head stays as it is
     INTERLEAVED: tl.constexpr,  # whether a pair is dimensions 2i and 2i + 1, or i and i + PAIRS
+    GATED: tl.constexpr,  # whether DIM columns of a gate follow each query, to be passed over
     PAGE_STRIDE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
@@ -105,31 +106,38 @@ def rotate_store(
     earlier_heads = tl.where(slice_index > QUERY, HEADS + (slice_index - 1) * KV_HEADS, 0)
     head = qkv_head - earlier_heads
     slice_start = earlier_heads * DIM
-    width: tl.constexpr = (HEADS + PLANES * KV_HEADS) * DIM
+    gate_columns: tl.constexpr = HEADS * DIM if GATED else 0
+    width: tl.constexpr = (HEADS + PLANES * KV_HEADS) * DIM + gate_columns
+    in_output = qkv_head  # the head's place in the projection's output, in units of DIM columns
+    in_slice = head
+    if GATED:
+        slice_start += tl.where(slice_index > QUERY, gate_columns, 0)
+        in_output += tl.minimum(qkv_head, HEADS)
+        in_slice = tl.where(slice_index > QUERY, head, 2 * head)
 
     # Load the head in three parts: each pair's first element, its second, and the rest.
     i = tl.arange(0, BLOCK_PAIRS)
     pair_mask = row_mask[:, None] & (i < PAIRS)[None, :]
     dims1 = 2 * i if INTERLEAVED else i
     dims2 = dims1 + (1 if INTERLEAVED else PAIRS)
-    x1 = load_base(pending, rows, qkv_head * DIM + dims1, pair_mask, width)
-    x2 = load_base(pending, rows, qkv_head * DIM + dims2, pair_mask, width)
+    x1 = load_base(pending, rows, in_output * DIM + dims1, pair_mask, width)
+    x2 = load_base(pending, rows, in_output * DIM + dims2, pair_mask, width)
     x1 = finish(
         x1, pending, site, block, row_mask, slice_index, slice_start,
-        head * DIM + dims1, i < PAIRS, width, BLOCK_R,
+        in_slice * DIM + dims1, i < PAIRS, width, BLOCK_R,
     )  # fmt: skip
     x2 = finish(
         x2, pending, site, block, row_mask, slice_index, slice_start,
-        head * DIM + dims2, i < PAIRS, width, BLOCK_R,
+        in_slice * DIM + dims2, i < PAIRS, width, BLOCK_R,
     )  # fmt: skip
     if BLOCK_REST:
         rest_dims = 2 * PAIRS + tl.arange(0, BLOCK_REST)
-        rest_columns = qkv_head * DIM + rest_dims
+        rest_columns = in_output * DIM + rest_dims
         rest_mask = row_mask[:, None] & (rest_dims < DIM)[None, :]
         rest = load_base(pending, rows, rest_columns, rest_mask, width)
         rest = finish(
             rest, pending, site, block, row_mask, slice_index, slice_start,
-            head * DIM + rest_dims, rest_dims < DIM, width, BLOCK_R,
+            in_slice * DIM + rest_dims, rest_dims < DIM, width, BLOCK_R,
         )  # fmt: skip
 
     if norms is not None and slice_index < NORMED_SLICES:

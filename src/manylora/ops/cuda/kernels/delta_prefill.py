@@ -1,0 +1,344 @@
+"""The gated delta net for prompts' rows, which are cut into *tiles* of BLOCK_M tokens.
+
+`ops/reference/recurrent.py` has the formulas, and `delta_step.py` the terms. With S the matrix at a
+tile's start, everything in the tile is linear in S:
+
+    updates = solved_values - read_keys @ S
+    outputs = queries @ S + scores @ updates
+    next S  = exp(the sum of the log decays) * S + write_keys.T @ updates
+
+`prepare_tiles` computes those *factors* for all tiles at once, `scan_tiles` carries S through each
+prompt's tiles, and `gated_norm` finishes the outputs. The projections must be finished already.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from manylora.ops.cuda.kernels.common import Value, block_rows, dot, tile_pointers
+from manylora.ops.cuda.kernels.delta_step import (
+    head_column,
+    load_norm_weight,
+    log_decay_of,
+    norm_and_gate,
+    silu,
+    unit_length,
+)
+from manylora.ops.cuda.kernels.records import PoolPointers
+from manylora.ops.cuda.kernels.states import (
+    DESTINATION,
+    NUM_RUNS,
+    RUN_EARLIER,
+    RUN_ROW,
+    RUN_SEQUENCE,
+    RUN_SIZE,
+    RUN_WORDS,
+    SOURCE,
+    find_piece,
+)
+
+
+class FactorPointers(NamedTuple):
+    """Each is [rows, heads, a power of two], in the model's dtype unless it says otherwise."""
+
+    queries: Value  # block_k wide
+    read_keys: Value  # block_k
+    write_keys: Value  # block_k
+    solved_values: Value  # block_v
+    scores: Value  # BLOCK_M, one for each token of the row's tile
+    log_decays: Value  # 1, in float32: their sum from the tile's start up to the row
+
+
+@triton.jit
+def _head_pointers(
+    matrix: Value, rows: Value, head: Value, WIDTH: tl.constexpr, SIZES: tl.constexpr
+) -> Value:
+    """Return pointers, [rows, WIDTH], to one head's part of a factor."""
+    return tile_pointers(matrix, rows, head * WIDTH + tl.arange(0, WIDTH), SIZES.heads * WIDTH)
+
+
+@triton.jit
+def _load_rows(x: Value, rows: Value, row_mask: Value, head: Value, INPUT: tl.constexpr) -> Value:
+    """Load a head's part of an input: [rows, INPUT.block] in float32."""
+    dims = tl.arange(0, INPUT.block)
+    columns = INPUT.slice_start + head_column(head, INPUT) + dims
+    mask = row_mask[:, None] & (dims < INPUT.dim)[None, :]
+    return tl.load(tile_pointers(x, rows, columns, INPUT.width), mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _load_tail(
+    tail: Value, tokens: Value, mask: Value, INPUT: tl.constexpr, SIZES: tl.constexpr
+) -> Value:
+    """Load an input of those `tokens` that are negative, and so came before this step; else 0."""
+    dims = tl.arange(0, INPUT.block)[None, :]
+    places = (tokens + SIZES.taps - 1)[:, None]
+    in_tail = (mask & (tokens < 0))[:, None] & (dims < INPUT.dim)
+    return tl.load(tail + places * SIZES.channels + INPUT.channel + dims, in_tail, 0.0)
+
+
+@triton.jit
+def _convolve_tile(
+    qkv: Value,
+    head_conv: Value,  # [taps, channels]
+    tail: Value,  # the source's
+    reads_tail: Value,
+    rows: Value,
+    row_mask: Value,
+    tokens: Value,  # each row's place among its sequence's rows in this step
+    head: Value,
+    INPUT: tl.constexpr,
+    SIZES: tl.constexpr,
+) -> Value:
+    """Return the activated convolution of one input, with zeros in rows that do not exist."""
+    dims = tl.arange(0, INPUT.block)[None, :]
+    last_weights = head_conv + (SIZES.taps - 1) * SIZES.channels + INPUT.channel + dims
+    total = tl.zeros((rows.shape[0], dims.shape[1]), tl.float32)
+    taps: tl.constexpr = SIZES.taps
+    for back in tl.static_range(taps):
+        weight = tl.load(last_weights - back * SIZES.channels, dims < INPUT.dim, 0.0)
+        total += weight * _load_rows(qkv, rows - back, row_mask & (tokens >= back), head, INPUT)
+    if reads_tail:
+        for distance in range(1, SIZES.taps):
+            tap = tl.load(last_weights - distance * SIZES.channels, dims < INPUT.dim, 0.0)
+            total += tap * _load_tail(tail, tokens - distance, row_mask, INPUT, SIZES)
+    return silu(total)
+
+
+@triton.jit
+def _product(a: Value, b: Value) -> Value:
+    return dot(a, b, tl.zeros((a.shape[0], b.shape[1]), tl.float32))
+
+
+@triton.jit
+def _invert(lower: Value, LEVELS: tl.constexpr, DTYPE: tl.constexpr) -> Value:
+    """Return the inverse of `identity + lower`, where `lower` is 0 on and above its diagonal.
+
+    Each level doubles the size of the diagonal blocks that are inverted, since the inverse of
+    [[A, 0], [C, B]] is [[A', 0], [-B' C A', B']] if A' and B' are those of A and B. Unlike a power
+    series this is stable when keys repeat: no value exceeds 1, so float16 can hold them.
+    """
+    i = tl.arange(0, lower.shape[0])[:, None]
+    j = tl.arange(0, lower.shape[0])[None, :]
+    lower = lower.to(DTYPE)
+    inverse = tl.where(i == j, 1.0, 0.0) - tl.where((i ^ j) == 1, lower, 0.0)
+    for level in range(1, LEVELS):
+        corners = tl.where((i ^ j) >> level == 1, lower, 0.0).to(DTYPE)
+        blocks = inverse.to(DTYPE)
+        inverse -= _product(_product(blocks, corners).to(DTYPE), blocks)
+    return inverse
+
+
+@triton.jit(do_not_specialize=["first_tail"])
+def prepare_tiles(
+    qkv: Value,  # the finished outputs of the two linear layers
+    gates: Value,
+    conv: Value,  # [heads, taps, channels]
+    decay_rates: Value,  # [heads]
+    dt_bias: Value,  # [heads]
+    floats: Value,  # the pool
+    state_pages: Value,  # [sequences, source or destination, pages]
+    first_tail: Value,  # the number of head 0's tail in this layer
+    tiles: Value,  # a work list of runs
+    factors: FactorPointers,  # output
+    QUERY: tl.constexpr,
+    KEY: tl.constexpr,
+    VALUE: tl.constexpr,
+    BETA: tl.constexpr,
+    DECAY: tl.constexpr,
+    SIZES: tl.constexpr,
+    TAILS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    LEVELS: tl.constexpr,  # log2 of BLOCK_M
+) -> None:
+    """Compute the factors. One program takes one value head, and strides over the tiles."""
+    dtype: tl.constexpr = qkv.dtype.element_ty
+    inverse_dtype: tl.constexpr = tl.float32 if dtype == tl.float32 else tl.float16
+    head = tl.program_id(0)
+    head_conv = conv + head * (SIZES.taps * SIZES.channels)
+    m = tl.arange(0, BLOCK_M)
+
+    # Moving the addresses out of the loop (LICM) would take more registers than there are.
+    num_tiles = tl.load(tiles + NUM_RUNS)
+    for index in tl.range(tl.program_id(1), num_tiles, tl.num_programs(1), disable_licm=True):
+        tile = tiles + (index + 1) * RUN_WORDS
+        rows = tl.load(tile + RUN_ROW) + m
+        row_mask = m < tl.load(tile + RUN_SIZE)
+        mask = row_mask[:, None]
+        earlier = tl.load(tile + RUN_EARLIER)
+        tokens = earlier + m
+        sequence = tl.load(tile + RUN_SEQUENCE)
+        tail, exists = find_piece(floats, state_pages, sequence, SOURCE, first_tail + head, TAILS)
+        reads_tail = exists & (earlier < SIZES.taps - 1)
+
+        # `between` is what is left of token j's update at token i.
+        beta = tl.sigmoid(_load_rows(gates, rows, row_mask, head, BETA))  # [BLOCK_M, 1]
+        a = tl.reshape(_load_rows(gates, rows, row_mask, head, DECAY), (BLOCK_M,))
+        log_decay = log_decay_of(a, tl.load(decay_rates + head), tl.load(dt_bias + head))
+        log_decay = tl.where(row_mask, log_decay, 0.0)
+        total = tl.cumsum(log_decay, 0)
+        tl.store(factors.log_decays + rows * SIZES.heads + head, total, row_mask)
+        from_start = tl.exp(total)[:, None]
+        to_end = tl.exp(tl.min(total) - total)[:, None]
+        is_causal = m[:, None] >= m[None, :]
+        between = tl.exp(tl.where(is_causal, total[:, None] - total[None, :], -float("inf")))
+
+        k = _convolve_tile(
+            qkv, head_conv, tail, reads_tail, rows, row_mask, tokens, head, KEY, SIZES
+        )
+        k = unit_length(k)
+        write_keys = _head_pointers(factors.write_keys, rows, head, SIZES.block_k, SIZES)
+        tl.store(write_keys, k * to_end, mask)
+        k = k.to(dtype)
+
+        q = _convolve_tile(
+            qkv, head_conv, tail, reads_tail, rows, row_mask, tokens, head, QUERY, SIZES
+        )
+        q = unit_length(q) * SIZES.query_scale
+        queries = _head_pointers(factors.queries, rows, head, SIZES.block_k, SIZES)
+        tl.store(queries, q * from_start, mask)
+        scores = between * _product(q.to(dtype), tl.trans(k))
+        tl.store(_head_pointers(factors.scores, rows, head, BLOCK_M, SIZES), scores, mask)
+
+        # Each update corrects what the earlier ones give for its key. `solver` untangles that.
+        overlaps = beta * between * _product(k, tl.trans(k))
+        overlaps = tl.where(m[:, None] > m[None, :], overlaps, 0.0)
+        solver = _invert(overlaps, LEVELS, inverse_dtype) * tl.trans(beta)
+        read_keys = _head_pointers(factors.read_keys, rows, head, SIZES.block_k, SIZES)
+        tl.store(read_keys, _product((solver * tl.trans(from_start)).to(dtype), k), mask)
+
+        v = _convolve_tile(
+            qkv, head_conv, tail, reads_tail, rows, row_mask, tokens, head, VALUE, SIZES
+        )
+        values = _head_pointers(factors.solved_values, rows, head, SIZES.block_v, SIZES)
+        tl.store(values, _product(solver.to(dtype), v.to(dtype)), mask)
+
+
+@triton.jit
+def _advance_tail(
+    qkv: Value,
+    old_tail: Value,
+    exists: Value,  # whether `old_tail` does
+    new_tail: Value,
+    first_row: Value,
+    size: Value,
+    head: Value,
+    INPUT: tl.constexpr,
+    SIZES: tl.constexpr,
+) -> None:
+    """Store one input of a prompt's last tokens, some of which may be from before this step."""
+    places = tl.arange(0, SIZES.block_taps)
+    dims = tl.arange(0, INPUT.block)[None, :]
+    is_kept = places < SIZES.taps - 1
+    tokens = size - (SIZES.taps - 1) + places
+    inputs = _load_rows(qkv, first_row + tokens, is_kept & (tokens >= 0), head, INPUT)
+    inputs += _load_tail(old_tail, tokens, is_kept & exists, INPUT, SIZES)
+    tl.debug_barrier()  # the two tails may be the same
+    pointers = new_tail + places[:, None] * SIZES.channels + INPUT.channel + dims
+    tl.store(pointers, inputs, is_kept[:, None] & (dims < INPUT.dim))
+
+
+@triton.jit(do_not_specialize=["first_matrix", "first_tail"])
+def scan_tiles(
+    qkv: Value,
+    factors: FactorPointers,
+    floats: Value,  # the pool
+    state_pages: Value,  # [sequences, source or destination, pages]
+    first_matrix: Value,  # the numbers of head 0's pieces in this layer
+    first_tail: Value,
+    prompts: Value,  # a work list of runs, one for each prompt
+    out: Value,  # [rows, heads * value_dim], before the norm
+    QUERY: tl.constexpr,
+    KEY: tl.constexpr,
+    VALUE: tl.constexpr,
+    SIZES: tl.constexpr,
+    MATRICES: tl.constexpr,
+    TAILS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """One program takes BLOCK_N columns of one head's matrix, and strides over the prompts."""
+    dtype: tl.constexpr = qkv.dtype.element_ty
+    head = tl.program_id(1)
+    m = tl.arange(0, BLOCK_M)
+    n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    key_dims = tl.arange(0, SIZES.block_k)[:, None]
+    in_value = (n < SIZES.value_dim)[None, :]
+    in_matrix = (key_dims < SIZES.key_dim) & in_value
+    matrix_offsets = key_dims * SIZES.value_dim + n[None, :]
+
+    for index in range(tl.program_id(2), tl.load(prompts + NUM_RUNS), tl.num_programs(2)):
+        prompt = prompts + (index + 1) * RUN_WORDS
+        first_row = tl.load(prompt + RUN_ROW)
+        size = tl.load(prompt + RUN_SIZE)
+        sequence = tl.load(prompt + RUN_SEQUENCE)
+        number = first_matrix + head
+        old_matrix, exists = find_piece(floats, state_pages, sequence, SOURCE, number, MATRICES)
+        new_matrix, _ = find_piece(floats, state_pages, sequence, DESTINATION, number, MATRICES)
+        matrix = tl.load(old_matrix + matrix_offsets, in_matrix & exists, 0.0)
+
+        for earlier in tl.range(0, size, BLOCK_M, num_stages=STAGES):
+            rows = first_row + earlier + m
+            mask = (earlier + m < size)[:, None]
+            pointers = _head_pointers(factors.read_keys, rows, head, SIZES.block_k, SIZES)
+            read_keys = tl.load(pointers, mask, 0.0)
+            pointers = _head_pointers(factors.write_keys, rows, head, SIZES.block_k, SIZES)
+            write_keys = tl.load(pointers, mask, 0.0)
+            pointers = _head_pointers(factors.queries, rows, head, SIZES.block_k, SIZES)
+            queries = tl.load(pointers, mask, 0.0)
+            scores = tl.load(_head_pointers(factors.scores, rows, head, BLOCK_M, SIZES), mask, 0.0)
+            columns = head * SIZES.block_v + n
+            value_rows = tile_pointers(
+                factors.solved_values, rows, columns, SIZES.heads * SIZES.block_v
+            )
+            values = tl.load(value_rows, mask, 0.0)
+            last_row = first_row + tl.minimum(earlier + BLOCK_M, size) - 1
+            decay = tl.exp(tl.load(factors.log_decays + last_row * SIZES.heads + head))
+
+            rounded = matrix.to(dtype)
+            updates = (values.to(tl.float32) - _product(read_keys, rounded)).to(dtype)
+            outputs = dot(scores, updates, _product(queries, rounded))
+            matrix = dot(tl.trans(write_keys), updates, matrix * decay)
+            columns = head * SIZES.value_dim + n
+            out_rows = tile_pointers(out, rows, columns, SIZES.heads * SIZES.value_dim)
+            tl.store(out_rows, outputs, mask & in_value)
+        tl.store(new_matrix + matrix_offsets, matrix, in_matrix)
+
+        # `prepare_tiles` could not write the tail, as its other programs may have yet to read it.
+        if tl.program_id(0) == 0:
+            old, _ = find_piece(floats, state_pages, sequence, SOURCE, first_tail + head, TAILS)
+            new, _ = find_piece(
+                floats, state_pages, sequence, DESTINATION, first_tail + head, TAILS
+            )
+            _advance_tail(qkv, old, exists, new, first_row, size, head, QUERY, SIZES)
+            _advance_tail(qkv, old, exists, new, first_row, size, head, KEY, SIZES)
+            _advance_tail(qkv, old, exists, new, first_row, size, head, VALUE, SIZES)
+
+
+@triton.jit(do_not_specialize=["num_rows", "norm_entry"])
+def gated_norm(
+    out: Value,  # [rows, heads * value_dim], changed in place
+    z_source: Value,  # the finished output of the linear layer that has z
+    num_rows: Value,
+    norm: Value,  # [value_dim]
+    eps: Value,
+    pool: PoolPointers,
+    extras_adapters: Value,  # [rows], the adapter that may replace `norm`, or -1; or None
+    norm_entry: Value,  # the norm's index in adapters' directories
+    GATE: tl.constexpr,
+    SIZES: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+) -> None:
+    """Compute `RMSNorm(out) * silu(z)`. One program takes one head of a block of rows."""
+    head = tl.program_id(0)
+    rows, row_mask = block_rows(tl.program_id(1), num_rows, BLOCK_M)
+    dims = tl.arange(0, SIZES.block_v)
+    mask = row_mask[:, None] & (dims < SIZES.value_dim)[None, :]
+    columns = head * SIZES.value_dim + dims
+    pointers = tile_pointers(out, rows, columns, SIZES.heads * SIZES.value_dim)
+    x = tl.load(pointers, mask, 0.0).to(tl.float32)
+    z = _load_rows(z_source, rows, row_mask, head, GATE)
+    weight = load_norm_weight(norm, pool, extras_adapters, norm_entry, rows, row_mask, SIZES)
+    tl.store(pointers, norm_and_gate(x, weight, z, eps, SIZES.value_dim), mask)

@@ -1,0 +1,152 @@
+"""The kernels of hybrid models against their reference twins: on a GPU, or in the interpreter."""
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from manylora.layers.rotary import rotary_table
+from manylora.ops.types import DeltaNetWeights, Pending, Rotation
+from tests.ops.cuda.test_kernels import DTYPE, GPU, compare, project
+
+slow = pytest.mark.slow
+SMALL = {
+    "model_type": "qwen3_5_text",
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_hidden_layers": 3,
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 40,
+    "pages": 2048,
+}
+GROUPED = SMALL | {"model_type": "qwen3_next", "num_experts": 4, "num_experts_per_tok": 2}
+GROUPED |= {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 32}
+ONE_KEY_HEAD = SMALL | {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+REAL_HEADS = SMALL | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+LAYER = 2
+# Prompts' rows pass several products of 16-bit operands, each of which adds its rounding.
+LEAST = {torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 2.5e-2}
+
+
+def random_weights(rig):
+    spec = rig.model.layers[LAYER].recurrent
+    heads = spec.value_heads
+    return DeltaNetWeights(
+        spec=spec,
+        conv=rig.randn(heads, spec.conv_taps, spec.conv_channels, scale=0.5).float(),
+        decay_rates=torch.logspace(-2, 1, heads, device=rig.device),
+        dt_bias=torch.linspace(-5, 1, heads, device=rig.device),
+        norm=1 + rig.randn(spec.value_dim, scale=0.2),
+        eps=1e-3,  # so large that it shows
+        norm_entry=rig.sites.norms[f"model.layers.{LAYER}.linear_attn.norm"].index,
+    )
+
+
+def pieces_of(rig, states):
+    """The matrices and the tails that these states have in LAYER, each as [states, values]."""
+    return [
+        torch.stack([torch.cat(rig.pieces(pages, pieces)) for pages in states])
+        for pieces in rig.layout.states[LAYER]
+    ]
+
+
+def runs_of(kind, rig):
+    """Sequences that start, that go on in place, and that share a snapshot as their source."""
+    adapter = rig.adapter(lambda path: 5) if "base" not in kind else None
+    other = adapter
+    if "extras" in kind:
+        other = rig.adapter(lambda path: 8, extras=True)
+        adapter = (replace(*adapter, weight=0.7), replace(*rig.adapter(lambda path: 3), weight=-1))
+    snapshot = rig.state(fill=True)
+    runs = []
+    for counts in [(1, 1, 1)] + [(2, 70, 2), (17, 2, 3)] * ("mixed" in kind):
+        in_place = rig.state(fill=True)
+        runs += [
+            (0, counts[0], adapter, None, rig.state()),
+            (16, counts[1], other, snapshot, rig.state()),
+            (9, counts[2], None, in_place, in_place),
+        ]
+    return runs, snapshot
+
+
+def run_delta_net(rig, runs, inputs=project):
+    batch, rows = rig.batch(runs)
+    sites = rig.sites.layers[LAYER]
+    qkv = inputs(rig, sites["in_qkv"], batch, bias=False)
+    gates = project(rig, sites["in_gates"], batch, bias=False)
+    out = rig.ops.recurrent.delta_net(qkv, gates, random_weights(rig), LAYER)
+    return [out[:rows], *pieces_of(rig, [destination for *_, destination in runs])]
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "dtype"),
+    [
+        ("decode", ONE_KEY_HEAD, DTYPE),
+        ("base mixed", ONE_KEY_HEAD, DTYPE if GPU else torch.float16),
+        pytest.param("extras", SMALL, DTYPE, marks=slow),
+        pytest.param("extras mixed", GROUPED, DTYPE, marks=slow),
+        pytest.param("mixed", ONE_KEY_HEAD | {"linear_conv_kernel_dim": 3}, DTYPE, marks=slow),
+        pytest.param("decode", REAL_HEADS, DTYPE, marks=pytest.mark.gpu),
+        pytest.param("extras mixed", REAL_HEADS, DTYPE, marks=pytest.mark.gpu),
+        pytest.param("base mixed", REAL_HEADS, torch.float32, marks=pytest.mark.gpu),
+    ],
+)
+def test_delta_net(kind, config, dtype):
+    def run(rig):
+        runs, snapshot = runs_of(kind, rig)
+        before = rig.ops.pool.pages[snapshot]
+        out, matrices, tails = run_delta_net(rig, runs)
+        assert torch.equal(rig.ops.pool.pages[snapshot], before)
+        # A first token's output is (q . k) * v, which 16 bits cannot hold row by row near 0.
+        return [out if dtype == torch.float32 else out[None], matrices, tails]
+
+    compare(run, dtype, LEAST[dtype], **config)
+
+
+@slow
+def test_more_sequences_than_a_grid_has_programs():
+    def run(rig):
+        counts = [1] * 35 + [2] * 11
+        out, *states = run_delta_net(rig, [(0, n, None, None, rig.state()) for n in counts])
+        return [out[None], *states]
+
+    one_head = {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
+    compare(run, DTYPE, LEAST[DTYPE], **SMALL | one_head)
+
+
+@slow
+def test_a_repeated_token_is_stable_in_16_bits():
+    """With equal keys, the powers of a tile's triangular matrix grow beyond any float's digits."""
+
+    def equal_rows(rig, site, batch, bias):
+        return Pending(rig.randn(1, site.bounds[-1]).repeat(batch.key.rows, 1), site, batch)
+
+    def run(rig):
+        out, *states = run_delta_net(rig, [(0, 130, None, None, rig.state())], equal_rows)
+        return [out[None], *states]
+
+    dtype = torch.bfloat16 if GPU else torch.float16
+    compare(run, dtype, 2 * LEAST[dtype], **ONE_KEY_HEAD)
+
+
+@pytest.mark.parametrize("prompt_tokens", [1, pytest.param(20, marks=slow)])
+def test_gates_of_attention_and_of_the_shared_expert(prompt_tokens):
+    def run(rig):
+        adapter = rig.adapter(lambda path: 5, extras=prompt_tokens > 1)
+        states = (None, rig.state())
+        batch, rows = rig.batch([(3, 1, adapter, *states), (0, prompt_tokens, adapter, *states)])
+        sites = rig.sites.layers[1]
+        table = rotary_table(rig.model.rope, 128).to(rig.device)
+        qkv = project(rig, sites["qkv"], batch)
+        q = rig.ops.attention.rotate_store(qkv, Rotation(table, False, gated=True), 1)
+        slots = batch.slot_mappings[0][:rows]
+        stored = rig.ops.pool.kv[1][slots // 16, :, :, slots % 16]
+        gated = rig.ops.activations.gate_heads(rig.randn(*q.shape).flatten(1), qkv, 24)
+
+        shared = project(rig, sites["down"], batch)
+        gate = project(rig, sites["shared_gate"], batch)
+        total = rig.ops.activations.add_gated(rig.randn(*shared.base.shape), shared, gate)
+        return [q[:rows], stored, gated[:rows], total[:rows]]
+
+    compare(run, **GROUPED)
