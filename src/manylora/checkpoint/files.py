@@ -146,6 +146,7 @@ class RandomTensors:
         self._quantization = quantization
 
     def has_matrix(self, module: str) -> bool:
+        """Nothing counts as stored, so an LM head that the config ties stays the embedding."""
         return False
 
     def read(self, name: str, shape: tuple[int, ...], *part: Run) -> Tensor:

@@ -56,6 +56,7 @@ class AttentionTracer:
         **others: Any,
     ) -> Tensor:
         layer = type(module).__name__
+        # Positions from the model's own `arange`, not from `position_ids`, would be 0 in our steps.
         self._watcher.refuse_counted_positions(query, key, value)
         for name, given in others.items():
             is_used = isinstance(given, Tensor) or bool(given)

@@ -89,6 +89,7 @@ class Registry:
 
     async def start(self) -> None:
         """Begin to follow other servers' changes, and read what they have pinned so far."""
+        # The state directory's pinned adapters, which `__init__` began to read, are not waited for.
         before = set(self._first_reads.tasks)
         await self._store.follow(self._on_change)
         await asyncio.gather(*(self._first_reads.tasks - before), return_exceptions=True)
@@ -307,6 +308,7 @@ class Registry:
 
 
 def _unread(name: str, saved: SavedName) -> Unread:
+    # A store that keeps no digest or rank gives "" and 0, where `Unread` has None for unknown.
     if not saved.digest:
         return Unread(name, saved.source, saved.created, saved.pinned)
     return Unread(name, saved.source, saved.created, saved.pinned, saved.digest, saved.rank)

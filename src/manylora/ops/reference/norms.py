@@ -27,6 +27,7 @@ class ReferenceNorms(NormOps):
         entry: int = 0,
         quant: ActivationQuant | None = None,
     ) -> tuple[Activation, Tensor]:
+        """`quant` is ignored: it only lets a back end quantize the next GEMM's input early."""
         total = self._lora.resolve(pending)
         if residual is not None:
             total = total + residual

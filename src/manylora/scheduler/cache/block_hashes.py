@@ -16,7 +16,11 @@ class BlockHashes:
     """
 
     def __init__(self, request: Request, tokens: list[int], long_rope: bool = False) -> None:
-        """`tokens` is the sequence's own list, which grows as it generates."""
+        """`tokens` is the sequence's own list, which grows as it generates.
+
+        `long_rope` says that the sequence has grown long enough for LongRoPE's long frequencies.
+        They apply at all its positions, so it cannot share KV with a short sequence.
+        """
         self._request = request
         self._tokens = tokens
         self._long_rope = long_rope
