@@ -98,8 +98,7 @@ class Scheduler:
         sequence.num_tokens -= 1
         sequence.num_computed -= 1
         sequence.paused = True
-        if sequence.state is not None:  # that of recurrent layers
-            sequence.state.roll_back()
+        self.kv_cache.roll_back(sequence)
 
     def plan(self) -> StepPlan:
         self._allocate_next_tokens()
@@ -252,13 +251,14 @@ class Scheduler:
             if pending > 1:
                 prompts.append(sequence)
             elif budget.take_one_token(sequence):
-                chunks.append(_plan_chunk(sequence, sequence.num_computed + 1))
+                chunks.append(_plan_chunk(self.kv_cache, sequence, sequence.num_computed + 1))
         for sequence, count in budget.share_among(prompts).items():
             if count > 0:
                 # A sliding window gets its blocks chunk by chunk, and may get fewer than it wants.
                 end = sequence.num_computed + count
                 self.kv_cache.allocate(sequence, end)
-                chunks.append(_plan_chunk(sequence, min(end, sequence.num_allocated)))
+                end = min(end, sequence.num_allocated)
+                chunks.append(_plan_chunk(self.kv_cache, sequence, end))
         return chunks
 
     # Taking in results
@@ -343,7 +343,7 @@ class Scheduler:
         sequence.slot = NO_SLOT
 
 
-def _plan_chunk(sequence: Sequence, end: int) -> Chunk:
+def _plan_chunk(kv_cache: KVCacheManager, sequence: Sequence, end: int) -> Chunk:
     """Make the chunk that computes a sequence up to `end`, and count those tokens as computed."""
     request = sequence.request
     start = sequence.num_computed
@@ -353,15 +353,13 @@ def _plan_chunk(sequence: Sequence, end: int) -> Chunk:
         sequence.num_tokens += 1
     sequence.steps_in_flight += 1
     is_scored = sequence.prompt_logprobs is not None
-    state_pages = b""
-    if sequence.state is not None:
-        state_pages = sequence.state.advance(end, keep_source=samples and sequence.may_pause)
+    block_tables, state_pages = kv_cache.plan_chunk(sequence, start, end, samples)
     return Chunk(
         slot=sequence.slot,
         start=start,
         count=end - start,
         tokens=sequence.tokens[start:end],
-        block_tables=tuple([table.pages_for(start, end) for table in sequence.block_tables]),
+        block_tables=block_tables,
         adapters=sequence.residents if start >= request.adapters_from else (),
         long_rope=sequence.long_rope,
         sample=samples,

@@ -143,6 +143,25 @@ class KVCacheManager:
             sequence.num_allocated = end * BLOCK_TOKENS
         return True
 
+    def plan_chunk(
+        self, sequence: Sequence, start: int, end: int, samples: bool
+    ) -> tuple[tuple[bytes, ...], bytes]:
+        """Return the pages of a chunk: a block table for each cache group, and those of its state.
+
+        A recurrent state moves on to `end`. If the chunk `samples` a token and may be paused, the
+        state before it is kept for `roll_back`.
+        """
+        block_tables = tuple([table.pages_for(start, end) for table in sequence.block_tables])
+        state_pages = b""
+        if sequence.state is not None:
+            state_pages = sequence.state.advance(end, keep_source=samples and sequence.may_pause)
+        return block_tables, state_pages
+
+    def roll_back(self, sequence: Sequence) -> None:
+        """Prepare to compute the last planned token again. Its KV is simply overwritten."""
+        if sequence.state is not None:
+            sequence.state.roll_back()
+
     def commit(self, sequence: Sequence, start: int, length: int) -> None:
         """Note that a chunk from `start` has ended, and that the first `length` tokens are final.
 
