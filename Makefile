@@ -4,10 +4,10 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --durations 10
 # The versions that the tests run on. Set TORCH=torch for the newest build.
 TORCH ?= torch==2.13.0 $(if $(filter Linux,$(shell uname -s)),$(if $(shell command -v nvidia-smi),,'triton==3.6.*'))
 
-# Every kernel against its twin, and then the tests marked `gpu`.
-GPU_TESTS := tests/ops/cuda/test_kernels.py tests/ops/cuda/test_quantized.py \
-	tests/ops/cuda/test_experts.py tests/ops/test_sampling.py tests/engine/test_gpu.py \
-	tests/engine/test_quantized.py tests/models/test_vision.py tests/server/test_real_model_gpu.py
+# Every kernel against its twin, and every file that has a test marked `gpu`.
+GPU_TESTS = $(sort tests/ops/test_sampling.py \
+	$(filter-out %/test_compile.py,$(wildcard tests/ops/cuda/test_*.py)) \
+	$(shell grep -rlF mark.gpu tests --include='test_*.py'))
 
 .PHONY: setup demo lint test test-full test-gpu test-clients
 
