@@ -54,6 +54,33 @@ def test_mxfp4_over_two_ranks(folders, tmp_path, whole_experts):
 
 
 @pytest.mark.slow
+def test_after_preemption(folders, tmp_path):
+    quantized, plain = folders
+    path = save_adapter(tmp_path, plain, r=2, target_modules=["v_proj"])
+    local = Local(quantized, pages=20, max_num_batched_tokens=24)
+    digest = local.load(path)
+    answers = [local.submit(prompt(length), digest, max_tokens=70) for length in (30, 47, 90)]
+    local.run()
+    assert local.engine.stats().preemptions
+    oracle = Oracle(plain, path)
+    for answer in answers:
+        assert_matches(answer, oracle)
+
+
+@pytest.mark.slow
+def test_mxfp4_on_the_triton_kernels_in_the_interpreter(folders, tmp_path, monkeypatch):
+    if torch.cuda.is_available():
+        pytest.skip("with a GPU, kernels are compiled, and test_gpu.py runs them")
+    backend = pytest.importorskip("manylora.ops.cuda.backend").CudaBackend
+    monkeypatch.setattr("manylora.runner.startup.make_backend", backend)
+    quantized, plain = folders
+    [path] = save_expert_forms(tmp_path, plain, ["everything"]).values()
+    local = Local(quantized, max_num_batched_tokens=40)
+    answer = local.generate(prompt(22), local.load(path), max_tokens=2)
+    assert_matches(answer, Oracle(plain, path), unlike=Oracle(plain))
+
+
+@pytest.mark.slow
 def test_converting_to_fp8_scales_each_output(tmp_path):
     base = save_family(tmp_path, "gpt_oss")
     answer = Local(base, quantization="fp8").generate(prompt(21))
