@@ -86,6 +86,7 @@ CASES += [
     (QWEN, qwen(s="None", maybe="None"), "", "", call_of_f(s="None", maybe=None)),
     (QWEN, qwen(s=' "a"\n', maybe=""), "", "", call_of_f(s=' "a"\n', maybe="")),
     (QWEN, qwen(n="many", x="NaN", y="[1]"), "", "", call_of_f(n="many", x="NaN", y=[1])),
+    (QWEN, qwen(x="1.10", y="[1e999]"), "", "", [("f", '{"x": 1.10, "y": [1e999]}')]),
     (QWEN, qwen(o={"a": [True, None]}), "", "", call_of_f(o={"a": [True, None]})),
     (QWEN, qwen(o='{"a": "</parameter>"}'), "", "", call_of_f(o={"a": "</parameter>"})),
     (QWEN, f"Wait.\n\n{qwen()}\n{qwen(n=1)}\n", "", "Wait.", call_of_f() + call_of_f(n=1)),

@@ -133,7 +133,7 @@ def test_every_type_of_a_union_can_be_written(marked, name):
     tools = {"f": one_argument({"type": ["string", "integer", "null", "array"]})}
     layout = layout_of(name, tools, call_required=True)
     matcher = marked.matcher(layout, tools)
-    for value in ("5 apples", 5, None, [5], ""):
+    for value in ("5 apples", 5, None, [5], "", ["</parameter>"]):
         answer = TOOL_FORMATS[name].write_calls([{"name": "f", "arguments": {"a": value}}])
         assert marked.takes(matcher, answer), answer
         assert read_values(layout, [answer])[2] == [("f", {"a": value})]

@@ -112,7 +112,7 @@ class ArgumentTags:
             text = "".join(fragments)
             if not end:
                 return False
-            if "string" in types or not _OPEN_STRING.match(text):
+            if not _ends_inside_json(text, types):
                 sink(_as_json(text, types))
                 return True
             fragments.append(end)  # the tag is part of a string inside the value
@@ -222,22 +222,29 @@ class _ArgumentTypes:
         return list(found.values())
 
 
+def _ends_inside_json(text: str, types: frozenset[str]) -> bool:
+    """Whether a text starts a list or an object that the schema expects, and ends in a string."""
+    kind = "array" if text.lstrip().startswith("[") else "object"
+    return kind in types and types != _ANY_TYPE and bool(_OPEN_STRING.match(text))
+
+
 def _as_json(text: str, types: frozenset[str]) -> str:
     """Return the JSON of what a text spells, or of the text itself if it is better as a string."""
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        value = _read_value(text.strip())
-        kind = type_of(value)
+        spelt = _spell_as_json(text.strip())
+        kind = type_of(json.loads(spelt))
         fits = kind in types or (kind == "integer" and "number" in types)
         if kind != "string" and (fits or "string" not in types):
-            return to_json(value).encode().decode()  # a lone surrogate raises here
+            return spelt
     return to_json(text)
 
 
-def _read_value(text: str) -> Any:
-    """Read JSON, or else what Python prints for a JSON value."""
+def _spell_as_json(text: str) -> str:
+    """Return JSON as it is, so that numbers keep their digits, and translate what Python prints."""
     try:
-        return msgspec.json.decode(text)
+        msgspec.json.decode(text, type=msgspec.Raw)  # unlike `json`, this refuses NaN
     except ValueError:
         if text.startswith(("[", "{")) or text in _PYTHON_WORDS.values():
-            return ast.literal_eval(text)
+            return json.dumps(ast.literal_eval(text), allow_nan=False)
         raise
+    return text
