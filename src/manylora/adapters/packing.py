@@ -80,13 +80,14 @@ class Packing:
         changes_head = bool(adapter.vocab) or HEAD in changed
         tower = {part.module for site in self._sites.tower.values() for part in site.slices}
         changes_tower = not tower.isdisjoint(changed)
+        # The largest rank of any slice. Routed experts keep their bounds apart, and do not count.
         rank = int(np.diff(self._directory[:, _BOUNDS_FIELDS]).max())
         return Footprint(
             self._plan.pages,
             rank,
             changes_head,
             adapter.has_extras,
-            adapter.vocab or 0,
+            adapter.vocab or 0,  # 0 stands for the base's vocabulary
             changes_tower,
         )
 
@@ -193,14 +194,14 @@ class Packing:
         for site in self._sites:
             self._pause()
             self._place_output_vector(site, GAINS, adapter.gains, neutral=1)
-            if site.shifts:
+            if site.shifts:  # where the ranks' outputs are summed, only one of them adds the shift
                 self._place_output_vector(site, SHIFTS, adapter.shifts, neutral=0)
             if rows := adapter.rows.get(site.slices[0].module):
                 tokens = site.slices[0].outputs if site is self._sites.head else site.inputs
                 pieces = self._pieces(self._place_token_rows(rows, tokens))
                 addresses = [self._plan.place_pointers(piece) for piece in pieces]
                 self._link_pieces(site.index, REPLACED_ROWS, addresses)
-        for path, weight in adapter.norms.items():
+        for path, weight in adapter.norms.items():  # a norm's entry has its weight under GAINS
             address = self._plan.place_array(weight.numpy())
             self._link_pieces(self._sites.norms[path].index, GAINS, [address])
 

@@ -78,7 +78,7 @@ class InProcessClient:
         else:
             report = summarize(workload, await drive(self, workload, adapters))
         report.engine = engine.info
-        if not engine.ended.done():
+        if not engine.ended.done():  # an engine that died during the run has no statistics to give
             report.counters = EngineCounters.between(before, await engine.stats())
         return report
 

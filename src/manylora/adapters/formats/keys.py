@@ -4,6 +4,7 @@ A *key* is a tensor's name in the file. A *path* is a module's canonical name, t
 trainer or a version of transformers spells it. The *ends* are the embedding and the head. A *stack*
 is one parameter that holds a matrix for each routed expert. A tensor's *role* is what it is for:
 A, B, a whole weight and so on. `Sites` lists the model's linear modules and norms, with shapes.
+A *traced* model is run by transformers' own code (`--model-impl transformers`).
 """
 
 import re
@@ -168,6 +169,8 @@ class _KeySorter:
     def _add_factor(self, key: str, found: re.Match[str], module_as_saved: str) -> None:
         """Add an A or a B."""
         path, linear_side, embedding_side = found.groups()
+        # 3-D factors name a projection of all routed experts, such as `experts.up_proj`.
+        # `_find_module` would refuse that, since it is neither one expert's module nor a stack.
         is_per_expert = self.tensors[key].ndim == 3 and ROUTED in path
         if not (is_per_expert and path in self.sites.modules):
             path, module_as_saved = self._find_module(key, path, module_as_saved)

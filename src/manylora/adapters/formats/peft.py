@@ -108,7 +108,7 @@ def outline(saved: SavedAdapter, dtype: str, assume_trained: bool = False) -> Ad
         return None
 
     draft = _draft(saved, no_weight, assume_trained)
-    if not assume_trained:
+    if not assume_trained:  # a mere assumption must not refuse an adapter that may well load
         _check_activated_lora(saved, draft)
     for path in _residual_paths(saved, no_weight):  # these get twice their rank
         lora = draft.modules[path]
@@ -134,6 +134,7 @@ def _draft(saved: SavedAdapter, base_weight: BaseWeight, assume_trained: bool) -
         vocab=None if saved.vocab == saved.model.vocab else saved.vocab,
         invocation=tuple(saved.config.alora_invocation_tokens or ()),
     )
+    # A traced model is run by transformers' own code. It takes plain LoRA only.
     if saved.model.traced and (draft.has_extras or draft.vocab):
         raise not_plain_error("the adapter replaces or resizes the embedding or the head")
     return draft
@@ -169,11 +170,13 @@ def _residual_paths(saved: SavedAdapter, base_weight: BaseWeight) -> list[str]:
     if not method:
         return []
     quantization = saved.model.quantization
+    # A `converted` model is quantized as it is read, so its files still hold the original weights.
     if quantization and not quantization.converted:
         raise AdapterError(
             f"init_lora_weights={method!r} was computed from the unquantized weights, which this "
             f"{quantization.method} checkpoint does not hold. {CONVERT}"
         )
+    # PEFT applies neither method to an embedding.
     paths = saved.roles.a.keys() - saved.roles.whole("weight").keys() - {EMBEDDING}
     if HEAD in paths:
         tied = is_tied(saved, base_weight)

@@ -47,7 +47,7 @@ class SavedAdapter:
                 raise AdapterError(f"{key!r:.200} is not a named, dense tensor. {SAVE_AGAIN}")
             if tensor.dtype not in FLOATS.values():
                 raise wrong_type(key, str(tensor.dtype))
-        if model.traced:
+        if model.traced:  # run by transformers' own code, which takes plain LoRA only
             refuse_other_forms(config)
         self.config = config
         self.model = model

@@ -44,6 +44,7 @@ class LocalNameStore:
         """The records are always current, since only this server changes them."""
 
     async def save(self, name: str, record: NameRecord, replace: bool, fetched: bool) -> bool:
+        """`fetched` is ignored, since this store never drops a name by itself."""
         if name in self.records and not replace:
             return False
         # The reference comes first. If the server closed during the write, a blob without one
@@ -59,6 +60,7 @@ class LocalNameStore:
         return True
 
     async def delete(self, name: str, remember: bool) -> bool:
+        """Always True, and `remember` is ignored, since no other server shares these names."""
         if name in self.records:
             await asyncio.wrap_future(self._writer.submit(self._state.delete, name))
             self._forget(name)
@@ -67,7 +69,7 @@ class LocalNameStore:
     async def checkout(self, name: str) -> tuple[StoredFiles, int]:
         files = self.records[name].files
         self.blobs.retain(files.blob)
-        return files, 0
+        return files, 0  # no bytes were copied
 
     def close(self) -> None:
         self._resources.close()

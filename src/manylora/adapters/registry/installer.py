@@ -50,6 +50,8 @@ class Installer:
     ) -> Entry:
         """Make a new version of a name. With `save`, it goes into the store if that is durable.
 
+        `replace` only tells the store whether it may overwrite a saved name. The caller must have
+        checked that a loaded name may be replaced.
         `fetched` tells the store that `--fetch-adapters` added the name, so it may be dropped.
         """
         will_save = save and self.store.durable

@@ -119,6 +119,7 @@ class EntryReferences:
             try:
                 await self._engine.pin(entry.digest, True)
             except AdapterError:
+                # `replacing` may have lost its last reference during the wait, and its state too.
                 if replacing is None or replacing not in self.backings(replacing.digest):
                     raise
                 self._state(replacing).wants_pin = False

@@ -16,6 +16,7 @@ def in_daemon_thread(work: Callable[..., T], *arguments: Any) -> asyncio.Future[
     work nor the exit of the process.
     """
     outcome: Future[T] = Future()
+    # A running future cannot be cancelled, so the thread can still set it if the waiter has left.
     outcome.set_running_or_notify_cancel()
 
     def run() -> None:

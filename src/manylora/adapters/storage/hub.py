@@ -89,6 +89,8 @@ class _Snapshot:
             ) from error
 
     def _fetch_all(self, optional: list[str], has_weights: bool) -> None:
+        # With no optional file left to fetch, the tower is not asked about, so that a complete
+        # cache needs no network. The check comes first, so a refused commit stays incomplete.
         if optional and self._remote_size(TRAINED_TOWER) is not None:
             raise trained_tower_error(self._repo)
         for name in optional:

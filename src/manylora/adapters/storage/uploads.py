@@ -82,6 +82,7 @@ def write_pushed(pushed: Pushed, folder: Path) -> None:
         with (folder / WEIGHTS[0]).open("wb") as file:
             file.write(_safetensors_header(tensors))
             for tensor in tensors.values():
+                # A contiguous tensor of one value may have any stride, but a view as bytes needs 1.
                 flat = tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1])
                 file.write(flat.view(torch.uint8).numpy().data)
 
