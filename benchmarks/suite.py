@@ -181,7 +181,7 @@ def main() -> None:
         for row in rows:
             load = row.workload
             print(
-                f"{row.name:<22}{row.shape:<20}requests={load.requests} in={load.input_len} "
+                f"{row.name:<28}{row.shape:<20}requests={load.requests} in={load.input_len} "
                 f"out={load.output_len} concurrency={load.concurrency} adapters={load.adapters}"
             )
         return

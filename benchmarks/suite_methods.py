@@ -5,12 +5,12 @@ returns one figure, or raises if the run was not what the figure claims to measu
 """
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace as vary
 
-from benchmarks import through_http
+from benchmarks import ceiling, through_http
 from manylora.bench.in_process_client import InProcessClient
 from manylora.bench.report import Report
 from manylora.bench.workload import Workload
@@ -38,6 +38,18 @@ MeasuringMethod = Callable[[InProcessClient, Workload, list[str]], Awaitable[Fig
 async def throughput(client: InProcessClient, workload: Workload, adapters: list[str]) -> Figure:
     report = await _run(client, workload, adapters)
     return Figure(report.output_tokens_per_s, "tokens/s", report)
+
+
+async def beside_ceiling(
+    client: InProcessClient, workload: Workload, adapters: list[str]
+) -> Figure:
+    """One stream's throughput, with a note of how near it comes to what memory allows."""
+    figure = await warm_throughput(client, workload, adapters)
+    speed = ceiling.copy_speed(client.frontend.engine.info.device)
+    size = ceiling.bytes_per_token(client.frontend.base.spec, workload)
+    share = figure.value * size / speed
+    note = f"{share:.1%} of the ceiling ({size / 1e9:.2f} GB a token at {speed / 1e9:,.0f} GB/s)"
+    return replace(figure, notes=(note,))
 
 
 async def first_token(client: InProcessClient, workload: Workload, adapters: list[str]) -> Figure:

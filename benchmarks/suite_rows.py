@@ -7,6 +7,7 @@ from msgspec.structs import replace as vary
 
 from benchmarks.suite_methods import (
     MeasuringMethod,
+    beside_ceiling,
     beside_idle_adapter,
     cold_first_token,
     cold_throughput,
@@ -94,10 +95,21 @@ def shape_rows(name: str, shape: str, stream: Workload, batch: Workload) -> list
     ]
 
 
+def family_rows(shape: str) -> list[Row]:
+    """A stream with an adapter, and the batch on the base and over 64 adapters of rank 16."""
+    stream = vary(STREAM_R16, routed_experts=False)
+    adapters = vary(BATCH, adapters=64, ranks=(16,), routed_experts=False)
+    return [
+        Row(f"{shape}-stream-r16", beside_ceiling, stream, shape=shape),
+        Row(f"{shape}-batch", throughput, BATCH, shape=shape),
+        Row(f"{shape}-adapters", throughput, adapters, "r16", shape=shape),
+    ]
+
+
 ROWS = [
     Row("stream", throughput, STREAM),
     Row("stream-sampled", throughput, sampled(STREAM)),
-    Row("stream-r16", throughput, STREAM_R16),
+    Row("stream-r16", beside_ceiling, STREAM_R16),
     Row("stream-r16-sampled", throughput, sampled(STREAM_R16)),
     Row("stream-r16-idle-r256", beside_idle_adapter, STREAM_R16),
     Row("stream-dora", throughput, vary(STREAM_R16, dora=True)),
@@ -129,6 +141,10 @@ ROWS = [
     Row("moe-adapters", warm_throughput, STREAMS_R8, "r8", shape=MOE),
     *shape_rows("0.6b", "qwen3-0.6b", STREAM, BATCH_1000),
     *shape_rows("32b", "qwen2.5-32b", SHORT_STREAM, BATCH_32B),
+    *family_rows("qwen3.5-9b"),
+    *family_rows("qwen3.5-35b-a3b"),
+    *family_rows("gpt-oss-20b"),
+    *family_rows("gemma-4-e4b"),
 ]
 
 

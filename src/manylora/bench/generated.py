@@ -33,15 +33,20 @@ class AdapterMaker:
         noise = torch.randn(2 * _STARTS, generator=torch.Generator().manual_seed(0))
         self._noise = (noise * _NOISE_STD).to(getattr(torch, dtype))
 
-    def make(self, name: str, rank: int, dora: bool = False) -> Adapter:
+    def make(
+        self, name: str, rank: int, dora: bool = False, routed_experts: bool = True
+    ) -> Adapter:
         """Make one adapter. The same arguments give the same one, in any thread."""
+        shapes = self._shapes
+        if not routed_experts:
+            shapes = {path: shape for path, shape in shapes.items() if ROUTED not in path}
         # Every value follows from the recipe, so its hash can stand for the hash of the content.
-        recipe = ("generated", self._shapes, self._dtype, name, rank, dora)
+        recipe = ("generated", shapes, self._dtype, name, rank, dora)
         digest = hashlib.sha256(msgspec.msgpack.encode(recipe)).hexdigest()
         rng = random.Random(digest)
 
         modules: dict[str, Lora] = {}
-        for path, (outputs, inputs) in self._shapes.items():
+        for path, (outputs, inputs) in shapes.items():
             # One path stands for a projection of all routed experts, whose factors are stacked.
             expert_ranks = (rank,) * self._expert_count if ROUTED in path else ()
             rows = sum(expert_ranks) if expert_ranks else rank
@@ -54,7 +59,7 @@ class AdapterMaker:
             modules[path] = Lora(a, b, scale, expert_ranks)
 
         gains: dict[str, Tensor] = {}  # DoRA's factor on each output
-        for path, (outputs, _) in self._shapes.items():
+        for path, (outputs, _) in shapes.items():
             supports_dora = ROUTED not in path and not path.endswith(".kv_b_proj")
             if dora and supports_dora:
                 gains[path] = 1 + self._noise_matrix(rng, 1, outputs)[0].float()  # [outputs]

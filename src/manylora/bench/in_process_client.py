@@ -42,8 +42,10 @@ class InProcessClient:
         """
         draws = workload.draws()
         suffix = "-dora" if workload.dora else ""
+        if not workload.routed_experts:
+            suffix += "-dense"
         names = {i: f"{adapter_set}-{i}-r{workload.rank(i)}{suffix}" for i in sorted(set(draws))}
-        make = partial(self._maker.make, dora=workload.dora)
+        make = partial(self._maker.make, dora=workload.dora, routed_experts=workload.routed_experts)
         loads = [
             self.frontend.load(name, partial(make, name, workload.rank(i)))
             for i, name in names.items()

@@ -31,6 +31,7 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
     popularity: Popularity = Popularity.ZIPF
     ranks: tuple[int, ...] = (16,)  # generated adapters take these in turn
     dora: bool = False  # whether generated adapters are DoRA
+    routed_experts: bool = True  # whether generated adapters are on those too
     replacements: int = 0  # if not 0, all requests run on one adapter, replaced this often
     temperature: float = 0.0
     top_p: float = 1.0
