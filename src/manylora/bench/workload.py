@@ -8,7 +8,7 @@ import msgspec
 
 from manylora.spec.sampling import Sampling
 
-MIXED_RANKS = (8, 16, 8, 16, 32, 8, 16, 8, 16, 64)
+MIXED_RANKS = (8, 16, 8, 16, 32, 8, 16, 8, 16, 64)  # what `--rank mixed` stands for
 
 
 class Popularity(StrEnum):
@@ -31,8 +31,8 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
     popularity: Popularity = Popularity.ZIPF
     ranks: tuple[int, ...] = (16,)  # generated adapters take these in turn
     dora: bool = False  # whether generated adapters are DoRA
-    routed_experts: bool = True  # whether generated adapters are on those too
-    replacements: int = 0  # if not 0, all requests run on one adapter, replaced this often
+    routed_experts: bool = True  # whether generated adapters also target an MoE's routed experts
+    replacements: int = 0  # if not 0, all requests run on one adapter, replaced so many times
     temperature: float = 0.0
     top_p: float = 1.0
     seed: int = 0

@@ -113,6 +113,7 @@ class GptqReader(QuantizedReader):
         scales = self.finite_floats("scales", all_scales[kept, rows].T)  # [rows, kept]
         zero_words = self.take("qzeros", _WORD_DTYPES, (group_count, self.word_count(outputs)))
         zeros = self._unpack_zeros(zero_words[kept], rows).T.contiguous().float()  # [rows, kept]
+        # A bias that the model has is read apart. One that it lacks may be stored, as zeros.
         self.ignore_if_zero("bias")
         return Quantized(codes, self.scheme.bits, scales, groups, zeros)
 

@@ -105,7 +105,8 @@ class QuantizedReader(ABC):
     def column_groups(self, shape: Shape, columns: slice, name: str = "") -> tuple[Tensor, slice]:
         """Each column's group and the range of groups to keep, as `group_inputs` gives them.
 
-        `name` is the tensor in which the format may list every input's group.
+        `name` is the tensor in which the format may list every input's group. With act-order
+        (`scheme.shuffled`), that tensor must exist.
         """
         _, inputs = shape
         group_size = self.scheme.block[1] or inputs

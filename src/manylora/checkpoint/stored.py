@@ -139,6 +139,7 @@ class StoredTensors:
     def _needed_names(self) -> set[str]:
         """The names of all tensors but those that the model is known not to use."""
         unused_layers: tuple[str, ...] = ()
+        # A layer with a module of this name is never run, as one for multi-token prediction.
         if self._names.unused_layer_mark is not None:
             mark = f".{self._names.unused_layer_mark}."
             marked = [name for name in self._locations if mark in name]

@@ -46,11 +46,12 @@ def _examine(settings: Settings, source: str, dtype: str) -> list[tuple[str, str
     base = Base(settings)
     if dtype == "auto":
         dtype = base.spec.gpu_dtype
-    config, tensors, text = read_files(source)
-    lines = list(report(SavedAdapter(config, tensors, base.spec, settings.model), text, dtype))
-    if text:
+    config, tensors, text_files = read_files(source)  # the last are its tokenizer and templates
+    adapter = SavedAdapter(config, tensors, base.spec, settings.model)
+    lines = list(report(adapter, text_files, dtype))
+    if text_files:
         tokenizer = load_tokenizer(base.folder)
         tokenizers = AdapterTokenizers(base.folder, tokenizer, base.spec.vocab, base.end_tokens)
         with closing(tokenizers):
-            tokenizers.check(text)
+            tokenizers.check(text_files)
     return lines

@@ -109,6 +109,7 @@ def _read_engine_args(
             raise BadParameter(f"the name {each.name!r} is taken already.", param_hint="--lora")
         adapters[each.name] = each.path
     pinned = frozenset(each.name for each in loras if each.pinned)
+    # On torchrun's ranks other than 0, `join_torchrun` runs that rank and never returns.
     return EngineArgs(join_torchrun(settings), adapters, names, pinned)
 
 

@@ -95,6 +95,7 @@ def serve(
 
     async def work() -> None:
         # What became of other servers' flags is logged before --log-level can hide it.
+        # `context.obj` is the `LaunchLine` that `TranslatingCommand` has made of their flags.
         for note in context.obj.notes:
             logger.info("%s", note)
         for warning in context.obj.warnings:

@@ -32,7 +32,7 @@ class CoordinatorActor(NameCoordinator):
     # Ray Serve awaits a constructor that is async.
     async def __init__(self, config: ClusterConfig) -> None:  # type: ignore[misc]
         super().__init__(SharedStorage(config.store))
-        await self.follow()
+        await self.follow()  # reads the log of changes so far, and returns
         self._maintaining = asyncio.create_task(self.maintain())
 
     async def ping(self) -> None:
@@ -43,7 +43,7 @@ class ReplicaActor(Replica):
     async def __init__(  # type: ignore[misc]
         self, config: ClusterConfig, coordinator: DeploymentHandle
     ) -> None:
-        self._started = False
+        self._started = False  # `__del__` has nothing to close if the start fails
         storage = SharedStorage(config.store)
         super().__init__(config.serve, _RemoteCoordinator(coordinator), storage, config.cache_size)
         await self.start()

@@ -1,8 +1,8 @@
 """The cluster's HTTP entry. It passes each request to a replica, and the response back.
 
-It reads no request and edits no response. What it needs to know of a route comes from the server's
-route table, as a `Dispatch`. The *storage* is the folder or bucket that all machines share, and a
-*blob* is a folder of files in it.
+It knows no API's fields itself. What it needs to know of a request comes from the server's route
+table, as a `Dispatch`. The *storage* is the folder or bucket that all machines share, and a *blob*
+is a folder of files in it.
 """
 
 import asyncio
@@ -47,6 +47,7 @@ class Ingress:
     async def __call__(self, incoming: Request) -> Response:
         request = _without_body(incoming)
         dispatch = self._dispatcher.dispatch(request.method, request.path)
+        # An admin request, such as a load, goes on even if its client leaves.
         request = replace(request, uninterrupted=dispatch.is_admin)
         if incoming.headers.get("Content-Encoding", "identity") != "identity":
             return _error(dispatch, _COMPRESSED)
@@ -75,6 +76,7 @@ class Ingress:
             return _error(dispatch, error_info(error))
 
     async def _dispatch_with_body(self, request: RelayedRequest) -> Dispatch:
+        """Look the route up again with the body, which names the adapter and the API's dialect."""
         arguments = (request.method, request.path, request.body)
         if len(request.body) > _LARGE_BODY:
             return await asyncio.to_thread(self._dispatcher.dispatch, *arguments)
@@ -122,7 +124,8 @@ class Ingress:
         """Send a large upload as a blob, since Ray would hold an argument whole in memory."""
         if not dispatch.is_admin or dispatch.broadcast:
             return _too_large(dispatch, self._config.max_body_size)
-        # A caller without the key must not get to fill the disk and the storage.
+        # A caller without the key must not get to fill the disk and the storage. With this
+        # header, the server only checks the key, and answers 204 if it is right.
         check = replace(request, headers=[*request.headers, (ACCESS_CHECK_HEADER, "1")])
         verdict = await self._send_to_one(check, dispatch)
         if verdict.status_code != 204:

@@ -63,6 +63,7 @@ class Replica:
         If the server or the storage fails, an `ErrorInfo` takes the place of whatever is left.
         """
         try:
+            # An admin request, such as a load, must finish even if its client leaves.
             if request.uninterrupted:
                 yield await asyncio.shield(self._send_whole(request))
                 return

@@ -34,6 +34,7 @@ class ServerProcess:
         """Start the server and wait until it is healthy. `folder` is removed when it ends."""
         with socket.create_server(("127.0.0.1", 0)) as unused:
             self._port = unused.getsockname()[1]
+        # The supervisor runs the server, and ends it when its standard input closes.
         supervisor = [sys.executable, "-m", "manylora.cluster.supervisor", str(folder)]
         server = [sys.executable, "-m", "manylora", "serve", *self._arguments]
         address = ["--host", "127.0.0.1", "--port", str(self._port)]
@@ -93,6 +94,8 @@ class ServerProcess:
             if response.content_type != "text/event-stream":
                 yield RelayedResponse(response.status, headers, await response.read())
                 return
+            # The server says in advance which events end this stream with an error, in its API's
+            # format. The ingress sends them if the server dies in mid-answer.
             last_events = unquote_to_bytes(response.headers.get(LAST_EVENTS_HEADER, ""))
             yield RelayedResponse(response.status, headers, streams=True, last_events=last_events)
             # Only whole events are passed on, so that an error event can follow any of them.

@@ -115,6 +115,7 @@ class AdapterLoader:
             raise self._too_large(footprint, "pool", self._adapters.pool.size, "--pool-size")
         if footprint.pages > self._adapters.host.size:
             raise self._too_large(footprint, "host cache", self._adapters.host.size, "--host-cache")
+        # `rank_tokens` limits the sum of the LoRA ranks of a step's tokens. One token must fit.
         most_rank = self._config.limits.rank_tokens
         if footprint.rank > most_rank:
             raise AdapterError(f"its rank is above the limit of {most_rank}.")
@@ -131,7 +132,7 @@ class AdapterLoader:
         block = self._adapters.host.find(planned.digest)
         if block is None:
             return False
-        self._adapters.host.hold(block)
+        self._adapters.host.hold(block)  # `staged` takes over a hold, as it does after a write
         self._adapters.staged(planned.digest, planned.footprint, block)
         return True
 

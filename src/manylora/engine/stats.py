@@ -48,7 +48,10 @@ def collect_stats(scheduler: Scheduler, steps: int, late_compiles: int) -> Stats
 
 
 def adapter_places(adapters: AdapterResidency, page_bytes: int) -> Places:
-    """For each adapter, the nearest place that holds it, and its size."""
+    """For each adapter, the nearest place that holds it, and its size.
+
+    "source" means that the engine has dropped it, so the front would have to read it again.
+    """
     places = {}
     for digest, footprint in adapters.footprints.items():
         tier: Literal["device", "host", "source"] = "source"

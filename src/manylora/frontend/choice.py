@@ -159,6 +159,7 @@ class Choice:
             text = detokenizer.add(token)
         if self.finish_reason:
             text += detokenizer.flush()
+        # Stop strings do not count until `min_tokens` tokens have been generated.
         if self._stops is None or len(self.token_ids) <= self._sampling.min_tokens:
             return text
         text = self._stops.add(text)

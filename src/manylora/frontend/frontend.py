@@ -258,7 +258,10 @@ class Frontend:
         await self.engine.start()
 
     async def _check_initial_adapters(self) -> None:
-        """Read the initial adapters while the engine starts, so that a bad one fails at once."""
+        """Read the initial adapters while the engine starts, so that a bad one fails at once.
+
+        The engine's dtype is not known yet, so they are read in float32 and then thrown away.
+        """
         for name, source in self._initial_adapters.items():
             if not callable(source):
                 try:

@@ -40,7 +40,7 @@ class Generation:
         self.choices = list(choices.values())
         #: Called with each output, once its choice has taken it in.
         self.on_output: Callable[[Choice, Output], None] | None = None
-        self.failed = False
+        self.failed = False  # whether the engine has failed a sequence; cancelling does not count
         self._unfinished = choices  # by request id
         self._cancel_request = cancel
         self._unread: dict[int, Choice] = {}  # by index: the choices with news, oldest first

@@ -41,7 +41,7 @@ class Chat(msgspec.Struct, frozen=True):
     tool_choice: Literal["none", "auto", "required"] = "auto"
     callable_tools: Sequence[str] | None = None  # the names that the answer may call, if not all
     parallel_tool_calls: bool = True
-    separate_reasoning: bool = True
+    separate_reasoning: bool = True  # if not, reasoning and its markers stay in the answer's text
 
     def normalized_messages(self) -> list[Message]:
         """Return checked copies of the messages, in the form that `chat_messages.py` defines."""
@@ -148,7 +148,7 @@ def for_each(value: Any, count: int, name: str) -> Sequence[Any]:
 
 
 def joint_salt(salt: str | None, extra_key: str | None) -> str | None:
-    """Join the two fields that divide the prefix cache into one salt."""
+    """Join a request's `cache_salt` and `extra_key`, which both divide the prefix cache."""
     if not extra_key:
         return salt
     salt = salt or ""

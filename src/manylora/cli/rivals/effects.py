@@ -108,6 +108,7 @@ def differs(effect: Effect, how: str) -> Effect:
 
 
 def model(line: LaunchLine, flag: str, value: str) -> None:
+    """Set the model, and default to the port of the rival whose flag has named it."""
     line.model = value
     if flag in _PORTS:
         line.defaults.append(f"--port={_PORTS[flag]}")
@@ -174,6 +175,7 @@ def step_tokens(line: LaunchLine, flag: str, value: str) -> None:
 
 
 def expert_parallel_size(line: LaunchLine, _: str, value: str) -> None:
+    """Turn a size into our switch, which spreads the experts over all ranks of --tp or none."""
     if count(value) == 1:
         return
     if line.values("--tp")[-1:] != [value]:  # the last --tp is the one that counts
@@ -193,6 +195,7 @@ def attention_dp_size(line: LaunchLine, _: str, value: str) -> None:
 
 
 def concurrent_requests(line: LaunchLine, _: str, value: str) -> None:
+    """LoRAX has one limit on open requests. We limit the running and the waiting ones apart."""
     line.add("--max-num-seqs", count(value))
     line.add("--max-queued", count(value))
 

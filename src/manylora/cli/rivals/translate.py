@@ -55,6 +55,7 @@ def _with_config_files(uses: list[FlagUse], rules: Mapping[str, Rule]) -> list[F
 
 def _apply(use: FlagUse, line: LaunchLine) -> None:
     try:
+        # A flag without a value counts as "true", and `negated` means that it began with --no-.
         for text in use.values or ["true"]:
             if use.rule.takes == "switch":
                 on = BOOLEANS[text.lower()] != use.negated

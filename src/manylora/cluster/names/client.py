@@ -145,6 +145,11 @@ class ClusterNameStore:
         return accepted
 
     def _files_to_publish(self, files: StoredFiles) -> wire.PublishBlob:
+        """Describe the copy of a load's files to the shared storage, under a new blob id.
+
+        Files with a `location` are not this server's own and may have changed since they were
+        read, so their copy must match the hashes that were taken then.
+        """
         if files.location is None:
             assert files.blob
             folder = self.blobs.path(files.blob)

@@ -40,7 +40,7 @@ class CommitChange(msgspec.Struct, tag=True):
     """Calls `NameCoordinator.commit`, and returns its result."""
 
     change: NameChange
-    exists: bool | None
+    exists: bool | None  # whether the name must have an adapter now, or none; None allows both
 
 
 class PublishBlob(msgspec.Struct, tag=True):

@@ -277,6 +277,7 @@ class EngineClient:
         statuses = [process.poll() for process in self._processes]
         exit_statuses = [status for status in statuses if status is not None]
         if exit_statuses:
+            # A signal gives a negative status, so `min` reports a killed rank before any other.
             self._end(f"the engine died with exit status {min(exit_statuses)}; see its log.")
         elif self.silent > SILENCE_SECONDS:
             self._end(f"the engine has been frozen for {SILENCE_SECONDS} seconds.")
@@ -284,6 +285,7 @@ class EngineClient:
             self.silent += _POLL_SECONDS
 
     def _handle(self, message: messages.FromEngine) -> None:
+        """Act on one event. A heartbeat needs no case, since any event resets `silent`."""
         match message:
             case messages.Outputs(outputs):
                 for output in outputs:

@@ -67,6 +67,7 @@ def make_tokenizer(tokenizer: Tokenizer, vocab: int) -> LLTokenizer:
 def make_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
     """Compile a grammar, without the GIL. Raises `ValueError` if no answer can even start."""
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
+    # The mask is not needed. Computing it reveals a grammar that allows no first token.
     matcher.compute_bitmask()
     if matcher.is_error():
         raise ValueError(plain_error(matcher.get_error()))

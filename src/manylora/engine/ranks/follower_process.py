@@ -70,6 +70,7 @@ def follow(
     watching_rank_0.wait()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
+    # Unlike rank 0, this ignores `model_impl`: the settings refuse "transformers" with --tp.
     model = read_model(folder, settings.quantization)
     runner, _ = start_runner(settings, model, folder, placement, connections.store)
     started.set_result(runner)
@@ -120,7 +121,8 @@ def _run_plans(connection: Connection, runner: Runner) -> NoReturn:
 def _receive_adapter(connection: Connection, runner: Runner) -> None:
     """Put this rank's shard of an adapter in the host cache: the other end of an `Offer`.
 
-    Each of the two replies is a number, or the reason why this rank refuses.
+    The first reply is the number of pages that the shard needs, and the second is 0 once it has
+    been written. In place of either, this rank may send the reason why it refuses.
     """
     try:
         # An adapter comes as two frames: a header, and the tensors.

@@ -87,7 +87,7 @@ class Followers:
     def arrived(self, on_rank_0: list[str]) -> list[str]:
         """Take the digests that have just reached rank 0's pool; return those now in every pool."""
         self._arrivals.update(on_rank_0)
-        if not self._arrivals:
+        if not self._arrivals:  # the followers' reports can wait until rank 0 has a copy too
             return []
         for connection in self._plan_connections:
             while connection.poll():

@@ -54,7 +54,9 @@ def _from_model(model: Any, vocab: int) -> tuple[Mapping[str, Tensor], Any]:
 def _save_embedding_layers(model: Any, vocab: int) -> bool | str:
     """Whether the state dict has the whole embedding and head, as `save_pretrained` decides it.
 
-    Left to itself, PEFT would ask the hub for the base's vocabulary at every call.
+    Left to itself, PEFT would ask the hub for the base's vocabulary at every call. So it is left
+    to decide ("auto") only if the embedding or the head has an adapter, where its answer depends on
+    the kind of adapter.
     """
     if model.config.vocab_size != vocab:
         return True
