@@ -3,6 +3,7 @@
 There their processor time and memory can be bounded, and a crash harms nobody else. A child
 imports one module and calls its `work(job, bounds)` for each line of JSON on its standard input.
 It replies with one line: the text that `work` returned, or the fields of a `SandboxError`.
+The limits hold only where `work` applies its `bounds`, so it can load what it needs before that.
 """
 
 import json

@@ -45,6 +45,7 @@ class Selection:
             return self
         start = _find_last(prompt, self.invocation)
         # The base model alone reads the tokens before the invocation, so they must be its tokens.
+        # Without an invocation `start` is None, and the slice is the whole prompt.
         check_ids(prompt[:start], base_vocab, "prompt")
         if start is None:
             return Selection(self.tokenizer_info)

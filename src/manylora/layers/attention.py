@@ -27,7 +27,7 @@ class Attention:
     out: Linear
     rotation: Rotation  # RoPE, and the norm of each head before it if there is one
     projection_norms: tuple[ProjectionNorm, ProjectionNorm] | None  # of queries, and of keys
-    sinks: Tensor | None = None  # [this rank's heads], float32
+    sinks: Tensor | None = None  # [this rank's heads], float32: one more logit in each softmax
 
     @property
     def input_quant(self) -> ActivationQuant | None:
@@ -50,4 +50,4 @@ class Attention:
         widths = [len(part.outputs) for part in qkv.site.slices]  # of q, k and v on this rank
         q, k, v = self.ops.lora.resolve(qkv).split(widths, 1)
         joined = torch.cat([q_norm(q, qkv), k_norm(k, qkv), v], 1)
-        return Pending(joined, qkv.site, qkv.batch)
+        return Pending(joined, qkv.site, qkv.batch)  # finished, but the next op takes a `Pending`

@@ -90,7 +90,10 @@ class LayerBuilder:
     def norm(
         self, path: str, before: ReadsInput | None = None, eps: float | None = None
     ) -> AddNorm:
-        """`before` is what reads the result. If that takes FP8, the norm quantizes for it."""
+        """`before` is what reads the result. If that takes FP8, the norm quantizes for it.
+
+        `eps` is for a norm whose epsilon is not the model's.
+        """
         return AddNorm(
             ops=self.ops,
             group=self.group,
@@ -252,6 +255,7 @@ class LayerBuilder:
     def _experts(self, index: int, spec: ExpertsSpec) -> MixtureOfExperts:
         sites = self._sites.layers[index]
         choice_bias = None
+        # This bias is added to the scores only to choose the experts; no linear layer has it.
         if spec.biased:
             name = f"{LAYERS}{index}{ROUTER}.{CHOICE_BIAS}"
             choice_bias = self.weights.keep(self.weights.reader.float32(name, spec.count))

@@ -48,6 +48,7 @@ def read_conv(reader: ShardReader, path: str, spec: DeltaNetSpec, key_heads: Run
         runs = (channels.at(first_channel + channels.start), *map(Run.whole, shape[1:]))
         return reader.part(f"{path}.conv1d.weight", shape, *runs).view(len(heads), dim, -1)
 
+    # The result is by value head, so a key head's channels repeat for each value head it serves.
     q = read(0, key_heads, spec.key_dim).repeat_interleave(spec.values_per_key, 0)
     k = read(keys, key_heads, spec.key_dim).repeat_interleave(spec.values_per_key, 0)
     v = read(2 * keys, key_heads.times(spec.values_per_key), spec.value_dim)

@@ -60,8 +60,10 @@ class LatentAttention:
         queries = torch.cat([q_rope, q_latent], 2).flatten(1)
         qk = Pending(torch.cat([queries, k_rope, latent], 1), self.q.site, batch)
         q = self.ops.attention.rotate_store(qk, self.rotation, self.index)
-        context = self.ops.attention.attend(q, self.index, None, batch, spec.scale).view(q.shape)
+        window = None  # these layers attend to the whole sequence
+        context = self.ops.attention.attend(q, self.index, window, batch, spec.scale).view(q.shape)
 
+        # The cached key served as the value too, so the rotated part of the result is dropped.
         values = self._through_kv_b(context[..., spec.rope_dim :], batch, is_query=False)
         return self.out(Activation(values.flatten(1)), batch)
 

@@ -16,7 +16,10 @@ class Matrix(Protocol):
     input_quant: ActivationQuant | None
 
     def __call__(self, x: Tensor, quantized: QuantizedInput | None = None) -> Tensor:
-        """[rows, inputs] to [rows, outputs]. `quantized` is x under `input_quant`, if at hand."""
+        """[rows, inputs] to [rows, outputs]. `quantized` is x under `input_quant`, if at hand.
+
+        A matrix whose `input_quant` is None has no use for `quantized`, and ignores it.
+        """
 
 
 class DenseMatrix:

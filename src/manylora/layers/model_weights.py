@@ -57,7 +57,7 @@ class ModelWeights:
         return self.keep(self.reader.part(name, shape, *map(Run.whole, shape)))
 
     def matrix(self, site: Site, ops: LinearOps) -> Matrix:
-        """A site's weight, packed for these ops."""
+        """A site's weight, packed for these ops. A vision tower runs on other ops than the rest."""
         parts = [self._pack(matrix, ops) for matrix in self.reader.matrices(site)]
         # There are several parts where the fused modules are quantized in different ways.
         return parts[0] if len(parts) == 1 else JoinedMatrix(parts)

@@ -32,6 +32,7 @@ class PerLayerInputs:
         self._projection_scale = model.hidden**-0.5
         shape = (spec.vocab, len(model.layers) * spec.width)
         self._table = build.weights.tensor(f"{PER_LAYER_TABLE}.weight", shape)
+        # This one projection serves all layers. Its site is listed with those of layer 0.
         self._projection = build.linear(build.ops.config.sites.layers[0]["per_layer_inputs"])
         self._exact_norm = replace(build.norm(MODEL_NORM), eps=0.0)  # see `_norm_weights`
 

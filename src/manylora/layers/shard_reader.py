@@ -2,7 +2,7 @@
 
 A `Run` is this rank's range of rows or columns; its `len` includes the padding that makes all
 ranks' parts equally long. A *site* is a linear layer, and its *slices* are the checkpoint's modules
-fused in it, such as q, k and v.
+fused in it, such as q, k and v. An `expert` argument of None means that the site is no expert's.
 """
 
 from collections.abc import Sequence

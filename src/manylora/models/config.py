@@ -39,6 +39,7 @@ class ModelConfig(dict[str, Any]):
         return value
 
     def number(self, key: str, default: float = 1.0) -> float:
+        """A positive number. Unlike for `size`, a missing field is no error, but a null one is."""
         value = self.get(key, default)
         if type(value) not in (int, float) or not 0 < value < math.inf:
             raise ModelError(f"config.json: {key} is {value!r}, not a positive number.")

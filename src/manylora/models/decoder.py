@@ -42,6 +42,7 @@ class Decoder:
             embeddings = self._outputs.all_reduced(x)
             inputs = self._per_layer_inputs(tokens, embeddings, batch)
             batch = replace(batch, per_layer_inputs=inputs)
+            # The embeddings are summed over the ranks now, so the first norm must not do it again.
             x = Pending(embeddings, x.site, batch, replicated=True)
         # Each layer leaves its last output apart from the residual stream; the next norm adds it.
         residual = None

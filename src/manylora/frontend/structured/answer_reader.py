@@ -99,7 +99,7 @@ class AnswerReader:
         """Pass text on up to the first marker, and hold that. Return it, or "" if none came.
 
         With `trim`, the white space before the marker is held too. No marker may have its first
-        letter twice.
+        letter twice, because an incomplete marker is looked for only at the last such letter.
         """
         while True:
             end, marker = self._find_marker(markers)

@@ -92,6 +92,7 @@ def _constraint(writer: GrammarWriter, kind: str, value: Any) -> str:
     if kind == "choice":  # as one terminal, since the alternatives of a rule are limited
         lark = "start: CHOICE\nCHOICE: " + " | ".join(map(quoted, value))
         return writer.subgrammar({"lark_grammar": lark})
+    # What remains is the kind "grammar": a structural tag as JSON, or else Lark or GBNF.
     if value.lstrip().startswith("{"):
         return _structural_tag(writer, parse_json(value))
     try:

@@ -108,7 +108,11 @@ class ReasoningFormat(Format):
     closer: str
 
     def detect_thinking(self, chat: Chat, prompt_tail: str) -> Thinking | None:
-        """Tell from the prompt's end whether the answer starts in reasoning, or may start some."""
+        """Tell from the prompt's end whether the answer starts in reasoning, or may start some.
+
+        None means that it has no reasoning. So does "closed", but then the prompt stops right at
+        the closer, and the answer may start with the line breaks that belong after that.
+        """
         if chat.continue_final_message:
             begun = chat.last_text()
             return "open" if begun.rfind(self.opener) > begun.rfind(self.closer) else None

@@ -103,7 +103,7 @@ class GrammarWriter:
             return self.text_then(without(marker, *forbidden), marker)
         text = without(*forbidden) if forbidden else ANY_TEXT
         name = f"until{len(self._rules)}"
-        self.define(f"{name}[lazy]", self.text_then(text, marker))
+        self.define(f"{name}[lazy]", self.text_then(text, marker))  # lazy: the shortest match
         return name
 
     def text_then(self, text: str, marker: str) -> str:

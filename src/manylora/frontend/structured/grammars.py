@@ -98,6 +98,7 @@ class Grammars:
         """The query's grammar, or None if its answer is free. Raises `RequestError`."""
         sampling = query.sampling
         answer_format = answer_format or AnswerFormat()
+        # A constraint applies to the answer's text, and an answer that must be calls has none.
         kind = None if answer_format.call_required else sampling.constraint
         tools = _enforced_tools(query, answer_format)
         if not (kind or tools):

@@ -33,7 +33,10 @@ def json_call_grammar(writer: GrammarWriter, tools: dict[str, Any], arguments_ke
 
 
 def parse_json_calls(reader: AnswerReader, closer: str) -> Parse[bool]:
-    """Read calls in a row, and a `closer` if one follows. Return whether there were only calls."""
+    """Read calls in a row, and a `closer` if one follows. Return whether there were only calls.
+
+    `closer` is "" if the format has none.
+    """
     calls_before = reader.call_count
     while (yield from _parse_json_call(reader)):
         reader.end_call()
@@ -41,6 +44,7 @@ def parse_json_calls(reader: AnswerReader, closer: str) -> Parse[bool]:
             return True
         yield from reader.hold_matching(SEPARATORS)
         reader.drop_held()
+    # Text that is still held is the start of an object that turned out to be no call.
     if reader.call_count == calls_before or reader.held:
         return False
     yield from reader.hold_word(closer)

@@ -83,6 +83,11 @@ def _has_type(value: Any, kind: str) -> bool:
 
 
 def _without_combinators(schema: Any, document: SchemaDocument) -> list[Schema]:
+    """Return alternatives that have no `$ref`, `const`, `anyOf`, `oneOf` or `allOf` at the top.
+
+    `oneOf` is read as `anyOf`. Callers first run `GrammarWriter.check`, which refuses a `oneOf`
+    whose branches may overlap.
+    """
     if not isinstance(schema, dict):
         return [] if schema is False else [{}]
     own = {key: value for key, value in schema.items() if key not in _ANNOTATIONS}
@@ -132,6 +137,7 @@ def _both(first: Schema, second: Schema) -> Schema:
 
 
 def _common_types(first: list[str], second: list[str]) -> list[str]:
+    """Return the types in both lists. "integer" and "number" have the integers in common."""
     common = [kind for kind in first if kind in second]
     if "integer" not in common and all({"integer", "number"} & {*each} for each in (first, second)):
         common.append("integer")
@@ -149,6 +155,7 @@ def members_of(case: Schema) -> tuple[list[Member], Any]:
             raise ValueError(f"{keyword} of an object {_NOT_IN_THIS_FORMAT}")
     listed = case.get("properties", {})
     required = case.get("required", ())
+    # A name that is required but not listed has the schema of `additionalProperties`.
     unlisted = {name: case.get("additionalProperties", True) for name in required}
     schemas = listed | {name: schema for name, schema in unlisted.items() if name not in listed}
     members = [

@@ -176,7 +176,10 @@ def _check_recursion_ends(document: SchemaDocument, reachable: list[Schema]) -> 
 
 
 def _can_end(schema: Schema, document: SchemaDocument, ends: Callable[[Any], bool]) -> bool:
-    """Whether a schema has a finite value, given which other schemas are known to have one."""
+    """Whether a schema has a finite value, given which other schemas are known to have one.
+
+    `ends` is also true of None, which stands for a subschema that is absent.
+    """
     if not all(map(ends, [document.target(schema), *_list(schema, "allOf")])):
         return False
     for keyword in ("anyOf", "oneOf"):

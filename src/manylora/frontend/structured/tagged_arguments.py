@@ -223,7 +223,10 @@ class _ArgumentTypes:
 
 
 def _ends_inside_json(text: str, types: frozenset[str]) -> bool:
-    """Whether a text starts a list or an object that the schema expects, and ends in a string."""
+    """Whether a text starts a list or an object that the schema expects, and ends in a string.
+
+    An argument of any type expects neither. It may be any text, so its first end tag ends it.
+    """
     kind = "array" if text.lstrip().startswith("[") else "object"
     return kind in types and types != _ANY_TYPE and bool(_OPEN_STRING.match(text))
 

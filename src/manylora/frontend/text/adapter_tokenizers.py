@@ -92,6 +92,7 @@ class AdapterTokenizers:
             return
         parsed, tokenizer = self._read(files)
         tokenizer = self._with_templates(tokenizer, parsed.templates)
+        # Only the base model's tokenizer has no sandbox, and its templates need no trial.
         if tokenizer and tokenizer.sandbox:
             fault = tokenizer.find_template_fault(self._sandbox)
             if fault:

@@ -19,7 +19,8 @@ Tool = dict[str, Any]
 
 DEFAULT_FPS = 2.0  # of a video that gives none
 _STANDARD_ROLES = ("system", "developer", "user", "assistant", "tool")
-# Clients and templates use all of these names for an assistant's reasoning. The first one wins.
+# Clients and templates use all of these names for an assistant's reasoning. Those that a message
+# lacks get the value of the first one that it has.
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 

@@ -174,6 +174,8 @@ class _Trace:
         prompt = self._try_render(self.conversation)
         if prompt is None:
             return None  # rendering the chat will report the template's error
+        # A name, which has no `part`, is lost if its tag was. A text is lost only if changing it
+        # leaves the prompt as it is.
         for origin in suspects:
             if origin.part is None or self._try_render(self._with_other_text(origin)) == prompt:
                 return origin

@@ -102,6 +102,7 @@ class ChatTemplate:
     @cached_property
     def _wants_parts(self) -> bool:
         """Whether every content must be a list of parts, as for some vision models."""
+        # A template that loops over a content, and never tests `is string`, takes only lists.
         if "string" not in self.source and _LOOPS_OVER_PARTS.search(self.source):
             return True
         question = Conversation([_message("user", _PROBE_TEXT)])

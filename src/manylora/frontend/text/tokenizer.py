@@ -96,7 +96,10 @@ class Tokenizer:
         return self._backend.to_str()
 
     def encode(self, text: str, add_special_tokens: bool, limit: int) -> list[int] | None:
-        """Return the text's tokens, or None as soon as it is clear that they exceed `2 * limit`."""
+        """Return the text's tokens, or None if a rough count of a huge text exceeds `2 * limit`.
+
+        `limit` only bounds the work. The result may be longer, so callers check its length.
+        """
         check_unicode(text, "prompt")
         # Tokenizing a huge text whole takes much memory, so its tokens are first counted in chunks.
         suspiciously_long = len(text) > 16 * limit + 1024

@@ -21,7 +21,7 @@ def inline_tools(conversation: Conversation, tool_format: str, role: str) -> Con
     """List the tools, and say how to call one, at the conversation's start.
 
     The text joins the first message if that is a system message or has `role`. Otherwise it becomes
-    a new first message of `role`.
+    a new first message of `role`. The result has no `tools`, since the text now holds them.
     """
     listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in conversation.tools)
     example = {"function": {"name": "NAME", "arguments": {"ARGUMENT": "VALUE"}}}

@@ -136,7 +136,7 @@ def read_attention(config: ModelConfig, kind: str) -> AttentionSpec:
     theta = config["rope_parameters"][kind]["rope_theta"]
     return config.attention(
         rope=read_rope_of_layer_type(config, config.head_dim, kind, theta),
-        scale=1.0,
+        scale=1.0,  # unlike Gemma 3, it does not scale the scores
         window=config.size("sliding_window") if kind == SLIDING else None,
         qk_norm="head",
         value_norm=True,
@@ -220,6 +220,7 @@ class Gemma4Layer:
         self.scalar = build.weights.tensor(f"{LAYERS}{index}.layer_scalar", (1,))
 
     def __call__(self, x: Pending, residual: Tensor | None, batch: Batch) -> tuple[Pending, None]:
+        """The output is the whole hidden state, already scaled, so no residual is left to add."""
         normed, residual = self.attention_norm(x, residual)
         x = self.attention_output_norm.of_output(self.attention(normed, batch))
         normed, residual = self.mlp_norm(x, residual)

@@ -99,7 +99,10 @@ class GlmVision(Vision):
     def tile_video(
         self, size: Size, frames: int, fps: float, video_mark: str, picture_mark: str
     ) -> Tiling:
-        """A video is spelled as pictures, each followed by its time in whole seconds."""
+        """A video is spelled as pictures, each followed by its time in whole seconds.
+
+        So `video_mark` is not used, and like a picture each run is at 0 on M-RoPE's time axis.
+        """
         assert self.videos
         width, height = self._resize(self.videos, size, frames)
         shape = (self.frames, height, width)

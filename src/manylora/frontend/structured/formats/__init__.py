@@ -33,7 +33,10 @@ REASONING_OPTIONS = ("auto", *sorted(REASONING_FORMATS), "none")
 
 
 def choose(formats: dict[str, F], option: str, template: str) -> F | None:
-    """Return the format that a flag names, or with "auto" the one that the template shows."""
+    """Return the format that a flag names, or with "auto" the one that the template shows.
+
+    Return None if the template shows none, and for the option "none", which is no format's name.
+    """
     if option != "auto":
         return formats.get(option)
     return next((each for each in formats.values() if each.recognizes(template)), None)

@@ -45,7 +45,7 @@ class Gemma4Reasoning(ReasoningFormat):
     rival_names = ("gemma4",)
     opener = "<|channel>thought"
     closer = "<channel|>"
-    markers = ("<|channel>", closer)
+    markers = ("<|channel>", closer)  # the rest of the opener is an ordinary word
 
     def recognizes(self, template: str) -> bool:
         return self.closer in template

@@ -73,6 +73,7 @@ class HarmonyMessages(ReasoningFormat):
         return None if is_in_text else "optional"
 
     def parse_answer(self, reader: AnswerReader, tool_format: ToolFormat | None) -> Parse[None]:
+        """Calls are messages like any other, so they are read here and not by `tool_format`."""
         kinds_seen: set[bool] = set()
         if reader.format.thinking != "optional":  # the prompt has the first header
             yield from _parse_body(reader, reader.format.thinking == "open", kinds_seen)
@@ -100,7 +101,11 @@ class HarmonyMessages(ReasoningFormat):
         tool_format: ToolFormat | None,
         tools: Schemas,
     ) -> str:
-        """The end token is no part of it: the engine allows that once the grammar is complete."""
+        """The end token is no part of it: the engine allows that once the grammar is complete.
+
+        `tool_format` is not needed, as it can only be Harmony's. Nor is `single_call`, as the first
+        call ends the answer.
+        """
         next_message = writer.literal(_NEXT_MESSAGE)
         through_end = f"{writer.text_through(END, forbidden=(CALL, RETURN))} {next_message}"
         text = constraint
@@ -182,6 +187,7 @@ def _one_call_at_a_time(turn: list[Message]) -> list[Message]:
         later_ids = ids[index + 1 :]
         if results:
             answered = results[0].get("tool_call_id")
+            # A result that answers a later call waits for it. One with an unknown id goes here.
             if answered == ids[index] or answered not in later_ids:
                 messages.append(results.pop(0))
     return messages + results

@@ -48,13 +48,14 @@ class Llama3Calls(ToolFormat):
         return _after_optional_tag(writer, json_call_grammar(writer, tools, "parameters"))
 
     def calls_beside_constraint(self, writer: GrammarWriter, tools: Schemas, single: bool) -> str:
-        """The whole call is JSON of a schema here.
+        """The whole call is JSON of a schema here. As above, there is one whatever `single` says.
 
         A fixed text that starts with `{"` would be one terminal, and shut a constraint's JSON out.
         """
         calls = []
         for name, schema in tools.items():
             writer.check(schema)
+            # "#" is the tool's schema, which `standalone` copies into the call's schema.
             fields = {"name": {"const": name}, "parameters": {"$ref": "#"}}
             call = {"type": "object", "properties": fields, "required": list(fields)}
             closed = call | {"additionalProperties": False}

@@ -43,7 +43,7 @@ class Qwen3CoderCalls(ToolFormat):
         return "\n".join(calls)
 
     def parse_block(self, reader: AnswerReader) -> Parse[bool]:
-        if not reader.held.endswith(FUNCTION):
+        if not reader.held.endswith(FUNCTION):  # the opener was the outer tag
             yield from reader.hold_matching(SPACE)
             if not (yield from reader.hold_word(FUNCTION)):
                 return False
