@@ -131,8 +131,9 @@ def _yarn(rope: Rope, given: Fields, theta: float, trained: int, factor: float) 
         low = math.floor(low)
         high = math.ceil(high)
     low = max(low, 0)
+    # transformers clamps to the last dimension, not to the last pair, and that sets the slope.
     high = min(high, 2 * pairs - 1)
-    ramp_length = (high - low) or 0.001
+    ramp_length = (high - low) or 0.001  # never 0, since it is a divisor
     kept = [1 - (pair - low) / ramp_length for pair in range(pairs)]
 
     magnitude = yarn_magnitude(factor, 1)

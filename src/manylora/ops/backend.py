@@ -40,5 +40,8 @@ class Backend:
     sampling: SamplingOps
 
     def compiled_kernels(self) -> int:
-        """Return how many kernels have been compiled, or loaded from a cache on disk, so far."""
+        """Return how many kernels have been compiled, or loaded from a cache on disk, so far.
+
+        A back end in plain torch compiles none. The others override this.
+        """
         return 0

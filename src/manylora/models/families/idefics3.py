@@ -79,6 +79,7 @@ class IdeficsVision(Vision):
         return roles
 
     def largest_run(self, max_tokens: int) -> RunShape:
+        """Every run has the size of one tile, so `max_tokens` makes no difference."""
         return (1, self.side, self.side)
 
     def tile_picture(self, size: Size, picture_mark: str) -> Tiling:

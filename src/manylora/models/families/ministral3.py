@@ -32,6 +32,7 @@ DEFAULTS = {
 
 
 def read_layers(config: ModelConfig) -> list[LayerSpec]:
+    # The RoPE fields are wrapped only for the checks of `size`.
     scaling = ModelConfig(rope_fields(config), defaults={})
     rope = replace(
         read_rope(config, config.head_dim),
@@ -60,6 +61,7 @@ def read_mistral3(config: ModelConfig) -> ModelSpec:
             f"a mistral3 model whose text model is a {text_type!r} is not supported; only "
             "'mistral' and 'ministral3' are."
         )
+    # Where config.json is silent, `config` ties the LM head by default, but `text` would not.
     return text.model(layers, tied=config.is_tied, names=mistral.NAMES)
 
 

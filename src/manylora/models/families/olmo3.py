@@ -42,6 +42,7 @@ class PostNormLayer:
         self.mlp = build.mlp(index)
         self.attention_output_norm = build.norm(after_attention)
         self.mlp_output_norm = build.norm(after_mlp)
+        # Ops on a `Pending`, a linear layer's output that may still lack its LoRA term and bias.
         self.outputs = build.outputs
 
     def __call__(self, x: Pending, residual: Tensor | None, batch: Batch) -> tuple[Pending, Tensor]:

@@ -96,6 +96,7 @@ class QwenVision(Vision):
     def tile_video(
         self, size: Size, frames: int, fps: float, video_mark: str, picture_mark: str
     ) -> Tiling:
+        """This family spells a video with `video_mark` alone, so `picture_mark` is not used."""
         assert self.videos
         width, height = fit_area(self, self.videos, size, frames)
         shape = (self.frames, height, width)

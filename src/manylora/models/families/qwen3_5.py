@@ -47,6 +47,10 @@ NEXT_DEFAULTS = SPARSE_DEFAULTS | {
 
 
 def read_delta_net(config: ModelConfig, grouped: bool) -> DeltaNetSpec:
+    """`grouped` is for Qwen3-Next's checkpoints, which fuse the input projections.
+
+    They have in_proj_qkvz and in_proj_ba, whose outputs are grouped by key head.
+    """
     config.one_of("hidden_act", "silu", "swish")
     spec = DeltaNetSpec(
         key_heads=config.size("linear_num_key_heads"),
@@ -66,7 +70,7 @@ def read_delta_net(config: ModelConfig, grouped: bool) -> DeltaNetSpec:
             "config.json: a linear_key_head_dim or linear_value_head_dim above "
             f"{MAX_DELTA_NET_DIM} is not supported."
         )
-    if spec.conv_taps == 1:
+    if spec.conv_taps == 1:  # The kernels assume that the state keeps an earlier token's inputs.
         raise ModelError("config.json: linear_conv_kernel_dim 1 is not supported.")
     return spec
 

@@ -23,6 +23,7 @@ def read_uses_rope(config: ModelConfig) -> list[bool]:
 def read_config(config: ModelConfig) -> ModelSpec:
     uses_rope = read_uses_rope(config)
     rotating = config.attention(**config.attention_biases())
+    # LongRoPE must be the same in every layer of a model, and the layers without RoPE would differ.
     if rotating.rope.long_after is not None:
         raise ModelError("config.json: rope type 'longrope' is not supported for this model.")
     pairs = len(rotating.rope.frequencies)

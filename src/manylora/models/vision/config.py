@@ -84,12 +84,14 @@ class VisionConfig(dict[str, Any]):
             "layers": self.size("num_hidden_layers", "depth"),
             "hidden": hidden,
             "heads": heads,
+            # Idefics3's config may name neither size. Its text model then has this default.
             "out": out or 4096,
             "patch": patch,
             "merge": merge,
             "frames": self.size("temporal_patch_size"),
             "image_token": int(self["image_token_id"]),
             "video_token": video_token,
+            # Dividing by `rescale` lets these two apply to raw pixels, from 0 to 255.
             "mean": tuple(x / rescale for x in _by_channel(self.pictures["image_mean"])),
             "deviation": tuple(x / rescale for x in _by_channel(self.pictures["image_std"])),
             "has_processor": self._has_processor,
@@ -144,5 +146,6 @@ def _resizing(given: Fields, unit: int) -> Resizing:
     shared = None
     if given.get("cap_pixels_per_frame"):
         # This bounds the pixels of a whole video. `unit` is the pixels along a token's side.
+        # As in transformers, the budget is 90% of `max_video_tokens`.
         shared = int(given.get("max_video_tokens", 128000) * unit * unit * 0.9)
     return Resizing(int(least), int(most), int(given["resample"]), shared)

@@ -15,11 +15,16 @@ from manylora.spec.pages import ceil_div
 def fit_area(
     vision: Vision, limits: Resizing, size: Size, frames: int, counted_frames: int = 1
 ) -> Size:
-    """Round a size to whole tokens, scaled so that `counted_frames` of it are within the limits."""
+    """Round a size to whole tokens, scaled so that `counted_frames` of it are within the limits.
+
+    `frames` is the video's length, and matters only with `limits.shared`. `counted_frames` is 1 in
+    a family whose limits are for one frame.
+    """
     unit = vision.unit
     most = limits.most
     if limits.shared:  # All runs of a video share so many pixels.
         per_run = limits.shared * vision.frames // frames
+        # The floor of 5% above the minimum is that of transformers' processor.
         most = max(min(most, per_run), int(limits.least * 1.05))
 
     width, height = size

@@ -2,6 +2,9 @@
 
 Patches are always in *token order*: the `merge` by `merge` patches of one token are neighbours, and
 tokens go row by row.
+
+A *role* is a linear layer's short name, such as "0.qkv". Those of row-parallel layers must end in
+".o" or ".down", since that is how the tower knows which outputs to all-reduce.
 """
 
 from abc import ABC, abstractmethod

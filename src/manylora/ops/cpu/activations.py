@@ -27,6 +27,7 @@ class CpuActivations(ReferenceActivations):
         function: GateFunction = "silu",
         quant: ActivationQuant | None = None,
     ) -> Activation:
+        """`quant` is ignored: it only lets a back end quantize the next GEMM's input early."""
         if isinstance(function, ClampedSwiGLU):  # The kernel lacks this function.
             return super().gate_mul(pending, function, quant)
         gate_up = self._lora.resolve(pending)

@@ -38,6 +38,7 @@ class CpuAttention(ReferenceAttention):
         self._rotate_store = kernels.get(rotate_store, config.dtype)
         self._attend = kernels.get(attend, config.dtype)
         most_heads = max(cache.heads for cache in self._layers.values())
+        # Scratch for the online softmax: the running maximum and sum of each row and head.
         self._softmax_states = empty_floats(config.limits.tokens, most_heads, 2)
 
     def rotate_store(self, pending: Pending, rotation: Rotation, layer: int) -> Tensor:

@@ -30,6 +30,11 @@ class CpuNorms(ReferenceNorms):
         entry: int = 0,
         quant: ActivationQuant | None = None,
     ) -> tuple[Activation, Tensor]:
+        """Return the normed sum, and the sum, which may overwrite `residual` if there is one.
+
+        `entry` is the norm's index among the weights that an adapter may replace. `quant` is
+        ignored: it only lets a back end quantize the next GEMM's input early.
+        """
         # In such a step an adapter may replace the weight, but the kernel takes one for all rows.
         if pending.batch.key.has_mixes_or_extras:
             return super().add_norm(pending, residual, weight, eps, entry)

@@ -1,7 +1,8 @@
 """Launches the gated activation of an MLP, and sigmoid gates.
 
 Its input is a `Pending`: the gate_up projection's output, to which the kernel still adds the LoRA
-term and the bias. A *site* is a linear layer.
+term and the bias. A *site* is a linear layer. The sigmoid gates use the block sizes of `resolve`,
+the kernel that does nothing but finish a `Pending`.
 """
 
 from torch import Tensor
@@ -69,6 +70,7 @@ class CudaActivations(ActivationOps):
         return Activation(out, quantized)
 
     def gate_heads(self, x: Tensor, qkv: Pending, head_dim: int) -> Tensor:
+        """Multiply attention's result x, in place, by the sigmoid of the gates in `qkv`."""
         rows, width = x.shape
         sizes = self._context.tuning.resolve(qkv.batch.key)
         block_n = min(sizes.block_n, dot_block(head_dim))
@@ -91,6 +93,7 @@ class CudaActivations(ActivationOps):
         return x
 
     def add_gated(self, total: Tensor, x: Pending, gate: Pending) -> Tensor:
+        """Add `x * sigmoid(gate)` to `total` in place, as for a gated shared expert."""
         rows, width = total.shape
         sizes = self._context.tuning.resolve(x.batch.key)
         add_gated[ceil_div(width, sizes.block_n), ceil_div(rows, sizes.block_m)](

@@ -71,6 +71,7 @@ class CudaAttention(AttentionOps):
             (most_rows + self.tilings[layer].extra_decode_tiles) * heads.groups
             for layer, heads in self._groupings.items()
         )
+        # By these, the last of a split context's programs to finish knows that it must merge them.
         self._counters = context.new_counters(most_programs)
 
     def rotate_store(self, pending: Pending, rotation: Rotation, layer: int) -> Tensor:

@@ -42,7 +42,7 @@ class CudaExperts(ExpertOps):
         route[(rows,)](
             logits=logits,
             bias=bias,
-            slot_mapping=batch.slot_mappings[0],
+            slot_mapping=batch.slot_mappings[0],  # only marks padding rows, so any table will do
             experts=experts,
             weights=weights,
             scale=spec.scale,
@@ -114,6 +114,7 @@ class CudaExperts(ExpertOps):
         inputs = self._linear.permute_inputs(x.value, weight)
         x_scales = None
         if weight.input_quant:
+            # An FP8 weight's inputs are never permuted, so a copy that was quantized earlier fits.
             inputs, x_scales, _ = x.quantized or self._linear.quantize(inputs, weight.input_quant)
 
         # The host cannot know how many pairs each expert gets, so the sizes go by an even share.

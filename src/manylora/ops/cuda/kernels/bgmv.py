@@ -28,6 +28,8 @@ from manylora.ops.cuda.kernels.records import (
 BLOCK_R = tl.constexpr(8)
 
 
+# TRANSPOSED is for MLA, which absorbs the keys' up-projection into the queries and so multiplies
+# by that weight from the other side.
 @triton.jit(do_not_specialize=["site", "expert_start", "expert_end"])
 def bgmv(
     x: Value,  # [vectors / VECTORS_PER_INPUT, K]

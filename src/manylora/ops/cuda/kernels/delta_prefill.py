@@ -9,6 +9,9 @@ tile's start, everything in the tile is linear in S:
 
 `prepare_tiles` computes those *factors* for all tiles at once, `scan_tiles` carries S through each
 prompt's tiles, and `gated_norm` finishes the outputs. The projections must be finished already.
+
+*Finished* means with the LoRA term and the bias added. A *run* is a work list's record for
+neighbouring rows of one prompt: one tile, or all its rows in this step.
 """
 
 from typing import NamedTuple
@@ -130,6 +133,7 @@ def _invert(lower: Value, LEVELS: tl.constexpr, DTYPE: tl.constexpr) -> Value:
     return inverse
 
 
+# Log decays are never positive, so `tl.min(total)` is their sum over the whole tile.
 @triton.jit(do_not_specialize=["first_tail"])
 def prepare_tiles(
     qkv: Value,  # the finished outputs of the two linear layers

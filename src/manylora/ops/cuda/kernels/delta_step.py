@@ -4,6 +4,11 @@
 value_dim], and a *tail*, [taps - 1, channels]: the convolution's inputs of the last tokens, oldest
 first. A head's *channels* are its query, its key and its value, side by side.
 
+Each matrix and each tail is a numbered *piece* in a sequence's state pages. A step reads the
+*source* pages, which a new sequence lacks, and writes the *destination* pages. Decode row i belongs
+to sequence i. Of the other inputs, z (GATE) gates the output, b (BETA) sets the strength of the
+update, and a (DECAY) sets how fast the matrix decays.
+
 SIZES is a `DeltaNetSizes`, and QUERY, KEY and the like are `InputColumns` (`cuda/recurrent.py`).
 """
 

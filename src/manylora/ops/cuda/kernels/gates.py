@@ -1,4 +1,8 @@
-"""Sigmoid gates on a block's result. Both kernels finish the linear layers that they read."""
+"""Sigmoid gates on a block's result: on attention's heads, and on a shared expert's output.
+
+The linear layers' outputs that these kernels read are *pending*: they lack the LoRA term and the
+bias, which `finish` adds. An adapter's *directory* is its table of contents in device memory.
+"""
 
 import triton
 import triton.language as tl

@@ -68,6 +68,8 @@ def load_base(
     return tl.load(tile_pointers(pending.base, rows, columns, WIDTH), mask, 0.0)
 
 
+# BLOCK_R is the ranks that the expand takes at once. Callers with no expand left to do pass 0.
+# The expand always reads piece 0, because the LM head's rows all count as decode rows.
 @triton.jit
 def finish(
     base: Value,  # [BLOCK_M, columns], from `load_base`

@@ -63,6 +63,8 @@ def _max_and_argmax(scores: Value, ids: Value, VOCAB: tl.constexpr) -> tuple[Val
     return highest, tl.min(tl.where(scores == highest, ids, VOCAB))
 
 
+# The first probe, 4 below the maximum, is only a guess. A probe at `low` could leave both ends
+# where they are, so `high` is probed in its place.
 @triton.jit
 def _kth_highest(
     row: Value, k: Value, max_logit: Value, VOCAB: tl.constexpr, BLOCK_N: tl.constexpr
