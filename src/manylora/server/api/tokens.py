@@ -83,6 +83,7 @@ async def _tokenize(request: web.Request) -> web.Response:
     }
     if body.return_token_strs:
         reply["token_strs"] = [result.names for result in results]
+    # A single prompt gets vLLM's reply: no outer lists, and `token_strs` even if it is null.
     if not isinstance(body.prompt, list):
         reply = {"token_strs": None} | {name: values[0] for name, values in reply.items()}
     return json_response(reply | {"max_model_len": frontend.engine.info.max_model_len})

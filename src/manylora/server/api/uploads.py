@@ -61,7 +61,7 @@ async def receive_upload(request: web.Request, folder: Path) -> tuple[Upload, bo
                 on_disk[name] = folder / f"part-{len(on_disk)}"
                 async for chunk in chunks:
                     await asyncio.to_thread(_append, on_disk[name], chunk)
-    except RequestError:
+    except RequestError:  # it is a `ValueError` too, and must keep its own message
         raise
     except (ValueError, AssertionError, RuntimeError, HttpProcessingError) as error:  # aiohttp's
         raise RequestError(f"the multipart body is malformed: {error!s:.300}") from error
@@ -88,7 +88,7 @@ def _size_limits(max_upload_size: int) -> dict[str, _SizeLimit]:
 
 
 async def _read_chunks(part: BodyPartReader, limit: _SizeLimit) -> AsyncIterator[bytes]:
-    """Yield a part's content. An empty part gives one empty chunk."""
+    """Yield a part's content. An empty part gives one empty chunk, so that its file is made."""
     while True:
         chunk = await part.read_chunk(_CHUNK_BYTES)
         limit.count(len(chunk))

@@ -41,7 +41,7 @@ class LoraRoots:
             # With its revision, the loader cannot mistake the id for a path outside the roots.
             has_revision = bool(hub_id[2])
             with_revision = source if has_revision else f"{source}@main"
-            if os.path.lexists(with_revision):
+            if os.path.lexists(with_revision):  # the loader would take this path before the hub
                 raise self._forbidden(source)
             return with_revision
         files = [os.path.join(folder, name) for name in _ADAPTER_FILES]

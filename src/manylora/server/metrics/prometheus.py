@@ -77,6 +77,7 @@ async def _metrics(request: web.Request) -> web.Response:
     cached = request.app[ADAPTER_SERIES]
     now = time.monotonic()
     if now >= cached.expires:
+        # Drop the counts of adapters that have been unloaded, and take the most recently used.
         counters.keep_only(digests)
         usages = dict(islice(reversed(counters.adapters.items()), MAX_ADAPTERS))
         cached.expires = now + _SECONDS_PER_ADAPTER * len(usages)
@@ -159,6 +160,7 @@ def _adapters_in_use(
         return ",".join(name for name in counts if name in loaded)
 
     labels = {
+        # vLLM's limit on the adapters in a batch. Here every sequence may have its own.
         "max_lora": str(info.max_num_seqs),
         "running_lora_adapters": listed(open_requests.running_by_name),
         "waiting_lora_adapters": listed(open_requests.queue.waiting_by_name),

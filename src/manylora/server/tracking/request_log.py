@@ -53,6 +53,7 @@ LOG_ENTRY = web.RequestKey("log_entry", LogEntry)
 def note_fields(request: web.Request, fields: Mapping[str, Any]) -> None:
     """Remember the id and the model that a body names on any route, in case it is refused."""
     entry = request[LOG_ENTRY]
+    # Until now `entry.id` is the X-Request-Id header, which wins over the body's `request_id`.
     entry.id = _first_text(fields.get("rid"), entry.id, fields.get("request_id"))
     parameters = fields.get("parameters")
     nested_id = parameters.get("adapter_id") if isinstance(parameters, dict) else None

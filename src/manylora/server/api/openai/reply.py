@@ -94,6 +94,7 @@ class OpenAIReply:
         """Wait for all sequences to finish, and return the reply."""
         await self._generation.finish()
         choices = self._generation.choices
+        # Usage counts the candidates that `best_of` drops too.
         self._sent_tokens = sum(len(choice.token_ids) for choice in choices)
         deltas = (choice.take() for choice in choices)
         format_choice = self._whole_chat_choice if self._is_chat else self._completion_choice
@@ -139,6 +140,7 @@ class OpenAIReply:
             "finish_reason": None,
             **self._prompt_ids(index),
         }
+        # As in a whole chat reply, the prompt's ids are both in the choice and at the top level.
         return self._chunk(choice) | self._prompt_ids(index)
 
     def _choice(self, delta: Delta, content: Json, logprobs: Json | None) -> Json:
@@ -169,6 +171,7 @@ class OpenAIReply:
         `key` is "message" in a whole reply, and "delta" in a stream.
         """
         if delta.reasoning and getattr(self._body, "include_reasoning", True):
+            # Clients read one or the other of these two names.
             message["reasoning"] = delta.reasoning
             message["reasoning_content"] = delta.reasoning
         if delta.tool_calls:

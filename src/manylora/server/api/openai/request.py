@@ -55,6 +55,7 @@ def read_call(
 
     sampling = _sampling(body, frontend, options)
     keep_best = None
+    # A `best_of` of 0 or 1 counts as not set, even if `n` is larger.
     if body.best_of not in (None, 0, 1, sampling.n):
         keep_best = sampling.n
         sampling = _with_candidates(sampling, body)

@@ -87,7 +87,7 @@ def _model_card(app: web.Application, model: str | Entry | Unread) -> Json:
         parent = None
     else:
         name = model.name
-        created = model.created or app[STARTED]
+        created = model.created or app[STARTED]  # 0 means that the time of its load is unknown
         root = model.source
         parent = frontend.names[0]
     return {

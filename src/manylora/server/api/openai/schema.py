@@ -53,7 +53,10 @@ class AllowedTools(msgspec.Struct):
 
 
 class ToolChoice(msgspec.Struct):
-    """`tool_choice` as an object. It has the field that its `type` names."""
+    """`tool_choice` as an object. It has the field that its `type` names.
+
+    The type "custom" is declared only so that `chat.py` can refuse it with a message of its own.
+    """
 
     type: Literal["function", "allowed_tools", "custom"] = "function"
     function: FunctionName | None = None
@@ -76,7 +79,7 @@ class OpenAIBody(AdapterChoice, kw_only=True):
     n: int | None = None
     best_of: int | None = None
     temperature: float | None = None
-    do_sample: bool | None = None
+    do_sample: bool | None = None  # LoRAX's; false is greedy, without temperature, top-k or top-p
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
@@ -111,9 +114,9 @@ class OpenAIBody(AdapterChoice, kw_only=True):
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] = "left"
     cache_salt: str | list[str | None] | None = None
-    extra_key: str | list[str | None] | None = None
+    extra_key: str | list[str | None] | None = None  # SGLang's; it is joined to `cache_salt`
     # The request's place in the queue, and its id.
-    priority: int = 0
+    priority: int = 0  # it has an effect only if the server has --priority
     rid: str | list[str] | None = None
     request_id: str | None = None
     # What the reply holds.
@@ -150,5 +153,5 @@ class ChatBody(OpenAIBody, kw_only=True):
     functions: list[dict[str, Any]] = []  # OpenAI's deprecated form of `tools`
     function_call: Literal["none", "auto"] | FunctionName = "auto"  # and of `tool_choice`
     reasoning_effort: str | None = None
-    separate_reasoning: bool = True
-    include_reasoning: bool = True
+    separate_reasoning: bool = True  # if false, the reasoning and its tags stay in `content`
+    include_reasoning: bool = True  # if false, separated reasoning is left out of the reply

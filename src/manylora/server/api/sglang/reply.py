@@ -96,6 +96,8 @@ class _SGLangReply:
             "completion_tokens": self._reported_tokens,
             "cached_tokens": choice.cached_tokens,
             "adapter_digest": choice.adapter_digest,
+            # The next three are SGLang's fields, which this server does not track. The version
+            # of the weights that answered is in `adapter_digest`.
             "weight_version": "default",
             "num_retractions": 0,
             "reasoning_tokens": 0,

@@ -120,7 +120,7 @@ def read_call(fields: dict[str, Any], frontend: Frontend) -> SGLangCall:
             adapter=resolve(model, lora_paths[i], frontend.names, frontend.registry),
             cache_salt=joint_salt(salts[i], extra_keys[i]),
             priority=priorities[i],
-            must_fit=True,
+            must_fit=True,  # as in SGLang, an answer that could overrun the context is refused
             visuals=images[i],
         )
         for i, prompt in enumerate(prompts)
@@ -214,7 +214,7 @@ def _sampling(
         arguments["grammar"] = params.structural_tag
     return Sampling(
         **arguments,
-        penalize_prompt=False,
+        penalize_prompt=False,  # SGLang's `repetition_penalty` counts only the answer
         logprobs=top_count if wants_logprobs else None,
         prompt_logprobs=top_count if start >= 0 else None,
         logprob_token_ids=logprob_ids if wants_logprobs else (),
