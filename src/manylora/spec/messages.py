@@ -287,7 +287,7 @@ class Log(msgspec.Struct, tag=True):
 
 
 class Evicted(msgspec.Struct, tag=True):
-    """These adapters have had to leave the pool."""
+    """These adapters have had to leave the pool. The front's choice of a replica goes by that."""
 
     digests: list[str]
 

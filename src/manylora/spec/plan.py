@@ -38,7 +38,9 @@ class Footprint(msgspec.Struct, frozen=True):
 class Resident(msgspec.Struct, frozen=True, gc=False):
     """An adapter in the pool, as one sequence uses it."""
 
-    page: int  # its first, which holds its table of contents; in the pool of DP group 0
+    # Its first page, which holds its table of contents. This is the number in DP group 0's pool,
+    # which the ranks of the other groups translate to their own.
+    page: int
     footprint: Footprint
     weight: float = 1.0  # in the sequence's mix
 

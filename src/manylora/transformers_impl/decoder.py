@@ -3,6 +3,9 @@
 The model's code sees a step's rows as so many sequences of one token, each with its position. So
 it cannot mix tokens, and only our attention, which has the cache, does. Its norms, activations,
 rotary embedding and routed experts run as transformers wrote them.
+
+Our linear layers return a `Pending`, an output that may still lack its LoRA term and its bias.
+`ops.lora.resolve` adds those, and gives the plain tensor that the model's code expects.
 """
 
 from dataclasses import replace
@@ -44,13 +47,14 @@ class TransformersDecoder:
         self.model = model
         self.spec = spec
         self.ops = ops
-        self.group: Group | None = None
+        self.group: Group | None = None  # there is one rank: such a model does not support --tp
         self._traced = spec.traced
         self._batch: Batch  # of the forward pass that is running
         self._next_layer = 0  # of the cache, in that pass
 
         build = LayerBuilder(spec, _ModuleTensors(model, spec, spec.traced), ops)
         self.weights = build.weights
+        # The model's code rotates queries and keys itself, so our op gets an angle of 0.
         self._rotation = Rotation(build.rotary_table(NO_ROTATION).values, interleaved=False)
         self._replace_modules(build)
         self.weights.finish_loading()
@@ -87,6 +91,7 @@ class TransformersDecoder:
         """One at a time, so that each one's old weight is freed before the next is copied."""
         model = self.model
         like = torch.empty(0, dtype=self.ops.activation_dtype, device=self.ops.config.device)
+        # A traced model lists all its linear layers as those of one layer, by module path.
         [sites] = self.ops.config.sites.layers
         for path, site in sites.items():
             project = partial(self._project, build.linear(site))
@@ -119,7 +124,7 @@ class TransformersDecoder:
         query: Tensor,  # [rows, heads, 1, dim]
         key: Tensor,  # [rows, KV heads, 1, dim]
         value: Tensor,  # [rows, KV heads, 1, value dim]
-        attention_mask: None = None,
+        attention_mask: None = None,  # transformers makes none for `patching.SERVING`
         s_aux: Tensor | None = None,  # the sinks
         **_: Any,  # the layer's spec has the other options
     ) -> Tensor:
@@ -170,10 +175,12 @@ class _ModuleTensors:
         return patching.weight_of(module) if parameter == "weight" else module.get_parameter("bias")
 
     def matrix(self, module: str, shape: Shape, rows: Run, columns: Run) -> Tensor:
+        """The whole matrix, which is what `rows` and `columns` cover on the only rank."""
         return self.read(f"{module}.weight", shape)
 
     def skip(self, module: str) -> None:
-        pass
+        """There is nothing to note, as `unread` reports nothing."""
 
     def unread(self) -> list[str]:
+        """Always empty: the model's own code goes on using the weights that we do not read."""
         return []

@@ -25,7 +25,7 @@ class _TensorSet:
 
     def add(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
-            if tensor.numel():
+            if tensor.numel():  # empty tensors have no address of their own
                 self._by_address[tensor.untyped_storage().data_ptr()] = tensor
 
     def has_any(self, tensors: list[Tensor]) -> bool:
@@ -66,6 +66,7 @@ class OpWatcher(TorchDispatchMode):
         reads_positions = self._given_positions.has_any(inputs)
         if kind is aten.convolution:
             raise refusal("it mixes tokens outside attention, with a convolution")
+        # This op reads a tensor's value on the host, as `item()` and `if tensor:` do.
         if kind is aten._local_scalar_dense and reads_positions:
             raise refusal("it switches on the largest position, as dynamic rotary scaling does")
 

@@ -64,6 +64,7 @@ class StandIn(nn.Module):
     """Takes a module's place, and calls a function in place of its `forward`."""
 
     def __init__(self, function: Callable[[Tensor], Tensor], like: Tensor) -> None:
+        """`like` has the dtype and the device that the stand-in's `weight` reports."""
         super().__init__()
         self._function = function
         # Model code asks a layer's weight for its dtype and device. Code that computes with the

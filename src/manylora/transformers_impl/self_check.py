@@ -65,7 +65,7 @@ class SelfCheck:
         for what, by_step in self._errors.items():
             errors = torch.cat(by_step)
             error = float(errors.max() if in_float32 else errors.median())
-            if not error <= tolerance:
+            if not error <= tolerance:  # true for NaN too
                 raise refusal(
                     f"on a test prompt, {what} differs from the untouched model's by {error:.1%}. "
                     "The code before it may mix tokens outside attention, or overflow this dtype"

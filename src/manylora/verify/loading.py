@@ -87,6 +87,7 @@ def _dequantized_tensors(folder: Path, spec: ModelSpec, dtype: torch.dtype) -> d
 
     tensors = {}
     for key, tensor in stored.items():
+        # bitsandbytes keeps a matrix's scales under its weight, as in "q_proj.weight.absmax".
         module = re.sub(r"\.weight\..*", ".weight", key).rpartition(".")[0]
         if module in quantized and not key.endswith(".bias"):
             continue

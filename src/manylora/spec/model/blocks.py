@@ -170,7 +170,7 @@ class ExpertsSpec:
     function: GateFunction = "silu"
     shared: int = 0  # the width of the shared experts together, which every token takes
     linear_bias: bool = False  # whether the router and the routed experts' projections have biases
-    shared_gate: bool = False  # whether a sigmoid gate, one for each token, multiplies their result
+    shared_gate: bool = False  # whether a token's sigmoid gate scales the shared experts' output
     sigmoid: bool = False  # whether scores are sigmoids, or else a softmax over all experts
     biased: bool = False  # whether a stored bias is added to the scores to choose, but not to weigh
     groups: int = 1

@@ -77,6 +77,7 @@ class TensorNames:
 def in_text_model(module: str) -> bool:
     """Whether one of a model's modules belongs to its text model, and not to a vision tower."""
     text_modules = (LAYERS, EMBEDDING, FINAL_NORM, PER_LAYER)
+    # A tower's canonical names all start with "model.", unlike the LM head's.
     return module.startswith(text_modules) or not module.startswith("model.")
 
 

@@ -9,6 +9,7 @@ from manylora.spec.model.names import LAYERS, PER_LAYER
 from manylora.spec.model.shards import Roles, SiteMaker
 
 PER_LAYER_TABLE = "model.embed_tokens_per_layer"  # no adapter may change it
+# Both are RMSNorms. The model has one of the first, and each layer has one of the second.
 MODEL_NORM = f"{PER_LAYER}projection_norm"
 LAYER_NORM = "post_per_layer_input_norm"
 

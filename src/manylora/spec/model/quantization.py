@@ -59,7 +59,11 @@ class Quantization(msgspec.Struct, frozen=True):
         return next((each for pattern, each in self.schemes if re.match(pattern, module)), None)
 
     def covers(self, module: str) -> bool:
-        """Whether a module is a projection in a decoder layer that the config does not skip."""
+        """Whether a module is a projection in a decoder layer that the config does not skip.
+
+        It says which modules to quantize where no stored tensor tells: with dummy weights, and when
+        16-bit weights are converted. A scheme's pattern alone may match every module.
+        """
         skipped = any(re.match(pattern, module) for pattern in self.skipped)
         projection = module.endswith(("_proj", "_proj_with_mqa", "_qkv", "_z", "_qkvz"))
         return module.startswith("model.layers.") and projection and not skipped

@@ -93,9 +93,11 @@ class DeltaNetSpec:
             in_qkv = make.column_parallel(hidden, qkvz)
             gates = {f"{path}.in_proj_ba": value_heads.times(2)}
         else:
+            # These keys are only labels, since the checkpoint has all three in one module.
             parts = {"query": keys, "key": keys, "value": values}
             stored = make.column_parallel(hidden, parts, fused=f"{path}.in_proj_qkv")
-            # The LoRA kernels need all slices after the first to be equally wide.
+            # The LoRA kernels need all slices after the first to be equally wide, so the values
+            # go first.
             in_qkv = stored.reordered(2, 0, 1)
             gates = {
                 f"{path}.in_proj_z": values,
