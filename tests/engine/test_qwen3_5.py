@@ -64,7 +64,7 @@ def test_a_mixed_batch_in_chunks_and_from_the_cache(family, device, tmp_path):
 def test_preempted_sequences_go_on_the_same(tmp_path):
     base = save_base(tmp_path, "qwen3_5_text")
     path = save_adapter(tmp_path / "a", base, r=2, target_modules=["in_proj_qkv", "in_proj_a"])
-    local = Local(base, pages=56, max_num_batched_tokens=24)
+    local = Local(base, pages=44, max_num_batched_tokens=24)
     digest = local.load(path)
     answers = [local.submit(prompt(length), digest, max_tokens=150) for length in (20, 33, 50)]
     local.run()
