@@ -80,8 +80,9 @@ def serve(
     """Measure throughput and latency. Exits with 1 if any request failed.
 
     MODEL may also be a shape, which gets dummy weights: llama-3.1-8b, llama-3.1-8b-gptq,
-    llama-3.1-70b-gptq, qwen3-0.6b, qwen2.5-32b, qwen3-30b-a3b, gpt-oss-20b, gemma-4-e4b or tiny.
-    With --url it is the name that the server knows its base model by.
+    llama-3.1-70b-gptq, qwen3-0.6b, qwen2.5-32b, qwen3-30b-a3b, qwen3.5-9b, qwen3.5-35b-a3b,
+    gpt-oss-20b, gemma-4-e4b or tiny. With --url it is the name that the server knows its base
+    model by.
     """
     from manylora.bench.report import table
     from manylora.bench.serve import in_process, over_http

@@ -18,7 +18,6 @@ from manylora.scheduler.cache.kv_cache_manager import CachedPrefix, KVCacheManag
 from manylora.scheduler.fair_queue import FairQueue
 from manylora.scheduler.sequence import Sequence
 from manylora.scheduler.shared_prefixes import waits_for_prefix
-from manylora.spec.cache import pages_held
 from manylora.spec.plan import Limits
 
 _PREFETCH_REQUESTS = 8  # so many waiting requests have their adapters loaded ahead
@@ -208,12 +207,11 @@ class Admission:
         """Load the adapters of the next few requests, if that leaves them the pages to start."""
         if not self._running or not self._waiting:
             return
-        groups = self._kv_cache.groups
         sequences_per_pool = len(self._running) // len(self._kv_cache.pools)
-        growth_pages = sequences_per_pool * pages_held(groups, _GROWTH_TOKENS)
+        growth_pages = sequences_per_pool * self._kv_cache.kv_pages(_GROWTH_TOKENS)
         spare_pages = self._adapters.pool.available - growth_pages
         for sequence in islice(self._waiting, _PREFETCH_REQUESTS):
-            spare_pages -= pages_held(groups, sequence.num_tokens) + self._kv_cache.state_pages
+            spare_pages -= self._kv_cache.kv_pages(sequence.num_tokens) + self._kv_cache.state_pages
             if len(sequence.digests) == 1:
                 self._adapters.fetch(sequence.digests)
             for digest in filter(self._adapters.is_cached, sequence.digests):

@@ -15,10 +15,6 @@ from manylora.scheduler.sequence import Sequence
 from manylora.spec.cache import BLOCK_TOKENS
 
 _WORTH_WAITING = 64  # tokens that a request must be spared
-# Each snapshot takes a state's memory and ends a chunk. So one that is wanted already also serves
-# requests that part from the prompt a little later, and a prompt takes only so many.
-_NEAR_ENOUGH = 32
-_MOST_SNAPSHOTS = 4
 
 
 def waits_for_prefix(
@@ -42,7 +38,7 @@ def waits_for_prefix(
             continue
         cached = kv_cache.find_prefix(sequence, other.dp_group).tokens
         if shared - cached >= _WORTH_WAITING:
-            sequence.prefix_source = (other, _ask_for_snapshot(other, shared))
+            sequence.prefix_source = (other, kv_cache.ask_for_snapshot(other, shared))
             return True
     return False
 
@@ -57,19 +53,3 @@ def _shared_tokens(sequence: Sequence, other: Sequence) -> int:
     if blocks == 0 or differs(0):  # the usual case, which needs no further hashing
         return 0
     return bisect_left(range(blocks), True, key=differs) * BLOCK_TOKENS
-
-
-def _ask_for_snapshot(other: Sequence, position: int) -> int:
-    """Have a running sequence take a snapshot at or shortly before a position. Returns where.
-
-    If it has passed that position, the KV will at least be cached up to there. The waiting request
-    then takes the snapshot itself.
-    """
-    assert other.state is not None
-    wanted = other.state.wanted_snapshots
-    near = [each for each in wanted if position - _NEAR_ENOUGH <= each <= position]
-    if near:
-        return max(near)
-    if position >= other.num_computed and len(wanted) < _MOST_SNAPSHOTS:
-        wanted.add(position)
-    return position

@@ -21,6 +21,10 @@ from manylora.spec.cache import BLOCK_TOKENS, CacheGroup, blocks_for, longest_se
 # A chat template may end a prompt with a few tokens that the next turn's prompt lacks, such as an
 # opened <think>. The prompt's snapshot is taken at least so many tokens before its end.
 _PROMPT_TAIL = 6
+# Each snapshot takes a state's memory and ends a chunk. So one that is wanted already also serves
+# requests that part from the prompt a little later, and a prompt takes only so many.
+_NEAR_ENOUGH = 32
+_MOST_SNAPSHOTS = 4
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,10 @@ class KVCacheManager:
         self.longest_sequence = lru_cache(256)(
             partial(longest_sequence, groups, state_pages=state_pages)
         )
+
+    def kv_pages(self, length: int) -> int:
+        """The pages that the KV of `length` tokens holds, if none of it is shared."""
+        return pages_held(self.groups, length)
 
     # Starting a sequence
 
@@ -156,6 +164,21 @@ class KVCacheManager:
         if sequence.state is not None:
             state_pages = sequence.state.advance(end, keep_source=samples and sequence.may_pause)
         return block_tables, state_pages
+
+    def ask_for_snapshot(self, sequence: Sequence, position: int) -> int:
+        """Have a running sequence take a snapshot at or shortly before a position. Returns where.
+
+        If it has passed that position, the KV will at least be cached up to there. The request
+        that needs the snapshot then takes it itself.
+        """
+        assert sequence.state is not None
+        wanted = sequence.state.wanted_snapshots
+        near = [each for each in wanted if position - _NEAR_ENOUGH <= each <= position]
+        if near:
+            return max(near)
+        if position >= sequence.num_computed and len(wanted) < _MOST_SNAPSHOTS:
+            wanted.add(position)
+        return position
 
     def roll_back(self, sequence: Sequence) -> None:
         """Prepare to compute the last planned token again. Its KV is simply overwritten."""

@@ -131,6 +131,8 @@ def attend(
                 num_heads = min(TILE_ROWS, group_size - first_head)
                 head = (row + position - start) * heads + kv_head * group_size + first_head
                 acc = out + head * dim  # [num_heads, dim]
+                # The last argument prefetches the values, which lie that far behind their keys.
+                # The product with the values below therefore prefetches nothing.
                 dot_rows(
                     scores, _SCORES_STRIDE, queries + head * dim, dim, num_heads,
                     keys, key_offsets, num_keys, dim, BLOCK_TOKENS * dim,

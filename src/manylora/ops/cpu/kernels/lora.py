@@ -89,6 +89,7 @@ def add_lora(
                 offsets[r] = b_addresses[n // b_piece * total_rank + r0 + r] * unit_items
             tile_out = out + (row * outputs + left + n)
             columns = min(b_piece, width - n)
+            # The last argument is how many elements ahead B's rows are prefetched.
             add_weighted_rows(
                 tile_out, outputs, shrunk, _BLOCK_R, size, pool, offsets, ranks, columns, 8 * LANES
             )

@@ -106,6 +106,7 @@ def _draw(x: Pointer, mass: Pointer, size: int, max_logit: float, params: Pointe
         for i in range(0, size, LANES):
             sums += where_above(load(x + i, LANES), splat(rejected), load(mass + i, LANES))
         likelier_mass = reduce_sum(sums)
+        # The likeliest token is always accepted, so that the loop ends even if top_p is 0.
         if likelier_mass < nucleus_mass or likelier_mass == 0:
             return winner
 
