@@ -94,6 +94,22 @@ def test_a_layer_that_shares_kv_may_still_have_its_projections(tmp_path):
     assert_matches(local.generate(prompt(30), local.load(path)), oracle)
 
 
+@pytest.mark.parametrize(
+    "family",
+    ["gemma4_text", *(pytest.param(x, marks=slow) for x in ("gemma4_text-experts", *VARIANTS))],
+)
+def test_preemption(family, tmp_path):
+    base = save_family(tmp_path, family)
+    path = save_adapter(tmp_path / "a", base, r=2, target_modules=["q_proj", "k_proj"])
+    local, oracle = Local(base, pages=20, max_num_batched_tokens=24), Oracle(base, path)
+    digest = local.load(path)
+    answers = [local.submit(prompt(length), digest, max_tokens=70) for length in range(30, 90, 11)]
+    local.run()
+    assert local.engine.stats().preemptions
+    for answer in answers:
+        assert_matches(answer, oracle)
+
+
 def test_the_per_layer_embeddings_cannot_be_changed(tmp_path):
     base = save_family(tmp_path, "gemma4_text")
     local = Local(base)

@@ -44,6 +44,8 @@ def save_model(folder, family="llama", seed=0, shard_size="1GB", **config):
             parameter.data.copy_(torch.linspace(-5, 1, len(parameter)))
         else:
             parameter.data.normal_(0, parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.2)
+        if family.startswith("gemma4") and ".k_norm." in name:  # nothing else scales its scores
+            parameter.data *= len(parameter) ** -0.5
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(0, 0.2)
