@@ -66,7 +66,7 @@ def base(vision_base):
     return vision_base("qwen2_5_vl")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen3_vl"])
 def test_tokens_and_pixels_equal_the_processors_at_any_size(vision_base, family):
     base, draw = vision_base(family), random.Random(0).randint
     processor, vision = Processor(base), read_model(base).vision
@@ -89,7 +89,7 @@ def test_tokens_and_pixels_equal_the_processors_at_any_size(vision_base, family)
             assert ids[image.start : image.start + image.tokens] == [IMAGE] * image.tokens
 
 
-@pytest.mark.parametrize("family", FAMILIES[:2])
+@pytest.mark.parametrize("family", [*FAMILIES[:2], "qwen3_vl"])
 @pytest.mark.parametrize("fps", [2, 0.3, 24])
 @pytest.mark.skipif(not REFERENCE_HAS_VIDEOS, reason="this transformers places videos otherwise")
 def test_positions_equal_transformers_for_text_images_and_videos(vision_base, family, fps):
@@ -223,7 +223,7 @@ def test_a_model_refuses_what_it_cannot_see(vision_base, tmp_path):
         run_async(Prompts(64).encode(Query(Chat(ask(CAT)), Sampling()), tokenizer_info))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen3_vl"])
 def test_sizes_are_not_guessed_for_a_model_saved_without_its_processor(
     vision_base, family, tmp_path
 ):

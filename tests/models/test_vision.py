@@ -10,6 +10,7 @@ from tests.support.checks import TOLERANCE
 from tests.support.vision import (
     FAMILIES,
     IMAGE,
+    QWEN3,
     REFERENCE_HAS_VIDEOS,
     TARGETS,
     VIDEO,
@@ -73,7 +74,10 @@ class Scene:
                 assert self.error(chat, result, None) > 20 * TOLERANCE, name
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+SLOW = [pytest.param(family, marks=pytest.mark.slow) for family in QWEN3[1:]]
+
+
+@pytest.fixture(scope="module", params=[*FAMILIES, QWEN3[0], *SLOW])
 def scene(request, tmp_path_factory):
     made = Scene(tmp_path_factory.mktemp("scene"), request.param)
     with made.llm:
@@ -146,6 +150,7 @@ def test_an_adapter_on_a_convolution_is_refused_by_name(scene, tmp_path):
         ("qwen2_5_vl", 3),
         *(pytest.param(family, 3, marks=pytest.mark.slow) for family in FAMILIES[1:]),
         *(pytest.param(family, n, marks=pytest.mark.slow) for family in FAMILIES for n in (1, 2)),
+        *(pytest.param(family, 3, marks=pytest.mark.slow) for family in QWEN3),
     ],
 )
 def test_two_ranks_match_peft_whatever_the_towers_heads(tmp_path, family, heads):
@@ -155,7 +160,7 @@ def test_two_ranks_match_peft_whatever_the_towers_heads(tmp_path, family, heads)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES + QWEN3)
 def test_on_a_gpu_in_float32_and_bfloat16(tmp_path, family):
     settings = {"tower": {"head_dim": 80}, "device": "cuda", "max_num_batched_tokens": 64}
     scene = Scene(tmp_path, family, **settings)

@@ -93,6 +93,8 @@ class Local:
         adapters_from=0,
         priority=0,
         guide=None,
+        images=(),
+        positions=b"",
         **sampling,
     ):
         """`adapter` is a digest, or a mix of {digest: weight}."""
@@ -108,6 +110,8 @@ class Local:
             end_tokens=end_tokens,
             priority=priority,
             grammar=guide,
+            images=images,
+            positions=positions,
         )
         self._answers[request.id] = Answer(request)
         self.engine.handle(messages.Add([request]))

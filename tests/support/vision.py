@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -16,6 +17,8 @@ from transformers.models.glm4v import image_processing_pil_glm4v as glm
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.idefics3.processing_idefics3 import Idefics3Processor
 from transformers.models.qwen2_vl import image_processing_pil_qwen2_vl as qwen
+from transformers.models.qwen3_vl.processing_qwen3_vl import Qwen3VLProcessor
+from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize as resize_qwen3
 
 from tests.support.text import TOKENS, make_backend
 from tests.support.tiny import SIZES
@@ -23,9 +26,11 @@ from tests.support.tiny import SIZES
 # 5.17 cuts a video's seconds to whole ones, and gives the text after it positions inside it.
 REFERENCE_HAS_VIDEOS = Version(transformers.__version__) >= Version("5.27")
 FAMILIES = ("qwen2_5_vl", "glm4v", "idefics3")
+QWEN3 = ("qwen3_vl", "qwen3_vl_moe")  # these share one tower and one processor
 SPECIAL = [
     *("<image>", "<video>", "<|begin_of_image|>", "<|end_of_image|>"),
     *("<fake_token_around_image>", "<global-img>", "<end_of_utterance>"),
+    *("<|vision_start|>", "<|vision_end|>"),
 ]
 IMAGE, VIDEO = len(TOKENS), len(TOKENS) + 1
 TEMPLATE = (  # like SmolVLM's first, it takes no plain strings
@@ -33,10 +38,11 @@ TEMPLATE = (  # like SmolVLM's first, it takes no plain strings
     "{{ part.text if part.type == 'text' else '[<' + part.type + '>]' }}"
     "{% endfor %}</s>{% endfor %}assistant:"
 )
+WRAPPED = TEMPLATE.replace("'[<'", "'<|vision_start|><'").replace("'>]'", "'><|vision_end|>'")
 TARGETS = {
     "language": r".*(language|text)_model.*_proj",
     "tower": r".*\.(blocks|encoder\.layers)\..*(qkv|proj|fc\d)",
-    "projector": r".*(merger|connector)\..*(proj|mlp\.[02])",
+    "projector": r".*(merger|merger_list|connector)\..*(proj|mlp\.[02]|fc\d)",
 }
 TARGETS["all"] = "|".join(TARGETS.values())
 PICTURES, FRAMES = (16 * 16, 48 * 48), (16 * 16, 40 * 40)  # the fewest pixels and the most
@@ -59,14 +65,25 @@ def save_model(folder, family, heads=2, head_dim=16):
         if family == "glm4v":
             tower |= {"image_size": 20}
             rope |= {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
+        elif family in QWEN3:
+            tower |= {"num_position_embeddings": 25, "deepstack_visual_indexes": [0, 1]}
+            rope |= {"mrope_section": [5, 2, 1]}
+            text |= {"head_dim": 16, "num_hidden_layers": 3}
+            if family.endswith("moe"):
+                text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
         else:
             tower |= {"window_size": 16, "fullatt_block_indexes": [1], "tokens_per_second": 5}
         text |= {"rope_parameters": rope}
         for name, limits in (("preprocessor", PICTURES), ("video_preprocessor", FRAMES)):
             depth = 2 if family == "glm4v" else 1
             size = {"shortest_edge": limits[0] * depth, "longest_edge": limits[1] * depth}
+            settings = {"size": size, "patch_size": 4}
+            if family in QWEN3:
+                settings |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+                if limits is FRAMES:
+                    settings["size"] = {key: 2 * pixels for key, pixels in size.items()}
             folder.mkdir(exist_ok=True)
-            (folder / f"{name}_config.json").write_text(json.dumps({"size": size, "patch_size": 4}))
+            (folder / f"{name}_config.json").write_text(json.dumps(settings))
     torch.manual_seed(0)
     config = AutoConfig.for_model(family, text_config=text, vision_config=tower, **outer)
     model = AutoModelForImageTextToText.from_config(config)
@@ -79,7 +96,8 @@ def save_model(folder, family, heads=2, head_dim=16):
     backend = make_backend()
     backend.add_special_tokens(SPECIAL)
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(folder)
-    (folder / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    template = WRAPPED if family in QWEN3 else TEMPLATE
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
     return folder
 
 
@@ -132,11 +150,13 @@ class Processor:
         self.family = json.loads((base / "config.json").read_text())["model_type"]
         self.tokenizer = PreTrainedTokenizerFast.from_pretrained(base)
         kinds = qwen.Qwen2VLImageProcessorPil, glm.Glm4vImageProcessorPil, Idefics3ImageProcessorPil
-        self.images = kinds[FAMILIES.index(self.family)].from_pretrained(base)
+        kind = kinds[0 if self.family in QWEN3 else FAMILIES.index(self.family)]
+        self.images = kind.from_pretrained(base)
+        self.template = json.loads((base / "chat_template.json").read_text())["chat_template"]
 
     def __call__(self, chat):
         parts = [part for message in chat for part in message["content"]]
-        text = self.tokenizer.apply_chat_template(chat, chat_template=TEMPLATE, tokenize=False)
+        text = self.tokenizer.apply_chat_template(chat, chat_template=self.template, tokenize=False)
         pictures = [part["image"] for part in parts if part["type"] == "image"]
         if self.family == "idefics3":
             whole = Idefics3Processor(self.images, self.tokenizer, image_seq_len=9)
@@ -146,6 +166,7 @@ class Processor:
         for grid in inputs.get("image_grid_thw", ()):
             text = text.replace("<image>", "\1" * (int(grid.prod()) // 4), 1)
         videos = [self._video(part) for part in parts if part["type"] == "video"]
+        text = text.replace("<|vision_start|><video><|vision_end|>", "<video>")
         for *_, spelt in videos:
             text = text.replace("<video>", spelt, 1)
         kinds = [ord(mark) for mark in text if mark in "\1\2"]
@@ -166,6 +187,8 @@ class Processor:
         frames, fps, size = part["video"], part.get("fps", 2), part["video"][0].size[::-1]
         if self.family == "glm4v":
             height, width = glm.smart_resize(len(frames), *size, 2, 8, *(2 * x for x in FRAMES))
+        elif self.family in QWEN3:
+            height, width = resize_qwen3(len(frames), *size, 2, 8, *(2 * x for x in FRAMES))
         else:
             height, width = qwen.smart_resize(*size, 8, *FRAMES)
         frames = [frame.resize((width, height), Image.BICUBIC) for frame in frames]
@@ -176,7 +199,20 @@ class Processor:
         if self.family == "glm4v":
             run = f"<|begin_of_image|>{run}<|end_of_image|>{{}}"
         spelt = "".join(run.format(int(2 * i / fps)) for i in range(pairs))
-        return pixels.reshape(-1, 96), (pairs, height // 4, width // 4), 2 / fps, spelt
+        grid = (pairs, height // 4, width // 4)
+        if self.family in QWEN3:
+            spelt = self._with_timestamps(grid, len(part["video"]), fps)
+        return pixels.reshape(-1, 96), grid, 2 / fps, spelt
+
+    def _with_timestamps(self, grid, frames, fps):
+        """transformers' own spelling, by a processor that is made without its video processor."""
+        whole = object.__new__(Qwen3VLProcessor)
+        whole.video_processor = SimpleNamespace(merge_size=2, temporal_patch_size=2)
+        whole.vision_start_token, whole.vision_end_token = SPECIAL[-2:]
+        whole.video_token = "\2"
+        metadata = SimpleNamespace(fps=fps, frames_indices=[*range(frames)])
+        inputs = {"video_grid_thw": torch.tensor([grid]), "video_metadata": [metadata]}
+        return whole.replace_video_token(inputs, 0)
 
 
 class Oracle:

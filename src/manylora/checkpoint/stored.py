@@ -60,6 +60,7 @@ class StoredTensors:
     def __init__(self, folder: Path, names: TensorNames) -> None:
         self._names = names
         self._locations: dict[str, _Location] = {}
+        stored: list[tuple[Any, str]] = []  # each tensor's file and key
         for name in weight_files(folder):
             if not (folder / name).is_file():
                 raise ModelError(
@@ -73,8 +74,10 @@ class StoredTensors:
                     f"{folder / name} is cut off, a Git LFS pointer or otherwise damaged "
                     f"({error}). Download it again."
                 ) from error
-            for key in file.keys():  # noqa: SIM118
-                self._add(file, key)
+            stored += [(file, key) for key in file.keys()]  # noqa: SIM118
+        self._transposed_by_shape = _transposed_by_shape(stored, names)
+        for file, key in stored:
+            self._add(file, key)
         self._unread = self._needed_names()
         self._skipped: set[str] = set()  # modules
 
@@ -184,7 +187,8 @@ class StoredTensors:
             )
 
         # Only the weights themselves are ever transposed, with their FP8 scales.
-        transposed = names.transposed_stacks and kind.startswith("weight")
+        is_transposed = names.transposed_stacks or (owner, stack) in self._transposed_by_shape
+        transposed = is_transposed and kind.startswith("weight")
         outputs = shape[2] if transposed else shape[1]
         parts = names.stack_outputs(stack, outputs)
         if outputs == 1:  # one scale serves both gate and up
@@ -194,3 +198,23 @@ class StoredTensors:
             for expert in range(shape[0])
             for module, part in parts.items()
         }
+
+
+def _transposed_by_shape(stored: list[tuple[Any, str]], names: TensorNames) -> set[tuple[str, str]]:
+    """The stacks that are [experts, inputs, outputs], in a family that has them either way round.
+
+    Each is given as the experts' module and the projection.
+    """
+    if names.either_way_stacks_hidden is None:
+        return set()
+    transposed = set()
+    for file, key in stored:
+        found = _STACK.fullmatch(names.canonical(key))
+        if not found or found[3]:  # scales follow their weights, whose shape alone can tell
+            continue
+        owner, stack, _ = found.groups()
+        shape = file.get_slice(key).get_shape()
+        hidden_side = 1 if stack == "down_proj" else 2  # in [experts, outputs, inputs]
+        if len(shape) == 3 and shape[hidden_side] != names.either_way_stacks_hidden:
+            transposed.add((owner, stack))
+    return transposed

@@ -46,8 +46,11 @@ class Decoder:
             x = Pending(embeddings, x.site, batch, replicated=True)
         # Each layer leaves its last output apart from the residual stream; the next norm adds it.
         residual = None
-        for layer in self.layers:
+        for index, layer in enumerate(self.layers):
             x, residual = layer(x, residual, batch)
+            if index < len(batch.deepstack_features):
+                assert residual is not None
+                residual.add_(batch.deepstack_features[index])
         normed, _ = self.norm(x, residual)
         return normed.value
 

@@ -94,6 +94,21 @@ def with_axes(rope: Rope, config: Fields) -> Rope:
     return replace(rope, axes=axes)
 
 
+def with_interleaved_axes(rope: Rope, config: Fields) -> Rope:
+    """Make it M-RoPE in which single pairs follow time, row and column in turn.
+
+    Once the row or the column has as many pairs as `mrope_section` says, time takes its turns.
+    """
+    sections = rope_fields(config).get("mrope_section") or config["mrope_section"]
+    if len(sections) != 3 or min(sections) < 0:
+        raise ModelError(f"config.json: mrope_section is {sections}, not three counts of pairs.")
+    axes = []
+    for pair in range(len(rope.frequencies)):
+        turn, axis = divmod(pair, 3)
+        axes.append(axis if turn < sections[axis] else 0)
+    return replace(rope, axes=tuple(axes))
+
+
 def yarn_magnitude(factor: float, mscale: float) -> float:
     """How much YaRN sharpens attention in a context that is `factor` times as long."""
     if factor <= 1:

@@ -141,3 +141,6 @@ class Batch:
     work_lists: dict[str, Tensor]  # from the back end's `WorkLists`; only its own ops read them
     # [rows, layers, width], in a model with per-layer embeddings. The decoder computes and adds it.
     per_layer_inputs: Tensor | None = None
+    # Each is [rows, hidden]: what a vision tower adds to the hidden states after one of the first
+    # layers (DeepStack), with zeros in the rows of text. The image encoder puts them here.
+    deepstack_features: tuple[Tensor, ...] = ()

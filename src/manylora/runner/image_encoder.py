@@ -51,7 +51,8 @@ class ImageEncoder:
         rows = self._config.limits.tokens
         device = self._config.device
         dtype = build.ops.activation_dtype
-        self._features = torch.zeros(rows, model.hidden, dtype=dtype, device=device)
+        width = self._tower.vision.feature_width
+        self._features = torch.zeros(rows, width, dtype=dtype, device=device)
         # For each row: whether it belongs to an image, and then its M-RoPE positions.
         self._row_info = torch.zeros(rows, 1 + _AXES, dtype=torch.int64, device=device)
 
@@ -80,13 +81,20 @@ class ImageEncoder:
         self._row_info[:rows] = upload(row_info, self._config.device)
 
     def insert(self, embeddings: Pending, batch: Batch) -> tuple[Pending, Batch]:
-        """Return the embeddings with the images in them, and the batch with M-RoPE's positions."""
-        rows = len(embeddings.base)
+        """Return the embeddings with the images in them, and the batch with what its layers need.
+
+        That is M-RoPE's positions and DeepStack's features, in a model that has them.
+        """
+        rows, hidden = embeddings.base.shape
         row_info = self._row_info[:rows]
         if self._mrope_table is not None:
             batch = self._mrope_table.fill_for_step(row_info[:, 1:], batch)
         is_image = row_info[:, :1] > 0
-        merged = torch.where(is_image, self._features[:rows], self._outputs.all_reduced(embeddings))
+        features = self._features[:rows]  # rows of text hold whatever an earlier step left there
+        merged = torch.where(is_image, features[:, :hidden], self._outputs.all_reduced(embeddings))
+        if self._tower.vision.deepstack_blocks:
+            deepstack = torch.where(is_image, features[:, hidden:], 0)
+            batch = dataclasses.replace(batch, deepstack_features=deepstack.split(hidden, 1))
         return Pending(merged, embeddings.site, batch, replicated=True), batch
 
     def use_peak_memory(self) -> None:

@@ -107,7 +107,8 @@ class Media:
             else:
                 tiling = vision.tile_picture(size, picture_text)
             placed.append(PlacedVisual(frames, tiling, vision.tokens(tiling.shape)))
-        pieces[1::2] = [visual.tiling.text for visual in placed]
+        for index, each in enumerate(placed):
+            _replace_placeholder(pieces, 2 * index + 1, each.tiling)
         return "".join(pieces), placed
 
     def locate(self, visuals: list[PlacedVisual], ids: list[int]) -> list[PlacedVisual]:
@@ -258,6 +259,17 @@ def _split_at_placeholders(
         f"and videos, in order{cause}.",
         "messages",
     )
+
+
+def _replace_placeholder(pieces: list[str], index: int, tiling: Tiling) -> None:
+    """Put a visual's text at `index`, and drop the wrapper that it replaces from the neighbours."""
+    pieces[index] = tiling.text
+    opening, closing = tiling.replaced_wrapper
+    before = pieces[index - 1]
+    after = pieces[index + 1]
+    if before.endswith(opening) and after.startswith(closing):
+        pieces[index - 1] = before.removesuffix(opening)
+        pieces[index + 1] = after.removeprefix(closing)
 
 
 def _decode_frame(frame: Picture, tiling: Tiling) -> list[bytes]:

@@ -6,7 +6,6 @@ linear layers by *role*, the short name under which `project` runs one with a re
 *mark* is the text of the token that holds an image token's place in the prompt.
 """
 
-import math
 from dataclasses import dataclass
 
 import torch.nn.functional as F
@@ -18,13 +17,13 @@ from manylora.models.families.gemma3 import SandwichNormLayer
 from manylora.models.family import Family
 from manylora.models.rope import read_rope, with_axes
 from manylora.models.vision.config import CLIP_NORMALIZATION, VisionConfig
-from manylora.models.vision.resizing import fit_area, single_tile, square_run
+from manylora.models.vision.resizing import fit_frames, single_tile, square_run
 from manylora.models.vision.sites import gated_block_sites
 from manylora.models.vision.tower import Project, Tower, swiglu
 from manylora.spec.model import LayerSpec, ModelSpec
 from manylora.spec.model.names import TensorNames
 from manylora.spec.model.shards import Roles, SiteMaker
-from manylora.spec.model.vision import Resizing, RunShape, Size, Tiling, Vision
+from manylora.spec.model.vision import RunShape, Size, Tiling, Vision
 
 TOWER = "model.visual"
 NORMS = (
@@ -93,7 +92,7 @@ class GlmVision(Vision):
         return square_run(self, most_pixels // self.frames, max_tokens)
 
     def tile_picture(self, size: Size, picture_mark: str) -> Tiling:
-        resized = self._resize(self.pictures, size, frames=1)
+        resized = fit_frames(self, self.pictures, size, frames=1)
         return single_tile(self, resized, picture_mark)
 
     def tile_video(
@@ -104,7 +103,7 @@ class GlmVision(Vision):
         So `video_mark` is not used, and like a picture each run is at 0 on M-RoPE's time axis.
         """
         assert self.videos
-        width, height = self._resize(self.videos, size, frames)
+        width, height = fit_frames(self, self.videos, size, frames)
         shape = (self.frames, height, width)
         picture = f"<|begin_of_image|>{picture_mark * self.tokens(shape)}<|end_of_image|>"
         first_frames = range(0, frames, self.frames)
@@ -115,16 +114,6 @@ class GlmVision(Vision):
             sizes=[(width, height)],
             resample=self.videos.resample,
         )
-
-    def _resize(self, limits: Resizing, size: Size, frames: int) -> Size:
-        """The limits count all frames, and a side shorter than a token is enlarged first."""
-        width, height = size
-        if min(size) < self.unit:
-            scale = self.unit / min(size)
-            width = int(width * scale)
-            height = int(height * scale)
-        padded_frames = math.ceil(frames / self.frames) * self.frames
-        return fit_area(self, limits, (width, height), frames, counted_frames=padded_frames)
 
 
 def read_vision(config: ModelConfig) -> GlmVision:

@@ -4,7 +4,7 @@ from manylora.models.config import ModelConfig
 from manylora.models.families import qwen2
 from manylora.models.families.llama import LlamaLayer
 from manylora.models.family import Family
-from manylora.spec.model import AttentionSpec, ExpertsSpec, LayerSpec, ModelSpec
+from manylora.spec.model import AttentionSpec, ExpertsSpec, LayerSpec, MLPSpec, ModelSpec
 
 
 def read_attention(config: ModelConfig) -> AttentionSpec:
@@ -22,19 +22,23 @@ def read_experts(config: ModelConfig) -> ExpertsSpec:
     return config.experts(count_key, "moe_intermediate_size", normalized=normalized)
 
 
-def read_sparse(config: ModelConfig) -> ModelSpec:
+def read_sparse_mlps(config: ModelConfig) -> list[MLPSpec | ExpertsSpec]:
     """Every `decoder_sparse_step`-th layer has experts, unless `mlp_only_layers` lists it."""
+    step = config.size("decoder_sparse_step", 1)
+    dense_layers = config.get("mlp_only_layers") or ()
+    mlps: list[MLPSpec | ExpertsSpec] = []
+    for index in range(config.num_layers):
+        is_sparse = (index + 1) % step == 0 and index not in dense_layers
+        mlps.append(read_experts(config) if is_sparse else config.mlp())
+    return mlps
+
+
+def read_sparse(config: ModelConfig) -> ModelSpec:
     attentions = [read_attention(config)] * config.num_layers
     if config.flag("use_sliding_window"):
         attentions = config.with_windows(attentions[0], slides_by_default=lambda index: True)
-    step = config.size("decoder_sparse_step", 1)
-    dense_layers = config.get("mlp_only_layers") or ()
-    layers = []
-    for index, attention in enumerate(attentions):
-        is_sparse = (index + 1) % step == 0 and index not in dense_layers
-        mlp = read_experts(config) if is_sparse else config.mlp()
-        layers.append(LayerSpec(attention=attention, mlp=mlp))
-    return config.model(layers)
+    blocks = zip(attentions, read_sparse_mlps(config), strict=True)
+    return config.model(LayerSpec(attention=attention, mlp=mlp) for attention, mlp in blocks)
 
 
 FAMILIES = [

@@ -77,7 +77,8 @@ class VisionConfig(dict[str, Any]):
         video_token = None
         video_resizing = None
         if self.videos is not None:
-            self._check_processor("videos", self.videos, patch, merge, rescale)
+            if self._has_processor:  # without one, the defaults need not agree and are never used
+                self._check_processor("videos", self.videos, patch, merge, rescale)
             video_token = int(self["video_token_id"])
             video_resizing = _resizing(self.videos, patch * merge)
         return {

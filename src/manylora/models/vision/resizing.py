@@ -43,6 +43,17 @@ def fit_area(
     return (across * unit, down * unit)
 
 
+def fit_frames(vision: Vision, limits: Resizing, size: Size, frames: int) -> Size:
+    """`fit_area` for limits on all frames together. A side shorter than a token is enlarged."""
+    width, height = size
+    if min(size) < vision.unit:
+        scale = vision.unit / min(size)
+        width = int(width * scale)
+        height = int(height * scale)
+    padded_frames = ceil_div(frames, vision.frames) * vision.frames
+    return fit_area(vision, limits, (width, height), frames, counted_frames=padded_frames)
+
+
 def single_tile(vision: Vision, resized: Size, picture_mark: str) -> Tiling:
     """A picture that goes through the tower in one piece, at the size `resized`."""
     width, height = resized

@@ -45,7 +45,7 @@ class Tower(ABC):
         self._deviation = torch.tensor(self.vision.deviation, device=self._device)
 
     def __call__(self, image: Image, batch_of: Callable[[int], Batch]) -> Tensor:
-        """Return [image.tokens, the text model's hidden size], the same on every rank.
+        """Return [image.tokens, vision.feature_width], the same on every rank.
 
         `batch_of(rows)` gives a batch in which so many rows have the request's adapters.
         """

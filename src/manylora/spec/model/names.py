@@ -44,6 +44,9 @@ class TensorNames:
     unused_layer_mark: str | None = None
     # Whether a stack of experts is [experts, inputs, outputs], and not [experts, outputs, inputs].
     transposed_stacks: bool = False
+    # The model's hidden size, if its checkpoints hold stacks either way round. The side that has
+    # this size then tells which, and a square stack is not transposed.
+    either_way_stacks_hidden: int | None = None
     # Whether the outputs of the experts' gate_up_proj alternate between gate and up.
     interleaved_stacks: bool = False
 

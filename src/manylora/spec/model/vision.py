@@ -47,6 +47,8 @@ class Tiling:
     sizes: Sequence[Size]  # a frame is resized to each of these in turn
     resample: int
     tiled: bool = False  # whether the picture is cut into tiles, which an overview follows
+    # If a chat template has put the placeholder between these two texts, `text` replaces them too.
+    replaced_wrapper: tuple[str, str] = ("", "")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +71,14 @@ class Vision(ABC):
     has_processor: bool  # without one the model's own sizes are unknown, and it is given no images
     pictures: Resizing
     videos: Resizing | None  # None if it takes no videos
+    # DeepStack: each of these blocks of the tower gives further features. The i-th's are added to
+    # the hidden states of the image's tokens after the text model's i-th layer.
+    deepstack_blocks: tuple[int, ...] = ()
+
+    @property
+    def feature_width(self) -> int:
+        """What the tower gives for a token: its embedding, and then DeepStack's features."""
+        return self.out * (1 + len(self.deepstack_blocks))
 
     @property
     def head_dim(self) -> int:
