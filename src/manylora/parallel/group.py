@@ -123,7 +123,7 @@ class Group:
         return x
 
     def all_reduce_min(self, number: int) -> int:
-        """The smallest of all ranks' numbers."""
+        """The smallest of all ranks' numbers. It runs only at start-up, so no watchdog sees it."""
         value = torch.tensor(number, device=self._device)
         dist.all_reduce(value, dist.ReduceOp.MIN)
         return int(value)

@@ -56,7 +56,11 @@ class HostCache:
         self._copies.append((load.digest, end))
 
     def wait_for_steps(self) -> None:
-        """Make later copies start only when the steps launched so far have ended."""
+        """Make later copies start only when the steps launched so far have ended.
+
+        Ranks other than 0 need this before a load. The scheduler knows only that rank 0's device
+        has finished the steps that read the pages.
+        """
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
 

@@ -53,6 +53,7 @@ def load_transformers_model(
     dummy = settings.load_format == "dummy"
     model = load_untouched(spec, folder, config.device, config.dtype, dummy)
     prompts = _test_prompts(spec.vocab, config.limits)
+    # The check records the model's own results first, since the decoder replaces its layers.
     check = SelfCheck(model, spec.traced, prompts)
     decoder = TransformersDecoder(model, spec, ops)
 

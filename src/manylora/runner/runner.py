@@ -138,6 +138,7 @@ class Runner:
         if step.tokens is not None:
             slots = [chunk.slot for chunk in step.sampling_chunks]
             result.tokens = dict(zip(slots, step.tokens.tolist(), strict=True))
+            # A sequence is broken if its values are not finite. The sampler then gives token -1.
             result.broken = {slot for slot, token in result.tokens.items() if token < 0}
         if step.row_sums is not None:
             is_finite = np.isfinite(step.row_sums.numpy())

@@ -77,6 +77,8 @@ class Sampler:
         fields = [(chunk.slot, chunk.start + chunk.count) for chunk in chunks]
         slots, positions = np.array(fields, np.int32).T
         row_params = self._params[slots]  # [rows, PARAM_WORDS], a copy
+        # The logits may be narrower than `_vocab`, which has a reserve for adapters' tokens. A
+        # top-k that keeps all of them becomes 0, which turns the filter off.
         keeps_all = row_params[:, params.TOP_K] >= logits.shape[1]
         row_params[keeps_all, params.TOP_K] = 0
         row_params[:, params.KEY_LOW] += positions * _POSITION_LOW

@@ -81,6 +81,7 @@ def start_runner(
         runner.ops.pool.attach(
             torch.empty(pages, layout.page_bytes, dtype=torch.uint8, device=device)
         )
+        # Only a GPU pads its steps, so on other devices there are no keys.
         for key in _with_progress(runner.graph_keys.all(), "CUDA graphs captured"):
             runner.capture(key)
         warm_up(runner)

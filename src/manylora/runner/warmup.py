@@ -59,6 +59,7 @@ def measure_pool_bytes(runner: Runner) -> int:
 
     # The driver takes memory for each graph, outside torch's allocator. It also takes some when a
     # kernel is first loaded, so a graph's share is measured on a second capture.
+    # The first graph is kept meanwhile, or the memory that it frees would hide the second's.
     first_graphs = runner.graphs
     runner.graphs = None
     reserved_before = torch.cuda.memory_reserved()

@@ -73,6 +73,7 @@ class FairQueue:
             yield sequence
             if index + 1 < len(lane.waiting):
                 priority = _priority(lane.waiting[index + 1])
+                # Once that request is admitted, its lane is charged for up to all of its tokens.
                 served_then = served + sequence.num_tokens
                 heapq.heappush(heap, (priority, served_then, age, index + 1, lane))
 

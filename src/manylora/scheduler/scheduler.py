@@ -173,6 +173,7 @@ class Scheduler:
             return starts
         load = None
         while (head := next(self._admission.ready_requests(), None)) is not None:
+            # Check it again: since `add`, its adapters' sizes or new pins may have become known.
             if not self._fit_to_pool(head):
                 continue
             if not self._free_slots:
@@ -218,6 +219,7 @@ class Scheduler:
         sequence.slot = self._free_slots.pop()
         self.running[sequence.slot] = sequence
         self.waiting.remove(sequence)
+        # The queue counts the tokens served to each adapter, also those of running requests.
         self.waiting.charge(sequence, sequence.num_pending)
         if sequence.cached_tokens is None:  # a restart after a preemption is not reported
             sequence.cached_tokens = prefix.tokens

@@ -76,6 +76,7 @@ def quantized_out_arguments(out: QuantizedInput | None) -> dict[str, Any]:
     """Return the keywords that make a kernel fill `out` with its result in FP8, or not."""
     if out is None:
         return {"quantized_out": None, "QUANT_GROUP": 0}
+    # A scale of 0 tells the kernel to take each group's scale from that group's maximum.
     pointers = QuantizedPointers(out.codes, out.scales, out.quant.scale or 0.0)
     return {"quantized_out": pointers, "QUANT_GROUP": out.quant.group_size}
 

@@ -28,6 +28,7 @@ class CudaLinear(LinearOps):
         self._counters = context.new_counters()
 
     def pack(self, matrix: Tensor, logits: bool = False) -> CudaWeight:
+        """`logits` is ignored, here and below: all results have the activations' dtype anyway."""
         return pack_dense(matrix)
 
     def pack_quantized(
@@ -36,6 +37,7 @@ class CudaLinear(LinearOps):
         config = self._context.config
         if matrix.input_quant and self._tuning.has_fp8:
             return pack_fp8(matrix, config.device), matrix.input_quant
+        # On a GPU without FP8 tensor cores, an FP8 weight is dequantized like other codes.
         return pack_codes(matrix, config.device, config.dtype), None
 
     def matmul(self, x: Tensor, weight: CudaWeight) -> Tensor:

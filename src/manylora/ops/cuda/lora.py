@@ -99,6 +99,7 @@ class CudaLora(LoraOps):
         )
 
     def resolve(self, pending: Pending) -> Tensor:
+        # `project` sets `delta` in every step with adapters, so without it no LoRA term is due.
         if pending.delta is None and pending.bias is None:
             return pending.base
         return self.resolve_into(pending, None)
@@ -156,7 +157,11 @@ class CudaLora(LoraOps):
         b_offset: int = 0,
         b_head_stride: int = 0,
     ) -> None:
-        """Add the LoRA term of each vector (a token's expert, or its head in MLA) to `out`."""
+        """Add the LoRA term of each vector (a token's expert, or its head in MLA) to `out`.
+
+        The last three arguments are for MLA. Head h uses B's outputs from
+        `b_offset + h * b_head_stride` on, and if `transposed` the term is `x @ B @ A`.
+        """
         rows, vectors_per_row, slices, outputs = out.shape
         vectors = rows * vectors_per_row
         inputs = x.shape[1]
@@ -230,7 +235,7 @@ class CudaLora(LoraOps):
             delta=delta,
             site=site.index,
             FIRST_WIDTH=widths[0],
-            LATER_WIDTH=widths[-1],
+            LATER_WIDTH=widths[-1],  # all slices after the first are equally wide, as k and v are
             NUM_SLICES=len(widths),
             PIECE=self._output_piece(site),
             BLOCK_M=DECODE_TILES.rows,

@@ -53,7 +53,7 @@ class CudaWeight:
             group_size=self.group_size or self.inputs,
             x_group_size=x_group_size or self.inputs,
             table=self.table,
-            use_asm=self.tensors.data.device.type != "cpu",
+            use_asm=self.tensors.data.device.type != "cpu",  # Triton's interpreter has no assembly
             is_mxfp4=self.is_mxfp4,
         )
 

@@ -1,4 +1,12 @@
-"""Launches the gated delta net: one kernel for decode rows, and three for prompts' rows."""
+"""Launches the gated delta net: one kernel for decode rows, and three for prompts' rows.
+
+`ops/reference/recurrent.py` has the formulas. A head's state is a *matrix* and a *tail*, which is
+the convolution's inputs of the last tokens. Each is one *piece* in the pages of a sequence's state.
+
+The inputs are the outputs of two linear layers, `qkv` and `gates`. z, the gate of the output, is in
+`qkv` if the model's projections are `grouped` by key head, and otherwise in `gates`. To *finish*
+such an output is to add its LoRA term and its bias.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -19,6 +19,7 @@ class ReferenceActivations(ActivationOps):
         function: GateFunction = "silu",
         quant: ActivationQuant | None = None,
     ) -> Activation:
+        """`quant` is ignored. The next GEMM quantizes its own input, if it needs to."""
         gate, up = self._lora.resolve(pending).chunk(2, 1)
         if isinstance(function, ClampedSwiGLU):
             gate = gate.clamp(max=function.limit)
@@ -28,9 +29,11 @@ class ReferenceActivations(ActivationOps):
         return Activation(gate * up)
 
     def gate_heads(self, x: Tensor, qkv: Pending, head_dim: int) -> Tensor:
+        # The projection's first slice has, for each head, a query and then its gate.
         queries_and_gates = self._lora.resolve(qkv)[:, : qkv.site.bounds[1]]
         gates = queries_and_gates.unflatten(1, (-1, 2, head_dim))[:, :, 1]
         return x * gates.flatten(1).sigmoid()
 
     def add_gated(self, total: Tensor, x: Pending, gate: Pending) -> Tensor:
+        # A row's gate is its first column. The other columns are padding.
         return total + self._lora.resolve(x) * self._lora.resolve(gate)[:, :1].sigmoid()

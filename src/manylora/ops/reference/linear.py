@@ -14,6 +14,7 @@ class ReferenceLinear(LinearOps):
         self._config = config
 
     def pack(self, matrix: Tensor, logits: bool = False) -> PackedWeight:
+        """`logits` is ignored, since every result has the activations' dtype anyway."""
         return matrix
 
     def matmul(self, x: Tensor, weight: PackedWeight) -> Tensor:
@@ -33,6 +34,7 @@ class ReferenceLinear(LinearOps):
         quant: ActivationQuant | None,
         quantized_x: QuantizedInput | None,
     ) -> Tensor:
+        """`quantized_x` is ignored, since no op of this back end makes an FP8 copy."""
         if quant:
             x = quant.fake_quantize(x)
         return self.matmul(x, weight)

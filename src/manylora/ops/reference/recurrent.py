@@ -9,6 +9,9 @@ Each value head keeps a matrix S, [key dimension, value dimension]. For each tok
 
 A token's update depends on all earlier ones, but linearly. So the updates of a *tile* of tokens are
 the solution of one triangular system, and only the tiles need a loop.
+
+Between steps a head keeps S and its *tail*, the convolution's inputs of the last tokens. Each is
+one *piece* in the pages of the sequence's state.
 """
 
 import torch

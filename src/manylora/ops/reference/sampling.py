@@ -24,6 +24,7 @@ from manylora.ops.sampling_params import (
 
 class ReferenceSampling(SamplingOps):
     def sample(self, logits: Tensor, params: Tensor) -> Tensor:
+        """Choose a token for each row, or -1 where its highest logit is NaN or infinite."""
         max_logits, tokens = logits.max(1)
         finite = max_logits.isfinite()
         random = finite & (params.view(torch.float32)[:, TEMPERATURE] > 0)

@@ -79,7 +79,10 @@ class Pool:
         return Block((*reused, *untouched), priority)
 
     def hold(self, block: Block) -> None:
-        """Add a user to a block, which keeps it from being evicted."""
+        """Add a user to a block, which keeps it from being evicted.
+
+        A block's first user comes from `allocate`. So a prefix that is held here is being reused.
+        """
         if block.users == 0:
             del self._idle[block.priority][block]
             self.available -= len(block.pages)

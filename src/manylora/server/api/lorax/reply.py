@@ -2,6 +2,8 @@
 
 A `Choice` is one generated sequence, and a `Delta` is what it has gained since it was last read.
 Long lists are iterators here, which `json_stream` writes.
+
+`skipped` and `skipped_tokens` belong to LoRAX's format. No token is ever marked as skipped here.
 """
 
 from collections.abc import AsyncIterator, Iterator, Sequence

@@ -112,6 +112,7 @@ def make_query(body: LoraxBody, stream: bool) -> Query:
         seed=seed,
         stop=parameters.stop,
         ignore_eos=parameters.ignore_eos_token,
+        # LoRAX leaves the stop sequence in the text.
         include_stop_str_in_output=True,
         logprobs=alternatives if needs_logprobs else None,
         prompt_logprobs=0 if parameters.decoder_input_details else None,
@@ -122,7 +123,7 @@ def make_query(body: LoraxBody, stream: bool) -> Query:
         sampling,
         add_special_tokens=body.add_special_tokens,
         truncate=parameters.truncate,
-        must_fit=True,
+        must_fit=True,  # a `max_new_tokens` that overruns the context is refused, not shortened
     )
 
 

@@ -52,6 +52,8 @@ async def _answer(
         ):
             headers = _headers(request, members, generation.choices[0])
             if stream:
+                # The engine may still refuse the request, and that must not follow a 200.
+                # LoRAX's streams do not end in `[DONE]`, hence `done=False`.
                 await generation.started()
                 return await send_events(
                     request, events(body, generation), done=False, headers=headers

@@ -52,7 +52,7 @@ def _merge_method(merge: MergedAdapters) -> Method:
     """How to merge, with LoRAX's defaults."""
     strategy = merge.merge_strategy or "linear"
     election = merge.majority_sign_method or "total"
-    density = merge.density or 0.0
+    density = merge.density or 0.0  # at 0, every strategy but "linear" keeps nothing
     if strategy == "linear":
         density = 1.0  # it drops nothing, so merges that differ only in density are the same
     return Method(tuple(merge.weights), strategy, density, election)

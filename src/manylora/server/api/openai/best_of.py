@@ -31,6 +31,7 @@ def keep_best(
 
 def _mean_logprob(choice: Choice) -> float:
     logprobs = choice.logprobs()
+    # A candidate without tokens, as with `max_tokens` 0, has no mean and ranks last.
     return fmean(logprobs.values()) if logprobs else float("-inf")
 
 

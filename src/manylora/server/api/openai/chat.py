@@ -63,6 +63,7 @@ def _tools(body: ChatBody) -> list[dict[str, Any]]:
 
 def _tool_choice(body: ChatBody) -> ToolMode | ToolChoice:
     """`tool_choice`, or what `function_call` says in its place."""
+    # These are OpenAI's defaults, with functions and without, so they count as not set.
     if body.function_call == "auto" or (body.function_call == "none" and not body.functions):
         return body.tool_choice
     if body.tool_choice != "auto":

@@ -1,4 +1,7 @@
-"""The many fields with which a request can constrain its answer, to one field of `Sampling`."""
+"""The many fields with which a request can constrain its answer, to one field of `Sampling`.
+
+`Sampling` has no field for a structural tag. Its `grammar` takes one as JSON, besides Lark or GBNF.
+"""
 
 import json
 from typing import Any
