@@ -99,7 +99,10 @@ class Followers:
         return everywhere
 
     def offer(self, adapter: Adapter, pause: Pause) -> Offer:
-        """Send each follower its shard of an adapter. It blocks, and any thread may call it."""
+        """Send each follower its shard of an adapter. It blocks, and any thread may call it.
+
+        `pause` is called between layers, so the engine can hold this work back to launch a step.
+        """
         connections = self._connections.connect("adapter") if self._connections else []
         for connection, sites in zip(connections, self._sites, strict=True):
             for frame in encode(share(adapter, sites, pause)):

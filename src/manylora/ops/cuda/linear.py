@@ -129,6 +129,8 @@ class CudaLinear(LinearOps):
         out = x.new_empty(rows, weight.outputs, dtype=out_dtype)
         partials = None
         if sizes.split_k > 1:
+            # `Tuning` splits K only if all rows fit in one block. Each split stores its partial sum
+            # here, and the last to arrive, which `counters` identifies, adds them up.
             partials = x.new_empty(sizes.split_k, block_m, weight.outputs, dtype=torch.float32)
         grid = ceil_div(rows, block_m), ceil_div(weight.outputs, sizes.block_n) * sizes.split_k
         matmul[grid](

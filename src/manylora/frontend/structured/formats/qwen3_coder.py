@@ -29,7 +29,7 @@ class Qwen3CoderCalls(ToolFormat):
     name = "qwen3_coder"
     rival_names = ("qwen3_coder", "qwen3_xml")
     openers = (CALL, FUNCTION)  # after text, Qwen3-Coder at times leaves the outer tag out
-    markers = (CALL, END_CALL)
+    markers = (CALL, END_CALL)  # the parser must see these, even if special tokens are skipped
 
     def recognizes(self, template: str) -> bool:
         return CALL in template and FUNCTION in template and _ARGUMENTS.key_start in template

@@ -1,6 +1,10 @@
 """The fused residual add and RMSNorm, which also finishes the linear layer before it.
 
 That layer's output is *pending*: it lacks the LoRA term and the bias, which `finish` adds.
+For decode rows that term is already computed. Prefill rows with an adapter still need the LoRA
+expand, which this kernel cannot do. In a step with such rows, an earlier launch finishes the output
+and adds the residual, and this kernel only normalizes.
+
 An adapter's *directory* is its table of contents in device memory, with an entry for each linear
 layer and each norm.
 """
