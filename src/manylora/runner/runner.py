@@ -190,6 +190,7 @@ class Runner:
         ]
         # All DP groups pad to one size, idle ones too, so that their collectives match.
         most_rows = max(sum(chunk.count for chunk in group) for group in by_dp_group)
+        # Row order puts decode before prefill, so a group's last chunk shows whether it has any.
         has_prefill = any(group[-1].count > 1 for group in by_dp_group if group)
         key = self.graph_keys.fit(most_rows, has_prefill, [chunk.adapters for chunk in chunks])
 

@@ -63,7 +63,11 @@ class StepBudget:
         return True
 
     def share_among(self, prompts: list[Sequence]) -> dict[Sequence, int]:
-        """Spend the rest on these sequences, given oldest first. Returns each one's tokens."""
+        """Spend the rest on these sequences, given oldest first. Returns each one's tokens.
+
+        A sequence gets at most its `largest_chunk`: its pending tokens up to the next place where a
+        step must stop, such as an activated LoRA's invocation or a snapshot of a recurrent state.
+        """
         counts = dict.fromkeys(prompts, 0)
         half = self._left.split_off_half()
         for sequence in sorted(prompts, key=lambda sequence: sequence.num_pending):
@@ -76,6 +80,8 @@ class StepBudget:
 
     def _take(self, left: _Amounts, sequence: Sequence, wanted: int) -> int:
         """Spend up to `wanted` tokens on a sequence, and return how many."""
+        # Each token is charged like the sequence's next one. That is exact for the rank, which is
+        # the same throughout a chunk. It undercounts the keys, since later tokens attend to more.
         rank = _next_rank(sequence)
         keys = self._keys_per_token(sequence.num_computed)
         # Rounding up lets a sequence advance even if one token of it is over the limit on keys.

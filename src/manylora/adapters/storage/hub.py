@@ -89,8 +89,10 @@ class _Snapshot:
             ) from error
 
     def _fetch_all(self, optional: list[str], has_weights: bool) -> None:
-        # With no optional file left to fetch, the tower is not asked about, so that a complete
-        # cache needs no network. The check comes first, so a refused commit stays incomplete.
+        # A repository with a fully trained vision tower is refused, since an adapter cannot replace
+        # the base model's. With no optional file left to fetch, the hub is not asked about that, so
+        # a complete cache needs no network. The check comes first, so that a refused commit stays
+        # incomplete and is checked again at the next load.
         if optional and self._remote_size(TRAINED_TOWER) is not None:
             raise trained_tower_error(self._repo)
         for name in optional:
