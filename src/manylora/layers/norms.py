@@ -1,6 +1,7 @@
 """RMSNorms. An adapter may bring its own weight for any of them, which the op then takes by row.
 
 A `Pending` is a linear layer's output, to which the norm still adds the LoRA term and the bias.
+One made here wraps a finished tensor: it keeps the site and the batch, but has nothing left to add.
 An adapter's *directory* is its table of contents in device memory, with an entry for each linear
 layer and each norm.
 """

@@ -38,7 +38,7 @@ class OpWatcher(TorchDispatchMode):
     - The `position_ids`. If the model reads one on the host, it switches on the sequence's length,
       and then earlier tokens' cached keys would be out of date.
     - Positions that the model counts for itself, with an `arange` of the sequence's length. In a
-      step of ours those would all be 0.
+      step of ours those would all be 0, since the model gets each token as a sequence of length 1.
     - The LM head's output. What is done to that becomes `logit_steps`.
     """
 
@@ -51,6 +51,7 @@ class OpWatcher(TorchDispatchMode):
         self.logit_steps: list[LogitStep] = []
 
     def refuse_counted_positions(self, *tensors: Tensor) -> None:
+        """Refuse the model if these inputs of attention or the LM head use counted positions."""
         if self._counted_positions.has_any(list(tensors)):
             raise refusal("it counts positions for itself, and does not go by position_ids")
 

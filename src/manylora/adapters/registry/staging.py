@@ -51,11 +51,13 @@ class Stager:
                 has_extras=adapter.has_extras,
                 vocab=adapter.vocab,
                 invocation=adapter.invocation,
+                # Its tokenizer and template files are shared with adapters that have the same.
                 text=self._text_files.intern(adapter.text),
             )
             return adapter, entry
 
         async with self._reads:
+            # A thread cannot be cancelled, so a cancelled load keeps its slot until its read ends.
             adapter, entry = await uninterrupted(self._sources.run(read_with_entry))
             await self._references.stage(entry, adapter)
             return entry

@@ -128,6 +128,7 @@ def _receive_adapter(connection: Connection, runner: Runner) -> None:
         # An adapter comes as two frames: a header, and the tensors.
         frames = [memoryview(bytearray(connection.recv_bytes())) for _ in range(2)]
         pause = Pacer().pause
+        # Only this rank's shard comes, so the layers' rows and columns are counted from its start.
         sites = within_share(runner.ops.config.sites)
         packing = Packing(decode(frames, pause), sites, runner.ops.config.layout, pause)
         connection.send_bytes(msgspec.msgpack.encode(packing.footprint.pages))

@@ -28,6 +28,8 @@ class CpuWorkLists(WorkLists):
         words = RECORD_WORDS * key.rows
         lora_lists = 0
         if key.has_adapters:
+            # Only mixes need several lists, but the key has one flag for them and for an adapter's
+            # extras, such as DoRA's gains.
             lora_lists = MAX_MIX if key.has_mixes_or_extras else 1
         return {"query_tiles": words, "lora_tiles": words * lora_lists}
 

@@ -154,7 +154,8 @@ class RequestTracker:
             usage.time_to_first_token.add(now - self._arrived)
             if prompt not in self._counted_prompts:
                 usage.prompt_tokens += len(choice.prompt)
-            if choice.index == self._first_sequence[prompt]:  # the sample that `usage` reports
+            # Only a prompt's first sample counts, as in the usage that the API's reply reports.
+            if choice.index == self._first_sequence[prompt]:
                 usage.cached_tokens += choice.cached_tokens
         self._counted_prompts.add(prompt)
 
