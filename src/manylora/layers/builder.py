@@ -15,7 +15,6 @@ from torch import Tensor
 
 from manylora.checkpoint.files import Tensors
 from manylora.layers.attention import Attention
-from manylora.layers.delta_net import DeltaNet, part_of_heads, read_conv
 from manylora.layers.experts import GroupedLinear, MixtureOfExperts
 from manylora.layers.gated_attention import GatedAttention
 from manylora.layers.latent_attention import LatentAttention
@@ -23,17 +22,21 @@ from manylora.layers.linear import Embedding, Linear, OutputOps
 from manylora.layers.mlp import GatedMLP
 from manylora.layers.model_weights import ModelWeights
 from manylora.layers.norms import AddNorm, ProjectionNorm
+from manylora.layers.recurrent import DeltaNet, Mamba2, ShortConv
+from manylora.layers.recurrent_weights import read_linear_attention, read_short_conv
 from manylora.layers.rotary import RotaryTable
 from manylora.ops.backend import Backend
 from manylora.ops.quantized import ActivationQuant, Quantized
-from manylora.ops.types import DeltaNetWeights, Rotation
+from manylora.ops.types import Rotation
 from manylora.parallel.group import Group
 from manylora.spec.model import (
     AttentionSpec,
     ExpertsSpec,
     GateFunction,
     LatentAttentionSpec,
+    Mamba2Spec,
     ModelSpec,
+    ShortConvSpec,
 )
 from manylora.spec.model.names import CHOICE_BIAS, LAYERS, ROUTER
 from manylora.spec.model.rope import Rope
@@ -207,7 +210,7 @@ class LayerBuilder:
 
     # Recurrent blocks
 
-    def mixer(self, index: int) -> Attention | LatentAttention | DeltaNet:
+    def mixer(self, index: int) -> Attention | LatentAttention | DeltaNet | Mamba2 | ShortConv:
         """The block by which a layer's tokens see earlier ones: attention or a recurrent one."""
         spec = self.model.layers[index].recurrent
         if spec is None:
@@ -215,27 +218,25 @@ class LayerBuilder:
         path = f"{LAYERS}{index}.{spec.module}"
         sites = self._sites.layers[index]
         reader = self.weights.reader
-        key_heads = spec.my_key_heads(self._sites.shard.in_dp_group).mine
-        heads = key_heads.times(spec.values_per_key)
-        weights = DeltaNetWeights(
-            spec=spec,
-            conv=read_conv(reader, path, spec, key_heads),
-            decay_rates=part_of_heads(
-                reader.float32(f"{path}.A_log", spec.value_heads).exp(), heads
-            ),
-            dt_bias=part_of_heads(reader.float32(f"{path}.dt_bias", spec.value_heads), heads),
+        shard = self._sites.shard.in_dp_group
+        out = self.linear(sites["o"])
+        if isinstance(spec, ShortConvSpec):
+            conv = self.weights.keep(read_short_conv(reader, path, spec, shard))
+            return ShortConv(self.ops, index, self.linear(sites["in"]), out, conv)
+
+        qkv = self.linear(sites["in_qkv"])
+        weights = read_linear_attention(reader, path, spec, shard)
+        if isinstance(spec, Mamba2Spec):
+            norm = self.norm(f"{path}.norm", before=out)
+            return Mamba2(self.ops, index, qkv, out, norm, self.weights.keep(weights))
+        weights = replace(
+            weights,
             norm=self._norm_weight(f"{path}.norm"),
             eps=self.model.norm_eps,
             norm_entry=self._sites.norms[f"{path}.norm"].index,
         )
-        return DeltaNet(
-            ops=self.ops,
-            index=index,
-            in_qkv=self.linear(sites["in_qkv"]),
-            in_gates=self.linear(sites["in_gates"]),
-            out=self.linear(sites["o"]),
-            weights=self.weights.keep(weights),
-        )
+        gates = self.linear(sites["in_gates"])
+        return DeltaNet(self.ops, index, qkv, out, gates, self.weights.keep(weights))
 
     # MLPs
 

@@ -19,7 +19,7 @@ from manylora.ops.batch import Batch, GraphKey, Ints, Spans
 from manylora.ops.quantized import ActivationQuant, Quantized
 from manylora.ops.types import (
     Activation,
-    DeltaNetWeights,
+    LinearAttentionWeights,
     PackedWeight,
     Pending,
     QuantizedInput,
@@ -211,12 +211,20 @@ class RecurrentOps(ABC):
     """
 
     @abstractmethod
-    def delta_net(
-        self, qkv: Pending, gates: Pending, weights: DeltaNetWeights, layer: int
+    def linear_attention(
+        self, qkv: Pending, gates: Pending, weights: LinearAttentionWeights, layer: int
     ) -> Tensor:
-        """Run the convolution, the gated delta rule and the gated norm: [rows, heads * value_dim].
+        """Run a delta net or Mamba-2 from its convolution to its gate: [rows, heads * value_dim].
 
-        `weights.spec.columns` says where in the two projections' outputs each input is.
+        `weights.spec.columns` says where in the two projections' outputs each input is. They may be
+        one and the same. A delta net's result is normed, and Mamba-2's is still to be.
+        """
+
+    @abstractmethod
+    def short_conv(self, pending: Pending, conv: Tensor, layer: int) -> Tensor:
+        """Return `C * convolution(B * x)`: [rows, (B, C or x) * channels] to [rows, channels].
+
+        `conv` is float32 [taps + 1, channels]: the taps, oldest first, and then the bias.
         """
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from manylora.ops.batch import Batch
 from manylora.ops.quantized import ActivationQuant
-from manylora.spec.model import DeltaNetSpec
+from manylora.spec.model.recurrent import LinearAttentionSpec
 from manylora.spec.model.shards import Site
 
 #: A weight in a back end's private form. Only the back end that packed it can multiply by it.
@@ -105,13 +105,15 @@ class Rotation:
 
 
 @dataclass(frozen=True)
-class DeltaNetWeights:
-    """What a gated delta net needs between its projections, for this rank's value heads."""
+class LinearAttentionWeights:
+    """What a delta net or Mamba-2 needs between its projections, for this rank's value heads."""
 
-    spec: DeltaNetSpec
-    conv: Tensor  # [heads, taps, `spec.conv_channels`], float32; the last tap is the token's own
+    spec: LinearAttentionSpec
+    # [heads, taps + 1, `spec.conv_channels`], float32: the taps, oldest first, and then the bias.
+    conv: Tensor
     decay_rates: Tensor  # [heads], float32: exp(A_log)
     dt_bias: Tensor  # [heads], float32
-    norm: Tensor  # [value_dim], the weight of the RMSNorm of each head's output
-    eps: float
-    norm_entry: int  # that norm's index in adapters' directories
+    skip: Tensor | None = None  # [heads], float32: Mamba-2's D. A delta net has None.
+    norm: Tensor | None = None  # [value_dim], the weight of a delta net's RMSNorm of each head
+    eps: float = 0.0
+    norm_entry: int = 0  # that norm's index in adapters' directories

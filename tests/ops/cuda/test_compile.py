@@ -78,9 +78,8 @@ def test_every_kernel_compiles_for_hopper():
     experts = {"model_type": "qwen3_5_moe_text", "num_experts": 4, "num_experts_per_tok": 2}
     experts |= HYBRID | {"head_dim": 16, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
     experts |= {"moe_intermediate_size": 64, "quantization_config": FP8}
-    compiled = compile_offline(
-        H100, toy | {"quantization_config": SHUFFLED}, toy | experts, once=True
-    )
+    convolving = {"model_type": "lfm2", "full_attn_idxs": [1], "quantization_config": SHUFFLED}
+    compiled = compile_offline(H100, toy | convolving, toy | experts, once=True)
     assert sorted(name for name, _ in compiled) == kernel_names(functions)
 
 

@@ -1,11 +1,14 @@
 """The kernels of hybrid models against their reference twins: on a GPU, or in the interpreter."""
 
+import dataclasses
+
 import pytest
 import torch
 from msgspec.structs import replace
 
 from manylora.layers.rotary import rotary_table
-from manylora.ops.types import DeltaNetWeights, Pending, Rotation
+from manylora.ops.types import LinearAttentionWeights, Pending, Rotation
+from manylora.spec.model import Mamba2Spec
 from tests.ops.cuda.test_kernels import DTYPE, GPU, compare, project
 
 slow = pytest.mark.slow
@@ -24,6 +27,10 @@ GROUPED = SMALL | {"model_type": "qwen3_next", "num_experts": 4, "num_experts_pe
 GROUPED |= {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 32}
 ONE_KEY_HEAD = SMALL | {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
 REAL_HEADS = SMALL | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+MAMBA = SMALL | {"model_type": "granitemoehybrid", "num_local_experts": 0, "mamba_expand": 1}
+MAMBA |= {"mamba_n_heads": 2, "mamba_d_state": 24, "shared_intermediate_size": 32}
+REAL_MAMBA = MAMBA | {"mamba_expand": 2, "mamba_d_state": 128}
+SHORT_CONV = SMALL | {"model_type": "lfm2", "layer_types": ["conv", "full_attention", "conv"]}
 LAYER = 2
 # Prompts' rows pass several products of 16-bit operands, each of which adds its rounding.
 LEAST = {torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 2.5e-2}
@@ -32,11 +39,16 @@ LEAST = {torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 2.5e-2}
 def random_weights(rig):
     spec = rig.model.layers[LAYER].recurrent
     heads = spec.value_heads
-    return DeltaNetWeights(
+    weights = LinearAttentionWeights(
         spec=spec,
-        conv=rig.randn(heads, spec.conv_taps, spec.conv_channels, scale=0.5).float(),
+        conv=rig.randn(heads, spec.conv_taps + 1, spec.conv_channels, scale=0.5).float(),
         decay_rates=torch.logspace(-2, 1, heads, device=rig.device),
         dt_bias=torch.linspace(-5, 1, heads, device=rig.device),
+    )
+    if isinstance(spec, Mamba2Spec):
+        return dataclasses.replace(weights, skip=rig.randn(heads).float())
+    return dataclasses.replace(
+        weights,
         norm=1 + rig.randn(spec.value_dim, scale=0.2),
         eps=1e-3,  # so large that it shows
         norm_entry=rig.sites.norms[f"model.layers.{LAYER}.linear_attn.norm"].index,
@@ -74,8 +86,8 @@ def run_delta_net(rig, runs, inputs=project):
     batch, rows = rig.batch(runs)
     sites = rig.sites.layers[LAYER]
     qkv = inputs(rig, sites["in_qkv"], batch, bias=False)
-    gates = project(rig, sites["in_gates"], batch, bias=False)
-    out = rig.ops.recurrent.delta_net(qkv, gates, random_weights(rig), LAYER)
+    gates = project(rig, sites["in_gates"], batch, bias=False) if "in_gates" in sites else qkv
+    out = rig.ops.recurrent.linear_attention(qkv, gates, random_weights(rig), LAYER)
     return [out[:rows], *pieces_of(rig, [destination for *_, destination in runs])]
 
 
@@ -87,12 +99,14 @@ def run_delta_net(rig, runs, inputs=project):
         pytest.param("extras", SMALL, DTYPE, marks=slow),
         pytest.param("extras mixed", GROUPED, DTYPE, marks=slow),
         pytest.param("mixed", ONE_KEY_HEAD | {"linear_conv_kernel_dim": 3}, DTYPE, marks=slow),
+        pytest.param("mixed", MAMBA, DTYPE, marks=slow),
+        pytest.param("extras mixed", REAL_MAMBA, DTYPE, marks=pytest.mark.gpu),
         pytest.param("decode", REAL_HEADS, DTYPE, marks=pytest.mark.gpu),
         pytest.param("extras mixed", REAL_HEADS, DTYPE, marks=pytest.mark.gpu),
         pytest.param("base mixed", REAL_HEADS, torch.float32, marks=pytest.mark.gpu),
     ],
 )
-def test_delta_net(kind, config, dtype):
+def test_linear_attention(kind, config, dtype):
     def run(rig):
         runs, snapshot = runs_of(kind, rig)
         before = rig.ops.pool.pages[snapshot]
@@ -102,6 +116,19 @@ def test_delta_net(kind, config, dtype):
         return [out if dtype == torch.float32 else out[None], matrices, tails]
 
     compare(run, dtype, LEAST[dtype], **config)
+
+
+def test_short_conv():
+    def run(rig):
+        runs, snapshot = runs_of("base mixed", rig)
+        before = rig.ops.pool.pages[snapshot]
+        batch, rows = rig.batch(runs)
+        pending = project(rig, rig.sites.layers[LAYER]["in"], batch, bias=False)
+        out = rig.ops.recurrent.short_conv(pending, rig.randn(5, 256).float(), LAYER)
+        assert torch.equal(rig.ops.pool.pages[snapshot], before)
+        return [out[:rows], *pieces_of(rig, [destination for *_, destination in runs])]
+
+    compare(run, **SHORT_CONV | {"hidden_size": 192, "conv_L_cache": 4})
 
 
 @slow

@@ -13,9 +13,9 @@ from manylora.models.rope import read_rope
 from manylora.spec.errors import ModelError
 from manylora.spec.model import DeltaNetSpec, ExpertsSpec, LayerSpec, MLPSpec, ModelSpec
 from manylora.spec.model.names import TensorNames
+from manylora.spec.model.recurrent import MAX_STATE_DIM
 
 LINEAR = "linear_attention"
-MAX_DELTA_NET_DIM = 128  # a kernel holds one head's matrix in registers
 NAMES = TensorNames(
     renames=((r"\.shared_expert\.", ".shared_experts."),),
     unused=("visual", "mtp"),  # mtp predicts further tokens; transformers does not run it either
@@ -65,10 +65,10 @@ def read_delta_net(config: ModelConfig, grouped: bool) -> DeltaNetSpec:
             f"config.json: linear_num_key_heads {spec.key_heads} does not divide "
             f"linear_num_value_heads {spec.value_heads}."
         )
-    if max(spec.key_dim, spec.value_dim) > MAX_DELTA_NET_DIM:
+    if max(spec.key_dim, spec.value_dim) > MAX_STATE_DIM:
         raise ModelError(
             "config.json: a linear_key_head_dim or linear_value_head_dim above "
-            f"{MAX_DELTA_NET_DIM} is not supported."
+            f"{MAX_STATE_DIM} is not supported."
         )
     if spec.conv_taps == 1:  # The kernels assume that the state keeps an earlier token's inputs.
         raise ModelError("config.json: linear_conv_kernel_dim 1 is not supported.")

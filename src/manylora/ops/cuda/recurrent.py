@@ -1,11 +1,11 @@
-"""Launches the gated delta net: one kernel for decode rows, and three for prompts' rows.
+"""Launches recurrent blocks. Linear attention has one kernel for decode, and three for prompts.
 
 `ops/reference/recurrent.py` has the formulas. A head's state is a *matrix* and a *tail*, which is
 the convolution's inputs of the last tokens. Each is one *piece* in the pages of a sequence's state.
 
 The inputs are the outputs of two linear layers, `qkv` and `gates`. z, the gate of the output, is in
-`qkv` if the model's projections are `grouped` by key head, and otherwise in `gates`. To *finish*
-such an output is to add its LoRA term and its bias.
+`qkv` if the spec says `gate_in_qkv`, and otherwise in `gates`. In Mamba-2 the two are one layer.
+To *finish* such an output is to add its LoRA term and its bias.
 """
 
 from dataclasses import dataclass
@@ -23,10 +23,11 @@ from manylora.ops.cuda.kernels.delta_prefill import (
     scan_tiles,
 )
 from manylora.ops.cuda.kernels.delta_step import delta_step
+from manylora.ops.cuda.kernels.short_conv import short_conv
 from manylora.ops.cuda.launch import LaunchContext, dot_block
 from manylora.ops.interfaces import LoraOps, RecurrentOps
-from manylora.ops.types import DeltaNetWeights, Pending
-from manylora.spec.model.recurrent import HeadColumns
+from manylora.ops.types import LinearAttentionWeights, Pending
+from manylora.spec.model.recurrent import PIECE_CHANNELS, HeadColumns
 from manylora.spec.model.shards import Site
 from manylora.spec.pages import StatePieces, ceil_div
 
@@ -36,10 +37,11 @@ _GRID_DECODE_ROWS = 32
 _GRID_PROMPTS = 8
 # With so few registers a thread, two programs fit a multiprocessor: one loads while one computes.
 _STEP_REGISTERS = 128
+_CONV_ROWS = 64  # that a short convolution takes of a prompt at once
 _NORM_ROWS = 32  # in one program of the gated norm
 
 
-class DeltaNetSizes(NamedTuple):
+class HeadSizes(NamedTuple):
     """A layer's sizes, as a kernel's constant. A `block_` is a size rounded up for Triton."""
 
     heads: int  # this rank's value heads
@@ -82,8 +84,8 @@ class PieceGeometry(NamedTuple):
 class _Layer:
     """What the kernels are told about one layer."""
 
-    weights: DeltaNetWeights
-    sizes: DeltaNetSizes
+    weights: LinearAttentionWeights
+    sizes: HeadSizes
     query: InputColumns
     key: InputColumns
     value: InputColumns
@@ -100,21 +102,56 @@ class CudaRecurrent(RecurrentOps):
         self._layout = context.config.layout
         self._lora = lora
 
-    def delta_net(
-        self, qkv: Pending, gates: Pending, weights: DeltaNetWeights, layer: int
+    def linear_attention(
+        self, qkv: Pending, gates: Pending, weights: LinearAttentionWeights, layer: int
     ) -> Tensor:
         batch = qkv.batch
         described = _describe(weights, qkv.site, gates.site, self._layout.states[layer])
         out = self._context.empty(len(qkv.base), described.sizes.heads * weights.spec.value_dim)
         if batch.key.has_prefill:
             # The convolution reads neighbouring rows, so it cannot finish them on its way.
+            is_one = gates is qkv
             qkv = Pending(self._lora.resolve(qkv), qkv.site, batch)
-            gates = Pending(self._lora.resolve(gates), gates.site, batch)
+            gates = qkv if is_one else Pending(self._lora.resolve(gates), gates.site, batch)
             factors = self._prepare_tiles(described, qkv.base, gates.base, batch)
             self._scan_tiles(described, qkv.base, factors, out, batch)
             # This takes all rows. The decode rows, which hold nothing yet, are overwritten below.
-            self._gated_norm(described, (qkv if weights.spec.grouped else gates).base, out, batch)
+            self._gated_norm(
+                described, (qkv if weights.spec.gate_in_qkv else gates).base, out, batch
+            )
         self._step(described, qkv, gates, out)
+        return out
+
+    def short_conv(self, pending: Pending, conv: Tensor, layer: int) -> Tensor:
+        batch = pending.batch
+        [tails] = self._layout.states[layer]
+        taps = len(conv) - 1
+        projection = self._lora.resolve(pending)
+        out = self._context.empty(len(projection), conv.shape[1])
+
+        def launch(is_decode: bool, sequences: int) -> None:
+            short_conv[tails.count, sequences](
+                projection=projection,
+                conv=conv,
+                floats=self._context.pool.floats,
+                state_pages=batch.state_pages,
+                first_tail=tails.first,
+                prompts=batch.work_lists["state_prompts"],
+                out=out,
+                N=conv.shape[1],
+                TAPS=taps,
+                TAILS=self._geometry(tails),
+                IS_DECODE=is_decode,
+                BLOCK_M=1 if is_decode else _CONV_ROWS,
+                BLOCK_N=PIECE_CHANNELS,
+                BLOCK_TAPS=next_power_of_2(taps - 1),
+                num_warps=1 if is_decode else 8,
+                num_stages=1,
+            )
+
+        launch(is_decode=True, sequences=len(batch.state_pages))
+        if batch.key.has_prefill:
+            launch(is_decode=False, sequences=_GRID_PROMPTS)
         return out
 
     def _step(self, layer: _Layer, qkv: Pending, gates: Pending, out: Tensor) -> None:
@@ -122,7 +159,7 @@ class CudaRecurrent(RecurrentOps):
         context = self._context
         batch = qkv.batch
         weights = layer.weights
-        z_source = qkv if weights.spec.grouped else gates
+        z_source = qkv if weights.spec.gate_in_qkv else gates
         rows = min(len(out), _GRID_DECODE_ROWS) if batch.key.has_prefill else len(out)
         delta_step[layer.sizes.heads, rows](
             qkv=context.pending_pointers(qkv),
@@ -134,6 +171,7 @@ class CudaRecurrent(RecurrentOps):
             conv=weights.conv,
             decay_rates=weights.decay_rates,
             dt_bias=weights.dt_bias,
+            skip=weights.skip,
             norm=weights.norm,
             eps=weights.eps,
             extras_adapters=_extras_adapters(batch),
@@ -166,9 +204,12 @@ class CudaRecurrent(RecurrentOps):
         sizes = layer.sizes
         rows = len(qkv)
         tiling = context.tuning.delta_prefill()
+        read_keys = None
+        if layer.weights.skip is None:
+            read_keys = context.empty(rows, sizes.heads, sizes.block_k)
         factors = FactorPointers(
             queries=context.empty(rows, sizes.heads, sizes.block_k),
-            read_keys=context.empty(rows, sizes.heads, sizes.block_k),
+            read_keys=read_keys,
             write_keys=context.empty(rows, sizes.heads, sizes.block_k),
             solved_values=context.empty(rows, sizes.heads, sizes.block_v),
             scores=context.empty(rows, sizes.heads, tiling.block_m),
@@ -180,6 +221,7 @@ class CudaRecurrent(RecurrentOps):
             conv=layer.weights.conv,
             decay_rates=layer.weights.decay_rates,
             dt_bias=layer.weights.dt_bias,
+            skip=layer.weights.skip,
             floats=context.pool.floats,
             state_pages=batch.state_pages,
             first_tail=layer.tails.first,
@@ -252,7 +294,7 @@ def _extras_adapters(batch: Batch) -> Tensor | None:
 
 
 def _describe(
-    weights: DeltaNetWeights, qkv: Site, gates: Site, state: tuple[StatePieces, ...]
+    weights: LinearAttentionWeights, qkv: Site, gates: Site, state: tuple[StatePieces, ...]
 ) -> _Layer:
     spec = weights.spec
     key_dim = spec.key_dim
@@ -276,7 +318,7 @@ def _describe(
     matrices, tails = state
     return _Layer(
         weights=weights,
-        sizes=DeltaNetSizes(
+        sizes=HeadSizes(
             heads=len(weights.conv),
             key_dim=key_dim,
             value_dim=value_dim,
@@ -291,7 +333,7 @@ def _describe(
         query=place(qkv, columns.query, key_dim, stride=0),
         key=place(qkv, columns.key, key_dim, stride=0, channel=key_dim),
         value=place(qkv, columns.value, value_dim, stride=value_dim, channel=2 * key_dim),
-        gate=place(qkv if spec.grouped else gates, columns.gate, value_dim, stride=value_dim),
+        gate=place(qkv if spec.gate_in_qkv else gates, columns.gate, value_dim, stride=value_dim),
         beta=place(gates, columns.beta, 1, stride=1)._replace(block=1),
         decay=place(gates, columns.decay, 1, stride=1)._replace(block=1),
         matrices=matrices,

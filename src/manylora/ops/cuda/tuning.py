@@ -294,8 +294,8 @@ class Tuning:
     # Recurrent layers. These sizes follow from registers and shared memory, not from measurements.
 
     def delta_step_warps(self, matrix_words: int) -> int:
-        """Return so many warps that a thread holds at most 64 values of a head's matrix."""
-        return max(matrix_words // (64 * 32), 1)
+        """A thread holds 32 values of a head's matrix, or 64 of the largest."""
+        return min(max(matrix_words // (32 * 32), 1), 8)
 
     def delta_prefill(self) -> TileSizes:
         """`block_m` is the tokens in a tile, and `block_n` the matrix's columns in one program."""

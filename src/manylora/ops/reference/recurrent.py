@@ -1,6 +1,7 @@
-"""The gated delta net in plain torch, one sequence at a time.
+"""Recurrent blocks in plain torch, one sequence at a time.
 
-Each value head keeps a matrix S, [key dimension, value dimension]. For each token in turn:
+In a gated delta net, each value head keeps a matrix S, [key dimension, value dimension].
+For each token in turn:
 
     q, k, v = silu(a causal convolution of the projections), with q and k scaled to unit length
     S = exp(g) * S                    g = -rate * softplus(a + dt_bias), the log of the *decay*
@@ -12,6 +13,11 @@ the solution of one triangular system, and only the tiles need a loop.
 
 Between steps a head keeps S and its *tail*, the convolution's inputs of the last tokens. Each is
 one *piece* in the pages of the sequence's state.
+
+Mamba-2 leaves q and k as they are, and its update corrects nothing:
+
+    update = softplus(a + dt_bias) * v
+    output = (q @ S + skip * v) * silu(z)
 """
 
 import torch
@@ -23,7 +29,7 @@ from manylora.ops.interfaces import LoraOps, RecurrentOps
 from manylora.ops.pool import DevicePool
 from manylora.ops.reference.directory import DirectoryReader
 from manylora.ops.reference.norms import rms_norm
-from manylora.ops.types import UNIT_LENGTH_EPS, DeltaNetWeights, Pending
+from manylora.ops.types import UNIT_LENGTH_EPS, LinearAttentionWeights, Pending
 from manylora.spec.model.recurrent import HeadColumns
 from manylora.spec.model.shards import Site
 from manylora.spec.pages import StatePieces
@@ -40,18 +46,18 @@ class ReferenceRecurrent(RecurrentOps):
         self._lora = lora
         self._directories = directories
 
-    def delta_net(
-        self, qkv: Pending, gates: Pending, weights: DeltaNetWeights, layer: int
+    def linear_attention(
+        self, qkv: Pending, gates: Pending, weights: LinearAttentionWeights, layer: int
     ) -> Tensor:
         spec = weights.spec
         batch = qkv.batch
         heads = len(weights.conv)
         dtype = qkv.base.dtype
         conv_inputs, z, b, a = self._inputs_by_head(qkv, gates, weights)
-        beta = b.sigmoid()
-        log_decay = -weights.decay_rates[:, None, None] * F.softplus(
-            a + weights.dt_bias[:, None, None]
-        )
+        step = F.softplus(a + weights.dt_bias[:, None, None])
+        log_decay = -weights.decay_rates[:, None, None] * step
+        is_delta_net = weights.skip is None
+        beta = b.sigmoid() if is_delta_net else step
 
         matrices, tails = self._layout.states[layer]
         out = torch.zeros_like(z)  # [heads, rows, value_dim]
@@ -62,43 +68,58 @@ class ReferenceRecurrent(RecurrentOps):
             tail = self._read(source, tails).view(heads, spec.conv_taps - 1, -1)
 
             history = torch.cat([tail, conv_inputs[:, rows]], 1)  # [heads, tokens, channels]
-            convolved = history[:, :size] * weights.conv[:, :1]
-            for tap in range(1, spec.conv_taps):
-                convolved.addcmul_(history[:, tap : tap + size], weights.conv[:, tap, None])
-            q, k, v = F.silu(convolved).split([spec.key_dim, spec.key_dim, spec.value_dim], 2)
-            inputs = (
-                _unit_length(q) * spec.key_dim**-0.5,
-                _unit_length(k),
-                v,
-                beta[:, rows],
-                log_decay[:, rows],
-            )
+            convolved = F.silu(_convolve(history, weights.conv))
+            q, k, v = convolved.split([spec.key_dim, spec.key_dim, spec.value_dim], 2)
+            if is_delta_net:
+                q = _unit_length(q) * spec.key_dim**-0.5
+                k = _unit_length(k)
             for first in range(0, size, _TILE_TOKENS):
                 tile = slice(first, first + _TILE_TOKENS)
-                out[:, rows][:, tile], matrix = _delta_rule(matrix, *(x[:, tile] for x in inputs))
+                inputs = (x[:, tile] for x in (q, k, v, beta[:, rows], log_decay[:, rows]))
+                out[:, rows][:, tile], matrix = _run_tile(is_delta_net, matrix, *inputs)
+            if weights.skip is not None:
+                out[:, rows] += weights.skip[:, None, None] * v
 
             self._write(destination, matrices, matrix)
             self._write(destination, tails, history[:, size:])
 
-        norm = self._directories.norm_weights(weights.norm, weights.norm_entry, batch)
-        gated = rms_norm(out, norm, weights.eps) * F.silu(z)
-        return gated.transpose(0, 1).flatten(1).to(dtype).contiguous()
+        if weights.norm is not None:
+            norm = self._directories.norm_weights(weights.norm, weights.norm_entry, batch)
+            out = rms_norm(out, norm, weights.eps)
+        return (out * F.silu(z)).transpose(0, 1).flatten(1).to(dtype).contiguous()
+
+    def short_conv(self, pending: Pending, conv: Tensor, layer: int) -> Tensor:
+        batch = pending.batch
+        [tails] = self._layout.states[layer]
+        b, c, x = self._lora.resolve(pending).float().chunk(3, 1)
+        # Both become [pieces, rows or taps + 1, the channels of a piece].
+        inputs = (b * x).unflatten(1, (tails.count, -1)).transpose(0, 1)
+        weights = conv.unflatten(1, (tails.count, -1)).transpose(0, 1)
+        out = torch.zeros_like(c)
+        for row, size, _, sequence in batch.spans.runs().tolist():
+            rows = slice(row, row + size)
+            source, destination = batch.state_pages[sequence]
+            tail = self._read(source, tails).view(tails.count, -1, inputs.shape[2])
+            history = torch.cat([tail, inputs[:, rows]], 1)
+            out[rows] = _convolve(history, weights).transpose(0, 1).flatten(1)
+            self._write(destination, tails, history[:, size:])
+        return (c * out).to(pending.base.dtype).contiguous()
 
     def _inputs_by_head(
-        self, qkv: Pending, gates: Pending, weights: DeltaNetWeights
+        self, qkv: Pending, gates: Pending, weights: LinearAttentionWeights
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Return q, k and v side by side, z, b and a: each [value heads, rows, width], float32."""
         spec = weights.spec
         columns = spec.columns
         key_heads = len(weights.conv) // spec.values_per_key
         in_qkv = (self._lora.resolve(qkv).float(), qkv.site)
-        in_gates = (self._lora.resolve(gates).float(), gates.site)
+        in_gates = in_qkv if gates is qkv else (self._lora.resolve(gates).float(), gates.site)
 
         def by_head(source: tuple[Tensor, Site], at: HeadColumns, count: int, dim: int) -> Tensor:
             """Cut out `count` heads of size `dim` for each key head."""
             output, site = source
-            whole_slice = output.narrow(1, site.bounds[at.slice_index], key_heads * at.stride)
-            found = whole_slice.unflatten(1, (key_heads, -1)).narrow(2, at.start, count * dim)
+            from_start = output[:, site.bounds[at.slice_index] + at.start :]
+            found = from_start.unfold(1, count * dim, at.stride)[:, :key_heads]
             heads = found.unflatten(2, (count, dim)).expand(-1, -1, spec.values_per_key, -1)
             return heads.flatten(1, 2).transpose(0, 1)
 
@@ -106,7 +127,7 @@ class ReferenceRecurrent(RecurrentOps):
         q = by_head(in_qkv, columns.query, 1, spec.key_dim)
         k = by_head(in_qkv, columns.key, 1, spec.key_dim)
         v = by_head(in_qkv, columns.value, count, spec.value_dim)
-        z = by_head(in_qkv if spec.grouped else in_gates, columns.gate, count, spec.value_dim)
+        z = by_head(in_qkv if spec.gate_in_qkv else in_gates, columns.gate, count, spec.value_dim)
         b = by_head(in_gates, columns.beta, count, 1)
         a = by_head(in_gates, columns.decay, count, 1)
         return torch.cat([q, k, v], 2), z, b, a
@@ -130,11 +151,24 @@ class ReferenceRecurrent(RecurrentOps):
         return used.unflatten(1, (pieces.per_page, pieces.words)), index
 
 
+def _convolve(history: Tensor, weights: Tensor) -> Tensor:
+    """From [heads, taps - 1 + tokens, channels] to [heads, tokens, channels].
+
+    `weights` is [heads, taps + 1, channels], and ends with the bias.
+    """
+    *taps, total = weights.split(1, 1)
+    tokens = history.shape[1] - len(taps) + 1
+    for index, tap in enumerate(taps):
+        total = torch.addcmul(total, history[:, index : index + tokens], tap)
+    return total
+
+
 def _unit_length(x: Tensor) -> Tensor:
     return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + UNIT_LENGTH_EPS)
 
 
-def _delta_rule(
+def _run_tile(
+    is_delta_net: bool,
     matrix: Tensor,  # [heads, key_dim, value_dim]
     q: Tensor,  # [heads, tokens, key_dim]
     k: Tensor,
@@ -147,12 +181,14 @@ def _delta_rule(
     from_start = total.exp()  # what is left of `matrix` at each token
     between = (total - total.mT).tril().exp().tril()  # what is left of token j's update at token i
 
-    # Each update corrects what `matrix` and the earlier updates give for the token's key.
-    from_earlier = beta * between * (k @ k.mT)  # only the part below the diagonal is read
-    from_matrix = beta * (v - from_start * (k @ matrix))
-    updates = torch.linalg.solve_triangular(
-        from_earlier, from_matrix, upper=False, unitriangular=True
-    )
+    updates = beta * v
+    if is_delta_net:
+        # Each update corrects what `matrix` and the earlier updates give for the token's key.
+        from_earlier = beta * between * (k @ k.mT)  # only the part below the diagonal is read
+        from_matrix = beta * from_start * (k @ matrix)
+        updates = torch.linalg.solve_triangular(
+            from_earlier, updates - from_matrix, upper=False, unitriangular=True
+        )
     out = from_start * (q @ matrix) + (between * (q @ k.mT)) @ updates
     to_end = (total[:, -1:] - total).exp()
     return out, from_start[:, -1:] * matrix + (k * to_end).mT @ updates

@@ -12,7 +12,7 @@ from manylora.spec.model.blocks import (
     MLPSpec,
 )
 from manylora.spec.model.files import QUANTIZATION_FILES, read_json
-from manylora.spec.model.recurrent import DeltaNetSpec
+from manylora.spec.model.recurrent import DeltaNetSpec, Mamba2Spec, ShortConvSpec
 from manylora.spec.model.structure import LayerSpec, ModelSpec
 
 __all__ = [
@@ -25,6 +25,8 @@ __all__ = [
     "LatentAttentionSpec",
     "LayerSpec",
     "MLPSpec",
+    "Mamba2Spec",
     "ModelSpec",
+    "ShortConvSpec",
     "read_json",
 ]

@@ -170,6 +170,7 @@ class ExpertsSpec:
     function: GateFunction = "silu"
     shared: int = 0  # the width of the shared experts together, which every token takes
     linear_bias: bool = False  # whether the router and the routed experts' projections have biases
+    shared_fused: bool = False  # whether the checkpoint has one gate_up_proj for them
     shared_gate: bool = False  # whether a token's sigmoid gate scales the shared experts' output
     sigmoid: bool = False  # whether scores are sigmoids, or else a softmax over all experts
     biased: bool = False  # whether a stored bias is added to the scores to choose, but not to weigh
@@ -194,7 +195,8 @@ class ExpertsSpec:
         adds_bias = width_over.rank == 0
         roles["experts_down"] = replace(sites["down"], experts=local_experts, shifts=adds_bias)
         if self.shared:
-            roles |= MLPSpec(intermediate=self.shared).sites(make, f"{path}.shared_experts", hidden)
+            shared = MLPSpec(intermediate=self.shared, fused=self.shared_fused)
+            roles |= shared.sites(make, f"{path}.shared_experts", hidden)
         if self.shared_gate:
             one_output = Cut(1, Run(0, 1, size=16))  # the kernels' tiles are at least so wide
             gate = {f"{path}.shared_expert_gate": one_output}

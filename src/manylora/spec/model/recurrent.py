@@ -8,10 +8,14 @@ A *site* describes one linear layer, and its *slices* are the modules fused in i
 dimension of a matrix, with this rank's range of it.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, TypeAlias
 
-from manylora.spec.model.shards import Cut, Roles, Shard, SiteMaker
+from manylora.spec.model.shards import Cut, Roles, Run, Shard, SiteMaker
+
+MAX_STATE_DIM = 128  # of linear attention's heads, since a kernel holds a matrix in registers
+PIECE_CHANNELS = 128  # a short convolution is divided at multiples of so many channels
 
 
 class PieceKind(NamedTuple):
@@ -22,42 +26,37 @@ class PieceKind(NamedTuple):
 
 
 class HeadColumns(NamedTuple):
-    """Where one of a delta net's inputs, such as the keys, is in the output of a linear layer."""
+    """Where one of a block's inputs, such as the keys, is in the output of a linear layer."""
 
     slice_index: int  # which of the layer's fused modules has it
     start: int  # its first column for key head 0, counted from the start of that slice
     stride: int  # the columns from one key head to the next. Its value heads are neighbours.
 
 
-class DeltaNetColumns(NamedTuple):
-    """Where a delta net's six inputs are. The first three are in the site "in_qkv"."""
+class InputLayout(NamedTuple):
+    """Where the six inputs of linear attention are. The first three are in the site "in_qkv"."""
 
     query: HeadColumns
     key: HeadColumns
     value: HeadColumns
-    gate: HeadColumns  # z, which gates the output; in "in_qkv" if `grouped`, else in "in_gates"
-    beta: HeadColumns  # b, for the strength of the update; in "in_gates"
-    decay: HeadColumns  # a, for how fast the state fades; in "in_gates"
+    gate: HeadColumns  # z, which gates the output; in "in_qkv" if `gate_in_qkv`
+    beta: HeadColumns  # b, for the strength of the update; in "in_gates" if there is such a site
+    decay: HeadColumns  # a, for how fast the state fades; in the same site as b
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeltaNetSpec:
-    """A gated delta net (Yang et al., 2024). `ops/reference/recurrent.py` has its formulas.
+class LinearAttentionSpec(ABC):
+    """A block whose state is a matrix for each head. `ops/reference/recurrent.py` has the formulas.
 
     Queries, keys and values first pass a short causal convolution. Several neighbouring value heads
     share the query and the key of one *key head*.
     """
-
-    module: ClassVar[str] = "linear_attn"  # the block's name within its layer
 
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
     conv_taps: int  # the tokens that the convolution sees, the current one included
-    # Whether the checkpoint has in_proj_qkvz and in_proj_ba, whose outputs are sorted by key head,
-    # in place of in_proj_qkv, in_proj_z, in_proj_b and in_proj_a.
-    grouped: bool = False
 
     @property
     def values_per_key(self) -> int:
@@ -68,9 +67,16 @@ class DeltaNetSpec:
         """Those that one value head reads: a query's, a key's and a value's, in that order."""
         return 2 * self.key_dim + self.value_dim
 
-    def my_key_heads(self, shard: Shard) -> Cut:
-        """Tensor parallelism divides the key heads, each with all its value heads."""
-        return Cut(self.key_heads, shard.part(self.key_heads))
+    @property
+    @abstractmethod
+    def columns(self) -> InputLayout: ...
+
+    @property
+    @abstractmethod
+    def gate_in_qkv(self) -> bool: ...
+
+    @abstractmethod
+    def my_key_heads(self, shard: Shard) -> Cut: ...
 
     def state(self, shard: Shard) -> tuple[PieceKind, ...]:
         """Each value head has a matrix, and a *tail*: the convolution's inputs of the last tokens.
@@ -82,6 +88,25 @@ class DeltaNetSpec:
         matrices = PieceKind(heads, self.key_dim * self.value_dim)
         tails = PieceKind(heads, (self.conv_taps - 1) * self.conv_channels)
         return matrices, tails
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetSpec(LinearAttentionSpec):
+    """A gated delta net (Yang et al., 2024)."""
+
+    module: ClassVar[str] = "linear_attn"  # the block's name within its layer
+
+    # Whether the checkpoint has in_proj_qkvz and in_proj_ba, whose outputs are sorted by key head,
+    # in place of in_proj_qkv, in_proj_z, in_proj_b and in_proj_a.
+    grouped: bool = False
+
+    @property
+    def gate_in_qkv(self) -> bool:
+        return self.grouped
+
+    def my_key_heads(self, shard: Shard) -> Cut:
+        """Tensor parallelism divides the key heads, each with all its value heads."""
+        return Cut(self.key_heads, shard.part(self.key_heads))
 
     def sites(self, make: SiteMaker, path: str, hidden: int) -> Roles:
         key_heads = self.my_key_heads(make.shard)
@@ -111,13 +136,13 @@ class DeltaNetSpec:
         }
 
     @property
-    def columns(self) -> DeltaNetColumns:
+    def columns(self) -> InputLayout:
         key_dim = self.key_dim
         shared_by = self.values_per_key
         values = shared_by * self.value_dim  # the columns of one key head's value heads
         if self.grouped:
             stride = self._grouped_width
-            return DeltaNetColumns(
+            return InputLayout(
                 query=HeadColumns(0, 0, stride),
                 key=HeadColumns(0, key_dim, stride),
                 value=HeadColumns(0, 2 * key_dim, stride),
@@ -125,7 +150,7 @@ class DeltaNetSpec:
                 beta=HeadColumns(0, 0, 2 * shared_by),
                 decay=HeadColumns(0, shared_by, 2 * shared_by),
             )
-        return DeltaNetColumns(
+        return InputLayout(
             query=HeadColumns(1, 0, key_dim),
             key=HeadColumns(2, 0, key_dim),
             value=HeadColumns(0, 0, values),
@@ -144,5 +169,84 @@ class DeltaNetSpec:
         return 2 * self.key_dim + 2 * self.values_per_key * self.value_dim
 
 
+@dataclass(frozen=True, kw_only=True)
+class Mamba2Spec(LinearAttentionSpec):
+    """Mamba-2 (Dao and Gu, 2024): C is the query, B the key, x the value, and a group a key head.
+
+    Its norm takes all heads at once, so the block is not divided: every rank computes all of it.
+    """
+
+    module: ClassVar[str] = "mamba"
+
+    bias: bool = False  # of the two projections
+    conv_bias: bool = True
+
+    @property
+    def width(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
+    def gate_in_qkv(self) -> bool:
+        return True
+
+    def my_key_heads(self, shard: Shard) -> Cut:
+        return Cut(self.key_heads, Run.whole(self.key_heads))
+
+    def sites(self, make: SiteMaker, path: str, hidden: int) -> Roles:
+        outputs = self.columns.decay.start + self.value_heads
+        return {
+            "in_qkv": make.replicated(f"{path}.in_proj", hidden, outputs, self.bias),
+            "o": make.replicated(f"{path}.out_proj", self.width, hidden, self.bias),
+        }
+
+    @property
+    def columns(self) -> InputLayout:
+        """in_proj gives z, x, B, C and dt. The last sets both the update and the decay."""
+        keys = self.key_heads * self.key_dim
+        values = self.values_per_key * self.value_dim  # the columns of one key head's value heads
+        dt = HeadColumns(0, 2 * self.width + 2 * keys, self.values_per_key)
+        return InputLayout(
+            query=HeadColumns(0, 2 * self.width + keys, self.key_dim),
+            key=HeadColumns(0, 2 * self.width, self.key_dim),
+            value=HeadColumns(0, self.width, values),
+            gate=HeadColumns(0, 0, values),
+            beta=dt,
+            decay=dt,
+        )
+
+    def norm_sizes(self) -> dict[str, int]:
+        return {"norm": self.width}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShortConvSpec:
+    """`C * convolution(B * x)`, where in_proj gives B, C and x. Channels do not mix."""
+
+    module: ClassVar[str] = "conv"
+
+    channels: int
+    conv_taps: int  # the tokens that the convolution sees, the current one included
+    bias: bool = False  # of the two projections and the convolution
+
+    def my_channels(self, shard: Shard) -> Cut:
+        return Cut(self.channels, shard.part(self.channels, PIECE_CHANNELS))
+
+    def state(self, shard: Shard) -> tuple[PieceKind, ...]:
+        """The convolution's inputs of the last tokens, in pieces of [taps - 1, PIECE_CHANNELS]."""
+        pieces = len(self.my_channels(shard).mine) // PIECE_CHANNELS
+        return (PieceKind(pieces, (self.conv_taps - 1) * PIECE_CHANNELS),)
+
+    def sites(self, make: SiteMaker, path: str, hidden: int) -> Roles:
+        channels = self.my_channels(make.shard)
+        parts = {"B": channels, "C": channels, "x": channels}
+        return {
+            "in": make.column_parallel(hidden, parts, self.bias, fused=f"{path}.in_proj"),
+            "o": make.row_parallel(f"{path}.out_proj", channels, hidden, self.bias),
+        }
+
+    def norm_sizes(self) -> dict[str, int]:
+        return {}
+
+
 #: Any recurrent block. Each kind has a `module`, `state`, `sites` and `norm_sizes`.
-RecurrentSpec: TypeAlias = DeltaNetSpec
+RecurrentSpec: TypeAlias = DeltaNetSpec | Mamba2Spec | ShortConvSpec

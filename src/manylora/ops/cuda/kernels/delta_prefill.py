@@ -1,4 +1,4 @@
-"""The gated delta net for prompts' rows, which are cut into *tiles* of BLOCK_M tokens.
+"""A gated delta net or Mamba-2 for prompts' rows, which are cut into *tiles* of BLOCK_M tokens.
 
 `ops/reference/recurrent.py` has the formulas, and `delta_step.py` the terms. With S the matrix at a
 tile's start, everything in the tile is linear in S:
@@ -9,6 +9,7 @@ tile's start, everything in the tile is linear in S:
 
 `prepare_tiles` computes those *factors* for all tiles at once, `scan_tiles` carries S through each
 prompt's tiles, and `gated_norm` finishes the outputs. The projections must be finished already.
+Mamba-2 has no `read_keys`, and its norm is not here.
 
 *Finished* means with the LoRA term and the bias added. A *run* is a work list's record for
 neighbouring rows of one prompt: one tile, or all its rows in this step.
@@ -23,9 +24,9 @@ from manylora.ops.cuda.kernels.common import Value, block_rows, dot, tile_pointe
 from manylora.ops.cuda.kernels.delta_step import (
     head_column,
     load_norm_weight,
-    log_decay_of,
     norm_and_gate,
     silu,
+    softplus,
     unit_length,
 )
 from manylora.ops.cuda.kernels.records import PoolPointers
@@ -46,7 +47,7 @@ class FactorPointers(NamedTuple):
     """Each is [rows, heads, a power of two], in the model's dtype unless it says otherwise."""
 
     queries: Value  # block_k wide
-    read_keys: Value  # block_k
+    read_keys: Value  # block_k; None in Mamba-2
     write_keys: Value  # block_k
     solved_values: Value  # block_v
     scores: Value  # BLOCK_M, one for each token of the row's tile
@@ -84,7 +85,7 @@ def _load_tail(
 @triton.jit
 def _convolve_tile(
     qkv: Value,
-    head_conv: Value,  # [taps, channels]
+    head_conv: Value,  # [taps + 1, channels]
     tail: Value,  # the source's
     reads_tail: Value,
     rows: Value,
@@ -98,6 +99,7 @@ def _convolve_tile(
     dims = tl.arange(0, INPUT.block)[None, :]
     last_weights = head_conv + (SIZES.taps - 1) * SIZES.channels + INPUT.channel + dims
     total = tl.zeros((rows.shape[0], dims.shape[1]), tl.float32)
+    total += tl.load(last_weights + SIZES.channels, dims < INPUT.dim, 0.0)  # the bias
     taps: tl.constexpr = SIZES.taps
     for back in tl.static_range(taps):
         weight = tl.load(last_weights - back * SIZES.channels, dims < INPUT.dim, 0.0)
@@ -106,7 +108,7 @@ def _convolve_tile(
         for distance in range(1, SIZES.taps):
             tap = tl.load(last_weights - distance * SIZES.channels, dims < INPUT.dim, 0.0)
             total += tap * _load_tail(tail, tokens - distance, row_mask, INPUT, SIZES)
-    return silu(total)
+    return tl.where(row_mask[:, None], silu(total), 0.0)
 
 
 @triton.jit
@@ -138,9 +140,10 @@ def _invert(lower: Value, LEVELS: tl.constexpr, DTYPE: tl.constexpr) -> Value:
 def prepare_tiles(
     qkv: Value,  # the finished outputs of the two linear layers
     gates: Value,
-    conv: Value,  # [heads, taps, channels]
+    conv: Value,  # [heads, taps + 1, channels]
     decay_rates: Value,  # [heads]
     dt_bias: Value,  # [heads]
+    skip: Value,  # [heads] in Mamba-2, and None in a delta net
     floats: Value,  # the pool
     state_pages: Value,  # [sequences, source or destination, pages]
     first_tail: Value,  # the number of head 0's tail in this layer
@@ -160,7 +163,7 @@ def prepare_tiles(
     dtype: tl.constexpr = qkv.dtype.element_ty
     inverse_dtype: tl.constexpr = tl.float32 if dtype == tl.float32 else tl.float16
     head = tl.program_id(0)
-    head_conv = conv + head * (SIZES.taps * SIZES.channels)
+    head_conv = conv + head * ((SIZES.taps + 1) * SIZES.channels)
     m = tl.arange(0, BLOCK_M)
 
     # Moving the addresses out of the loop (LICM) would take more registers than there are.
@@ -177,10 +180,9 @@ def prepare_tiles(
         reads_tail = exists & (earlier < SIZES.taps - 1)
 
         # `between` is what is left of token j's update at token i.
-        beta = tl.sigmoid(_load_rows(gates, rows, row_mask, head, BETA))  # [BLOCK_M, 1]
         a = tl.reshape(_load_rows(gates, rows, row_mask, head, DECAY), (BLOCK_M,))
-        log_decay = log_decay_of(a, tl.load(decay_rates + head), tl.load(dt_bias + head))
-        log_decay = tl.where(row_mask, log_decay, 0.0)
+        step = tl.where(row_mask, softplus(a + tl.load(dt_bias + head)), 0.0)
+        log_decay = -tl.load(decay_rates + head) * step
         total = tl.cumsum(log_decay, 0)
         tl.store(factors.log_decays + rows * SIZES.heads + head, total, row_mask)
         from_start = tl.exp(total)[:, None]
@@ -191,7 +193,10 @@ def prepare_tiles(
         k = _convolve_tile(
             qkv, head_conv, tail, reads_tail, rows, row_mask, tokens, head, KEY, SIZES
         )
-        k = unit_length(k)
+        if skip is None:
+            k = unit_length(k)
+        else:
+            to_end *= step[:, None]
         write_keys = _head_pointers(factors.write_keys, rows, head, SIZES.block_k, SIZES)
         tl.store(write_keys, k * to_end, mask)
         k = k.to(dtype)
@@ -199,24 +204,32 @@ def prepare_tiles(
         q = _convolve_tile(
             qkv, head_conv, tail, reads_tail, rows, row_mask, tokens, head, QUERY, SIZES
         )
-        q = unit_length(q) * SIZES.query_scale
+        if skip is None:
+            q = unit_length(q) * SIZES.query_scale
         queries = _head_pointers(factors.queries, rows, head, SIZES.block_k, SIZES)
         tl.store(queries, q * from_start, mask)
         scores = between * _product(q.to(dtype), tl.trans(k))
+        if skip is not None:
+            on_diagonal = tl.where(m[:, None] == m[None, :], tl.load(skip + head), 0.0)
+            scores = scores * step[None, :] + on_diagonal
         tl.store(_head_pointers(factors.scores, rows, head, BLOCK_M, SIZES), scores, mask)
 
-        # Each update corrects what the earlier ones give for its key. `solver` untangles that.
-        overlaps = beta * between * _product(k, tl.trans(k))
-        overlaps = tl.where(m[:, None] > m[None, :], overlaps, 0.0)
-        solver = _invert(overlaps, LEVELS, inverse_dtype) * tl.trans(beta)
-        read_keys = _head_pointers(factors.read_keys, rows, head, SIZES.block_k, SIZES)
-        tl.store(read_keys, _product((solver * tl.trans(from_start)).to(dtype), k), mask)
+        if skip is None:
+            # Each update corrects what earlier ones give for its key. `solver` untangles that.
+            beta = tl.sigmoid(_load_rows(gates, rows, row_mask, head, BETA))  # [BLOCK_M, 1]
+            overlaps = beta * between * _product(k, tl.trans(k))
+            overlaps = tl.where(m[:, None] > m[None, :], overlaps, 0.0)
+            solver = _invert(overlaps, LEVELS, inverse_dtype) * tl.trans(beta)
+            read_keys = _head_pointers(factors.read_keys, rows, head, SIZES.block_k, SIZES)
+            tl.store(read_keys, _product((solver * tl.trans(from_start)).to(dtype), k), mask)
 
         v = _convolve_tile(
             qkv, head_conv, tail, reads_tail, rows, row_mask, tokens, head, VALUE, SIZES
         )
         values = _head_pointers(factors.solved_values, rows, head, SIZES.block_v, SIZES)
-        tl.store(values, _product(solver.to(dtype), v.to(dtype)), mask)
+        if skip is None:
+            v = _product(solver.to(dtype), v.to(dtype))
+        tl.store(values, v, mask)
 
 
 @triton.jit
@@ -286,8 +299,9 @@ def scan_tiles(
         for earlier in tl.range(0, size, BLOCK_M, num_stages=STAGES):
             rows = first_row + earlier + m
             mask = (earlier + m < size)[:, None]
-            pointers = _head_pointers(factors.read_keys, rows, head, SIZES.block_k, SIZES)
-            read_keys = tl.load(pointers, mask, 0.0)
+            if factors.read_keys is not None:
+                pointers = _head_pointers(factors.read_keys, rows, head, SIZES.block_k, SIZES)
+                read_keys = tl.load(pointers, mask, 0.0)
             pointers = _head_pointers(factors.write_keys, rows, head, SIZES.block_k, SIZES)
             write_keys = tl.load(pointers, mask, 0.0)
             pointers = _head_pointers(factors.queries, rows, head, SIZES.block_k, SIZES)
@@ -297,12 +311,13 @@ def scan_tiles(
             value_rows = tile_pointers(
                 factors.solved_values, rows, columns, SIZES.heads * SIZES.block_v
             )
-            values = tl.load(value_rows, mask, 0.0)
+            updates = tl.load(value_rows, mask, 0.0)
             last_row = first_row + tl.minimum(earlier + BLOCK_M, size) - 1
             decay = tl.exp(tl.load(factors.log_decays + last_row * SIZES.heads + head))
 
             rounded = matrix.to(dtype)
-            updates = (values.to(tl.float32) - _product(read_keys, rounded)).to(dtype)
+            if factors.read_keys is not None:
+                updates = (updates.to(tl.float32) - _product(read_keys, rounded)).to(dtype)
             outputs = dot(scores, updates, _product(queries, rounded))
             matrix = dot(tl.trans(write_keys), updates, matrix * decay)
             columns = head * SIZES.value_dim + n
@@ -326,7 +341,7 @@ def gated_norm(
     out: Value,  # [rows, heads * value_dim], changed in place
     z_source: Value,  # the finished output of the linear layer that has z
     num_rows: Value,
-    norm: Value,  # [value_dim]
+    norm: Value,  # [value_dim], or None for the gate alone
     eps: Value,
     pool: PoolPointers,
     extras_adapters: Value,  # [rows], the adapter that may replace `norm`, or -1; or None
@@ -344,5 +359,8 @@ def gated_norm(
     pointers = tile_pointers(out, rows, columns, SIZES.heads * SIZES.value_dim)
     x = tl.load(pointers, mask, 0.0).to(tl.float32)
     z = _load_rows(z_source, rows, row_mask, head, GATE)
-    weight = load_norm_weight(norm, pool, extras_adapters, norm_entry, rows, row_mask, SIZES)
-    tl.store(pointers, norm_and_gate(x, weight, z, eps, SIZES.value_dim), mask)
+    if norm is None:
+        tl.store(pointers, x * silu(z), mask)
+    else:
+        weight = load_norm_weight(norm, pool, extras_adapters, norm_entry, rows, row_mask, SIZES)
+        tl.store(pointers, norm_and_gate(x, weight, z, eps, SIZES.value_dim), mask)

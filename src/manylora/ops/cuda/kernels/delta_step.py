@@ -1,4 +1,4 @@
-"""The gated delta net for decode rows, in one kernel from the projections to the gated norm.
+"""A gated delta net or Mamba-2 for decode rows, in one kernel from the projections to the gate.
 
 `ops/reference/recurrent.py` has the formulas. A value head's state is a *matrix*, [key_dim,
 value_dim], and a *tail*, [taps - 1, channels]: the convolution's inputs of the last tokens, oldest
@@ -9,7 +9,7 @@ Each matrix and each tail is a numbered *piece* in a sequence's state pages. A s
 to sequence i. Of the other inputs, z (GATE) gates the output, b (BETA) sets the strength of the
 update, and a (DECAY) sets how fast the matrix decays.
 
-SIZES is a `DeltaNetSizes`, and QUERY, KEY and the like are `InputColumns` (`cuda/recurrent.py`).
+SIZES is a `HeadSizes`, and QUERY, KEY and the like are `InputColumns` (`cuda/recurrent.py`).
 """
 
 import triton
@@ -44,14 +44,12 @@ def unit_length(x: Value) -> Value:
 
 
 @triton.jit
-def log_decay_of(a: Value, rate: Value, dt_bias: Value) -> Value:
-    """Return `-rate * softplus(a + dt_bias)`."""
-    x = a + dt_bias
+def softplus(x: Value) -> Value:
     small = tl.exp(-tl.abs(x))
     # Heads with a long memory have a very negative x, where 1 + small would round `small` away.
     series = small * (1 - small * (0.5 - small / 3))
     log_of_one_more = tl.where(small < 0.02, series, tl.log(1 + small))
-    return -rate * (tl.maximum(x, 0.0) + log_of_one_more)
+    return tl.maximum(x, 0.0) + log_of_one_more
 
 
 @triton.jit
@@ -102,7 +100,7 @@ def _convolve_tail(
 ) -> tuple[Value, Value]:
     """Return the earlier tokens' part of these channels' convolution, and this token's weight."""
     earlier_taps: tl.constexpr = SIZES.taps - 1
-    total = tl.zeros(channels.shape, tl.float32)
+    total = tl.load(head_conv + SIZES.taps * SIZES.channels + channels, mask, 0.0)  # the bias
     for tap in tl.static_range(earlier_taps):
         weight = tl.load(head_conv + tap * SIZES.channels + channels, mask, 0.0)
         total += weight * tl.load(tail + tap * SIZES.channels + channels, mask & exists, 0.0)
@@ -121,10 +119,11 @@ def delta_step(
     z_site: Value,
     gates: PendingPointers,
     gates_site: Value,
-    conv: Value,  # [heads, taps, channels]
+    conv: Value,  # [heads, taps + 1, channels]
     decay_rates: Value,  # [heads]
     dt_bias: Value,  # [heads]
-    norm: Value,  # [value_dim]
+    skip: Value,  # [heads] in Mamba-2, and None in a delta net
+    norm: Value,  # [value_dim] in a delta net
     eps: Value,
     extras_adapters: Value,  # [rows], the adapter that may replace `norm`, or -1; or None
     norm_entry: Value,  # the norm's index in adapters' directories
@@ -152,7 +151,7 @@ def delta_step(
     in_value = (value_dims < SIZES.value_dim)[None, :]
     in_matrix = (key_dims < SIZES.key_dim) & in_value
     matrix_offsets = key_dims * SIZES.value_dim + value_dims[None, :]
-    head_conv = conv + head * (SIZES.taps * SIZES.channels)
+    head_conv = conv + head * ((SIZES.taps + 1) * SIZES.channels)
     v_channels = VALUE.channel + value_dims[None, :]
     # The query and the key are convolved as one block, [2, block_k]. Given each alone, Triton has
     # every thread repeat the convolution for all its rows of the matrix, and runs out of registers.
@@ -178,9 +177,10 @@ def delta_step(
         v_earlier, v_tap = _convolve_tail(old_tail, exists, head_conv, v_channels, in_value, SIZES)
         rate = tl.load(decay_rates + head)
         bias = tl.load(dt_bias + head)
-        weight = load_norm_weight(
-            norm, pool_of(qkv), extras_adapters, norm_entry, rows, rows >= 0, SIZES
-        )
+        if skip is None:
+            weight = load_norm_weight(
+                norm, pool_of(qkv), extras_adapters, norm_entry, rows, rows >= 0, SIZES
+            )
         wait_for_previous_kernel(PDL)
 
         q = _load_input(qkv, qkv_site, row, head, QUERY)
@@ -199,15 +199,24 @@ def delta_step(
         tl.store(newest + v_channels, v, in_value)
 
         v = silu(v_earlier + v_tap * v)
-        q, k = tl.split(tl.trans(unit_length(silu(qk_earlier + qk_tap * qk))))
-        q = q[:, None] * SIZES.query_scale
-        k = k[:, None]
-        matrix *= tl.exp(log_decay_of(a, rate, bias))
-        update = tl.sigmoid(b) * (v - tl.sum(k * matrix, 0, keep_dims=True))
-        matrix += k * update
+        qk = silu(qk_earlier + qk_tap * qk)
+        if skip is None:
+            qk = unit_length(qk)
+        q, k = tl.split(tl.trans(qk))
+        step = softplus(a + bias)
+        matrix *= tl.exp(-rate * step)
+        if skip is None:
+            update = tl.sigmoid(b) * (v - tl.sum(k[:, None] * matrix, 0, keep_dims=True))
+        else:
+            update = step * v
+        matrix += k[:, None] * update
         tl.store(new_matrix + matrix_offsets, matrix, in_matrix)
 
-        y = norm_and_gate(tl.sum(q * matrix, 0, keep_dims=True), weight, z, eps, SIZES.value_dim)
+        y = tl.sum(q[:, None] * matrix, 0, keep_dims=True)
+        if skip is None:
+            y = norm_and_gate(y * SIZES.query_scale, weight, z, eps, SIZES.value_dim)
+        else:
+            y = (y + tl.load(skip + head) * v) * silu(z)
         columns = head * SIZES.value_dim + value_dims
         tl.store(tile_pointers(out, rows, columns, SIZES.heads * SIZES.value_dim), y, in_value)
 
