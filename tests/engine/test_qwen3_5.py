@@ -172,10 +172,20 @@ def test_the_form_in_which_qwen3_5_is_published():
     assert needed <= layout.state_pages * layout.page_bytes < 1.01 * needed
 
 
+def test_the_published_gptq_form_quantizes_routed_experts_alone():
+    dynamic = {"lm_head": {}, "model.language_model.embed_tokens": {}}
+    dynamic |= {f"-:.*{name}.*": {} for name in ("attn", "shared_expert", "mtp", "visual")}
+    gptq = SHAPES["llama-3.1-8b-gptq"]["quantization_config"] | {"dynamic": dynamic}
+    model = parse_config(SHAPES["qwen3.5-35b-a3b"] | {"quantization_config": gptq})
+    covered = filter(model.quantization.covers, model_sites(model).modules)
+    assert {module.split(".")[4] for module in covered} == {"experts"}
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [
         ({"attn_output_gate": False}, "attn_output_gate"),
+        ({"output_gate_type": "sigmoid"}, "output_gate_type"),
         ({"linear_num_key_heads": 5}, "linear_num_key_heads"),
         ({"linear_key_head_dim": 256}, "linear_key_head_dim"),
         ({"layer_types": ["sliding_attention"] * 32}, "layer_types"),

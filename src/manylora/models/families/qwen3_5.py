@@ -52,6 +52,7 @@ def read_delta_net(config: ModelConfig, grouped: bool) -> DeltaNetSpec:
     They have in_proj_qkvz and in_proj_ba, whose outputs are grouped by key head.
     """
     config.one_of("hidden_act", "silu", "swish")
+    config.one_of("output_gate_type", "silu", "swish")
     spec = DeltaNetSpec(
         key_heads=config.size("linear_num_key_heads"),
         value_heads=config.size("linear_num_value_heads"),
