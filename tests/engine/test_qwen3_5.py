@@ -113,7 +113,8 @@ def test_converting_to_fp8_spares_the_narrow_projections(tmp_path):
 def test_adapters_of_either_class_load_on_either_checkpoint(family, tmp_path):
     text = save_base(tmp_path, f"{family}_text")
     text_config = json.loads((text / "config.json").read_text())
-    config = AutoConfig.for_model(family, text_config=text_config, vision_config=TOWER)
+    tower = TOWER | {"out_hidden_size": text_config["hidden_size"]}
+    config = AutoConfig.for_model(family, text_config=text_config, vision_config=tower)
     model = AutoModelForImageTextToText.from_config(config)
     plain = Oracle(text)
     model.model.language_model.load_state_dict(plain.model.model.state_dict())
@@ -162,8 +163,11 @@ def test_the_form_in_which_qwen3_5_is_published():
         "mrope_section": [11, 11, 10],
     }
     whole = {"model_type": "qwen3_5", "architectures": ["Qwen3_5ForConditionalGeneration"]}
-    model = parse_config(whole | {"text_config": text, "vision_config": TOWER})
-    assert model.layers == parse_config(shape).layers
+    tower = {"out_hidden_size": 4096, "deepstack_visual_indexes": []}
+    model = parse_config(whole | {"text_config": text, "vision_config": tower})
+    assert parse_config(text).layers == parse_config(shape).layers
+    assert model.attentions.keys() == parse_config(shape).attentions.keys()
+    assert model.rope.axes == (0, 1, 2) * 10 + (0, 1)
     assert len(model.rope.frequencies) == 32
 
     # A state's pages hold little besides its 24 x 32 matrices and their tails.

@@ -1,4 +1,4 @@
-"""What is particular to Qwen3-VL. Whole chats in mixed batches are in `test_vision.py`."""
+"""What is particular to Qwen3-VL's tower. Whole chats in mixed batches are in `test_vision.py`."""
 
 import json
 
@@ -21,7 +21,6 @@ from tests.support.local import Local
 from tests.support.quantized import quantize_model
 from tests.support.vision import (
     IMAGE,
-    QWEN3,
     TARGETS,
     VIDEO,
     Oracle,
@@ -158,7 +157,7 @@ def error(answer, oracle, inputs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", QWEN3)
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen3_5"])
 def test_preempted_chats_go_on_the_same(vision_base, family, tmp_path):
     """Without a prefix cache, a preempted sequence needs its images' features again."""
     base = vision_base(family)
@@ -167,7 +166,8 @@ def test_preempted_chats_go_on_the_same(vision_base, family, tmp_path):
     roomy = Local(base)
     digest = roomy.load(path)
     pages = roomy.engine.scheduler.adapters.footprints[digest].pages
-    local = Local(base, pages=pages + 26, max_num_batched_tokens=23, prefix_caching=False)
+    pages += 44 if family.startswith("qwen3_5") else 26  # recurrent states take pages too
+    local = Local(base, pages=pages, max_num_batched_tokens=23, prefix_caching=False)
     local.load(path)
     chats = [ask("what is", picture(60, 45, seed), "?") for seed in range(4)]
     answers = [submit(local, base, chat, digest, max_tokens=160) for chat in chats]

@@ -10,7 +10,6 @@ from tests.support.checks import TOLERANCE
 from tests.support.vision import (
     FAMILIES,
     IMAGE,
-    QWEN3,
     REFERENCE_HAS_VIDEOS,
     TARGETS,
     VIDEO,
@@ -43,6 +42,7 @@ class Scene:
             for seed, (name, form) in enumerate(forms.items())
         }
         self.processor = Processor(self.base)
+        self.recurrent = family.startswith("qwen3_5")
         self.oracle = cache(lambda name: Oracle(self.base, self.paths.get(name)))
         usual = {"device": "cpu", "dtype": "float32", "max_num_batched_tokens": 23}
         self.llm = LLM(self.base, self.paths, pool_size=2**25, **usual | settings)
@@ -74,10 +74,10 @@ class Scene:
                 assert self.error(chat, result, None) > 20 * TOLERANCE, name
 
 
-SLOW = [pytest.param(family, marks=pytest.mark.slow) for family in QWEN3[1:]]
+SLOW = [pytest.param(family, marks=pytest.mark.slow) for family in ("qwen3_vl_moe", "qwen3_5_moe")]
 
 
-@pytest.fixture(scope="module", params=[*FAMILIES, QWEN3[0], *SLOW])
+@pytest.fixture(scope="module", params=[*FAMILIES, "qwen3_vl", *SLOW])
 def scene(request, tmp_path_factory):
     made = Scene(tmp_path_factory.mktemp("scene"), request.param)
     with made.llm:
@@ -93,12 +93,15 @@ def test_features_and_prefixes_are_cached_by_image_and_adapter(scene):
     for name in ("tower", None, "tower 2", "projector"):
         assert scene.answer(ask("a", bird, "b"), name).cached_tokens == 0
         again = scene.answer(ask("a", bird, "b"), name)
-        assert again.cached_tokens >= len(again.prompt_token_ids) - 16
+        uncached = 32 if scene.recurrent else 16  # a snapshot is taken some way before the end
+        assert again.cached_tokens >= len(again.prompt_token_ids) - uncached
         scene.answer(ask("other words first", bird), name)  # only the features are there
 
 
 def test_images_of_one_size_share_only_the_text_before_them(scene):
     words = "so many words come before the picture"
+    if scene.recurrent:  # a state is kept only once two prompts have parted there
+        scene.answer(ask(words, picture(60, 45, 5), "b"))
     first, second = (scene.answer(ask(words, picture(60, 45, seed), "b")) for seed in (3, 4))
     assert first.prompt_token_ids == second.prompt_token_ids
     assert 16 <= second.cached_tokens <= second.prompt_token_ids.index(IMAGE)
@@ -150,7 +153,7 @@ def test_an_adapter_on_a_convolution_is_refused_by_name(scene, tmp_path):
         ("qwen2_5_vl", 3),
         *(pytest.param(family, 3, marks=pytest.mark.slow) for family in FAMILIES[1:]),
         *(pytest.param(family, n, marks=pytest.mark.slow) for family in FAMILIES for n in (1, 2)),
-        *(pytest.param(family, 3, marks=pytest.mark.slow) for family in QWEN3),
+        *(pytest.param(family, 3, marks=pytest.mark.slow) for family in ("qwen3_vl", "qwen3_5")),
     ],
 )
 def test_two_ranks_match_peft_whatever_the_towers_heads(tmp_path, family, heads):
@@ -160,7 +163,7 @@ def test_two_ranks_match_peft_whatever_the_towers_heads(tmp_path, family, heads)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", FAMILIES + QWEN3)
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen3_vl", "qwen3_5"])
 def test_on_a_gpu_in_float32_and_bfloat16(tmp_path, family):
     settings = {"tower": {"head_dim": 80}, "device": "cuda", "max_num_batched_tokens": 64}
     scene = Scene(tmp_path, family, **settings)

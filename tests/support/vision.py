@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import warnings
+from copy import deepcopy
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,7 +13,12 @@ import transformers
 from packaging.version import Version
 from peft import LoraConfig, PeftModel, get_peft_model
 from PIL import Image
-from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    PreTrainedTokenizerFast,
+)
 from transformers.models.glm4v import image_processing_pil_glm4v as glm
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.idefics3.processing_idefics3 import Idefics3Processor
@@ -22,11 +28,12 @@ from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize 
 
 from tests.support.text import TOKENS, make_backend
 from tests.support.tiny import SIZES
+from tests.support.zoo import GATED_SHARED, HYBRID
 
 # 5.17 cuts a video's seconds to whole ones, and gives the text after it positions inside it.
 REFERENCE_HAS_VIDEOS = Version(transformers.__version__) >= Version("5.27")
 FAMILIES = ("qwen2_5_vl", "glm4v", "idefics3")
-QWEN3 = ("qwen3_vl", "qwen3_vl_moe")  # these share one tower and one processor
+QWEN3 = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")  # with one tower and one processor
 SPECIAL = [
     *("<image>", "<video>", "<|begin_of_image|>", "<|end_of_image|>"),
     *("<fake_token_around_image>", "<global-img>", "<end_of_utterance>"),
@@ -71,6 +78,10 @@ def save_model(folder, family, heads=2, head_dim=16):
             text |= {"head_dim": 16, "num_hidden_layers": 3}
             if family.endswith("moe"):
                 text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+            if family.startswith("qwen3_5"):
+                del tower["deepstack_visual_indexes"]
+                rope |= {"partial_rotary_factor": 0.5}
+                text |= deepcopy(HYBRID) | (GATED_SHARED if family.endswith("moe") else {})
         else:
             tower |= {"window_size": 16, "fullatt_block_indexes": [1], "tokens_per_second": 5}
         text |= {"rope_parameters": rope}
@@ -148,7 +159,7 @@ class Processor:
 
     def __init__(self, base):
         self.family = json.loads((base / "config.json").read_text())["model_type"]
-        self.tokenizer = PreTrainedTokenizerFast.from_pretrained(base)
+        self.tokenizer = AutoTokenizer.from_pretrained(base)
         kinds = qwen.Qwen2VLImageProcessorPil, glm.Glm4vImageProcessorPil, Idefics3ImageProcessorPil
         kind = kinds[0 if self.family in QWEN3 else FAMILIES.index(self.family)]
         self.images = kind.from_pretrained(base)

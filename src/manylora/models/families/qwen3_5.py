@@ -1,15 +1,18 @@
 """Qwen3.5 and Qwen3-Next: three gated delta nets to each layer of gated attention.
 
-Of Qwen3.5's multimodal checkpoints, only the text model is run. On text, its M-RoPE is plain RoPE.
+Qwen3.5's multimodal checkpoints have Qwen3-VL's tower, without DeepStack, and its interleaved
+M-RoPE. On text that is plain RoPE, which the text-only classes therefore use.
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from manylora.models.config import FULL, ModelConfig
+from manylora.models.families import qwen3_vl
 from manylora.models.families.llama import LlamaLayer
 from manylora.models.family import Family
-from manylora.models.rope import read_rope
+from manylora.models.rope import read_rope, with_interleaved_axes
 from manylora.spec.errors import ModelError
 from manylora.spec.model import DeltaNetSpec, ExpertsSpec, LayerSpec, MLPSpec, ModelSpec
 from manylora.spec.model.names import TensorNames
@@ -24,6 +27,7 @@ DEFAULTS = {
     "max_position_embeddings": 32768,
     "head_dim": 256,
     "partial_rotary_factor": 0.25,
+    "mrope_section": [11, 11, 10],
     "full_attention_interval": 4,
     "linear_conv_kernel_dim": 4,
     "linear_key_head_dim": 128,
@@ -39,6 +43,7 @@ SPARSE_DEFAULTS = DEFAULTS | {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
+TOWER_DEFAULTS = qwen3_vl.TOWER_DEFAULTS | {"image_token_id": 248056, "video_token_id": 248057}
 NEXT_DEFAULTS = SPARSE_DEFAULTS | {
     "num_experts": 512,
     "num_experts_per_tok": 10,
@@ -151,10 +156,33 @@ def family(
     )
 
 
+def with_tower(text_family: Family) -> Family:
+    """The family that adds the tower and M-RoPE to the text model which `text_family` reads."""
+
+    def read_config(config: ModelConfig) -> ModelSpec:
+        text = text_family.read_config(config)
+        rope = with_interleaved_axes(text.rope, config)
+        attention = replace(text.first_attention, rope=rope)  # it is the same in all that attend
+        layers = [
+            replace(layer, attention=attention) if layer.attention else layer
+            for layer in text.layers
+        ]
+        return replace(
+            text,
+            layers=tuple(layers),
+            vision=qwen3_vl.read_vision(config, TOWER_DEFAULTS, has_deepstack=False),
+            names=replace(NAMES, tower=("visual",), unused=("mtp",)),
+        )
+
+    return replace(text_family, read_config=read_config, tower=qwen3_vl.Qwen3Tower)
+
+
 FAMILIES = [
-    family("qwen3_5", "Qwen3_5ForConditionalGeneration", DEFAULTS, read_dense),
+    with_tower(family("qwen3_5", "Qwen3_5ForConditionalGeneration", DEFAULTS, read_dense)),
     family("qwen3_5_text", "Qwen3_5ForCausalLM", DEFAULTS, read_dense),
-    family("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", SPARSE_DEFAULTS, read_sparse),
+    with_tower(
+        family("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", SPARSE_DEFAULTS, read_sparse)
+    ),
     family("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", SPARSE_DEFAULTS, read_sparse),
     family("qwen3_next", "Qwen3NextForCausalLM", NEXT_DEFAULTS, read_next),
 ]
