@@ -189,3 +189,17 @@ def test_a_quantized_text_model_takes_pictures(vision_base, form, tmp_path):
     answer = submit(local, base, chat, local.load(path), max_tokens=4)
     local.run()
     assert error(answer, Oracle(plain, path), Processor(base)(chat)) < TOLERANCE
+
+
+@pytest.mark.slow
+def test_deepstack_on_the_triton_kernels_in_the_interpreter(vision_base, tmp_path, monkeypatch):
+    if torch.cuda.is_available():
+        pytest.skip("with a GPU, kernels are compiled, and test_vision.py runs them")
+    backend = pytest.importorskip("manylora.ops.cuda.backend").CudaBackend
+    monkeypatch.setattr("manylora.runner.startup.make_backend", backend)
+    base, chat = vision_base("qwen3_vl"), ask(picture(30, 20))
+    path = save_adapter(tmp_path, base, TARGETS["all"])
+    local = Local(base, max_num_batched_tokens=48)
+    answer = submit(local, base, chat, local.load(path), max_tokens=2)
+    local.run()
+    assert error(answer, Oracle(base, path), Processor(base)(chat)) < TOLERANCE
