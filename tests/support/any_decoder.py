@@ -46,6 +46,7 @@ _BY_TYPE = {
     "dots1": {"n_shared_experts": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2},
     "longcat_flash": {"head_dim": 8},
 }
 
@@ -78,6 +79,9 @@ def save_tiny(folder, model_type, most_parameters=10**8, **changes):
             parameter.data.normal_(0, parameter.shape[-1] ** -0.5)
         else:
             parameter.data += 0.2 * torch.randn_like(parameter)
+    embedding = model.get_input_embeddings()
+    if getattr(embedding, "padding_idx", None) is not None:
+        embedding.weight.data[embedding.padding_idx] = 0  # some types do this as they are loaded
     with torch.no_grad():
         assert model(input_ids=torch.tensor([prompt(40)]), use_cache=False).logits.isfinite().all()
     model.save_pretrained(folder)

@@ -58,6 +58,7 @@ def test_windows_and_soft_caps_are_found(tmp_path):
         ("llama4_text", {"attn_temperature_tuning": False}, "neither causal nor a sliding window"),
         ("llama4_text", {"no_rope_layers": [0] * 4}, "counts positions for itself"),
         ("llama", rope("dynamic", factor=2.0), "rotary type 'dynamic'"),
+        ("falcon", {"alibi": True}, "such as ALiBi"),
         ("doge", {}, "DogeAttention makes a mask of its own"),
         ("llama", {"head_dim": 1024}, "heads of size 1024"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "its architecture is"),
@@ -74,7 +75,7 @@ def test_a_switch_on_the_largest_position_is_refused(tmp_path, monkeypatch):
     rotary = modeling_llama.LlamaRotaryEmbedding.forward
 
     def switching(self, x, position_ids):
-        return rotary(self, x, position_ids // 2 if position_ids.max() > 100 else position_ids)
+        return rotary(self, x, position_ids.where(position_ids.max() < 100, position_ids // 2))
 
     monkeypatch.setattr(modeling_llama.LlamaRotaryEmbedding, "forward", switching)
     with pytest.raises(ModelError, match="switches on the largest position"):

@@ -107,7 +107,7 @@ class Checkpoint:
         """
         rounds_to_fp8 = kind == "weight" and self._quantizes_at_load(path)
         parameter = "weight" if kind == "original" else kind
-        if path == HEAD and not self.has_matrix(HEAD):
+        if path == HEAD and kind == "weight" and not self.has_matrix(HEAD):
             path = EMBEDDING
         reader = self._quantized_reader(path) if parameter == "weight" else None
         if reader:

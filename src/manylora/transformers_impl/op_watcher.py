@@ -14,6 +14,7 @@ aten = torch.ops.aten
 _COPIES = (aten._to_copy, aten.clone)
 _MULTIPLICATIONS = (aten.mul, aten.mul_)
 _DIVISIONS = (aten.div, aten.div_)
+_SWITCHES = (aten._local_scalar_dense, aten.max, aten.amax)  # the first is a read on the host
 
 
 class _TensorSet:
@@ -35,8 +36,8 @@ class _TensorSet:
 class OpWatcher(TorchDispatchMode):
     """Follows three kinds of value through the ops.
 
-    - The `position_ids`. If the model reads one on the host, it switches on the sequence's length,
-      and then earlier tokens' cached keys would be out of date.
+    - The `position_ids`. If the model reads one on the host or takes the largest, it switches on
+      the sequence's length, and then earlier tokens' cached keys would be out of date.
     - Positions that the model counts for itself, with an `arange` of the sequence's length. In a
       step of ours those would all be 0, since the model gets each token as a sequence of length 1.
     - The LM head's output. What is done to that becomes `logit_steps`.
@@ -67,8 +68,7 @@ class OpWatcher(TorchDispatchMode):
         reads_positions = self._given_positions.has_any(inputs)
         if kind is aten.convolution:
             raise refusal("it mixes tokens outside attention, with a convolution")
-        # This op reads a tensor's value on the host, as `item()` and `if tensor:` do.
-        if kind is aten._local_scalar_dense and reads_positions:
+        if kind in _SWITCHES and reads_positions:
             raise refusal("it switches on the largest position, as dynamic rotary scaling does")
 
         result = op(*args, **kwargs or {})

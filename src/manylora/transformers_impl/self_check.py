@@ -68,7 +68,8 @@ class SelfCheck:
             if not error <= tolerance:  # true for NaN too
                 raise refusal(
                     f"on a test prompt, {what} differs from the untouched model's by {error:.1%}. "
-                    "The code before it may mix tokens outside attention, or overflow this dtype"
+                    "The code before it may mix tokens outside attention, number positions in "
+                    "another way, or overflow this dtype"
                 )
 
     def _record(self, untouched: Any, prompt: list[int]) -> tuple[Tensor, list[_Call]]:
