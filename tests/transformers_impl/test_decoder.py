@@ -10,6 +10,7 @@ from manylora import LLM, Sampling
 from manylora.adapters.formats.peft import read_adapter
 from manylora.checkpoint.files import Checkpoint
 from manylora.checkpoint.source import locate
+from manylora.cli.check import check
 from manylora.runner import startup
 from manylora.spec.errors import AdapterError, ModelError
 from manylora.transformers_impl.tracing import trace_model
@@ -88,6 +89,12 @@ def test_other_forms_are_refused_by_name(gpt2, tmp_path, form, reason):
     adapter = save_adapter(tmp_path, gpt2, **form)
     with pytest.raises(AdapterError, match=f"{reason}.*--model-impl transformers"):
         read_adapter(str(adapter), model, "float32", Checkpoint.of(model, gpt2).module_weight)
+
+
+def test_check_takes_the_flag_and_an_unchanged_embedding(gpt2, tmp_path, capsys):
+    adapter = save_adapter(tmp_path, gpt2, target_modules=["c_attn", "wte"], embeddings=True)
+    check(str(gpt2), str(adapter), model_impl="transformers")
+    assert "on c_attn x 2, embed_tokens" in capsys.readouterr().out
 
 
 @pytest.mark.slow

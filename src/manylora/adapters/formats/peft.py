@@ -135,7 +135,7 @@ def _draft(saved: SavedAdapter, base_weight: BaseWeight, assume_trained: bool) -
         invocation=tuple(saved.config.alora_invocation_tokens or ()),
     )
     # A traced model is run by transformers' own code. It takes plain LoRA only.
-    if saved.model.traced and (draft.has_extras or draft.vocab):
+    if saved.model.traced and not assume_trained and (draft.has_extras or draft.vocab):
         raise not_plain_error("the adapter replaces or resizes the embedding or the head")
     return draft
 
