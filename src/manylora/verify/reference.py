@@ -9,7 +9,6 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -21,6 +20,7 @@ from manylora.frontend.base_model import Base
 from manylora.runner.placement import Placement
 from manylora.spec.errors import AdapterError
 from manylora.spec.model import read_json
+from manylora.spec.resources import available_memory
 from manylora.spec.settings import Settings
 from manylora.verify.comparison import Comparison
 from manylora.verify.loading import Memory, load_adapter, load_base
@@ -98,7 +98,7 @@ class Reference:
             return {}
         torch.cuda.empty_cache()
         free: dict[int | str, int] = {gpu: torch.cuda.mem_get_info(gpu)[0] for gpu in self._gpus}
-        free["cpu"] = psutil.virtual_memory().available
+        free["cpu"] = available_memory()
         return {device: int(size * _WEIGHTS_SHARE) for device, size in free.items()}
 
 
