@@ -136,6 +136,8 @@ def _adapted(model, adapter):
 class Oracle:
     def __init__(self, base, adapter=None, dtype=torch.float32, device="cpu"):
         model = AutoModelForCausalLM.from_pretrained(base, dtype=dtype)
+        if getattr(model.config, "attn_logit_softcapping", None):
+            model.set_attn_implementation("eager")  # transformers 5.17's SDPA leaves out the cap
         if adapter:
             _resize(model, adapter)
             model = _adapted(model, adapter)
