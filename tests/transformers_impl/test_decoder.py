@@ -33,6 +33,16 @@ def test_learned_positions_and_conv1d(gpt2, tmp_path):
     assert_exact(gpt2, tmp_path)
 
 
+def test_gpt2_does_not_read_its_tokens_on_the_host(gpt2, monkeypatch):
+    """It would look for a pad token in them, which no CUDA graph can do."""
+    local = Local(gpt2, **FLAG)
+    assert local.engine.runner.model.model.config.pad_token_id is not None
+    searches = []
+    monkeypatch.setattr(torch.Tensor, "__contains__", lambda *args: searches.append(args))
+    local.generate(prompt(3))
+    assert not searches
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "model_type",

@@ -59,6 +59,7 @@ class TransformersDecoder:
         self._replace_modules(build)
         self.weights.finish_loading()
         patching.set_attention(model, patching.SERVING)
+        patching.skip_padding_warning(model)
         if ops.activation_dtype != ops.config.dtype:  # a CPU computes in float32 with any weights
             model.to(ops.activation_dtype)
         self.weights.keep([*model.parameters(), *model.buffers()])

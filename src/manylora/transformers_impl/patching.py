@@ -12,7 +12,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.pytorch_utils import Conv1D
 
 #: Our names for an attention implementation. transformers makes no masks for the first.
@@ -44,6 +49,16 @@ def set_attention(model: nn.Module, implementation: str) -> None:
         config = getattr(module, "config", None)
         if isinstance(config, PreTrainedConfig):
             config._attn_implementation = implementation
+
+
+def skip_padding_warning(model: nn.Module) -> None:
+    """Stop models such as GPT-2 from looking for a pad token among their inputs.
+
+    They do so only to log a warning, and reading the answer from a GPU would rule out CUDA graphs.
+    """
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            vars(module)["warn_if_padding_and_no_attention_mask"] = lambda *args, **kwargs: None
 
 
 @contextmanager
