@@ -205,6 +205,10 @@ class Device:
                 self._cell(chunk, position),
             )
         assert not chunk.start < request.adapters_from < end
+        for image in request.images:
+            inside = range(image.start + 1, image.start + image.tokens)
+            assert end not in inside
+            assert chunk.start not in inside or chunk.start == len(tokens) - 1  # after a pause
         active = request.adapters if chunk.start >= request.adapters_from else ()
         for (digest, weight), adapter in zip(active, chunk.adapters, strict=True):
             held = [self.pages.get(page) for page in self.tables[adapter.page]]

@@ -31,12 +31,14 @@ requests = st.fixed_dictionaries(
         "constrained": st.booleans(),
     }
 )
+IMAGES = [((2, 18),), ((0, 3), (13, 33), (34, 48)), ((20, 40), (42, 64))]
 
 
 class Machine(RuleBasedStateMachine):
     def __init__(self, seen, cache):
         super().__init__()
-        self.seen, self.cache, self.world = seen, cache, None
+        self.seen, self.world = seen, None
+        self.cache, self.has_images = cache.removesuffix(", images"), cache.endswith(", images")
 
     @initialize(
         pages=st.sampled_from([7, 4, 9, 16]),
@@ -68,6 +70,12 @@ class Machine(RuleBasedStateMachine):
                 if request["constrained"] and request["stops"]:  # its first mask is late
                     self.world.late.add(request_id)
         self.world.step()
+
+    @precondition(lambda self: self.has_images)
+    @rule(request=requests, images=st.sampled_from(IMAGES), times=st.integers(1, 3))
+    def add_with_images(self, request, images, times):
+        for _ in range(times):
+            self.add([request | {"images": images}])
 
     @precondition(lambda self: self.cache != "full")
     @rule(length=st.sampled_from([49, 50, 65]))
@@ -155,6 +163,9 @@ OF_ADAPTERS = "fetches", "evictions", "pins", "refused pins"
         ("hybrid", 70, [*OF_THE_CACHE, "request"]),
         ("hybrid with a window", 30, ["length", "hits", "pauses"]),
         ("two windows", 40, OF_THE_CACHE),
+        pytest.param(
+            "both, images", 120, [*OF_THE_CACHE, "hits past an image"], marks=pytest.mark.slow
+        ),
     ],
 )
 def test_any_order_of_events(cache, examples, events):

@@ -112,7 +112,9 @@ class World:
         late=0,
         weight=1,
         constrained=False,
+        images=(),
     ):
+        """Each of `images` is the start and the end of one that attends in both directions."""
         self.seen["requests"] += 1
         request = messages.Request(
             id=self.seen["requests"],
@@ -122,6 +124,11 @@ class World:
             adapters_from=min(late, length - 1) if adapter else 0,
             salt=salt,
             end_tokens=(0, 1, 2) if stops else (),
+            images=tuple(
+                messages.Image(f"up to {end}", start, end - start, (1, 1, 1), b"", True)
+                for start, end in images
+                if end <= length
+            ),
         )
         self.open[request.id] = request, []
         self.send(messages.Add([request]))
@@ -188,7 +195,7 @@ class World:
 
     def _check_answer(self, request, outputs):
         taken = sum(ADAPTERS[digest].pages for digest, _ in request.adapters)
-        room = self._longest(self.scheduler.pools[0].size - taken)
+        room = self._longest(self.scheduler.pools[0].size - taken, request)
         solo, finish = self._solo(request, room)
         tokens = [output.token for output in outputs if output.token is not None]
         if failure := outputs[-1].failure:
@@ -196,6 +203,7 @@ class World:
             assert {
                 "request": len(request.prompt) > room
                 or taken > self.scheduler.adapters.host.size
+                or self._no_step_holds_an_image(request)
                 or self.pinning,
                 "adapter": request.id in self.lost,
                 "generation": request.id in self.device.overflowing,
@@ -212,6 +220,9 @@ class World:
             group.window and first.cached_tokens >= group.window + BLOCK_TOKENS
             for group in self.cache_groups
         )
+        self.seen["hits past an image"] += any(
+            image.start < first.cached_tokens for image in request.images
+        )
         pool_tokens = self.scheduler.pools[0].size * BLOCK_TOKENS
         self.seen["longer than the pool"] += len(request.prompt + solo) > pool_tokens + 1
         self.seen["switches"] += len(request.prompt) <= self.long_after < len(request.prompt + solo)
@@ -219,12 +230,23 @@ class World:
             scores = [(entry.value, *entry.top_ids) for entry in first.prompt_logprobs]
             assert scores == list(enumerate(request.prompt))[1:]
 
-    def _longest(self, pages):
+    def _no_step_holds_an_image(self, request):
+        limits, invocation = self.scheduler.limits, request.adapters_from
+        rank = sum(ADAPTERS[digest].rank for digest, _ in request.adapters)
+        return any(
+            image.tokens > limits.tokens
+            or image.start < invocation < image.start + image.tokens
+            or (image.start >= invocation and image.tokens * rank > limits.rank_tokens)
+            for image in request.images
+        )
+
+    def _longest(self, pages, request):
         """The most tokens that these pages can hold, found by trying each position."""
+        together = max((image.tokens for image in request.images), default=1)
         for position in range(2 * LENGTH):
             needed = 3 * self.state_pages
             for group in self.cache_groups:
-                oldest = max(position + 1 - (group.window or LENGTH * 2), 0)
+                oldest = max(position + 2 - together - (group.window or LENGTH * 2), 0)
                 blocks = position // BLOCK_TOKENS - oldest // BLOCK_TOKENS + 1
                 needed += blocks * group.pages_per_block
             if needed > pages:

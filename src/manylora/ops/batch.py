@@ -144,3 +144,6 @@ class Batch:
     # Each is [rows, hidden]: what a vision tower adds to the hidden states after one of the first
     # layers (DeepStack), with zeros in the rows of text. The image encoder puts them here.
     deepstack_features: tuple[Tensor, ...] = ()
+    # [rows], in a model whose images attend in both directions: how many rows of the same image
+    # follow each row. It is 0 in the rows of text. The image encoder puts it here.
+    lookahead: Tensor | None = None

@@ -96,7 +96,8 @@ class Admission:
 
     def longest_sequence(self, sequence: Sequence) -> int:
         """The tokens whose KV fits the pool if this request runs alone, beside its adapters."""
-        return self._kv_cache.longest_sequence(self._adapters.pages_left_for_kv(sequence.digests))
+        pages = self._adapters.pages_left_for_kv(sequence.digests)
+        return self._kv_cache.longest_sequence(pages, step_tokens=sequence.needed_step_tokens)
 
     def refusal(self, sequence: Sequence) -> str | None:
         """Why a request can never run, or None."""
@@ -110,8 +111,29 @@ class Admission:
         footprints = [known[digest] for digest in sequence.digests if digest in known]
         if sum(footprint.pages for footprint in footprints) > self._adapters.host.size:
             return "the adapters of this mix do not fit the host cache. Raise --host-cache."
-        if sum(footprint.rank for footprint in footprints) > self._limits.rank_tokens:
+        rank = sum(footprint.rank for footprint in footprints)
+        if rank > self._limits.rank_tokens:
             return f"the ranks of this mix add up to more than {self._limits.rank_tokens}."
+        return self._image_refusal(sequence, rank)
+
+    def _image_refusal(self, sequence: Sequence, rank: int) -> str | None:
+        """Why no step can hold one of the request's images that must be computed whole, or None."""
+        limits = self._limits
+        invocation = sequence.request.adapters_from
+        for image in sequence.whole_images:
+            whole = f"this model computes an image's {len(image)} tokens in one step"
+            if len(image) > limits.tokens:
+                return (
+                    f"{whole}, but a step holds {limits.tokens}. Raise --max-num-batched-tokens to "
+                    f"at least {sequence.needed_step_tokens}."
+                )
+            if image.start < invocation < image.stop:
+                return f"{whole}, but the activated LoRA's invocation starts among them."
+            if image.start >= invocation and len(image) * rank > limits.rank_tokens:
+                return (
+                    f"{whole}, but at a LoRA rank of {rank} a step holds "
+                    f"{limits.rank_tokens // rank}. Raise --max-num-batched-tokens."
+                )
         return None
 
     # Which request is next
@@ -169,7 +191,7 @@ class Admission:
 
         # Beside others, a sliding window needs the pages for whole chunks as well. A lone request
         # makes do with the least, and computes smaller chunks if pages are scarce.
-        step_tokens = self._limits.tokens if self._running else 1
+        step_tokens = self._limits.tokens if self._running else sequence.needed_step_tokens
         fitting = []
         for prefix in self._find_prefixes(sequence):
             kv_pages = self._kv_cache.pages_to_start(sequence, prefix, step_tokens)

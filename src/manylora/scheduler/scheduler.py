@@ -124,13 +124,13 @@ class Scheduler:
     # Keeping the running sequences going
 
     def _allocate_next_tokens(self) -> None:
-        """Give each running sequence the blocks for its next token, oldest first."""
+        """Give each running sequence the blocks for its smallest chunk, oldest first."""
         for sequence in list(self.running.values()):
             if self._must_switch_rope(sequence):
                 # All its keys were rotated by the wrong angles, so it starts over.
                 if sequence.is_running and sequence.num_pending > 0:
                     self._preempt(sequence)
-            elif sequence.num_computed >= sequence.num_allocated:
+            elif not sequence.has_next_blocks:
                 self._allocate_or_preempt(sequence)
 
     def _allocate_or_preempt(self, sequence: Sequence) -> None:
@@ -139,7 +139,7 @@ class Scheduler:
         # Adapters pinned since then may have taken its space, and then it is preempted too.
         keep = 0 if self.adapters.pins else 1
         while sequence.is_running and sequence.num_pending > 0:
-            if self.kv_cache.allocate(sequence, sequence.num_computed + 1):
+            if self.kv_cache.allocate(sequence, sequence.num_computed + sequence.smallest_chunk):
                 return
             if len(self.running) <= keep or self._pages_return_soon():
                 return
@@ -243,23 +243,29 @@ class Scheduler:
     def _choose_chunks(self) -> list[Chunk]:
         """Decide how many tokens of each running sequence the step computes."""
         budget = StepBudget(self.limits, self.kv_cache.groups, len(self.pools), len(self.running))
-        chunks = []
+        decoding = []
         prompts = []
         for sequence in self.running.values():
             pending = sequence.num_pending
-            has_block = sequence.num_computed < sequence.num_allocated
-            if pending == 0 or not has_block or self.adapters.is_loading(sequence.digests):
+            has_blocks = sequence.has_next_blocks
+            if pending == 0 or not has_blocks or self.adapters.is_loading(sequence.digests):
                 continue
             if pending > 1:
                 prompts.append(sequence)
-            elif budget.take_one_token(sequence):
+            else:
+                decoding.append(sequence)
+        if prompts:
+            budget.set_aside_image(prompts[0])
+        chunks = []
+        for sequence in decoding:
+            if budget.take_one_token(sequence):
                 chunks.append(_plan_chunk(self.kv_cache, sequence, sequence.num_computed + 1))
         for sequence, count in budget.share_among(prompts).items():
             if count > 0:
                 # A sliding window gets its blocks chunk by chunk, and may get fewer than it wants.
                 end = sequence.num_computed + count
                 self.kv_cache.allocate(sequence, end)
-                end = min(end, sequence.num_allocated)
+                end = sequence.cut_at_or_before(min(end, sequence.num_allocated))
                 chunks.append(_plan_chunk(self.kv_cache, sequence, end))
         return chunks
 

@@ -1,6 +1,7 @@
 """One request's progress through the engine."""
 
 import time
+from bisect import bisect_right
 
 from manylora.scheduler.cache.block_hashes import BlockHashes
 from manylora.scheduler.cache.block_table import BlockTable
@@ -34,6 +35,16 @@ class Sequence:
         self.max_length = max_model_len
         if sampling.max_tokens is not None:
             self.max_length = min(len(request.prompt) + sampling.max_tokens, max_model_len)
+
+        #: The positions of each image that attends in both directions. Its first token needs the
+        #: keys of its last, so neither a chunk nor a cached prefix ends inside it.
+        self.whole_images = [
+            range(image.start, image.start + image.tokens)
+            for image in request.images
+            if image.bidirectional
+        ]
+        #: The tokens that a step must be able to hold for it: its largest such image's, or 1.
+        self.needed_step_tokens = max(map(len, self.whole_images), default=1)
 
         self.steps_in_flight = 0
         self.ended = False
@@ -89,6 +100,28 @@ class Sequence:
             if self.may_pause:  # a pause takes back one token, and a state only a whole chunk
                 ends.append(self.num_tokens - 1)
         return min(end for end in ends if end > self.num_computed) - self.num_computed
+
+    @property
+    def smallest_chunk(self) -> int:
+        """How many tokens it must compute together to advance: 1, or all of a whole image."""
+        image = self._whole_image_at(self.num_computed) if self.whole_images else None
+        return 1 if image is None else image.stop - self.num_computed
+
+    @property
+    def has_next_blocks(self) -> bool:
+        """Whether its block tables reach far enough for its smallest chunk."""
+        return self.num_computed + self.smallest_chunk <= self.num_allocated
+
+    def cut_at_or_before(self, position: int) -> int:
+        """The nearest place to end a chunk or a prefix: here, or where the whole image starts."""
+        image = self._whole_image_at(position)
+        return position if image is None else image.start
+
+    def _whole_image_at(self, position: int) -> range | None:
+        started = bisect_right(self.whole_images, position, key=lambda image: image.start)
+        if started > 0 and position in self.whole_images[started - 1]:
+            return self.whole_images[started - 1]
+        return None
 
     def switch_to_long_rope(self) -> None:
         """Use LongRoPE's second frequencies, at all positions. No earlier KV is valid for those."""

@@ -4,6 +4,9 @@ Decoding sequences get their one token first. Prompts share the rest: half of it
 the fewest tokens left, so that a short prompt never waits for a long one. All that remains goes to
 the oldest, so that a long prompt always advances.
 
+An image that attends in both directions is computed whole or not at all. If the oldest prompt has
+come to one, that is set aside before anything else, or the others might never leave enough for it.
+
 A step has three limits: on its tokens, on the sum of their LoRA ranks (`rank_tokens`), and on the
 sum of the keys that its prompt tokens attend to (`attended_keys`).
 """
@@ -51,6 +54,17 @@ class StepBudget:
         if num_running == 1:
             attended_keys *= _LONE_STEP_FACTOR
         self._left = _Amounts([limits.tokens] * dp_groups, limits.rank_tokens, attended_keys)
+        self._set_aside: dict[Sequence, int] = {}
+
+    def set_aside_image(self, oldest_prompt: Sequence) -> None:
+        """Spend the tokens of the whole image that this prompt has come to, if it has. Call first.
+
+        They fit an empty step, or the request was refused. The limit on keys gives way to them.
+        """
+        count = oldest_prompt.smallest_chunk
+        if count > 1:
+            self._spend(self._left, oldest_prompt, count)
+            self._set_aside[oldest_prompt] = count
 
     def take_one_token(self, sequence: Sequence) -> bool:
         """Spend a single token on a sequence, if the step still holds it."""
@@ -68,30 +82,36 @@ class StepBudget:
         A sequence gets at most its `largest_chunk`: its pending tokens up to the next place where a
         step must stop, such as an activated LoRA's invocation or a snapshot of a recurrent state.
         """
-        counts = dict.fromkeys(prompts, 0)
+        counts = dict.fromkeys(prompts, 0) | self._set_aside
         half = self._left.split_off_half()
         for sequence in sorted(prompts, key=lambda sequence: sequence.num_pending):
-            counts[sequence] += self._take(half, sequence, sequence.largest_chunk)
+            counts[sequence] += self._take(half, sequence, counts[sequence])
         self._left.add(half)
         for sequence in prompts:
-            wanted = sequence.largest_chunk - counts[sequence]
-            counts[sequence] += self._take(self._left, sequence, wanted)
+            counts[sequence] += self._take(self._left, sequence, counts[sequence])
         return counts
 
-    def _take(self, left: _Amounts, sequence: Sequence, wanted: int) -> int:
-        """Spend up to `wanted` tokens on a sequence, and return how many."""
-        # Each token is charged like the sequence's next one. That is exact for the rank, which is
-        # the same throughout a chunk. It undercounts the keys, since later tokens attend to more.
+    def _take(self, left: _Amounts, sequence: Sequence, taken: int) -> int:
+        """Spend more tokens on a sequence that has `taken` some already, and return how many."""
+        wanted = sequence.largest_chunk - taken
         rank = _next_rank(sequence)
         keys = self._keys_per_token(sequence.num_computed)
         # Rounding up lets a sequence advance even if one token of it is over the limit on keys.
         count = min(wanted, left.tokens[sequence.dp_group], ceil_div(left.attended_keys, keys))
         if rank > 0:
             count = min(count, left.rank_tokens // rank)
-        left.tokens[sequence.dp_group] -= count
-        left.rank_tokens -= count * rank
-        left.attended_keys = max(left.attended_keys - count * keys, 0)
+        start = sequence.num_computed + taken
+        count = sequence.cut_at_or_before(start + count) - start
+        self._spend(left, sequence, count)
         return count
+
+    def _spend(self, left: _Amounts, sequence: Sequence, count: int) -> None:
+        # Each token is charged like the sequence's next one. That is exact for the rank, which is
+        # the same throughout a chunk. It undercounts the keys, since later tokens attend to more.
+        keys = self._keys_per_token(sequence.num_computed)
+        left.tokens[sequence.dp_group] -= count
+        left.rank_tokens -= count * _next_rank(sequence)
+        left.attended_keys = max(left.attended_keys - count * keys, 0)
 
     def _keys_per_token(self, position: int) -> int:
         """How many keys the token at this position attends to, summed over all layers."""

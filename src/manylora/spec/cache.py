@@ -67,13 +67,18 @@ def pages_held(groups: Sequence[CacheGroup], length: int, step_tokens: int = 1) 
     return sum(group.blocks_held(length, step_tokens) * group.pages_per_block for group in groups)
 
 
-def longest_sequence(groups: Sequence[CacheGroup], pages: int, state_pages: int = 0) -> int:
+def longest_sequence(
+    groups: Sequence[CacheGroup], pages: int, state_pages: int = 0, step_tokens: int = 1
+) -> int:
     """The most tokens that one sequence can reach with this many pages.
 
     If every group has a window and the windows fit, that is more than any model's context.
-    `state_pages` is the size of one recurrent state.
+    `state_pages` is the size of one recurrent state, and `step_tokens` is how many tokens must be
+    computed together.
     """
     pages -= MOST_STATES * state_pages
     block_counts = range(1, _MOST_BLOCKS)
-    fitting = bisect_right(block_counts, pages, key=lambda n: pages_held(groups, n * BLOCK_TOKENS))
+    fitting = bisect_right(
+        block_counts, pages, key=lambda n: pages_held(groups, n * BLOCK_TOKENS, step_tokens)
+    )
     return fitting * BLOCK_TOKENS

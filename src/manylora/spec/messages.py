@@ -35,6 +35,8 @@ class Image(msgspec.Struct, frozen=True):
     tokens: int  # how many it takes there
     shape: tuple[int, int, int]  # frames, height and width
     pixels: bytes  # RGB, resized already
+    # Whether its tokens also attend to the later ones among them. One step then computes them all.
+    bidirectional: bool = False
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True):

@@ -118,8 +118,8 @@ class KVCacheManager:
         That is all of the prompt's blocks with full attention, and one window's otherwise.
         """
         for table in sequence.block_tables:
-            wanted = table.first + table.group.blocks_held(sequence.num_tokens)
-            self._extend(sequence, table, min(wanted, blocks_for(sequence.num_tokens)))
+            held = table.group.blocks_held(sequence.num_tokens, sequence.needed_step_tokens)
+            self._extend(sequence, table, min(table.first + held, blocks_for(sequence.num_tokens)))
         sequence.num_allocated = BLOCK_TOKENS * min(table.end for table in sequence.block_tables)
         if sequence.state is not None:
             for _ in range(_own_states(sequence)):
@@ -260,6 +260,10 @@ class KVCacheManager:
         """The longest prefix of at most `length` blocks whose KV is cached, and its blocks."""
         found: list[list[Block]] = []
         while len(found) < len(self.groups):
+            cut = sequence.cut_at_or_before(length * BLOCK_TOKENS)
+            if cut < length * BLOCK_TOKENS:  # It would end inside an image that is computed whole.
+                length = cut // BLOCK_TOKENS
+                continue
             number = len(found)
             first = self.groups[number].first_block(length * BLOCK_TOKENS)
             blocks = self._find_run(sequence, dp_group, number, range(first, length))
