@@ -22,7 +22,7 @@ from manylora.ops.cpu.backend import CpuBackend
 from manylora.ops.reference.backend import ReferenceBackend
 from manylora.ops.reference.sampling import ReferenceSampling
 from manylora.ops.types import Pending, Rotation
-from manylora.runner import startup
+from manylora.runner import sizing
 from manylora.spec.model.rope import Rope
 from tests.ops.test_sampling import FILTERS, choices
 from tests.support.checks import error, prompt
@@ -260,7 +260,7 @@ def test_bits_depend_neither_on_threads_nor_on_the_batch(saved):
 def test_the_default_dtype(stored, native):
     model = parse_config({"model_type": "llama", "dtype": stored} | SIZES)
     wanted = torch.bfloat16 if native and stored == "bfloat16" else torch.float32
-    assert startup._dtype("auto", model, torch.device("cpu")) == wanted
+    assert sizing.choose_dtype("auto", model, torch.device("cpu")) == wanted
 
 
 def test_the_cache_works_beside_a_read_only_package_and_follows_its_sources(tmp_path):
