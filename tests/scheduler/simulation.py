@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from manylora.spec.cache import BLOCK_TOKENS
 from manylora.spec.messages import Logprob
-from manylora.spec.plan import StepResult
+from manylora.spec.plan import Sample, StepResult
 
 VOCAB = 50
 APART = 1000  # page numbers here tell the attention groups' pools apart
@@ -129,7 +129,7 @@ class Device:
     def sample(self, step, masks):
         for chunk in step.plan.chunks:
             if chunk.sample:
-                self._slots[chunk.slot][1].append(step.result.tokens[chunk.slot])
+                self._slots[chunk.slot][1].append(step.result.samples[chunk.slot][0].token)
 
     def result(self, step):
         assert step is self.steps.pop(0)
@@ -216,7 +216,7 @@ class Device:
             assert adapter.weight == weight
         if chunk.sample:
             assert end == len(tokens)
-            result.tokens[chunk.slot] = choose(request, tokens, chunk.long_rope)
+            result.samples[chunk.slot] = [Sample(choose(request, tokens, chunk.long_rope))]
         if chunk.targets:
             rows = enumerate(chunk.targets, chunk.start + 1)
             result.scores[chunk.slot] = [

@@ -83,6 +83,11 @@ _read_settings = flags_of(
     seed=Option(
         metavar="N", help="Requests without a seed draw theirs from it.", show_default="random"
     ),
+    logprobs_mode=Option(
+        metavar="NAME",
+        help="raw_logprobs are the model's own. processed_logprobs are under the distribution that "
+        "was sampled.",
+    ),
 )
 
 

@@ -4,6 +4,8 @@ A `Query` is the caller's prompt with its sampling parameters. `adapter_digest`,
 adapter's content, tells the caller which version of the adapter has answered.
 """
 
+from array import array
+
 from msgspec.structs import replace
 
 from manylora.frontend.query import Query
@@ -47,6 +49,7 @@ class Choice:
         sampling = query.sampling
         self._sampling = sampling
         self._logprobs: list[Logprob] = []  # one for each token, if they were asked for
+        self._sampling_masks: list[bytes] = []  # likewise, each as int32
         self._texts: list[str] = []  # one for each token, and one more after an abort
         self._parser = AnswerParser(answer_format) if answer_format else None
         self._detokenizer: Detokenizer | None = None
@@ -79,6 +82,8 @@ class Choice:
         self.token_ids.append(token)
         if output.logprob is not None:
             self._logprobs.append(output.logprob)
+        if output.sampling_mask is not None:
+            self._sampling_masks.append(output.sampling_mask)
         if output.finish == "stop" and token in self._sampling.stop_token_ids:
             self.stop_reason = token
         if self._detokenizer is None:
@@ -114,6 +119,7 @@ class Choice:
             finish_reason=self.finish_reason,
             stop_reason=self.stop_reason,
             adapter_digest=self.adapter_digest,
+            sampling_mask=self.sampling_mask(start),
         )
         parser = self._parser
         if parser is None:
@@ -130,6 +136,12 @@ class Choice:
             return None
         listed_ids = self._sampling.logprob_token_ids
         return PackedLogprobs(self.token_ids[start:], self._logprobs[start:], listed_ids)
+
+    def sampling_mask(self, start: int = 0) -> list[list[int]] | None:
+        """For each token from `start` on, the ids that it was drawn from, if that was asked for."""
+        if not self._sampling.return_sampling_mask:
+            return None
+        return [array("i", mask).tolist() for mask in self._sampling_masks[start:]]
 
     def result(self) -> Result:
         """The whole sequence, once it has finished."""
@@ -148,6 +160,7 @@ class Choice:
             prompt_logprobs=None if self.prompt_logprobs is None else list(self.prompt_logprobs),
             reasoning="".join(self._parser.thoughts) if self._parser else "",
             tool_calls=join_parts(self._parser.parts) if self._parser else (),
+            sampling_mask=self.sampling_mask(),
         )
 
     def _new_text(self, detokenizer: Detokenizer, token: int) -> str:

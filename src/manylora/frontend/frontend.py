@@ -186,6 +186,7 @@ class Frontend:
                 prompts=self.prompts,
                 grammars=self.grammars,
                 text=self.text,
+                logprobs_mode=self.settings.logprobs_mode,
                 base_tokenizer=self.tokenizers.base,
                 adapters=await self._hold_adapters(names, stack),
                 request_ids=self._request_ids,

@@ -11,7 +11,7 @@ Finish = Literal["stop", "length", "abort"]
 
 
 class TokenLogprob(msgspec.Struct, frozen=True, kw_only=True, gc=False):
-    """The log-probabilities at one position, before bias, penalties and temperature."""
+    """The log-probabilities at one position. `Sampling.logprobs_mode` says of what."""
 
     token_id: int
     logprob: float
@@ -94,6 +94,7 @@ class Delta(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     adapter_digest: str | None  # as in `Result`
     reasoning: str = ""
     tool_calls: Sequence[CallPart] = ()
+    sampling_mask: list[list[int]] | None = None  # as in `Result`
 
 
 class Result(msgspec.Struct, frozen=True, kw_only=True):
@@ -113,3 +114,5 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     prompt_logprobs: list[TokenLogprob] | None  # from the prompt's second token on
     reasoning: str = ""  # what a chat's answer thought before its text
     tool_calls: Sequence[CallPart] = ()
+    #: For each of `token_ids`, the ids that it was drawn from, if they were asked for.
+    sampling_mask: list[list[int]] | None = None

@@ -43,6 +43,7 @@ class Submission:
         prompts: Prompts,
         grammars: Grammars,
         text: TextOptions,
+        logprobs_mode: str,
         base_tokenizer: TokenizerInfo,
         adapters: HeldAdapters,
         request_ids: Iterator[int],
@@ -55,6 +56,7 @@ class Submission:
         self._prompts = prompts
         self._grammars = grammars
         self._text = text
+        self._logprobs_mode = logprobs_mode  # of queries that name none
         self._base_tokenizer = base_tokenizer
         self._adapters = adapters
         self._request_ids = request_ids
@@ -143,12 +145,15 @@ class Submission:
         """`sampling` without its stop strings and constraint, which can be long.
 
         The engine has no use for them: this side looks for stops, and sends a compiled grammar.
+        The default `logprobs_mode` is filled in.
         """
         # Making a `Sampling` checks every token id in it, so prompts that share one share the copy.
         if id(sampling) not in self._engine_samplings:
-            cleared: dict[str, object] = {"stop": ()} if sampling.stop else {}
+            changes: dict[str, object] = {"stop": ()} if sampling.stop else {}
             if sampling.constraint:
-                cleared[sampling.constraint] = None
-            stripped = msgspec.structs.replace(sampling, **cleared) if cleared else sampling
-            self._engine_samplings[id(sampling)] = stripped
+                changes[sampling.constraint] = None
+            if sampling.logprobs is not None and sampling.logprobs_mode is None:
+                changes["logprobs_mode"] = self._logprobs_mode
+            changed = msgspec.structs.replace(sampling, **changes) if changes else sampling
+            self._engine_samplings[id(sampling)] = changed
         return self._engine_samplings[id(sampling)]

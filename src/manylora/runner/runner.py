@@ -12,7 +12,6 @@ data-parallel attention the ranks form several *DP groups*, each with its own se
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -27,17 +26,13 @@ from manylora.runner.host_cache import HostCache
 from manylora.runner.image_encoder import ImageEncoder
 from manylora.runner.logprobs import LogprobsWanted, PendingLogprobs
 from manylora.runner.sampler import Sampler
+from manylora.runner.samples import PendingSamples
 from manylora.runner.transfers import download, upload
 from manylora.spec.model.sites import VOCAB_STEP
 from manylora.spec.plan import Chunk, Load, StepPlan, StepResult
 
 #: A chunk, and its first row in the step's hidden states.
 PlacedChunk = tuple[Chunk, int]
-
-
-class _SampledLogprobs(NamedTuple):
-    slots: list[int]  # of its rows
-    logprobs: PendingLogprobs
 
 
 @dataclass
@@ -47,8 +42,7 @@ class Step:
     plan: StepPlan
     sampling_chunks: list[Chunk] = field(default_factory=list)  # in the order of the logits' rows
     logits: Tensor | None = None  # from `forward` until `sample`
-    tokens: Tensor | None = None
-    logprobs: _SampledLogprobs | None = None
+    samples: PendingSamples | None = None
     prompt_logprobs: dict[int, PendingLogprobs] = field(default_factory=dict)  # by slot
     prompt_chunks: list[PlacedChunk] = field(default_factory=list)  # those of several tokens
     row_sums: Tensor | None = None  # of the hidden states, which show whether those are finite
@@ -124,9 +118,7 @@ class Runner:
     def sample(self, step: Step, masks: Mapping[int, bytes]) -> None:
         """`masks` are by slot, and have a bit for each token that may be chosen."""
         if step.logits is not None:
-            tokens = self._sampler.sample(step.logits, step.sampling_chunks, masks)
-            step.tokens = download(tokens)
-            step.logprobs = self._sampled_logprobs(step.sampling_chunks, step.logits, tokens)
+            step.samples = self._sampler.sample(step.logits, step.sampling_chunks, masks)
             step.logits = None  # frees them before the next step allocates its own
         if self.on_gpu:
             step.done = torch.cuda.current_stream().record_event()
@@ -135,19 +127,16 @@ class Runner:
         if step.done is not None:
             step.done.synchronize()
         result = StepResult()
-        if step.tokens is not None:
-            slots = [chunk.slot for chunk in step.sampling_chunks]
-            result.tokens = dict(zip(slots, step.tokens.tolist(), strict=True))
-            # A sequence is broken if its values are not finite. The sampler then gives token -1.
-            result.broken = {slot for slot, token in result.tokens.items() if token < 0}
+        if step.samples is not None:
+            for chunk, sample in zip(step.sampling_chunks, step.samples.read(), strict=True):
+                result.samples[chunk.slot] = [sample]
+                if sample.token < 0:  # the sampler's sign that the logits are not finite
+                    result.broken.add(chunk.slot)
         if step.row_sums is not None:
             is_finite = np.isfinite(step.row_sums.numpy())
             for chunk, row in step.prompt_chunks:
                 if not is_finite[row : row + chunk.count].all():
                     result.broken.add(chunk.slot)
-        if step.logprobs is not None:
-            slots, logprobs = step.logprobs
-            result.logprobs = dict(zip(slots, logprobs.read(), strict=True))
         for slot, logprobs in step.prompt_logprobs.items():
             result.scores[slot] = logprobs.read()
             if logprobs.has_nan:
@@ -236,21 +225,6 @@ class Runner:
         token_ids = torch.arange(logits.shape[1], device=self._device)
         is_unknown = token_ids >= upload(np.array(sizes), self._device)[:, None]
         return logits.masked_fill_(is_unknown, -torch.inf)
-
-    def _sampled_logprobs(
-        self, chunks: list[Chunk], logits: Tensor, tokens: Tensor
-    ) -> _SampledLogprobs | None:
-        """Launch the log-probabilities of the new tokens, for the requests that ask for them."""
-        wanted = {}  # by row
-        for row, chunk in enumerate(chunks):
-            sampling = self._sampler.requests[chunk.slot].sampling
-            if sampling.logprobs is not None:
-                wanted[row] = LogprobsWanted(sampling.logprobs, sampling.logprob_token_ids)
-        if not wanted:
-            return None
-        rows = upload(np.array(list(wanted)), self._device)
-        logprobs = PendingLogprobs([logits[rows]], tokens[rows].clamp(0), list(wanted.values()))
-        return _SampledLogprobs([chunks[row].slot for row in wanted], logprobs)
 
     def _score_prompt(self, chunk: Chunk, first_row: int) -> PendingLogprobs:
         """Launch the log-probabilities of a chunk's targets.

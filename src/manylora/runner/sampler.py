@@ -14,12 +14,12 @@ from torch import Tensor
 from manylora.ops import sampling_params as params
 from manylora.ops.backend import Backend
 from manylora.parallel.group import Group
+from manylora.runner.samples import PendingSamples
 from manylora.runner.transfers import upload
 from manylora.spec.messages import Request
 from manylora.spec.pages import ceil_div
 from manylora.spec.plan import Chunk, Start
 
-_GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow
 # The bias on end tokens before min_tokens. It is finite, since a grammar may leave no other token.
 _LAST_RESORT = -1e32
 # Arbitrary constants that mix a token's position into the two halves of its random key.
@@ -53,8 +53,7 @@ class Sampler:
 
         integers = self._params[start.slot]
         floats = integers.view(np.float32)
-        is_greedy = sampling.temperature < _GREEDY_BELOW
-        floats[params.TEMPERATURE] = 0 if is_greedy else sampling.temperature
+        floats[params.TEMPERATURE] = 0 if sampling.is_greedy else sampling.temperature
         floats[params.TOP_P] = sampling.top_p
         floats[params.MIN_P] = sampling.min_p
         integers[params.TOP_K] = min(max(sampling.top_k, 0), self._vocab)
@@ -67,13 +66,16 @@ class Sampler:
                 seen[request.prompt] |= 1
             self._seen[start.slot] = upload(seen.astype(np.int32), self._device)
 
-    def sample(self, logits: Tensor, chunks: Sequence[Chunk], masks: Mapping[int, bytes]) -> Tensor:
-        """Choose a token after each chunk, or -1 where its row of `logits` is not finite.
+    def sample(
+        self, raw_logits: Tensor, chunks: Sequence[Chunk], masks: Mapping[int, bytes]
+    ) -> PendingSamples:
+        """Choose a token after each chunk, or -1 where its row of logits is not finite.
 
         `masks` are by slot, with a bit for each token that the slot's grammar allows. The random
         key depends only on the seed, the sample's index and the position. So neither the batch nor
         a preemption changes what is drawn.
         """
+        logits = raw_logits
         fields = [(chunk.slot, chunk.start + chunk.count) for chunk in chunks]
         slots, positions = np.array(fields, np.int32).T
         row_params = self._params[slots]  # [rows, PARAM_WORDS], a copy
@@ -108,7 +110,8 @@ class Sampler:
             # twice. `_seen` holds twice the count, since its lowest bit is the prompt's.
             increments = np.array([2 if chunk.sample else 0 for chunk in chunks], np.int32)
             self._seen[device_slots, valid_tokens] += upload(increments, self._device)
-        return tokens
+        samplings = [self.requests[chunk.slot].sampling for chunk in chunks]
+        return PendingSamples(tokens, raw_logits, logits, samplings)
 
     def _add_biases(self, logits: Tensor, chunks: Mapping[int, Chunk]) -> None:
         """Apply `logit_bias` and `min_tokens` in place. `chunks` are by row."""

@@ -27,6 +27,7 @@ _ALL_OPTIONS = Sampling(
     logit_bias={0: 1},
     logprobs=Quotas().max_logprobs,
     logprob_token_ids=[0],
+    return_sampling_mask=True,
 )
 
 

@@ -22,8 +22,13 @@ from manylora.scheduler.step_budget import StepBudget
 from manylora.spec.cache import CacheGroup
 from manylora.spec.messages import Failure, Output, Request
 from manylora.spec.plan import Chunk, Limits, Resident, Start, StepPlan, StepResult
+from manylora.spec.sampling import MAX_MASK_IDS
 
 _NOT_FINITE = "the logits are not finite: the model or its adapter overflows in this dtype."
+_MASKS_TOO_LARGE = (
+    f"the sampling masks of a prompt's answers may hold {MAX_MASK_IDS:,} token ids, and these hold "
+    "more. Lower top_k, top_p, max_tokens or n."
+)
 
 
 class Scheduler:
@@ -295,8 +300,13 @@ class Scheduler:
             output.prompt_logprobs = sequence.prompt_logprobs
             sequence.prompt_logprobs = None
         if chunk.sample:
-            output.token = result.tokens[chunk.slot]
-            output.logprob = result.logprobs.get(chunk.slot)
+            [sample] = result.samples[chunk.slot]
+            if not sequence.count_mask(sample.sampling_mask):
+                self.fail(sequence, Failure("request", _MASKS_TOO_LARGE))
+                return
+            output.token = sample.token
+            output.logprob = sample.logprob
+            output.sampling_mask = sample.sampling_mask
             sequence.tokens.append(output.token)
             self.waiting.charge(sequence, 1)
         if output.token in request.end_tokens:

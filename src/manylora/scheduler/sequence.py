@@ -9,6 +9,7 @@ from manylora.scheduler.cache.pool import Block
 from manylora.scheduler.cache.recurrent_state import RecurrentState
 from manylora.spec.messages import Logprob, Request
 from manylora.spec.plan import Resident
+from manylora.spec.sampling import MAX_MASK_IDS
 
 NO_SLOT = -1
 
@@ -64,6 +65,8 @@ class Sequence:
         self.prompt_logprobs: list[Logprob] | None = None
         if sampling.prompt_logprobs is not None:
             self.prompt_logprobs = []
+
+        self._mask_ids = 0  # in its sampling masks so far
 
         # What it holds while it runs. The `KVCacheManager` keeps the fields about blocks.
         self.slot = NO_SLOT  # its row in the sampler's state
@@ -122,6 +125,13 @@ class Sequence:
         if started > 0 and position in self.whole_images[started - 1]:
             return self.whole_images[started - 1]
         return None
+
+    def count_mask(self, sampling_mask: bytes | None) -> bool:
+        """Add a token's sampling mask to the total, and return whether that is within the limit."""
+        if sampling_mask is None:
+            return True
+        self._mask_ids += len(sampling_mask) // 4
+        return self._mask_ids * self.request.sampling.n <= MAX_MASK_IDS
 
     def switch_to_long_rope(self) -> None:
         """Use LongRoPE's second frequencies, at all positions. No earlier KV is valid for those."""

@@ -42,7 +42,7 @@ class Image(msgspec.Struct, frozen=True):
 class Request(msgspec.Struct, frozen=True, kw_only=True):
     """One sequence to generate. The front has checked its ids and its length.
 
-    The engine reads neither `sampling.n` nor the options that concern text.
+    The engine makes one sequence whatever `sampling.n` is, and ignores the options about text.
     """
 
     id: int
@@ -109,6 +109,7 @@ class Output(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     prompt_logprobs: list[Logprob] | None = None  # in the first output only; from position 1 on
     failure: Failure | None = None
     queued: float | None = None  # in the first output: seconds from arrival to the first step
+    sampling_mask: bytes | None = None  # int32: the ids that `token` was drawn from, if asked for
 
 
 class EngineInfo(msgspec.Struct, frozen=True, tag=True):

@@ -90,10 +90,17 @@ class StepPlan(msgspec.Struct):
     loads: list[Load] = []
 
 
+class Sample(msgspec.Struct, gc=False):
+    """A new token, with what its request wants to know about it."""
+
+    token: int
+    logprob: Logprob | None = None
+    sampling_mask: bytes | None = None
+
+
 class StepResult(msgspec.Struct):
     """Each field is keyed by slot."""
 
-    tokens: dict[int, int] = {}
-    logprobs: dict[int, Logprob] = {}  # of those tokens
+    samples: dict[int, list[Sample]] = {}  # a chunk's new tokens
     scores: dict[int, list[Logprob]] = {}  # the log-probabilities of the chunk's targets
     broken: set[int] = set()  # the slots whose logits or hidden states were not finite

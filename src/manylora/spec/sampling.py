@@ -14,9 +14,12 @@ MAX_LOGPROBS = 1024
 MAX_STOPS = 1024
 MAX_STOP_CHARS = 1024
 MAX_LISTED_IDS = 1024  # in each field that lists token ids
+MAX_MASK_IDS = 2**24  # in all sampling masks of one prompt's `n` answers
+LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs")
 
 _MAX_TOKEN_ID = 2**31 - 1
 _MAX_BIAS = 1e30
+_GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow
 #: The lowest and the highest value of each number.
 _INTEGER_RANGES = {
     "max_tokens": (0, 2**31 - 1),
@@ -36,7 +39,13 @@ _REAL_RANGES = {
     "repetition_penalty": (1e-6, 1e6),
 }
 _MAY_BE_NONE = ("max_tokens", "seed", "logprobs", "prompt_logprobs")
-_FLAGS = ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "penalize_prompt")
+_FLAGS = (
+    "ignore_eos",
+    "include_stop_str_in_output",
+    "skip_special_tokens",
+    "penalize_prompt",
+    "return_sampling_mask",
+)
 #: The types that each field may have. An error names the last of them.
 _COLLECTION_TYPES: dict[str, tuple[type, ...]] = {
     "logit_bias": (dict,),
@@ -76,7 +85,11 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    logprobs: int | None = None  # alternatives for each new token, from the raw distribution
+    logprobs: int | None = None  # alternatives for each new token
+    # Whether those are the model's own, or under the distribution that was sampled. None leaves it
+    # to the engine's setting. A prompt's are always the model's own.
+    logprobs_mode: str | None = None
+    return_sampling_mask: bool = False  # for each new token, the ids that the filters kept
     prompt_logprobs: int | None = None  # alternatives for each prompt token
     logprob_token_ids: Sequence[int] = ()  # more tokens to report, wherever there are logprobs
     # Constraints. The answer follows one of these four at most.
@@ -89,6 +102,11 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         self._check_scalars()
         self._check_collections()
         self._check_constraint()
+        self._check_reports()
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < _GREEDY_BELOW
 
     @property
     def stops(self) -> tuple[str, ...]:
@@ -141,6 +159,19 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
                 raise RequestError(
                     f"each stop must be a string of 1 to {MAX_STOP_CHARS} characters.", "stop"
                 )
+
+    def _check_reports(self) -> None:
+        if self.logprobs_mode not in (None, *LOGPROBS_MODES):
+            modes = " or ".join(LOGPROBS_MODES)
+            message = f"logprobs_mode must be {modes}, not {self.logprobs_mode!r:.40}."
+            raise RequestError(message, "logprobs_mode")
+        is_filtered = self.top_k > 0 or self.top_p < 1 or self.min_p > 0
+        if self.return_sampling_mask and (self.is_greedy or not is_filtered):
+            raise RequestError(
+                "return_sampling_mask needs a temperature above 0, and top_k, top_p or min_p. "
+                "Without them, no token is filtered out.",
+                "return_sampling_mask",
+            )
 
     def _check_constraint(self) -> None:
         given = [name for name in _CONSTRAINT_TYPES if getattr(self, name) is not None]

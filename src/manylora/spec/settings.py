@@ -6,6 +6,7 @@ import msgspec
 
 from manylora.spec.errors import ModelError
 from manylora.spec.model.shards import Shard
+from manylora.spec.sampling import LOGPROBS_MODES
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 #: The fields of `Settings` that are neither a flag nor a keyword of `LLM`.
@@ -16,6 +17,7 @@ _CHOICES = {
     "load_format": ("auto", "dummy"),
     "model_impl": ("auto", "transformers"),
     "kv_cache_dtype": ("auto", "fp8"),
+    "logprobs_mode": LOGPROBS_MODES,
 }
 _COUNTS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "tp", "dp", "pool_tokens")
 _SIZES = ("pool_size", "host_cache")
@@ -54,6 +56,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     prefix_caching: bool = True
     graphs: bool = True  # CUDA graphs
     seed: int | None = None  # from which the seeds of requests that name none are drawn
+    logprobs_mode: str = "raw_logprobs"  # of requests that name none
 
     def __post_init__(self) -> None:
         for name, allowed in _CHOICES.items():

@@ -291,6 +291,19 @@ def test_every_setting_is_a_keyword_that_reaches_the_frontend(monkeypatch, tmp_p
 
 
 @pytest.mark.slow
+def test_processed_logprobs_as_the_default(files):
+    fields = {"max_tokens": 5, "logprobs": 0, "top_k": 1, "return_sampling_mask": True}
+    both = [Sampling(**fields), Sampling(**fields, logprobs_mode="raw_logprobs")]
+    with LLM(files / "base", logprobs_mode="processed_logprobs", **SMALL) as llm:
+        processed, raw = llm.generate([[5, 6, 7]] * 2, both)
+        deltas = list(llm.stream([5, 6, 7], both[0]))
+    assert all(at.logprob == 0 for at in processed.logprobs)
+    assert all(at.logprob < -0.1 for at in raw.logprobs)
+    assert processed.sampling_mask == [[token] for token in processed.token_ids]
+    assert [mask for delta in deltas for mask in delta.sampling_mask] == processed.sampling_mask
+
+
+@pytest.mark.slow
 def test_a_seed_repeats_a_session(files):
     def session():
         with LLM(files / "base", seed=7, **SMALL) as llm:

@@ -66,6 +66,7 @@ class LLM:
         prefix_caching: bool = True,
         graphs: bool = True,
         seed: int | None = None,
+        logprobs_mode: str = "raw_logprobs",
         tokenizer: Location | None = None,
         chat_template: Location | None = None,
         tool_format: str = "auto",
@@ -96,6 +97,7 @@ class LLM:
             prefix_caching=prefix_caching,
             graphs=graphs,
             seed=seed,
+            logprobs_mode=logprobs_mode,
         )
         text = _text_options(
             tokenizer=tokenizer and os.fspath(tokenizer),
