@@ -95,6 +95,7 @@ class Local:
         guide=None,
         images=(),
         positions=b"",
+        pooling=None,
         **sampling,
     ):
         """`adapter` is a digest, or a mix of {digest: weight}."""
@@ -112,6 +113,7 @@ class Local:
             grammar=guide,
             images=images,
             positions=positions,
+            pooling=pooling,
         )
         self._answers[request.id] = Answer(request)
         self.engine.handle(messages.Add([request]))

@@ -16,6 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from manylora.spec.pooling import TaskHead
+
 _ALIGNMENT = 16  # bytes
 
 #: A function that the engine's work on an arriving adapter calls between its small steps, so that
@@ -70,9 +72,11 @@ class Adapter:
     norms: dict[str, Tensor] = field(default_factory=dict)  # weights in place of the base's
     rows: dict[str, Rows] = field(default_factory=dict)
     vocab: int | None = None  # the number of tokens, if it differs from the base's
-    # The last two are not sent to the engine.
+    # The next three are not sent to the engine.
     invocation: tuple[int, ...] = ()  # activated LoRA applies from these tokens' last occurrence
     text: dict[str, bytes] = field(default_factory=dict)  # tokenizer and template files, by name
+    task_head: TaskHead | None = None  # what a classifier or an embedding has for an LM head
+    task_matrix: Tensor | None = None  # float32 [outputs, hidden]: that head's linear layer
 
     @property
     def rank(self) -> int:
@@ -90,6 +94,8 @@ class Adapter:
             yield from vectors.values()
         for rows in self.rows.values():
             yield from (rows.ids, rows.values)
+        if self.task_matrix is not None:
+            yield self.task_matrix
 
 
 class _Header(msgspec.Struct):
@@ -146,7 +152,10 @@ def decode(frames: Sequence[memoryview], pause: Pause = never_pause) -> Adapter:
     shifts = {path: next(tensors) for path in header.shifts}
     norms = {path: next(tensors) for path in header.norms}
     rows = {path: Rows(next(tensors), next(tensors)) for path in header.rows}
-    return Adapter(header.digest, modules, gains, shifts, norms, rows, header.vocab)
+    matrix = next(tensors, None)
+    return Adapter(
+        header.digest, modules, gains, shifts, norms, rows, header.vocab, task_matrix=matrix
+    )
 
 
 def _shared_buffer(tensors: list[Tensor]) -> tuple[Tensor, dict[int, int]] | None:

@@ -25,6 +25,7 @@ from manylora.runner.graphs import Graphs
 from manylora.runner.host_cache import HostCache
 from manylora.runner.image_encoder import ImageEncoder
 from manylora.runner.logprobs import LogprobsWanted, PendingLogprobs
+from manylora.runner.pooler import PendingVectors, Pooler
 from manylora.runner.sampler import Sampler
 from manylora.runner.samples import PendingSamples
 from manylora.runner.transfers import download, upload
@@ -44,6 +45,7 @@ class Step:
     logits: Tensor | None = None  # from `forward` until `sample`
     samples: PendingSamples | None = None
     prompt_logprobs: dict[int, PendingLogprobs] = field(default_factory=dict)  # by slot
+    pooled: list[PendingVectors] = field(default_factory=list)
     prompt_chunks: list[PlacedChunk] = field(default_factory=list)  # those of several tokens
     row_sums: Tensor | None = None  # of the hidden states, which show whether those are finite
     done: torch.cuda.Event | None = None
@@ -68,6 +70,7 @@ class Runner:
         self._shard = config.sites.shard
         self._batches = BatchBuilder(self.ops)
         self._sampler = Sampler(self.ops, self.group)
+        self._pooler = Pooler(self.ops, model.spec.hidden) if self._shard.rank == 0 else None
         # The last step's final hidden states. With data-parallel attention it has the rows of all
         # DP groups, so that every rank runs the head on all of them and sampling needs no groups.
         rows = self._shard.dp_groups * config.limits.tokens
@@ -105,6 +108,7 @@ class Runner:
         for chunk, row in placed:
             if chunk.targets:
                 step.prompt_logprobs[chunk.slot] = self._score_prompt(chunk, row)
+        step.pooled = self.pool(placed)
 
         # A chunk that does not sample shows a NaN in no logits, yet its blocks would be cached and
         # shared. So every row of a prompt is checked.
@@ -141,7 +145,13 @@ class Runner:
             result.scores[slot] = logprobs.read()
             if logprobs.has_nan:
                 result.broken.add(slot)
+        for vectors in step.pooled:
+            vectors.read(result)
         return result
+
+    def pool(self, placed: Sequence[PlacedChunk]) -> list[PendingVectors]:
+        """Launch the vectors that chunks of the last step ask for. Only rank 0 has any to give."""
+        return self._pooler.launch(placed, self._hidden) if self._pooler else []
 
     def logits(self, rows: Sequence[int], adapters: Sequence[Adapters]) -> Tensor:
         """Run the LM head on some rows of the last step: [rows, vocabulary].

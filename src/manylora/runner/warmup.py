@@ -12,8 +12,9 @@ from manylora.runner.batches import Adapters
 from manylora.runner.runner import Runner, Step
 from manylora.spec.messages import Request
 from manylora.spec.options import Quotas
-from manylora.spec.pages import ENTRY_WORDS, GAINS, RANK_STEP
+from manylora.spec.pages import ENTRY_WORDS, GAINS, RANK_STEP, TASK_ROWS
 from manylora.spec.plan import Chunk, Footprint, Resident, Start, StepPlan
+from manylora.spec.pooling import Pooling
 from manylora.spec.sampling import Sampling
 
 _MARGIN_BYTES = 512 * 2**20  # for the allocator's rounding, and kernels that torch loads late
@@ -32,7 +33,7 @@ _ALL_OPTIONS = Sampling(
 
 
 def warm_up(runner: Runner) -> None:
-    """Run the LM head and the sampler, which no graph holds, in each of their forms.
+    """Run the LM head, the sampler and the pooler, which no graph holds, in each of their forms.
 
     The pool's page 0 must be free.
     """
@@ -46,6 +47,7 @@ def warm_up(runner: Runner) -> None:
             (_ALL_OPTIONS, Sampling()), ((with_extras,), (plain,), ())
         ):
             _sample_once(runner, rows, sampling, adapters)
+    _pool_once(runner)
 
 
 def measure_pool_bytes(runner: Runner) -> int:
@@ -88,6 +90,18 @@ def _write_empty_adapter(runner: Runner) -> None:
     directory = runner.ops.pool.words[: entries * ENTRY_WORDS].view(entries, ENTRY_WORDS)
     directory[:, :GAINS] = 0  # every rank is 0
     directory[:, GAINS:] = -1  # there are no extras
+
+
+def _pool_once(runner: Runner) -> None:
+    """Pool a whole step in each way. A CPU has no memory to measure, and takes a single token."""
+    config = runner.ops.config
+    count = config.limits.tokens if runner.on_gpu else 1
+    # The address 0 leads to a list whose first entry is 0 too, so the directory serves as a matrix.
+    runner.ops.pool.words[config.sites.head.index * ENTRY_WORDS + TASK_ROWS] = 0
+    classifier = Resident(0, Footprint(1, RANK_STEP, head=False, task_outputs=1))
+    for pooling in (Pooling(0, count), Pooling(0, count, "max"), Pooling(0, count, "none")):
+        chunk = Chunk(0, 0, count, [], (), (classifier,), pooling=pooling)
+        runner.pool([(chunk, 0)])
 
 
 def _sample_once(runner: Runner, rows: int, sampling: Sampling, adapters: Adapters) -> None:

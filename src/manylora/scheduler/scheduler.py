@@ -288,6 +288,8 @@ class Scheduler:
         self.kv_cache.commit(sequence, chunk.start, end - 1 if was_paused else end)
         if sequence.prompt_logprobs is not None:
             sequence.prompt_logprobs += result.scores.get(chunk.slot, ())
+        if chunk.slot in result.pooled:
+            sequence.pooled.append(result.pooled[chunk.slot])
         # A request for no new tokens never samples, and ends with its prompt.
         if not chunk.sample and end < sequence.max_length:
             return
@@ -299,6 +301,7 @@ class Scheduler:
             output.queued = sequence.queue_seconds
             output.prompt_logprobs = sequence.prompt_logprobs
             sequence.prompt_logprobs = None
+            output.pooled = b"".join(sequence.pooled) or None
         if chunk.sample:
             [sample] = result.samples[chunk.slot]
             if not sequence.count_mask(sample.sampling_mask):
@@ -346,6 +349,7 @@ class Scheduler:
             return
         sequence.preempted = False
         sequence.num_computed = 0
+        sequence.pooled = []
         if sequence.prompt_logprobs is not None:
             sequence.prompt_logprobs = []
         self.waiting.put_back(sequence)
@@ -384,4 +388,5 @@ def _plan_chunk(kv_cache: KVCacheManager, sequence: Sequence, end: int) -> Chunk
         targets=request.prompt[start + 1 : end + 1] if is_scored else [],
         dp_group=sequence.dp_group,
         state_pages=state_pages,
+        pooling=request.pooling,
     )

@@ -65,6 +65,7 @@ class Sequence:
         self.prompt_logprobs: list[Logprob] | None = None
         if sampling.prompt_logprobs is not None:
             self.prompt_logprobs = []
+        self.pooled: list[bytes] = []  # from each chunk, if the request has `pooling`
 
         self._mask_ids = 0  # in its sampling masks so far
 
@@ -92,6 +93,18 @@ class Sequence:
         if self.num_tokens == self.max_length and self.num_tokens > len(self.request.prompt):
             return 0
         return self.num_tokens - self.num_computed
+
+    @property
+    def skippable_tokens(self) -> int:
+        """How many of its first tokens may come from the prefix cache.
+
+        That holds no hidden states, so a token is computed if its logits or its state are needed.
+        """
+        if self.prompt_logprobs is not None:
+            return 0
+        if self.request.pooling is not None:
+            return self.request.pooling.start
+        return self.num_tokens - 1
 
     @property
     def largest_chunk(self) -> int:

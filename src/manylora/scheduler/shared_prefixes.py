@@ -21,7 +21,7 @@ def waits_for_prefix(
     sequence: Sequence, running: Iterable[Sequence], kv_cache: KVCacheManager
 ) -> bool:
     """Whether a waiting request should be passed over for now. If so, its snapshot is asked for."""
-    if not kv_cache.takes_snapshots or sequence.prompt_logprobs is not None:
+    if not kv_cache.takes_snapshots or sequence.skippable_tokens < _WORTH_WAITING:
         return False
     if sequence.prefix_source is not None:
         other, length = sequence.prefix_source
@@ -45,7 +45,7 @@ def waits_for_prefix(
 
 def _shared_tokens(sequence: Sequence, other: Sequence) -> int:
     """The tokens in the whole blocks that both begin with. Each one's last token is left out."""
-    blocks = (min(sequence.num_tokens, len(other.request.prompt)) - 1) // BLOCK_TOKENS
+    blocks = min(sequence.skippable_tokens, len(other.request.prompt) - 1) // BLOCK_TOKENS
 
     def differs(block: int) -> bool:
         return sequence.block_hashes[block] != other.block_hashes[block]

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from manylora.spec.pooling import Pooling
 from manylora.spec.sampling import Sampling
 
 MAX_MIX = 8  # the most adapters that one request may apply together
@@ -61,6 +62,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     # For M-RoPE, the prompt's positions as int32 [axis, token]. The axes are time, row and column.
     # Generated tokens count on from the highest position.
     positions: bytes = b""
+    pooling: Pooling | None = None  # with `max_tokens` 0: the hidden states that it asks for
 
 
 class Logprob(msgspec.Struct, array_like=True, gc=False):
@@ -110,6 +112,7 @@ class Output(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     failure: Failure | None = None
     queued: float | None = None  # in the first output: seconds from arrival to the first step
     sampling_mask: bytes | None = None  # int32: the ids that `token` was drawn from, if asked for
+    pooled: bytes | None = None  # float32 [vectors, width], for a request with `pooling`
 
 
 class EngineInfo(msgspec.Struct, frozen=True, tag=True):

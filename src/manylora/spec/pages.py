@@ -50,6 +50,9 @@ REPLACED_ROWS = GAINS + 2
 # At a site of routed experts, the RANK_BOUNDS are all 0, and this is the address of a list of the
 # bounds for each slice of each expert. It is -1 if the adapter leaves those experts alone.
 EXPERT_BOUNDS = GAINS + 3
+# In the LM head's entry, if the adapter has a linear layer in that head's place: the address of a
+# list of the addresses of that layer's float32 rows.
+TASK_ROWS = GAINS + 4
 ENTRY_WORDS = 16  # the length of an entry
 
 

@@ -10,6 +10,7 @@ hash of its content, and a *mix* is the weighted adapters that one sequence uses
 import msgspec
 
 from manylora.spec.messages import Logprob, Request
+from manylora.spec.pooling import Pooling
 
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
@@ -33,6 +34,7 @@ class Footprint(msgspec.Struct, frozen=True):
     has_extras: bool = False  # whether it has more than A and B, such as DoRA's gains or biases
     vocab: int = 0  # how many tokens it has, or 0 for as many as the base model
     tower: bool = False  # whether it changes the vision tower or its projector
+    task_outputs: int = 0  # the rows of its classifier's or embedding's own linear layer
 
 
 class Resident(msgspec.Struct, frozen=True, gc=False):
@@ -65,6 +67,7 @@ class Chunk(msgspec.Struct, gc=False):
     # leaves the state after its last token in the destination's. The two may be the same pages.
     # If they are not, the source stays as it is.
     state_pages: bytes = b""
+    pooling: Pooling | None = None  # the hidden states that its request asks for
 
 
 class Start(msgspec.Struct):
@@ -103,4 +106,5 @@ class StepResult(msgspec.Struct):
 
     samples: dict[int, list[Sample]] = {}  # a chunk's new tokens
     scores: dict[int, list[Logprob]] = {}  # the log-probabilities of the chunk's targets
+    pooled: dict[int, bytes] = {}  # float32, the vectors that a chunk with `pooling` has finished
     broken: set[int] = set()  # the slots whose logits or hidden states were not finite

@@ -68,10 +68,7 @@ class KVCacheManager:
 
     def find_prefix(self, sequence: Sequence, dp_group: int) -> CachedPrefix:
         """Find the longest prefix after which every group has what the next token reads."""
-        # The last token is always computed, for its logits. So is a prompt that is being scored.
-        length = (sequence.num_tokens - 1) // BLOCK_TOKENS
-        if sequence.prompt_logprobs is not None or not self._prefix_caching:
-            length = 0
+        length = sequence.skippable_tokens // BLOCK_TOKENS if self._prefix_caching else 0
         length, blocks = self._find_kv(sequence, dp_group, length)
         kv_length = length
         snapshot = None
