@@ -315,6 +315,25 @@ def test_a_load_a_replace_and_a_delete_hold_at_once_on_both(pair):
     assert not {first, second} & set(pair.store.blobs())
 
 
+def test_a_pause_and_its_end_reach_every_replica(pair):
+    def paused_at_each():
+        return [pair.ask("GET", "/is_paused", at=at).json()["is_paused"] for at in (0, 1)]
+
+    assert pair.enter("POST", "/pause", b"").json() == {"status": "paused"}
+    try:
+        assert pair.authors("own") == [503, 503]
+        assert pair.enter("GET", "/is_paused", b"").json() == {"is_paused": True}
+        load = {"lora_name": "policy", "lora_path": str(pair.files.root / "two")}
+        assert pair.enter("POST", "/skyrl/v1/load_lora_adapter", load).status == 200
+        pair.ask("POST", "/resume", at=1)  # like a replica that has started since
+        assert paused_at_each() == [True, False]
+        assert pair.enter("GET", "/is_paused", b"").json() == {"is_paused": False}
+    finally:
+        assert pair.enter("POST", "/resume", b"", at=1).status == 200
+    assert pair.authors("policy") == ["two", "two"]
+    assert pair.ask("DELETE", "/v1/adapters/policy").status == 200
+
+
 def test_every_management_route_answers_as_a_single_server_does(pair, single_server):
     one, two = (str(pair.files.root / name) for name in ("one", "two"))
     tensors = {

@@ -22,6 +22,7 @@ GOOD = {
     "/v1/completions": [{"prompt": "a"}],
     "/v1/chat/completions": [{"messages": HELLO}],
     "/generate": [{"text": "a", "sampling_params": {"max_new_tokens": 2}}, {"inputs": "a"}],
+    "/inference/v1/generate": [{"token_ids": [5], "sampling_params": {}}],
     "/generate_stream": [{"inputs": "a"}],
     "/": [{"inputs": "a"}],
     "/tokenize": [{"prompt": "a"}, {"messages": HELLO}, {"inputs": "a"}],

@@ -48,6 +48,7 @@ _read_server_options = flags_of(
     ),
     drain_seconds=Option(metavar="S", min=0, help="How long requests may go on after SIGTERM."),
     open_admin=Option(help="Without an admin key, whoever may generate may change adapters."),
+    load_inplace=Option(help="Every load replaces a name in use, even the base model's first."),
     fetch_adapters=Option(help="LoRAX's routes load an unknown adapter_id on first use."),
     default_adapter=Option(metavar="NAME", help="For LoRAX's routes, when a request names none."),
     model_sampling=Option(help="OpenAI's routes start from the model's generation_config.json."),
@@ -116,6 +117,7 @@ def serve(
             text,
             pinned=engine.pinned,
             name_store=ClusterNameStore.from_environment(),
+            first_name_is_free=options.load_inplace,
         )
         await app.serve(frontend, options)
 

@@ -21,6 +21,7 @@ from manylora.runner.runner import Runner, Step
 from manylora.scheduler.scheduler import Scheduler
 from manylora.spec import messages
 from manylora.spec.messages import EngineInfo, FromEngine, ToEngine
+from manylora.spec.plan import StepPlan
 from manylora.spec.settings import Settings, format_size
 
 
@@ -62,6 +63,7 @@ class Engine:
         self._launching = self.loader.pacer.launching if runner.on_gpu else nullcontext
         self._page_bytes = config.layout.page_bytes
         self._in_flight: Step | None = None
+        self._paused = False  # if so, adapters still arrive, but no token is computed
         self._steps = 0
         self._compiled_at_start = runner.ops.compiled_kernels()
         self._news: list[FromEngine] = []
@@ -75,7 +77,7 @@ class Engine:
             for digest in self._followers.arrived(arrived_on_rank_0):
                 self.scheduler.adapters.loaded(digest)
             self.grammars.resume()
-            plan = self.scheduler.plan()
+            plan = StepPlan() if self._paused else self.scheduler.plan()
             self._followers.send(plan)
             self.grammars.ask(plan)
             step = self.runner.forward(plan)
@@ -118,6 +120,10 @@ class Engine:
             case messages.Flush():
                 for pool in self.scheduler.pools:
                     pool.drop_prefixes()
+            case messages.Pause(paused):
+                self._paused = paused
+                self._commit()
+                self._news = self.take_news()  # which puts that step's outputs before later replies
             case messages.GetStats():
                 self._news.append(self.stats())
             case messages.GetPlaces():

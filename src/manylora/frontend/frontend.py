@@ -67,15 +67,18 @@ class Frontend:
         text: TextOptions = TextOptions(),
         pinned: Collection[str] = (),
         name_store: NameStore | None = None,
+        first_name_is_free: bool = False,
     ) -> None:
         """`adapters` are loaded at the start, and those named in `pinned` stay on the device.
 
-        `names` are what requests call the base model; by default, its folder or hub id.
+        `names` are what requests call the base model; by default, its folder or hub id. With
+        `first_name_is_free`, an adapter may take the first of them, as prime-rl's does.
         """
         self.settings = settings
         self.quotas = quotas
         self.text = text
         self.names = tuple(names) or (settings.model,)
+        self._reserved_names = self.names[1:] if first_name_is_free else self.names
         self._initial_adapters = dict(adapters or {})
         self._pinned = pinned
         self._lora_dirs = lora_dirs
@@ -291,7 +294,7 @@ class Frontend:
             self.engine,
             read,
             partial(base.convert_adapter, dtype=info.dtype),
-            self.names,
+            self._reserved_names,
             lora_dirs=self._lora_dirs,
             state_dir=self._state_dir,
             name_store=self._name_store,

@@ -20,6 +20,7 @@ from manylora.server.api.lorax import routes as lorax
 from manylora.server.api.lorax.selection import FETCHED
 from manylora.server.api.openai import routes as openai
 from manylora.server.api.sglang import routes as sglang
+from manylora.server.api.trainers import routes as trainers
 from manylora.server.auth.access import LOOPBACK_ONLY, is_loopback
 from manylora.server.auth.lora_roots import LoraRoots
 from manylora.server.http import (
@@ -34,7 +35,7 @@ from manylora.server.metrics import prometheus as metrics
 from manylora.server.metrics.counters import COUNTERS, ServerCounters
 from manylora.server.relayed import IN_CLUSTER, REPLICA_VARIABLE
 from manylora.server.routes import Route
-from manylora.server.serving import LORA_ROOTS
+from manylora.server.serving import LORA_ROOTS, resume
 from manylora.server.tracking.open_requests import OPEN_REQUESTS, OpenRequests
 from manylora.spec.errors import EngineError, ManyloraError
 from manylora.spec.options import ServerOptions
@@ -52,6 +53,7 @@ ROUTES = [
     *lorax.ROUTES,
     *generate.ROUTES,
     *tokens.ROUTES,
+    *trainers.ROUTES,
     *metrics.ROUTES,
     *page.ROUTES,
     Route("GET", "/openapi.json", _openapi, "api", "This document"),
@@ -107,6 +109,8 @@ async def drain(app: web.Application) -> None:
     """Refuse new requests, and wait for the open ones, for `--drain-seconds` at most."""
     open_requests = app[OPEN_REQUESTS]
     open_requests.draining = True
+    if open_requests.pause_mode == "keep":  # or its requests would stand still until the deadline
+        resume(app)
     seconds = app[OPTIONS].drain_seconds
     deadline = time.monotonic() + seconds
     logger.info("Draining %d open requests, for up to %g s", open_requests.handlers, seconds)

@@ -20,6 +20,8 @@ def resolve(
     base model's names, and `adapters` those of the loaded adapters.
     """
     candidates = meanings(model, bases)
+    if model in bases and model in adapters:  # with --load-inplace, an adapter may take that name
+        candidates = [model]
     name = next((each for each in candidates if each in adapters), None)
     if name is None and candidates:
         name = candidates[-1]  # for the errors below

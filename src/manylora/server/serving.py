@@ -1,4 +1,4 @@
-"""The one way in which the routes of all APIs generate, abort, load and unload.
+"""The one way in which the routes of all APIs generate, abort, resume, load and unload.
 
 A `Query` is one prompt with its sampling parameters and its adapter. A `Generation` is a request's
 running sequences, which are its *choices*.
@@ -68,6 +68,12 @@ def abort(request: web.Request, id: str | None) -> None:
         tracker.abort(id)
 
 
+def resume(app: web.Application) -> None:
+    """End a pause, if there is one."""
+    app[FRONTEND].engine.set_paused(False)
+    app[OPEN_REQUESTS].pause_mode = None
+
+
 async def load_adapter(
     request: web.Request,
     name: str,
@@ -80,6 +86,8 @@ async def load_adapter(
 
     `fetched` marks a name that `--fetch-adapters` adds, and that may be dropped again.
     """
+    if request.app[OPTIONS].load_inplace and not fetched:
+        replace = True
     if isinstance(source, str):
         source = await asyncio.to_thread(request.app[LORA_ROOTS].confine, source)
     entry = await request.app[FRONTEND].registry.load(name, source, replace, pinned, fetched)

@@ -236,6 +236,12 @@ class Flush(msgspec.Struct, tag=True):
     """Drop the cached prefixes that no request uses."""
 
 
+class Pause(msgspec.Struct, tag=True):
+    """Run no more steps, or run them again. The last step's outputs precede any later reply."""
+
+    paused: bool
+
+
 class GetPlaces(msgspec.Struct, tag=True):
     """Ask for `Places`."""
 
@@ -314,7 +320,9 @@ class Refused(msgspec.Struct, tag=True):
     message: str
 
 
-ToEngine = Add | Cancel | Forget | Unavailable | GetStats | Prepare | Flush | GetPlaces | Pin
+ToEngine = (
+    Add | Cancel | Forget | Unavailable | GetStats | Prepare | Flush | Pause | GetPlaces | Pin
+)
 FromEngine = (
     EngineInfo
     | Refused

@@ -123,6 +123,25 @@ def test_a_replica_that_dies_fails_only_its_own_requests_and_comes_back(tiny, re
     assert remote.wait(client.stats()).steps > steps
 
 
+@pytest.mark.slow
+def test_a_pause_holds_every_replica_even_one_that_is_started_again(tiny, remote):
+    client, first = remote.client, remote.client.engines[0]
+    client.set_paused(True)
+    psutil.Process(first.pid).kill()
+    remote.until(lambda: client.engines.get(0, first) is not first)
+    a = remote.load(tiny.adapters["a"])
+    answers = [remote.submit(prompt(9, seed), a) for seed in range(12)]
+    assert {index for _, index in client._open.values()} == {0, 1}
+    for _ in range(3):  # each engine would have run a step between two answers
+        stats = remote.wait(client.stats())
+    assert (stats.running, stats.waiting) == (0, 12)
+    assert not any(answer.outputs for answer in answers)
+    client.set_paused(False)
+    remote.finish(*answers)
+    for answer in answers:
+        assert_matches(answer, tiny.oracles["a"], tiny.oracles[None])
+
+
 def test_a_restarted_replica_gets_no_request_until_it_has_its_tokenizer(remote, tmp_path):
     client, first, path = remote.client, remote.client.engines[0], tmp_path / "tokenizer.json"
     remote.wait(client.prepare(str(path), 300))  # there is none yet, which is no error

@@ -73,7 +73,10 @@ def test_two_torchrun_nodes_serve_a_new_adapter_and_end_together(start, tmp_path
     ]
     url, asked = address(tmp_path / "log", *nodes), prompt(12)
     load = {"lora_name": "late", "lora_path": str(adapter)}
+    assert fetch(f"{url}/pause?mode=keep", b"")[0] == 200  # as a trainer does around a load
     assert fetch(f"{url}/v1/load_lora_adapter", load)[0] == 200
+    assert fetch(f"{url}/resume", b"")[0] == 200
+    assert fetch(f"{url}/get_world_size") == (200, {"world_size": 2})
     tokens, logprobs = complete(url, "late", asked, 6)
     tuned, plain = (Oracle(base, each).score(asked + tokens)[-6:] for each in (adapter, None))
     assert logprobs == pytest.approx(tuned.tolist(), abs=TOLERANCE)

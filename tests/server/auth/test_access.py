@@ -51,7 +51,8 @@ def test_which_routes_are_open_and_which_change_adapters():
     for route in of("open"):
         is_page = route.handler.__module__.startswith("manylora.server.page")
         assert route.method == "GET", route
-        assert is_page or route.path in ("/health", "/health_generate", "/ready", "/metrics")
+        probes = ("/health", "/health_generate", "/ready", "/liveness")
+        assert is_page or route.path in (*probes, "/metrics")
     changing = [each for each in ROUTES if "adapter" in each.path and each.method != "GET"]
     assert changing == of("admin") and len(changing) >= 4
 

@@ -15,6 +15,7 @@ _ALWAYS_ON = no_effect("it is always on")
 _ONE_POOL = no_effect("adapters of any rank and number share one pool with the KV cache")
 _NOTHING_TO_TUNE = no_effect("there is nothing of the kind to tune")
 _WHOLE_ADAPTER = effects.warning("every tensor of every adapter is applied, whatever the list")
+_ADAPTERS_ONLY = effects.warning("a trainer must send its adapter; full weights are refused")
 _NO_SPECULATION = effects.warning(
     "there is no speculative decoding; answers are the same without it"
 )
@@ -123,7 +124,7 @@ TABLE = (
          sglang="enable-lora-overlap-loading lora-strict-loading enable-metrics "
                 "enable-cache-report",
          vllm="enable-lora-embedding-modules enable-auto-tool-choice enable-prompt-tokens-details "
-              "enable-chunked-prefill enable-tower-connector-lora"),
+              "enable-chunked-prefill enable-tower-connector-lora enable-scale-out"),
     Rule("value", _ONE_POOL, both="max-lora-rank",
          sglang="max-device-loras max-loras-per-batch device-lora-eviction-policy "
                 "lora-eviction-policy",
@@ -131,6 +132,7 @@ TABLE = (
          lorax="compile-max-rank max-active-adapters adapter-memory-fraction"),
     Rule("value", no_effect("--host-cache gives that limit in bytes"),
          sglang="max-host-loras max-loaded-loras", vllm="max-cpu-loras"),
+    Rule("any", _ADAPTERS_ONLY, vllm="weight-transfer-config"),
     Rule("list", _WHOLE_ADAPTER, both="lora-target-modules"),
     Rule("value", _NOTHING_TO_TUNE, both="attention-backend",
          sglang="lora-backend max-lora-chunk-size lora-drain-wait-threshold grammar-backend "

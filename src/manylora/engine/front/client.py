@@ -180,6 +180,10 @@ class EngineClient:
         """Drop the cached prefixes that no request uses, before any later request starts."""
         self._send(messages.Flush())
 
+    def set_paused(self, paused: bool) -> None:
+        """Stop computing tokens, or go on. Requests keep their places, and new ones wait."""
+        self._send(messages.Pause(paused))
+
     async def close(self) -> None:
         """End the processes, which frees their devices. Open requests fail."""
         self._end("the engine was closed.")

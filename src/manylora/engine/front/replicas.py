@@ -57,6 +57,7 @@ class Replicas:
         self._staged_digests: set[str] = set()
         self._pinned_digests: set[str] = set()
         self._prepared: list[tuple[str, int]] = []  # the arguments of each `prepare`
+        self._paused = False
         # Dead replicas' counts stay in the sum, so that counters never fall.
         self._latest_stats: dict[EngineClient, Stats] = {}
         self._stats_of_dead = _sum_stats([])
@@ -171,6 +172,11 @@ class Replicas:
         for engine in self._alive().values():
             engine.flush()
 
+    def set_paused(self, paused: bool) -> None:
+        self._paused = paused
+        for engine in self._alive().values():
+            engine.set_paused(paused)
+
     def _alive(self) -> dict[int, EngineClient]:
         """The replicas that have not ended, by index. Raises `EngineError` if there is none."""
         if self.ended.done():
@@ -208,6 +214,7 @@ class Replicas:
         try:
             for tokenizer, vocab in self._prepared:
                 await engine.prepare(tokenizer, vocab)
+            engine.set_paused(self._paused)
         except BaseException:
             await engine.close()
             raise

@@ -16,7 +16,7 @@ MAX_PROMPT_IDS = 2**20  # in one list of token ids, unless the context holds mor
 MAX_TEMPLATE_VARIABLES = 1024
 
 #: Fields that hold one list of token ids, or else one entry for each prompt.
-_IDS_OR_BATCH = ("prompt", "text", "input_ids", "tokens", "token_ids_logprob")
+_IDS_OR_BATCH = ("prompt", "text", "input_ids", "token_ids", "tokens", "token_ids_logprob")
 #: Fields that hold one value for all prompts, or else a list with one for each prompt.
 _PER_PROMPT = (
     *("lora_path", "cache_salt", "extra_key", "rid", "priority", "sampling_params"),

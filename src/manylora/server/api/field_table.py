@@ -99,6 +99,15 @@ GENERATION_FIELDS: FieldTable = {
     **_rows(_EMPTY, "return_spec_tokens_details include_internal_content"),
 }
 
+#: More such fields, which vLLM has on `/inference/v1/generate` and in its `sampling_params`.
+TOKEN_ROUTE_FIELDS: FieldTable = {
+    **_rows(_EMPTY, "token_ids features content_parts encode_media_fragment"),
+    **_rows(_EMPTY, "kv_transfer_params ec_transfer_params extra_args trace_decode_token_ids"),
+    **_rows(_EMPTY, "prompt_logprob_token_ids prompt_logprob_start skip_reading_prefix_cache"),
+    **_rows(_EMPTY, "return_prompt_features return_sample_support routed_experts_prompt_start"),
+    "output_mode": ("tokens",),
+}
+
 #: Fields of one chat message, and of the `image_url` in one of its parts. No route honours them.
 MESSAGE_FIELDS = _rows(_EMPTY, "audio prefix tools")
 IMAGE_FIELDS = _rows(_EMPTY, "min_dynamic_patch max_dynamic_patch max_long_side_pixel")

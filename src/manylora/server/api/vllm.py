@@ -46,8 +46,9 @@ async def _version(request: web.Request) -> web.Response:
 
 
 async def _reset_prefix_cache(request: web.Request) -> web.Response:
+    """It always succeeds. The blocks of running requests stay, but those cannot be stale."""
     request.app[FRONTEND].engine.flush()
-    return web.Response()
+    return json_response({"success": True})
 
 
 def _vllm_errors(not_found_param: str) -> ErrorFormatter:

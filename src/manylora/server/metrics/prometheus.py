@@ -86,7 +86,7 @@ async def _metrics(request: web.Request) -> web.Response:
             for name in usages
             if digests[name] in stats.adapters
         }
-        usages[base_name] = counters.base
+        usages.setdefault(base_name, counters.base)  # an adapter may have taken that name
         cached.text = await asyncio.to_thread(_render, _adapter_metrics(usages, activities))
 
     labels = {"model_name": base_name, "engine": "0"}
@@ -116,7 +116,12 @@ def _engine_metrics(stats: Stats, info: EngineInfo, labels: Labels) -> Iterator[
         ("manylora:pool_evictions", "Adapters evicted", stats.adapter_evictions),
     ):
         yield _counter(name, about, [(labels, count)])
-    config = {"block_size": str(BLOCK_TOKENS), "num_gpu_blocks": str(stats.pool_pages)}
+    config = {
+        "block_size": str(BLOCK_TOKENS),
+        "num_gpu_blocks": str(stats.pool_pages),
+        # TRL sizes its concurrency by this. `info` describes one pool, and `stats` all of them.
+        "kv_cache_size_tokens": str(info.pool_tokens * stats.pool_pages // info.pool_pages),
+    }
     yield _gauge("vllm:cache_config_info", "The pool's pages", [(config, 1)])
     parts = [(labels | {"part": part}, size) for part, size in pool.items()]
     yield _gauge("manylora:pool_bytes", "The pool, by what it holds", parts)

@@ -8,6 +8,7 @@ A `Query` is one prompt with its adapter, or with a *mix* of several adapters th
 from collections import Counter
 from collections.abc import Sequence
 from time import monotonic
+from typing import Literal
 
 from aiohttp import web
 
@@ -18,17 +19,26 @@ from manylora.server.metrics.counters import ServerCounters, Usage
 from manylora.server.tracking.queue_limiter import QueueLimiter, count_down
 from manylora.spec.messages import Output
 
+#: What `/pause` does with open requests: it ends them, lets them finish, or holds them still.
+PauseMode = Literal["abort", "wait", "keep"]
+
 
 class OpenRequests:
     """What is under way in one server."""
 
     def __init__(self) -> None:
         self.draining = False  # new requests are refused, as the server is shutting down
+        self.pause_mode: PauseMode | None = None  # set from `/pause` to `/resume`
         self.handlers = 0  # HTTP requests in progress, on any route
         self.trackers: set[RequestTracker] = set()  # one for each of those that generates
         self.queue = QueueLimiter()
         # The engine knows adapters only by their content, so their names are counted here.
         self.running_by_name: Counter[str] = Counter()
+
+    @property
+    def refuses_new(self) -> bool:
+        """Whether a pause keeps new requests out. In the mode "keep" they wait instead."""
+        return self.pause_mode in ("abort", "wait")
 
 
 class RequestTracker:
@@ -65,8 +75,18 @@ class RequestTracker:
             self._first_sequence.append(len(self._prompt_of))
             self._prompt_of += [prompt] * query.sampling.n
 
+    @property
+    def is_generating(self) -> bool:
+        """Whether some sequence has yet to finish. The reply may still be on its way afterwards."""
+        return bool(self._waiting or self._running)
+
     def admit(self, max_queued: int) -> None:
-        """Join the queue, or raise a 429. After joining, `close` must follow."""
+        """Join the queue, or raise a 429 or a 503. After joining, `close` must follow."""
+        if self._open_requests.refuses_new:
+            raise web.HTTPServiceUnavailable(
+                text="the server is paused, until POST /resume. Try again later.",
+                headers={"Retry-After": "1"},
+            )
         sequences = [self._names[prompt] for prompt in self._prompt_of]
         self._open_requests.queue.admit(sequences, max_queued)
         self._open_requests.trackers.add(self)

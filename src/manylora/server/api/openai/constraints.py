@@ -6,7 +6,7 @@
 import json
 from typing import Any
 
-from manylora.server.api.openai.schema import OpenAIBody, ResponseFormat
+from manylora.server.api.openai.schema import OpenAIBody, ResponseFormat, StructuredOutputs
 from manylora.spec.errors import RequestError
 
 _ANY_OBJECT = {"type": "object"}
@@ -17,16 +17,9 @@ _Constraint = tuple[str, Any]
 
 def read_constraint(body: OpenAIBody) -> dict[str, Any]:
     """The argument of `Sampling` for the body's constraint; empty if it has none."""
-    outputs = body.structured_outputs
-    any_object = _ANY_OBJECT if outputs.json_object else None
     by_field: dict[str, _Constraint] = {
         "response_format": _from_response_format(body.response_format),
-        "structured_outputs.json": ("json_schema", outputs.json),
-        "structured_outputs.json_object": ("json_schema", any_object),
-        "structured_outputs.regex": ("regex", outputs.regex),
-        "structured_outputs.choice": ("choice", outputs.choice),
-        "structured_outputs.grammar": ("grammar", outputs.grammar),
-        "structured_outputs.structural_tag": ("grammar", outputs.structural_tag),
+        **structured_constraints(body.structured_outputs),
         "guided_json": ("json_schema", body.guided_json),
         "guided_regex": ("regex", body.guided_regex),
         "guided_choice": ("choice", body.guided_choice),
@@ -36,6 +29,24 @@ def read_constraint(body: OpenAIBody) -> dict[str, Any]:
         "ebnf": ("grammar", body.ebnf),
         "structural_tag": ("grammar", body.structural_tag),
     }
+    return one_constraint(by_field)
+
+
+def structured_constraints(outputs: StructuredOutputs) -> dict[str, _Constraint]:
+    """What each field of vLLM's `structured_outputs` asks for, by its path."""
+    any_object = _ANY_OBJECT if outputs.json_object else None
+    return {
+        "structured_outputs.json": ("json_schema", outputs.json),
+        "structured_outputs.json_object": ("json_schema", any_object),
+        "structured_outputs.regex": ("regex", outputs.regex),
+        "structured_outputs.choice": ("choice", outputs.choice),
+        "structured_outputs.grammar": ("grammar", outputs.grammar),
+        "structured_outputs.structural_tag": ("grammar", outputs.structural_tag),
+    }
+
+
+def one_constraint(by_field: dict[str, _Constraint]) -> dict[str, Any]:
+    """The argument of `Sampling` for the field that is set, if one is. Two are refused."""
     given = [field for field, (_, value) in by_field.items() if value is not None]
     if len(given) > 1:
         first, second = given[:2]

@@ -31,6 +31,7 @@ class _UnloadBody(msgspec.Struct):
 class _LoadBody(_UnloadBody):
     lora_path: Name
     pinned: bool = False
+    load_inplace: bool = False  # as in vLLM, whose body prime-rl sends to this route
 
 
 class _LoadTensorsBody(_UnloadBody):
@@ -42,7 +43,7 @@ class _LoadTensorsBody(_UnloadBody):
 
 async def _load(request: web.Request) -> None:
     body = convert(await read_fields(request), _LoadBody)
-    await load_adapter(request, body.lora_name, body.lora_path, pinned=body.pinned)
+    await load_adapter(request, body.lora_name, body.lora_path, body.load_inplace, body.pinned)
 
 
 async def _unload(request: web.Request) -> None:

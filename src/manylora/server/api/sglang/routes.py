@@ -10,6 +10,7 @@ import msgspec
 from aiohttp import web
 
 from manylora.server.api.sglang import adapters
+from manylora.server.api.trainers.probes import vllm_config
 from manylora.server.bodies import convert
 from manylora.server.errors import sglang_error
 from manylora.server.http import FRONTEND, OPTIONS, read_fields
@@ -76,7 +77,7 @@ async def _model_info(request: web.Request) -> web.Response:
 
 
 async def _server_info(request: web.Request) -> web.Response:
-    """Every setting under manylora's name, and under SGLang's where that differs."""
+    """Every setting under manylora's name, and under SGLang's where that differs, and as vLLM's."""
     frontend = request.app[FRONTEND]
     options = request.app[OPTIONS]
     settings = frontend.settings
@@ -107,7 +108,8 @@ async def _server_info(request: web.Request) -> web.Response:
     flat |= {name: "***" if value else None for name, value in flat.items() if "key" in name}
     stats = msgspec.structs.asdict(await frontend.engine.stats())
     del stats["adapters"]  # it has an entry for each adapter; /v1/adapters lists those
-    return web.json_response(flat | {"internal_states": [stats]})
+    nested = {"internal_states": [stats], "vllm_config": vllm_config(frontend, options)}
+    return web.json_response(flat | nested)
 
 
 def _model_names(request: web.Request) -> dict[str, Any]:

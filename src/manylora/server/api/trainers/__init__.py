@@ -1,0 +1,1 @@
+"""The routes that RL trainers call on a vLLM server: TRL, prime-rl, SkyRL and ART."""

@@ -1,0 +1,5 @@
+"""All the routes of this package."""
+
+from manylora.server.api.trainers import generate, pausing, probes, weights
+
+ROUTES = [*generate.ROUTES, *pausing.ROUTES, *weights.ROUTES, *probes.ROUTES]
