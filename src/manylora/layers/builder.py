@@ -3,6 +3,10 @@
 A *block* is a layer's attention or its MLP. A *site* describes one linear layer: the checkpoint's
 modules that it fuses, and this rank's part of them. A module's *canonical* name is the one that it
 would have in transformers' Llama. Every weight goes through `weights.keep`, which takes ownership.
+
+An adapter may replace a norm's weight, and the norm's *entry* is its place in every adapter's table
+of contents. Heads are divided by `shard.in_dp_group`, the tensor-parallel ranks that attend to the
+same sequences. That is all ranks, except under data-parallel attention.
 """
 
 import copy
@@ -65,7 +69,10 @@ class LayerBuilder:
         self._rotary_tables: dict[Rope, RotaryTable] = {}
 
     def with_ops(self, ops: Backend) -> "LayerBuilder":
-        """A builder of layers that run on another back end, whose weights have the same owner."""
+        """A builder of layers that run on another back end, as a vision tower's do in plain torch.
+
+        Their weights have the same owner.
+        """
         other = copy.copy(self)
         other.ops = ops
         other.outputs = OutputOps(ops, self.group)

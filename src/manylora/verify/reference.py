@@ -65,6 +65,7 @@ class Reference:
         fp8_cache = as_engine and self._has_fp8_cache
         model = self._load_base(source, self._dtype if as_engine else torch.float32, memory)
         if as_engine:
+            # Only on a GPU does the engine multiply in FP8, and so round a product's inputs too.
             round_projections(model, self._base.spec, rounds_inputs=bool(self._gpus))
         if source is None:
             return _score(model, samples, fp8_cache), None

@@ -262,7 +262,11 @@ def _split_at_placeholders(
 
 
 def _replace_placeholder(pieces: list[str], index: int, tiling: Tiling) -> None:
-    """Put a visual's text at `index`, and drop the wrapper that it replaces from the neighbours."""
+    """Put a visual's text at `index`, in place of its placeholder.
+
+    A chat template may have wrapped the placeholder in a start and an end marker. Where the text
+    brings markers of its own, that wrapper is dropped from the neighbouring pieces.
+    """
     pieces[index] = tiling.text
     opening, closing = tiling.replaced_wrapper
     before = pieces[index - 1]
@@ -276,6 +280,7 @@ def _decode_frame(frame: Picture, tiling: Tiling) -> list[bytes]:
     """The RGB pixels of one frame, or of a picture's tiles (row by row) and its overview."""
     _, height, width = tiling.shape
     image = frame.decode()
+    # Some families' processors resize in stages, and only the same stages give the same pixels.
     for size in tiling.sizes:
         image = image.resize(size, tiling.resample)
     planes = []
