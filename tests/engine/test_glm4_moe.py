@@ -12,7 +12,7 @@ from tests.support.checks import assert_matches, prompt
 from tests.support.local import Local
 from tests.support.quantized import quantize_model
 from tests.support.remote import engines
-from tests.support.tiny import Oracle, save_model
+from tests.support.tiny import Oracle, save_adapter, save_model
 from tests.support.zoo import MORE_FAMILIES, save_expert_forms, save_special_forms
 
 CONFIGS = {
@@ -66,11 +66,34 @@ def test_a_mixed_batch_in_chunks(family, device, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "form"), [("glm4_moe", "awq"), ("glm4_moe_lite", "fp8-block")])
-def test_quantized_over_two_ranks(family, form, tmp_path):
+@families
+def test_preempted_sequences_go_on_the_same(family, tmp_path):
+    base = save_base(tmp_path, family)
+    path = save_adapter(tmp_path / "a", base, r=2, target_modules=["kv_b_proj", "v_proj", "o_proj"])
+    local = Local(base, pages=28, max_num_batched_tokens=24)
+    digest = local.load(path)
+    answers = [local.submit(prompt(length), digest, max_tokens=130) for length in (5, 20, 33)]
+    local.run()
+    assert local.engine.stats().preemptions
+    oracle = Oracle(base, path)
+    for answer in answers:
+        assert len(answer.tokens) == 130
+        assert_matches(answer, oracle, unlike=Oracle(base))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "form", "whole_experts"),
+    [
+        ("glm4_moe", "awq", False),
+        ("glm4_moe", "ct-w4", True),
+        ("glm4_moe_lite", "fp8-block", False),
+    ],
+)
+def test_quantized_over_two_ranks(family, form, whole_experts, tmp_path):
     quantized, plain = quantize_model(save_base(tmp_path, family), tmp_path, form)
     [path] = save_expert_forms(tmp_path, plain, ["everything"]).values()
-    with engines(quantized, tp=2) as remote:
+    with engines(quantized, tp=2, enable_expert_parallel=whole_experts) as remote:
         answer = remote.finish(remote.submit(prompt(60), remote.load(path)))
     assert_matches(answer, Oracle(plain, path), Oracle(plain))
 

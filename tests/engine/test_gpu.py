@@ -52,6 +52,25 @@ REAL_HEADS = {
         "vocab_size_per_layer_input": 9000,
         "final_logit_softcapping": 30.0,
     },
+    "gemma4_text-experts": {
+        "hidden_size": 704,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 8,
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "moe_intermediate_size": 704,
+        "final_logit_softcapping": 30.0,
+    },
+    "nemotron_h-experts": {
+        "hidden_size": 448,
+        "head_dim": 128,
+        "n_groups": 2,
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 80,
+        "ssm_state_size": 128,
+        "moe_intermediate_size": 320,
+        "moe_shared_expert_intermediate_size": 640,
+    },
     "qwen3_5_text": {
         "hidden_size": 512,
         "head_dim": 256,
@@ -159,7 +178,7 @@ def test_all_forms_in_one_batch_in_float32(family, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", [*MORE_FAMILIES, *VARIANTS])
+@pytest.mark.parametrize("family", [*MORE_FAMILIES, *VARIANTS, "nemotron_h", "nemotron_h-experts"])
 def test_the_newer_families_in_float32(family, tmp_path):
     base = save_family(tmp_path, family)
     paths = save_expert_forms(tmp_path, base) | save_forms(tmp_path, base, ["both ends"])

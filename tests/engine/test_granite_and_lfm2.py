@@ -1,7 +1,5 @@
 """Granite 4 and LFM2: Mamba-2 and short convolutions, beside blocks of older families."""
 
-from copy import deepcopy
-
 import pytest
 from transformers import AutoConfig
 
@@ -13,39 +11,12 @@ from tests.support.checks import assert_matches, prompt
 from tests.support.local import Local
 from tests.support.quantized import quantize_model
 from tests.support.remote import engines
-from tests.support.tiny import Oracle, save_adapter, save_model
+from tests.support.tiny import Oracle, save_adapter
+from tests.support.zoo import HYBRIDS, save_family
 
 slow = pytest.mark.slow
-GRANITE = {
-    "num_hidden_layers": 3,
-    "layer_types": ["mamba", "attention", "mamba"],
-    "shared_intermediate_size": 96,
-    "mamba_n_heads": 4,
-    "mamba_d_state": 24,
-    "mamba_chunk_size": 32,
-    "attention_multiplier": 0.2,
-    "embedding_multiplier": 5.0,
-    "residual_multiplier": 0.7,
-    "logits_scaling": 1.5,
-}
-CONFIGS = {
-    "granitemoehybrid": GRANITE
-    | {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_proj_bias": True},
-    "granitemoehybrid-experts": GRANITE | {"num_local_experts": 5, "intermediate_size": 48},
-    "lfm2": {  # two ranks get 128 channels and 64
-        "hidden_size": 192,
-        "num_hidden_layers": 3,
-        "full_attn_idxs": [1],
-        "block_multiple_of": 32,
-        "conv_bias": True,
-    },
-}
 MIXERS = ["in_proj", "out_proj", "q_proj", "v_proj"]
 NORMS = ["norm", "operator_norm", "k_layernorm", "embedding_norm"]
-
-
-def save_base(folder, name):
-    return save_model(folder / "base", name.partition("-")[0], **deepcopy(CONFIGS[name]))
 
 
 def save_adapters(folder, base):
@@ -56,12 +27,12 @@ def save_adapters(folder, base):
     return {name: save_adapter(folder / name, base, **form) for name, form in forms.items()}
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", ["granitemoehybrid", "granitemoehybrid-experts", "lfm2"])
 @pytest.mark.parametrize(
     "device", [pytest.param("cpu", marks=slow), pytest.param("cuda", marks=pytest.mark.gpu)]
 )
 def test_a_mixed_batch_in_chunks_and_from_the_cache(name, device, tmp_path):
-    base = save_base(tmp_path, name)
+    base = save_family(tmp_path, name)
     run_together(base, save_adapters(tmp_path, base), budgets=[23], device=device, max_num_seqs=16)
 
 
@@ -70,7 +41,7 @@ def test_a_mixed_batch_in_chunks_and_from_the_cache(name, device, tmp_path):
     ("name", "form"), [("granitemoehybrid-experts", "fp8-small-blocks"), ("lfm2", "gptq-4")]
 )
 def test_quantized_over_two_ranks(name, form, tmp_path):
-    quantized, plain = quantize_model(save_base(tmp_path, name), tmp_path, form)
+    quantized, plain = quantize_model(save_family(tmp_path, name), tmp_path, form)
     paths = save_adapters(tmp_path, plain)
     with engines(quantized, tp=2, max_num_batched_tokens=50) as remote:
         answers = {path: remote.submit(prompt(60), remote.load(path)) for path in paths.values()}
@@ -102,7 +73,8 @@ def test_lfm2_has_the_defaults_of_transformers():
     "change", [{"mamba_n_groups": 2}, {"mamba_d_state": 256}, {"time_step_limit": [0.1, 1.0]}]
 )
 def test_what_granite_does_not_compute_is_refused_by_name(change):
-    config = AutoConfig.for_model("granitemoehybrid", **GRANITE | {"mamba_n_heads": 128}).to_dict()
+    fields = HYBRIDS["granitemoehybrid"] | {"mamba_n_heads": 128}
+    config = AutoConfig.for_model("granitemoehybrid", **fields).to_dict()
     assert parse_config(config).layers[0].recurrent.value_dim == 64
     with pytest.raises(ModelError, match=next(iter(change))):
         parse_config(config | change)

@@ -21,13 +21,13 @@ from tests.support.local import Local
 from tests.support.quantized import quantize_model
 from tests.support.remote import engines
 from tests.support.tiny import Oracle, save_adapter, save_model
-from tests.support.zoo import GATED_SHARED, HYBRID, save_expert_forms, save_special_forms
+from tests.support.zoo import GATED_SHARED, HYBRID, HYBRIDS, save_expert_forms, save_special_forms
 
 slow = pytest.mark.slow
 CONFIGS = {
     "qwen3_5_text": HYBRID,
     "qwen3_5_moe_text": HYBRID | GATED_SHARED,
-    "qwen3_next": HYBRID | GATED_SHARED | {"mlp_only_layers": [2], "norm_topk_prob": False},
+    "qwen3_next": HYBRIDS["qwen3_next"],
 }
 LINEAR = [f"in_proj_{name}" for name in ("qkv", "z", "b", "a", "qkvz", "ba")]
 LINEAR += ["out_proj", "q_proj", "k_proj", "v_proj", "o_proj", "shared_expert_gate"]

@@ -40,7 +40,10 @@ def add_experts(folder, base, seed, layers, experts, modules=NAMES, strength=1.0
     config = json.loads((folder / "adapter_config.json").read_text())
     tensors = load_file(folder / WEIGHTS) if (folder / WEIGHTS).exists() else {}
     width = getattr(model, "moe_intermediate_size", model.intermediate_size)
-    block = "block_sparse_moe" if model.model_type in ("mixtral", "granitemoe") else "mlp"
+    is_sparse_moe = model.model_type in ("mixtral", "granitemoe", "granitemoehybrid")
+    block = "block_sparse_moe" if is_sparse_moe else "mlp"
+    if model.model_type == "nemotron_h":  # whose experts have no gate
+        block, modules = "mixer", [module for module in modules if module != "gate_proj"]
     names = dict(zip(NAMES, MIXTRAL if model.model_type == "mixtral" else NAMES, strict=True))
     for layer, expert, module in product(layers, experts, modules):
         path = f"model.layers.{layer}.{block}.experts.{expert}.{names[module]}"
@@ -68,8 +71,12 @@ def fold_experts(model, adapter):
         alpha = _setting(config, "alpha_pattern", config["lora_alpha"], path)
         layer = model.model.layers[int(layer)]
         stacks = next(x for name, x in layer.named_modules() if name.split(".")[-1] == "experts")
-        gate_up, down = stacks.gate_up_proj.data[int(expert)], stacks.down_proj.data[int(expert)]
-        weights = (*gate_up.chunk(2), down)
+        down = stacks.down_proj.data[int(expert)]
+        if model.config.model_type == "nemotron_h":
+            weights = (None, stacks.up_proj.data[int(expert)], down)
+        else:
+            gate_up = stacks.gate_up_proj.data[int(expert)]
+            weights = (*gate_up.chunk(2), down)
         if model.config.model_type == "gpt_oss":
             weights = (gate_up.T[::2], gate_up.T[1::2], down.T)
         weight = weights[(NAMES + MIXTRAL).index(name) % 3]

@@ -5,6 +5,8 @@ that meets another expert would hide every other error. Here a table chooses the
 weights are still the softmax of the router's own logits, so the router and its adapter count.
 """
 
+from functools import partial
+
 import torch
 
 from manylora.ops.types import Routes
@@ -38,15 +40,19 @@ class FixedRoutes:
         def keep_logits(module, args, output):
             logits.append(output[0] if isinstance(output, tuple) else output)
 
-        def replace_routes(module, args):
+        def replace_routes(scales, module, args):
             hidden, _, their_weights = args
             positions = torch.arange(len(hidden), device=hidden.device)
             chosen, weights = self._choose(logits.pop().view(-1, self.experts.count), positions)
+            if scales is not None:  # Gemma 4 has one for each expert
+                weights = weights * scales[chosen]
             return hidden, chosen, weights.to(their_weights.dtype)
 
         for name, module in oracle.model.named_modules() if self.experts else ():
-            if name.endswith((".mlp.gate", ".mlp.router")):
+            if name.endswith((".mlp.gate", ".mlp.router", ".mixer.gate", ".router.proj")):
                 module.register_forward_hook(keep_logits)
-            elif name.endswith(".mlp.experts"):
-                module.register_forward_pre_hook(replace_routes)
+            elif name.endswith(".experts"):
+                owner = oracle.model.get_submodule(name.removesuffix(".experts"))
+                scales = getattr(getattr(owner, "router", None), "per_expert_scale", None)
+                module.register_forward_pre_hook(partial(replace_routes, scales))
         return oracle

@@ -83,7 +83,7 @@ def compile_instead_of_launching(capability, once):
 def compile_model(config, dtype, tuning, keys=None):
     """Run two layers, or the listed ones, on meta tensors. `"kv": "fp8"` stands for that flag."""
     layers = len(config["layer_types"]) if "layer_types" in config else 2
-    model = parse_config(config | {"num_hidden_layers": layers, "tie_word_embeddings": True})
+    model = replace(parse_config(config | {"num_hidden_layers": layers}), tied=True)
     sites = model_sites(model)
     layout = page_layout(parse_config(config), sites, dtype.itemsize, config.get("kv") == "fp8")
     ops = CudaBackend(BackendConfig(sites, layout, LIMITS, torch.device("meta"), dtype), tuning)

@@ -1,6 +1,7 @@
 """Tiny random models and adapters, saved by transformers and PEFT, which are also the oracle."""
 
 import json
+import re
 import shutil
 import tempfile
 from itertools import chain
@@ -65,6 +66,8 @@ def make_peft(base, seed=0, strength=0.3, added=0, retrained=(), **config):
     config = {"r": 8, "target_modules": "all-linear"} | config
     config.setdefault("lora_alpha", config["r"])
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    if model.config.model_type == "nemotron_h":
+        config = _for_nemotron(config)
     text_config = model.config.get_text_config()
     vocab, unit = text_config.vocab_size, text_config.hidden_size**-0.5
     if added:
@@ -88,6 +91,21 @@ def make_peft(base, seed=0, strength=0.3, added=0, retrained=(), **config):
         elif parameter.requires_grad:  # these start from the base, and training moves them
             values += strength * values.square().mean().sqrt() * torch.randn_like(values)
     return model
+
+
+def _for_nemotron(config):
+    """Its embedding has another name, and PEFT refuses to target Mamba-2's out_proj there."""
+
+    def renamed(name):
+        return "embeddings" if name == "embed_tokens" else name
+
+    config = config | {"exclude_modules": ["out_proj"]}
+    for field in ("target_modules", "modules_to_save"):
+        if isinstance(config.get(field), list):
+            config[field] = [renamed(name) for name in config[field]]
+    if isinstance(tokens := config.get("trainable_token_indices"), dict):
+        config["trainable_token_indices"] = {renamed(name): ids for name, ids in tokens.items()}
+    return config
 
 
 def save_adapter(folder, base, seed=0, strength=0.3, embeddings="auto", **config):
@@ -118,7 +136,7 @@ def _resize(model, adapter):
     for key, tensor in (
         load_file(path) if (path := Path(adapter, WEIGHTS)).exists() else {}
     ).items():
-        if ("lm_head" in key or "embed_tokens" in key) and key.endswith("weight"):
+        if re.search(r"(lm_head|embed_tokens|\.embeddings)\.(.*\.)?weight$", key):
             size = size if "lora_A" in key else len(tensor)
     if size != vocab:
         model.resize_token_embeddings(size, mean_resizing=False)

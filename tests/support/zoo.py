@@ -172,6 +172,51 @@ MORE_FAMILIES = {
         },
     },
 }
+_GRANITE_4 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["mamba", "attention", "mamba"],
+    "shared_intermediate_size": 96,
+    "mamba_n_heads": 4,
+    "mamba_d_state": 24,
+    "mamba_chunk_size": 32,
+    "attention_multiplier": 0.2,
+    "embedding_multiplier": 5.0,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 1.5,
+}
+_NEMOTRON = {  # three groups do not divide over two ranks
+    "head_dim": 32,
+    "n_groups": 3,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 20,
+    "ssm_state_size": 24,
+    "chunk_size": 32,
+    "time_step_min": 1e-12,  # transformers 5.17 mistakes it for a limit on each time step
+}
+# Families with recurrent layers. Their modules have names of their own: see test_hybrids.py.
+HYBRIDS = {
+    "granitemoehybrid": _GRANITE_4
+    | {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_proj_bias": True},
+    "granitemoehybrid-experts": _GRANITE_4 | {"num_local_experts": 5, "intermediate_size": 48},
+    "lfm2": {  # two ranks get 128 channels and 64
+        "hidden_size": 192,
+        "num_hidden_layers": 3,
+        "full_attn_idxs": [1],
+        "block_multiple_of": 32,
+        "conv_bias": True,
+    },
+    "qwen3_next": HYBRID | GATED_SHARED | {"mlp_only_layers": [2], "norm_topk_prob": False},
+    "nemotron_h": _NEMOTRON
+    | {"hybrid_override_pattern": "M*-M", "use_bias": True, "mlp_bias": True},
+    "nemotron_h-experts": _NEMOTRON
+    | {
+        "hybrid_override_pattern": "M*E-M",
+        "n_routed_experts": 6,
+        "moe_intermediate_size": 48,
+        "moe_shared_expert_intermediate_size": 80,
+        "routed_scaling_factor": 2.5,
+    },
+}
 
 FORMS = {
     "all-linear": {},
@@ -236,7 +281,6 @@ SPECIAL_FORMS = {
 ACTIVATED = {"alora_invocation_tokens": INVOCATION, "lora_alpha": 16}
 
 
-_STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 _ATTENTION = [
     "q_proj",
     "q_a_proj",
@@ -249,12 +293,12 @@ _ATTENTION = [
 _SHARED = [f"shared_experts.{x}_proj" for x in ("gate", "up", "down")]
 # As SPECIAL_FORMS, for a base with experts. "apart" holds arguments for `add_experts`.
 EXPERT_FORMS = {
-    "stacked": lambda model: _parameters(*_STACKS, lora_alpha=16),
-    "stacked gate_up, rslora": lambda model: _parameters(_STACKS[0], r=5, use_rslora=True),
-    "stacked down": lambda model: _parameters(_STACKS[1], r=17),
+    "stacked": lambda model: _parameters(*_stacks(model), lora_alpha=16),
+    "stacked gate_up, rslora": lambda model: _parameters(_stacks(model)[0], r=5, use_rslora=True),
+    "stacked down": lambda model: _parameters(_stacks(model)[1], r=17),
     "stacked patterns": lambda model: _parameters(
-        *_STACKS,
-        rank_pattern={r"layers\.1\..*gate_up_proj": 3},
+        *_stacks(model),
+        rank_pattern={r"layers\.[12]\..*up_proj": 3},
         alpha_pattern={"experts.down_proj": 20},
     ),
     "per expert": lambda model: {"r": 4, "apart": {"experts": range(model.experts.count)}},
@@ -277,7 +321,7 @@ EXPERT_FORMS = {
     "kv_b_proj": lambda model: {"target_modules": ["kv_b_proj"]} if is_latent(model) else None,
     "everything": lambda model: {
         "target_modules": [*_ATTENTION, *_shared(model) * bool(model.experts.shared), *_ENDS],
-        "target_parameters": [*_STACKS, _router(model)],
+        "target_parameters": [*_stacks(model), _router(model)],
     },
     "attention and per expert": lambda model: {
         "target_modules": _ATTENTION,
@@ -307,7 +351,15 @@ def _if_resizable(model, config):
     return None if model.per_layer_embeddings else config
 
 
+def _stacks(model):
+    return [f"experts.{stack}" for stack in model.names.stacks]
+
+
 def _shared(model):
+    if model.family == "granitemoehybrid":
+        return ["shared_mlp.input_linear", "shared_mlp.output_linear"]
+    if model.family == "qwen3_next":
+        return [name.replace("experts", "expert") for name in _SHARED] + ["shared_expert_gate"]
     if model.family == "gemma4_text":
         return [name.replace("shared_experts", "mlp") for name in _SHARED]
     return _SHARED
@@ -316,7 +368,10 @@ def _shared(model):
 def _router(model):
     if model.family == "gemma4_text":
         return "router.proj.weight"
-    return "router.weight" if model.family in ("granitemoe", "gpt_oss") else "mlp.gate.weight"
+    if model.family == "nemotron_h":
+        return "mixer.gate.weight"
+    is_named_router = model.family in ("granitemoe", "granitemoehybrid", "gpt_oss")
+    return "router.weight" if is_named_router else "mlp.gate.weight"
 
 
 def _new_tokens(model):
@@ -326,7 +381,7 @@ def _new_tokens(model):
 
 
 def save_family(folder, name, **sizes):
-    config = deepcopy((FAMILIES | MORE_FAMILIES | VARIANTS)[name]) | sizes
+    config = deepcopy((FAMILIES | MORE_FAMILIES | VARIANTS | HYBRIDS)[name]) | sizes
     return save_model(folder / "base", name.partition("-")[0], **config)
 
 

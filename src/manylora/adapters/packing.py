@@ -19,6 +19,7 @@ from torch import Tensor
 
 from manylora.adapters.canonical import Adapter, Pause, Rows, never_pause
 from manylora.adapters.page_plan import WORD_BYTES, Addresses, Page, PagePlan, Relocation
+from manylora.adapters.sharding import gather
 from manylora.spec.errors import AdapterError
 from manylora.spec.model.names import HEAD
 from manylora.spec.model.shards import Run, Site
@@ -116,7 +117,8 @@ class Packing:
             if lora is None:
                 continue
             a = self._place_columns(lora.a, site.inputs, in_pieces=site is self._sites.embedding)
-            b = self._place_columns(lora.b, part.outputs, in_pieces=site is self._sites.head)
+            is_head = site is self._sites.head
+            b = self._place_columns(gather(lora.b, part), part.outputs, in_pieces=is_head)
             rank = a.shape[1]
             # Kernels take ranks in steps. The filling repeats rows that exist, at a scale of 0.
             filling = -rank % RANK_STEP
@@ -214,7 +216,7 @@ class Packing:
         values = np.full(site.bounds[-1], neutral, np.float32)
         for start, part in zip(site.bounds, site.slices, strict=False):
             if part.module in vectors:
-                shard = vectors[part.module][part.outputs.start : part.outputs.stop]
+                shard = gather(vectors[part.module], part)[part.outputs.start : part.outputs.stop]
                 values[start : start + len(shard)] = shard.numpy()
         pieces = self._pieces(values) if site is self._sites.head else [values]
         self._link_pieces(site.index, field, [self._plan.place_array(piece) for piece in pieces])

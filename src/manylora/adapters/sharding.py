@@ -10,10 +10,11 @@ from dataclasses import replace
 from functools import cache
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from manylora.adapters.canonical import Adapter, Pause, Rows, never_pause
-from manylora.spec.model.shards import Run, Site
+from manylora.spec.model.shards import Run, Site, Slice
 from manylora.spec.model.sites import Sites
 
 
@@ -29,19 +30,18 @@ def share(adapter: Adapter, sites: Sites, pause: Pause = never_pause) -> Adapter
         pause()
         # A module that the checkpoint fuses, such as qkv_proj, has several slices in its site.
         for module in dict.fromkeys(each.module for each in site.slices):
-            outputs = [each.outputs for each in site.slices if each.module == module]
+            slices = [each for each in site.slices if each.module == module]
             if lora := adapter.modules.get(module):
                 if site.experts is not None:
                     lora = lora.of_experts(site.experts.start, site.experts.stop)
-                part.modules[module] = replace(
-                    lora, a=_columns(lora.a, [site.inputs]), b=_columns(lora.b, outputs)
-                )
+                a = lora.a[:, site.inputs.start : site.inputs.stop].contiguous()
+                part.modules[module] = replace(lora, a=a, b=_outputs(lora.b, slices))
             if module in adapter.gains:
-                part.gains[module] = _columns(adapter.gains[module], outputs)
+                part.gains[module] = _outputs(adapter.gains[module], slices)
             if module in adapter.shifts:
-                part.shifts[module] = _columns(adapter.shifts[module], outputs)
+                part.shifts[module] = _outputs(adapter.shifts[module], slices)
             if rows := adapter.rows.get(module):
-                tokens = outputs[0] if site is sites.head else site.inputs
+                tokens = slices[0].outputs if site is sites.head else site.inputs
                 part.rows[module] = rows_among(rows.ids, rows.values, tokens)
     return part
 
@@ -51,13 +51,24 @@ def within_share(sites: Sites) -> Sites:
     return sites.map(_site_within_share)
 
 
+def gather(tensor: Tensor, part: Slice) -> Tensor:
+    """From a column for each of a module's outputs to the columns that `part.outputs` counts in."""
+    if not part.gathered:
+        return tensor
+    padded = []
+    for run in part.gathered:
+        columns = tensor[..., run.start : run.stop]
+        padded.append(F.pad(columns, (0, len(run) - columns.shape[-1])))
+    return torch.cat(padded, -1)
+
+
 def _site_within_share(site: Site) -> Site:
     slices = []
     ends: dict[str, int] = {}  # in a share, the slices of one module follow each other
     for each in site.slices:
         outputs = each.outputs.at(ends.get(each.module, 0))
         ends[each.module] = outputs.stop
-        slices.append(replace(each, outputs=outputs))
+        slices.append(replace(each, outputs=outputs, gathered=()))
     experts = None if site.experts is None else site.experts.at(0)
     return replace(site, slices=tuple(slices), inputs=site.inputs.at(0), experts=experts)
 
@@ -68,5 +79,7 @@ def _rows_among(ids: Tensor, values: Tensor, tokens: Run) -> Rows:
     return Rows(ids[first:end] - tokens.start, values[first:end])
 
 
-def _columns(tensor: Tensor, runs: list[Run]) -> Tensor:
-    return torch.cat([tensor[..., run.start : run.stop] for run in runs], -1)
+def _outputs(tensor: Tensor, slices: list[Slice]) -> Tensor:
+    """The columns of these slices of one module, side by side."""
+    columns = [gather(tensor, part)[..., part.outputs.start : part.outputs.stop] for part in slices]
+    return torch.cat(columns, -1)

@@ -52,9 +52,10 @@ class AdapterMaker:
             rows = sum(expert_ranks) if expert_ranks else rank
             a = self._noise_matrix(rng, rows, inputs)
             b = self._noise_matrix(rng, rows, outputs)
-            if expert_ranks and path.endswith(".up_proj"):
+            gate = modules.get(path.replace("up_proj", "gate_proj"))
+            if expert_ranks and gate:
                 # In PEFT, the gate and up projections of stacked experts share their A.
-                a = modules[path.replace("up_proj", "gate_proj")].a
+                a = gate.a
             scale = _STRENGTH / (_NOISE_STD**2 * (inputs * rank) ** 0.5)
             modules[path] = Lora(a, b, scale, expert_ranks)
 

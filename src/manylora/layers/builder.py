@@ -23,22 +23,22 @@ from manylora.layers.experts import GroupedLinear, MixtureOfExperts
 from manylora.layers.gated_attention import GatedAttention
 from manylora.layers.latent_attention import LatentAttention
 from manylora.layers.linear import Embedding, Linear, OutputOps
-from manylora.layers.mlp import GatedMLP
+from manylora.layers.mlp import MLP
 from manylora.layers.model_weights import ModelWeights
-from manylora.layers.norms import AddNorm, ProjectionNorm
+from manylora.layers.norms import AddNorm, GroupNorm, ProjectionNorm
 from manylora.layers.recurrent import DeltaNet, Mamba2, ShortConv
 from manylora.layers.recurrent_weights import read_linear_attention, read_short_conv
 from manylora.layers.rotary import RotaryTable
 from manylora.ops.backend import Backend
 from manylora.ops.quantized import ActivationQuant, Quantized
-from manylora.ops.types import Rotation
+from manylora.ops.types import GroupNormWeights, Rotation
 from manylora.parallel.group import Group
 from manylora.spec.model import (
     AttentionSpec,
     ExpertsSpec,
-    GateFunction,
     LatentAttentionSpec,
     Mamba2Spec,
+    MLPFunction,
     ModelSpec,
     ShortConvSpec,
 )
@@ -234,7 +234,7 @@ class LayerBuilder:
         qkv = self.linear(sites["in_qkv"])
         weights = read_linear_attention(reader, path, spec, shard)
         if isinstance(spec, Mamba2Spec):
-            norm = self.norm(f"{path}.norm", before=out)
+            norm = self._group_norm(f"{path}.norm", spec, before=out)
             return Mamba2(self.ops, index, qkv, out, norm, self.weights.keep(weights))
         weights = replace(
             weights,
@@ -245,20 +245,29 @@ class LayerBuilder:
         gates = self.linear(sites["in_gates"])
         return DeltaNet(self.ops, index, qkv, out, gates, self.weights.keep(weights))
 
+    def _group_norm(self, path: str, spec: Mamba2Spec, before: Linear) -> GroupNorm:
+        value_heads, groups = spec.my_heads(self._sites.shard.in_dp_group)
+        weights = GroupNormWeights(
+            weight=self.weights.keep(self._norm_weight(path)),
+            eps=self.model.norm_eps,
+            entry=self._sites.norms[path].index,
+            group_size=spec.values_per_key * spec.value_dim,
+            columns=value_heads.times(spec.value_dim),
+        )
+        return GroupNorm(self.ops, self.group, weights, groups.start, before.input_quant)
+
     # MLPs
 
-    def mlp(self, index: int) -> GatedMLP | MixtureOfExperts:
+    def mlp(self, index: int) -> MLP | MixtureOfExperts:
         spec = self.model.layers[index].mlp
         assert spec is not None
         if isinstance(spec, ExpertsSpec):
             return self._experts(index, spec)
-        return self._gated_mlp(index, spec.function)
+        return self._dense_mlp(index, spec.function)
 
-    def _gated_mlp(self, index: int, function: GateFunction) -> GatedMLP:
+    def _dense_mlp(self, index: int, function: MLPFunction) -> MLP:
         sites = self._sites.layers[index]
-        return GatedMLP(
-            self.ops, self.linear(sites["gate_up"]), self.linear(sites["down"]), function
-        )
+        return MLP(self.ops, self.linear(sites["gate_up"]), self.linear(sites["down"]), function)
 
     def _experts(self, index: int, spec: ExpertsSpec) -> MixtureOfExperts:
         sites = self._sites.layers[index]
@@ -275,7 +284,7 @@ class LayerBuilder:
             choice_bias=choice_bias,
             gate_up=self._grouped_linear(sites["experts_gate_up"], spec),
             down=self._grouped_linear(sites["experts_down"], spec),
-            shared=self._gated_mlp(index, spec.function) if spec.shared else None,
+            shared=self._dense_mlp(index, spec.function) if spec.shared else None,
             shared_gate=self.linear(sites["shared_gate"]) if spec.shared_gate else None,
         )
 

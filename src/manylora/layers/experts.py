@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from manylora.layers.linear import Linear
-from manylora.layers.mlp import GatedMLP
+from manylora.layers.mlp import MLP, activate
 from manylora.ops.backend import Backend
 from manylora.ops.batch import Batch
 from manylora.ops.quantized import ActivationQuant
@@ -42,9 +42,9 @@ class MixtureOfExperts:
     spec: ExpertsSpec
     router: Linear
     choice_bias: Tensor | None  # [experts], added to the scores to choose the experts
-    gate_up: GroupedLinear
+    gate_up: GroupedLinear  # without a gate, the up projection alone
     down: GroupedLinear
-    shared: GatedMLP | None  # the shared experts, as one MLP
+    shared: MLP | None  # the shared experts, as one MLP
     shared_gate: Linear | None  # its sigmoid multiplies their result
 
     @property
@@ -79,7 +79,7 @@ class MixtureOfExperts:
         """The weighted sum of each row's experts, of those that this rank has: [rows, hidden]."""
         routes = self.ops.experts.sort(routes, self.gate_up.site)
         gate_up = Pending(self.gate_up(x, routes, batch), self.gate_up.site, batch)
-        hidden = self.ops.activations.gate_mul(gate_up, self.spec.function, self.down.input_quant)
+        hidden = activate(self.ops, gate_up, self.spec.function, self.down.input_quant)
         by_pair = self.down(hidden, routes, batch)  # [pairs, hidden]
         return self.ops.experts.combine(by_pair, routes, self.down.site)
 

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from manylora.ops.backend import Backend
+from manylora.ops.batch import Batch
 from manylora.ops.quantized import ActivationQuant
-from manylora.ops.types import Activation, Pending
+from manylora.ops.types import Activation, GroupNormWeights, Pending
 from manylora.parallel.group import Group
 from manylora.spec.model.shards import Run
 
@@ -74,3 +75,30 @@ class ProjectionNorm:
         result = torch.zeros_like(x)
         result[:, :real] = normed.value[:, self.mine.start : self.mine.stop]
         return result
+
+
+@dataclass(frozen=True)
+class GroupNorm:
+    """An RMSNorm of each group of a Mamba-2 block's heads.
+
+    With more ranks than groups, a rank has only a part of one. The ranks then all-reduce the
+    groups' sums of squares, which is one number for each row and group.
+    """
+
+    ops: Backend
+    ranks: Group | None
+    weights: GroupNormWeights
+    first_group: int  # the one that this rank's columns start in
+    input_quant: ActivationQuant | None  # that of the linear layer which reads its result
+
+    def __call__(self, x: Tensor, batch: Batch) -> Activation:
+        """[rows, this rank's columns], in and out."""
+        weights = self.weights
+        squares = None
+        if self.ranks and weights.columns_per_group < weights.group_size:
+            groups = len(weights.weight) // weights.group_size
+            by_group = x.new_zeros(groups, len(x), dtype=torch.float32)
+            squares = by_group[self.first_group]  # a view, which the all-reduce fills too
+            squares += torch.linalg.vector_norm(x, dim=1, dtype=torch.float32).square()
+            self.ranks.all_reduce(by_group)
+        return self.ops.norms.group_norm(x, weights, batch, squares, self.input_quant)

@@ -3,12 +3,12 @@
 A block's `index` is that of its layer, by which the ops find its part of a sequence's state.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from manylora.layers.linear import Linear
-from manylora.layers.norms import AddNorm
+from manylora.layers.norms import GroupNorm
 from manylora.ops.backend import Backend
 from manylora.ops.batch import Batch
 from manylora.ops.quantized import ActivationQuant
@@ -43,15 +43,13 @@ class DeltaNet(RecurrentBlock):
 
 @dataclass(frozen=True)
 class Mamba2(RecurrentBlock):
-    norm: AddNorm  # over all heads at once
+    norm: GroupNorm
     weights: LinearAttentionWeights
 
     def __call__(self, x: Activation, batch: Batch) -> Pending:
-        """Every rank computes the whole result."""
         inputs = self.first(x, batch)
         mixed = self.ops.recurrent.linear_attention(inputs, inputs, self.weights, self.index)
-        normed = self.norm.of_replicated(Pending(mixed, self.out.site, batch))
-        return replace(self.out(normed, batch), replicated=True)
+        return self.out(self.norm(mixed, batch), batch)
 
 
 @dataclass(frozen=True)

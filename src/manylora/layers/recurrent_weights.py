@@ -17,8 +17,7 @@ def read_linear_attention(
     reader: ShardReader, path: str, spec: LinearAttentionSpec, shard: Shard
 ) -> LinearAttentionWeights:
     """Read all but a delta net's norm."""
-    key_heads = spec.my_key_heads(shard).mine
-    value_heads = key_heads.times(spec.values_per_key)
+    value_heads, key_heads = spec.my_heads(shard)
     keys = spec.key_heads * spec.key_dim
     values = spec.value_heads * spec.value_dim
     is_mamba = isinstance(spec, Mamba2Spec)
@@ -43,7 +42,7 @@ def read_linear_attention(
     k = conv_of(k_start, key_heads, spec.key_dim)
     v = conv_of(v_start, value_heads, spec.value_dim)
     return LinearAttentionWeights(
-        spec=spec,
+        spec=spec.on_rank(shard),
         conv=torch.cat([q, k, v], 1).mT.contiguous(),
         decay_rates=by_head("A_log").exp(),
         dt_bias=by_head("dt_bias"),

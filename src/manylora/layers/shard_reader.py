@@ -40,7 +40,7 @@ class ShardReader:
         parts = []
         for part in site.slices:
             module = part.module if expert is None else _of_expert(part.module, expert)
-            parts.append(self._read(f"{module}.bias", part.shape[:1], part.outputs))
+            parts += [self._read(f"{module}.bias", part.shape[:1], run) for run in part.runs]
         return self._concatenate(parts)
 
     def matrices(self, site: Site, expert: int | None = None) -> list[Tensor | Quantized]:
@@ -48,15 +48,12 @@ class ShardReader:
         alike: list[list[Any]] = []  # neighbouring slices that one GEMM can serve
         for part in site.slices:
             module = part.module if expert is None else _of_expert(part.module, expert)
-            found = self._tensors.matrix(module, part.shape, part.outputs, site.inputs)
-            shape = (len(part.outputs), len(site.inputs))
-            matrix = (
-                found.padded(*shape) if isinstance(found, Quantized) else _Unpadded(found, shape)
-            )
-            if alike and _have_one_format(matrix, alike[-1][-1]):
-                alike[-1].append(matrix)
-            else:
-                alike.append([matrix])
+            for outputs in part.runs:
+                matrix = self._matrix(module, part.shape, outputs, site.inputs)
+                if alike and _have_one_format(matrix, alike[-1][-1]):
+                    alike[-1].append(matrix)
+                else:
+                    alike.append([matrix])
         return [
             Quantized.join(parts) if isinstance(parts[0], Quantized) else self._concatenate(parts)
             for parts in alike
@@ -83,6 +80,14 @@ class ShardReader:
     def expert_biases(self, site: Site, count: int) -> Tensor:
         """[this rank's experts, outputs], out of `count` experts in all."""
         return torch.stack([self.bias(site, expert) for expert in _local_experts(site, count)])
+
+    def _matrix(
+        self, module: str, shape: tuple[int, int], outputs: Run, inputs: Run
+    ) -> Quantized | _Unpadded:
+        found = self._tensors.matrix(module, shape, outputs, inputs)
+        if isinstance(found, Quantized):
+            return found.padded(len(outputs), len(inputs))
+        return _Unpadded(found, (len(outputs), len(inputs)))
 
     def _read(self, name: str, shape: tuple[int, ...], *runs: Run) -> _Unpadded:
         return _Unpadded(self._tensors.read(name, shape, *runs), tuple(len(run) for run in runs))

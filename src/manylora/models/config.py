@@ -154,13 +154,14 @@ class ModelConfig(dict[str, Any]):
             raise ModelError("a model without any attention layer is not supported.")
         quantization = self.whole.get("quantization_config") or self.whole.get("compression_config")
         changes.setdefault("tied", self.is_tied)
+        if "norm_eps" not in changes:
+            changes["norm_eps"] = self.number("rms_norm_eps", 1e-6)
         return ModelSpec(
             family=self.whole["model_type"],
             vocab=self.size("vocab_size"),
             hidden=self.size("hidden_size"),
             layers=layers,
             context=max(contexts),
-            norm_eps=self.number("rms_norm_eps", 1e-6),
             dtype=self.whole.get("dtype") or self.whole.get("torch_dtype"),
             quantization=parse_quantization(quantization) if quantization else None,
             **changes,

@@ -19,6 +19,7 @@ from manylora.ops.batch import Batch, GraphKey, Ints, Spans
 from manylora.ops.quantized import ActivationQuant, Quantized
 from manylora.ops.types import (
     Activation,
+    GroupNormWeights,
     LinearAttentionWeights,
     PackedWeight,
     Pending,
@@ -136,6 +137,21 @@ class NormOps(ABC):
         activation quantization of the next linear layer, which the back end may do on the way.
         """
 
+    @abstractmethod
+    def group_norm(
+        self,
+        x: Tensor,
+        norm: GroupNormWeights,
+        batch: Batch,
+        squares: Tensor | None = None,
+        quant: ActivationQuant | None = None,
+    ) -> Activation:
+        """Return the RMSNorm of each group of x, [rows, this rank's columns], as Mamba-2 needs.
+
+        If x is only a part of a group, `squares` is the whole group's sum of squares: float32
+        [rows]. Adapters' weights and `quant` are as in `add_norm`.
+        """
+
 
 class ActivationOps(ABC):
     @abstractmethod
@@ -150,6 +166,10 @@ class ActivationOps(ABC):
         At a site of experts there is a row for each token and each of its experts. `quant` is as in
         `NormOps.add_norm`.
         """
+
+    @abstractmethod
+    def relu_squared(self, pending: Pending, quant: ActivationQuant | None = None) -> Activation:
+        """Return `relu(up) ** 2`, for an MLP without a gate. Otherwise it is as `gate_mul`."""
 
     @abstractmethod
     def gate_heads(self, x: Tensor, qkv: Pending, head_dim: int) -> Tensor:

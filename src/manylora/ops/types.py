@@ -15,7 +15,7 @@ from torch import Tensor
 from manylora.ops.batch import Batch
 from manylora.ops.quantized import ActivationQuant
 from manylora.spec.model.recurrent import LinearAttentionSpec
-from manylora.spec.model.shards import Site
+from manylora.spec.model.shards import Run, Site
 
 #: A weight in a back end's private form. Only the back end that packed it can multiply by it.
 PackedWeight: TypeAlias = Any
@@ -108,7 +108,7 @@ class Rotation:
 class LinearAttentionWeights:
     """What a delta net or Mamba-2 needs between its projections, for this rank's value heads."""
 
-    spec: LinearAttentionSpec
+    spec: LinearAttentionSpec  # with the numbers of heads that this rank has
     # [heads, taps + 1, `spec.conv_channels`], float32: the taps, oldest first, and then the bias.
     conv: Tensor
     decay_rates: Tensor  # [heads], float32: exp(A_log)
@@ -117,3 +117,19 @@ class LinearAttentionWeights:
     norm: Tensor | None = None  # [value_dim], the weight of a delta net's RMSNorm of each head
     eps: float = 0.0
     norm_entry: int = 0  # that norm's index in adapters' directories
+
+
+@dataclass(frozen=True)
+class GroupNormWeights:
+    """An RMSNorm of each *group* of neighbouring columns, of which this rank may have only some."""
+
+    weight: Tensor  # [the columns of all ranks]
+    eps: float
+    entry: int  # its index in adapters' directories
+    group_size: int
+    columns: Run  # this rank's: whole groups, or a part of one
+
+    @property
+    def columns_per_group(self) -> int:
+        """How many of a group's columns this rank has."""
+        return min(self.group_size, len(self.columns))

@@ -7,9 +7,13 @@ import torch
 from msgspec.structs import replace
 
 from manylora.layers.rotary import rotary_table
-from manylora.ops.types import LinearAttentionWeights, Pending, Rotation
+from manylora.ops.quantized import ActivationQuant
+from manylora.ops.types import GroupNormWeights, LinearAttentionWeights, Pending, Rotation
 from manylora.spec.model import Mamba2Spec
-from tests.ops.cuda.test_kernels import DTYPE, GPU, compare, project
+from manylora.spec.model.shards import Run, Shard
+from tests.ops.cuda.test_kernels import DEVICE, DTYPE, GPU, CudaBackend, compare, project
+from tests.support.interpreter import cast_fp8_as_a_gpu_does
+from tests.support.rig import Rig
 
 slow = pytest.mark.slow
 SMALL = {
@@ -30,6 +34,10 @@ REAL_HEADS = SMALL | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 MAMBA = SMALL | {"model_type": "granitemoehybrid", "num_local_experts": 0, "mamba_expand": 1}
 MAMBA |= {"mamba_n_heads": 2, "mamba_d_state": 24, "shared_intermediate_size": 32}
 REAL_MAMBA = MAMBA | {"mamba_expand": 2, "mamba_d_state": 128}
+GROUPS = {"model_type": "nemotron_h", "hybrid_override_pattern": "-*M", "head_dim": 16}
+GROUPS |= {"n_groups": 2, "mamba_num_heads": 6, "mamba_head_dim": 20, "ssm_state_size": 24}
+GROUPS |= {"pages": 2048}
+REAL_GROUPS = GROUPS | {"mamba_head_dim": 80, "ssm_state_size": 128}
 SHORT_CONV = SMALL | {"model_type": "lfm2", "layer_types": ["conv", "full_attention", "conv"]}
 LAYER = 2
 # Prompts' rows pass several products of 16-bit operands, each of which adds its rounding.
@@ -37,7 +45,7 @@ LEAST = {torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 2.5e-2}
 
 
 def random_weights(rig):
-    spec = rig.model.layers[LAYER].recurrent
+    spec = rig.model.layers[LAYER].recurrent.on_rank(rig.sites.shard)
     heads = spec.value_heads
     weights = LinearAttentionWeights(
         spec=spec,
@@ -100,6 +108,8 @@ def run_delta_net(rig, runs, inputs=project):
         pytest.param("extras mixed", GROUPED, DTYPE, marks=slow),
         pytest.param("mixed", ONE_KEY_HEAD | {"linear_conv_kernel_dim": 3}, DTYPE, marks=slow),
         pytest.param("mixed", MAMBA, DTYPE, marks=slow),
+        pytest.param("extras", GROUPS | {"shard": Shard(1, 2)}, DTYPE, marks=slow),
+        pytest.param("extras mixed", REAL_GROUPS, DTYPE, marks=pytest.mark.gpu),
         pytest.param("extras mixed", REAL_MAMBA, DTYPE, marks=pytest.mark.gpu),
         pytest.param("decode", REAL_HEADS, DTYPE, marks=pytest.mark.gpu),
         pytest.param("extras mixed", REAL_HEADS, DTYPE, marks=pytest.mark.gpu),
@@ -116,6 +126,52 @@ def test_linear_attention(kind, config, dtype):
         return [out if dtype == torch.float32 else out[None], matrices, tails]
 
     compare(run, dtype, LEAST[dtype], **config)
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [Run.whole(120), Run(60, 120, 120), Run(100, 120, 40)],
+    ids=["two groups", "a group and padding", "a part of a group and padding"],
+)
+def test_group_norm(columns):
+    def run(rig):
+        adapter = rig.adapter(lambda path: 0, extras=True)
+        batch, rows = rig.batch([(0, 1, each, None, rig.state()) for each in (adapter, None)])
+        entry = rig.sites.norms[f"model.layers.{LAYER}.mixer.norm"].index
+        norm = GroupNormWeights(1 + rig.randn(120, scale=0.2), 0.1, entry, 60, columns)
+        squares = rig.randn(batch.key.rows).float() + 60 if len(columns) < 60 else None
+        x = rig.randn(batch.key.rows, len(columns))
+        return [rig.ops.norms.group_norm(x, norm, batch, squares).value[:rows]]
+
+    compare(run, **GROUPS)
+
+
+@pytest.mark.parametrize("prompt_tokens", [1, 40])
+def test_relu_squared(prompt_tokens):
+    def run(rig):
+        adapter = rig.adapter(lambda path: 5, extras=prompt_tokens > 1)
+        batch, rows = rig.batch([(0, n, adapter, None, rig.state()) for n in (1, prompt_tokens)])
+        up = project(rig, rig.sites.layers[0]["gate_up"], batch)
+        return [rig.ops.activations.relu_squared(up).value[:rows]]
+
+    compare(run, **GROUPS)
+
+
+def test_group_norm_and_relu_squared_quantize_what_they_make(monkeypatch):
+    if not GPU:
+        cast_fp8_as_a_gpu_does(monkeypatch)
+    rig = Rig(CudaBackend, DEVICE, torch.float16, **GROUPS)
+    batch, rows = rig.batch([(0, 3, None, None, rig.state())])
+    norm = GroupNormWeights(rig.randn(120), 0.1, 0, 120, Run.whole(120))
+    x = rig.randn(batch.key.rows, 120)
+    normed = rig.ops.norms.group_norm(x, norm, batch, quant=ActivationQuant())
+    up = project(rig, rig.sites.layers[0]["gate_up"], batch)
+    for value, (codes, scales, _) in (
+        normed,
+        rig.ops.activations.relu_squared(up, ActivationQuant()),
+    ):
+        wanted = value[:rows].float() / scales[:rows]
+        torch.testing.assert_close(codes[:rows].float(), wanted, rtol=0.07, atol=2**-9)
 
 
 def test_short_conv():

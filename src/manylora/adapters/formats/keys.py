@@ -29,14 +29,7 @@ from manylora.adapters.formats.plain_lora import not_plain_error
 from manylora.adapters.formats.tensors import same
 from manylora.spec.errors import AdapterError
 from manylora.spec.model import ModelSpec
-from manylora.spec.model.names import (
-    CHOICE_BIAS,
-    EMBEDDING,
-    HEAD,
-    ROUTED,
-    ROUTER,
-    STACKS,
-)
+from manylora.spec.model.names import CHOICE_BIAS, EMBEDDING, HEAD, ROUTED, ROUTER
 from manylora.spec.model.per_layer_embeddings import PER_LAYER_TABLE
 from manylora.spec.model.sites import Sites
 
@@ -57,7 +50,7 @@ _WHOLE = re.compile(  # the module, what PEFT wraps it in, and the parameter
     rf"\.(weight|bias|{CHOICE_BIAS})"
 )
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.(0|[1-9]\d{0,8})(\.\w+)")
-_STACK = re.compile(r"(.+\.experts)(\.base_layer|\.gate_up_proj|\.down_proj|)")
+_STACK_OWNER = re.compile(r".+\.experts(\.base_layer)?")
 # VeLoRA's and MonteCLoRA's state, which PEFT too leaves unused at inference.
 _TRAINING_ONLY = re.compile(r"\.lora_(velora_embed$|monteclora_sampler\.)")
 # A projection as most families name it. A model that lacks one has other layers, or fuses it.
@@ -113,16 +106,12 @@ def shape_of(path: str, sites: Sites, model: ModelSpec) -> tuple[int, int] | Non
         if int(index) >= model.experts.count:
             return None
         path = owner + module
-    elif not is_stack(path):
+    elif not model.names.is_stack(path):
         return None
     if path.endswith(".gate_up_proj"):
         gate = sites.modules.get(path.replace("gate_up", "gate"))
         return None if gate is None else (2 * gate[0], gate[1])
     return sites.modules.get(path)
-
-
-def is_stack(path: str) -> bool:
-    return path.endswith((f"{ROUTED}gate_up_proj", f"{ROUTED}down_proj"))
 
 
 @dataclass
@@ -204,7 +193,7 @@ class _KeySorter:
 
     def _find_module(self, key: str, path: str, as_saved: str) -> tuple[str, str]:
         """Return the path and the saved name of the module or stack that a LoRA tensor is for."""
-        if _STACK.fullmatch(path) and not is_stack(path):
+        if _STACK_OWNER.fullmatch(path):
             path, as_saved = self._find_stack(key, path, as_saved)
         if not shape_of(path, self.sites, self.model):
             raise self._no_module_error(key, path)
@@ -218,7 +207,8 @@ class _KeySorter:
         """
         owner = as_saved.removesuffix(".base_layer")
         depth = 2 if path.endswith(".base_layer") else 1
-        targeted = [name for name in STACKS if self.config.targets_parameter(f"{owner}.{name}")]
+        stacks = self.model.names.stacks
+        targeted = [name for name in stacks if self.config.targets_parameter(f"{owner}.{name}")]
         if len(targeted) < depth:
             raise AdapterError(
                 f"{key!r:.200} is for a stack of experts that target_parameters does not name. "

@@ -23,7 +23,7 @@ from manylora.adapters.formats.advice import (
     describe,
 )
 from manylora.adapters.formats.config import Config
-from manylora.adapters.formats.keys import ENDS, assign_roles, is_stack, shape_of
+from manylora.adapters.formats.keys import ENDS, assign_roles, shape_of
 from manylora.adapters.formats.plain_lora import refuse_other_forms
 from manylora.adapters.formats.tensors import FLOATS, is_dense, wrong_type
 from manylora.adapters.formats.trainers.translate import translate_tensors
@@ -94,7 +94,7 @@ class SavedAdapter:
         names = self.model.names
         settings = self.config.ranks_and_scales([roles.pattern_names[path] for path in roles.a])
         batched = {path for path in roles.a if self._is_batched(path)}
-        stacks = [path for path in roles.a if is_stack(path) and path not in batched]
+        stacks = [path for path in roles.a if names.is_stack(path) and path not in batched]
         swapped = experts.are_swapped(
             {path: self.matrix(roles.a[path]).shape[1] for path in stacks},
             {path: self.shape(path) for path in stacks},

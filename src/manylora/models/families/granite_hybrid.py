@@ -15,6 +15,8 @@ from manylora.spec.model.rope import Rope
 # Published configs have the first name of each pair, and transformers 5 writes the second.
 ATTENDS = ("attention", FULL)
 RECURS = ("mamba", "linear_attention")
+# The spellings of a range that clamps no time step. transformers 5 writes an infinity as an object.
+NO_TIME_STEP_LIMIT = ([0, math.inf], [0, {"__float__": "Infinity"}], (0, math.inf))
 
 
 def read_attention(config: ModelConfig) -> AttentionSpec:
@@ -34,8 +36,7 @@ def read_mamba(config: ModelConfig) -> Mamba2Spec:
     if left_over:
         raise ModelError("config.json: mamba_n_heads does not divide mamba_expand * hidden_size.")
     config.one_of("mamba_d_head", "auto", head_dim)
-    # transformers 5 spells an infinity as an object.
-    config.one_of("time_step_limit", [0, math.inf], [0, {"__float__": "Infinity"}], (0, math.inf))
+    config.one_of("time_step_limit", *NO_TIME_STEP_LIMIT)
     spec = Mamba2Spec(
         key_heads=config.one_of("mamba_n_groups", 1),
         value_heads=heads,

@@ -1,4 +1,4 @@
-"""Launches the gated activation of an MLP.
+"""Launches the gated activation of an MLP. The other activations go through plain torch.
 
 A `Pending` is a linear layer's output, which `resolve` returns as a finished tensor.
 """

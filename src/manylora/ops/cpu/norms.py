@@ -1,4 +1,4 @@
-"""Launches the fused residual add and RMSNorm.
+"""Launches the fused residual add and RMSNorm. The norm by groups goes through plain torch.
 
 A `Pending` is a linear layer's output, which `resolve` returns as a finished tensor.
 """

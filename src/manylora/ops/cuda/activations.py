@@ -1,4 +1,4 @@
-"""Launches the gated activation of an MLP, and sigmoid gates.
+"""Launches the activation of an MLP, and sigmoid gates.
 
 Its input is a `Pending`: the gate_up projection's output, to which the kernel still adds the LoRA
 term and the bias. A *site* is a linear layer. The sigmoid gates use the block sizes of `resolve`,
@@ -8,13 +8,14 @@ the kernel that does nothing but finish a `Pending`.
 from torch import Tensor
 
 from manylora.ops.batch import GraphKey
-from manylora.ops.cuda.kernels.activations import gate_mul
+from manylora.ops.cuda.kernels.activations import gate_mul, relu_squared
 from manylora.ops.cuda.kernels.gates import add_gated, gate_heads
 from manylora.ops.cuda.launch import LaunchContext, dot_block, quantized_out_arguments
 from manylora.ops.cuda.linear import CudaLinear
+from manylora.ops.cuda.tuning import TileSizes
 from manylora.ops.interfaces import ActivationOps
 from manylora.ops.quantized import ActivationQuant
-from manylora.ops.types import Activation, Pending
+from manylora.ops.types import Activation, Pending, QuantizedInput
 from manylora.spec.model import ClampedSwiGLU, GateFunction
 from manylora.spec.pages import ceil_div
 
@@ -32,19 +33,7 @@ class CudaActivations(ActivationOps):
     ) -> Activation:
         rows = len(pending.base)
         width = pending.site.bounds[1]  # where gate ends and up starts
-        key = pending.batch.key
-        if pending.site.experts is not None:
-            # The rows are pairs of a token and an expert, whose LoRA terms are added already.
-            key = GraphKey(rows, has_adapters=False, has_prefill=False)
-        sizes = self._context.tuning.gate_mul(key)
-
-        # To quantize its result, a program must hold a whole row. It cannot where it takes a block
-        # of rows, as it does for the LoRA expand; then quantization is a launch of its own.
-        quantized = None
-        if quant and sizes.block_m == 1:
-            quantized = self._context.empty_quantized(rows, width, quant)
-            sizes = self._context.tuning.whole_row(width)
-
+        sizes, quantized = self._plan(pending, quant)
         out = self._context.empty(rows, width)
         columns_per_program = sizes.block_n * sizes.column_blocks
         gate_mul[ceil_div(width, columns_per_program), ceil_div(rows, sizes.block_m)](
@@ -67,6 +56,26 @@ class CudaActivations(ActivationOps):
         )
         if quant and quantized is None:
             quantized = self._linear.quantize(out, quant)
+        return Activation(out, quantized)
+
+    def relu_squared(self, pending: Pending, quant: ActivationQuant | None = None) -> Activation:
+        rows, width = pending.base.shape
+        sizes, quantized = self._plan(pending, quant)
+        out = self._context.empty(rows, width)
+        relu_squared[ceil_div(width, sizes.block_n), ceil_div(rows, sizes.block_m)](
+            pending=self._context.pending_pointers(pending),
+            site=pending.site.index,
+            num_rows=rows,
+            out=out,
+            **quantized_out_arguments(quantized),
+            N=width,
+            BLOCK_M=sizes.block_m,
+            BLOCK_N=sizes.block_n,
+            BLOCK_R=sizes.block_r,
+            num_warps=sizes.warps,
+            num_stages=1,
+            **self._context.pdl,
+        )
         return Activation(out, quantized)
 
     def gate_heads(self, x: Tensor, qkv: Pending, head_dim: int) -> Tensor:
@@ -113,3 +122,21 @@ class CudaActivations(ActivationOps):
             **self._context.pdl,
         )
         return total
+
+    def _plan(
+        self, pending: Pending, quant: ActivationQuant | None
+    ) -> tuple[TileSizes, QuantizedInput | None]:
+        """Return an activation's block sizes, and the FP8 copy to fill if its kernel can."""
+        rows = len(pending.base)
+        width = pending.site.bounds[1]
+        key = pending.batch.key
+        if pending.site.experts is not None:
+            # The rows are pairs of a token and an expert, whose LoRA terms are added already.
+            key = GraphKey(rows, has_adapters=False, has_prefill=False)
+        sizes = self._context.tuning.gate_mul(key)
+        # To quantize its result, a program must hold a whole row. It cannot where it takes a block
+        # of rows, as it does for the LoRA expand; then quantization is a launch of its own.
+        if not quant or sizes.block_m > 1:
+            return sizes, None
+        quantized = self._context.empty_quantized(rows, width, quant)
+        return self._context.tuning.whole_row(width), quantized

@@ -1,18 +1,19 @@
-"""Launches the fused residual add and RMSNorm.
+"""Launches the fused residual add and RMSNorm, and an RMSNorm by groups of columns.
 
-Its input is a `Pending`: a linear layer's output, to which the kernel still adds the LoRA term and
-the bias. A row's adapter may replace the norm's weight; `entry` says where adapters keep that one.
+The first's input is a `Pending`: a linear layer's output, to which the kernel still adds the LoRA
+term and the bias. A row's adapter may replace a norm's weight; `entry` says where adapters keep it.
 """
 
 import torch
 from torch import Tensor
 
-from manylora.ops.cuda.kernels.norms import add_norm
+from manylora.ops.batch import Batch
+from manylora.ops.cuda.kernels.norms import add_norm, group_norm
 from manylora.ops.cuda.launch import LaunchContext, quantized_out_arguments
 from manylora.ops.cuda.lora import CudaLora
 from manylora.ops.interfaces import NormOps
 from manylora.ops.quantized import ActivationQuant
-from manylora.ops.types import Activation, Pending
+from manylora.ops.types import Activation, GroupNormWeights, Pending
 
 
 class CudaNorms(NormOps):
@@ -62,3 +63,41 @@ class CudaNorms(NormOps):
             **self._context.pdl,
         )
         return Activation(out, quantized), total
+
+    def group_norm(
+        self,
+        x: Tensor,
+        norm: GroupNormWeights,
+        batch: Batch,
+        squares: Tensor | None = None,
+        quant: ActivationQuant | None = None,
+    ) -> Activation:
+        rows, width = x.shape
+        groups = width // norm.columns_per_group
+        # To quantize its result, a program must hold a whole row. Otherwise the next GEMM does it.
+        quantized = None
+        if quant and groups == 1:
+            quantized = self._context.empty_quantized(rows, width, quant)
+        out = torch.empty_like(x)
+        sizes = self._context.tuning.whole_row(norm.columns_per_group)
+        group_norm[rows, groups](
+            x=x,
+            squares=squares,
+            weight=norm.weight,
+            eps=norm.eps,
+            pool=self._context.pool_pointers(),
+            extras_adapters=batch.extras_adapters if batch.key.has_mixes_or_extras else None,
+            norm_entry=norm.entry,
+            out=out,
+            **quantized_out_arguments(quantized),
+            START=norm.columns.start,
+            STOP=norm.columns.stop,
+            GROUP_SIZE=norm.group_size,
+            N=norm.columns_per_group,
+            WIDTH=width,
+            BLOCK_N=sizes.block_n,
+            num_warps=sizes.warps,
+            num_stages=sizes.stages,
+            **self._context.pdl,
+        )
+        return Activation(out, quantized)

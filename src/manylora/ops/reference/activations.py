@@ -1,4 +1,4 @@
-"""The gated activation of an MLP, and sigmoid gates, in plain torch."""
+"""The activation of an MLP, and sigmoid gates, in plain torch."""
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -27,6 +27,9 @@ class ReferenceActivations(ActivationOps):
             return Activation(gate * (function.alpha * gate).sigmoid() * (up + 1))
         gate = F.gelu(gate, approximate="tanh") if function == "gelu_tanh" else F.silu(gate)
         return Activation(gate * up)
+
+    def relu_squared(self, pending: Pending, quant: ActivationQuant | None = None) -> Activation:
+        return Activation(self._lora.resolve(pending).relu().square_())
 
     def gate_heads(self, x: Tensor, qkv: Pending, head_dim: int) -> Tensor:
         # The projection's first slice has, for each head, a query and then its gate.

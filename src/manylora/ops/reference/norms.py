@@ -1,16 +1,18 @@
-"""The residual add and RMSNorm in plain torch.
+"""The residual add and RMSNorm, and an RMSNorm by groups of columns, in plain torch.
 
 A `Pending` is a linear layer's output, which `resolve` returns as a finished tensor. A row's
 adapter may replace the norm's weight; `entry` says where adapters keep that one.
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from manylora.ops.batch import Batch
 from manylora.ops.interfaces import LoraOps, NormOps
 from manylora.ops.quantized import ActivationQuant
 from manylora.ops.reference.directory import DirectoryReader
-from manylora.ops.types import Activation, Pending
+from manylora.ops.types import Activation, GroupNormWeights, Pending
 
 
 class ReferenceNorms(NormOps):
@@ -33,6 +35,21 @@ class ReferenceNorms(NormOps):
             total = total + residual
         weights = self._directories.norm_weights(weight, entry, pending.batch)
         return Activation(rms_norm(total, weights, eps)), total
+
+    def group_norm(
+        self,
+        x: Tensor,
+        norm: GroupNormWeights,
+        batch: Batch,
+        squares: Tensor | None = None,
+        quant: ActivationQuant | None = None,
+    ) -> Activation:
+        groups = x.float().unflatten(1, (-1, norm.columns_per_group))  # [rows, groups, columns]
+        sums = groups.square().sum(2, keepdim=True) if squares is None else squares[:, None, None]
+        normed = (groups * torch.rsqrt(sums / norm.group_size + norm.eps)).flatten(1)
+        weights = self._directories.norm_weights(norm.weight, norm.entry, batch)
+        mine = weights[:, norm.columns.start : norm.columns.stop]
+        return Activation((normed * F.pad(mine, (0, x.shape[1] - mine.shape[1]))).to(x.dtype))
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -9,6 +9,7 @@ from manylora.spec.model.blocks import (
     ExpertsSpec,
     GateFunction,
     LatentAttentionSpec,
+    MLPFunction,
     MLPSpec,
 )
 from manylora.spec.model.files import QUANTIZATION_FILES, read_json
@@ -24,6 +25,7 @@ __all__ = [
     "GateFunction",
     "LatentAttentionSpec",
     "LayerSpec",
+    "MLPFunction",
     "MLPSpec",
     "Mamba2Spec",
     "ModelSpec",

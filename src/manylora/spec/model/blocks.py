@@ -28,6 +28,8 @@ class ClampedSwiGLU:
 
 #: How an MLP joins its gate and up projections. A name stands for `function(gate) * up`.
 GateFunction: TypeAlias = Literal["silu", "gelu_tanh"] | ClampedSwiGLU
+#: An MLP's activation. With "relu2" it has no gate projection, and computes `relu(up) ** 2`.
+MLPFunction: TypeAlias = GateFunction | Literal["relu2"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,17 +144,18 @@ class LatentAttentionSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class MLPSpec:
-    """`down(function(gate(x)) * up(x))`."""
+    """`down(function(gate(x)) * up(x))`, or without a gate `down(function(up(x)))`."""
 
     intermediate: int
-    function: GateFunction = "silu"
+    function: MLPFunction = "silu"
     bias: bool = False
     fused: bool = False  # whether the checkpoint has one gate_up_proj in place of two modules
 
     def sites(self, make: SiteMaker, path: str, hidden: int, over: Shard | None = None) -> Roles:
         """`over` are the ranks that divide the width, if not those of `make`."""
         width = make.mlp_width(self.intermediate, over)
-        gate_up = {f"{path}.gate_proj": width, f"{path}.up_proj": width}
+        modules = ["up_proj"] if self.function == "relu2" else ["gate_proj", "up_proj"]
+        gate_up = {f"{path}.{module}": width for module in modules}
         fused = f"{path}.gate_up_proj" if self.fused else None
         return {
             "gate_up": make.column_parallel(hidden, gate_up, self.bias, fused),
@@ -167,7 +170,7 @@ class ExpertsSpec:
     count: int
     per_token: int
     intermediate: int  # the width of one routed expert
-    function: GateFunction = "silu"
+    function: MLPFunction = "silu"
     shared: int = 0  # the width of the shared experts together, which every token takes
     linear_bias: bool = False  # whether the router and the routed experts' projections have biases
     shared_fused: bool = False  # whether the checkpoint has one gate_up_proj for them
@@ -188,14 +191,18 @@ class ExpertsSpec:
             local_experts, width_over = make.world.part(self.count), Shard()
         else:
             local_experts, width_over = Shard().part(self.count), make.world
-        expert = MLPSpec(intermediate=self.intermediate, bias=self.linear_bias)
+        expert = MLPSpec(
+            intermediate=self.intermediate, function=self.function, bias=self.linear_bias
+        )
         sites = expert.sites(make, f"{path}.experts", hidden, width_over)
         roles["experts_gate_up"] = replace(sites["gate_up"], experts=local_experts)
         # Of the ranks that each have a part of an expert's sum, only the first adds its bias.
         adds_bias = width_over.rank == 0
         roles["experts_down"] = replace(sites["down"], experts=local_experts, shifts=adds_bias)
         if self.shared:
-            shared = MLPSpec(intermediate=self.shared, fused=self.shared_fused)
+            shared = MLPSpec(
+                intermediate=self.shared, function=self.function, fused=self.shared_fused
+            )
             roles |= shared.sites(make, f"{path}.shared_experts", hidden)
         if self.shared_gate:
             one_output = Cut(1, Run(0, 1, size=16))  # the kernels' tiles are at least so wide

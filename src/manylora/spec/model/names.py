@@ -17,7 +17,11 @@ ROUTED = ".mlp.experts."  # a part of each routed expert's name
 CHOICE_BIAS = "e_score_correction_bias"  # a router's bias that chooses experts, and does not weigh
 #: A *stack* is one parameter that holds a matrix of every expert. These are the stacks' names, each
 #: with the modules whose outputs follow each other in it.
-STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+STACKS = {
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "up_proj": ("up_proj",),  # in experts without a gate
+    "down_proj": ("down_proj",),
+}
 
 # Spellings that many families share. transformers has nested the text model of multimodal
 # checkpoints in several ways, and many trainers number a gated MLP's matrices.
@@ -42,6 +46,8 @@ class TensorNames:
     unused: tuple[str, ...] = ()
     # A layer that has a module of this name is not run, such as one for multi-token prediction.
     unused_layer_mark: str | None = None
+    # Which of `STACKS` the experts have, in the order in which transformers defines them.
+    stacks: tuple[str, str] = ("gate_up_proj", "down_proj")
     # Whether a stack of experts is [experts, inputs, outputs], and not [experts, outputs, inputs].
     transposed_stacks: bool = False
     # The model's hidden size, if its checkpoints hold stacks either way round. The side that has
@@ -69,6 +75,9 @@ class TensorNames:
             module: slice(i * outputs // count, (i + 1) * outputs // count)
             for i, module in enumerate(modules)
         }
+
+    def is_stack(self, path: str) -> bool:
+        return path.endswith(tuple(ROUTED + stack for stack in self.stacks))
 
     def in_tower(self, name: str) -> bool:
         return _is_within(name, self.tower)

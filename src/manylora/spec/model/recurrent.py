@@ -9,8 +9,8 @@ dimension of a matrix, with this rank's range of it.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, TypeAlias
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple, Self, TypeAlias
 
 from manylora.spec.model.shards import Cut, Roles, Run, Shard, SiteMaker
 
@@ -76,7 +76,13 @@ class LinearAttentionSpec(ABC):
     def gate_in_qkv(self) -> bool: ...
 
     @abstractmethod
-    def my_key_heads(self, shard: Shard) -> Cut: ...
+    def my_heads(self, shard: Shard) -> tuple[Run, Run]:
+        """This rank's value heads and key heads."""
+
+    def on_rank(self, shard: Shard) -> Self:
+        """The smaller block that this rank computes, with its heads of padding."""
+        value_heads, key_heads = self.my_heads(shard)
+        return replace(self, value_heads=len(value_heads), key_heads=len(key_heads))
 
     def state(self, shard: Shard) -> tuple[PieceKind, ...]:
         """Each value head has a matrix, and a *tail*: the convolution's inputs of the last tokens.
@@ -84,7 +90,7 @@ class LinearAttentionSpec(ABC):
         Value heads that share a key each have their own copy of its tail, so that kernels can
         update one head in place without regard to the others.
         """
-        heads = len(self.my_key_heads(shard).mine) * self.values_per_key
+        heads = self.on_rank(shard).value_heads
         matrices = PieceKind(heads, self.key_dim * self.value_dim)
         tails = PieceKind(heads, (self.conv_taps - 1) * self.conv_channels)
         return matrices, tails
@@ -104,12 +110,14 @@ class DeltaNetSpec(LinearAttentionSpec):
     def gate_in_qkv(self) -> bool:
         return self.grouped
 
-    def my_key_heads(self, shard: Shard) -> Cut:
+    def my_heads(self, shard: Shard) -> tuple[Run, Run]:
         """Tensor parallelism divides the key heads, each with all its value heads."""
-        return Cut(self.key_heads, shard.part(self.key_heads))
+        key_heads = shard.part(self.key_heads)
+        return key_heads.times(self.values_per_key), key_heads
 
     def sites(self, make: SiteMaker, path: str, hidden: int) -> Roles:
-        key_heads = self.my_key_heads(make.shard)
+        _, my_key_heads = self.my_heads(make.shard)
+        key_heads = Cut(self.key_heads, my_key_heads)
         value_heads = key_heads.times(self.values_per_key)
         keys = key_heads.times(self.key_dim)
         values = value_heads.times(self.value_dim)
@@ -173,11 +181,10 @@ class DeltaNetSpec(LinearAttentionSpec):
 class Mamba2Spec(LinearAttentionSpec):
     """Mamba-2 (Dao and Gu, 2024): C is the query, B the key, x the value, and a group a key head.
 
-    Its norm takes all heads at once, so the block is not divided: every rank computes all of it.
+    Its result has an RMSNorm over each group's value heads.
     """
 
-    module: ClassVar[str] = "mamba"
-
+    module: str = "mamba"  # the block's name within its layer
     bias: bool = False  # of the two projections
     conv_bias: bool = True
 
@@ -189,14 +196,19 @@ class Mamba2Spec(LinearAttentionSpec):
     def gate_in_qkv(self) -> bool:
         return True
 
-    def my_key_heads(self, shard: Shard) -> Cut:
-        return Cut(self.key_heads, Run.whole(self.key_heads))
+    def my_heads(self, shard: Shard) -> tuple[Run, Run]:
+        """As in GQA: with fewer groups than ranks, several ranks divide one group's value heads."""
+        return shard.heads(self.value_heads, self.key_heads)
 
     def sites(self, make: SiteMaker, path: str, hidden: int) -> Roles:
-        outputs = self.columns.decay.start + self.value_heads
+        my_value_heads, my_groups = self.my_heads(make.shard)
+        value_heads = Cut(self.value_heads, my_value_heads)
+        values = value_heads.times(self.value_dim)
+        keys = Cut(self.key_heads, my_groups).times(self.key_dim)
+        outputs = [values, values, keys, keys, value_heads]  # z, x, B, C and dt
         return {
-            "in_qkv": make.replicated(f"{path}.in_proj", hidden, outputs, self.bias),
-            "o": make.replicated(f"{path}.out_proj", self.width, hidden, self.bias),
+            "in_qkv": make.gathered(f"{path}.in_proj", hidden, outputs, self.bias),
+            "o": make.row_parallel(f"{path}.out_proj", values, hidden, self.bias),
         }
 
     @property

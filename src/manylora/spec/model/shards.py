@@ -116,6 +116,14 @@ class Slice:
     module: str
     shape: tuple[int, int]  # the whole module's outputs and inputs
     outputs: Run
+    # A module may give several things, as Mamba-2's in_proj does, with a run of each on every rank.
+    # Those runs are gathered side by side, each with its padding, and `outputs` spans the result.
+    gathered: tuple[Run, ...] = ()
+
+    @property
+    def runs(self) -> tuple[Run, ...]:
+        """This rank's outputs, counted within the whole module."""
+        return self.gathered or (self.outputs,)
 
 
 @dataclass(frozen=True)
@@ -198,6 +206,22 @@ class SiteMaker:
                 slices.append(Slice(fused, (all_outputs, inputs), mine))
             offset += cut.total
         return Site(next(self._indices), tuple(slices), Run.whole(inputs), bias)
+
+    def gathered(self, module: str, inputs: int, outputs: list[Cut], bias: bool = False) -> Site:
+        """A site with one slice, of a module whose `outputs` are each divided over the ranks."""
+        all_outputs = sum(cut.total for cut in outputs)
+        if self.shard.size == 1:
+            return self.replicated(module, inputs, all_outputs, bias)
+        runs = []
+        offset = 0
+        for cut in outputs:
+            runs.append(cut.mine.at(offset + cut.mine.start))
+            offset += cut.total
+        # Kernels need aligned rows to be fast, so the last run fills the output up.
+        filling = -sum(map(len, runs)) % _WIDTH_UNITS[-1]
+        runs[-1] = replace(runs[-1], size=len(runs[-1]) + filling)
+        part = Slice(module, (all_outputs, inputs), Run.whole(sum(map(len, runs))), tuple(runs))
+        return Site(next(self._indices), (part,), Run.whole(inputs), bias)
 
     def row_parallel(self, module: str, inputs: Cut, outputs: int, bias: bool = False) -> Site:
         """A site whose inputs are divided over the ranks. Its output needs an all-reduce."""

@@ -11,11 +11,11 @@ from typing import Any
 import msgspec
 
 from manylora.spec.errors import AdapterError
+from manylora.spec.model.names import STACKS
 
 RANK_MAJOR = "rank_major"  # PEFT's order
 GROUPED_BY_EXPERT = "grouped_by_expert"
 _UNSTATED = "unstated"
-_PARAMETERS = ("gate_up_proj", "down_proj")
 
 
 class _Parameter(msgspec.Struct):
@@ -46,8 +46,8 @@ def expert_b_layouts(fields: Mapping[str, Any]) -> dict[str, str]:
         if marker.detail and marker.detail.parameters:
             return {name: each.layout for name, each in marker.detail.parameters.items()}
         if marker.layout:
-            return dict.fromkeys(_PARAMETERS, marker.layout)
-    return dict.fromkeys(_PARAMETERS, _UNSTATED) if nested.unsloth_fixed else {}
+            return dict.fromkeys(STACKS, marker.layout)
+    return dict.fromkeys(STACKS, _UNSTATED) if nested.unsloth_fixed else {}
 
 
 def is_grouped_by_expert(layouts: Mapping[str, str], parameter: str) -> bool:

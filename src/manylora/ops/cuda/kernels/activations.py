@@ -1,4 +1,4 @@
-"""The gated activation of an MLP, `act(gate) * up`, which also finishes the gate_up projection.
+"""An MLP's activation, `act(gate) * up` or `relu(up) ** 2`, which also finishes its projection.
 
 The projection's output is *pending*: it lacks the LoRA term and the bias, which `finish` adds. For
 prompts' rows that includes the LoRA expand of `shrunk`, which is x @ A.T. Those rows are listed in
@@ -148,3 +148,32 @@ def gate_mul(
         tl.store(tile_pointers(out, rows, n, N), gate * up, mask)
         if quantized_out is not None:
             store_quantized(gate * up, quantized_out, block, N, QUANT_GROUP)
+
+
+@triton.jit(do_not_specialize=["site", "num_rows"])
+def relu_squared(
+    pending: PendingPointers,  # the up projection's output, [rows, N]
+    site: Value,  # the projection's index in adapters' directories
+    num_rows: Value,
+    out: Value,  # [rows, N]
+    quantized_out: QuantizedPointers,  # takes a copy in FP8 if a program has a whole row; or None
+    QUANT_GROUP: tl.constexpr,
+    N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Compute `relu(up) ** 2` for one block of rows and columns."""
+    wait_for_previous_kernel(PDL)
+    n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    block = tl.program_id(1)
+    rows, row_mask = block_rows(block, num_rows, BLOCK_M)
+    mask = row_mask[:, None] & (n < N)[None, :]
+    up = load_base(pending, rows, n, mask, N)
+    up = finish(up, pending, site, block, row_mask, 0, 0, n, n < N, N, BLOCK_R)
+    # A NaN stays a NaN, so that its request is still found and failed.
+    y = tl.where(up < 0, 0.0, up * up)
+    tl.store(tile_pointers(out, rows, n, N), y, mask)
+    if quantized_out is not None:
+        store_quantized(y, quantized_out, block, N, QUANT_GROUP)
