@@ -42,6 +42,12 @@ def test_a_real_size_gives_the_native_family_s_matrices_and_cache(tmp_path):
     assert (traced.context, traced.dtype) == (native.context, native.dtype)
 
 
+def test_a_step_between_the_decoder_and_the_lm_head_is_noticed(tmp_path):
+    for model_type, unchanged in (("gpt2", True), ("opt", True), ("bert", False)):
+        folder = save_config(tmp_path / model_type, model_type, is_decoder=True)
+        assert trace_model(folder).traced.head_takes_final_states == unchanged, model_type
+
+
 def test_windows_and_soft_caps_are_found(tmp_path):
     model = trace_model(save_config(tmp_path, "gemma2"))
     assert [layer.attention.window for layer in model.layers] == [19, None, 19, None]

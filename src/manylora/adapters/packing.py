@@ -35,6 +35,7 @@ from manylora.spec.pages import (
     REPLACED_ROWS,
     SCALES,
     SHIFTS,
+    TASK_ROWS,
     PageLayout,
 )
 from manylora.spec.plan import Footprint
@@ -68,6 +69,8 @@ class Packing:
         self._plan.place_array(self._directory)  # by reference, so later changes are written too
         if adapter.has_extras:
             self._place_vectors_and_token_rows()
+        if adapter.task_matrix is not None:
+            self._place_task_matrix(adapter.task_matrix)
         self._place_loras()
         self.footprint = self._footprint()
 
@@ -90,7 +93,18 @@ class Packing:
             adapter.has_extras,
             adapter.vocab or 0,  # 0 stands for the base's vocabulary
             changes_tower,
+            task_outputs=0 if adapter.task_matrix is None else len(adapter.task_matrix),
         )
+
+    def _place_task_matrix(self, matrix: Tensor) -> None:
+        """Place the linear layer that a classifier or an embedding has in the LM head's place."""
+        most = self._layout.page_bytes // WORD_BYTES
+        if len(matrix) > most:
+            raise AdapterError(
+                f"its head has {len(matrix)} outputs, but this model's pages can list only {most}."
+            )
+        addresses = np.array(self._plan.place_rows(_as_bytes(matrix)))
+        self._link(self._sites.head.index, TASK_ROWS, self._plan.place_pointers(addresses))
 
     def _place_loras(self) -> None:
         placed = []

@@ -89,6 +89,8 @@ class _ModelTracer:
         self._watcher = OpWatcher(self._positions)
         self.attention = AttentionTracer(self._watcher, _SHAPE, context)
         self._row_shapes: dict[str, list[tuple[int, ...]]] = defaultdict(list)  # by path, each call
+        self._final_states: Tensor | None = None  # the decoder's output
+        self._head_takes_final_states = False
 
         self._linears: dict[str, TracedLinear] = {}
         for path, module in model.named_modules():
@@ -115,6 +117,8 @@ class _ModelTracer:
             model.set_submodule(path, patching.StandIn(partial(self._project, linear), like))
         _fill_with_zeros(model)
         patching.set_attention(model, patching.TRACING)
+        for decoder in (model.get_decoder(), model.base_model):  # some models call only the first
+            decoder.register_forward_hook(self._note_final_states)
 
         tokens = torch.zeros(_SHAPE, dtype=torch.int64)
         calls = patching.attention_calls(self.attention.attend, self.attention.make_mask)
@@ -139,6 +143,7 @@ class _ModelTracer:
             linears=tuple(each for each in self._linears.values() if self._takes_lora(each.path)),
             head=self._head,
             logit_steps=tuple(self._watcher.logit_steps),
+            head_takes_final_states=self._head_takes_final_states,
         )
 
     def _takes_lora(self, path: str) -> bool:
@@ -157,7 +162,12 @@ class _ModelTracer:
         # The result is computed from x, so that the watcher can follow values through the layer.
         return x[..., :1] * torch.zeros(linear.outputs)
 
+    def _note_final_states(self, decoder: nn.Module, inputs: Any, output: Any) -> None:
+        self._final_states = getattr(output, "last_hidden_state", None)
+
     def _run_head(self, x: Tensor) -> Tensor:
+        states = self._final_states
+        self._head_takes_final_states = states is not None and states.data_ptr() == x.data_ptr()
         self._watcher.refuse_counted_positions(x)
         logits = self._project(self._head, x)
         self._watcher.follow_logits(logits)

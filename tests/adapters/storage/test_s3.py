@@ -12,7 +12,9 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from manylora.adapters.registry.registry import Registry
+from manylora.adapters.storage import s3
 from manylora.adapters.storage.adapter_files import CONFIG
+from manylora.adapters.storage.blobs import list_files
 from manylora.spec.errors import AdapterError, AdapterNotFoundError
 from tests.support.registry import Store, digest_of, in_a_loop
 
@@ -110,6 +112,20 @@ async def test_the_template_for_tools_comes_along(bucket, llama, plain, tmp_path
     with closing(Registry(Store(), llama.read, None, [], state_dir=tmp_path / "state")) as registry:
         for template in (b"one", b"two"):
             assert (await registry.resolve(template.decode())).text == {name: template}
+
+
+@pytest.mark.parametrize("task", ["FEATURE_EXTRACTION", "CAUSAL_LM"])
+def test_only_an_adapter_with_a_head_brings_that_head_s_files(bucket, tmp_path, task):
+    own = {CONFIG: b'{"task_type": "%s"}' % task.encode(), "adapter_model.safetensors": b"weights"}
+    of_head = {
+        "modules.json": b"[]",
+        "1_Pooling/config.json": b"{}",
+        "2_Dense/model.safetensors": b"x",
+    }
+    bucket.objects |= {f"team/sql/{name}": content for name, content in (own | of_head).items()}
+    s3.download("s3://loras/team/sql", tmp_path)
+    copied = {name: (tmp_path / name).read_bytes() for name in list_files(tmp_path)}
+    assert copied == (own if task == "CAUSAL_LM" else own | of_head)
 
 
 def test_one_look_leaves_no_copy(bucket, llama, plain, tmp_path, monkeypatch):

@@ -204,6 +204,15 @@ def test_added_tokens_are_not_left_behind(hub):
     assert {path.name for path in folder.iterdir()} == {CONFIG, SAFE, *beside}
 
 
+def test_only_an_adapter_with_a_head_is_asked_for_that_head_s_files(hub):
+    of_head = {"config.json": b"{}", "modules.json": b"[]", "1_Pooling/config.json": b"{}"}
+    hub.commits[OLD] |= of_head | {CONFIG: b'{"task_type": "CAUSAL_LM"}'}
+    hub.commits[NEW] |= of_head | {CONFIG: b'{"task_type": "SEQ_CLS"}'}
+    assert cached_names(f"org/lora@{OLD}") == {CONFIG, SAFE}
+    folder = locate(f"org/lora@{NEW}").config.parent
+    assert {name: (folder / name).read_bytes() for name in of_head} == of_head
+
+
 @pytest.mark.parametrize("source", ["", "none", "./a/b", "a/b/c", "a\0", "x" * 5000, "a/b--c"])
 def test_nothing_there(source):
     with pytest.raises(AdapterNotFoundError, match="neither a folder nor a hub"):

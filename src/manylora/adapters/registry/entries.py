@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from manylora.spec.pooling import TaskHead
+
 
 @dataclass(frozen=True, eq=False)
 class Entry:
@@ -20,6 +22,7 @@ class Entry:
     invocation: tuple[int, ...] = ()  # the tokens that switch an activated LoRA on
     #: Tokenizer and template files, by name. Entries with equal files share one mapping.
     text: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    task_head: TaskHead | None = field(default=None, repr=False)  # None if it generates text
 
 
 @dataclass(frozen=True, slots=True)

@@ -29,7 +29,7 @@ from torch import Tensor
 from manylora.adapters.canonical import Adapter
 from manylora.adapters.registry.threads import in_daemon_thread, mark_retrieved, uninterrupted
 from manylora.adapters.storage import s3
-from manylora.adapters.storage.adapter_files import CONFIG, NEW_EMBEDDINGS, TEXT_FILES, WEIGHTS
+from manylora.adapters.storage.adapter_files import CONFIG, OPTIONAL_FILES, WEIGHTS, head_files
 from manylora.adapters.storage.blobs import BlobStore, Hashes, hash_files
 from manylora.adapters.storage.deferred_writes import DeferredWriter
 from manylora.adapters.storage.sources import S3, locate, pin
@@ -146,7 +146,7 @@ class SourceReader:
             # Files that are absent are recorded too, since adding one would change the adapter.
             # That is not so for weights in a format that comes after the one that was found.
             ignored = WEIGHTS[WEIGHTS.index(files.weights.name) + 1 :]
-            names = {CONFIG, *WEIGHTS, NEW_EMBEDDINGS, *TEXT_FILES}.difference(ignored)
+            names = {CONFIG, *WEIGHTS, *OPTIONAL_FILES, *head_files(folder)}.difference(ignored)
             with _refusing_changes(folder, sorted(names)):
                 adapter = self._read(location)
                 hashes.update(hash_files(folder, names))

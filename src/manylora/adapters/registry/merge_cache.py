@@ -92,6 +92,8 @@ def _check_members(members: Sequence[Entry]) -> None:
             reason = (
                 "it is more than plain LoRA (DoRA, biases, saved modules, tokens or activation)"
             )
+        elif member.task_head is not None:
+            reason = "it is a classifier or an embedding, and generates no text"
         elif member.rank != first.rank:
             reason = f'its rank is {member.rank}, and that of "{first.name}" is {first.rank}'
         else:

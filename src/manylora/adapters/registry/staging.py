@@ -53,6 +53,7 @@ class Stager:
                 invocation=adapter.invocation,
                 # Its tokenizer and template files are shared with adapters that have the same.
                 text=self._text_files.intern(adapter.text),
+                task_head=adapter.task_head,
             )
             return adapter, entry
 

@@ -1,5 +1,8 @@
 """The names of the files that make up a saved adapter, and how large they may be."""
 
+import json
+from pathlib import Path
+
 from manylora.spec.errors import AdapterError
 from manylora.spec.resources import total_memory
 from manylora.spec.settings import format_size
@@ -10,7 +13,7 @@ CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
 #: The rows of tokens that the adapter adds to the vocabulary.
 NEW_EMBEDDINGS = "new_embeddings.safetensors"
-#: The one subfolder that is read.
+#: The subfolder with further chat templates.
 TEMPLATES = "additional_chat_templates"
 #: The tokenizer, the chat templates and the end tokens. None of these files is code.
 TEXT_FILES = (
@@ -27,10 +30,42 @@ TEXT_FILES = (
     f"{TEMPLATES}/tool_use.jinja",
 )
 OPTIONAL_FILES = (NEW_EMBEDDINGS, *TEXT_FILES)
+
+MODEL_CONFIG = "config.json"  # a classifier's labels, if its trainer saved them
+MODULES = "modules.json"  # sentence-transformers' list of what follows the model
+#: The modules of that list that are served, and the subfolders that it saves them in.
+MODULE_FOLDERS = {
+    "Transformer": ("",),
+    "Pooling": ("1_Pooling",),
+    "Dense": ("2_Dense",),
+    "Normalize": ("2_Normalize", "3_Normalize"),
+}
+DENSE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # the first that exists is read
+#: What describes a classifier or an embedding. No other adapter's folder is searched for these.
+HEAD_FILES = (
+    MODULES,
+    "config_sentence_transformers.json",
+    "sentence_bert_config.json",
+    *(str(Path(folder, MODEL_CONFIG)) for each in MODULE_FOLDERS.values() for folder in each),
+    *(f"{MODULE_FOLDERS['Dense'][0]}/{name}" for name in DENSE_WEIGHTS),
+)
+_TASKS_WITH_HEADS = ("SEQ_CLS", "TOKEN_CLS", "FEATURE_EXTRACTION")
 #: Where ms-swift's `lora_llm` tuner saves the vision tower, which it trains in full.
 TRAINED_TOWER = "vit.safetensors"
 
 MAX_TEXT_BYTES = 64 * 2**20  # for all text files together; the largest tokenizers take about half
+
+
+def head_files(folder: Path) -> tuple[str, ...]:
+    """`HEAD_FILES` if the config in this folder is a classifier's or an embedding's, else none."""
+    try:
+        if not (folder / CONFIG).is_file():
+            return ()
+        with (folder / CONFIG).open("rb") as file:
+            task_type = json.loads(file.read(2**20))["task_type"]
+    except (OSError, ValueError, RecursionError, KeyError, TypeError):
+        return ()  # if the config is broken, reading the adapter says so
+    return HEAD_FILES if task_type in _TASKS_WITH_HEADS else ()
 
 
 def check_size(what: str, size: int) -> None:

@@ -17,6 +17,7 @@ from manylora.adapters.storage.adapter_files import (
     TRAINED_TOWER,
     WEIGHTS,
     check_size,
+    head_files,
     no_weights_error,
     trained_tower_error,
 )
@@ -66,7 +67,8 @@ class _Snapshot:
 
     def complete(self) -> None:
         """Fetch what the cache lacks. If that is nothing, the hub is not asked."""
-        unknown = [name for name in OPTIONAL_FILES if self._is_unknown(name)]
+        optional = (*OPTIONAL_FILES, *head_files(self._folder))
+        unknown = [name for name in optional if self._is_unknown(name)]
         has_weights = any((self._folder / name).is_file() for name in WEIGHTS)
         if unknown and has_weights and constants.HF_HUB_OFFLINE:
             logger.warning(

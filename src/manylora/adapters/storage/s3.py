@@ -5,11 +5,12 @@ from typing import Any
 
 from manylora.adapters.storage.adapter_files import (
     CONFIG,
+    HEAD_FILES,
     OPTIONAL_FILES,
-    TEMPLATES,
     TRAINED_TOWER,
     WEIGHTS,
     check_size,
+    head_files,
     no_weights_error,
     trained_tower_error,
 )
@@ -17,6 +18,7 @@ from manylora.adapters.storage.blobs import writing
 from manylora.spec.errors import AdapterError, AdapterNotFoundError
 
 _CHUNK_BYTES = 32 * 2**20
+_SUBFOLDERS = {name.partition("/")[0] for name in (*OPTIONAL_FILES, *HEAD_FILES) if "/" in name}
 
 
 def download(url: str, folder: Path) -> None:
@@ -33,8 +35,13 @@ def download(url: str, folder: Path) -> None:
         raise AdapterNotFoundError(f"{url} names no bucket.")
     try:
         filesystem = S3FileSystem(skip_instance_cache=True)  # a cached one lists stale files
-        for name in _choose_files(url, _list_sizes(filesystem, prefix)):
-            _copy(filesystem, f"{prefix}/{name}", folder / name)
+        sizes = _list_sizes(filesystem, prefix)
+        for name in _choose_files(url, sizes):
+            _copy(filesystem, prefix, name, folder)
+        of_head = [name for name in head_files(folder) if name in sizes]  # as its config says
+        check_size(url, sum(sizes[name] for name in of_head))
+        for name in of_head:
+            _copy(filesystem, prefix, name, folder)
     except AdapterError:
         raise
     except FileNotFoundError as error:
@@ -44,11 +51,11 @@ def download(url: str, folder: Path) -> None:
 
 
 def _list_sizes(filesystem: Any, prefix: str) -> dict[str, int]:
-    """The size of each file under the prefix and its folder of templates, by relative name."""
+    """The size of each file under the prefix and its known subfolders, by relative name."""
     entries = list(filesystem.ls(prefix, detail=True))
-    templates = f"{prefix}/{TEMPLATES}"
-    if any(entry["name"] == templates for entry in entries):
-        entries += filesystem.ls(templates, detail=True)
+    for path in [entry["name"] for entry in entries]:
+        if path.removeprefix(f"{prefix}/") in _SUBFOLDERS:
+            entries += filesystem.ls(path, detail=True)
     files = [entry for entry in entries if entry["type"] == "file"]
     return {file["name"].removeprefix(f"{prefix}/"): file["size"] for file in files}
 
@@ -66,14 +73,15 @@ def _choose_files(url: str, sizes: dict[str, int]) -> list[str]:
     return names
 
 
-def _copy(filesystem: Any, key: str, target: Path) -> None:
-    # Only the subfolder is ever created. The destination itself is not, and the target is opened
+def _copy(filesystem: Any, prefix: str, name: str, folder: Path) -> None:
+    target = folder / name
+    # Only a subfolder is ever created. The destination itself is not, and the target is opened
     # anew for each chunk, so that the copy fails soon after the destination has been deleted.
-    if target.parent.name == TEMPLATES:
+    if target.parent != folder:
         with writing():
             target.parent.mkdir(exist_ok=True)
     # s3fs asks for each range of the version that it opened, so two versions cannot get mixed.
-    with filesystem.open(key, "rb", cache_type="none") as remote:
+    with filesystem.open(f"{prefix}/{name}", "rb", cache_type="none") as remote:
         while True:
             chunk = remote.read(_CHUNK_BYTES)
             with writing(), target.open("ab") as file:

@@ -10,6 +10,8 @@ from aiohttp.http import HttpProcessingError
 
 from manylora.adapters.formats.config import MAX_CONFIG_BYTES
 from manylora.adapters.storage.adapter_files import (
+    DENSE_WEIGHTS,
+    HEAD_FILES,
     MAX_TEXT_BYTES,
     NEW_EMBEDDINGS,
     OPTIONAL_FILES,
@@ -25,7 +27,7 @@ _CHUNK_BYTES = 2**20
 _SMALL_PARTS = ("config", "pinned")  # which are kept in memory
 _EXPECTED_PARTS = (
     'an upload has one part "config", one "weights" (safetensors), and at most one of each of '
-    f"these: pinned, {', '.join(OPTIONAL_FILES)}."
+    f"these: pinned, {', '.join(OPTIONAL_FILES + HEAD_FILES)}."
 )
 
 
@@ -84,6 +86,7 @@ def _size_limits(max_upload_size: int) -> dict[str, _SizeLimit]:
         "weights": tensors,
         NEW_EMBEDDINGS: tensors,
         **dict.fromkeys(TEXT_FILES, text),
+        **{name: tensors if name.endswith(DENSE_WEIGHTS) else text for name in HEAD_FILES},
     }
 
 

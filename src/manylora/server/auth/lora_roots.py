@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import Iterable
+from pathlib import Path
 
 from aiohttp import web
 
-from manylora.adapters.storage.adapter_files import CONFIG, NEW_EMBEDDINGS, TEXT_FILES, WEIGHTS
+from manylora.adapters.storage.adapter_files import CONFIG, OPTIONAL_FILES, WEIGHTS, head_files
 from manylora.adapters.storage.sources import HUB_ID, S3
 from manylora.spec.errors import ManyloraError, RequestError
 
 #: The files that loading reads from an adapter's folder. Each could be a link out of the roots.
-_ADAPTER_FILES = (CONFIG, NEW_EMBEDDINGS, *WEIGHTS, *TEXT_FILES)
+_ADAPTER_FILES = (CONFIG, *WEIGHTS, *OPTIONAL_FILES)
 
 
 class LoraRoots:
@@ -46,6 +47,11 @@ class LoraRoots:
             return with_revision
         files = [os.path.join(folder, name) for name in _ADAPTER_FILES]
         if not all(self._is_within(path) for path in (folder, *files)):
+            raise self._forbidden(source)
+        # Only now may the config be read, which says whether further files will be.
+        if not all(
+            self._is_within(os.path.join(folder, name)) for name in head_files(Path(folder))
+        ):
             raise self._forbidden(source)
         return folder
 

@@ -11,6 +11,11 @@ from manylora.spec.model.shards import Roles, SiteMaker
 
 #: One thing that is done to the LM head's output: a tanh, or a multiplication by this number.
 LogitStep: TypeAlias = float | Literal["tanh"]
+#: Why a model gives no embeddings or classes, unless `TracedModel.head_takes_final_states`.
+CHANGED_STATES = (
+    "its code changes the final hidden states on their way to the LM head, and with --model-impl "
+    "transformers only the head's input can be read."
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class TracedModel:
     linears: tuple[TracedLinear, ...]  # all but the LM head
     head: TracedLinear
     logit_steps: tuple[LogitStep, ...]
+    head_takes_final_states: bool  # whether the LM head's input is the decoder's output, unchanged
 
     def sites(self, make: SiteMaker, names: TensorNames) -> Roles:
         """Describe each of `linears` for the ops, by its path. None is fused or split by rank."""
