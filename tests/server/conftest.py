@@ -1,13 +1,16 @@
 import copy
 import json
+import shutil
 from contextlib import AsyncExitStack, contextmanager
 
 import pytest
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 
 from manylora.frontend.frontend import Frontend
 from manylora.frontend.library.background import Background
 from manylora.server.app import listening
+from manylora.spec.messages import Output
 from manylora.spec.options import ServerOptions
 from manylora.spec.settings import Settings
 from tests.support.deadlines import with_deadline
@@ -64,6 +67,19 @@ class TinyServer:
         finally:
             other._shut()
 
+    @contextmanager
+    def with_styles(self, styles, scratch):
+        """Load a copy of the adapter "a" for each name, with its template and special tokens."""
+        for name, (template, tokens) in styles.items():
+            folder = shutil.copytree(self.files / "a", scratch / name)
+            tokenizer = AutoTokenizer.from_pretrained(self.files / "base", chat_template=template)
+            tokenizer.add_tokens(tokens, special_tokens=True)
+            tokenizer.save_pretrained(folder)
+            self.background.run(self.frontend.load(name, folder))
+        yield
+        for name in styles:
+            self.background.run(self.frontend.unload(name))
+
     def fetch(self, path, body=None, headers=()):
         return fetch(self.url + path, body, headers)
 
@@ -103,3 +119,36 @@ def short(tiny):
     server = TinyServer(tiny.files, max_model_len=40)
     yield server
     server.close()
+
+
+@pytest.fixture
+def says(tiny, monkeypatch):
+    """Puts words in the model's mouth: one with random weights never calls a tool by choice."""
+
+    def script(model, text):
+        tokenizer = tiny.background.run(tiny.frontend.tokenizer_info(model)).tokenizer
+        space, *_ = tokenizer.encode("|", False, 9)
+        found = tokenizer.describe(text, False)
+        # This tokenizer puts a space before each stretch of plain text.
+        tokens = [
+            i
+            for i, (at, _) in zip(found.ids, found.spans, strict=True)
+            if i != space or text[at] == " "
+        ]
+
+        def submit(requests, receive):
+            def emit(request, at):
+                if request.id in running:
+                    last = at == len(tokens)
+                    receive(Output(request.id, 2 if last else tokens[at], "stop" if last else None))
+                    tiny.background._loop.call_soon(emit, request, at + 1)
+
+            for request in requests:
+                running.add(request.id)
+                tiny.background._loop.call_soon(emit, request, 0)
+
+        running = set()
+        monkeypatch.setattr(tiny.frontend.engine, "submit", submit)
+        monkeypatch.setattr(tiny.frontend.engine, "cancel", running.discard)
+
+    return script

@@ -45,9 +45,10 @@ def test_every_route_is_found():
     assert dispatch("POST", "/v1/completionsX", b'{"model": "a"}') == Dispatch()
 
 
-def test_control_routes_and_metrics_go_to_all_replicas():
+def test_what_concerns_each_replicas_own_state_goes_to_all():
     for route in ROUTES:
-        expected = route.access == "control" or route.path == "/metrics"
+        expected = route.access == "control" or route.path in ("/metrics", "/is_paused")
+        expected |= (route.method, route.path) == ("DELETE", "/v1/responses/{id}")
         assert dispatch(route.method, route.path).broadcast == expected, route.path
     assert dispatch("HEAD", "/metrics").join_replies is join_pages
 

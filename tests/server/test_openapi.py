@@ -21,6 +21,8 @@ HELLO = [{"role": "user", "content": "hi"}]
 GOOD = {
     "/v1/completions": [{"prompt": "a"}],
     "/v1/chat/completions": [{"messages": HELLO}],
+    "/v1/responses": [{"input": "a"}],
+    "/v1/messages": [{"messages": HELLO, "max_tokens": 2}],
     "/generate": [{"text": "a", "sampling_params": {"max_new_tokens": 2}}, {"inputs": "a"}],
     "/inference/v1/generate": [{"token_ids": [5], "sampling_params": {}}],
     "/generate_stream": [{"inputs": "a"}],

@@ -37,6 +37,10 @@ def byte_ids(data):
     return [ID[f"<0x{byte:02X}>"] for byte in data]
 
 
+#: A `logit_bias` under which a model with random weights writes JSON briefly.
+NO_WHITE_SPACE = dict.fromkeys([ID["▁"], *byte_ids(b" \t\r\n")], -100)
+
+
 def make_backend():
     backend = Tokenizer(models.BPE(ID, MERGES, unk_token="<unk>", byte_fallback=True))
     backend.add_special_tokens([AddedToken(token, normalized=False) for token in TOKENS[:3]])

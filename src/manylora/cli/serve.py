@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import BadParameter, Context, Option
 
 from manylora.cli.engine_flags import EngineArgs, LoraDirs, with_engine_flags
-from manylora.cli.flags import flags_of, json_object, one_of, with_flags
+from manylora.cli.flags import flags_of, json_object, one_of, size, with_flags
 from manylora.cli.process import import_frontend, run
 from manylora.cli.request_flags import with_quota_flags, with_text_flags
 from manylora.spec.errors import RequestError
@@ -65,6 +65,8 @@ _read_server_options = flags_of(
     incremental_streaming=Option(help="SGLang's /generate streams only what is new."),
     tokens_as_ids=Option(help="Logprobs name tokens by their ids, unless a request says not to."),
     always_usage=Option(help="Every stream reports its usage."),
+    max_stored_responses=Option(metavar="N", min=0, help="For /v1/responses; 0 stores none."),
+    max_stored_size=Option(metavar="SIZE", parser=size, help="The memory for those, in all."),
     log_requests=Option(help="Log a line for each request."),
 )
 

@@ -8,7 +8,7 @@ from array import array
 
 from msgspec.structs import replace
 
-from manylora.frontend.query import Query
+from manylora.frontend.query import Chat, Query
 from manylora.frontend.results import Delta, Finish, PackedLogprobs, Result
 from manylora.frontend.structured.answer_format import AnswerFormat
 from manylora.frontend.structured.answer_parser import AnswerParser, join_parts
@@ -42,6 +42,7 @@ class Choice:
         self.adapter_digest = adapter_digest
         self.token_ids: list[int] = []
         self.cached_tokens = 0
+        self.reasoning_tokens = 0  # the answer's tokens up to the last that added to its reasoning
         self.prompt_logprobs: PackedLogprobs | None = None  # from the prompt's second token on
         self.finish_reason: Finish | None = None
         self.stop_reason: str | int | None = None
@@ -90,9 +91,7 @@ class Choice:
             return
         text = self._new_text(self._detokenizer, token)
         if self._parser is not None:
-            text = self._parser.add(text, last=bool(self.finish_reason))
-            if self._parser.done and not self.finish_reason:
-                self.finish_reason = "stop"
+            text = self._parse(self._parser, text)
         self._texts.append(text)
 
     def abort(self) -> None:
@@ -162,6 +161,22 @@ class Choice:
             tool_calls=join_parts(self._parser.parts) if self._parser else (),
             sampling_mask=self.sampling_mask(),
         )
+
+    def _parse(self, parser: AnswerParser, text: str) -> str:
+        """Take reasoning and calls out of the latest token's text. This may finish the choice."""
+        thoughts_before = len(parser.thoughts)
+        text = parser.add(text, last=bool(self.finish_reason))
+        if any(parser.thoughts[thoughts_before:]):
+            self.reasoning_tokens = len(self.token_ids)
+        if not self.finish_reason:
+            chat = self.query.prompt
+            budget = chat.max_reasoning_tokens if isinstance(chat, Chat) else None
+            if parser.done:
+                self.finish_reason = "stop"
+            elif budget is not None and self.reasoning_tokens > budget:
+                self.finish_reason = "length"
+                text += parser.add("", last=True)
+        return text
 
     def _new_text(self, detokenizer: Detokenizer, token: int) -> str:
         """The text that this token releases. If it completes a stop string, the choice finishes."""

@@ -42,6 +42,7 @@ class Chat(msgspec.Struct, frozen=True):
     callable_tools: Sequence[str] | None = None  # the names that the answer may call, if not all
     parallel_tool_calls: bool = True
     separate_reasoning: bool = True  # if not, reasoning and its markers stay in the answer's text
+    max_reasoning_tokens: int | None = None  # an answer that reasons for longer is cut off there
 
     def normalized_messages(self) -> list[Message]:
         """Return checked copies of the messages, in the form that `chat_messages.py` defines."""

@@ -16,9 +16,12 @@ from aiohttp import web
 from manylora.frontend.frontend import Frontend
 from manylora.server import middleware, openapi, page
 from manylora.server.api import adapters, generate, tokens, vllm
+from manylora.server.api.anthropic import routes as anthropic
 from manylora.server.api.lorax import routes as lorax
 from manylora.server.api.lorax.selection import FETCHED
 from manylora.server.api.openai import routes as openai
+from manylora.server.api.responses import routes as responses
+from manylora.server.api.responses.store import RESPONSE_STORE, ResponseStore
 from manylora.server.api.sglang import routes as sglang
 from manylora.server.api.trainers import routes as trainers
 from manylora.server.auth.access import LOOPBACK_ONLY, is_loopback
@@ -47,6 +50,8 @@ async def _openapi(request: web.Request) -> web.Response:
 
 ROUTES = [
     *openai.ROUTES,
+    *responses.ROUTES,
+    *anthropic.ROUTES,
     *adapters.ROUTES,
     *vllm.ROUTES,
     *sglang.ROUTES,
@@ -75,6 +80,7 @@ def make_app(frontend: Frontend, options: ServerOptions, loopback_only: bool) ->
     app[LARGE_BODY_LOCK] = asyncio.Lock()
     app[LONG_REPLY_LOCK] = asyncio.Lock()
     app[FETCHED] = {}
+    app[RESPONSE_STORE] = ResponseStore(options.max_stored_responses, options.max_stored_size)
     app[IN_CLUSTER] = REPLICA_VARIABLE in os.environ
     # Under Ray the port is on loopback, but remote clients' requests are relayed to it.
     app[LOOPBACK_ONLY] = loopback_only and not app[IN_CLUSTER]

@@ -18,6 +18,10 @@ from manylora.spec.errors import (
 _LORAX_ERROR_TYPES = {404: "not_found", 424: "generation", 429: "overloaded"}
 
 
+class NotStoredError(ManyloraError):
+    """A request names a stored response that its client does not have here."""
+
+
 class ErrorInfo(msgspec.Struct, frozen=True):
     """An error as a client is told it, in no dialect yet."""
 
@@ -41,6 +45,8 @@ def error_info(error: ManyloraError | web.HTTPError) -> ErrorInfo:
     match error:
         case AdapterNotFoundError():
             return ErrorInfo(404, "NotFoundError", message, "model")
+        case NotStoredError():
+            return ErrorInfo(404, "NotFoundError", message)
         case GenerationError():  # not a 5xx: clients would try again, and fail again
             return ErrorInfo(424, "GenerationError", message)
         case StorageError():

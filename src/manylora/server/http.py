@@ -119,23 +119,25 @@ async def send_events(
     batches: AsyncIterator[Iterable[Any]],
     done: bool = True,
     headers: Mapping[str, str] | None = None,
+    named: bool = False,
 ) -> web.StreamResponse:
     """Reply with server-sent events of one line of JSON each, and then `[DONE]` if `done`.
 
     The events of one batch share a write, which costs more than making them. They may hold
     iterators, as `json_stream` explains. If `batches` fails, its error is the last event.
+    If `named`, a line before each event repeats its field `type`.
     """
     response = web.StreamResponse(headers={**_EVENT_HEADERS, **(headers or {})})
     ending = b"data: [DONE]\n\n" if done else b""
     if request.app[IN_CLUSTER]:  # tell the ingress how to end this stream if the replica dies
-        last_events = _error_event(request, REPLICA_ENDED) + ending
+        last_events = _error_event(request, REPLICA_ENDED, named) + ending
         response.headers[LAST_EVENTS_HEADER] = quote(last_events)
     bytes_since_pause = 0
     with suppress(ConnectionError):  # the client has left
         await response.prepare(request)
         try:
             async for events in batches:
-                for data in join_into_slices(_encode_events(events)):
+                for data in join_into_slices(_encode_events(events, named)):
                     await response.write(data)
                     bytes_since_pause += len(data)
                     if bytes_since_pause >= SLICE_BYTES:
@@ -143,18 +145,20 @@ async def send_events(
                         await _let_others_run(request)
         except ManyloraError as error:  # the status 200 has gone out already
             request_log.note_error(request, error)
-            await response.write(_error_event(request, error_info(error)))
+            await response.write(_error_event(request, error_info(error), named))
         await response.write_eof(ending)
     return response
 
 
-def _error_event(request: web.Request, info: ErrorInfo) -> bytes:
+def _error_event(request: web.Request, info: ErrorInfo, named: bool) -> bytes:
     _, body = request[ERROR_FORMATTER](info)
-    return b"".join(_encode_events([body]))
+    return b"".join(_encode_events([body], named))
 
 
-def _encode_events(events: Iterable[Any]) -> Iterator[bytes]:
+def _encode_events(events: Iterable[Any], named: bool) -> Iterator[bytes]:
     for event in events:
+        if named:
+            yield f"event: {event['type']}\n".encode()
         yield b"data: "
         yield from encode_in_pieces(event)
         yield b"\n\n"

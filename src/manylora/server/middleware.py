@@ -1,6 +1,6 @@
 """What every request passes through: the key check, errors in its dialect, and the log.
 
-A *dialect* is the API that a route imitates: OpenAI's, vLLM's, SGLang's or LoRAX's.
+A *dialect* is the API that a route imitates: OpenAI's, Anthropic's, vLLM's, SGLang's or LoRAX's.
 """
 
 import logging
@@ -122,6 +122,7 @@ def _error_response(request: web.Request, error: Exception, info: ErrorInfo) -> 
     format_error = request.get(ERROR_FORMATTER, openai_error)
     status, body = format_error(info)
     response = json_response(body, status)
-    request_id = request[LOG_ENTRY].id or ""
-    response.headers["X-Request-Id"] = quote(request_id[:256], string.punctuation, errors="replace")
+    request_id = quote((request[LOG_ENTRY].id or "")[:256], string.punctuation, errors="replace")
+    response.headers["X-Request-Id"] = request_id
+    response.headers["Request-Id"] = request_id  # where Anthropic's clients look for it
     return response

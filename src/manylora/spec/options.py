@@ -119,6 +119,8 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
     incremental_streaming: bool = False  # SGLang's /generate streams only what is new
     tokens_as_ids: bool = False  # the default of a request's `return_tokens_as_token_ids`
     always_usage: bool = False  # every stream reports its usage
+    max_stored_responses: int = 10_000  # that /v1/responses keeps for clients to continue
+    max_stored_size: int = 256 * 2**20  # bytes of those, together
     log_requests: bool = True
     drain_seconds: float = 30.0  # how long running requests may go on after SIGTERM
 

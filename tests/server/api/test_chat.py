@@ -1,7 +1,6 @@
 """Structured output, tool calls and reasoning, through the `openai` client."""
 
 import json
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from io import BytesIO
 from typing import Literal
@@ -15,7 +14,6 @@ from manylora import ModelError, Sampling
 from manylora.frontend.frontend import Frontend
 from manylora.frontend.query import Chat, Query
 from manylora.server.api.openai.lines import answer_lines
-from manylora.spec.messages import Output
 from manylora.spec.options import TextOptions
 from manylora.spec.settings import Settings
 from tests.support.deadlines import TIMEOUT
@@ -62,48 +60,8 @@ TRIP = f'{{"name": "trip", "arguments": {OSLO}}}'
 
 @pytest.fixture(scope="module", autouse=True)
 def styles(tiny, tmp_path_factory):
-    for name, (template, tokens) in STYLES.items():
-        folder = shutil.copytree(tiny.files / "a", tmp_path_factory.mktemp("style") / name)
-        tokenizer = AutoTokenizer.from_pretrained(tiny.files / "base", chat_template=template)
-        tokenizer.add_tokens(tokens, special_tokens=True)
-        tokenizer.save_pretrained(folder)
-        tiny.background.run(tiny.frontend.load(name, folder))
-    yield
-    for name in STYLES:
-        tiny.background.run(tiny.frontend.unload(name))
-
-
-@pytest.fixture
-def says(tiny, monkeypatch):
-    """Puts words in the model's mouth: one with random weights never calls a tool by choice."""
-
-    def script(model, text):
-        tokenizer = tiny.background.run(tiny.frontend.tokenizer_info(model)).tokenizer
-        space, *_ = tokenizer.encode("|", False, 9)
-        found = tokenizer.describe(text, False)
-        # This tokenizer puts a space before each stretch of plain text.
-        tokens = [
-            i
-            for i, (at, _) in zip(found.ids, found.spans, strict=True)
-            if i != space or text[at] == " "
-        ]
-
-        def submit(requests, receive):
-            def emit(request, at):
-                if request.id in running:
-                    last = at == len(tokens)
-                    receive(Output(request.id, 2 if last else tokens[at], "stop" if last else None))
-                    tiny.background._loop.call_soon(emit, request, at + 1)
-
-            for request in requests:
-                running.add(request.id)
-                tiny.background._loop.call_soon(emit, request, 0)
-
-        running = set()
-        monkeypatch.setattr(tiny.frontend.engine, "submit", submit)
-        monkeypatch.setattr(tiny.frontend.engine, "cancel", running.discard)
-
-    return script
+    with tiny.with_styles(STYLES, tmp_path_factory.mktemp("styles")):
+        yield
 
 
 def chat(tiny, model, **fields):

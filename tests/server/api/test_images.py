@@ -25,7 +25,7 @@ from tests.support.vision import (
 SMOL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-def test_openais_and_sglangs_routes_see_the_same_picture(vision_base):
+def test_all_dialects_see_the_same_picture(vision_base):
     cat, dog = (data_url(saved(picture(30, 20, seed))) for seed in (0, 1))
     flags = "--max-images", 2, "--pool-size", "16MiB"
     with serving(vision_base("qwen2_5_vl"), *flags) as server:
@@ -44,6 +44,19 @@ def test_openais_and_sglangs_routes_see_the_same_picture(vision_base):
         assert status == 400 and "messages[0].content[0]" in refusal["error"]["message"]
         wanted = [chat(x)[1]["choices"][0]["logprobs"]["content"][0]["logprob"] for x in (cat, dog)]
         assert abs(wanted[0] - wanted[1]) > 20 * TOLERANCE
+        the_same = {"temperature": 0, "add_special_tokens": True, "max_tokens": 1}
+        part = {"type": "input_image", "image_url": dog}
+        body = {"input": [{"role": "user", "content": [part]}], "top_logprobs": 1} | the_same
+        _, response = fetch(f"{server.url}/v1/responses", body | {"skip_special_tokens": False})
+        [found] = response["output"][0]["content"][0]["logprobs"]
+        assert found["logprob"] == pytest.approx(wanted[1], abs=TOLERANCE)
+        source = {"type": "base64", "media_type": "image/png", "data": dog.partition(",")[2]}
+        body = {"messages": ask({"type": "image", "source": source})} | the_same
+        _, message = fetch(f"{server.url}/v1/messages", body | {"skip_special_tokens": False})
+        assert message["content"][0]["text"] == response["output"][0]["content"][0]["text"]
+        counted = fetch(f"{server.url}/v1/messages/count_tokens", body)[1]["input_tokens"]
+        assert counted == response["usage"]["input_tokens"]
+
         tokenizer = AutoTokenizer.from_pretrained(vision_base("qwen2_5_vl"))
         text = "user:[<image>]</s>assistant:"
         ids = fetch(f"{server.url}/tokenize", {"messages": ask(by_url(cat))})[1]["tokens"]

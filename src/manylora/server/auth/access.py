@@ -7,11 +7,13 @@
   server on loopback without any key.
 
 Web pages of other origins may call no "control" or "admin" route, whatever key they have.
+
+A request's *owner* says whose stored data it may see. Today that is the key that admitted it.
 """
 
 import hashlib
 import hmac
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from ipaddress import ip_address
 
 from aiohttp import web
@@ -21,6 +23,9 @@ from manylora.server.routes import Access
 
 #: Whether every socket that the server listens on is a loopback one.
 LOOPBACK_ONLY = web.AppKey("loopback_only", bool)
+#: The hash of a key, or None for all requests that needed none.
+Owner = str | None
+OWNER: web.RequestKey[Owner] = web.RequestKey("owner")
 
 
 def is_loopback(host: str) -> bool:
@@ -30,7 +35,8 @@ def is_loopback(host: str) -> bool:
 
 
 def require(request: web.Request, access: Access) -> None:
-    """Raise a 401 or a 403 unless the client may call a route of this level."""
+    """Raise a 401 or a 403 unless the client may call a route of this level. Set its owner."""
+    request[OWNER] = None
     if access == "open":
         return
     options = request.app[OPTIONS]
@@ -38,21 +44,30 @@ def require(request: web.Request, access: Access) -> None:
     if access in ("control", "admin"):
         _require_same_origin(request)
         if admin_keys:
-            _require_key(request, admin_keys, "the admin key")
+            request[OWNER] = _require_key(request, admin_keys, "the admin key")
             return
     if options.api_keys:
-        _require_key(request, options.api_keys + admin_keys, "an API key")
+        request[OWNER] = _require_key(request, options.api_keys + admin_keys, "an API key")
     if access == "admin":
         _require_open_admin(request)
 
 
-def _require_key(request: web.Request, keys: Iterable[str], what: str) -> None:
-    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-    if not _is_one_of(given.strip(), keys) or scheme.lower() != "bearer":
-        raise web.HTTPUnauthorized(
-            text=f'Unauthorized: this route needs {what}, as "Authorization: Bearer KEY".',
-            headers={"WWW-Authenticate": "Bearer"},
-        )
+def _require_key(request: web.Request, keys: Sequence[str], what: str) -> Owner:
+    for given in _given_keys(request):
+        if _is_one_of(given, keys):
+            return _digest(given).hex()
+    raise web.HTTPUnauthorized(
+        text=f'Unauthorized: this route needs {what}, as "Authorization: Bearer KEY" or as '
+        '"x-api-key: KEY".',
+        headers={"WWW-Authenticate": "Bearer"},
+    )
+
+
+def _given_keys(request: web.Request) -> list[str]:
+    """OpenAI's clients send a bearer token, and Anthropic's `x-api-key` or both."""
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    bearer = token if scheme.lower() == "bearer" else ""
+    return [key.strip() for key in (bearer, request.headers.get("X-Api-Key")) if key]
 
 
 def _is_one_of(given: str, keys: Iterable[str]) -> bool:

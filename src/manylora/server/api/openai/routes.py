@@ -38,12 +38,18 @@ async def _chat(request: web.Request) -> web.StreamResponse:
     return await _generate(request, ChatBody)
 
 
-async def _generate(request: web.Request, kind: type[OpenAIBody]) -> web.StreamResponse:
-    frontend = request.app[FRONTEND]
+async def read_fields_and_headers(request: web.Request) -> Json:
+    """The body's fields, with those that the request gives as headers."""
     fields = await read_fields(request)
     for header, field in _FIELD_BY_HEADER.items():
         if request.headers.get(header):
             fields[field] = request.headers[header]
+    return fields
+
+
+async def _generate(request: web.Request, kind: type[OpenAIBody]) -> web.StreamResponse:
+    frontend = request.app[FRONTEND]
+    fields = await read_fields_and_headers(request)
     call = read_call(fields, kind, frontend, request.app[OPTIONS])
     async with generating(request, call.queries, call.ids) as generation:
         reply = await answer(call, generation, frontend)
