@@ -28,7 +28,7 @@ def generate(
         Option(
             "--input",
             metavar="FILE",
-            help="A completions or chat request body on each line; - is standard input.",
+            help="An OpenAI batch file, or a request's body on each line; - is standard input.",
         ),
     ],
     target: Annotated[

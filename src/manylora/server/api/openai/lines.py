@@ -1,23 +1,33 @@
-"""Answers a JSONL file of completions and chat bodies, for `manylora generate`."""
+"""Answers a JSONL file for `manylora generate`.
+
+Its lines are either bare bodies of completions and chats, or those of one of OpenAI's batch files.
+The replies have the same form as the requests.
+"""
 
 import asyncio
 import codecs
 import logging
 from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
 from itertools import islice
-from typing import BinaryIO
+from typing import BinaryIO, NoReturn
 
 from manylora.frontend.frontend import Frontend
 from manylora.frontend.progress import Progress
+from manylora.server.api.openai.batch_files import BatchFile, error_line, is_envelope, reply_line
 from manylora.server.api.openai.reply import Json, answer
 from manylora.server.api.openai.request import read_call
-from manylora.server.api.openai.schema import ChatBody, CompletionBody
+from manylora.server.api.openai.schema import ChatBody, CompletionBody, OpenAIBody
+from manylora.server.api.responses.reply import ResponseReply
+from manylora.server.api.responses.request import read_responses_call
 from manylora.server.bodies import read_object
 from manylora.server.errors import error_info, openai_error
 from manylora.server.large_json.json_stream import encode_in_pieces
 from manylora.server.serving import check_prompt_logprobs, check_queries
 from manylora.spec.errors import EngineError, ManyloraError, RequestError
-from manylora.spec.options import ServerOptions
+from manylora.spec.options import Quotas, ServerOptions
 
 logger = logging.getLogger("manylora")
 Line = tuple[int, bytes]  # its number, from 1, and its content
@@ -39,8 +49,9 @@ def split_lines(data: bytes) -> list[Line]:
 
 async def answer_lines(lines: list[Line], frontend: Frontend, output: BinaryIO) -> int:
     """Write one reply for each line, in order. Return how many of them are errors."""
+    batch = BatchFile(_ANSWER_BY_URL) if _is_batch_file(lines, frontend.quotas) else None
     # Taking a task from this generator is what starts its line.
-    unstarted = (asyncio.create_task(_answer_line(*line, frontend)) for line in lines)
+    unstarted = (asyncio.create_task(_answer_line(*line, batch, frontend)) for line in lines)
     running = deque(islice(unstarted, _BATCHES_AHEAD * frontend.engine.info.max_num_seqs))
     failed = 0
     try:
@@ -52,9 +63,9 @@ async def answer_lines(lines: list[Line], frontend: Frontend, output: BinaryIO) 
                     await asyncio.wait([running[0]], timeout=1)
                 reply = running.popleft().result()
                 running.extend(islice(unstarted, 1))
-                if "error" in reply:
+                if reply.get("error"):
                     failed += 1
-                    logger.warning("Line %d: %r", number, reply["message"])
+                    logger.warning("Line %d: %r", number, reply["error"]["message"])
                 output.write(b"".join(encode_in_pieces(reply)) + b"\n")
                 output.flush()
     finally:
@@ -65,20 +76,62 @@ async def answer_lines(lines: list[Line], frontend: Frontend, output: BinaryIO) 
     return failed
 
 
-async def _answer_line(number: int, line: bytes, frontend: Frontend) -> Json:
+def _is_batch_file(lines: list[Line], quotas: Quotas) -> bool:
+    """The first line that is a JSON object decides, so that a broken one gets the others' form."""
+    for _, line in lines:
+        with suppress(RequestError):
+            return is_envelope(read_object(line, quotas))
+    return False
+
+
+async def _answer_line(
+    number: int, line: bytes, batch: BatchFile | None, frontend: Frontend
+) -> Json:
     """The reply to one line, or its error with the line's number. A dead engine ends the run."""
+    fields: Json = {}
     try:
         fields = read_object(line, frontend.quotas)
+        if batch is not None:
+            url, body = batch.open(fields, number)
+            return reply_line(fields["custom_id"], await _ANSWER_BY_URL[url](body, frontend))
         if ("messages" in fields) == ("prompt" in fields):
             raise RequestError("a request has either prompt or messages.")
         kind = ChatBody if "messages" in fields else CompletionBody
-        call = read_call(fields, kind, frontend, ServerOptions())
-        async with frontend.stream(check_queries(call.queries, frontend.quotas)) as generation:
-            check_prompt_logprobs(generation)
-            reply = await answer(call, generation, frontend)
-            return await reply.whole()
+        return await _complete(kind, fields, frontend)
     except EngineError:
         raise
     except ManyloraError as error:
-        _, body = openai_error(error_info(error))
+        info = error_info(error)
+        _, body = openai_error(info)
+        if batch is not None:
+            return error_line(fields.get("custom_id"), info, body, number)
         return body | {"line": number}
+
+
+async def _complete(kind: type[OpenAIBody], fields: Json, frontend: Frontend) -> Json:
+    call = read_call(fields, kind, frontend, ServerOptions())
+    async with frontend.stream(check_queries(call.queries, frontend.quotas)) as generation:
+        check_prompt_logprobs(generation)
+        reply = await answer(call, generation, frontend)
+        return await reply.whole()
+
+
+async def _respond(fields: Json, frontend: Frontend) -> Json:
+    """Answer a body of the Responses API. Without a server, no response is stored."""
+
+    def refuse_stored(response_id: str) -> NoReturn:
+        raise RequestError(
+            "a file cannot refer to a stored response; give the whole conversation.", "input"
+        )
+
+    call = read_responses_call(fields, refuse_stored, frontend, ServerOptions())
+    async with frontend.stream(check_queries(call.queries, frontend.quotas)) as generation:
+        return await ResponseReply(call, generation, frontend).whole()
+
+
+#: The routes that a batch file can name.
+_ANSWER_BY_URL: dict[str, Callable[[Json, Frontend], Awaitable[Json]]] = {
+    "/v1/chat/completions": partial(_complete, ChatBody),
+    "/v1/completions": partial(_complete, CompletionBody),
+    "/v1/responses": _respond,
+}
