@@ -5,6 +5,7 @@ import json
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from manylora.server.api.trainers.weights import _FULL_WEIGHT_PATHS
 from manylora.server.app import ROUTES
 from manylora.server.dispatch import Dispatch, Dispatcher
 from manylora.server.errors import lorax_error, sglang_error
@@ -47,7 +48,9 @@ def test_every_route_is_found():
 
 def test_what_concerns_each_replicas_own_state_goes_to_all():
     for route in ROUTES:
-        expected = route.access == "control" or route.path in ("/metrics", "/is_paused")
+        only_refuses = route.path in _FULL_WEIGHT_PATHS
+        expected = route.access == "control" and not only_refuses
+        expected |= route.path in ("/metrics", "/is_paused")
         expected |= (route.method, route.path) == ("DELETE", "/v1/responses/{id}")
         assert dispatch(route.method, route.path).broadcast == expected, route.path
     assert dispatch("HEAD", "/metrics").join_replies is join_pages
