@@ -1,6 +1,7 @@
 """What is particular to Gemma 2, Gemma 4 and Mistral 3: their checkpoints, and their refusals."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -152,8 +153,9 @@ def test_quantized_gemma_4(form, tmp_path):
 
 
 @slow
-def test_gemma_4_with_quantized_experts(tmp_path):
-    """Quantizers save a matrix for each expert, where transformers saves stacks."""
+@pytest.mark.parametrize("packed_stacks", [False, True])
+def test_gemma_4_with_quantized_experts(packed_stacks, tmp_path):
+    """Quantizers save a matrix for each expert, or stacks named `*_packed` and `*_scale`."""
     base = save_family(tmp_path, "gemma4_text-experts")
     names = [f"{x}_proj" for x in ("gate", "up", "down")]
     owners = [f"model.layers.{layer}.experts" for layer in range(2)]
@@ -168,19 +170,25 @@ def test_gemma_4_with_quantized_experts(tmp_path):
                 tensors |= {f"{owner}.{e}.{name}.weight": x.clone() for e, x in enumerate(stack)}
         return tensors
 
-    def stacked(tensors):
+    def stacked(tensors, kind=""):
         for owner in owners:
             gate, up, down = (
-                torch.stack([tensors.pop(f"{owner}.{e}.{name}.weight") for e in range(6)])
+                torch.stack([tensors.pop(f"{owner}.{e}.{name}.weight{kind}") for e in range(6)])
                 for name in names
             )
             tensors |= {
-                f"{owner}.gate_up_proj": torch.cat([gate, up], 1),
-                f"{owner}.down_proj": down,
+                f"{owner}.gate_up_proj{kind}": torch.cat([gate, up], 1),
+                f"{owner}.down_proj{kind}": down,
             }
         return tensors
+
+    def quantized_stacks(tensors):
+        tensors = stacked(stacked(tensors, "_packed"), "_scale")
+        return {key: x for key, x in tensors.items() if not re.search(r"experts\.\d", key)}
 
     edit_checkpoint(base, unstacked)
     quantized, plain = quantize_model(base, tmp_path, "ct-w4")
     edit_checkpoint(plain, stacked)
+    if packed_stacks:
+        edit_checkpoint(quantized, quantized_stacks)
     run_together(quantized, save_expert_forms(tmp_path, plain, ["everything"]), plain, budgets=[23])

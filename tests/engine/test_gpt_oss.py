@@ -17,6 +17,7 @@ from tests.support.checks import assert_matches, prompt
 from tests.support.experts import WEIGHTS
 from tests.support.local import Local
 from tests.support.mxfp4 import save_mxfp4
+from tests.support.quantized import quantize_model
 from tests.support.remote import engines
 from tests.support.tiny import Oracle, save_adapter
 from tests.support.zoo import save_expert_forms, save_family
@@ -111,8 +112,59 @@ def test_a_scale_that_stands_for_nan_is_refused(folders, tmp_path):
 
 def test_interleaved_stacks_in_fp8_are_refused(folders, tmp_path):
     scale = {"model.layers.0.mlp.experts.gate_up_proj_scale": torch.ones(COUNT, 1, 192)}
-    with pytest.raises(ModelError, match="FP8 stack whose gate and up outputs alternate"):
+    with pytest.raises(ModelError, match="quantized stack whose gate and up outputs alternate"):
         changed_checkpoint(folders[1], tmp_path, lambda old: scale)
+
+
+def with_a_module_for_each_expert(tensors):
+    """Take the stacks apart, and the gate from the up projection, as quantizers do."""
+    apart = {key: tensor for key, tensor in tensors.items() if ".experts." not in key}
+    for key in tensors.keys() - apart.keys():
+        owner, _, stack = key.rpartition(".")
+        kind = "bias" if stack.endswith("_bias") else "weight"
+        modules = ["gate_proj", "up_proj"] if stack.startswith("gate_up") else ["down_proj"]
+        for expert, values in enumerate(tensors[key]):
+            by_output = values if kind == "bias" else values.T
+            for index, module in enumerate(modules):
+                part = by_output[index :: len(modules)]
+                apart[f"{owner}.{expert}.{module}.{kind}"] = part.contiguous().clone()
+    return apart
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["gptq-4", "awq"])
+def test_integer_experts_with_a_matrix_for_each_projection(form, tmp_path):
+    base = save_family(tmp_path, "gpt_oss")
+    oracle = Oracle(base)
+    file = base / "model.safetensors"
+    save_file(with_a_module_for_each_expert(load_file(file)), tmp_path / "apart")
+    (tmp_path / "apart").replace(file)
+    quantized, plain = quantize_model(base, tmp_path, form)
+    # These are views of the oracle's own parameters, which so become the dequantized ones.
+    rounded = load_file(plain / "model.safetensors")
+    for key, weight in oracle.model.state_dict().items():
+        owner, _, stack = key.rpartition(".")
+        if key in rounded:
+            weight.copy_(rounded[key])
+        elif stack.endswith("_proj"):
+            modules = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else ["down_proj"]
+            for expert, matrix in enumerate(weight):
+                parts = [rounded[f"{owner}.{expert}.{module}.weight"].T for module in modules]
+                matrix.copy_(torch.stack(parts, 2).flatten(1))
+    oracle.model.save_pretrained(stacked := tmp_path / "stacked")
+    [path] = save_expert_forms(tmp_path, stacked, ["everything"]).values()
+    local = Local(quantized, max_num_batched_tokens=23)
+    answer = local.generate(prompt(60), local.load(path))
+    assert_matches(answer, Oracle(stacked, path), unlike=oracle)
+
+
+@pytest.mark.parametrize("module", ["gate_up.0", "gate_up_projs.0", "gate_up_proj"])
+def test_integer_experts_whose_gate_and_up_are_fused_are_refused(module, folders, tmp_path):
+    key = f"model.layers.0.mlp.experts.{module}.qweight"
+    save_file({key: torch.ones(8, 192, dtype=torch.int32)}, tmp_path / "model.safetensors")
+    checkpoint = Checkpoint.of(read_model(folders[1]), tmp_path)
+    with pytest.raises(ModelError, match=f"holds {key}, and experts in that layout are not"):
+        checkpoint.module_weight("model.layers.0.mlp.experts.0.gate_proj")
 
 
 def test_the_published_config_and_a_silent_one():

@@ -107,6 +107,22 @@ def test_check_takes_the_flag_and_an_unchanged_embedding(gpt2, tmp_path, capsys)
     assert "on c_attn x 2, embed_tokens" in capsys.readouterr().out
 
 
+def test_lora_on_a_head_with_a_bias_needs_no_weights_but_a_trained_bias_is_refused(
+    tmp_path, capsys
+):
+    base = save_tiny(tmp_path / "base", "phi", num_hidden_layers=1)
+    adapter = save_adapter(tmp_path / "adapter", base, target_modules=["lm_head"])
+    assert any(key.endswith(".bias") for key in load_file(adapter / "adapter_model.safetensors"))
+    check(str(base), str(adapter), model_impl="transformers")
+    assert "lm_head" in capsys.readouterr().out
+    model = trace_model(base)
+    assert not read_adapter(str(adapter), model, "float32", lambda *_: None).has_extras
+
+    trained = save_adapter(tmp_path / "trained", base, target_modules=["lm_head"], bias="lora_only")
+    with pytest.raises(AdapterError, match="only plain LoRA"):
+        read_adapter(str(trained), model, "float32", Checkpoint.of(model, base).module_weight)
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the kernels run on it")
 def test_in_the_interpreter(tmp_path, monkeypatch):

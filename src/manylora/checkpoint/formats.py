@@ -68,12 +68,16 @@ class CompressedTensorsReader(QuantizedReader):
         return self.has("weight_packed")
 
     def shape(self) -> Shape:
+        if not self.has("weight_shape"):  # stacks of experts have none
+            outputs, words = _last_two_sizes(self.take("weight_packed", _WORD_DTYPES))
+            return outputs, words * 32 // self.scheme.bits
         outputs, inputs = self.take("weight_shape", INDEX_DTYPES, (2,)).tolist()
         return outputs, inputs
 
     def read(self, shape: Shape, rows: slice, columns: slice) -> Quantized:
         outputs, inputs = shape
-        self.require(self.shape() == shape, "weight_shape", _mismatch(self.shape(), shape))
+        if self.has("weight_shape"):
+            self.require(self.shape() == shape, "weight_shape", _mismatch(self.shape(), shape))
         words = self.take("weight_packed", _WORD_DTYPES, (outputs, self.word_count(inputs)))
         groups, kept = self.column_groups(shape, columns, "weight_g_idx")
         scales = self.read_per_row("weight_scale", FLOATS, shape, rows, kept)  # [rows, kept]

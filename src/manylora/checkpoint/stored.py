@@ -16,7 +16,7 @@ from torch import Tensor
 
 from manylora.checkpoint.source import weight_files
 from manylora.spec.errors import ModelError
-from manylora.spec.model.names import STACKS, TensorNames
+from manylora.spec.model.names import ROUTED, STACKS, TensorNames
 
 FLOATS = ("F64", "F32", "F16", "BF16")
 # Tensors that are ignored on purpose. Old checkpoints store the rotary frequencies, which
@@ -29,11 +29,14 @@ _STACK = re.compile(rf"(.+\.experts)\.({'|'.join(STACKS)})(?:\.weight)?(_\w+)?")
 _STACK_KINDS = {
     None: ("weight", 3),
     "_bias": ("bias", 2),
-    "_scale": ("weight_scale", 3),  # FP8
+    "_packed": ("weight_packed", 3),  # compressed-tensors' integers
+    "_scale": ("weight_scale", 3),  # theirs, or FP8's
     "_scale_inv": ("weight_scale_inv", 3),
     "_blocks": ("blocks", 4),  # MXFP4
     "_scales": ("scales", 3),
 }
+# Matches a tensor of one expert's one projection, as they all are once stacks are taken apart.
+_OF_ONE_EXPERT = re.compile(r".+\.experts\.\d+\.(gate|up|down)_proj\..+")
 _WHOLE = slice(None)
 
 
@@ -87,6 +90,7 @@ class StoredTensors:
     def dtype(self, name: str) -> str:
         """A tensor's type as safetensors names it, such as "BF16"."""
         if name not in self:
+            self._refuse_other_layout_of_experts(name)
             raise ModelError(f"the checkpoint has no {name}, which its config.json calls for.")
         location = self._locations[name]
         return location.file.get_slice(location.key).get_dtype()
@@ -130,7 +134,7 @@ class StoredTensors:
         for parameter in ("weight", "qweight", "weight_packed"):
             location = self._locations.get(f"{module}.{parameter}")
             if location:
-                return location.key.removesuffix(f".{parameter}")
+                return location.key.removesuffix(f".{parameter}").removesuffix("_packed")
         return module
 
     def is_half_of_fused(self, name: str) -> bool:
@@ -138,6 +142,19 @@ class StoredTensors:
         if name not in self or self._locations[name].expert is None:
             return False
         return ".gate_up_proj" in self._names.canonical(self._locations[name].key)
+
+    def _refuse_other_layout_of_experts(self, missing: str) -> None:
+        """If an expert's tensor is missing because the experts are saved in another way, say so."""
+        owner, routed, _ = missing.partition(ROUTED)
+        if not routed:
+            return
+        for name, location in self._locations.items():
+            if name.startswith(owner + routed) and not _OF_ONE_EXPERT.fullmatch(name):
+                raise ModelError(
+                    f"the checkpoint holds {location.key}, and experts in that layout are not "
+                    "supported. Each expert needs a separate matrix for each projection, unless "
+                    "they are stacked in 16 bits, FP8, MXFP4 or compressed-tensors' integers."
+                )
 
     def _needed_names(self) -> set[str]:
         """The names of all tensors but those that the model is known not to use."""
@@ -182,8 +199,8 @@ class StoredTensors:
         names = self._names
         if kind.startswith("weight_scale") and names.interleaved_stacks:
             raise ModelError(
-                f"{key} belongs to an FP8 stack whose gate and up outputs alternate, which is not "
-                "supported. Use the 16-bit checkpoint with --quantization fp8."
+                f"{key} belongs to a quantized stack whose gate and up outputs alternate, which is "
+                "supported only in MXFP4. Use that, or the 16-bit one with --quantization fp8."
             )
 
         # Only the weights themselves are ever transposed, with their FP8 scales.

@@ -78,6 +78,10 @@ def bias_shifts(
     for path, key in saved.roles.whole("bias").items():
         bias = saved.tensor(key, saved.shape(path)[0])
         base = base_weight(path, "bias")
+        # A model that transformers' code runs takes no trained bias, but PEFT saves the bias of any
+        # head that has LoRA. With nothing to compare it with, it counts as the base's.
+        if base is None and saved.model.traced:
+            continue
         if _differs(bias, base):
             shifts[path] = bias.float() - (0 if base is None else base.float())
     for path, key in saved.roles.lora_biases.items():
