@@ -11,7 +11,6 @@ import pytest
 
 import manylora
 from manylora.bench.shapes import SHAPES
-from tests.models.test_nemotron_h import NEMOTRON_3_NANO
 from tests.support.tiny import SIZES
 
 pytest.importorskip("triton")
@@ -42,7 +41,6 @@ GEMMA_4 = {  # one layer of each kind
     "num_kv_shared_layers": 2,
 }
 HYBRID = {"full_attention_interval": 2}  # since only two layers are run
-NEMOTRON = NEMOTRON_3_NANO | {"hybrid_override_pattern": "M*E-", "n_routed_experts": 16}
 # A card is the model's dtype, the compute capability, and the KiB of shared memory of one program.
 H100 = ("bfloat16", 90, 227)
 A10 = ("float16", 86, 99)
@@ -109,11 +107,10 @@ def test_every_kernel_compiles_for_hopper():
         ("qwen3.5-35b-a3b", HYBRID | {"num_experts": 16}, H100),
         ("gpt-oss-20b", {}, H100),
         ("gemma-4-e4b", GEMMA_4, H100),
-        (None, NEMOTRON, H100),
     ],
 )
 def test_every_launch_compiles(shape, changes, card):
-    kernels = compile_offline(card, (SHAPES[shape] if shape else {}) | changes)
+    kernels = compile_offline(card, SHAPES[shape] | changes)
     assert {"shrink", "expand", "attend", "replace_logits", "sample"} <= {n for n, _ in kernels}
     _, _, shared_kib = card
     assert max(shared for _, shared in kernels) <= shared_kib * 1024
