@@ -199,6 +199,19 @@ def test_attention_with_a_soft_cap_or_sinks(soft_cap, has_sinks):
     compare(run, torch.float32, **ODD | {"num_attention_heads": 6, "num_key_value_heads": 2})
 
 
+@pytest.mark.parametrize("window", [None, 20])
+def test_attention_within_images_in_both_directions(window):
+    """The images cross tiles and blocks of keys, outgrow the window, and end a chunk."""
+
+    def run(rig):
+        batch, rows = rig.batch([(70, 1, None), (0, 150, None), (250, 45, None)], fill=True)
+        lookahead = rig.lookahead(batch, range(3, 141), range(143, 146), range(153, 196))
+        q = activations(rig, batch.key.rows, 6, 32, scale=2).nan_to_num()
+        return [rig.ops.attention.attend(q, 1, window, batch, lookahead=lookahead)[:rows]]
+
+    compare(run, torch.float32, **ODD | {"num_attention_heads": 6, "num_key_value_heads": 2})
+
+
 @pytest.mark.parametrize("vocab", [13, 320, 20_011])
 def test_sample(vocab):
     torch.manual_seed(0)

@@ -92,6 +92,7 @@ def compile_model(config, dtype, tuning, keys=None):
     batches = BatchBuilder(ops)
     for key in keys or all_keys():
         batch = batches.for_step(key, [])
+        batch = replace(batch, lookahead=batch.positions)  # only layers that take it are affected
         hidden = decoder.hidden_states(batch.tokens, batch)
         if not key.has_prefill:
             params = torch.empty(key.rows, PARAM_WORDS, dtype=torch.int32, device="meta")

@@ -152,6 +152,13 @@ class Rig:
         key = self._keys.fit(rows, rows > len(chunks), [chunk.adapters for chunk in chunks])
         return self._batches.for_step(key, in_row_order(chunks)), rows
 
+    def lookahead(self, batch, *images):
+        """Return `Batch.lookahead` for images that each have these rows."""
+        ahead = torch.zeros(batch.key.rows, dtype=torch.int32)
+        for rows in images:
+            ahead[rows.start : rows.stop] = torch.arange(len(rows)).flip(0)
+        return ahead.to(self.device)
+
     def _table(self, group, start, count, fill):
         """Return a block table with only the blocks that these tokens read."""
         blocks = ceil_div(start + count, BLOCK_TOKENS) - group.first_block(start)

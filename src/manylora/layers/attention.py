@@ -40,8 +40,9 @@ class Attention:
         attention = self.ops.attention
         q = attention.rotate_store(qkv, self.rotation, self.index)  # [rows, heads, dim]
         spec = self.spec
+        lookahead = batch.lookahead if spec.bidirectional_images else None
         context = attention.attend(
-            q, self.index, spec.window, batch, spec.scale, spec.soft_cap, self.sinks
+            q, self.index, spec.window, batch, spec.scale, spec.soft_cap, self.sinks, lookahead
         )
         return self.out(Activation(context), batch)
 

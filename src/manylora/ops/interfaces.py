@@ -210,6 +210,7 @@ class AttentionOps(ABC):
         scale: float | None = None,
         soft_cap: float | None = None,
         sinks: Tensor | None = None,
+        lookahead: Tensor | None = None,
     ) -> Tensor:
         """Run causal attention: [rows, heads, dim] to [rows, heads * dim].
 
@@ -219,6 +220,9 @@ class AttentionOps(ABC):
 
         With a `soft_cap`, each scaled score s becomes `soft_cap * tanh(s / soft_cap)`. `sinks` is
         float32 [heads]: one more score in each head's softmax, whose value is zero.
+
+        `lookahead` is int32 [rows]: each row also sees so many of the rows that follow it, all of
+        which are in its own chunk. The window bounds only how far back it sees.
         """
 
 

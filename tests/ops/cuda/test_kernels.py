@@ -216,6 +216,19 @@ def test_attention_with_a_soft_cap_or_sinks(soft_cap, has_sinks, window):
     compare(run, num_attention_heads=6, num_key_value_heads=2, head_dim=32)
 
 
+@pytest.mark.parametrize("window", [None, 20])
+def test_attention_within_images_in_both_directions(window):
+    """The images cross tiles and blocks of keys, outgrow the window, and end a chunk."""
+
+    def run(rig):
+        batch, rows = rig.batch([(70, 1, None), (0, 150, None), (250, 45, None)], fill=True)
+        lookahead = rig.lookahead(batch, range(3, 141), range(143, 146), range(153, 196))
+        q = rig.randn(batch.key.rows, 3, 32, scale=2)
+        return [rig.ops.attention.attend(q, 1, window, batch, lookahead=lookahead)[:rows]]
+
+    compare(run, num_attention_heads=3, num_key_value_heads=1, head_dim=32)
+
+
 @pytest.mark.parametrize("kind", ["base", pytest.param("extras", marks=pytest.mark.slow)])
 def test_layers_with_other_heads_and_another_layers_cache(kind):
     """Layer 2 reads layer 0's keys, and 3 reads 1's. Values are normed, and queries scaled."""

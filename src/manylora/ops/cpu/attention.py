@@ -83,9 +83,10 @@ class CpuAttention(ReferenceAttention):
         scale: float | None = None,
         soft_cap: float | None = None,
         sinks: Tensor | None = None,
+        lookahead: Tensor | None = None,
     ) -> Tensor:
         if self._is_fp8_cache:
-            return super().attend(q, layer, window, batch, scale, soft_cap, sinks)
+            return super().attend(q, layer, window, batch, scale, soft_cap, sinks, lookahead)
         rows, heads, dim = q.shape
         cache = self._layers[layer]
         kv_heads, planes, _, _ = cache.shape
@@ -110,5 +111,7 @@ class CpuAttention(ReferenceAttention):
             soft_cap or 0.0,
             sinks,
             sinks is not None,
+            lookahead,
+            lookahead is not None,
         )
         return out

@@ -132,6 +132,7 @@ class CudaAttention(AttentionOps):
         scale: float | None = None,
         soft_cap: float | None = None,
         sinks: Tensor | None = None,
+        lookahead: Tensor | None = None,
     ) -> Tensor:
         heads = self._groupings[layer]
         constants = AttentionConstants(
@@ -144,9 +145,9 @@ class CudaAttention(AttentionOps):
             soft_cap=soft_cap or 0.0,
         )
         out = torch.empty_like(q)
-        self._attend(q, out, layer, batch, constants, sinks, is_decode=True)
+        self._attend(q, out, layer, batch, constants, sinks, None, is_decode=True)
         if batch.key.has_prefill:
-            self._attend(q, out, layer, batch, constants, sinks, is_decode=False)
+            self._attend(q, out, layer, batch, constants, sinks, lookahead, is_decode=False)
         return out.flatten(1)
 
     def _attend(
@@ -157,9 +158,10 @@ class CudaAttention(AttentionOps):
         batch: Batch,
         constants: AttentionConstants,
         sinks: Tensor | None,
+        lookahead: Tensor | None,
         is_decode: bool,
     ) -> None:
-        """Fill the decode rows of `out`, or its prefill rows."""
+        """Fill the decode rows of `out`, or its prefill rows. Only those can look ahead."""
         heads = self._groupings[layer]
         tuning = self._context.tuning
         tiling = self.tilings[layer]
@@ -185,6 +187,7 @@ class CudaAttention(AttentionOps):
             partials=partials,
             counters=self._counters,
             sinks=sinks,
+            lookahead=lookahead,
             LAYER=constants,
             HEAD_GROUPS=heads.groups,
             GROUP_SIZE=heads.group_size,

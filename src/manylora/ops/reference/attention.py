@@ -74,6 +74,7 @@ class ReferenceAttention(AttentionOps):
         scale: float | None = None,
         soft_cap: float | None = None,
         sinks: Tensor | None = None,
+        lookahead: Tensor | None = None,
     ) -> Tensor:
         out = torch.zeros_like(q)
         table_starts = batch.table_starts[self._config.layout.layers[layer].table].tolist()
@@ -89,7 +90,8 @@ class ReferenceAttention(AttentionOps):
             # With MLA there is one plane, which is both the first and the last.
             k, v = cached[[0, -1], None, :, : len(positions)]  # [1, KV heads, tokens, dim]
             distance = positions[-size:, None] - positions  # [queries, keys]
-            mask = (distance >= 0) & (distance < (window or end))
+            ahead = 0 if lookahead is None else lookahead[row : row + size, None]
+            mask = (distance >= -ahead) & (distance < (window or end))
             queries = q[None, row : row + size].transpose(1, 2)  # [1, heads, queries, dim]
             if soft_cap is None and sinks is None:
                 result = F.scaled_dot_product_attention(

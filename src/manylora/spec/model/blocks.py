@@ -42,6 +42,8 @@ class AttentionSpec:
     rope: Rope
     scale: float  # multiplies the scores
     window: int | None = None  # the tokens that a token sees, itself included; None for all
+    # Whether an image's token also sees the later tokens of that image, however far they are.
+    bidirectional_images: bool = False
     soft_cap: float | None = None  # a scaled score s becomes soft_cap * tanh(s / soft_cap)
     # Whether each head's softmax has one more score, learned and without a value: its `sinks`.
     sinks: bool = False

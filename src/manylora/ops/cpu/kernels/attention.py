@@ -93,6 +93,8 @@ def attend(
     soft_cap: float,  # bounds the scaled scores; 0 for none
     sinks: Floats,  # [heads], one more scaled score in each softmax, whose value is zero
     has_sinks: int,
+    lookahead: Words,  # [rows], how many later tokens each token sees, as in an image
+    has_lookahead: int,
 ) -> None:
     """Attend for a few tokens of one sequence, with all query heads that share one KV head (GQA).
 
@@ -113,17 +115,23 @@ def attend(
     scores = stack_array(float32, _SCORES_SIZE)  # [TILE_ROWS heads, _SCORES_STRIDE]
     end = start + size
     oldest_key = max(start + 1 - window, 0)
+    newest_keys = stack_array(int64, QUERY_TILE_ROWS)  # the last key that each token sees
+    key_end = end
+    for i in range(size):
+        newest_keys[i] = start + i + (lookahead[row + i] if has_lookahead else 0)
+        key_end = max(key_end, newest_keys[i] + 1)
 
-    for block_start in range(oldest_key // _BLOCK_KEYS * _BLOCK_KEYS, end, _BLOCK_KEYS):
+    for block_start in range(oldest_key // _BLOCK_KEYS * _BLOCK_KEYS, key_end, _BLOCK_KEYS):
         block_end = block_start + _BLOCK_KEYS
         for i in range(_OFFSETS_SIZE):
-            key = min(max(block_start + i, oldest_key), end - 1)  # other keys may have no page
+            key = min(max(block_start + i, oldest_key), key_end - 1)  # other keys may have no page
             offsets[i] = block_table[key // BLOCK_TOKENS] * page_stride + key % BLOCK_TOKENS * dim
 
-        for position in range(max(start, block_start), end):
+        for position in range(start, end):
+            newest_key = newest_keys[position - start]
             window_start = max(position + 1 - window, 0)
             first_key = max(window_start, block_start)
-            num_keys = min(position + 1, block_end) - first_key
+            num_keys = min(newest_key + 1, block_end) - first_key
             if num_keys <= 0:
                 continue
             key_offsets = offsets + (first_key - block_start)
@@ -156,6 +164,6 @@ def attend(
                     acc, dim, scores, _SCORES_STRIDE, num_heads,
                     values, key_offsets, num_keys, dim, 0,
                 )  # fmt: skip
-                if position < block_end:  # This is its last block, so divide by the sum.
+                if newest_key < block_end:  # This is its last block, so divide by the sum.
                     for m in range(num_heads):
                         _scale(acc + m * dim, dim, 1 / states[2 * (head + m) + 1])

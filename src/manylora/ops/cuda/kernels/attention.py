@@ -60,6 +60,7 @@ def _attend_to_keys(
     q: Value,  # [BLOCK_M, BLOCK_D]
     q_rope: Value,  # [BLOCK_M, block_rope], used with MLA only
     positions: Value,  # [BLOCK_M], of the queries
+    ahead: Value,  # [BLOCK_M, 1], how many later keys each query sees; or just 0
     kv: Value,  # this KV head in page 0
     block_table: Value,
     oldest_key: Value,  # the first key that any of the queries sees
@@ -97,7 +98,7 @@ def _attend_to_keys(
             scores = cap - 2 * cap / (tl.exp2(scores * (2 * LOG2_E / cap)) + 1)
         if MASKED:
             distance = positions[:, None] - n[None, :]
-            visible = (distance >= 0) & key_mask[None, :]
+            visible = (distance >= -ahead) & key_mask[None, :]
             if LAYER.window:
                 visible &= distance < LAYER.window
             scores = tl.where(visible, scores, float("-inf"))
@@ -157,6 +158,7 @@ def attend(
     partials: Value,  # scratch, [programs, BLOCK_G, BLOCK_D + LSE_WORDS]; None for prefill tiles
     counters: Value,  # arrival counters of split contexts, one for each program
     sinks: Value,  # [HEAD_GROUPS, GROUP_SIZE], one more score for each head, with no value; or None
+    lookahead: Value,  # [rows], how many later tokens each token sees, as in an image; or None
     LAYER: tl.constexpr,  # `AttentionConstants`
     HEAD_GROUPS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,  # query heads in a head group
@@ -216,6 +218,7 @@ def attend(
     oldest_key = tl.maximum(first_position + 1 - WINDOW, 0) if WINDOW else 0
     key_start = oldest_key // BLOCK_N * BLOCK_N
     key_end = first_position + size
+    ahead = 0 if lookahead is None else tl.load(lookahead + row + token, token < size, 0)[:, None]
 
     if partials is None:
         # In prefill, only the keys at the window's edge and those on the diagonal need masks.
@@ -224,21 +227,24 @@ def attend(
             seen_by_all = tl.cdiv(tl.maximum(key_end - WINDOW, 0), BLOCK_N) * BLOCK_N
             edge_end = tl.minimum(seen_by_all, diagonal)
             row_max, row_sum, acc = _attend_to_keys(
-                row_max, row_sum, acc, q, q_rope, positions, kv, block_table, oldest_key,
+                row_max, row_sum, acc, q, q_rope, positions, ahead, kv, block_table, oldest_key,
                 key_start, edge_end, LAYER, BLOCK_N, BLOCK_D, MASKED=True,
             )  # fmt: skip
             key_start = edge_end
         row_max, row_sum, acc = _attend_to_keys(
-            row_max, row_sum, acc, q, q_rope, positions, kv, block_table, oldest_key,
+            row_max, row_sum, acc, q, q_rope, positions, ahead, kv, block_table, oldest_key,
             key_start, diagonal, LAYER, BLOCK_N, BLOCK_D, MASKED=False,
         )  # fmt: skip
         key_start = diagonal
+        if lookahead is not None:  # An image's tokens see keys beyond the end of the tile.
+            newest_keys = tl.where(token < size, positions, 0)[:, None] + ahead
+            key_end = tl.max(newest_keys) + 1
     else:
         keys_per_split = tl.cdiv(tl.cdiv(key_end - key_start, splits), BLOCK_N) * BLOCK_N
         key_start += split * keys_per_split
         key_end = tl.minimum(key_start + keys_per_split, key_end)
     row_max, row_sum, acc = _attend_to_keys(
-        row_max, row_sum, acc, q, q_rope, positions, kv, block_table, oldest_key,
+        row_max, row_sum, acc, q, q_rope, positions, ahead, kv, block_table, oldest_key,
         key_start, key_end, LAYER, BLOCK_N, BLOCK_D, MASKED=True,
     )  # fmt: skip
 
