@@ -122,6 +122,6 @@ def test_only_gemmas_tower_and_deepseeks_extra_layer_go_unused(tmp_path):
 
     tower, other = ["vision_tower.x", "multi_modal_projector.x"], "model.layers.61.mlp.gate"
     extra_layer = ["model.layers.6.eh_proj", "model.layers.6.mlp.gate"]
-    assert unread("Gemma-3-4B", [*tower, other]) == [f"{other}.weight"]
+    assert unread("Gemma-3-1B", [*tower, other]) == [f"{other}.weight"]
     assert unread("DeepSeek-V3", [*extra_layer, other]) == [f"{other}.weight"]
     assert len(unread("Qwen3-30B-A3B", [*tower, *extra_layer])) == 4

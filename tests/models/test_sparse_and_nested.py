@@ -52,6 +52,7 @@ CONFIGS = {
         "model_type": "gemma3",
         "text_config": {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
         | {"rope_scaling": {"factor": 8.0, "rope_type": "linear"}, "sliding_window": 1024},
+        "vision_config": {"hidden_size": 1152, "image_size": 896, "patch_size": 14},
     },
     "Qwen2.5-VL-3B": QWEN_VL,
     "GLM-4.1V-9B": GLM,

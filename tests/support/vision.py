@@ -238,7 +238,7 @@ class Oracle:
     def distributions(self, inputs, answer):
         """The log-probabilities at each of the answer's tokens."""
         more = torch.tensor([answer[:-1]], dtype=torch.long)
-        tails = {"input_ids": more, "mm_token_type_ids": 0 * more}
+        tails = {"input_ids": more, "mm_token_type_ids": 0 * more, "token_type_ids": 0 * more}
         inputs = {k: torch.cat([v, tails[k]], 1) if k in tails else v for k, v in inputs.items()}
         if self.inner.config.model_type == "glm4v" and "video_grid_thw" in inputs:
             inputs = self._frames_as_pictures(inputs) if "pixel_values" in inputs else inputs

@@ -152,7 +152,8 @@ class RandomTensors:
     def read(self, name: str, shape: tuple[int, ...], *part: Run) -> Tensor:
         tensor = self._empty(_slices(shape, part), self._dtype)
         mean = 1.0 if "norm" in name else 0.0
-        return tensor.normal_(mean, shape[-1] ** -0.5, generator=_seeded(name, self._device))
+        deviation = shape[-1] ** -0.5 if shape else 1.0
+        return tensor.normal_(mean, deviation, generator=_seeded(name, self._device))
 
     def matrix(self, module: str, shape: Shape, rows: Run, columns: Run) -> Tensor | Quantized:
         if self._quantization and self._quantization.covers(module):

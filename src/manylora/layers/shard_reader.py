@@ -36,6 +36,10 @@ class ShardReader:
         """A whole vector, which keeps its precision whatever the model's dtype."""
         return self._tensors.read(name, (size,)).to(self._device, torch.float32, copy=True)
 
+    def number(self, name: str) -> float:
+        """The value of a tensor without dimensions."""
+        return float(self._tensors.read(name, ()))
+
     def bias(self, site: Site, expert: int | None = None) -> Tensor:
         parts = []
         for part in site.slices:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from manylora.layers.builder import LayerBuilder
@@ -30,11 +31,14 @@ class Decoder:
         self.norm = build.norm(FINAL_NORM)
         per_layer = self.spec.per_layer_embeddings
         self._per_layer_inputs = PerLayerInputs(build, per_layer) if per_layer else None
+        self._looked_up_tokens = self._token_substitutes()
 
     def hidden_states(
         self, tokens: Tensor, batch: Batch, insert_images: InsertImages | None = None
     ) -> Tensor:
         """From token ids to the hidden states that `logits` takes: [rows, hidden]."""
+        if self._looked_up_tokens is not None:
+            tokens = self._looked_up_tokens.index_select(0, tokens)
         x = self._outputs.scaled(self.embedding(tokens, batch), self.spec.embedding_scale)
         if insert_images is not None:
             x, batch = insert_images(x, batch)
@@ -63,3 +67,13 @@ class Decoder:
         if cap is not None:
             logits.div_(cap).tanh_().mul_(cap)
         return logits
+
+    def _token_substitutes(self) -> Tensor | None:
+        """For each token id, the one whose embeddings it gets. None if each gets its own."""
+        if not self.spec.vision or not self.spec.vision.embedded_as:
+            return None
+        config = self.ops.config
+        table = torch.arange(config.sites.vocab, dtype=torch.int32, device=config.device)
+        for token, substitute in self.spec.vision.embedded_as:
+            table.masked_fill_(table == token, substitute)
+        return self.weights.keep(table)

@@ -55,10 +55,14 @@ class ImageEncoder:
         self._features = torch.zeros(rows, width, dtype=dtype, device=device)
         # For each row: whether it belongs to an image, and then its M-RoPE positions.
         self._row_info = torch.zeros(rows, 1 + _AXES, dtype=torch.int64, device=device)
+        self._lookahead = None  # `Batch.lookahead`, in a model that has it
+        if self._tower.vision.bidirectional:
+            self._lookahead = torch.zeros(rows, dtype=torch.int32, device=device)
 
     def prepare(self, chunks: Sequence[Chunk], requests: dict[int, Request], rows: int) -> None:
         """Fill the buffers for a step of these chunks, in row order. `requests` are by slot."""
         row_info = np.zeros((rows, 1 + _AXES), np.int64)
+        lookahead = np.zeros(rows, np.int32)
         row = 0
         for chunk in chunks:
             request = requests[chunk.slot]
@@ -74,21 +78,27 @@ class ImageEncoder:
                     target = slice(row + first - chunk.start, row + last - chunk.start)
                     self._features[target] = features[first - image.start : last - image.start]
                     row_info[target, 0] = 1
+                    lookahead[target] = np.arange(last - first)[::-1]
             if request.images and chunk.start >= len(request.prompt):
                 # The pixels are no longer needed, and would stay until the slot is used again.
                 requests[chunk.slot] = msgspec.structs.replace(request, images=())
             row += chunk.count
         self._row_info[:rows] = upload(row_info, self._config.device)
+        if self._lookahead is not None:
+            self._lookahead[:rows] = upload(lookahead, self._config.device)
 
     def insert(self, embeddings: Pending, batch: Batch) -> tuple[Pending, Batch]:
         """Return the embeddings with the images in them, and the batch with what its layers need.
 
-        That is M-RoPE's positions and DeepStack's features, in a model that has them.
+        That is M-RoPE's positions, DeepStack's features and how far each row sees ahead, in a
+        model that has them.
         """
         rows, hidden = embeddings.base.shape
         row_info = self._row_info[:rows]
         if self._mrope_table is not None:
             batch = self._mrope_table.fill_for_step(row_info[:, 1:], batch)
+        if self._lookahead is not None:
+            batch = dataclasses.replace(batch, lookahead=self._lookahead[:rows])
         is_image = row_info[:, :1] > 0
         features = self._features[:rows]  # rows of text hold whatever an earlier step left there
         merged = torch.where(is_image, features[:, :hidden], self._outputs.all_reduced(embeddings))

@@ -53,7 +53,8 @@ def step_limits(settings: Settings, model: ModelSpec, device: torch.device) -> L
         )
     on_gpu = device.type == "cuda"
     sequences = settings.max_num_seqs or (256 if on_gpu else 64)
-    tokens = settings.max_num_batched_tokens or max(2048 if on_gpu else 512, sequences)
+    usual_tokens = max(2048 if on_gpu else 512, sequences + _largest_whole_image(model))
+    tokens = settings.max_num_batched_tokens or usual_tokens
     if tokens > _MAX_STEP_TOKENS:
         logger.warning(
             "steps hold %d tokens, which is the limit, and not %d", _MAX_STEP_TOKENS, tokens
@@ -66,6 +67,14 @@ def step_limits(settings: Settings, model: ModelSpec, device: torch.device) -> L
         length=settings.max_model_len or model.context,
         attended_keys=tokens * _ATTENTION_RATIO * _keys_as_costly_as_weights(model),
     )
+
+
+def _largest_whole_image(model: ModelSpec) -> int:
+    """The most tokens of an image that attends in both directions, and so must fit a step; or 0."""
+    vision = model.vision
+    if vision is None or not vision.bidirectional:
+        return 0
+    return vision.tokens(vision.largest_run(model.context))
 
 
 def _keys_as_costly_as_weights(model: ModelSpec) -> int:

@@ -236,10 +236,10 @@ def test_a_vision_base_under_each_prefix(text, tower):
             load(model, tensors | other)
 
 
-def test_gemmas_tower_goes_unused():
-    text = factors({"language_model.model.layers.0.mlp.up_proj": (10240, 2560)})
+def test_gemmas_tower_goes_unused_on_a_text_model():
+    text = factors({"language_model.model.layers.0.mlp.up_proj": (6912, 1152)})
     tower = factors({"vision_tower.vision_model.encoder.layers.0.self_attn.q_proj": (8, 8)})
-    model = parse_model(CONFIGS["Gemma-3-4B"])
+    model = parse_model(CONFIGS["Gemma-3-1B"])
     assert list(load(model, text | tower).modules) == ["model.layers.0.mlp.up_proj"]
     lines = report(SavedAdapter(parse_config(LORA), text | tower, model), [], "float32")
     assert any("2 unused tensors" in line for _, line in lines)

@@ -95,7 +95,7 @@ class Media:
         if not visuals or not vision:
             return text, []
         picture_text, video_text = map(tokenizer.placeholder_text, self._placeholder_ids)
-        pieces = _split_at_placeholders(text, visuals, picture_text, video_text)
+        pieces = _split_at_placeholders(text, visuals, vision, picture_text, video_text)
         async with aclosing(ImageFetcher(self._hosts, self._quotas)) as fetcher:
             frames_by_visual = await self._read_headers(visuals, fetcher)
 
@@ -149,10 +149,11 @@ class Media:
         """
         images: list[Image] = []
         for visual in visuals:
+            assert self._vision
             planes: list[bytes] = []
             for frame in visual.frames:
                 planes += await self._in_thread(_decode_frame, frame, visual.tiling)
-            images += await self._in_thread(_join_runs, visual, planes)
+            images += await self._in_thread(_join_runs, visual, planes, self._vision.bidirectional)
         return tuple(images)
 
     def positions(self, visuals: Sequence[PlacedVisual], length: int) -> bytes:
@@ -238,13 +239,15 @@ def cut(
 
 
 def _split_at_placeholders(
-    text: str, visuals: Sequence[Visual], picture_text: str, video_text: str
+    text: str, visuals: Sequence[Visual], vision: Vision, picture_text: str, video_text: str
 ) -> list[str]:
     """Stretches of text, with each visual's placeholder between them, at the odd indices."""
-    pattern = f"({re.escape(picture_text)}|{re.escape(video_text)})"
+    for_picture = vision.picture_placeholder or picture_text
+    reserved = sorted({for_picture, picture_text, video_text})
+    pattern = f"({'|'.join(map(re.escape, reserved))})"
     pieces = re.split(pattern, text, maxsplit=len(visuals) + 1)  # one more shows a surplus
     found = pieces[1::2]
-    if found == [video_text if visual.fps else picture_text for visual in visuals]:
+    if found == [video_text if visual.fps else for_picture for visual in visuals]:
         return pieces
     if len(found) < len(visuals):
         cause = (
@@ -253,7 +256,9 @@ def _split_at_placeholders(
         )
     else:
         cause = ". In a chat the template writes them, so the text must hold none"
-    placeholders = " or ".join(sorted({picture_text, video_text}))
+    placeholders = " or ".join(sorted({for_picture, video_text if vision.videos else for_picture}))
+    if picture_text in found and picture_text != for_picture:
+        cause += f", and no {picture_text}"
     raise RequestError(
         f"the prompt needs one placeholder ({placeholders}) for each of its {len(visuals)} images "
         f"and videos, in order{cause}.",
@@ -292,7 +297,7 @@ def _decode_frame(frame: Picture, tiling: Tiling) -> list[bytes]:
     return planes
 
 
-def _join_runs(visual: PlacedVisual, planes: list[bytes]) -> list[Image]:
+def _join_runs(visual: PlacedVisual, planes: list[bytes], bidirectional: bool) -> list[Image]:
     """Group the planes (each a frame's or a tile's pixels) into runs, and hash each run."""
     shape = visual.tiling.shape
     planes_per_run = shape[0]
@@ -303,5 +308,5 @@ def _join_runs(visual: PlacedVisual, planes: list[bytes]) -> list[Image]:
         pixels = b"".join(planes[index * planes_per_run : (index + 1) * planes_per_run])
         digest = hashlib.sha256(repr(shape).encode())
         digest.update(pixels)
-        images.append(Image(digest.hexdigest(), start, visual.tokens, shape, pixels))
+        images.append(Image(digest.hexdigest(), start, visual.tokens, shape, pixels, bidirectional))
     return images

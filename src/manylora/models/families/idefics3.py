@@ -10,7 +10,6 @@ import math
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from manylora.layers.builder import LayerBuilder
@@ -18,15 +17,14 @@ from manylora.models.config import ModelConfig
 from manylora.models.families import llama
 from manylora.models.family import Family
 from manylora.models.vision.config import VisionConfig, require
-from manylora.models.vision.sites import head_dimensions
-from manylora.models.vision.tower import Project, Tower
+from manylora.models.vision.siglip import SiglipTower, siglip_sites
+from manylora.models.vision.tower import Project
 from manylora.spec.model import ModelSpec
 from manylora.spec.model.names import TensorNames
 from manylora.spec.model.shards import Roles, SiteMaker
 from manylora.spec.model.vision import RunShape, Size, Tiling, Vision
 
 TOWER = "model.vision_model"
-BLOCKS = f"{TOWER}.encoder.layers"
 LONGEST_SIDE = 4096  # the processor never resizes beyond this
 SEPARATOR = "<fake_token_around_image>"
 TEXT_DEFAULTS = {
@@ -62,20 +60,9 @@ class IdeficsVision(Vision):
     splits: bool  # whether a large picture is cut into tiles, or only shrunk to one
 
     def sites(self, make: SiteMaker) -> Roles:
-        heads = head_dimensions(self, make)
-        width = make.mlp_width(self.intermediate)
-        hidden = self.hidden
-        roles = {}
-        for i in range(self.layers):
-            attention = f"{BLOCKS}.{i}.self_attn"
-            mlp = f"{BLOCKS}.{i}.mlp"
-            qkv = {f"{attention}.{letter}_proj": heads for letter in "qkv"}
-            roles[f"{i}.qkv"] = make.column_parallel(hidden, qkv, bias=True)
-            roles[f"{i}.o"] = make.row_parallel(f"{attention}.out_proj", heads, hidden, bias=True)
-            roles[f"{i}.up"] = make.column_parallel(hidden, {f"{mlp}.fc1": width}, bias=True)
-            roles[f"{i}.down"] = make.row_parallel(f"{mlp}.fc2", width, hidden, bias=True)
+        roles = siglip_sites(self, make, TOWER)
         connector = "model.connector.modality_projection.proj"
-        roles["projector"] = make.replicated(connector, hidden * self.merge**2, self.out)
+        roles["projector"] = make.replicated(connector, self.hidden * self.merge**2, self.out)
         return roles
 
     def largest_run(self, max_tokens: int) -> RunShape:
@@ -152,38 +139,20 @@ def read_config(config: ModelConfig) -> ModelSpec:
     )
 
 
-class SiglipTower(Tower):
-    vision: IdeficsVision
-
+class IdeficsTower(SiglipTower):
     def __init__(self, build: LayerBuilder) -> None:
-        super().__init__(build)
-        vision = self.vision
-        kernel = (vision.hidden, 3, vision.patch, vision.patch)
-        self.embed = self.convolution(f"{TOWER}.embeddings.patch_embedding", kernel)
-        self.positions = self.weights.keep(self._read_positions())
-        blocks = [f"{BLOCKS}.{index}" for index in range(vision.layers)]
-        self.attention_norms = [self.layer_norm(f"{block}.layer_norm1") for block in blocks]
-        self.mlp_norms = [self.layer_norm(f"{block}.layer_norm2") for block in blocks]
-        self.final_norm = self.layer_norm(f"{TOWER}.post_layernorm")
+        assert isinstance(build.model.vision, IdeficsVision)
+        super().__init__(build, TOWER, build.model.vision.side)
 
     def forward(self, patches: Tensor, rows: int, columns: int, project: Project) -> Tensor:
-        x = self.embed(patches) + self.positions  # [patches, hidden]
-        for i in range(self.vision.layers):
-            qkv = project(f"{i}.qkv", self.attention_norms[i](x))
-            x = x + project(f"{i}.o", self.attend(qkv))
-            up = project(f"{i}.up", self.mlp_norms[i](x))
-            x = x + project(f"{i}.down", F.gelu(up, approximate="tanh"))
-        return project("projector", self.merge_patches(self.final_norm(x)))
+        return project("projector", self.merge_patches(self.encode(patches, project)))
 
-    def _read_positions(self) -> Tensor:
-        """The learned position of each patch of a tile: [patches, hidden]."""
-        side = self.vision.side // self.vision.patch
-        name = f"{TOWER}.embeddings.position_embedding.weight"
-        table = self.weights.tensor(name, (side**2, self.vision.hidden)).view(side, side, -1)
+    def position_grid(self, table: Tensor) -> Tensor:
+        side = len(table)
         # transformers bins coordinates in float32, which at some sizes moves a few by one.
         edges = torch.arange(1 / side, 1, 1 / side)
         bins = torch.bucketize(torch.arange(side) * (1 / torch.tensor(side)), edges, right=True)
-        return self.in_token_order(table[bins][:, bins])
+        return table[bins][:, bins]
 
 
 FAMILIES = [
@@ -193,6 +162,6 @@ FAMILIES = [
         defaults=TEXT_DEFAULTS,
         read_config=read_config,
         layer=llama.LlamaLayer,
-        tower=SiglipTower,
+        tower=IdeficsTower,
     )
 ]

@@ -14,7 +14,14 @@ CLIP_NORMALIZATION = {
     "resample": 3,
 }
 # These belong to the tower, but stand in the outer config.
-_OUTER_KEYS = ("image_token_id", "video_token_id", "scale_factor")
+_OUTER_KEYS = (
+    "image_token_id",
+    "image_token_index",
+    "video_token_id",
+    "audio_token_id",
+    "scale_factor",
+    "mm_tokens_per_image",
+)
 
 
 class VisionConfig(dict[str, Any]):
@@ -33,17 +40,20 @@ class VisionConfig(dict[str, Any]):
         """
         outer = {key: whole[key] for key in _OUTER_KEYS if key in whole}
         super().__init__({**defaults, **(whole.get("vision_config") or {}), **outer})
-        require("hidden_act", self["hidden_act"], defaults["hidden_act"])
+        for key in defaults.keys() & {"hidden_act", "hidden_activation"}:
+            require(key, self[key], defaults[key])
         self._text = whole.get("text_config") or whole
 
         files = whole.get("processors", {})
         saved = _processor(files, "image_processor", ["preprocessor_config.json"])
         self._has_processor = bool(saved)
-        self.pictures = {**picture_defaults, **saved}
+        self.pictures = _with_defaults(saved, picture_defaults)
         self.videos = None
         if video_defaults is not None:
             names = ["video_preprocessor_config.json", "preprocessor_config.json"]
-            self.videos = {**video_defaults, **_processor(files, "video_processor", names)}
+            self.videos = _with_defaults(
+                _processor(files, "video_processor", names), video_defaults
+            )
 
     def size(self, *keys: str) -> int:
         """The first of these fields that is there, or 1. Families name some sizes differently."""
@@ -64,7 +74,7 @@ class VisionConfig(dict[str, Any]):
         hidden = self.size("hidden_size")
         heads = self.size("num_attention_heads", "num_heads")
         patch = self.size("patch_size")
-        merge = self.size("spatial_merge_size", "scale_factor")
+        merge = self.size("spatial_merge_size", "scale_factor", "pooling_kernel_size")
         out = self._text.get("hidden_size", self.get("out_hidden_size"))
         require("out_hidden_size", self.get("out_hidden_size", out), out)
         require("number of channels", self.get("in_channels", self.get("num_channels", 3)), 3)
@@ -107,9 +117,9 @@ class VisionConfig(dict[str, Any]):
         supported = {
             "do_resize": True,
             "do_rescale": True,
-            "do_normalize": True,
             "patch_size": patch,
             "merge_size": merge,
+            "pooling_kernel_size": merge,
             "rescale_factor": rescale,
         }
         for key, wanted in supported.items():
@@ -133,12 +143,25 @@ def _processor(files: Fields, part: str, names: list[str]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if value is not None}
 
 
+def _with_defaults(saved: Fields, defaults: Fields) -> dict[str, Any]:
+    """A processor's whole settings. One that does not normalize has a mean of 0 and a std of 1."""
+    settings = {**defaults, **saved}
+    if not settings.get("do_normalize", True):
+        settings |= {"image_mean": 0.0, "image_std": 1.0}
+    return settings
+
+
 def _by_channel(given: Any) -> list[float]:
     return list(given) if isinstance(given, list | tuple) else [given] * 3
 
 
 def _resizing(given: Fields, unit: int) -> Resizing:
     """Read a processor's limits, under any of the names that transformers has had for them."""
+    if "max_soft_tokens" in given:  # Gemma 4 limits the tokens, and ignores any size.
+        tokens = given["max_soft_tokens"]
+        if type(tokens) is not int or tokens < 1:
+            raise ModelError(f"max_soft_tokens is {tokens!r}, not a positive whole number.")
+        return Resizing(1, tokens * unit**2, int(given["resample"]))
     size = given["size"]
     least = given.get("min_pixels") or size.get("shortest_edge") or size.get("min_pixels") or 1
     most = given.get("max_pixels") or size.get("longest_edge") or size.get("max_pixels")

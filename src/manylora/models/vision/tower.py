@@ -67,8 +67,9 @@ class Tower(ABC):
 
     # Layers that adapters cannot change
 
-    def rms_norm(self, path: str) -> Function:
-        size = self.vision.hidden
+    def rms_norm(self, path: str, size: int | None = None) -> Function:
+        """By default over the tower's hidden size."""
+        size = size or self.vision.hidden
         weight = self.weights.tensor(f"{path}.weight", (size,))
         return partial(F.rms_norm, normalized_shape=[size], weight=weight, eps=self.vision.norm_eps)
 
@@ -104,6 +105,10 @@ class Tower(ABC):
         """[patches, hidden] to [tokens, merge * merge * hidden]."""
         return x.view(len(x) // self.vision.merge**2, -1)
 
+    def pool_patches(self, x: Tensor) -> Tensor:
+        """The mean of each token's patches: [patches, hidden] to [tokens, hidden]."""
+        return x.unflatten(0, (-1, self.vision.merge**2)).mean(1)
+
     def coordinates(self, rows: int, columns: int) -> Tensor:
         """Each patch's row and column: [patches, 2]."""
         down = torch.arange(rows, device=self._device)
@@ -138,10 +143,10 @@ class Tower(ABC):
             q = rotate(q)
             k = rotate(k)
         if windows is None:
-            return _attention(q[None], k[None], v[None])[0].flatten(1)
+            return attention(q[None], k[None], v[None])[0].flatten(1)
         context = torch.empty_like(v)
         for patches in windows:
-            context[patches] = _attention(q[patches], k[patches], v[patches])
+            context[patches] = attention(q[patches], k[patches], v[patches])
         return context.flatten(1)
 
     def _patches(self, image: Image) -> Tensor:
@@ -160,8 +165,8 @@ def swiglu(gate_up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """All are [batch, patches, heads, dim]."""
+def attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
+    """All are [batch, patches, heads, dim]. `scale` defaults to `dim ** -0.5`."""
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     with sdpa_kernel(_SDPA_BACKENDS):
-        return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
+        return F.scaled_dot_product_attention(q, k, v, scale=scale).transpose(1, 2)

@@ -74,6 +74,12 @@ class Vision(ABC):
     # DeepStack: each of these blocks of the tower gives further features. The i-th's are added to
     # the hidden states of the image's tokens after the text model's i-th layer.
     deepstack_blocks: tuple[int, ...] = ()
+    # Whether, in some of the text model's layers, a run's tokens see each other in both directions.
+    bidirectional: bool = False
+    # What a chat template writes for a picture, if that is not the text of `image_token`.
+    picture_placeholder: str | None = None
+    # Pairs of token ids. Wherever the first stands, the text model looks the second one up.
+    embedded_as: tuple[tuple[int, int], ...] = ()
 
     @property
     def feature_width(self) -> int:

@@ -1,8 +1,8 @@
-"""Gemma 4: Gemma 3's four norms a layer, with wider heads in the layers with full attention.
+"""Gemma 4's decoder: Gemma 3's four norms a layer, with wider heads in layers with full attention.
 
 Its sizes add different things. The E-series has per-layer embeddings, and its last layers read the
 keys and values of earlier ones. In the larger sizes, `k_proj` of a full layer gives the values too.
-One size has experts beside each MLP. Of the multimodal checkpoints, only the text model is run.
+One size has experts beside each MLP.
 
 A `Pending` is a block's output, which the next norm finishes: it adds any LoRA term that is still
 missing, and all-reduces unless the output is `replicated`, that is, whole on every rank.
@@ -18,7 +18,6 @@ from manylora.layers.experts import MixtureOfExperts
 from manylora.layers.per_layer_embeddings import PerLayerBlock
 from manylora.models.config import FULL, SLIDING, ModelConfig
 from manylora.models.families import gemma3
-from manylora.models.family import Family
 from manylora.models.rope import read_rope_of_layer_type
 from manylora.ops.batch import Batch
 from manylora.ops.types import Activation, Pending
@@ -55,7 +54,7 @@ EXPERT_NORMS = (
 )
 # The MLP beside the experts counts as their shared expert, and `router.scale` as a norm's weight.
 EXPERT_RENAMES = (
-    (r"\.mlp\.(gate|up|down)_proj\.", r".mlp.shared_experts.\1_proj."),
+    (r"^(?!model\.vision_tower)(.*\.mlp)\.(gate|up|down)_proj\.", r"\1.shared_experts.\2_proj."),
     (r"(\.layers\.\d+)\.(moe\.)?experts\.", r"\1.mlp.experts."),
     (r"\.router\.proj\.", ".mlp.gate."),
     (r"\.router\.scale\.", ".router_norm.weight."),
@@ -134,10 +133,12 @@ def changed_fields(config: ModelConfig, kinds: list[str]) -> list[dict[str, Any]
 
 def read_attention(config: ModelConfig, kind: str) -> AttentionSpec:
     theta = config["rope_parameters"][kind]["rope_theta"]
+    is_bidirectional = config.get("use_bidirectional_attention") == "vision"
     return config.attention(
         rope=read_rope_of_layer_type(config, config.head_dim, kind, theta),
         scale=1.0,  # unlike Gemma 3, it does not scale the scores
         window=config.size("sliding_window") if kind == SLIDING else None,
+        bidirectional_images=is_bidirectional and kind == SLIDING,  # full layers stay causal
         qk_norm="head",
         value_norm=True,
         values_from_keys=kind == FULL and config.flag("attention_k_eq_v"),
@@ -230,18 +231,3 @@ class Gemma4Layer:
             hidden += self.per_layer(hidden, batch)
         hidden *= self.scalar
         return Pending(hidden, x.site, batch, replicated=True), None
-
-
-FAMILIES = [
-    Family(
-        model_type=model_type,
-        architecture=architecture,
-        defaults=DEFAULTS,
-        read_config=read_config,
-        layer=Gemma4Layer,
-    )
-    for model_type, architecture in (
-        ("gemma4_text", "Gemma4ForCausalLM"),
-        ("gemma4", "Gemma4ForConditionalGeneration"),
-    )
-]
