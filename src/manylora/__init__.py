@@ -15,13 +15,15 @@ from manylora.spec.sampling import Sampling
 
 if TYPE_CHECKING:
     from manylora.frontend.library.llm import LLM
-    from manylora.frontend.results import Delta, Result, TokenLogprob
+    from manylora.frontend.results import Classification, Delta, Embedding, Result, TokenLogprob
 
 __all__ = [
     "LLM",
     "AdapterError",
     "AdapterNotFoundError",
+    "Classification",
     "Delta",
+    "Embedding",
     "EngineError",
     "GenerationError",
     "ManyloraError",
@@ -39,7 +41,7 @@ def __getattr__(name: str) -> type:
         from manylora.frontend.library import llm
 
         return llm.LLM
-    if name in ("Delta", "Result", "TokenLogprob"):
+    if name in ("Classification", "Delta", "Embedding", "Result", "TokenLogprob"):
         from manylora.frontend import results
 
         return getattr(results, name)

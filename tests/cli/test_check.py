@@ -11,6 +11,7 @@ from manylora.cli import make_app
 from manylora.models.registry import read_model
 from manylora.spec.model.sites import model_sites
 from manylora.spec.pages import page_layout
+from tests.support.heads import describe_modules, save_with_head, write_json
 from tests.support.tiny import save_adapter, save_model
 from tests.support.zoo import ACTIVATED, save_special_forms
 
@@ -60,6 +61,19 @@ def test_what_only_the_weights_can_tell_is_a_condition(whole, check, tmp_path):
     assert result.exit_code == 0 and "in bfloat16" in result.output
     assert "activated by the tokens [7, 8, 9]" in result.output
     assert "yes, unless its saved projections and the base's differ" in result.output
+
+
+def test_the_kind_comes_first(whole, check, tmp_path):
+    classifier = save_with_head(tmp_path / "classifier", whole, "SEQ_CLS")
+    write_json(classifier / "config.json", {"id2label": {"0": "ham", "1": "spam"}})
+    embedder = save_with_head(tmp_path / "embedder", whole, "FEATURE_EXTRACTION")
+    describe_modules(embedder, "Dense", "Normalize")
+    for folder, kind in (
+        (save_adapter(tmp_path / "chat", whole), "generate"),
+        (classifier, "classify: softmax over 'ham', 'spam'"),
+        (embedder, "embed: mean pooling, a dense layer to 24 values, normalized"),
+    ):
+        assert check(folder).output.startswith(f"Kind   {kind}\n")
 
 
 def test_refusals(whole, check, tmp_path):

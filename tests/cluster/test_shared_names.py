@@ -244,7 +244,7 @@ async def test_a_store_of_release_0_1_0_opens_whole(tmp_path):
         await server.preload("flag", cluster.adapter("four"))
         assert server.engine.pins == server.engine.digests == {"one"}
         assert server.get("org/fetched") == Unread(
-            "org/fetched", "org/x", 1700000000, False, "three", 8
+            "org/fetched", "org/x", 1700000000, False, "three", 8, "generate"
         )
         names = [each.name for each in await server.listing()]
         assert [await served(server, name) for name in names] == ["one", "three"]

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
 from transformers import (
     AutoModel,
     AutoModelForSequenceClassification,
@@ -76,3 +77,36 @@ def pooled(answer, width):
 def assert_close(found, expected):
     found = torch.as_tensor(found, dtype=torch.float32)
     torch.testing.assert_close(found, torch.as_tensor(expected), atol=TOLERANCE, rtol=0)
+
+
+def describe_modules(folder, *modules, pooling=None, dense=None, model=None, transformer=None):
+    """Write sentence-transformers' files into a folder. `modules` follow Transformer and Pooling.
+
+    `dense` is the Dense module's config, whose random tensors are returned.
+    """
+    names = ["Transformer", "Pooling", *modules]
+    listed = [
+        {"path": f"{index}_{name}" if index else "", "type": f"sentence_transformers.models.{name}"}
+        for index, name in enumerate(names)
+    ]
+    write_json(folder / "modules.json", listed)
+    write_json(folder / "1_Pooling/config.json", pooling or {"pooling_mode": "mean"})
+    write_json(folder / "config_sentence_transformers.json", model or {})
+    write_json(folder / "sentence_bert_config.json", transformer or {})
+    if "Dense" not in modules:
+        return None
+    write_json(folder / "2_Dense/config.json", dense or {})
+    torch.manual_seed(0)
+    tensors = {"linear.weight": torch.randn(24, 64) / 8, "linear.bias": torch.randn(24) / 4}
+    save_file(tensors, folder / "2_Dense/model.safetensors")
+    return tensors
+
+
+def add_head(adapter, hidden, task="SEQ_CLS", labels=3):
+    """Make a classifier of any family's chat adapter, and return its matrix."""
+    config = json.loads((adapter / "adapter_config.json").read_text())
+    write_json(adapter / "adapter_config.json", config | {"task_type": task})
+    matrix = torch.randn(labels, hidden, generator=torch.Generator().manual_seed(labels)) / 8
+    path = adapter / "adapter_model.safetensors"
+    save_file(load_file(path) | {"base_model.model.score.weight": matrix}, path)
+    return matrix

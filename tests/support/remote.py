@@ -37,7 +37,7 @@ class Remote:
         self.wait(self.client.stage(adapter))
         return adapter.digest
 
-    def submit(self, prompt, adapter=None, adapters_from=0, **sampling):
+    def submit(self, prompt, adapter=None, adapters_from=0, pooling=None, **sampling):
         sampling = Sampling(**{"temperature": 0, "max_tokens": 6, "logprobs": 0} | sampling)
         request = Request(
             id=next(self._ids),
@@ -45,6 +45,7 @@ class Remote:
             sampling=sampling,
             adapters=mix(adapter),
             adapters_from=adapters_from,
+            pooling=pooling,
         )
         answer = Answer(request)
         self.client.submit([request], answer.outputs.append)

@@ -18,7 +18,10 @@ from manylora.adapters.formats.saved import SavedAdapter
 from manylora.adapters.packing import Packing
 from manylora.spec.model.names import ROUTED, ROUTER, in_text_model
 from manylora.spec.pages import page_layout
+from manylora.spec.pooling import TaskHead
 from manylora.spec.settings import ITEM_BYTES, format_size
+
+_LABELS_SHOWN = 8
 
 
 def report(saved: SavedAdapter, text: Iterable[str], dtype: str) -> Iterator[tuple[str, str]]:
@@ -28,6 +31,7 @@ def report(saved: SavedAdapter, text: Iterable[str], dtype: str) -> Iterator[tup
     """
     roles = saved.roles
     adapter = outline(saved, dtype)  # has the shapes that loading would give
+    yield "Kind", _kind(adapter.task_head)
     for index, line in enumerate(_contents(saved, adapter, text)):
         yield "Holds" if index == 0 else "", line
 
@@ -51,6 +55,27 @@ def report(saved: SavedAdapter, text: Iterable[str], dtype: str) -> Iterator[tup
         yield "Loads", f"yes, unless its saved {' or '.join(must_equal_base)} and the base's differ"
     else:
         yield "Loads", "yes"
+
+
+def _kind(head: TaskHead | None) -> str:
+    """What the adapter is for, in the words that /v1/adapters uses too, and then in detail."""
+    if head is None:
+        return "generate"
+    if head.kind != "embed":
+        labels = ", ".join(f"{label!r:.40}" for label in head.labels[:_LABELS_SHOWN])
+        if len(head.labels) > _LABELS_SHOWN:
+            labels += f" and {len(head.labels) - _LABELS_SHOWN} more"
+        return f"{head.kind}: {head.activation} over {labels}"
+    if not head.from_files:
+        return "embed: pooled as by the base model"
+    steps = [f"{head.pooling} pooling"]
+    if head.outputs:
+        steps.append(f"a dense layer to {head.outputs} values")
+    if head.normalize:
+        steps.append("normalized")
+    if prompts := [name for name, text in head.prompts.items() if text]:
+        steps.append(f"the prompts {prompts!r:.200}")
+    return f"embed: {', '.join(steps)}"
 
 
 def _cost(adapter: Adapter, saved: SavedAdapter, dtype: str) -> str:

@@ -23,6 +23,11 @@ _SMALL_FILES = [
     "tekken.json",
     "chat_template.*",
     "additional_chat_templates/*",
+    # How an embedding model pools, in sentence-transformers' files.
+    "modules.json",
+    "config_sentence_transformers.json",
+    "sentence_bert_config.json",
+    "[0-9]_*/config.json",
 ]
 
 

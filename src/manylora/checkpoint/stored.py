@@ -176,7 +176,9 @@ class StoredTensors:
 
     def _add(self, file: Any, key: str) -> None:
         """Index one tensor of a file, under one name or, for a stack, under many."""
-        canonical = self._names.canonical(key)
+        # An embedding model is saved as the decoder alone, whose names lack their first part.
+        is_bare = key.startswith(("layers.", "embed_tokens.", "norm."))
+        canonical = self._names.canonical(f"model.{key}" if is_bare else key)
         locations = self._unstack(file, key, canonical) or {canonical: _Location(file, key)}
         for name, location in locations.items():
             earlier = self._locations.get(name)

@@ -16,6 +16,7 @@ from manylora.adapters.formats.config import parse_config
 from manylora.adapters.formats.peft import BaseWeight, convert, read_adapter
 from manylora.checkpoint.files import Checkpoint
 from manylora.checkpoint.source import locate
+from manylora.frontend.pooling.base_head import read_base_head
 from manylora.runner.model_impl import read_spec
 from manylora.runner.placement import Placement
 from manylora.spec.errors import ModelError, RequestError
@@ -58,6 +59,7 @@ class Base:
         #: Fields of `Sampling` from generation_config.json, which some routes take as defaults.
         self.sampling = _sampling_defaults(generation, path)
         self.end_tokens = self._end_tokens(generation, path)
+        self.head = read_base_head(self.folder, self.spec)  # how it embeds
 
     def fetch_weights(self) -> None:
         if self._settings.load_format != "dummy":

@@ -191,6 +191,7 @@ class Frontend:
                 text=self.text,
                 logprobs_mode=self.settings.logprobs_mode,
                 base_tokenizer=self.tokenizers.base,
+                base_head=self.base.head,
                 adapters=await self._hold_adapters(names, stack),
                 request_ids=self._request_ids,
                 stack=stack,

@@ -25,6 +25,10 @@ MAX_MESSAGES = 10_000
 MAX_TOOLS = 2048
 MAX_SALT_CHARS = 1024
 MAX_WEIGHT = 100  # of an adapter in a mix, positive or negative
+NO_NEW_TOKENS = Sampling(max_tokens=0)
+#: What a query wants in place of tokens. The first four are vLLM's. "any_classify" is either way of
+#: classifying, and "score" is the one output of a classifier for a pair of texts.
+Task = Literal["embed", "token_embed", "classify", "token_classify", "any_classify", "score"]
 
 
 class Chat(msgspec.Struct, frozen=True):
@@ -76,6 +80,10 @@ class Chat(msgspec.Struct, frozen=True):
         parts = read_content(self.messages[-1], "the last message")
         return "\n".join(part for part in parts if isinstance(part, str))
 
+    def checked_messages(self) -> list[Any]:
+        """Return the messages as they were given, if they are a list of the right length."""
+        return [message for _, message in self._labelled_messages()]
+
     def _labelled_messages(self) -> list[tuple[str, object]]:
         """Check the number of messages, and pair each with the name that errors give it."""
         if not isinstance(self.messages, list | tuple) or not self.messages:
@@ -84,6 +92,26 @@ class Chat(msgspec.Struct, frozen=True):
         if count > MAX_MESSAGES:
             raise RequestError(f"{count} messages are over the limit, {MAX_MESSAGES}.", "messages")
         return [(f"messages[{i}]", message) for i, message in enumerate(self.messages)]
+
+
+class PoolingOptions(msgspec.Struct, frozen=True):
+    """What a query asks for in place of tokens: an embedding, or a classifier's result."""
+
+    task: Task | None = None  # None: what its adapter is for
+    prompt_name: str | None = None  # of a text that sentence-transformers puts before the input
+    dimensions: int | None = None  # how many of an embedding's first values are kept
+    # Whether a classifier gives probabilities, and an embedding is normalized. None: as it says.
+    use_activation: bool | None = None
+    second_text: str | None = None  # for a classifier that reads a pair; the prompt is the first
+
+    def __post_init__(self) -> None:
+        dimensions = self.dimensions
+        if dimensions is not None and (type(dimensions) is not int or dimensions < 1):
+            raise RequestError("dimensions must be a whole number of at least 1.", "dimensions")
+        if not isinstance(self.prompt_name, str | None):
+            raise RequestError("prompt_name must be a string.", "prompt_name")
+        if not isinstance(self.use_activation, bool | None):
+            raise RequestError("use_activation and normalize must be true or false.")
 
 
 class Query(msgspec.Struct, frozen=True):
@@ -99,6 +127,7 @@ class Query(msgspec.Struct, frozen=True):
     truncate_side: Literal["left", "right"] = "left"  # the side that is cut off
     must_fit: bool = False  # refuse a `max_tokens` that overruns the context, and do not shorten it
     visuals: Sequence[Visual] = ()  # for the placeholders in a text; a chat's are in its messages
+    pooling: PoolingOptions | None = None  # if set, `sampling` is `NO_NEW_TOKENS`
 
     def __post_init__(self) -> None:
         if self.truncate is not None and self.truncate < 1 and self.truncate != -1:

@@ -1,4 +1,4 @@
-"""What generating and tokenizing give back to their caller."""
+"""What generating, embedding, classifying and tokenizing give back to their caller."""
 
 from collections.abc import Iterator, Sequence
 from typing import Literal, overload
@@ -63,6 +63,27 @@ class PackedLogprobs(Sequence[TokenLogprob]):
             rank=position.rank,
             listed=dict(zip(self._listed_ids, position.listed, strict=True)),
         )
+
+
+class _Pooled(msgspec.Struct, frozen=True, kw_only=True):
+    """The fields that an embedding and a classification share with a `Result`."""
+
+    adapter: str | dict[str, float] | None
+    adapter_digest: str | None
+    prompt_token_ids: list[int]
+    cached_tokens: int
+
+
+class Embedding(_Pooled, frozen=True):
+    embedding: list[float]
+
+
+class Classification(_Pooled, frozen=True):
+    """A token classifier gives a list in the first two fields, with an entry for each token."""
+
+    label: str | list[str]  # the one with the highest value
+    probs: list[float] | list[list[float]]  # one for each of `labels`, or logits if asked for
+    labels: tuple[str, ...]
 
 
 class Tokens(msgspec.Struct, frozen=True):

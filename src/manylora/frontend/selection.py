@@ -15,6 +15,7 @@ from manylora.adapters.registry.registry import Entry
 from manylora.frontend.text.adapter_tokenizers import TokenizerInfo
 from manylora.frontend.text.prompts import check_ids
 from manylora.spec.errors import RequestError
+from manylora.spec.pooling import TaskHead
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Selection:
     adapters: tuple[tuple[str, float], ...] = ()  # digests and weights; none for the base model
     invocation: tuple[int, ...] = ()  # of an activated LoRA
     start: int = 0  # the first token of the prompt that the adapters apply to
+    task_head: TaskHead | None = None  # of a classifier or an embedding adapter
 
     @property
     def digest(self) -> str | None:
@@ -63,7 +65,9 @@ def select(
     """
     if isinstance(requested, str):
         entry, tokenizer_info = resolved[requested]
-        return Selection(tokenizer_info, ((entry.digest, 1.0),), tuple(entry.invocation))
+        adapters = ((entry.digest, 1.0),)
+        invocation = tuple(entry.invocation)
+        return Selection(tokenizer_info, adapters, invocation, task_head=entry.task_head)
 
     # Several names may point to one adapter, and then their weights add up.
     weights_by_digest: dict[str, list[float]] = {}
@@ -95,7 +99,9 @@ def _find_last(tokens: Sequence[int], wanted: Sequence[int]) -> int | None:
 def _check_mixable(
     name: str, entry: Entry, tokenizer_info: TokenizerInfo, base: TokenizerInfo
 ) -> None:
-    if entry.has_extras:
+    if entry.task_head is not None:
+        reason = "is a classifier or an embedding, with a head of its own"
+    elif entry.has_extras:
         reason = "holds more than low-rank terms (DoRA, biases, saved modules or tokens)"
     elif entry.invocation:
         reason = "is an activated LoRA, which applies to only a part of a prompt"

@@ -2,7 +2,8 @@
 
 A `Query` is one prompt with its sampling parameters and adapter names. Each `Request` goes to the
 engine, and has a `Choice` here that turns the engine's tokens into text. A *visual* is a picture or
-a video, and the *answer format* says how the answer marks reasoning and tool calls.
+a video, and the *answer format* says how the answer marks reasoning and tool calls. A query with
+`pooling` is answered with vectors, by the *head* of a classifier or an embedding.
 """
 
 import asyncio
@@ -14,6 +15,9 @@ import msgspec
 from manylora.adapters.registry.registry import Entry
 from manylora.frontend.choice import Choice
 from manylora.frontend.multimodal.media import PlacedVisual
+from manylora.frontend.pooling.inputs import PoolingInput
+from manylora.frontend.pooling.tasks import BaseHead, find_head
+from manylora.frontend.pooling.vectors import PooledChoice
 from manylora.frontend.query import Query
 from manylora.frontend.selection import select
 from manylora.frontend.structured.detection import detect_answer_format, format_end_tokens
@@ -45,6 +49,7 @@ class Submission:
         text: TextOptions,
         logprobs_mode: str,
         base_tokenizer: TokenizerInfo,
+        base_head: BaseHead,
         adapters: HeldAdapters,
         request_ids: Iterator[int],
         stack: ExitStack,
@@ -58,6 +63,7 @@ class Submission:
         self._text = text
         self._logprobs_mode = logprobs_mode  # of queries that name none
         self._base_tokenizer = base_tokenizer
+        self._base_head = base_head
         self._adapters = adapters
         self._request_ids = request_ids
         self._stack = stack
@@ -72,7 +78,13 @@ class Submission:
         selection = select(query.adapter, self._adapters, self._base_tokenizer)
         tokenizer_info = selection.tokenizer_info
         tokenizer = tokenizer_info.tokenizer
-        prompt, visuals = await self._prompts.encode(query, tokenizer_info)
+        head = find_head(query, selection.task_head, self._base_head)
+        pooling = None
+        if head is None:
+            prompt, visuals = await self._prompts.encode(query, tokenizer_info)
+        else:
+            pooling_input = PoolingInput(query, head, self._prompts, tokenizer_info)
+            prompt, visuals, pooling = await pooling_input.encode()
         # An activated LoRA applies only from where its invocation tokens are in the prompt.
         selection = selection.invoked_by(prompt, self._model.vocab)
         answer_format = detect_answer_format(query, prompt, tokenizer, self._text)
@@ -105,11 +117,14 @@ class Submission:
                 grammar=grammar,
                 images=images,
                 positions=positions,
+                pooling=pooling,
             )
             index = len(self.requests)
-            self.choices[request.id] = Choice(
-                index, query, prompt, tokenizer, digest, answer_format
-            )
+            if head is None:
+                choice = Choice(index, query, prompt, tokenizer, digest, answer_format)
+            else:
+                choice = PooledChoice(index, query, prompt, digest, head, self._model.hidden)
+            self.choices[request.id] = choice
             self.requests.append(request)
 
         # With token ids as prompts, nothing above has to wait, so other requests would get no turn.

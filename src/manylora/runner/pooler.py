@@ -38,17 +38,17 @@ class _Span(NamedTuple):
     slot: int
     pooling: Pooling
     position: int  # of its first token
-    count: int
+    size: int
     row: int  # of its first token, in the step's hidden states
     adapter: Resident | None  # if that has a task matrix
 
     @property
     def is_last(self) -> bool:
-        return self.position + self.count == self.pooling.end
+        return self.position + self.size == self.pooling.end
 
     @property
     def num_vectors(self) -> int:
-        return self.count if self.pooling.reduction == "none" else 1
+        return self.size if self.pooling.reduction == "none" else 1
 
 
 @dataclass
@@ -129,7 +129,7 @@ class Pooler:
             if reduced:
                 self._accumulate(reduced, hidden, by_maximum)
 
-        pending = []
+        pending: list[PendingVectors] = []
         spans.sort(key=lambda span: span.adapter is None)  # those with a matrix share products
         by_token = [span for span in spans if span.pooling.reduction == "none"]
         if by_token:
@@ -144,7 +144,7 @@ class Pooler:
     def _accumulate(self, spans: list[_Span], hidden: Tensor, by_maximum: bool) -> None:
         """Reduce each span's rows, and join the result to that of its sequence's earlier spans."""
         rows, positions = _rows_and_positions(spans)
-        counts = np.array([span.count for span in spans])
+        counts = np.array([span.size for span in spans])
         by_span = [
             counts.cumsum() - counts,
             [span.slot for span in spans],
@@ -209,14 +209,14 @@ def _spans(placed: Sequence[tuple[Chunk, int]]) -> Iterator[_Span]:
 
 def _rows_and_positions(spans: list[_Span]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """For every token of these spans, its row in the step and its position in its sequence."""
-    counts, rows, positions = np.array([(s.count, s.row, s.position) for s in spans]).T
+    counts, rows, positions = np.array([(s.size, s.row, s.position) for s in spans]).T
     span, offset = expand_counts(counts)
     return rows[span] + offset, positions[span] + offset
 
 
 def _weights(spans: list[_Span], positions: NDArray[np.int64]) -> NDArray[np.float32]:
     """Each token's factor in its request's sum. Those of a mean add up to 1 over all its spans."""
-    counts = [span.count for span in spans]
+    counts = [span.size for span in spans]
     divisors = np.repeat([_divisor(span.pooling) for span in spans], counts)
     by_position = np.repeat([span.pooling.reduction == "weightedmean" for span in spans], counts)
     return (np.where(by_position, positions + 1, 1) / divisors).astype(np.float32)

@@ -46,7 +46,7 @@ def test_bad_files(tmp_path, content, message):
     ("field", "value"),
     [
         ("peft_type", "IA3"),
-        ("task_type", "SEQ_CLS"),
+        ("task_type", "QUESTION_ANS"),
         ("layer_replication", [[0, 2], [1, 2]]),
         ("use_qalora", True),
         ("use_bdlora", {"nblocks": 2}),

@@ -11,9 +11,15 @@ import msgspec
 
 from manylora.adapters.formats.advice import CONVERT, MERGE, RETRAIN
 from manylora.adapters.formats.patterns import look_up
+from manylora.adapters.formats.task_heads import (
+    ClassifierFields,
+    default_head,
+    with_classifier_fields,
+)
 from manylora.adapters.formats.trainers.translate import translate_config
 from manylora.spec.errors import AdapterError
 from manylora.spec.model.names import EMBEDDING, TensorNames
+from manylora.spec.pooling import TaskHead
 from manylora.spec.settings import format_size
 
 logger = logging.getLogger("manylora")
@@ -54,8 +60,8 @@ _IGNORED = {
     "lora_B_layout",
     "unsloth_fused_expert_lora",
     "swift_type",
+    *ClassifierFields.__struct_fields__,  # which `parse_config` reads into `task_head`
 }
-_OTHER_HEADS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")  # values of task_type
 # Values of init_lora_weights. Harmless ones leave the base's weights as they are. Repeatable ones
 # subtract a part that follows from those weights alone, and so can be computed again at load.
 # Convertible ones subtract a part that depends on data or on chance, so the user must convert them.
@@ -87,7 +93,10 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     peft_version: str | None = None
     task_type: str | None = None
     base_model_name_or_path: str | None = None
-    # The last two are not PEFT's, and are set by `translate_config`.
+    # The rest is not PEFT's. `translate_config` sets the last two.
+    task_head: TaskHead | None = (
+        None  # of a classifier or an embedding, before its tensors are read
+    )
     from_mlx: bool = False  # whether the tensors have MLX's names and orientation
     expert_b_layouts: dict[str, str] = {}  # Unsloth's order of B's columns, by stacked parameter
 
@@ -168,14 +177,17 @@ def parse_config(fields: Mapping[str, Any]) -> Config:
         if fields.get(field):
             raise AdapterError(f"the config sets {field}, and {name} is not supported. {remedy}")
     try:
-        config = msgspec.convert(fields, Config)
+        config = msgspec.convert({**fields, "task_head": None}, Config)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise AdapterError(f"the config holds a wrong value: {error}.") from error
-    if config.task_type in _OTHER_HEADS:
+    if config.task_type == "QUESTION_ANS":
         raise AdapterError(
-            f"task_type is {config.task_type}, which needs a head that does not generate text. "
+            "task_type is QUESTION_ANS, whose head finds a span of the prompt and is not served. "
             "Serve it with PEFT."
         )
+    if head := default_head(config.task_type):
+        head = with_classifier_fields(head, fields, "the config")
+        config = msgspec.structs.replace(config, task_head=head)
     if config.alora_invocation_tokens and config.task_type != "CAUSAL_LM":
         raise AdapterError(
             "the config sets alora_invocation_tokens, which PEFT looks for only when task_type is "

@@ -127,7 +127,7 @@ class _KeySorter:
 
     def add(self, key: str) -> None:
         unwrapped = _ADAPTER_NAME.sub("", _PREFIXES.sub("", _WRAPPERS.sub("", key)))
-        name = self.model.names.canonical(unwrapped)
+        name = self.model.names.canonical(self._in_causal_model(unwrapped))
         roles = self.roles
         if _TRAINING_ONLY.search(name):
             return
@@ -154,6 +154,17 @@ class _KeySorter:
             self._add_whole(key, *found.groups())
         else:
             raise self._unknown_tensor_error(key, name)
+
+    def _in_causal_model(self, name: str) -> str:
+        """An embedding adapter is trained on the bare decoder, whose names lack a first part."""
+        if self.config.task_type != "FEATURE_EXTRACTION" or name in ADDED_ROWS:
+            return name
+        traced = self.model.traced
+        decoder = (traced.embedding_path if traced else EMBEDDING).partition(".")[0]
+        lm_head = traced.head.path if traced else HEAD
+        if name.startswith((f"{decoder}.", f"{lm_head}.", "language_model.lm_head.")):
+            return name
+        return f"{decoder}.{name}"
 
     def _add_factor(self, key: str, found: re.Match[str], module_as_saved: str) -> None:
         """Add an A or a B."""
@@ -244,6 +255,11 @@ class _KeySorter:
             advice = self.advice.or_wrong_base(
                 "With --model-impl transformers, LoRA is served on the embedding and on linear "
                 "layers that every token goes through."
+            )
+        elif f"model.{path}" in self.sites.modules:
+            advice = (
+                "Its name is that of a decoder without an LM head. If the adapter is for "
+                "embeddings, set task_type to FEATURE_EXTRACTION."
             )
         elif _COMMON_PROJECTION.fullmatch(path):
             advice = self.advice.wrong_base()

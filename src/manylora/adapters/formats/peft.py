@@ -2,7 +2,8 @@
 
 The steps are: read the files, give each tensor its role (`SavedAdapter`), collect a *draft* whose
 tensors are still the trainer's, and `seal` it, which copies, casts and hashes them. DoRA, PiSSA and
-OLoRA then need one more step, with the base's weights.
+OLoRA then need one more step, with the base's weights. The *task head* of a classifier or an
+embedding, which takes the LM head's place, is added last.
 
 A *path* is a module's name. The *digest* is the hash by which the engine knows an adapter. A *gain*
 is DoRA's factor on an output. `config.residual` is "pissa" or "olora" if training began by
@@ -12,7 +13,9 @@ subtracting a low-rank part from the base's weights.
 import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -31,10 +34,12 @@ from manylora.adapters.formats.replaced import (
 )
 from manylora.adapters.formats.residual import on_whole_base
 from manylora.adapters.formats.saved import SavedAdapter
+from manylora.adapters.formats.sentence_transformers import read_modules, read_object
+from manylora.adapters.formats.task_heads import with_classifier_fields, with_head
 from manylora.adapters.formats.tensors import read_tensors
 from manylora.adapters.formats.text_files import read_text
 from manylora.adapters.formats.vocabulary import changed_rows, is_tied, whole_matrix
-from manylora.adapters.storage.adapter_files import NEW_EMBEDDINGS
+from manylora.adapters.storage.adapter_files import MODEL_CONFIG, NEW_EMBEDDINGS
 from manylora.adapters.storage.sources import locate
 from manylora.spec.errors import AdapterError
 from manylora.spec.model import ModelSpec
@@ -65,7 +70,22 @@ def read_files(source: str) -> tuple[Config, dict[str, Tensor], dict[str, bytes]
                 f"{' and '.join(ADDED_ROWS)}, and no other file may."
             )
         tensors |= added
+    if config.task_head is not None:
+        config, dense = _with_head_files(config, folder)
+        if twice := sorted(dense.keys() & tensors.keys()):
+            raise AdapterError(f"{paths.weights} holds {twice[0]}, and the folder a Dense module.")
+        tensors |= dense
     return config, tensors, read_text(folder)
+
+
+def _with_head_files(config: Config, folder: Path) -> tuple[Config, dict[str, Tensor]]:
+    """Add what the folder's other files say of the task head, and return their tensors."""
+    head = config.task_head
+    assert head is not None
+    if head.kind != "embed":
+        head = with_classifier_fields(head, read_object(folder / MODEL_CONFIG), MODEL_CONFIG)
+    head, tensors = read_modules(folder, head)
+    return msgspec.structs.replace(config, task_head=head), tensors
 
 
 @torch.no_grad()
@@ -83,6 +103,14 @@ def convert(
     `base_name` is the served model's folder or hub id, which only refusals use.
     """
     saved = SavedAdapter(config, tensors, model, base_name)
+    return with_head(_convert_lora(saved, dtype, base_weight, text), *saved.task_head())
+
+
+def _convert_lora(
+    saved: SavedAdapter, dtype: str, base_weight: BaseWeight, text: Mapping[str, bytes] | None
+) -> Adapter:
+    """All of the adapter but its task head."""
+    config = saved.config
     draft = _draft(saved, base_weight, assume_trained=False)
     _check_activated_lora(saved, draft)
     adapter = seal(replace(draft, text=dict(text or {})), getattr(torch, dtype))
@@ -113,7 +141,7 @@ def outline(saved: SavedAdapter, dtype: str, assume_trained: bool = False) -> Ad
     for path in _residual_paths(saved, no_weight):  # these get twice their rank
         lora = draft.modules[path]
         draft.modules[path] = Lora(lora.a.repeat(2, 1), lora.b.repeat(2, 1), lora.scale)
-    return seal(draft, getattr(torch, dtype))
+    return with_head(seal(draft, getattr(torch, dtype)), *saved.task_head())
 
 
 def _draft(saved: SavedAdapter, base_weight: BaseWeight, assume_trained: bool) -> Adapter:

@@ -6,16 +6,18 @@ known only to transformers, so nothing can be derived from the base's weights ei
 
 from manylora.adapters.formats.advice import MERGE
 from manylora.adapters.formats.config import Config
+from manylora.adapters.formats.task_heads import LAYER_NAMES
 from manylora.spec.errors import AdapterError
 
 
 def refuse_other_forms(config: Config) -> None:
+    saved_modules = set(config.modules_to_save or ()).difference(LAYER_NAMES)
     for is_used, form in (
         (config.use_dora, "DoRA"),
         (config.lora_bias, "lora_bias"),
         (config.residual, f"init_lora_weights={config.residual!r}"),
         (config.alora_invocation_tokens, "activated LoRA"),
-        (config.modules_to_save, "modules_to_save"),
+        (saved_modules, "modules_to_save"),
         (config.trainable_token_indices, "trainable_token_indices"),
         (config.target_parameters, "target_parameters"),
     ):

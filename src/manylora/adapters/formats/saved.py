@@ -25,12 +25,15 @@ from manylora.adapters.formats.advice import (
 from manylora.adapters.formats.config import Config
 from manylora.adapters.formats.keys import ENDS, assign_roles, shape_of
 from manylora.adapters.formats.plain_lora import refuse_other_forms
+from manylora.adapters.formats.task_heads import complete_head, split_off_layer
 from manylora.adapters.formats.tensors import FLOATS, is_dense, wrong_type
 from manylora.adapters.formats.trainers.translate import translate_tensors
 from manylora.spec.errors import AdapterError
 from manylora.spec.model import ModelSpec
 from manylora.spec.model.names import EMBEDDING, HEAD, ROUTED
 from manylora.spec.model.sites import model_sites
+from manylora.spec.model.traced import CHANGED_STATES
+from manylora.spec.pooling import TaskHead
 
 
 class SavedAdapter:
@@ -49,6 +52,9 @@ class SavedAdapter:
                 raise wrong_type(key, str(tensor.dtype))
         if model.traced:  # run by transformers' own code, which takes plain LoRA only
             refuse_other_forms(config)
+            if config.task_head and not model.traced.head_takes_final_states:
+                raise AdapterError(f"no classifier or embedding fits this model: {CHANGED_STATES}")
+        self._task_layer, tensors = split_off_layer(config.task_head, tensors)
         self.config = config
         self.model = model
         self.sites = model_sites(model)
@@ -57,6 +63,14 @@ class SavedAdapter:
         self._experts = model.experts.count if model.experts else 0
         self.roles = assign_roles(self._tensors, self.sites, model, config, self.advice)
         self.vocab = self._find_vocab()
+
+    def task_head(self) -> tuple[TaskHead | None, Tensor | None]:
+        """What a classifier or an embedding has in the LM head's place, and its matrix."""
+        if self.config.task_head is None:
+            return None, None
+        return complete_head(
+            self.config.task_head, self._task_layer, self.model.hidden, self.advice
+        )
 
     def shape(self, path: str) -> tuple[int, int]:
         """A module's outputs and inputs, with this adapter's vocabulary."""

@@ -51,7 +51,8 @@ def changed_rows(
         if retrained := _retrained_rows(saved, path, tied):
             candidates.append(retrained)
         rows = _overlay([each for each in candidates if len(each.ids)])
-        _check_new_tokens(saved, path, rows)
+        if path != HEAD or saved.config.task_head is None:  # a classifier never runs the LM head
+            _check_new_tokens(saved, path, rows)
         if rows:
             found[path] = rows
     if len(found) == len(ENDS):

@@ -36,6 +36,10 @@ class SavedName(Protocol):
         """0 if the store does not keep it."""
 
     @property
+    def kind(self) -> str:
+        """What the adapter is for. It means nothing without a `digest`."""
+
+    @property
     def is_removal(self) -> bool:
         """True for a name that was deleted with `remember`. It then has no adapter."""
 

@@ -24,6 +24,11 @@ class Entry:
     text: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     task_head: TaskHead | None = field(default=None, repr=False)  # None if it generates text
 
+    @property
+    def kind(self) -> str:
+        """What it is for: "generate", "classify", "token_classify" or "embed"."""
+        return self.task_head.kind if self.task_head else "generate"
+
 
 @dataclass(frozen=True, slots=True)
 class Unread:
@@ -35,3 +40,4 @@ class Unread:
     pinned: bool = False
     digest: str | None = None  # known if another server of the cluster has read it
     rank: int | None = None  # known if the digest is
+    kind: str | None = None  # likewise

@@ -108,7 +108,7 @@ class Installer:
             await self.store.delete(entry.name, remember=False)
             return None
         record = NameRecord(
-            entry.source, kept, entry.pinned, entry.created, entry.digest, entry.rank
+            entry.source, kept, entry.pinned, entry.created, entry.digest, entry.rank, entry.kind
         )
         if not await self.store.save(entry.name, record, replace, fetched):
             raise name_taken()

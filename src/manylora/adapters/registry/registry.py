@@ -311,7 +311,9 @@ def _unread(name: str, saved: SavedName) -> Unread:
     # A store that keeps no digest or rank gives "" and 0, where `Unread` has None for unknown.
     if not saved.digest:
         return Unread(name, saved.source, saved.created, saved.pinned)
-    return Unread(name, saved.source, saved.created, saved.pinned, saved.digest, saved.rank)
+    return Unread(
+        name, saved.source, saved.created, saved.pinned, saved.digest, saved.rank, saved.kind
+    )
 
 
 def _log_failure(read: asyncio.Task[Entry | None]) -> None:

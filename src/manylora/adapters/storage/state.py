@@ -59,9 +59,10 @@ class NameRecord:
     files: StoredFiles
     pinned: bool
     created: int  # Unix time
-    # The state directory does not keep these two: the content's hash depends on the dtype.
+    # The state directory does not keep these three: the content's hash depends on the dtype.
     digest: str = ""
     rank: int = 0
+    kind: str = "generate"
     is_removal: ClassVar[bool] = False  # only a cluster keeps records of deleted names
 
 

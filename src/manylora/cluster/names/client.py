@@ -84,6 +84,7 @@ class ClusterNameStore:
             pinned=record.pinned,
             digest=record.digest,
             rank=record.rank,
+            kind=record.kind,
             fetched=fetched,
         )
         return await self._commit(change, exists=None if replace else False)

@@ -21,6 +21,7 @@ class NameChange(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     pinned: bool = False
     digest: str = ""  # the hash of the adapter's content, as the engine knows it
     rank: int = 0
+    kind: str = "generate"
     fetched: bool = False  # added by `--fetch-adapters`, so it may be dropped again
     #: A removal that stays in the table, because each server has this name from its flags.
     masks: bool = False

@@ -13,22 +13,26 @@ from typing import Any, Self
 
 import msgspec
 
+from manylora.frontend.choice import Choice
 from manylora.frontend.frontend import Frontend, Location
 from manylora.frontend.generation import Generation
+from manylora.frontend.library.arguments import AdapterChoice, as_list, make_queries
 from manylora.frontend.library.background import Background
+from manylora.frontend.library.pooling import classification, embedding, pooling_queries
 from manylora.frontend.library.trainer_weights import from_trainer
+from manylora.frontend.pooling.vectors import PooledChoice, finished_choices
 from manylora.frontend.progress import Progress
-from manylora.frontend.query import Chat, Query, for_each, read_mix
-from manylora.frontend.results import Delta, Result
+from manylora.frontend.query import Chat, PoolingOptions, Query
+from manylora.frontend.results import Classification, Delta, Embedding, Result
 from manylora.frontend.structured.formats import check_format_names
 from manylora.spec.errors import AdapterError, ModelError, RequestError
 from manylora.spec.options import TextOptions, read_chat_template
 from manylora.spec.sampling import Sampling
 from manylora.spec.settings import Settings, parse_size
 
-AdapterChoice = str | Mapping[str, float] | None  # a name, a mix with weights, or the base model
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
+Input = Prompt | Conversation  # of `embed` and `classify`
 Tools = Sequence[Mapping[str, Any]]  # in OpenAI's form
 
 
@@ -143,11 +147,11 @@ class LLM:
         `sampling` and `adapter` are one for all prompts or one for each. The result is always a
         flat list: each prompt's `n` results, in the order of the prompts.
         """
-        given = _as_list(prompts, "prompts")
+        given = as_list(prompts, "prompts")
         if isinstance(given, str) or (given and isinstance(given[0], int)):
             given = [given]  # it is one prompt
-        prompt_list = [_as_list(prompt, "a prompt") for prompt in given]
-        return self._complete(_queries(prompt_list, sampling, adapter, cache_salt))
+        prompt_list = [as_list(prompt, "a prompt") for prompt in given]
+        return self._complete(make_queries(prompt_list, sampling, adapter, cache_salt))
 
     def chat(
         self,
@@ -166,7 +170,7 @@ class LLM:
         if given and isinstance(given[0], Mapping):
             given = [given]  # it is one conversation
         chats = [_chat(messages, chat_template_kwargs, tools) for messages in given]
-        return self._complete(_queries(chats, sampling, adapter, cache_salt))
+        return self._complete(make_queries(chats, sampling, adapter, cache_salt))
 
     def stream(
         self,
@@ -179,13 +183,13 @@ class LLM:
         tools: Tools | None = None,
     ) -> Iterator[Delta]:
         """Yield the answer to one prompt or conversation as it grows. Leaving cancels it."""
-        given: Any = _as_list(prompt, "the prompt")
+        given: Any = as_list(prompt, "the prompt")
         if given and isinstance(given[0], Mapping):
             given = _chat(given, chat_template_kwargs, tools)
         elif chat_template_kwargs or tools:
             name = "tools" if tools else "chat_template_kwargs"
             raise RequestError(f"{name} needs a conversation, not a plain prompt.")
-        stream = self._frontend.stream(_queries([given], sampling, adapter, cache_salt))
+        stream = self._frontend.stream(make_queries([given], sampling, adapter, cache_salt))
         stack = AsyncExitStack()
         try:
             generation = self._background.run(stack.enter_async_context(stream))
@@ -196,6 +200,43 @@ class LLM:
                 yield delta
         finally:
             self._background.spawn(stack.aclose())
+
+    def embed(
+        self,
+        inputs: Input | Sequence[Input],
+        *,
+        adapter: AdapterChoice | Sequence[AdapterChoice] = None,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
+        truncate_prompt_tokens: int | None = None,
+        cache_salt: str | None = None,
+    ) -> list[Embedding]:
+        """Embed one input or many, each a text, a list of token ids or a conversation.
+
+        `prompt_name` is one of a sentence-transformers folder's prompts, and such a folder also
+        gives `normalize` its default. `dimensions` keeps so many of the first values.
+        """
+        options = PoolingOptions("embed", prompt_name, dimensions, normalize)
+        queries = pooling_queries(inputs, options, adapter, truncate_prompt_tokens, cache_salt)
+        return [embedding(choice) for choice in self._pool(queries, "Embedding")]
+
+    def classify(
+        self,
+        inputs: Input | Sequence[Input | tuple[str, str]],
+        *,
+        adapter: str | Sequence[str],
+        use_activation: bool = True,
+        truncate_prompt_tokens: int | None = None,
+        cache_salt: str | None = None,
+    ) -> list[Classification]:
+        """Classify one input or many, as `embed` takes them. A list may also hold pairs of texts.
+
+        Without `use_activation`, the results hold logits, which is what a reward model gives.
+        """
+        options = PoolingOptions("any_classify", use_activation=use_activation)
+        queries = pooling_queries(inputs, options, adapter, truncate_prompt_tokens, cache_salt)
+        return [classification(choice) for choice in self._pool(queries, "Classifying")]
 
     def load_adapter(
         self, name: str, source: Any, *, config: Any = None, pinned: bool = False
@@ -220,20 +261,27 @@ class LLM:
         self._background.run(self._frontend.unload(name))
 
     def _complete(self, queries: list[Query]) -> list[Result]:
+        return [choice.result() for choice in self._run(queries, "Generating")]
+
+    def _pool(self, queries: list[Query], activity: str) -> list[PooledChoice]:
+        return finished_choices(self._run(queries, activity))
+
+    def _run(self, queries: list[Query], activity: str) -> list[Choice]:
         """Run the queries to their end, with a progress bar if there are several sequences."""
         started: list[Generation] = []  # the one generation, once the other thread has begun it
 
-        async def complete() -> list[Result]:
+        async def complete() -> list[Choice]:
             async with self._frontend.stream(queries) as generation:
                 started.append(generation)
-                return await generation.results()
+                await generation.finish()
+                return generation.choices
 
         def tick() -> None:
             if total > 1:
                 progress.update(started[0].finished if started else 0)
 
         total = sum(query.sampling.n for query in queries)
-        with Progress("Generating", total) as progress:
+        with Progress(activity, total) as progress:
             return self._background.run(complete(), tick)
 
 
@@ -278,42 +326,3 @@ def _sources(adapters: Mapping[str, Location] | None) -> Mapping[str, Location]:
                 "adapters",
             )
     return adapters or {}
-
-
-def _as_list(value: Any, what: str) -> str | list[Any]:
-    """Copy a sequence, an array or a tensor to a list, so the caller may change the original.
-
-    A string is returned as it is. `what` names the argument in an error.
-    """
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, str):
-        return value
-    if not isinstance(value, Sequence) or isinstance(value, bytes):
-        raise RequestError(f"{what} must be a string or a list, not {type(value).__name__}.")
-    return [item if type(item) is int else _unboxed(item) for item in value]
-
-
-def _unboxed(item: Any) -> Any:
-    """Turn a NumPy or torch scalar into a Python number, and leave anything else as it is."""
-    return item.item() if getattr(item, "ndim", None) == 0 else item
-
-
-def _queries(
-    prompts: Sequence[str | list[int] | Chat],
-    sampling: Sampling | Sequence[Sampling] | None,
-    adapter: AdapterChoice | Sequence[AdapterChoice],
-    cache_salt: str | None,
-) -> list[Query]:
-    """Pair each prompt with its sampling and adapter, which are one for all or one for each."""
-    samplings = for_each(Sampling() if sampling is None else sampling, len(prompts), "sampling")
-    named = for_each(adapter, len(prompts), "adapter")
-    adapters = [read_mix(one) if isinstance(one, Mapping) else one for one in named]
-    if not all(isinstance(one, Sampling) for one in samplings):
-        raise RequestError("sampling must be a Sampling, or one for each prompt.", "sampling")
-    if not all(isinstance(name, str | dict | None) for name in adapters):
-        raise RequestError(
-            "adapter must be a name, a dict of names to weights or None, or one for each prompt.",
-            "adapter",
-        )
-    return [Query(*parts, cache_salt) for parts in zip(prompts, samplings, adapters, strict=True)]

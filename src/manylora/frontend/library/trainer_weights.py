@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from manylora.adapters.formats.task_heads import ClassifierFields
 from manylora.spec.errors import AdapterError
 
 
@@ -21,9 +22,11 @@ class Weights:
 
 def from_trainer(source: Any, config: Any, vocab: int) -> Weights:
     """Take a `PeftModel`, or tensors with their config. `vocab` is the base model's."""
+    of_classifier = {}
     if hasattr(source, "peft_config"):
         if config is not None:
             raise AdapterError("a PeftModel brings its own config; leave config out.")
+        of_classifier = _classifier_fields(source.config)
         source, config = _from_model(source, vocab)
     if not isinstance(source, Mapping):
         raise AdapterError(
@@ -36,7 +39,18 @@ def from_trainer(source: Any, config: Any, vocab: int) -> Weights:
             "tensors need config=, a LoraConfig or the dict of adapter_config.json: their scale "
             "cannot be told without it."
         )
+    if fields.get("task_type") in ("SEQ_CLS", "TOKEN_CLS"):
+        fields = {**fields, **of_classifier}
     return Weights(_as_saved(fields), dict(source))
+
+
+def _classifier_fields(model_config: Any) -> dict[str, Any]:
+    """The labels and the pad token of a live model, which PEFT's config does not have."""
+    fields = {
+        name: getattr(model_config, name, None) for name in ClassifierFields.__struct_fields__
+    }
+    fields["pad_token_id"] = getattr(model_config.get_text_config(), "pad_token_id", None)
+    return fields
 
 
 def _from_model(model: Any, vocab: int) -> tuple[Mapping[str, Tensor], Any]:

@@ -49,6 +49,9 @@ class Prompts:
         self._max_model_len = max_model_len
         self._max_prompt_len = quotas.max_prompt_len or max_model_len
         self._max_tokenized = max(max_model_len, MAX_TOKENS)
+        #: The most tokens of a prompt that needs no answer.
+        self.longest_prompt = min(max_model_len, self._max_prompt_len)
+        self.truncates = options.truncate_prompts
         # The event loop's default threads are not used, because slow downloads may fill them.
         self._threads = ThreadPoolExecutor(_THREADS, "manylora-text")
         self._long_prompt_slots = asyncio.Semaphore(_THREADS // 2)
@@ -102,6 +105,23 @@ class Prompts:
         if detail:
             return await self._run(len(text), tokenizer.describe, text, add_special_tokens)
         return Tokens(text, ids)
+
+    async def tokenize_pair(
+        self,
+        first: str,
+        second: str,
+        tokenizer_info: TokenizerInfo,
+        add_special_tokens: bool | None,
+    ) -> list[int]:
+        """Tokenize two texts as one input, whatever the context's length."""
+        encode = _require_tokenizer(tokenizer_info, "prompt").encode_pair
+        add_special_tokens = _adds_special_tokens(first, add_special_tokens)
+        limit = self._max_tokenized
+        size = len(first) + len(second)
+        ids = await self._run(size, encode, first, second, add_special_tokens, limit)
+        if ids is None:
+            raise RequestError(f"a text of the pair has more than {limit} tokens.", "prompt")
+        return ids
 
     async def detokenize(
         self, ids: list[int], tokenizer_info: TokenizerInfo, skip_special_tokens: bool

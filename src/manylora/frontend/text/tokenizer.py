@@ -101,11 +101,20 @@ class Tokenizer:
         `limit` only bounds the work. The result may be longer, so callers check its length.
         """
         check_unicode(text, "prompt")
-        # Tokenizing a huge text whole takes much memory, so its tokens are first counted in chunks.
-        suspiciously_long = len(text) > 16 * limit + 1024
-        if suspiciously_long and self._has_more_tokens(text, 2 * limit):
+        if self._is_far_over(text, limit):
             return None
         return self._encode_batch([text], add_special_tokens)[0]
+
+    def encode_pair(
+        self, first: str, second: str, add_special_tokens: bool, limit: int
+    ) -> list[int] | None:
+        """Like `encode`, for two texts that are joined as the tokenizer's own template says."""
+        for text in (first, second):
+            check_unicode(text, "prompt")
+            if self._is_far_over(text, limit):
+                return None
+        pair = [(first, second)]
+        return self._backend.encode_batch_fast(pair, add_special_tokens=add_special_tokens)[0].ids
 
     def encode_end(
         self, text: str, add_special_tokens: bool, limit: int, end: End, count: int
@@ -117,6 +126,11 @@ class Tokenizer:
         if ids is None:
             return None
         return ids[:count] if end == "first" else ids[-count:]
+
+    def _is_far_over(self, text: str, limit: int) -> bool:
+        # Tokenizing a huge text whole takes much memory, so its tokens are first counted in chunks.
+        suspiciously_long = len(text) > 16 * limit + 1024
+        return suspiciously_long and self._has_more_tokens(text, 2 * limit)
 
     def _has_more_tokens(self, text: str, count: int) -> bool:
         """Count a chunk at a time, in little memory, and stop once `count` is passed."""

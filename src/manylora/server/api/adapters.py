@@ -89,6 +89,7 @@ def _card(adapter: Entry | Unread, places: dict[str, Place]) -> dict[str, Any]:
         "pinned": adapter.pinned,
         "digest": adapter.digest,
         "rank": adapter.rank,
+        "kind": adapter.kind,
         "bytes": place.bytes if place else None,
         "place": place.tier if place else "source",
     }
