@@ -42,3 +42,15 @@ def test_one_engines_launch_does_not_hold_up_anothers_work(thread, monkeypatch):
     monkeypatch.setattr(pacing, "_LONGEST_PAUSE_SECONDS", 60)
     with pacing.Pacer().launching():
         assert thread.submit(paced_work, pacing.Pacer()).result(30) == [0, 1, 2]
+
+
+def test_work_pauses_less_often_while_the_loop_sleeps(thread, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(pacing, "_SLEEPING_TURN_SECONDS", 60)
+    monkeypatch.setattr(pacing.time, "sleep", pauses.append)
+    pacer = pacing.Pacer()
+    with pacer.sleeping():
+        paced_work(pacer)
+    assert len(pauses) == 1
+    paced_work(pacer)
+    assert len(pauses) == 4

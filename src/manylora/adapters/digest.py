@@ -1,4 +1,4 @@
-"""*Seals* an adapter: copies it into one private buffer, checks it, and names it by its content.
+"""*Seals* an adapter: copies it into one buffer of its own, checks it, and names it by its content.
 
 That name is the *digest*, a SHA-256. A *draft* is an adapter whose tensors are not yet copied.
 
@@ -18,14 +18,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from manylora.adapters import buffers
 from manylora.adapters.canonical import Adapter, Lora, Rows
-from manylora.adapters.copying import copy_all
+from manylora.adapters.copying import THREADS, bits, copy_all
 from manylora.adapters.formats.advice import describe
 from manylora.spec.errors import AdapterError
 
 _HASH_BLOCK_BYTES = 4 * 2**20  # blocks are hashed apart, so that threads can share the work
 _CHECK_BLOCK_VALUES = 2**20
-_THREADS = 8
 
 
 def seal(draft: Adapter, dtype: torch.dtype) -> Adapter:
@@ -92,8 +92,7 @@ def _copy_and_hash(
     buffer makes the check and the hash a few long calls that release the GIL.
     """
     sizes = [dtype.itemsize * sum(t.numel() for t in tensors) for dtype, tensors in groups]
-    # numpy asks for huge pages, which are much quicker to touch for the first time.
-    buffer = np.empty(sum(sizes), np.uint8)
+    buffer = buffers.allocate(sum(sizes), shared=True)  # the engine will read it in place
     copies = []
     float_blocks: list[Tensor] = []
     for section, (dtype, tensors) in zip(
@@ -101,14 +100,14 @@ def _copy_and_hash(
     ):
         values = section.view(dtype)
         parts = values.split([tensor.numel() for tensor in tensors])
-        copies.append([part.view(*t.shape) for part, t in zip(parts, tensors, strict=True)])
+        copies.append([part.view_as(t) for part, t in zip(parts, tensors, strict=True)])
         if dtype.is_floating_point:
             float_blocks += values.split(_CHECK_BLOCK_VALUES)
 
-    with ThreadPoolExecutor(_THREADS) as pool:
+    with ThreadPoolExecutor(THREADS) as pool:
         targets = [copy for group in copies for copy in group]
         sources = [tensor for _, tensors in groups for tensor in tensors]
-        copy_all(targets, sources, pool, _THREADS)
+        copy_all(targets, sources, pool)
         hashes = pool.map(_sha256, _hash_blocks(buffer))
         is_finite = all(pool.map(_is_finite, float_blocks))
         return copies, list(hashes), is_finite
@@ -157,9 +156,8 @@ def _is_finite(tensor: Tensor) -> bool:
 
     This uses numpy on the bits, since numpy has no bfloat16 and torch would start its threads.
     """
-    integers = getattr(torch, f"int{8 * tensor.itemsize}")
-    exponent_bits = torch.tensor(math.inf, dtype=tensor.dtype).view(integers).item()
-    exponents = tensor.view(integers).numpy() & exponent_bits
+    exponent_bits = bits(torch.tensor(math.inf, dtype=tensor.dtype))
+    exponents = bits(tensor) & exponent_bits
     return bool(exponents.max(initial=0) < exponent_bits)
 
 

@@ -7,6 +7,7 @@ loaded into some pages of the pool. The *pool* is the device memory that adapter
 cache, and an *image* is an adapter's pages in host memory.
 """
 
+from array import array
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from manylora.spec.pages import UNIT, PageLayout, ceil_div
 Page = NDArray[np.uint8]
 Addresses = NDArray[np.int64]
 WORD_BYTES = 4
-_THREADS = 3
+_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -44,45 +45,55 @@ class PagePlan:
 
     def __init__(self, layout: PageLayout) -> None:
         self._layout = layout
+        self._page_units = layout.page_units
         self._next_address = 0
         self._copies: list[tuple[int, NDArray[np.uint8]]] = []  # an address, and [rows, bytes]
-        self._pointers: list[tuple[int, Sequence[int] | Addresses]] = []  # first word, and values
+        # Runs of pointers: the index of each run's first word, its length, and all runs' values.
+        self._run_starts: list[int] = []
+        self._run_lengths: list[int] = []
+        self._pointer_values = array("i")
 
     @property
     def pages(self) -> int:
-        return ceil_div(self._next_address, self._layout.page_units)
+        return ceil_div(self._next_address, self._page_units)
 
     def place_rows(self, rows: NDArray[np.uint8]) -> list[int]:
         """Give each row of bytes an address. No row crosses a page's end."""
-        page_units = self._layout.page_units
-        row_units = ceil_div(rows.shape[1], UNIT)
+        count, row_bytes = rows.shape
+        row_units = ceil_div(row_bytes, UNIT)
         addresses: list[int] = []
-        while len(rows):
-            start = self._next_address
-            units_left = page_units - start % page_units
-            fitting = min(len(rows), units_left // row_units)
-            if fitting == 0:
-                self._next_address += units_left
-                continue
-            self._next_address += fitting * row_units
-            self._copies.append((start, rows[:fitting]))
+        while len(addresses) < count:
+            placed = len(addresses)
+            start = self._room_for(row_units)
+            units_left = self._page_units - start % self._page_units
+            fitting = min(count - placed, units_left // row_units)
+            self._next_address = start + fitting * row_units
+            self._copies.append((start, rows[placed : placed + fitting]))
             addresses += range(start, self._next_address, row_units)
-            rows = rows[fitting:]
         return addresses
 
     def place_array(self, values: NDArray[Any]) -> int:
         """Give a contiguous array one address."""
-        return self.place_rows(values.reshape(1, -1).view(np.uint8))[0]
+        units = ceil_div(values.nbytes, UNIT)
+        start = self._room_for(units)
+        self._next_address = start + units
+        self._copies.append((start, values.reshape(1, -1).view(np.uint8)))
+        return start
 
-    def place_pointers(self, addresses: Addresses) -> int:
+    def place_pointers(self, addresses: Sequence[int] | Addresses) -> int:
         """Place a list of addresses, in which -1 stands for none, and return the list's address."""
-        address = self.place_array(addresses.astype(np.int32))
-        self._pointers.append((address * UNIT // WORD_BYTES, addresses))
+        words = np.array(addresses, np.int32)
+        address = self.place_array(words)
+        self._run_starts.append(address * UNIT // WORD_BYTES)
+        self._run_lengths.append(len(words))
+        self._pointer_values.frombytes(words.tobytes())
         return address
 
     def point(self, word: int, address: int) -> None:
         """Make a pointer of a word that is already placed, counted from the first page's start."""
-        self._pointers.append((word, [address]))
+        self._run_starts.append(word)
+        self._run_lengths.append(1)
+        self._pointer_values.append(address)
 
     def write(self, image: Sequence[Page], pause: Pause) -> Relocation:
         """Copy everything into `pages` pages. The result's `apply` has yet to set the pointers."""
@@ -95,27 +106,31 @@ class PagePlan:
 
         with ThreadPoolExecutor(_THREADS) as pool:
             list(pool.map(copy_every_nth, range(_THREADS)))
-        return self._relocation(pause)
+        pause()
+        return self._relocation()
+
+    def _room_for(self, units: int) -> int:
+        """The next address from which so many units lie within one page."""
+        assert units <= self._page_units
+        units_left = self._page_units - self._next_address % self._page_units
+        return self._next_address if units <= units_left else self._next_address + units_left
 
     def _copy(self, image: Sequence[Page], address: int, rows: NDArray[np.uint8]) -> None:
-        count, row_bytes = rows.shape
-        stride = ceil_div(row_bytes, UNIT) * UNIT
-        page, unit = divmod(address, self._layout.page_units)
-        target = image[page][unit * UNIT : unit * UNIT + count * stride]
-        target.reshape(count, stride)[:, :row_bytes] = rows
+        stride = ceil_div(rows.shape[1], UNIT) * UNIT
+        page, unit = divmod(address, self._page_units)
+        target: Page = np.ndarray(rows.shape, np.uint8, image[page], unit * UNIT, (stride, 1))
+        target[...] = rows
 
-    def _relocation(self, pause: Pause) -> Relocation:
-        word_runs = [np.zeros(0, np.int64)]  # there may be no pointer at all
-        value_runs = [np.zeros(0, np.int64)]
-        for first, run in self._pointers:
-            pause()
-            word_runs.append(np.arange(first, first + len(run)))
-            value_runs.append(np.asarray(run))
-        values = np.concatenate(value_runs)
-        words = np.concatenate(word_runs)[values >= 0]
+    def _relocation(self) -> Relocation:
+        values = np.array(self._pointer_values, np.int64)
+        lengths = np.array(self._run_lengths, np.int64)
+        # A pointer's word is its index among all pointers, moved by as much as its run's first is.
+        moves = np.array(self._run_starts, np.int64) - (lengths.cumsum() - lengths)
+        words = np.arange(len(values)) + moves.repeat(lengths)
+        words = words[values >= 0]
         values = values[values >= 0]
         pages, indices = np.divmod(words, self._layout.page_bytes // WORD_BYTES)
         by_page = {
             int(page): (indices[pages == page], values[pages == page]) for page in np.unique(pages)
         }
-        return Relocation(self._layout.page_units, by_page)
+        return Relocation(self._page_units, by_page)

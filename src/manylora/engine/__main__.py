@@ -9,6 +9,7 @@ import logging
 import os
 import shutil
 import signal
+import socket
 import sys
 import threading
 import time
@@ -28,7 +29,7 @@ from manylora.engine.loop import Engine
 from manylora.engine.ranks.follower_process import follow, tune_interpreter
 from manylora.engine.ranks.followers import Followers
 from manylora.engine.ranks.watchdog import watch_followers, watch_steps
-from manylora.engine.wire import BEAT_SECONDS, EngineLaunch, open_socket
+from manylora.engine.wire import BEAT_SECONDS, EngineLaunch, open_socket, receive_adapter
 from manylora.parallel.connections import RankConnections
 from manylora.runner.model_impl import read_spec
 from manylora.runner.placement import Placement
@@ -48,10 +49,11 @@ class _FrontConnection:
         self._events = open_socket(self._context, self._directory, "events", front=False)
         self._lock = threading.Lock()
 
-    def open_inputs(self) -> None:
+    def open_inputs(self, launch: EngineLaunch) -> None:
         """Open the sockets on which the front sends. Only rank 0 does."""
         self.commands = open_socket(self._context, self._directory, "commands", front=False)
         self.adapters = open_socket(self._context, self._directory, "adapters", front=False)
+        self.descriptors = socket.socket(fileno=launch.descriptors)
         receipts = open_socket(self._context, self._directory, "receipts", front=False)
         self.backlog = OutputBacklog(receipts)
 
@@ -93,7 +95,7 @@ def main(launch: EngineLaunch) -> NoReturn:
     except ModelError as error:
         front.end_with(messages.Refused(str(error)))
     tune_interpreter()
-    front.open_inputs()
+    front.open_inputs(launch)
     front.send(info)
     threading.Thread(target=front.send_heartbeats, daemon=True).start()
     _serve(engine, front)
@@ -146,12 +148,14 @@ def _serve(engine: Engine, front: _FrontConnection) -> NoReturn:
         poller.register(source, zmq.POLLIN)
     busy = False
     while True:
-        while ready := dict(poller.poll(0 if busy else None)):
-            busy = True
+        if not busy:
+            with engine.loader.pacer.sleeping():
+                poller.poll()
+        while ready := dict(poller.poll(0)):
             if front.commands in ready:
                 engine.handle(decoder.decode(front.commands.recv()))
             if front.adapters in ready:
-                frames = [frame.buffer for frame in front.adapters.recv_multipart(copy=False)]
+                frames = receive_adapter(front.adapters, front.descriptors)
                 engine.loader.offer(partial(decode, frames, engine.loader.pacer.pause))
                 del frames  # so that the adapter's bytes are freed as soon as it is packed
             if doorbell in ready:  # a worker thread has finished with an adapter or a grammar mask

@@ -12,6 +12,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -21,17 +22,21 @@ from manylora.adapters.packing import Packing
 from manylora.adapters.page_plan import Relocation
 from manylora.spec.plan import Load
 
-_SLAB_BYTES = 64 * 2**20  # memory is taken in slabs of this size, when their pages are first used
+_SLAB_BYTES = 64 * 2**20  # memory is taken in slabs of this size, as the cache fills
+_MAX_BYTES_AHEAD = 256 * 2**20
 _OS_PAGE_BYTES = 4096
 
 
 class HostCache:
     def __init__(self, page_bytes: int, device: torch.device) -> None:
+        #: The pages that it may grow to. They are first used in ascending order.
+        self.size = 0
         self._page_bytes = page_bytes
         self._device = device
         self._pages_per_slab = max(_SLAB_BYTES // page_bytes, 1)
         self._slabs: dict[int, Sequence[Tensor]] = {}  # each slab's pages
         self._slab_locks: dict[int, threading.Lock] = {}
+        self._slab_thread = ThreadPoolExecutor(1, "host-cache")
         self._relocations: dict[int, Relocation] = {}  # by an adapter's first page
         # On a GPU, copies run beside the steps on a stream of their own. A CPU copies at once.
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -42,6 +47,7 @@ class HostCache:
         for page in pages:
             self._relocations.pop(page, None)  # of the adapters that were evicted for this one
         self._relocations[pages[0]] = packing.write([self._page(page).numpy() for page in pages])
+        self._slab_thread.submit(self._grow_ahead, max(pages) + 1, len(pages))
 
     def load(self, load: Load, pool_pages: list[int], pool: Tensor) -> None:
         """Start an adapter's copy. The scheduler hands out only pages that no step still reads."""
@@ -78,6 +84,16 @@ class HostCache:
             self._copies.popleft()
             digests.append(digest)
         return digests
+
+    def _grow_ahead(self, first_page: int, count: int) -> None:
+        """Take the memory for a next adapter of the same size, as pinning outlasts the write.
+
+        If this fails, the write that needs the memory tries again, and reports it.
+        """
+        count = min(count, _MAX_BYTES_AHEAD // self._page_bytes)
+        for page in range(first_page, min(first_page + count, self.size)):
+            if page // self._pages_per_slab not in self._slabs:
+                self._page(page)
 
     def _page(self, page: int) -> Tensor:
         slab, offset = divmod(page, self._pages_per_slab)

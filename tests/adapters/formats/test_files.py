@@ -1,5 +1,6 @@
 """The weights file as trainers leave it, and as accidents do."""
 
+import json
 import os
 import zipfile
 from types import SimpleNamespace
@@ -135,6 +136,22 @@ def test_tensors_do_not_follow_the_file(edit, pickled):
     with path.open("r+b") as file:
         file.write(bytes(path.stat().st_size))
     assert torch.equal(tensor, before)
+
+
+def test_tensors_may_cross_blocks_and_lie_at_any_offset(tmp_path, monkeypatch):
+    monkeypatch.setattr(reading, "_READ_BLOCK_BYTES", 7)
+    wanted = {"odd": torch.rand(3).half(), "wide": torch.rand(2, 5), "one": torch.tensor(2.5)}
+    header, content = {}, b""
+    for key, tensor in wanted.items():
+        offsets = [len(content), len(content) + tensor.nbytes]
+        kind = f"F{8 * tensor.itemsize}"
+        header[key] = {"dtype": kind, "shape": list(tensor.shape), "data_offsets": offsets}
+        content += tensor.numpy().tobytes()
+    text = json.dumps(header).encode()
+    (tmp_path / WEIGHTS).write_bytes(len(text).to_bytes(8, "little") + text + content)
+    found = reading.read_tensors(tmp_path / WEIGHTS)
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+    assert found["wide"].data_ptr() % 4 == 0
 
 
 def test_file_that_is_written_while_read(llama, edit, monkeypatch):

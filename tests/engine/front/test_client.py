@@ -1,6 +1,7 @@
 """`EngineClient` and a real engine process."""
 
 import asyncio
+import gc
 import itertools
 import select
 import subprocess
@@ -10,7 +11,11 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
+from manylora.adapters import buffers
+from manylora.adapters.canonical import encode
+from manylora.adapters.digest import seal
 from manylora.engine.front.client import EngineClient
 from manylora.spec.errors import AdapterError, EngineError
 from manylora.spec.messages import Request
@@ -96,6 +101,29 @@ def test_too_large_an_adapter_is_refused_with_both_sizes(tiny, run, front):
     answer = front.submit()
     run(until(lambda: answer.ended))
     assert_matches(answer, tiny.oracles[None])
+
+
+def test_adapters_that_take_turns_in_one_shared_buffer_stay_apart(tiny, run, front, monkeypatch):
+    monkeypatch.setattr(buffers, "MIN_BYTES", 1)
+    monkeypatch.setattr(buffers, "_idle", {})
+    descriptors = []
+
+    async def scenario(name, other):
+        adapter = seal(tiny.adapters[name], torch.float32)
+        descriptors.append(buffers.shared_descriptor(encode(adapter)[1]))
+        await front.client.stage(adapter)
+        del adapter
+        gc.collect()
+        overwriting = seal(tiny.adapters[other], torch.float32)
+        descriptors.append(buffers.shared_descriptor(encode(overwriting)[1]))
+        answer = front.submit(tiny.adapters[name])
+        await until(lambda: answer.ended)
+        assert_matches(answer, tiny.oracles[name], unlike=tiny.oracles[other])
+        front.client.forget(tiny.adapters[name].digest)
+
+    run(scenario("a", "b"))
+    run(scenario("b", "a"))
+    assert None not in descriptors and len(set(descriptors)) == 1
 
 
 def test_a_dropped_adapter_is_fetched_and_a_failed_fetch_can_be_retried(tiny, run, front):

@@ -4,14 +4,16 @@ import math
 import os
 import pickle
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 from pathlib import Path
 
-import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from manylora.adapters import buffers
+from manylora.adapters.copying import THREADS
 from manylora.adapters.formats.advice import SAVE_AGAIN
 from manylora.adapters.storage.adapter_files import check_size
 from manylora.spec.errors import AdapterError
@@ -26,7 +28,7 @@ FLOATS = {
     "F8_E5M2": torch.float8_e5m2,
 }
 _MAYBE_INCOMPLETE = "If it is cut off or still being written, load it again once it is whole."
-_ALIGNMENT = 64  # bytes
+_READ_BLOCK_BYTES = 4 * 2**20
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
@@ -42,7 +44,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     except OSError as error:
         raise AdapterError(f"cannot read {path}: {error}") from error
     if before != after:
-        raise AdapterError(f"{path} changed while it was read. Load it again once it is whole.")
+        raise _changed_error(path)
     return tensors
 
 
@@ -53,22 +55,39 @@ def wrong_type(key: str, kind: str) -> AdapterError:
 
 
 def _read_safetensors(path: Path) -> dict[str, Tensor]:
-    """Read the values into one buffer. The library would hold the GIL while it read them."""
+    """Read the values into one buffer, on several threads. The library would hold the GIL."""
     header = _read_header(path)
     sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in header.values()]
-    padded_sizes = [size + -size % _ALIGNMENT for size in sizes]
-    *starts, total = accumulate(padded_sizes, initial=0)
-    buffer = np.empty(total, np.uint8)
-    tensors = {}
-    with path.open("rb") as file:
-        file.seek(-sum(sizes), os.SEEK_END)  # a valid file has no gaps, and nothing at its end
+    for key, size in zip(header, sizes, strict=True):
+        if not size:
+            raise AdapterError(f"{key!r:.200} is empty. {SAVE_AGAIN}")
+    *starts, total = accumulate(sizes, initial=0)
+    content = buffers.allocate(total).data
+
+    with path.open("rb", buffering=0) as file, ThreadPoolExecutor(THREADS) as pool:
+        first = file.seek(-total, os.SEEK_END)  # a valid file has no gaps, and nothing at its end
+
+        def read_block(start: int) -> None:
+            block = content[start : start + _READ_BLOCK_BYTES]
+            if os.preadv(file.fileno(), [block], first + start) < len(block):
+                raise _changed_error(path)
+
+        reads = pool.map(read_block, range(0, total, _READ_BLOCK_BYTES))
+        tensors = {}  # views, which can be made while their values are read
         for (key, (dtype, shape)), start, size in zip(header.items(), starts, sizes, strict=True):
-            if not size:
-                raise AdapterError(f"{key!r:.200} is empty. {SAVE_AGAIN}")
-            values = buffer[start : start + size].data
-            file.readinto(values)
-            tensors[key] = torch.frombuffer(values, dtype=dtype).view(shape)
+            values = torch.frombuffer(content[start : start + size], dtype=dtype)
+            tensors[key] = values.view(*shape) if shape else values[0]
+        list(reads)
+
+    for key, tensor in tensors.items():
+        if tensor.data_ptr() % tensor.itemsize:  # the file has narrow types before wide ones
+            aligned = tensor.flatten().view(torch.uint8).clone()
+            tensors[key] = aligned.view(tensor.dtype).view_as(tensor)
     return tensors
+
+
+def _changed_error(path: Path) -> AdapterError:
+    return AdapterError(f"{path} changed while it was read. Load it again once it is whole.")
 
 
 def _read_header(path: Path) -> dict[str, tuple[torch.dtype, list[int]]]:

@@ -10,6 +10,7 @@ import asyncio
 import logging
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -26,7 +27,7 @@ import zmq.asyncio
 from manylora.adapters.canonical import Adapter, encode
 from manylora.engine.flow_control import ReceiptSender, backlog_limit
 from manylora.engine.front.child_process import start_child
-from manylora.engine.wire import SILENCE_SECONDS, EngineLaunch, open_socket
+from manylora.engine.wire import SILENCE_SECONDS, EngineLaunch, open_socket, send_adapter
 from manylora.spec import messages
 from manylora.spec.errors import AdapterError, EngineError, ManyloraError, ModelError
 from manylora.spec.messages import EngineInfo, Failure, Output, Request, Stats
@@ -39,7 +40,7 @@ _LONG_TURN_SECONDS = 0.002  # of CPU time for outputs, after which other work ge
 _IDLE_SECONDS = 0.0002  # an event loop that uses less CPU time during a 1 ms sleep is idle
 #: The engine's environment variables, where the user has not set them.
 _ENVIRONMENT = {
-    # Each adapter arrives in a new buffer, and touching that in small pages outlasts the copy.
+    # An adapter that is sent needs a new buffer, which is slow to touch in small pages.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
     # Idle threads that spin for long make a CPU that has other work several times slower.
     "GOMP_SPINCOUNT": "3000",
@@ -81,6 +82,7 @@ class EngineClient:
         plain_context = zmq.Context(self._context)  # sends never block, so they need no `await`
         self._commands = open_socket(plain_context, self._sockets, "commands", front=True)
         self._adapters = open_socket(plain_context, self._sockets, "adapters", front=True)
+        self._descriptors, self._engines_descriptors = socket.socketpair()
         self._receipts = open_socket(plain_context, self._sockets, "receipts", front=True)
         self._receipt_sender = ReceiptSender(self._receipts)
         self._events = open_socket(self._context, self._sockets, "events", front=True)
@@ -92,6 +94,8 @@ class EngineClient:
         self._ready: asyncio.Future[EngineInfo] = self._loop.create_future()
         self._listeners: dict[int, Listener] = {}  # by request id
         self._staging: dict[str, asyncio.Future[str | None]] = {}  # by digest; gives any refusal
+        # By digest too. The engine may read these frames in place, until it has answered.
+        self._lent: dict[str, list[memoryview]] = {}
         self._replies: deque[asyncio.Future[Any]] = deque()  # they come in the order of asking
 
     @property
@@ -104,8 +108,10 @@ class EngineClient:
         settings = self._launch.settings
         ranks = 1 if settings.torchrun else settings.tp  # torchrun starts the other ranks itself
         for rank in reversed(range(ranks)):  # rank 0 comes last, to be told the others' ids
-            peers = [process.pid for process in self._processes] if rank == 0 else []
-            launch = msgspec.structs.replace(self._launch, rank=rank, peers=peers)
+            launch = msgspec.structs.replace(self._launch, rank=rank)
+            if rank == 0:
+                launch.peers = [process.pid for process in self._processes]
+                launch.descriptors = self._engines_descriptors.fileno()
             self._processes.insert(0, _start_process(launch))
         self._spawn(self._receive())
         try:
@@ -192,8 +198,11 @@ class EngineClient:
         for process in self._processes:
             with process:  # leaving this block closes its stdin and waits for it
                 pass
-        for socket in (self._commands, self._adapters, self._receipts, self._events):
-            socket.close()
+        for end in (self._commands, self._adapters, self._receipts, self._events):
+            end.close()
+        self._descriptors.close()
+        self._engines_descriptors.close()
+        self._lent.clear()
         self._context.term()
         shutil.rmtree(self._sockets, ignore_errors=True)
 
@@ -216,8 +225,9 @@ class EngineClient:
             frames = await asyncio.to_thread(encode, adapter)
             self.check()
             if adapter.digest not in self._staging:
+                send_adapter(self._adapters, self._descriptors, frames)
                 self._staging[adapter.digest] = self._loop.create_future()
-                self._adapters.send_multipart(frames, copy=False)
+                self._lent[adapter.digest] = frames
             refusal = await self._wait(self._staging[adapter.digest])
             if refusal:
                 raise AdapterError(refusal)
@@ -295,6 +305,7 @@ class EngineClient:
                 for output in outputs:
                     self._deliver(output)
             case messages.Staged(digest, refusal):
+                del self._lent[digest]
                 self._staging.pop(digest).set_result(refusal)
             case messages.Fetch(digest):
                 self._spawn(self.restage(digest))
@@ -352,6 +363,7 @@ def _start_process(launch: EngineLaunch) -> subprocess.Popen[bytes]:
     return start_child(
         [sys.executable, "-P", "-m", "manylora.engine", msgspec.json.encode(launch)],
         stdin=subprocess.PIPE,
+        pass_fds=[launch.descriptors] if launch.rank == 0 else [],
         stdout=2,  # to standard error, since the front's output may be data
         start_new_session=True,  # so that Ctrl-C reaches only the front
         env={**_ENVIRONMENT, **os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},

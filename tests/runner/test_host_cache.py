@@ -1,0 +1,19 @@
+from types import SimpleNamespace
+
+import torch
+
+from manylora.runner import host_cache
+
+
+def test_memory_for_the_next_adapter_is_taken_ahead_up_to_the_caches_size(monkeypatch):
+    monkeypatch.setattr(host_cache, "_SLAB_BYTES", 2 * 128)
+    cache = host_cache.HostCache(128, torch.device("cpu"))
+    cache.size = 9
+
+    def slabs_after_writing(pages):
+        cache.write(SimpleNamespace(write=lambda image: None), pages)
+        cache._slab_thread.submit(int).result(30)
+        return sorted(cache._slabs)
+
+    assert slabs_after_writing([0, 1, 2]) == [0, 1, 2]
+    assert slabs_after_writing([3, 4, 5, 6, 7]) == [0, 1, 2, 3, 4]
