@@ -24,6 +24,7 @@ MARKERS = [
     *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|tool_response>"),
     *("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
     *("<|call|>", "<|return|>"),
+    *("<|tool_call_start|>", "<|tool_call_end|>", "<function_calls>", "</function_calls>"),
 ]
 
 

@@ -67,12 +67,17 @@ QWEN = AnswerFormat(tool_format="qwen3_coder", tool_names=NAMES, parameters=TYPE
 GLM = replace(QWEN, tool_format="glm")
 GEMMA = replace(QWEN, tool_format="gemma4", reasoning_format="gemma4", thinking="optional")
 HARMONY = replace(QWEN, tool_format="harmony", reasoning_format="harmony", thinking="optional")
+LFM2, OLMO = replace(QWEN, tool_format="lfm2"), replace(QWEN, tool_format="olmo3")
 ANALYSIS = "<|channel|>analysis<|message|>so<|end|><|start|>assistant"
 
 
 def qwen(**values):
     body = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
     return f"<tool_call>\n<function=f>\n{body}</function>\n</tool_call>"
+
+
+def lfm2(calls):
+    return f"<|tool_call_start|>[{calls}]<|tool_call_end|>"
 
 
 def call_of_f(**values):
@@ -124,8 +129,38 @@ CASES += [
     ),
     (HARMONY, " to=functions.get<|channel|>analysis json<|message|>{}", "", "", BOTH[1:]),
     (replace(HARMONY, thinking=None), "goes on", "", "goes on", []),
+    (
+        LFM2,
+        f"Wait. {lfm2('f(n=-1.5e3), get()')}Done",
+        "",
+        "Wait.Done",
+        [("f", '{"n": -1.5e3}'), BOTH[1]],
+    ),
+    (
+        LFM2,
+        lfm2("f(s='a), <b', my-key = (1, None,), o={'a': [True, false], 2: \"'\"})"),
+        "",
+        "",
+        call_of_f(**{"s": "a), <b", "my-key": [1, None], "o": {"a": [True, False], "2": "'"}}),
+    ),
+    (LFM2, lfm2(r"f(s='\'\n\\\x41\d\xZ')"), "", "", call_of_f(s="'\n\\A\\d\\xZ")),
+    (LFM2, lfm2(r'f(s="\ud83d\ude00\U0001F600")'), "", "", call_of_f(s="😀😀")),
+    (LFM2, lfm2("f(s='it's the dogs' bed')"), "", "", call_of_f(s="it's the dogs' bed")),
+    (LFM2, lfm2("f(n=many)"), "", "", call_of_f(n="many")),
+    (replace(LFM2, single_call=True), lfm2("f(), get()"), "", "", call_of_f()),
+    (LFM2, "<|tool_call_start|>[f(s='cu", "", "", [("f", '{"s": "cu')]),
+    (
+        OLMO,
+        '<function_calls>f(s="a")\nget()</function_calls>',
+        "",
+        "",
+        [*call_of_f(s="a"), BOTH[1]],
+    ),
+    (OLMO, "<function_calls>f(n=1</function_calls>", "", "", [("f", '{"n": 1')]),
 ]
 NO_CALLS = [
+    (LFM2, lfm2("other(n=1)")),
+    (OLMO, "<function_calls> is a tag, and f(x) a function"),
     (QWEN, "<tool_call>\n<function=other>\n</function>\n</tool_call>"),
     (GLM, "<tool_call>other</tool_call> and <tool_call>f"),
     (GEMMA, "<|tool_call>call:other{}<tool_call|>"),
@@ -166,6 +201,7 @@ def test_arguments_and_thoughts_go_out_as_they_come():
         (QWEN, "<tool_call>\n<function=f>\n<parameter=s>\nab"),
         (GLM, "<tool_call>f<arg_key>s</arg_key><arg_value>ab"),
         (GEMMA, '<|tool_call>call:f{s:<|"|>ab'),
+        (LFM2, "<|tool_call_start|>[f(s='ab"),
         (HARMONY, '<|channel|>commentary to=functions.f<|message|>{"s": "ab'),
     ],
 )
@@ -180,12 +216,13 @@ WORDS = [
     *('{"name": "f", "arguments": ', '"name"', '"parameters"', '"get"', "<|python_tag|>", F, GET),
     *("<function=f>", "<parameter=s>", "<parameter=o>", "</parameter>", "<arg_key>", "<arg_value>"),
     *("<|tool_call>call:f{", '<|"|>', "<channel|>", "<|channel|>", "<|message|>", "<|end|>"),
+    *("<|tool_call_start|>[f(", "<function_calls>f(s=", "</function_calls>", *"'()="),
     *'{}[]<",:;\\ \nf1',
 ]
 layouts = st.builds(
     replace,
     st.sampled_from([HERMES, MISTRAL, LLAMA, replace(HERMES, calls_at_start=True), AnswerFormat()])
-    | st.sampled_from([QWEN, GLM, GEMMA, HARMONY]),
+    | st.sampled_from([QWEN, GLM, GEMMA, HARMONY, LFM2, OLMO]),
     thinking=st.sampled_from([None, None, "open", "optional"]),
     separate_reasoning=st.booleans(),
     single_call=st.booleans(),

@@ -13,7 +13,7 @@ from manylora.frontend.structured.formats import REASONING_FORMATS, TOOL_FORMATS
 from manylora.spec.options import TextOptions
 from tests.support.answers import Vocabulary, read_values
 
-NOT_JSON = ["qwen3_coder", "glm", "gemma4"]
+NOT_JSON = ["qwen3_coder", "glm", "gemma4", "lfm2"]  # olmo3 has the arguments of lfm2
 NODE = {"$ref": "#/$defs/node"}
 DEFINITIONS = {
     "node": {"type": "object", "properties": {"next": NODE, "v": {"type": "boolean"}}},
@@ -66,11 +66,11 @@ def layout_of(name, tools, **fields):
     )
 
 
-def random_answer(vocabulary, matcher, rng):
+def random_answer(vocabulary, matcher, rng, more_marks):
     """Walk through a grammar, with a taste for markup. Returns None if the walk does not end."""
     matcher = matcher.deep_copy()
     marks = ["\n", "<", "</parameter>", "</arg_value>", '<|"|>', *'"{}[],:5-', "None", "ab"]
-    marks += ["</think>", "[/THINK]", "<channel|>", "<|end|>"]
+    marks += ["</think>", "[/THINK]", "<channel|>", "<|end|>", *more_marks]
     pieces = [vocabulary.encode(mark) for mark in marks]
     letters = [vocabulary.encode(chr(code)) for code in range(32, 127)]
     specials = [[token] for token in vocabulary.special_ids.values()]
@@ -101,7 +101,8 @@ def check_walks(vocabulary, name, schemas, walks):
         layout = layout_of(name, tools, call_required=True, calls_at_start=True)
         matcher = vocabulary.matcher(layout, tools)
         validator = Draft202012Validator(schema, format_checker=Draft202012Validator.FORMAT_CHECKER)
-        answers = [random_answer(vocabulary, matcher, rng) for _ in range(walks)]
+        marks = "'=)" if name == "lfm2" else ""
+        answers = [random_answer(vocabulary, matcher, rng, marks) for _ in range(walks)]
         assert any(answers), schema
         for answer in filter(None, answers):
             _, text, calls = read_values(layout, [answer])
@@ -205,6 +206,8 @@ def test_what_cannot_be_enforced_is_refused_by_name(marked, name, value, cause):
         ("{# <|tool_call> <channel|> #}", ("gemma4", "gemma4", "optional")),
         ("{# <|tool_call> <channel|> #}<|channel>thought\n", ("gemma4", "gemma4", "open")),
         ("{# [TOOL_CALLS] [THINK] #}", ("mistral_args", "mistral", "optional")),
+        ("{# <|tool_list_start|> #}", ("lfm2", "think", None)),
+        ("{# <functions> <function_calls> tool_calls #}", ("olmo3", "think", None)),
         ("<|channel|>analysis<|message|>", ("harmony", "harmony", "open")),
     ],
 )

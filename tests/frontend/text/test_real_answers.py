@@ -29,6 +29,8 @@ FAMILIES = {
     r"gptoss": ("harmony", "harmony"),
     r"mistral_(large|medium)": ("mistral", "mistral"),
     r"llama3_[12]$": ("llama3", None),
+    r"lfm2": ("lfm2", "think"),
+    r"olmo3_instruct": ("olmo3", None),
 }
 FORMATS = {
     name: formats
@@ -129,6 +131,8 @@ def test_the_formats_are_found_in_the_templates():
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_turn_with_calls_is_parsed_and_allowed(marked, plain, name):
     calls = CALLS[:1] if FORMATS[name][0] in ONE_CALL_A_TURN else CALLS
+    if re.fullmatch(r"lfm2_2_5(_v2|_vl_v2)?", name):  # these write a string without any escapes
+        calls = [("plan", ARGUMENTS | {"code": "if a < b: stop(é)"}), CALLS[1]]
     rng = random.Random(name)
     for vocabulary in (marked, plain):
         answer, thoughts, answer_format = written_answer(vocabulary, name, reply("", calls))

@@ -165,14 +165,15 @@ class ArgumentTags:
                     conditions.append(f"~({_READ_AS[kind]} ({quoted(end[0])} {ANY_TEXT})?)")
                 alternatives.append(writer.text_then(" & ".join(conditions), end))
             else:
-                value = _json_grammar(writer, case, document)
+                value = json_or_python_word(writer, case, document)
                 alternatives.append(f"{value} {writer.literal(end)}")
         if not alternatives:
             raise ValueError("no value fits the schema of one of the arguments")
         return f"({' | '.join(alternatives)})"
 
 
-def _json_grammar(writer: GrammarWriter, case: Schema, document: SchemaDocument) -> str:
+def json_or_python_word(writer: GrammarWriter, case: Schema, document: SchemaDocument) -> str:
+    """A value of one case as JSON. A boolean or a null may also be spelt as Python prints it."""
     if case["type"] not in ("boolean", "null"):
         return writer.json(standalone(case, document))
     values = case.get("enum") or ([None] if case["type"] == "null" else [True, False])
