@@ -124,3 +124,15 @@ def test_templates_that_know_tools_write_what_they_do_in_transformers(render, to
 def test_the_reasoning_of_a_turn_in_progress_is_kept(render, name):
     calling = ONE_CALL[1] | {"reasoning": "WORD5"}
     assert "WORD5" in render(name, [ASK, calling, result(2)], TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("name", "mark"), [("gemma3", "<start_of_image>"), ("gemma4", "<|image|>")]
+)
+def test_gemma_writes_one_placeholder_for_each_picture_in_its_place(render, name, mark):
+    picture = {"type": "image_url", "image_url": {"url": "data:"}}
+    asking = say("user", [{"type": "text", "text": "WORD1"}, picture])
+    prompt = render(name, [SYSTEM, asking, ANSWER, say("user", [picture, picture])])
+    assert re.findall(rf"WORD\d|{re.escape(mark)}", prompt) == [
+        *("WORD0", "WORD1", mark, "WORD6", mark, mark)
+    ]
