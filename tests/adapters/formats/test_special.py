@@ -174,6 +174,14 @@ def test_a_checkpoint_with_its_own_head_is_not_tied(bases, tmp_path):
     assert [rows.ids.tolist() for rows in adapter.rows.values()] == [[4], [4]]
     assert not torch.equal(adapter.rows[HEAD].values, adapter.rows[EMBEDDING].values)
 
+    # PiSSA has changed only that head, so it need not have been saved.
+    config = {"init_lora_weights": "pissa", "target_modules": ["lm_head"], "embeddings": False}
+    folder = save_adapter(tmp_path / "pissa", base.folder, **config)
+    ids = [4, 5, 200, 6]
+    expected = Oracle(base.folder, folder).distributions(ids)
+    assert (folded(base.folder, base.read(folder)).distributions(ids) - expected).abs().max() < 2e-4
+    assert (Oracle(base.folder, None).distributions(ids) - expected).abs().max() > 2e-2
+
 
 @pytest.mark.parametrize("config", [{"use_dora": True}, {"init_lora_weights": "pissa"}])
 def test_some_forms_need_real_weights(llama, tmp_path, config):

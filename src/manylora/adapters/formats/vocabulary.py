@@ -67,7 +67,9 @@ def is_tied(saved: SavedAdapter, base_weight: BaseWeight) -> bool:
     roles = saved.roles
     if not saved.model.tied:
         return False
-    if not (roles.overwritten or roles.tokens or roles.added):
+    # PiSSA and OLoRA change the base's head, and with it an embedding that is tied to it.
+    changes_base_head = saved.config.residual and HEAD in roles.a
+    if not (roles.overwritten or roles.tokens or roles.added or changes_base_head):
         return True  # the answer makes no difference, so the checkpoint can stay closed
     embedding = base_weight(EMBEDDING, "weight")
     head = base_weight(HEAD, "weight")
