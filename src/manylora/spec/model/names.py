@@ -6,6 +6,7 @@ and their router as `mlp.gate`. A family lists where its own differ in a `Tensor
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
 EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
@@ -61,9 +62,14 @@ class TensorNames:
         name += "."
         if name.partition(".")[0] in (*self.tower, *self.unused):
             name = f"model.{name}"
-        for pattern, replacement in (*_COMMON_RENAMES, *self.renames):
-            name = re.sub(pattern, replacement, name)
+        for pattern, replacement in self._compiled_renames:
+            name = pattern.sub(replacement, name)
         return name.removesuffix(".")
+
+    @cached_property
+    def _compiled_renames(self) -> list[tuple[re.Pattern[str], str]]:
+        renames = (*_COMMON_RENAMES, *self.renames)
+        return [(re.compile(pattern), replacement) for pattern, replacement in renames]
 
     def stack_outputs(self, stack: str, outputs: int) -> dict[str, slice]:
         """Which of the `outputs` of a stack in `STACKS` belong to each of its modules."""
