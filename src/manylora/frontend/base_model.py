@@ -4,6 +4,7 @@ Adapters are checked and converted against it before they go to the engine.
 """
 
 import logging
+import threading
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -19,6 +20,7 @@ from manylora.checkpoint.source import locate
 from manylora.frontend.pooling.base_head import read_base_head
 from manylora.runner.model_impl import read_spec
 from manylora.runner.placement import Placement
+from manylora.runner.sizing import choose_dtype
 from manylora.spec.errors import ModelError, RequestError
 from manylora.spec.model import read_json
 from manylora.spec.model.sites import model_sites
@@ -47,6 +49,7 @@ class Base:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._has_weights = False
+        self._fetching = threading.Lock()
         self.folder = locate(settings.model, weights=False).absolute()
         self.spec = read_spec(settings, self.folder)
         # The engine does these two again. Here they refuse a bad --tp or --device early.
@@ -54,6 +57,7 @@ class Base:
         placement = Placement.of(settings)
         if placement.device_warning:
             logger.warning("%s", placement.device_warning)
+        self._device = placement.device
         path = self.folder / "generation_config.json"
         generation = read_json(path) if path.exists() else {}
         #: Fields of `Sampling` from generation_config.json, which some routes take as defaults.
@@ -62,9 +66,17 @@ class Base:
         self.head = read_base_head(self.folder, self.spec)  # how it embeds
 
     def fetch_weights(self) -> None:
-        if self._settings.load_format != "dummy":
-            self.folder = locate(self._settings.model, weights=True).absolute()
-            self._has_weights = True
+        """Download the weights, or wait for the thread that does. Dummy weights have no files."""
+        with self._fetching:
+            if not self._has_weights and self._settings.load_format != "dummy":
+                self.folder = locate(self._settings.model, weights=True).absolute()
+                self._has_weights = True
+
+    def engine_dtype(self) -> str:
+        """The dtype that the engine will choose."""
+        if self._settings.dtype != "auto":
+            return self._settings.dtype
+        return str(choose_dtype("auto", self.spec, self._device)).removeprefix("torch.")
 
     def read_adapter(self, source: str, dtype: str) -> Adapter:
         """Read an adapter's files into the form that the engine takes."""
@@ -86,11 +98,16 @@ class Base:
     def _weight_reader(self) -> BaseWeight:
         """Make the function with which one adapter, such as a DoRA, reads base weights.
 
-        The checkpoint is opened on first use, and closed when the function is dropped. Without
-        downloaded weights, the function returns None.
+        The checkpoint is opened on first use, and closed when the function is dropped. With dummy
+        weights, the function returns None.
         """
         opened = cache(lambda: Checkpoint.of(self.spec, self.folder))
-        return lambda path, kind: opened().module_weight(path, kind) if self._has_weights else None
+
+        def read_weight(path: str, kind: str) -> Tensor | None:
+            self.fetch_weights()  # an adapter given at launch is read during the download
+            return opened().module_weight(path, kind) if self._has_weights else None
+
+        return read_weight
 
     def _end_tokens(self, generation: dict[str, Any], path: Path) -> set[int]:
         """The ids that end an answer: from generation_config.json, else from config.json."""

@@ -15,7 +15,9 @@ from itertools import count
 from typing import Any, Self
 
 from manylora.adapters.canonical import Adapter
+from manylora.adapters.names.rules import naming_errors
 from manylora.adapters.names.store import NameStore
+from manylora.adapters.registry.loader import AlreadyRead
 from manylora.adapters.registry.registry import Entry, Registry, check_directories
 from manylora.checkpoint.source import find_folder
 from manylora.engine.front.client import EngineClient
@@ -25,6 +27,7 @@ from manylora.frontend.generation import Generation
 from manylora.frontend.library.trainer_weights import Weights
 from manylora.frontend.progress import Progress, log_while_starting
 from manylora.frontend.query import Chat, Query
+from manylora.frontend.read_ahead import read_ahead
 from manylora.frontend.results import Result, Tokens
 from manylora.frontend.structured.grammars import Grammars
 from manylora.frontend.submission import HeldAdapters, Submission
@@ -32,7 +35,7 @@ from manylora.frontend.text.adapter_tokenizers import AdapterTokenizers, Tokeniz
 from manylora.frontend.text.chat_template import check_syntax
 from manylora.frontend.text.prompts import Prompts
 from manylora.frontend.text.tokenizer import Tokenizer, load_tokenizer
-from manylora.spec.errors import AdapterError, EngineError, ModelError, RequestError
+from manylora.spec.errors import EngineError, ModelError, RequestError
 from manylora.spec.options import Quotas, TextOptions
 from manylora.spec.settings import Settings
 
@@ -102,14 +105,14 @@ class Frontend:
                 # Wrong directories should be reported before the long wait, and not after it.
                 check_directories(self._lora_dirs, self._state_dir)
                 self.base = await asyncio.to_thread(Base, self.settings)
-                tokenizer = await self._start_engine_and_load_tokenizer()
+                tokenizer, already_read = await self._start_engine_and_read_files()
                 self._create_parts(tokenizer)
                 if tokenizer is not None:
                     # Loaded now, the tokenizer does not delay the first step that has a grammar.
                     tokenizer_file = await self.grammars.file(tokenizer)
                     await self.engine.prepare(tokenizer_file, self.base.spec.vocab)
                 await self.registry.start()
-                await self._load_initial_adapters()
+                await self._load_initial_adapters(already_read)
             except BaseException:
                 await self.close()
                 raise
@@ -220,24 +223,24 @@ class Frontend:
 
     # Starting
 
-    async def _start_engine_and_load_tokenizer(self) -> Tokenizer | None:
-        """Run both at once, with a check of the initial adapters. The first failure ends all."""
-        engine = asyncio.create_task(self._start_engine())
+    async def _start_engine_and_read_files(self) -> tuple[Tokenizer | None, dict[str, AlreadyRead]]:
+        """Load the tokenizer and read initial adapters meanwhile. The first failure ends all."""
+        paths = {
+            name: os.fspath(source)
+            for name, source in self._initial_adapters.items()
+            if not callable(source)
+        }
         tokenizer = asyncio.create_task(asyncio.to_thread(self._load_tokenizer))
-        check = asyncio.create_task(self._check_initial_adapters())
-        tasks: set[asyncio.Task[Any]] = {engine, tokenizer, check}
-        pending = tasks
+        adapters = asyncio.create_task(read_ahead(self.base, paths))
+        tasks: list[asyncio.Task[Any]] = [asyncio.create_task(self._start_engine())]
+        tasks += [tokenizer, adapters]
         try:
-            # The check is not waited for: loading the adapters afterwards finds the same faults.
-            while engine in pending or tokenizer in pending:
-                done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-                for task in done:
-                    task.result()  # raises its error
+            await asyncio.gather(*tasks)
         finally:
-            for task in pending:
+            for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-        return tokenizer.result()
+        return tokenizer.result(), adapters.result()
 
     def _load_tokenizer(self) -> Tokenizer | None:
         """The base model's tokenizer and chat template, or those that the options name."""
@@ -261,18 +264,6 @@ class Frontend:
             self.settings, self.base.folder, lambda digest: self.registry.fetch(digest)
         )
         await self.engine.start()
-
-    async def _check_initial_adapters(self) -> None:
-        """Read the initial adapters while the engine starts, so that a bad one fails at once.
-
-        The engine's dtype is not known yet, so they are read in float32 and then thrown away.
-        """
-        for name, source in self._initial_adapters.items():
-            if not callable(source):
-                try:
-                    await asyncio.to_thread(self.base.read_adapter, os.fspath(source), "float32")
-                except AdapterError as error:
-                    raise type(error)(f'adapter "{name}": {error}') from error
 
     def _create_parts(self, tokenizer: Tokenizer | None) -> None:
         """Create the parts that depend on the engine's context length and dtype."""
@@ -301,11 +292,16 @@ class Frontend:
             name_store=self._name_store,
         )
 
-    async def _load_initial_adapters(self) -> None:
+    async def _load_initial_adapters(self, already_read: dict[str, AlreadyRead]) -> None:
+        """This empties `already_read`, so that each adapter is freed once the engine has it."""
         with Progress("Loading adapters", len(self._initial_adapters)) as progress:
-            for done, (name, source) in enumerate(self._initial_adapters.items()):
+            for done, (name, given) in enumerate(self._initial_adapters.items()):
                 progress.update(done)
-                await self.registry.preload(name, _registry_source(source), name in self._pinned)
+                source = already_read.pop(name, None) or _registry_source(given)
+                if isinstance(source, AlreadyRead):
+                    with naming_errors(name):
+                        await asyncio.to_thread(self.tokenizers.check, source.adapter.text)
+                await self.registry.preload(name, source, name in self._pinned)
 
 
 def _registry_source(source: Source) -> str | Callable[[], Adapter]:

@@ -42,12 +42,23 @@ T = TypeVar("T")
 ReadAdapter = Callable[[], Adapter]
 #: Makes an adapter from PEFT's config and state dict.
 ConvertAdapter = Callable[[Mapping[str, Any], Mapping[str, Tensor]], Adapter]
-#: A folder, a hub id or an `s3://` prefix; uploaded files; or a function, which is never saved.
-LoadSource = str | Upload | ReadAdapter
 MAX_CONCURRENT_READS = 8  # each holds its tensors, so this bounds the memory of a burst
 # The `source` of entries that have no address.
 IN_MEMORY = "<memory>"
 UPLOADED = "<upload>"
+
+
+@dataclass(frozen=True)
+class AlreadyRead:
+    """A folder or a hub id whose adapter has been read. Its name must not be saved."""
+
+    source: str
+    location: str  # what `pin` made of the source before that read
+    adapter: Adapter
+
+
+#: A folder, a hub id or an `s3://` prefix; uploaded files; or a function, which is never saved.
+LoadSource = str | AlreadyRead | Upload | ReadAdapter
 
 
 @dataclass(frozen=True)
@@ -91,6 +102,10 @@ class SourceReader:
         """
         if callable(source):
             yield ReceivedSource(read=source, keep=lambda: source)
+        elif isinstance(source, AlreadyRead):
+            assert not will_save, "its files were not hashed"
+            files = StoredFiles(source.location, None, {})
+            yield ReceivedSource(read=lambda: source.adapter, keep=lambda: files)
         elif isinstance(source, Pushed) and will_save:
             with self._blobs.draft() as draft:
                 async with self._written_meanwhile(source, draft) as received:
@@ -211,6 +226,8 @@ def source_label(source: LoadSource | Pushed) -> str:
     """What listings show as an entry's `source`."""
     if isinstance(source, str):
         return source
+    if isinstance(source, AlreadyRead):
+        return source.source
     return UPLOADED if isinstance(source, Upload) else IN_MEMORY
 
 
