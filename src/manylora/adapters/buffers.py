@@ -48,6 +48,18 @@ def allocate(size: int, shared: bool = False) -> NDArray[np.uint8]:
     return buffer
 
 
+def page_aligned(size: int) -> NDArray[np.uint8]:
+    """New private memory that starts at a page of the system's, as a shared buffer does.
+
+    numpy's own starts 16 bytes further on. AMD's processors copy several times slower between
+    addresses whose places in their pages differ by so little.
+    """
+    # numpy asks for huge pages, which are much quicker to touch and to pin.
+    memory = np.empty(size + mmap.PAGESIZE, np.uint8)
+    start = -memory.ctypes.data % mmap.PAGESIZE
+    return memory[start : start + size]
+
+
 def shared_descriptor(content: memoryview) -> int | None:
     """The descriptor of the shared buffer that starts with these very bytes, if there is one."""
     memory = _in_use.get(_address(content))
@@ -92,7 +104,7 @@ def _new_memory(size: int, shared: bool) -> _Memory:
             return _new_shared_memory(size)
         except OSError as error:  # such as a limit on open files, or on the size of a file
             _warn_once(error.strerror)
-    content = np.empty(size, np.uint8).data  # numpy asks for huge pages, which are quicker to touch
+    content = page_aligned(size).data
     return _Memory(content, _address(content), None, os.getpid())
 
 

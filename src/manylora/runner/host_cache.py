@@ -14,10 +14,10 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from manylora.adapters.buffers import page_aligned
 from manylora.adapters.packing import Packing
 from manylora.adapters.page_plan import Relocation
 from manylora.spec.plan import Load
@@ -104,8 +104,8 @@ class HostCache:
         return self._slabs[slab][offset]
 
     def _allocate_slab(self) -> Tensor:
-        # numpy asks for huge pages, which are much quicker to touch and to pin.
-        slab = torch.from_numpy(np.empty((self._pages_per_slab, self._page_bytes), np.uint8))
+        memory = page_aligned(self._pages_per_slab * self._page_bytes)
+        slab = torch.from_numpy(memory).view(self._pages_per_slab, self._page_bytes)
         if self._stream is None:
             return slab
         # Most of the cost of pinning is page faults. Taken here, they hold no lock of the driver's.
