@@ -12,10 +12,11 @@ from manylora.models.registry import find_family, parse_config
 from manylora.ops.config import BackendConfig
 from manylora.ops.reference.backend import ReferenceBackend
 from manylora.runner.sizing import step_limits
-from manylora.spec.errors import ModelError
+from manylora.spec.errors import AdapterError, ModelError
 from manylora.spec.model.sites import model_sites
 from manylora.spec.pages import page_layout
 from manylora.spec.settings import Settings
+from tests.adapters.formats.test_experts import factors, load
 from tests.models.test_gemma_and_ministral_configs import GEMMA_4
 
 LARGE_TOWER = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27}
@@ -118,3 +119,14 @@ def test_what_is_not_computed_is_refused_by_name(name, change):
     [field] = change.get("tower") or change.get("pictures") or change
     with pytest.raises(ModelError, match=field):
         parse_config(published(name, **change))
+
+
+def test_lora_around_a_clipped_linear_loads_only_if_it_is_untrained():
+    """Some trainers patch PEFT to wrap the module itself, and not the `linear` inside it."""
+    spec = parse_config(published("gemma-4-e4b"))
+    text = factors({"model.language_model.layers.0.mlp.up_proj": (10240, 2560)})
+    tower = factors({"model.vision_tower.encoder.layers.0.self_attn.q_proj": (768, 768)})
+    untrained = {key: value * ("lora_A" in key) for key, value in tower.items()}
+    assert load(spec, text | untrained).digest == load(spec, text).digest
+    with pytest.raises(AdapterError, match=r"q_proj.*vision tower"):
+        load(spec, text | tower)

@@ -131,7 +131,7 @@ class _KeySorter:
         roles = self.roles
         if _TRAINING_ONLY.search(name):
             return
-        if self.model.names.is_unused(name):
+        if self.model.names.is_unused(name) or self._is_idle_in_tower(key, name):
             roles.unused.append(key)
         elif self.model.per_layer_embeddings and name.startswith(f"{PER_LAYER_TABLE}."):
             raise AdapterError(
@@ -165,6 +165,17 @@ class _KeySorter:
         if name.startswith((f"{decoder}.", f"{lm_head}.", "language_model.lm_head.")):
             return name
         return f"{decoder}.{name}"
+
+    def _is_idle_in_tower(self, key: str, name: str) -> bool:
+        """Whether this is an A or a B on a tower's module that takes no LoRA, and that B is zero.
+
+        Training on text alone leaves those in whatever `target_modules` matched in the tower.
+        """
+        found = _FACTOR.fullmatch(name)
+        if not found or not self.model.names.in_tower(name) or found[1] in self.sites.modules:
+            return False
+        b = self.tensors.get(key.replace(".lora_A.", ".lora_B."))
+        return b is not None and ".lora_embedding_" not in key and not b.float().any()
 
     def _add_factor(self, key: str, found: re.Match[str], module_as_saved: str) -> None:
         """Add an A or a B."""
