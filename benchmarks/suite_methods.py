@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace as vary
 
-from benchmarks import ceiling, through_http
+from benchmarks import ceiling, classifiers, through_http
 from manylora.bench.in_process_client import InProcessClient
 from manylora.bench.report import Report
 from manylora.bench.workload import Workload
@@ -132,6 +132,15 @@ async def beside_idle_adapter(
     again = await _run(client, short_run, idle)
     _require(not again.counters.adapter_loads, "the idle adapter did not stay in the pool")
     return figure
+
+
+async def beside_prompt_speed(
+    client: InProcessClient, workload: Workload, adapters: list[str]
+) -> Figure:
+    """Prompt tokens a second when classifying, with a note of the base model's."""
+    speed, base_speed = await classifiers.prompt_speeds(client, workload, adapters)
+    note = f"{speed / base_speed:.1%} of the base model's {base_speed:,.0f} prompt tokens/s"
+    return Figure(speed, "tokens/s", notes=(note,))
 
 
 async def differing_bits(

@@ -9,6 +9,7 @@ from benchmarks.suite_methods import (
     MeasuringMethod,
     beside_ceiling,
     beside_idle_adapter,
+    beside_prompt_speed,
     cold_first_token,
     cold_throughput,
     differing_bits,
@@ -63,6 +64,7 @@ REPLACEMENTS = Workload(requests=4, input_len=128, output_len=3900, replacements
 BATCH = Workload(requests=1024, input_len=512, output_len=128, concurrency=256, ranks=MIXED_RANKS)
 BATCH_1000 = vary(BATCH, adapters=1000)  # of which its requests draw 343
 SWEEP_64 = vary(BATCH, adapters=64)
+CLASSIFY_64 = vary(SWEEP_64, output_len=1, ranks=(16,), popularity=Popularity.CYCLE)
 # 32B's weights leave about 12 GB of an H100: 5 for this batch's KV, and 5 for its adapters.
 BATCH_32B = vary(BATCH, requests=96, concurrency=32, adapters=16)
 BATCH_70B = vary(
@@ -125,6 +127,7 @@ ROWS = [
     Row("adapters-1000", cold_throughput, BATCH_1000, "zipf"),
     Row("sweep-8", throughput, vary(BATCH, adapters=8), "zipf"),
     Row("sweep-64", throughput, SWEEP_64, "zipf"),
+    Row("classify-64", beside_prompt_speed, CLASSIFY_64, "r16"),
     Row("transformers-sweep-64", throughput, SWEEP_64, "zipf", model_impl="transformers"),
     Row("pool-32gib", cold_throughput, BATCH_1000, "zipf", pool_size=32 * GIB),
     Row("rate-8", hosted_first_token, RATE_8, "rate", pool_size=8 * GIB),
