@@ -166,6 +166,7 @@ def test_the_new_name_for_the_dtype_wins():
         (LLAMA | {"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         (LLAMA | {"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         (LLAMA | {"hidden_act": "gelu"}, "gelu"),
+        (LLAMA | {"is_causal": False}, "is_causal"),
         (LLAMA | {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
         (LLAMA | {"rope_parameters": {"full_attention": {}}}, "differ by layer type"),
         (LLAMA | {"rope_scaling": {"type": "linear"}}, "no 'factor'"),

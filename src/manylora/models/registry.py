@@ -64,6 +64,7 @@ def parse_config(config: Mapping[str, Any]) -> ModelSpec:
             )
         fields = ModelConfig(config, family.defaults)
         fields.size("max_position_embeddings")  # checked here, before RoPE computes with it
+        fields.one_of("is_causal", True)  # some embedding models turn it off
         return family.read_config(fields)
     except KeyError as error:
         raise ModelError(f"config.json has no {error.args[0]!r}.") from error
