@@ -43,9 +43,9 @@ def submit(engine, tokens, adapter, pooling, **more):
     return engine.submit(tokens, adapter, pooling=pooling, max_tokens=0, logprobs=None, **more)
 
 
-@pytest.fixture(scope="module")
-def local(tiny):
-    return Local(tiny.base, pages=96, max_num_batched_tokens=23)
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def local(tiny, request):
+    return Local(tiny.base, pages=96, device=request.param, max_num_batched_tokens=23)
 
 
 def test_every_reduction_in_chunks_beside_chat_and_then_from_the_cache(tiny, local):

@@ -6,12 +6,14 @@ known only to transformers, so nothing can be derived from the base's weights ei
 
 from manylora.adapters.formats.advice import MERGE
 from manylora.adapters.formats.config import Config
-from manylora.adapters.formats.task_heads import LAYER_NAMES
 from manylora.spec.errors import AdapterError
+
+#: PEFT puts these into a classifier's `modules_to_save`, whether or not the model has them.
+_CLASSIFIER_MODULES = ("score", "classifier", "pre_classifier")
 
 
 def refuse_other_forms(config: Config) -> None:
-    saved_modules = set(config.modules_to_save or ()).difference(LAYER_NAMES)
+    saved_modules = set(config.modules_to_save or ()).difference(_CLASSIFIER_MODULES)
     for is_used, form in (
         (config.use_dora, "DoRA"),
         (config.lora_bias, "lora_bias"),

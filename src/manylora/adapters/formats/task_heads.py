@@ -28,15 +28,12 @@ KINDS: dict[str, Kind] = {
     "TOKEN_CLS": "token_classify",
     "FEATURE_EXTRACTION": "embed",
 }
-#: What transformers calls a classifier's linear layer. PEFT puts both into `modules_to_save`.
-LAYER_NAMES = ("score", "classifier")
 #: The keys under which the tensors of sentence-transformers' Dense module join the adapter's.
 DENSE_KEYS = {"linear.weight": "score.weight", "linear.bias": "score.bias"}
 MAX_LABEL_CHARS = 1024
 
-_LAYER_KEY = re.compile(
-    rf"(?:(?:base_model|model|module|_orig_mod)\.)*(?:{'|'.join(LAYER_NAMES)})\.(.+)"
-)
+# A classifier's linear layer, by transformers' two names for it, behind what trainers wrap it in.
+_LAYER_KEY = re.compile(r"(?:(?:base_model|model|module|_orig_mod)\.)*(?:score|classifier)\.(.+)")
 _PARAMETER = re.compile(r"(?:modules_to_save\.(?:default\.)?)?(weight|bias)")
 _ACTIVATIONS: dict[str | None, Activation] = {
     "regression": "identity",
