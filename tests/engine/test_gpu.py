@@ -261,6 +261,20 @@ def test_a_request_alone_repeats_its_bits(dtype, tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_5_text", "deepseek_v3"])
+def test_drafts_keep_a_lone_requests_bits(family, tmp_path):
+    """The answer crosses the length from which a context is split in two."""
+    base = save_real(tmp_path, family)
+    local = Local(base, dtype="bfloat16", prefix_caching=False, **GPU)
+    adapter = local.load(save_adapter(tmp_path / "a", base, target_modules=["o_proj"]))
+    options = {"max_tokens": 70, "temperature": 1, "seed": 1}
+    first, second = (local.generate(prompt(160), adapter, **options) for _ in range(2))
+    assert first.tokens == second.tokens and torch.equal(first.logprobs, second.logprobs)
+    stats = local.engine.stats()
+    assert sum(stats.accepted_drafts) > 30 and stats.late_compiles == 0
+
+
+@pytest.mark.gpu
 def test_a_batch_without_adapters_launches_no_adapter_kernel(tmp_path):
     base = save_model(tmp_path / "base")
     local = Local(base, **GPU)

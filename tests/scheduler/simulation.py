@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 from msgspec.structs import replace
 
+from manylora.runner.drafts import accepted_samples, with_draft_rows
 from manylora.spec.cache import BLOCK_TOKENS
 from manylora.spec.messages import Logprob
 from manylora.spec.plan import Sample, StepResult
@@ -23,7 +24,9 @@ def choose(request, tokens, long):
 
 
 def named_pages(chunk):
-    pages = memoryview(b"".join(chunk.block_tables) + chunk.state_pages).cast("i")
+    pages = memoryview(
+        b"".join((*chunk.block_tables, chunk.state_pages, *chunk.draft_state_pages))
+    ).cast("i")
     return [chunk.dp_group * APART + page for page in pages if page >= 0]
 
 
@@ -115,21 +118,25 @@ class Device:
         for start in plan.starts:
             assert all(c.slot != start.slot for step in self.steps for c in step.plan.chunks)
             self._slots[start.slot] = start.request, start.request.prompt + start.output
-        step = SimpleNamespace(plan=plan, result=StepResult())
-        for chunk in plan.chunks:
+        assert not any(chunk.drafts for step in self.steps for chunk in step.plan.chunks)
+        rows = with_draft_rows(plan.chunks, self._cache_groups)
+        step = SimpleNamespace(plan=plan, result=StepResult(), rows=[], samples=[])
+        for chunk in rows:
             self._write(chunk, plan)
             self._advance_state(chunk, plan)
             self.computed += chunk.count
-        for chunk in plan.chunks:
-            self._read(chunk, step.result)
+        for chunk in rows:
+            self._read(chunk, step)
         if plan.chunks:
             self.steps.append(step)
         return step
 
     def sample(self, step, masks):
+        step.result.samples = accepted_samples(step.rows, step.samples)
         for chunk in step.plan.chunks:
             if chunk.sample:
-                self._slots[chunk.slot][1].append(step.result.samples[chunk.slot][0].token)
+                samples = step.result.samples[chunk.slot]
+                self._slots[chunk.slot][1].extend(sample.token for sample in samples)
 
     def result(self, step):
         assert step is self.steps.pop(0)
@@ -138,23 +145,30 @@ class Device:
     def _check_budgets(self, plan):
         limits, chunks = self.ops.config.limits, plan.chunks
         assert len(self.steps) <= 1
+        assert len({chunk.slot for chunk in chunks}) == len(chunks)
+        chunks = with_draft_rows(chunks, self._cache_groups)
+        assert len(chunks) <= limits.chunks
         for group in range(self.groups):
             assert sum(chunk.count for chunk in chunks if chunk.dp_group == group) <= limits.tokens
         ranks = sum(c.count * each.footprint.rank for c in chunks for each in c.adapters)
         assert ranks <= limits.rank_tokens
-        assert len({chunk.slot for chunk in chunks}) == len(chunks)
         for chunk in chunks:
             assert 0 <= chunk.slot < limits.sequences
             assert 0 <= chunk.start < chunk.start + chunk.count <= limits.length
 
-    def _cell(self, chunk, position):
+    def _sequence(self, chunk):
+        """The chunk's request and tokens. A draft's row takes the drafts so far for true."""
         request, tokens = self._slots[chunk.slot]
+        return request, [*tokens, *chunk.assumed]
+
+    def _cell(self, chunk, position):
+        request, tokens = self._sequence(chunk)
         adapted = request.adapters and position >= request.adapters_from
         adapters = (request.adapters, request.adapters_from) if adapted else None
         return adapters, request.salt, chunk.long_rope, bytes(tokens[: position + 1])
 
     def _write(self, chunk, plan):
-        tokens, end = self._slots[chunk.slot][1], chunk.start + chunk.count
+        tokens, end = self._sequence(chunk)[1], chunk.start + chunk.count
         assert (chunk.tokens or tokens[-1:]) == tokens[chunk.start : end]
         assert chunk.tokens or end == len(tokens)
         assert chunk.long_rope == (len(tokens) > self._long_after)
@@ -197,8 +211,9 @@ class Device:
                     page = chunk.dp_group * APART + pages[row * group.pages_per_block + column]
                     yield (number, column), page, position
 
-    def _read(self, chunk, result):
-        (request, tokens), end = self._slots[chunk.slot], chunk.start + chunk.count
+    def _read(self, chunk, step):
+        result = step.result
+        (request, tokens), end = self._sequence(chunk), chunk.start + chunk.count
         for layers, page, position in self._places(chunk, written=False):
             assert self.pages[page][position % BLOCK_TOKENS] == (
                 layers,
@@ -216,7 +231,8 @@ class Device:
             assert adapter.weight == weight
         if chunk.sample:
             assert end == len(tokens)
-            result.samples[chunk.slot] = [Sample(choose(request, tokens, chunk.long_rope))]
+            step.rows.append(chunk)
+            step.samples.append(Sample(choose(request, tokens, chunk.long_rope)))
         if chunk.targets:
             rows = enumerate(chunk.targets, chunk.start + 1)
             result.scores[chunk.slot] = [

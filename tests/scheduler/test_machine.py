@@ -49,6 +49,7 @@ class Machine(RuleBasedStateMachine):
         ahead=st.sampled_from([True, True, False]),
         groups=st.sampled_from([1, 1, 2, 3]),
         attended_keys=st.sampled_from([2**62, 100]),
+        drafts=st.booleans(),
     )
     def start(self, pages, **sizes):
         if self.cache == "both":  # its blocks take three pages
@@ -147,10 +148,13 @@ class Machine(RuleBasedStateMachine):
             stats = world.engine.stats()
             self.seen.update(world.seen, preemptions=stats.preemptions)
             self.seen.update(evictions=stats.adapter_evictions)
+            accepted = sum(stats.accepted_drafts)
+            self.seen.update(accepted=accepted, rejected=stats.drafts - accepted)
 
 
 ENDINGS = "stop", "length", "request", "adapter", "generation"
 OF_THE_CACHE = "length", "generation", "hits", "switches", "preemptions", "pauses", "second group"
+OF_THE_CACHE += "accepted", "rejected"  # drafts
 OF_ADAPTERS = "fetches", "evictions", "pins", "refused pins"
 
 

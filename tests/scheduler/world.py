@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from manylora.engine.loop import Engine
 from manylora.spec import messages
 from manylora.spec.cache import BLOCK_TOKENS, CacheGroup
-from manylora.spec.plan import Footprint, Limits
+from manylora.spec.plan import DraftCosts, Footprint, Limits
 from manylora.spec.sampling import Sampling
 from manylora.spec.settings import Settings
 from tests.scheduler.simulation import APART, VOCAB, Device, Threads, choose
@@ -45,13 +45,16 @@ class World:
         groups=1,
         cache="full",
         attended_keys=2**62,
+        drafts=False,
     ):
+        costs = DraftCosts(most_rows=min(tokens, 16), step=1, wait=0, row=0.01, key=0)
         limits = Limits(
             tokens=tokens,
             sequences=sequences,
             rank_tokens=256,
             length=LENGTH,
             attended_keys=attended_keys,
+            drafts=costs if drafts else None,
         )
         self.cache_groups = CACHES[cache]
         self.state_pages = {"hybrid": 2, "hybrid with a window": 1}.get(cache, 0)
@@ -87,6 +90,8 @@ class World:
             if chunk.sample and may_pause and sequence.request.id in self.late:
                 self.scheduler.pause(chunk)
                 self.seen["pauses"] += 1
+            elif may_pause and sequence.request.id % 2:  # the later drafts' masks are late
+                chunk.drafts = chunk.drafts[:2]
 
     def masks_arrive(self):
         self.busy |= bool(self.late)

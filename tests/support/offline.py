@@ -28,10 +28,11 @@ from manylora.ops.sampling_params import PARAM_WORDS
 from manylora.runner.batches import BatchBuilder, GraphKeys
 from manylora.spec.model.sites import model_sites
 from manylora.spec.pages import page_layout
-from manylora.spec.plan import Limits
+from manylora.spec.plan import DraftCosts, Limits
 
 SIZES = (1, 16, 32, 64, 128, 256, 2048)  # of steps; those between launch the same kernels
-LIMITS = Limits(tokens=2048, sequences=256, rank_tokens=2**17, length=64)
+DRAFTS = DraftCosts(most_rows=16, step=1, wait=0, row=0, key=0)
+LIMITS = Limits(tokens=2048, sequences=256, rank_tokens=2**17, length=64, drafts=DRAFTS)
 MULTIPROCESSORS = 132
 
 

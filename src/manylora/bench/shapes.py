@@ -202,10 +202,15 @@ SHAPES["llama-3.1-70b-gptq"] = SHAPES["llama-3.1-8b-gptq"] | {
 
 @contextmanager
 def with_shape(settings: Settings) -> Iterator[Settings]:
-    """Yield settings that serve the named shape with dummy weights. Other models pass unchanged."""
+    """Yield settings that serve the named shape with dummy weights. Other models pass unchanged.
+
+    Speculation is off, since random weights repeat themselves and would flatter it.
+    """
     if settings.model not in SHAPES:
         yield settings
         return
     with tempfile.TemporaryDirectory(prefix="manylora-shape-") as folder:
         Path(folder, "config.json").write_text(json.dumps(SHAPES[settings.model]))
-        yield msgspec.structs.replace(settings, model=folder, load_format="dummy")
+        yield msgspec.structs.replace(
+            settings, model=folder, load_format="dummy", speculation="off"
+        )

@@ -80,6 +80,9 @@ _read_settings = flags_of(
     pool_tokens=Option(metavar="N", help="The pool's size in tokens, unless --pool-size is given."),
     prefix_caching=Option(help="Reuse the KV of prompts that start alike."),
     graphs=Option(help="Replay steps as CUDA graphs."),
+    speculation=Option(
+        metavar="NAME", help="auto checks guessed tokens where that is faster; off never does."
+    ),
     seed=Option(
         metavar="N", help="Requests without a seed draw theirs from it.", show_default="random"
     ),

@@ -70,6 +70,9 @@ class Engine:
 
     def step(self) -> bool:
         """Run one turn of the loop. Returns whether there may be more to do without a message."""
+        had_step_in_flight = self._in_flight is not None
+        if self.scheduler.drafter.needs_results:
+            self._commit()
         with self._launching():
             self._news += self.loader.advance()
             # An adapter can be used once its copy to the device has ended on every rank.
@@ -84,7 +87,6 @@ class Engine:
 
         # While the device runs this step's layers, the last step's tokens are read. A grammar needs
         # them to make its mask, so the sampler is launched only afterwards.
-        had_step_in_flight = self._in_flight is not None
         self._commit()
         if plan.chunks:
             masks = self.grammars.masks(plan)
@@ -106,6 +108,7 @@ class Engine:
                 self.scheduler.cancel(request_id)
             case messages.Forget(digest):
                 self.scheduler.adapters.forget(digest)
+                self.scheduler.drafter.histories.forget(digest)
             case messages.Unavailable(digest, reason):
                 self.scheduler.fetch_failed(digest, reason)
             case messages.Pin(digest, pinned=True):
@@ -120,6 +123,7 @@ class Engine:
             case messages.Flush():
                 for pool in self.scheduler.pools:
                     pool.drop_prefixes()
+                self.scheduler.drafter.histories.clear()
             case messages.Pause(paused):
                 self._paused = paused
                 self._commit()

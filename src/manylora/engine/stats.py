@@ -43,6 +43,9 @@ def collect_stats(scheduler: Scheduler, steps: int, late_compiles: int) -> Stats
         adapter_loads=adapters.loads,
         adapter_evictions=adapters.evictions,
         late_compiles=late_compiles,
+        draft_chunks=scheduler.drafter.counts.chunks,
+        drafts=scheduler.drafter.counts.drafts,
+        accepted_drafts=tuple(scheduler.drafter.counts.accepted),
         adapters=_activity_by_digest(scheduler),
     )
 

@@ -23,6 +23,7 @@ class GraphKey(NamedTuple):
     has_adapters: bool  # some row has an adapter
     has_prefill: bool  # some sequence has several rows
     has_mixes_or_extras: bool = False  # some row has several adapters, or one with extras
+    has_drafts: bool = False  # some row is a guessed token; never together with `has_prefill`
 
 
 class Segments(NamedTuple):
@@ -50,12 +51,16 @@ class Spans(NamedTuple):
     2. Within both kinds, sequences with the same mix are neighbours, and those without any adapter
        come last. So the decode rows with adapters are exactly the first rows of the batch.
     3. Padding rows follow the last sequence, and belong to no span.
+
+    A *draft*, a token that is guessed to follow a decode row, counts as a sequence of one row. It
+    comes directly after the row that it follows, and reads the KV and the state that this writes.
     """
 
     row: Ints  # the first
     size: Ints
     start: Ints  # the first row's position: how many tokens the sequence already has in the cache
     sequence: Ints  # its index in each of `Batch.table_starts`, and in `Batch.state_pages`
+    draft: Ints  # 1 for a sequence's first draft, 2 for its second and so on; otherwise 0
     mix: Ints  # a number for its list of adapters, or -1
     members: Ints  # [members, (mix, address, rank, bits of the float32 weight)], sorted by mix
 

@@ -55,13 +55,17 @@ class GraphKeys:
     def __init__(self, limits: Limits, padded: bool) -> None:
         """Unless steps are `padded`, each keeps its own row count and there are no keys to list."""
         self._sequences = limits.sequences
+        self._draft_rows = limits.drafts.most_rows if limits.drafts else 0
         #: The most rows that the LM head takes at once. It is at least 64 even with few sequences,
         #: since scoring a prompt goes through the head in pieces of this size.
         self.head_rows = min(max(limits.sequences, 64), limits.tokens)
-        self.decode_sizes = _padded_sizes(1, self.head_rows) if padded else []
+        fewest_rows = limits.drafts.fewest_rows if limits.drafts else 1
+        self.decode_sizes = _padded_sizes(fewest_rows, self.head_rows) if padded else []
         self.prefill_sizes = _padded_sizes(16, limits.tokens) if padded else []
 
-    def fit(self, rows: int, has_prefill: bool, adapters: Sequence[Adapters]) -> GraphKey:
+    def fit(
+        self, rows: int, has_prefill: bool, adapters: Sequence[Adapters], has_drafts: bool = False
+    ) -> GraphKey:
         """Return the key of a step with so many tokens, given each sequence's adapters."""
         sizes = self.prefill_sizes if has_prefill else self.decode_sizes
         if sizes:
@@ -69,19 +73,19 @@ class GraphKeys:
         mixes_or_extras = any(
             len(mix) > 1 or mix[0].footprint.has_extras for mix in adapters if mix
         )
-        return GraphKey(rows, any(adapters), has_prefill, mixes_or_extras)
+        return GraphKey(rows, any(adapters), has_prefill, mixes_or_extras, has_drafts)
 
     def all(self) -> list[GraphKey]:
         """List the keys of all steps, largest first, so that later graphs reuse memory."""
         # Larger decode sizes are for the LM head alone, which runs outside the graphs.
         decode_sizes = self.decode_sizes[: bisect_left(self.decode_sizes, self._sequences) + 1]
-        keys = []
-        for has_prefill, sizes in ((True, self.prefill_sizes), (False, decode_sizes)):
-            for rows in sizes:
-                keys.append(GraphKey(rows, False, has_prefill))
-                keys.append(GraphKey(rows, True, has_prefill))
-                keys.append(GraphKey(rows, True, has_prefill, has_mixes_or_extras=True))
-        return sorted(keys, reverse=True)
+        draft_sizes = [rows for rows in self.decode_sizes if 2 <= rows <= self._draft_rows]
+        keys = [GraphKey(rows, False, has_prefill=True) for rows in self.prefill_sizes]
+        keys += [GraphKey(rows, False, has_prefill=False) for rows in decode_sizes]
+        keys += [GraphKey(rows, False, has_prefill=False, has_drafts=True) for rows in draft_sizes]
+        with_adapters = [key._replace(has_adapters=True) for key in keys]
+        with_extras = [key._replace(has_mixes_or_extras=True) for key in with_adapters]
+        return sorted(keys + with_adapters + with_extras, reverse=True)
 
 
 def _padded_sizes(smallest: int, largest: int) -> list[int]:
@@ -136,10 +140,10 @@ class BatchBuilder:
         )
         self._tables = range(ops.config.layout.tables)
         pages_per_sequence = pages_held(ops.config.layout.groups, limits.length, limits.tokens)
-        self._lists_start = _aligned(limits.sequences * pages_per_sequence)
+        self._lists_start = _aligned(limits.chunks * pages_per_sequence)
         list_words = 0
-        for has_prefill in (False, True):
-            largest = GraphKey(limits.tokens, True, has_prefill, has_mixes_or_extras=True)
+        for has_prefill, has_drafts in ((False, False), (True, False), (False, True)):
+            largest = GraphKey(limits.tokens, True, has_prefill, True, has_drafts)
             list_words = max(list_words, sum(map(_aligned, self._capacity(largest).values())))
         size = self._lists_start + list_words
         self._buffer = torch.zeros(size, dtype=torch.int32, device=ops.config.device)
@@ -151,12 +155,16 @@ class BatchBuilder:
         With data-parallel attention there is a list of chunks for each group of ranks.
         """
         chunks = groups[self._config.sites.shard.dp_group] if len(groups) > 1 else groups[0]
-        fields = [(chunk.count, chunk.start, chunk.long_rope) for chunk in chunks]
-        size, start, is_long = np.array(fields, np.int32).reshape(-1, 3).T  # each [chunks]
+        fields = [
+            (chunk.count, chunk.start, chunk.long_rope, len(chunk.assumed)) for chunk in chunks
+        ]
+        size, start, is_long, draft = np.array(fields, np.int32).reshape(-1, 4).T  # each [chunks]
         first_row = size.cumsum(dtype=np.int32) - size
         sequence = np.arange(len(chunks), dtype=np.int32)
         adapters = [chunk.adapters for chunk in chunks]
-        spans = Spans(first_row, size, start, sequence, *_number_mixes(self._config, adapters))
+        spans = Spans(
+            first_row, size, start, sequence, draft, *_number_mixes(self._config, adapters)
+        )
 
         row_chunk = np.repeat(sequence, size)  # [tokens]
         count = len(row_chunk)
@@ -192,7 +200,7 @@ class BatchBuilder:
         row = np.arange(len(adapters), dtype=np.int32)
         size = np.ones_like(row)
         zeros = row * 0
-        spans = Spans(row, size, zeros, zeros, *_number_mixes(self._config, adapters))
+        spans = Spans(row, size, zeros, zeros, zeros, *_number_mixes(self._config, adapters))
         if key.has_adapters:
             lists = {}
             if key.has_mixes_or_extras:
@@ -278,7 +286,7 @@ class BatchBuilder:
             shard = self._config.sites.shard
             gathered_row_adapters = gathered_row_adapters.view(shard.dp_groups * key.rows, -1, 2)
             row_adapters = gathered_row_adapters.narrow(0, shard.dp_group * key.rows, key.rows)
-        sequences = min(key.rows, self._config.limits.sequences)
+        sequences = min(key.rows, self._config.limits.chunks)
         state_shape = (sequences, 2, self._config.layout.state_pages)
         return Batch(
             key=key,
@@ -301,7 +309,7 @@ class BatchBuilder:
         for table in self._tables:
             words[f"slot_mapping {table}"] = key.rows
             words[f"table_starts {table}"] = key.rows
-        sequences = min(key.rows, self._config.limits.sequences)
+        sequences = min(key.rows, self._config.limits.chunks)
         words["state_pages"] = sequences * 2 * self._config.layout.state_pages
         words["row_adapters"] = 0
         if self._needs_row_adapters and key.has_adapters:
@@ -328,7 +336,7 @@ def host_only_batch(config: BackendConfig, adapters: Adapters, rows: int) -> Bat
     """
     key = GraphKeys(config.limits, padded=False).fit(rows, True, [adapters])
     zero = np.zeros(1, np.int32)
-    spans = Spans(zero, zero + rows, zero, zero, *_number_mixes(config, [adapters]))
+    spans = Spans(zero, zero + rows, zero, zero, zero, *_number_mixes(config, [adapters]))
     empty = torch.empty(0)
     return Batch(key, spans, empty, empty, (), (), empty, empty, empty, empty, empty, {})
 

@@ -5,12 +5,13 @@ masks are known. `result` waits for the device. The first two never wait, so the
 next step before it reads this one's result.
 
 A *chunk* is the tokens of one sequence in one step, and a *slot* is that sequence's row in the
-sampler's state. A chunk's *targets* are the prompt tokens whose log-probabilities it reports. With
+sampler's state. A chunk's *targets* are the prompt tokens whose log-probabilities it reports, and
+its *drafts* are tokens that are guessed to follow it. With
 data-parallel attention the ranks form several *DP groups*, each with its own sequences and its own
 *pool*, the paged memory for KV and adapters.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -21,12 +22,13 @@ from torch import Tensor
 from manylora.models.interface import TextModel
 from manylora.ops.batch import Batch, GraphKey
 from manylora.runner.batches import Adapters, BatchBuilder, GraphKeys, by_adapters, in_row_order
+from manylora.runner.drafts import accepted_samples, with_draft_rows
 from manylora.runner.graphs import Graphs
 from manylora.runner.host_cache import HostCache
 from manylora.runner.image_encoder import ImageEncoder
 from manylora.runner.logprobs import LogprobsWanted, PendingLogprobs
 from manylora.runner.pooler import PendingVectors, Pooler
-from manylora.runner.sampler import Sampler
+from manylora.runner.sampler import Masks, Sampler
 from manylora.runner.samples import PendingSamples
 from manylora.runner.transfers import download, upload
 from manylora.spec.model.sites import VOCAB_STEP
@@ -97,7 +99,7 @@ class Runner:
         if not plan.chunks:
             return step
 
-        placed = self._launch_layers(plan.chunks)
+        placed = self._launch_layers(with_draft_rows(plan.chunks, self.ops.config.layout.groups))
         sampling = [(chunk, row) for chunk, row in placed if chunk.sample]
         if sampling:
             sampling = by_adapters(sampling, lambda entry: _head_adapters(entry[0]))
@@ -119,8 +121,7 @@ class Runner:
             step.row_sums = download(hidden.sum(1, dtype=torch.float32))
         return step
 
-    def sample(self, step: Step, masks: Mapping[int, bytes]) -> None:
-        """`masks` are by slot, and have a bit for each token that may be chosen."""
+    def sample(self, step: Step, masks: Masks) -> None:
         if step.logits is not None:
             step.samples = self._sampler.sample(step.logits, step.sampling_chunks, masks)
             step.logits = None  # frees them before the next step allocates its own
@@ -132,10 +133,12 @@ class Runner:
             step.done.synchronize()
         result = StepResult()
         if step.samples is not None:
-            for chunk, sample in zip(step.sampling_chunks, step.samples.read(), strict=True):
-                result.samples[chunk.slot] = [sample]
-                if sample.token < 0:  # the sampler's sign that the logits are not finite
-                    result.broken.add(chunk.slot)
+            result.samples = accepted_samples(step.sampling_chunks, step.samples.read())
+            for slot, samples in result.samples.items():
+                if samples[0].token < 0:  # the sampler's sign that the logits are not finite
+                    result.broken.add(slot)
+                elif len(samples) > 1:
+                    self._sampler.count(slot, [sample.token for sample in samples[1:]])
         if step.row_sums is not None:
             is_finite = np.isfinite(step.row_sums.numpy())
             for chunk, row in step.prompt_chunks:
@@ -191,7 +194,9 @@ class Runner:
         most_rows = max(sum(chunk.count for chunk in group) for group in by_dp_group)
         # Row order puts decode before prefill, so a group's last chunk shows whether it has any.
         has_prefill = any(group[-1].count > 1 for group in by_dp_group if group)
-        key = self.graph_keys.fit(most_rows, has_prefill, [chunk.adapters for chunk in chunks])
+        has_drafts = any(chunk.drafts for chunk in chunks)
+        adapters = [chunk.adapters for chunk in chunks]
+        key = self.graph_keys.fit(most_rows, has_prefill, adapters, has_drafts)
 
         if self.images is not None:
             self.images.prepare(by_dp_group[self._shard.dp_group], self._sampler.requests, key.rows)

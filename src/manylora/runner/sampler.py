@@ -1,7 +1,8 @@
 """From logits to tokens: bias, penalties and grammar masks, and then the sampling op.
 
 Each running sequence has a *slot*, its row in the state that is kept here between steps. A
-*chunk* is the tokens of one sequence in one step.
+*chunk* is the tokens of one sequence in one step. A *draft* is a guessed token, which has a chunk
+of its own here. That is sampled as if its `assumed` tokens had been generated.
 """
 
 import hashlib
@@ -25,6 +26,9 @@ _LAST_RESORT = -1e32
 # Arbitrary constants that mix a token's position into the two halves of its random key.
 _POSITION_LOW = np.int32(0x3C6EF372)
 _POSITION_HIGH = np.int32(0x27D4EB2F)
+
+#: By slot, a bit for each token that its grammar allows: after its own token, and after each draft.
+Masks = Mapping[int, Sequence[bytes]]
 
 
 class Sampler:
@@ -66,14 +70,11 @@ class Sampler:
                 seen[request.prompt] |= 1
             self._seen[start.slot] = upload(seen.astype(np.int32), self._device)
 
-    def sample(
-        self, raw_logits: Tensor, chunks: Sequence[Chunk], masks: Mapping[int, bytes]
-    ) -> PendingSamples:
+    def sample(self, raw_logits: Tensor, chunks: Sequence[Chunk], masks: Masks) -> PendingSamples:
         """Choose a token after each chunk, or -1 where its row of logits is not finite.
 
-        `masks` are by slot, with a bit for each token that the slot's grammar allows. The random
-        key depends only on the seed, the sample's index and the position. So neither the batch nor
-        a preemption changes what is drawn.
+        The random key depends only on the seed, the sample's index and the position. So neither the
+        batch, nor a preemption, nor a draft changes what is drawn.
         """
         logits = raw_logits
         fields = [(chunk.slot, chunk.start + chunk.count) for chunk in chunks]
@@ -96,7 +97,9 @@ class Sampler:
             self._add_biases(logits, changed)
             self._apply_penalties(logits, changed)
             row_masks = {
-                row: masks[slot] for row, slot in enumerate(slots.tolist()) if slot in masks
+                row: masks[chunk.slot][len(chunk.assumed)]
+                for row, chunk in enumerate(chunks)
+                if len(chunk.assumed) < len(masks.get(chunk.slot, ()))
             }
             _apply_masks(logits, row_masks)
 
@@ -104,14 +107,25 @@ class Sampler:
         if self._group:
             self._group.broadcast(tokens)  # only rank 0 has the masks
         valid_tokens = tokens.clamp(0)
+        # A slot with drafts is written several times, but its next token will come from the host.
         self.last_tokens[device_slots] = valid_tokens
         if changed:  # a slot without penalties never reads its counts
             # A chunk whose grammar's mask came too late will sample again, and must not count
             # twice. `_seen` holds twice the count, since its lowest bit is the prompt's.
-            increments = np.array([2 if chunk.sample else 0 for chunk in chunks], np.int32)
-            self._seen[device_slots, valid_tokens] += upload(increments, self._device)
+            counts = np.array([chunk.sample and not chunk.assumed for chunk in chunks], np.int32)
+            self._add_to_seen(device_slots, valid_tokens, upload(2 * counts, self._device))
         samplings = [self.requests[chunk.slot].sampling for chunk in chunks]
         return PendingSamples(tokens, raw_logits, logits, samplings)
+
+    def count(self, slot: int, tokens: list[int]) -> None:
+        """Count the tokens that accepted drafts' rows have sampled, for the slot's penalties."""
+        if self.requests[slot].sampling.penalized:
+            entries = np.array([(slot, token, 2) for token in tokens], np.int32)
+            self._add_to_seen(*upload(entries, self._device).T)
+
+    def _add_to_seen(self, slots: Tensor, tokens: Tensor, increments: Tensor) -> None:
+        """The same slot and token may come several times."""
+        self._seen.view(-1).index_add_(0, slots.long() * self._vocab + tokens, increments)
 
     def _add_biases(self, logits: Tensor, chunks: Mapping[int, Chunk]) -> None:
         """Apply `logit_bias` and `min_tokens` in place. `chunks` are by row."""
@@ -133,9 +147,11 @@ class Sampler:
         """Apply the repetition, frequency and presence penalties in place. `chunks` are by row."""
         rows_and_slots = []
         penalties = []
+        assumed = []  # a place in `seen` below, for each draft that a row follows
         for row, chunk in chunks.items():
             sampling = self.requests[chunk.slot].sampling
             if sampling.penalized:
+                assumed += [len(penalties) * logits.shape[1] + token for token in chunk.assumed]
                 rows_and_slots.append((row, chunk.slot))
                 penalties.append(
                     (
@@ -151,6 +167,9 @@ class Sampler:
         repetition, frequency, presence = by_kind  # each [rows, 1]
         x = logits[rows]
         seen = self._seen[slots, : logits.shape[1]]  # [rows, vocabulary]
+        if assumed:
+            places = upload(np.array(assumed, np.int64), self._device)
+            seen.view(-1).index_add_(0, places, torch.full_like(places, 2, dtype=seen.dtype))
         output_counts = seen >> 1
         repeated = torch.where(x > 0, x / repetition, x * repetition)
         x = torch.where(seen > 0, repeated, x)

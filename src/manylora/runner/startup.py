@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import torch
+from msgspec.structs import replace
 from torch.distributed import Store
 
 from manylora.checkpoint.files import Checkpoint, RandomTensors, Tensors
@@ -20,6 +21,7 @@ from manylora.ops.config import BackendConfig
 from manylora.ops.selection import make_backend
 from manylora.parallel.group import Group
 from manylora.runner import sizing
+from manylora.runner.draft_costs import draft_costs
 from manylora.runner.image_encoder import ImageEncoder
 from manylora.runner.model_impl import load_transformers_model
 from manylora.runner.placement import Placement
@@ -124,10 +126,15 @@ def start_runner(
 def _backend_config(settings: Settings, model: ModelSpec, placement: Placement) -> BackendConfig:
     dtype = sizing.choose_dtype(settings.dtype, model, placement.device)
     sites = model_sites(model, placement.shard)
+    layout = page_layout(model, sites, dtype.itemsize, fp8=settings.kv_cache_dtype == "fp8")
+    limits = sizing.step_limits(settings, model, placement.device)
+    if settings.speculation == "auto":
+        costs = draft_costs(model, sites, layout, placement.device, limits.tokens)
+        limits = replace(limits, drafts=costs)
     return BackendConfig(
         sites=sites,
-        layout=page_layout(model, sites, dtype.itemsize, fp8=settings.kv_cache_dtype == "fp8"),
-        limits=sizing.step_limits(settings, model, placement.device),
+        layout=layout,
+        limits=limits,
         device=placement.device,
         dtype=dtype,
         emulate_activation_quant=settings.emulate_rounding,

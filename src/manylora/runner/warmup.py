@@ -112,6 +112,6 @@ def _sample_once(runner: Runner, rows: int, sampling: Sampling, adapters: Adapte
     chunks = [Chunk(slot, start=0, count=1, tokens=[0], block_tables=()) for slot in slots]
     logits = runner.logits([0] * rows, [adapters] * rows)[: len(slots)]
     step = Step(plan, chunks, logits)
-    masks = dict.fromkeys(slots, b"\xff") if sampling is _ALL_OPTIONS else {}
+    masks = dict.fromkeys(slots, (b"\xff",)) if sampling is _ALL_OPTIONS else {}
     runner.sample(step, masks)
     runner.result(step)

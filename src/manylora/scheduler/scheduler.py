@@ -6,7 +6,8 @@ is committed, even if it has ended or was preempted meanwhile.
 
 A *chunk* is the tokens of one sequence in one step, and a *slot* is a running sequence's row in the
 sampler's state. The *pool* is the device's pages, which the KV cache and adapters share. An adapter
-is named by its *digest*, the hash of its content.
+is named by its *digest*, the hash of its content. A *draft* is a token that is guessed to follow a
+chunk. A step with drafts is committed before the next is planned.
 """
 
 import random
@@ -18,10 +19,11 @@ from manylora.scheduler.cache.kv_cache_manager import CachedPrefix, KVCacheManag
 from manylora.scheduler.cache.pool import Pool
 from manylora.scheduler.fair_queue import FairQueue
 from manylora.scheduler.sequence import NO_SLOT, Sequence
+from manylora.scheduler.speculation.drafter import Drafter
 from manylora.scheduler.step_budget import StepBudget
 from manylora.spec.cache import CacheGroup
 from manylora.spec.messages import Failure, Output, Request
-from manylora.spec.plan import Chunk, Limits, Resident, Start, StepPlan, StepResult
+from manylora.spec.plan import Chunk, Limits, Resident, Sample, Start, StepPlan, StepResult
 from manylora.spec.sampling import MAX_MASK_IDS
 
 _NOT_FINITE = "the logits are not finite: the model or its adapter overflows in this dtype."
@@ -61,6 +63,7 @@ class Scheduler:
             limits, self.waiting, self.running, self.kv_cache, self.adapters
         )
         self._long_rope_after = limits.length if long_rope_after is None else long_rope_after
+        self.drafter = Drafter(limits, self.kv_cache, self._long_rope_after)
         self._seeds = random.Random(seed)
         self._free_slots = list(reversed(range(limits.sequences)))
         self._outputs: list[Output] = []
@@ -99,6 +102,7 @@ class Scheduler:
         computes its last token again.
         """
         chunk.sample = False
+        chunk.drafts = ()
         sequence = self.running[chunk.slot]
         sequence.num_tokens -= 1
         sequence.num_computed -= 1
@@ -110,6 +114,7 @@ class Scheduler:
         starts = self._admit()
         self._admission.prefetch_adapters()
         chunks = self._choose_chunks()
+        self.drafter.add_drafts(chunks, self.running)
         return StepPlan(chunks, starts, self.adapters.take_loads())
 
     def commit(self, plan: StepPlan, result: StepResult) -> None:
@@ -283,6 +288,11 @@ class Scheduler:
             self.fail(sequence, Failure("generation", _NOT_FINITE))
             return
         end = chunk.start + chunk.count
+        samples = result.samples[chunk.slot] if chunk.sample else []
+        if chunk.drafts:
+            self.drafter.count(chunk, accepted=len(samples) - 1)
+        if chunk.draft_state_pages:
+            self.kv_cache.keep_drafts(sequence, accepted=max(len(samples) - 1, 0))
         # A chunk that was paused will write its last token again, so that token's KV is not final.
         was_paused = not chunk.sample and end == len(sequence.tokens) and end < sequence.max_length
         self.kv_cache.commit(sequence, chunk.start, end - 1 if was_paused else end)
@@ -290,20 +300,31 @@ class Scheduler:
             sequence.prompt_logprobs += result.scores.get(chunk.slot, ())
         if chunk.slot in result.pooled:
             sequence.pooled.append(result.pooled[chunk.slot])
-        # A request for no new tokens never samples, and ends with its prompt.
-        if not chunk.sample and end < sequence.max_length:
-            return
 
+        if samples:
+            self._emit(sequence, samples[0])
+        elif end == sequence.max_length:  # a request for no new tokens ends with its prompt
+            self._emit(sequence, None)
+        # Each further sample follows an accepted draft, which is now one more computed token.
+        for position, sample in enumerate(samples[1:], end):
+            if sequence.ended:
+                break
+            sequence.num_computed += 1
+            sequence.num_tokens += 1
+            self.kv_cache.commit(sequence, position, position + 1)
+            self._emit(sequence, sample)
+
+    def _emit(self, sequence: Sequence, sample: Sample | None) -> None:
+        """Add a new token to its sequence and the outputs, and end the sequence if it is done."""
         request = sequence.request
         output = Output(request.id)
-        if end == len(request.prompt):
+        if len(sequence.tokens) == len(request.prompt):
             output.cached_tokens = sequence.cached_tokens
             output.queued = sequence.queue_seconds
             output.prompt_logprobs = sequence.prompt_logprobs
             sequence.prompt_logprobs = None
             output.pooled = b"".join(sequence.pooled) or None
-        if chunk.sample:
-            [sample] = result.samples[chunk.slot]
+        if sample is not None:
             if not sequence.count_mask(sample.sampling_mask):
                 self.fail(sequence, Failure("request", _MASKS_TOO_LARGE))
                 return
@@ -344,6 +365,7 @@ class Scheduler:
             self.waiting.remove(sequence)
         if sequence.ended:
             self.waiting.close(sequence)
+            self.drafter.close(sequence)
             for digest in sequence.digests:
                 self.adapters.remove_demand(digest)
             return

@@ -52,6 +52,10 @@ class Sequence:
         self.preempted = False  # it gives up its pages once it has no step in flight
         self.may_pause = request.grammar is not None
         self.paused = False  # it waits for its grammar's mask
+        self.takes_drafts = True  # whether a step may check guessed tokens after its own
+        #: A position, and some runs of tokens from there on. Each ends in tokens that its grammar
+        #: forces after the earlier ones.
+        self.forced: tuple[int, list[list[int]]] = (0, [])
         self.long_rope = False  # it has grown long enough for LongRoPE's second frequencies
 
         #: While it waits: a running sequence that computes its prefix, and that prefix's length.

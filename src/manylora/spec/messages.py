@@ -156,6 +156,9 @@ class Stats(msgspec.Struct, frozen=True, tag=True):
     adapter_loads: int  # copies from the host cache to the pool
     adapter_evictions: int
     late_compiles: int = 0  # kernels compiled since the engine said that it was ready
+    draft_chunks: int = 0  # how often a sequence had guessed tokens, or drafts, in a step
+    drafts: int = 0
+    accepted_drafts: tuple[int, ...] = ()  # of the first drafts, of the second ones, and so on
     adapters: dict[str, Activity] = {}  # by digest, for the adapters with a count above 0
 
 

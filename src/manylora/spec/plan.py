@@ -12,6 +12,21 @@ import msgspec
 from manylora.spec.messages import Logprob, Request
 from manylora.spec.pooling import Pooling
 
+#: The most guessed tokens, or *drafts*, that follow one sequence's token in a step. Up to eight
+#: rows, the kernels add up in the same order as for one, so a lone request's bits do not change.
+MAX_DRAFTS = 7
+
+
+class DraftCosts(msgspec.Struct, frozen=True, kw_only=True):
+    """Estimated seconds in a decode step, by which the scheduler judges whether a draft pays."""
+
+    most_rows: int  # in a step with drafts
+    fewest_rows: int = 1  # to which a GPU pads every decode step
+    step: float  # whatever its rows
+    wait: float  # more, if its tokens are read before the next step is planned
+    row: float
+    key: float  # for each earlier token that a row attends to
+
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
     """The most that one step holds."""
@@ -23,6 +38,12 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     # The sum, over all prompt tokens and layers, of the keys that each attends to. A token deep in
     # a long prompt costs many times more than a first one, and this keeps such steps short.
     attended_keys: int = 2**62
+    drafts: DraftCosts | None = None  # None without speculation
+
+    @property
+    def chunks(self) -> int:
+        """The most chunks that the runner makes of a step, where each draft is one of its own."""
+        return max(self.sequences, self.drafts.most_rows if self.drafts else 0)
 
 
 class Footprint(msgspec.Struct, frozen=True):
@@ -67,6 +88,12 @@ class Chunk(msgspec.Struct, gc=False):
     # leaves the state after its last token in the destination's. The two may be the same pages.
     # If they are not, the source stays as it is.
     state_pages: bytes = b""
+    # Tokens that are guessed to follow a chunk of one token. `count` does not include them, but the
+    # block tables reach them. Each has its own `state_pages`, which go on from those before it.
+    drafts: tuple[int, ...] = ()
+    draft_state_pages: tuple[bytes, ...] = ()
+    # Only in the chunk that the runner makes of a draft: the drafts up to and including that one.
+    assumed: tuple[int, ...] = ()
     pooling: Pooling | None = None  # the hidden states that its request asks for
 
 
@@ -104,7 +131,7 @@ class Sample(msgspec.Struct, gc=False):
 class StepResult(msgspec.Struct):
     """Each field is keyed by slot."""
 
-    samples: dict[int, list[Sample]] = {}  # a chunk's new tokens
+    samples: dict[int, list[Sample]] = {}  # a chunk's new token, and one for each accepted draft
     scores: dict[int, list[Logprob]] = {}  # the log-probabilities of the chunk's targets
     pooled: dict[int, bytes] = {}  # float32, the vectors that a chunk with `pooling` has finished
     broken: set[int] = set()  # the slots whose logits or hidden states were not finite

@@ -18,6 +18,7 @@ _CHOICES = {
     "model_impl": ("auto", "transformers"),
     "kv_cache_dtype": ("auto", "fp8"),
     "logprobs_mode": LOGPROBS_MODES,
+    "speculation": ("auto", "off"),
 }
 _COUNTS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "tp", "dp", "pool_tokens")
 _SIZES = ("pool_size", "host_cache")
@@ -55,6 +56,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     pool_tokens: int | None = None  # another way to give the pool's size
     prefix_caching: bool = True
     graphs: bool = True  # CUDA graphs
+    speculation: str = "auto"
     seed: int | None = None  # from which the seeds of requests that name none are drawn
     logprobs_mode: str = "raw_logprobs"  # of requests that name none
 

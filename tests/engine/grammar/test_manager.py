@@ -9,6 +9,7 @@ import torch
 from llguidance import LLMatcher
 
 from manylora.engine.grammar import manager as grammar_manager
+from manylora.engine.grammar.progress import GrammarProgress
 from manylora.spec.messages import Add, Grammar, Request
 from manylora.spec.sampling import Sampling
 from tests.support.checks import assert_matches, error, expected, prompt
@@ -51,8 +52,8 @@ def test_each_token_is_the_likeliest_that_is_allowed(local, tiny, following, mon
 def test_a_late_mask_holds_up_nobody_and_changes_nothing(local, tiny, following, monkeypatch):
     options = following("[0-9]{20}") | {"temperature": 1, "seed": 3, "frequency_penalty": 1}
     on_time = local.generate(prompt(16), **options)
-    go, mask = threading.Event(), grammar_manager._mask
-    monkeypatch.setattr(grammar_manager, "_mask", lambda *given: go.wait(60) and mask(*given))
+    go, advance = threading.Event(), GrammarProgress.advance
+    monkeypatch.setattr(GrammarProgress, "advance", lambda *given: go.wait(60) and advance(*given))
     late, free = local.submit(prompt(16), **options), local.submit(prompt(9), max_tokens=30)
     try:
         local.run(until=lambda: free.ended)

@@ -17,7 +17,7 @@ _NOTHING_TO_TUNE = no_effect("there is nothing of the kind to tune")
 _WHOLE_ADAPTER = effects.warning("every tensor of every adapter is applied, whatever the list")
 _ADAPTERS_ONLY = effects.warning("a trainer must send its adapter; full weights are refused")
 _NO_SPECULATION = effects.warning(
-    "there is no speculative decoding; answers are the same without it"
+    "speculation needs no draft model and no settings; --speculation off turns it off"
 )
 
 # fmt: off

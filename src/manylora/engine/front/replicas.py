@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import TypeVar
 
@@ -30,7 +31,16 @@ _MAX_RETRY_SECONDS = 60
 _UNRESPONSIVE_SECONDS = 3  # of silence, after which a replica may be frozen and gets no requests
 _TIERS = ("device", "host", "source")  # where an adapter can be, nearest first
 #: The fields of `Stats` that count up over an engine's life. The others describe one moment.
-_CUMULATIVE = ("steps", "preemptions", "adapter_loads", "adapter_evictions", "late_compiles")
+_CUMULATIVE = (
+    "steps",
+    "preemptions",
+    "adapter_loads",
+    "adapter_evictions",
+    "late_compiles",
+    "draft_chunks",
+    "drafts",
+    "accepted_drafts",
+)
 
 
 class Replicas:
@@ -288,7 +298,9 @@ def _cumulative_only(stats: Stats) -> Stats:
 
 def _sum_stats(parts: list[Stats]) -> Stats:
     """The sum of each field, also for each adapter."""
-    names = [name for name in Stats.__struct_fields__ if name != "adapters"]
+    names = [
+        name for name in Stats.__struct_fields__ if name not in ("adapters", "accepted_drafts")
+    ]
     sums = {name: sum(getattr(part, name) for part in parts) for name in names}
     adapters: dict[str, Activity] = defaultdict(Activity)
     for part in parts:
@@ -296,4 +308,5 @@ def _sum_stats(parts: list[Stats]) -> Stats:
             total = adapters[digest]
             for name in Activity.__struct_fields__:
                 setattr(total, name, getattr(total, name) + getattr(activity, name))
-    return Stats(**sums, adapters=dict(adapters))
+    by_position = zip_longest(*(part.accepted_drafts for part in parts), fillvalue=0)
+    return Stats(**sums, accepted_drafts=tuple(map(sum, by_position)), adapters=dict(adapters))

@@ -5,7 +5,8 @@ the masks while the device runs the layers, so the engine's loop only collects t
 whose mask is late is paused until the mask is there, and then computes its last token again.
 
 A step's *plan* has a *chunk* of tokens for each sequence in it, and a running sequence is known by
-its *slot*. A step is *committed* once the scheduler has its sampled tokens.
+its *slot*. A step is *committed* once the scheduler has its sampled tokens. A chunk's *drafts* are
+tokens that are guessed to follow it.
 
 The *front* is the process of the HTTP server or of `LLM`, which sends the engine its requests.
 """
@@ -15,24 +16,25 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-import numpy as np
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLTokenizer
 from tokenizers import Tokenizer
 
 from manylora.engine.grammar.matcher import (
     COMPILER_STACK_BYTES,
     make_matcher,
     make_tokenizer,
-    plain_error,
 )
+from manylora.engine.grammar.progress import Allowed, CompiledGrammar, GrammarProgress
 from manylora.engine.shortest_first import ShortestFirstPool
 from manylora.scheduler.scheduler import Scheduler
 from manylora.scheduler.sequence import Sequence
-from manylora.spec.messages import Failure, Grammar, Request
+from manylora.spec.messages import Failure, Grammar
 from manylora.spec.plan import Chunk, StepPlan
 
+T = TypeVar("T")
 _PATIENCE = 0.003  # seconds for which a step waits for masks; the device computes meanwhile
 _CACHED_TOKENIZERS = 8
 _CACHED_GRAMMARS = 16  # beyond those that sequences still use
@@ -41,19 +43,13 @@ _STACK_BYTES = COMPILER_STACK_BYTES + 2**24
 
 
 @dataclass
-class _CompiledGrammar:
-    matcher: LLMatcher  # at the start of the answer; each sequence advances a copy
-    placeholder_end: int  # the id of llguidance's end token, which no request uses
-
-
-@dataclass
 class _GrammarState:
-    """Where one sequence is in its grammar."""
+    """The work that has been asked for one sequence."""
 
-    compiled: Future[_CompiledGrammar]
-    length: int  # of the sequence that `mask` continues
-    mask: Future[bytes] = field(init=False)
-    matcher: LLMatcher | None = None  # copied when the first mask is computed
+    progress: GrammarProgress
+    last_task: Future[Any]  # which the next one has to wait for
+    length: int  # of the sequence that `next_token` continues
+    next_token: Future[Allowed] = field(init=False)
 
 
 class GrammarManager:
@@ -67,9 +63,9 @@ class GrammarManager:
         self._slow_compilers = ShortestFirstPool(2, "slow-grammar", _STACK_BYTES)
         self._mask_threads = ShortestFirstPool(8, "mask")
         # A compiled grammar lasts while a sequence's state or `_recent` refers to it.
-        self._compiled: WeakValueDictionary[Grammar, Future[_CompiledGrammar]]
+        self._compiled: WeakValueDictionary[Grammar, Future[CompiledGrammar]]
         self._compiled = WeakValueDictionary()
-        self._recent: deque[Future[_CompiledGrammar]] = deque(maxlen=_CACHED_GRAMMARS)
+        self._recent: deque[Future[CompiledGrammar]] = deque(maxlen=_CACHED_GRAMMARS)
         self._states: WeakKeyDictionary[Sequence, _GrammarState] = WeakKeyDictionary()
         self._paused: list[Sequence] = []
         #: Loading holds the GIL for up to a second, so the front has the base model's tokenizer
@@ -79,7 +75,7 @@ class GrammarManager:
     def resume(self) -> None:
         """Let the paused sequences whose masks have arrived be scheduled again."""
         for sequence in self._paused:
-            sequence.paused = not self._states[sequence].mask.done()
+            sequence.paused = not self._states[sequence].next_token.done()
         self._paused = [each for each in self._paused if each.paused and not each.ended]
 
     def ask(self, plan: StepPlan) -> None:
@@ -90,39 +86,69 @@ class GrammarManager:
             length = len(sequence.tokens)
             state = self._states.get(sequence)
             if state is None:
-                state = _GrammarState(self._start_compile(request.grammar), length)
+                compiled = self._start_compile(request.grammar)
+                state = _GrammarState(GrammarProgress(request, compiled), compiled, length)
                 self._states[sequence] = state
             elif state.length == length:
                 continue
             new_tokens = sequence.tokens[state.length :]
             state.length = length
-            work = partial(_mask, state, request, new_tokens)
-            cost = len(request.grammar.text)
-            state.mask = self._mask_threads.submit(cost, work, after=state.compiled)
+            state.next_token = self._submit(sequence, partial(state.progress.advance, new_tokens))
 
-    def masks(self, plan: StepPlan) -> dict[int, bytes]:
+    def masks(self, plan: StepPlan) -> dict[int, list[bytes]]:
         """Collect the plan's masks by slot, and pause or fail the sequences that have none.
 
-        Call it when all earlier steps are committed, and before the next plan.
+        A slot has a mask for its next token, and one for the token after each draft. Drafts that
+        have none are taken out of the plan. Call it when all earlier steps are committed, and
+        before the next plan.
         """
         self.ask(plan)
         sampling = [(each, chunk) for each, chunk in self._constrained(plan) if chunk.sample]
         if not sampling:
             return {}
-        wait([self._states[sequence].mask for sequence, _ in sampling], _PATIENCE)
+        after_drafts = {}  # by slot
+        for sequence, chunk in sampling:
+            if chunk.drafts:
+                work = partial(self._states[sequence].progress.look_ahead, chunk.drafts)
+                after_drafts[chunk.slot] = self._submit(sequence, work)
+        wait([self._states[sequence].last_task for sequence, _ in sampling], _PATIENCE)
+
         masks = {}
         for sequence, chunk in sampling:
-            mask = self._states[sequence].mask
-            if not mask.done():
+            next_token = self._states[sequence].next_token
+            if not next_token.done():
                 self._scheduler.pause(chunk)
                 self._paused.append(sequence)
-                mask.add_done_callback(lambda _: self._wake_loop())
-            elif mask.exception():
-                message = f"the answer cannot follow its constraint: {mask.exception()!s:.500}"
+                next_token.add_done_callback(lambda _: self._wake_loop())
+            elif error := next_token.exception():
+                message = f"the answer cannot follow its constraint: {error!s:.500}"
                 self._scheduler.fail(sequence, Failure("request", message))
             else:
-                masks[chunk.slot] = mask.result()
+                masks[chunk.slot] = self._collect(sequence, chunk, after_drafts.get(chunk.slot))
         return masks
+
+    def _collect(
+        self, sequence: Sequence, chunk: Chunk, after_drafts: Future[list[Allowed]] | None
+    ) -> list[bytes]:
+        """Return a chunk's masks, and tell its sequence which tokens the grammar forces."""
+        state = self._states[sequence]
+        rows = [state.next_token.result()]
+        if after_drafts is not None and after_drafts.done() and not after_drafts.exception():
+            rows += after_drafts.result()
+        chunk.drafts = chunk.drafts[: len(rows) - 1]
+        ways = [[*chunk.drafts[:at], *row.forced] for at, row in enumerate(rows) if row.forced]
+        sequence.forced = (state.length, ways)
+        sequence.takes_drafts = state.progress.can_look_ahead
+        return [row.mask for row in rows]
+
+    def _submit(self, sequence: Sequence, work: Callable[[], T]) -> Future[T]:
+        """Have a thread do this after the sequence's earlier work."""
+        assert sequence.request.grammar
+        state = self._states[sequence]
+        cost = len(sequence.request.grammar.text)
+        task = self._mask_threads.submit(cost, work, after=state.last_task)
+        state.last_task = task
+        return task
 
     def _constrained(self, plan: StepPlan) -> Iterator[tuple[Sequence, Chunk]]:
         """The plan's sequences that have a grammar and have not ended, with their chunks."""
@@ -132,7 +158,7 @@ class GrammarManager:
             if sequence.request.grammar and not sequence.ended:
                 yield sequence, chunk
 
-    def _start_compile(self, grammar: Grammar) -> Future[_CompiledGrammar]:
+    def _start_compile(self, grammar: Grammar) -> Future[CompiledGrammar]:
         """Have a grammar compiled, unless that is done or under way."""
         compiled = self._compiled.get(grammar)
         if compiled is None:
@@ -142,31 +168,10 @@ class GrammarManager:
             self._recent.append(compiled)
         return compiled
 
-    def _compile(self, grammar: Grammar) -> _CompiledGrammar:
+    def _compile(self, grammar: Grammar) -> CompiledGrammar:
         tokenizer = self.tokenizer(grammar.tokenizer, grammar.vocab)
-        return _CompiledGrammar(make_matcher(tokenizer, grammar.text), tokenizer.eos_token)
+        return CompiledGrammar(make_matcher(tokenizer, grammar.text), tokenizer.eos_token)
 
 
 def _load_tokenizer(path: str, vocab: int) -> LLTokenizer:
     return make_tokenizer(Tokenizer.from_file(path), vocab)
-
-
-def _mask(state: _GrammarState, request: Request, new_tokens: list[int]) -> bytes:
-    """Advance a sequence's matcher over its new tokens, and compute the mask for the next one."""
-    assert request.grammar
-    compiled = state.compiled.result()
-    if state.matcher is None:
-        state.matcher = compiled.matcher.deep_copy()
-    matcher = state.matcher
-    matcher.consume_tokens(new_tokens)
-    bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-    if matcher.is_error():
-        raise ValueError(plain_error(matcher.get_error()))
-    allowed = np.unpackbits(bits, count=request.grammar.vocab, bitorder="little")  # [vocab]
-    if compiled.placeholder_end < len(allowed):  # the model's vocabulary is padded
-        allowed[compiled.placeholder_end] = 0
-    # The request's end tokens are allowed exactly where the grammar is complete.
-    allowed[list(request.end_tokens)] = matcher.is_accepting()
-    if not allowed.any():
-        raise ValueError("only tokens that would stop it can come next.")
-    return np.packbits(allowed, bitorder="little").tobytes()

@@ -69,6 +69,7 @@ class LLM:
         pool_tokens: int | None = None,
         prefix_caching: bool = True,
         graphs: bool = True,
+        speculation: str = "auto",
         seed: int | None = None,
         logprobs_mode: str = "raw_logprobs",
         tokenizer: Location | None = None,
@@ -100,6 +101,7 @@ class LLM:
             pool_tokens=pool_tokens,
             prefix_caching=prefix_caching,
             graphs=graphs,
+            speculation=speculation,
             seed=seed,
             logprobs_mode=logprobs_mode,
         )

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from manylora.ops.batch import Batch
+from manylora.ops.batch import Batch, GraphKey
 from manylora.ops.cuda.kernels.attention import LSE_WORDS, AttentionConstants, attend
 from manylora.ops.cuda.kernels.rotary import rotate_store
 from manylora.ops.cuda.launch import LaunchContext, dot_block
@@ -67,8 +67,9 @@ class CudaAttention(AttentionOps):
         }
         limits = context.config.limits
         most_rows = max(limits.tokens, limits.sequences)
+        largest = GraphKey(most_rows, has_adapters=False, has_prefill=False, has_drafts=True)
         most_programs = max(
-            (most_rows + self.tilings[layer].extra_decode_tiles) * heads.groups
+            (most_rows + self.tilings[layer].most_extra_tiles(largest)) * heads.groups
             for layer, heads in self._groupings.items()
         )
         # By these, the last of a split context's programs to finish knows that it must merge them.
@@ -171,7 +172,9 @@ class CudaAttention(AttentionOps):
         block_d = dot_block(heads.value_dim)
         if is_decode:
             kv_bytes = self._layout.kv_bytes
-            sizes = tuning.decode_attention(heads.group_size, heads.value_dim, programs, kv_bytes)
+            # The sizes decide the order of sums, so they must not follow the room kept for drafts.
+            busy = 0 if batch.key.has_drafts else programs
+            sizes = tuning.decode_attention(heads.group_size, heads.value_dim, busy, kv_bytes)
             partial_width = block_d + LSE_WORDS.value  # a split's result, then its log-sum-exp
             partials = self._context.empty(programs, block_g, partial_width, dtype=torch.float32)
         else:

@@ -2,6 +2,9 @@
 
 state_prompts   a header, then each prefill sequence's rows as one run
 state_tiles     a header, then those runs cut into tiles
+
+A step with drafts, or guessed tokens, has no prefill. There `state_prompts` has a run for each
+decode row with the drafts that follow it, and then zeros.
 """
 
 import numpy as np
@@ -20,6 +23,8 @@ class StateLists:
         self._tile_rows = tile_rows
 
     def capacity(self, key: GraphKey) -> dict[str, int]:
+        if key.has_drafts:
+            return {"state_prompts": (1 + key.rows) * _RUN_WORDS}
         if not key.has_prefill:
             return {"state_prompts": _RUN_WORDS}
         # Each prefill sequence has at least two rows, and may add one tile that is not full.
@@ -33,6 +38,12 @@ class StateLists:
     def build(self, key: GraphKey, spans: Spans) -> dict[str, Ints]:
         is_prefill = spans.size > 1
         decode_rows = len(is_prefill) - int(is_prefill.sum())
+        if key.has_drafts:
+            # A decode row's number is that of its sequence in `Batch.state_pages`.
+            first = np.flatnonzero(spans.draft == 0).astype(np.int32)
+            size = np.diff(first, append=decode_rows)
+            runs = _run_list(decode_rows, first, size, first, np.zeros_like(first))
+            return {"state_prompts": np.pad(runs, (0, (key.rows - len(first)) * _RUN_WORDS))}
         if not key.has_prefill:
             return {"state_prompts": np.array([0, decode_rows, 0, 0], np.int32)}
         row, size, _, sequence = spans.runs()[is_prefill].T

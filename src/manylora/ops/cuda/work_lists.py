@@ -7,7 +7,8 @@ expand.
 
 A *site* is a linear layer, and its *slices* are the modules fused in it, such as q, k and v. A
 *mix* is the weighted adapters, or *members*, that one sequence uses; most have one. A *span* is
-one sequence's rows, and a *segment* is neighbouring spans' rows with one member of their mix.
+one sequence's rows, and a *segment* is neighbouring spans' rows with one member of their mix. A
+*draft* is a guessed token, which has a decode row of its own.
 
 `kernels/records.py` gives the fields of each record, in int32 *words*. The lists are:
 
@@ -31,7 +32,7 @@ from manylora.ops.interfaces import WorkLists
 from manylora.spec.messages import MAX_MIX
 from manylora.spec.model.sites import MAX_SLICES
 from manylora.spec.pages import ceil_div
-from manylora.spec.plan import Limits
+from manylora.spec.plan import MAX_DRAFTS, Limits
 
 HEADER_WORDS: int = records.HEADER_WORDS.value
 TILE_WORDS: int = records.TILE_WORDS.value
@@ -68,6 +69,11 @@ class QueryTiling:
     prefill_tokens: int  # in one prefill tile
     extra_decode_tiles: int  # that splitting long contexts may add
 
+    def most_extra_tiles(self, key: GraphKey) -> int:
+        """All first drafts are split as a step's decode rows are, and so are all later ones."""
+        steps = min(key.rows, 1 + MAX_DRAFTS) if key.has_drafts else 1
+        return steps * self.extra_decode_tiles
+
     @property
     def decode_list(self) -> str:
         return f"decode_queries_{self.extra_decode_tiles}"
@@ -102,7 +108,7 @@ class CudaWorkLists(WorkLists):
     def capacity(self, key: GraphKey) -> dict[str, int]:
         words = self._state_lists.capacity(key) if self._state_lists else {}
         for tiling in self._tilings:
-            decode_tiles = self.max_decode_rows(key) + tiling.extra_decode_tiles
+            decode_tiles = self.max_decode_rows(key) + tiling.most_extra_tiles(key)
             words[tiling.decode_list] = decode_tiles * QUERY_WORDS
             if key.has_prefill:
                 prefill_tiles = self._max_prefill_tiles(key, tiling.prefill_tokens)
@@ -123,11 +129,14 @@ class CudaWorkLists(WorkLists):
 
     def build(self, key: GraphKey, spans: Spans) -> dict[str, Ints]:
         runs = spans.runs()  # [sequences, (first row, size, first position, sequence)]
+        is_decode = spans.size == 1
         queries = {}
         for tiling in self._tilings:
-            queries[tiling.decode_list] = self._decode_queries(runs[spans.size == 1], tiling)
+            queries[tiling.decode_list] = self._decode_queries(
+                runs[is_decode], spans.draft[is_decode], tiling
+            )
             if key.has_prefill:
-                queries[tiling.prefill_list] = self._prefill_queries(runs[spans.size > 1], tiling)
+                queries[tiling.prefill_list] = self._prefill_queries(runs[~is_decode], tiling)
         # Attention has a program for every record, so the unused ones must be zero.
         capacity = self.capacity(key)
         lists = self._state_lists.build(key, spans) if self._state_lists else {}
@@ -138,12 +147,19 @@ class CudaWorkLists(WorkLists):
             lists |= _lora_lists(key, spans.segments())
         return lists
 
-    def _decode_queries(self, runs: Ints, tiling: QueryTiling) -> Ints:
-        """Make a tile of each decode row, or several of a long context, to fill the GPU."""
-        runs = _longest_context_first(runs)
+    def _decode_queries(self, runs: Ints, draft: Ints, tiling: QueryTiling) -> Ints:
+        """Make a tile of each decode row, or several of a long context, to fill the GPU.
+
+        How a context is split decides the order of its sums. A lone request's draft must be split
+        as that token would be in a later step, so each number in `draft` counts as its own step.
+        """
+        order = np.argsort(-runs[:, _POSITION], kind="stable")  # as in `_longest_context_first`
+        runs = runs[order]
+        draft = draft[order]
         lengths = runs[:, _POSITION] + 1
-        even_share = ceil_div(int(lengths.sum()), tiling.extra_decode_tiles)
-        split_tokens = max(even_share, _MIN_SPLIT_TOKENS)
+        step_keys = np.bincount(draft, lengths).astype(np.int64)[draft]
+        even_share = -(-step_keys // tiling.extra_decode_tiles)
+        split_tokens = np.maximum(even_share, _MIN_SPLIT_TOKENS)
         splits = np.maximum((lengths + split_tokens // 2) // split_tokens, 1)  # to nearest
         run, split = expand_counts(splits)
         return _records(QUERY_WORDS, *runs[run].T, split, splits[run])

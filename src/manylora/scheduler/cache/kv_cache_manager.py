@@ -17,6 +17,7 @@ from manylora.scheduler.cache.pool import Block, EvictionPriority, Pool
 from manylora.scheduler.cache.recurrent_state import RecurrentState, snapshot_key
 from manylora.scheduler.sequence import Sequence
 from manylora.spec.cache import BLOCK_TOKENS, CacheGroup, blocks_for, longest_sequence, pages_held
+from manylora.spec.plan import Chunk
 
 # A chat template may end a prompt with a few tokens that the next turn's prompt lacks, such as an
 # opened <think>. The prompt's snapshot is taken at least so many tokens before its end.
@@ -161,6 +162,29 @@ class KVCacheManager:
         if sequence.state is not None:
             state_pages = sequence.state.advance(end, keep_source=samples and sequence.may_pause)
         return block_tables, state_pages
+
+    def plan_drafts(self, sequence: Sequence, chunk: Chunk, drafts: list[int]) -> None:
+        """Add guessed tokens to the chunk that was just planned, as many as there are pages for.
+
+        The KV of a draft that is not accepted is simply overwritten later.
+        """
+        first = chunk.start + 1
+        end = first + len(drafts)
+        if self.takes_snapshots:  # A snapshot is taken where a chunk starts, at a block's border.
+            end = min(end, blocks_for(first) * BLOCK_TOKENS)
+        self.allocate(sequence, end)
+        end = min(end, sequence.num_allocated)
+        if sequence.state is not None:
+            chunk.draft_state_pages = sequence.state.add_drafts(end - first)
+            end = first + len(chunk.draft_state_pages)
+        chunk.drafts = tuple(drafts[: end - first])
+        tables = sequence.block_tables
+        chunk.block_tables = tuple([table.pages_for(chunk.start, end) for table in tables])
+
+    def keep_drafts(self, sequence: Sequence, accepted: int) -> None:
+        """Go on from the recurrent state after so many drafts of the step that has just ended."""
+        assert sequence.state is not None
+        sequence.state.keep_drafts(accepted)
 
     def ask_for_snapshot(self, sequence: Sequence, position: int) -> int:
         """Have a running sequence take a snapshot at or shortly before a position. Returns where.

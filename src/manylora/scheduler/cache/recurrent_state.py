@@ -14,6 +14,7 @@ in.
 
 from array import array
 from collections import deque
+from itertools import pairwise
 from typing import NamedTuple
 
 from manylora.scheduler.cache.block_hashes import BlockHashes
@@ -52,6 +53,7 @@ class RecurrentState:
         self._current = _Source(position, snapshot, is_snapshot=snapshot is not None)
         self._previous = self._current  # the source of the latest chunk
         self._spares: list[Block] = []  # blocks that hold nothing, for the next destinations
+        self._after_drafts: list[Block] = []  # the state after each guessed token of a step
         self._being_read: deque[_Source] = deque()  # snapshots that chunks in flight start from
         self._answer_snapshot: Block | None = None  # in the cache, and not held
         self._in_place_pages = b""  # what `advance` returns while it updates the state in place
@@ -67,7 +69,8 @@ class RecurrentState:
     def blocks(self) -> list[Block]:
         """One entry for each hold that this has on a block."""
         sources = [self._current, *self._being_read]
-        return [source.block for source in sources if source.block is not None] + self._spares
+        in_use = [source.block for source in sources if source.block is not None]
+        return in_use + self._spares + self._after_drafts
 
     def advance(self, end: int, keep_source: bool) -> bytes:
         """Plan a chunk that reaches up to `end`, and return its `Chunk.state_pages`.
@@ -95,6 +98,30 @@ class RecurrentState:
         source_pages = (-1,) * self._pages if source.block is None else source.block.pages
         self._in_place_pages = array("i", destination.pages * 2).tobytes()
         return array("i", source_pages + destination.pages).tobytes()
+
+    def add_drafts(self, count: int) -> tuple[bytes, ...]:
+        """Plan up to `count` guessed tokens after the latest chunk, and return their pages.
+
+        Any of them may be the last to be accepted, so each leaves its state in a block of its own.
+        """
+        assert self._current.block is not None
+        for _ in range(min(count, self._pool.available // self._pages)):
+            self._after_drafts.append(self._pool.allocate(self._pages, EvictionPriority.PREFIX))
+        steps = pairwise([self._current.block, *self._after_drafts])
+        return tuple(array("i", before.pages + after.pages).tobytes() for before, after in steps)
+
+    def keep_drafts(self, accepted: int) -> None:
+        """Their step has ended. Keep the state after so many drafts, and release the others."""
+        unused = self._after_drafts
+        self._after_drafts = []
+        if accepted > 0:
+            assert self._current.block is not None
+            kept = unused.pop(accepted - 1)
+            unused.append(self._current.block)
+            self._current = _Source(self._current.position + accepted, kept, is_snapshot=False)
+            self._in_place_pages = array("i", kept.pages * 2).tobytes()
+        for block in unused:
+            self._pool.release(block)
 
     def roll_back(self) -> None:
         """Take back the latest chunk, which kept its source, so that it can run again."""

@@ -114,8 +114,16 @@ def _engine_metrics(stats: Stats, info: EngineInfo, labels: Labels) -> Iterator[
         ("vllm:num_preemptions", "Preemptions", stats.preemptions),
         ("manylora:pool_loads", "Adapters copied to the pool", stats.adapter_loads),
         ("manylora:pool_evictions", "Adapters evicted", stats.adapter_evictions),
+        ("vllm:spec_decode_num_drafts", "Runs of guessed tokens", stats.draft_chunks),
+        ("vllm:spec_decode_num_draft_tokens", "Guessed tokens", stats.drafts),
+        ("vllm:spec_decode_num_accepted_tokens", "Right guesses", sum(stats.accepted_drafts)),
     ):
         yield _counter(name, about, [(labels, count)])
+    accepted = [
+        (labels | {"position": str(position)}, count)
+        for position, count in enumerate(stats.accepted_drafts)
+    ]
+    yield _counter("vllm:spec_decode_num_accepted_tokens_per_pos", "Right guesses", accepted)
     config = {
         "block_size": str(BLOCK_TOKENS),
         "num_gpu_blocks": str(stats.pool_pages),

@@ -20,7 +20,7 @@ from manylora.ops.cuda.kernels.common import Value, tile_pointers, wait_for_prev
 from manylora.ops.cuda.kernels.extras import load_extra_vector
 from manylora.ops.cuda.kernels.pending import PendingPointers, finish, load_base, pool_of
 from manylora.ops.cuda.kernels.records import GAINS, PoolPointers
-from manylora.ops.cuda.kernels.states import DESTINATION, NUM_DECODE_ROWS, SOURCE, find_piece
+from manylora.ops.cuda.kernels.states import DESTINATION, SOURCE, decode_rows, find_piece
 
 UNIT_LENGTH_EPS = tl.constexpr(types.UNIT_LENGTH_EPS)
 
@@ -131,7 +131,7 @@ def delta_step(
     state_pages: Value,  # [sequences, source or destination, pages]
     first_matrix: Value,  # the numbers of head 0's pieces in this layer
     first_tail: Value,
-    runs: Value,  # a work list, of which only the header is read
+    runs: Value,  # a work list, which says how many decode rows there are
     out: Value,  # [rows, heads * value_dim]
     QUERY: tl.constexpr,
     KEY: tl.constexpr,
@@ -142,9 +142,10 @@ def delta_step(
     SIZES: tl.constexpr,
     MATRICES: tl.constexpr,
     TAILS: tl.constexpr,
+    HAS_DRAFTS: tl.constexpr,  # whether some rows go on from the state of the row before them
     PDL: tl.constexpr,
 ) -> None:
-    """One program takes one value head, and strides over the decode rows."""
+    """One program takes one value head, and some of the decode rows."""
     head = tl.program_id(0)
     key_dims = tl.arange(0, SIZES.block_k)[:, None]
     value_dims = tl.arange(0, SIZES.block_v)
@@ -162,8 +163,8 @@ def delta_step(
     is_kept = kept_offsets < (SIZES.taps - 2) * SIZES.channels
 
     # Moving the addresses out of the loop (LICM) would take registers that the matrix needs.
-    num_rows = tl.load(runs + NUM_DECODE_ROWS)
-    for row in tl.range(tl.program_id(1), num_rows, tl.num_programs(1), disable_licm=True):
+    start, end, stride = decode_rows(runs, HAS_DRAFTS)
+    for row in tl.range(start, end, stride, disable_licm=True):
         # No other program of this step writes this state, so it can be loaded before the wait.
         rows = row + tl.arange(0, 1)
         number = first_matrix + head
@@ -219,6 +220,8 @@ def delta_step(
             y = (y + tl.load(skip + head) * v) * silu(z)
         columns = head * SIZES.value_dim + value_dims
         tl.store(tile_pointers(out, rows, columns, SIZES.heads * SIZES.value_dim), y, in_value)
+        if HAS_DRAFTS:
+            tl.debug_barrier()
 
     # The next kernel waits for this one alone, which so must wait even if it had no rows.
     wait_for_previous_kernel(PDL)

@@ -10,13 +10,13 @@ import triton.language as tl
 from manylora.ops.cuda.kernels.common import Value, tile_pointers
 from manylora.ops.cuda.kernels.states import (
     DESTINATION,
-    NUM_DECODE_ROWS,
     NUM_RUNS,
     RUN_ROW,
     RUN_SEQUENCE,
     RUN_SIZE,
     RUN_WORDS,
     SOURCE,
+    decode_rows,
     find_piece,
 )
 
@@ -55,6 +55,7 @@ def short_conv(
     TAPS: tl.constexpr,
     TAILS: tl.constexpr,  # a `PieceGeometry`
     IS_DECODE: tl.constexpr,  # whether it takes the decode rows, or else the prompts
+    HAS_DRAFTS: tl.constexpr,  # whether some rows go on from the tail of the row before them
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_TAPS: tl.constexpr,
@@ -62,8 +63,13 @@ def short_conv(
     """One program takes one piece's channels, and strides over the sequences."""
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     number = first_tail + tl.program_id(0)
-    count = tl.load(prompts + (NUM_DECODE_ROWS if IS_DECODE else NUM_RUNS))
-    for index in range(tl.program_id(1), count, tl.num_programs(1)):
+    if IS_DECODE:
+        start, end, stride = decode_rows(prompts, HAS_DRAFTS)
+    else:
+        start = tl.program_id(1)
+        end = tl.load(prompts + NUM_RUNS)
+        stride = tl.num_programs(1)
+    for index in range(start, end, stride):
         if IS_DECODE:
             first_row = index
             sequence = index
@@ -97,3 +103,5 @@ def short_conv(
         tl.debug_barrier()  # the two tails may be the same
         pointers = tile_pointers(new_tail, places, tl.arange(0, BLOCK_N), BLOCK_N)
         tl.store(pointers, kept, is_kept[:, None])
+        if HAS_DRAFTS:
+            tl.debug_barrier()

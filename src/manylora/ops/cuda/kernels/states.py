@@ -37,3 +37,22 @@ def find_piece(
     page = tl.load(pages + number // PIECES.per_page)
     start = page.to(tl.int64) * PIECES.page_words + number % PIECES.per_page * PIECES.words
     return floats + start, page >= 0
+
+
+@triton.jit
+def decode_rows(runs: Value, HAS_DRAFTS: tl.constexpr) -> tuple[Value, Value, Value]:
+    """Return the start, the end and the stride of this program's rows, along the grid's axis 1.
+
+    A *draft* is a guessed token, whose row reads the state that the row before it writes. So in a
+    step with drafts, a program takes one run in order, with a barrier after each row.
+    """
+    if HAS_DRAFTS:
+        run = runs + (1 + tl.program_id(1)) * RUN_WORDS
+        start = tl.load(run + RUN_ROW)
+        end = start + tl.load(run + RUN_SIZE)
+        stride = 1
+    else:
+        start = tl.program_id(1)
+        end = tl.load(runs + NUM_DECODE_ROWS)
+        stride = tl.num_programs(1)
+    return start, end, stride

@@ -1,0 +1,1 @@
+"""Speculative decoding with no draft model: tokens are guessed, and ordinary steps check them."""
