@@ -178,7 +178,7 @@ class AdapterTokenizers:
         if loaded is None:
             raise AdapterError("it has a tokenizer's settings, but there is no vocabulary.")
         if base:
-            loaded.share_backend(base)
+            loaded.share_backend_if_equal(base)
         return loaded
 
     def _complete_from_base(self, adapter_files: Files) -> dict[str, bytes]:

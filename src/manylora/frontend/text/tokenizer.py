@@ -57,7 +57,7 @@ class Tokenizer:
             name: templates[name] for name in ("default", "tool_use") if templates.get(name)
         }
 
-    def share_backend(self, base: "Tokenizer") -> None:
+    def share_backend_if_equal(self, base: "Tokenizer") -> None:
         """Use the base model's backend in place of this one's, if the two are equal.
 
         Trainers save the base's tokenizer again in other bytes, and one copy in memory is enough.

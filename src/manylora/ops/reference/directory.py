@@ -77,7 +77,8 @@ class DirectoryReader:
         if not rank:
             return None
         a = self.gather(self.words(entry[A_ROWS], start, rank), len(site.inputs))
-        b = self.gather(self.words(entry[B_ROWS], start, rank), site.bounds[1])
+        outputs = len(site.slices[0].outputs)  # an expert's slices are equally wide
+        b = self.gather(self.words(entry[B_ROWS], start, rank), outputs)
         scales = self.words(entry[SCALES], start, rank).view(torch.float32)
         return a * scales[:, None], b
 

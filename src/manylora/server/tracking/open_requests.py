@@ -170,7 +170,7 @@ class RequestTracker:
         self._open_requests.running_by_name.update(self._names[prompt])
         self._counters.queue_time.add(output.queued or 0)
         for usage in self._usages[prompt]:
-            usage.requests += 1
+            usage.requests += 1  # as in vLLM's metrics, each of `n` samples counts as one
             usage.time_to_first_token.add(now - self._arrived)
             if prompt not in self._counted_prompts:
                 usage.prompt_tokens += len(choice.prompt)

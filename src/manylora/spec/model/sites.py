@@ -115,7 +115,7 @@ def _layer_sites(model: ModelSpec, make: SiteMaker) -> list[Roles]:
 
 def _check_division(model: ModelSpec, shard: Shard) -> None:
     heads = min(attention.heads for attention in model.attentions.values())
-    ranks = shard.in_dp_group.size
+    ranks = shard.in_dp_group.size  # those that attend to the same sequences
     if ranks > heads:
         raise ModelError(
             f"this model's {heads} heads cannot be divided over {ranks} ranks. Lower --tp."

@@ -92,7 +92,8 @@ def replace_logits(
 ) -> None:
     """Compute again the logits of the tokens whose rows of the LM head an adapter replaces.
 
-    A program takes one block of the vocabulary, for all tiles.
+    A program takes one block of the vocabulary, for all tiles. At the LM head every row counts as a
+    decode row, a prompt's too.
     """
     n0 = tl.program_id(0) * BLOCK_N
     m = tl.arange(0, BLOCK_M)

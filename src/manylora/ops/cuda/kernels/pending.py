@@ -3,7 +3,7 @@
 A linear layer leaves its output *pending*: the base GEMM's result, without the LoRA term and the
 bias. The norm, the activation and the rotary embedding each call `load_base` and then `finish` on
 the block that they read anyway, which saves a pass over the output. `resolve` is the kernel for
-when nothing else follows.
+when nothing else follows. A *gain* is DoRA's scale for one output, and 1 without DoRA.
 
 Decode rows come first in a batch, and their LoRA term is already computed. For prompts' rows only
 the shrink is done, and `finish` does the expand. A *tile* is a few neighbouring rows with one
