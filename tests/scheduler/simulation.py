@@ -3,6 +3,7 @@
 import struct
 import zlib
 from concurrent.futures import Future
+from copy import deepcopy
 from itertools import cycle
 from types import SimpleNamespace
 
@@ -49,6 +50,7 @@ class HostCache:
     def __init__(self, device):
         self._device, self._pages, self._arrived = device, {}, []
         self.copies = []
+        self.prefix_copies = []
 
     def write(self, adapter, pages):
         assert not {page for load in self.copies for page in load.source} & set(pages)
@@ -72,9 +74,27 @@ class HostCache:
         self._device.tables[load.pages[0]] = load.pages
         self._arrived.append(load.digest)
 
+    def start_prefix_copy(self, copy):
+        copy = replace(copy, pool_pages=[copy.dp_group * APART + p for p in copy.pool_pages])
+        if not copy.to_host:
+            assert not self._device.busy_pages() & set(copy.pool_pages)
+            for page in copy.pool_pages:
+                self._device.pages.pop(page, None)
+        self.prefix_copies.append(copy)
+
+    def finish_prefix_copy(self, index=0):
+        """It takes what the pages hold now, so one that a step has overwritten shows."""
+        copy = self.prefix_copies.pop(index)
+        for in_pool, on_host in zip(copy.pool_pages, copy.host_pages, strict=True):
+            if copy.to_host:
+                self._pages[on_host] = deepcopy(self._device.pages.get(in_pool))
+            else:
+                self._device.pages[in_pool] = deepcopy(self._pages[on_host])
+        self._arrived.append(copy.name)
+
     @property
     def copying(self):
-        return bool(self.copies or self._arrived)
+        return bool(self.copies or self.prefix_copies or self._arrived)
 
     def arrived(self):
         arrived, self._arrived = self._arrived, []
@@ -107,6 +127,8 @@ class Device:
     def busy_pages(self):
         """Those that a step or a copy in flight names."""
         pages = {page for load in self.host_cache.copies for page in load.pages}
+        for copy in self.host_cache.prefix_copies:
+            pages.update(() if copy.to_host else copy.pool_pages)
         for chunk in (chunk for step in self.steps for chunk in step.plan.chunks):
             pages.update(named_pages(chunk), *(self.tables[each.page] for each in chunk.adapters))
         return pages
@@ -115,6 +137,8 @@ class Device:
         self._check_budgets(plan)
         for load in plan.loads:
             self.host_cache.load(load)
+        for copy in plan.prefix_copies:
+            self.host_cache.start_prefix_copy(copy)
         for start in plan.starts:
             assert all(c.slot != start.slot for step in self.steps for c in step.plan.chunks)
             self._slots[start.slot] = start.request, start.request.prompt + start.output

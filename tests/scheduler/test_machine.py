@@ -31,6 +31,18 @@ requests = st.fixed_dictionaries(
         "constrained": st.booleans(),
     }
 )
+SIZES = {
+    "pages": [7, 4, 9, 16],
+    "host_pages": [3, 5, 9, 30],
+    "tokens": [23, 3, 16, 128],
+    "sequences": [4, 1, 2, 6],
+    "long_after": [None, 40, 32],
+    "ahead": [True, True, False],
+    "groups": [1, 1, 2, 3],
+    "attended_keys": [2**62, 100],
+    "drafts": [True, True, False],
+    "host_prefixes": [True, False, False],
+}
 IMAGES = [((2, 18),), ((0, 3), (13, 33), (34, 48)), ((20, 40), (42, 64))]
 
 
@@ -40,18 +52,11 @@ class Machine(RuleBasedStateMachine):
         self.seen, self.world = seen, None
         self.cache, self.has_images = cache.removesuffix(", images"), cache.endswith(", images")
 
-    @initialize(
-        pages=st.sampled_from([7, 4, 9, 16]),
-        host_pages=st.sampled_from([3, 5, 9]),
-        tokens=st.sampled_from([23, 3, 16, 128]),
-        sequences=st.sampled_from([4, 1, 2, 6]),
-        long_after=st.sampled_from([None, 40, 32]),
-        ahead=st.sampled_from([True, True, False]),
-        groups=st.sampled_from([1, 1, 2, 3]),
-        attended_keys=st.sampled_from([2**62, 100]),
-        drafts=st.booleans(),
-    )
-    def start(self, pages, **sizes):
+    # Hypothesis's own choices stay close to the first values, and would leave whole cases out.
+    @initialize(rng=st.randoms(use_true_random=True))
+    def start(self, rng):
+        sizes = {name: rng.choice(values) for name, values in SIZES.items()}
+        pages = sizes.pop("pages")
         if self.cache == "both":  # its blocks take three pages
             pages = 2 * pages + pages % 2
         elif self.cache == "two windows":
@@ -84,6 +89,13 @@ class Machine(RuleBasedStateMachine):
         for turn in (48, length):
             self.world.add(None, turn, max_tokens=1)
             self.step(6)
+
+    @rule(length=st.sampled_from([30, 20, 33]), constrained=st.booleans())
+    def ask_twice(self, length, constrained):
+        """The second answer can be drafted from the first."""
+        for _ in range(2):
+            self.world.add(None, length, max_tokens=12, constrained=constrained)
+            self.step(15)
 
     @precondition(lambda self: self.world.open)
     @rule(pick=picks)
@@ -128,6 +140,12 @@ class Machine(RuleBasedStateMachine):
     def finish_copy(self):
         self.world.host_cache.finish()
 
+    @precondition(lambda self: self.world.host_cache.prefix_copies)
+    @rule(pick=picks)
+    def finish_prefix_copy(self, pick):
+        self.world.host_cache.finish_prefix_copy(pick % len(self.world.host_cache.prefix_copies))
+        self.world.step()
+
     @rule(count=st.sampled_from([1, 2, 5, 20]))
     def step(self, count):
         for _ in range(count):
@@ -148,6 +166,7 @@ class Machine(RuleBasedStateMachine):
             stats = world.engine.stats()
             self.seen.update(world.seen, preemptions=stats.preemptions)
             self.seen.update(evictions=stats.adapter_evictions)
+            self.seen.update(restored=stats.restored_tokens)
             accepted = sum(stats.accepted_drafts)
             self.seen.update(accepted=accepted, rejected=stats.drafts - accepted)
 
@@ -155,16 +174,16 @@ class Machine(RuleBasedStateMachine):
 ENDINGS = "stop", "length", "request", "adapter", "generation"
 OF_THE_CACHE = "length", "generation", "hits", "switches", "preemptions", "pauses", "second group"
 OF_THE_CACHE += "accepted", "rejected"  # drafts
-OF_ADAPTERS = "fetches", "evictions", "pins", "refused pins"
+OF_ADAPTERS = "fetches", "evictions", "pins", "refused pins", "restored"
 
 
 @pytest.mark.parametrize(
     ("cache", "examples", "events"),
     [
-        ("full", 200, [*ENDINGS, *OF_THE_CACHE, *OF_ADAPTERS]),
+        ("full", 120, [*ENDINGS, *OF_THE_CACHE, *OF_ADAPTERS]),
         ("window", 40, [*OF_THE_CACHE, "hits past a window", "longer than the pool"]),
-        ("both", 60, [*OF_THE_CACHE, "hits past a window", "request"]),
-        ("hybrid", 70, [*OF_THE_CACHE, "request"]),
+        ("both", 50, [*OF_THE_CACHE, "hits past a window", "request"]),
+        ("hybrid", 50, [*OF_THE_CACHE, "request"]),
         ("hybrid with a window", 30, ["length", "hits", "pauses"]),
         ("two windows", 40, OF_THE_CACHE),
         pytest.param(

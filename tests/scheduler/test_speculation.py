@@ -1,5 +1,6 @@
 """Which tokens are guessed, and how much is remembered."""
 
+from contextlib import closing
 from itertools import islice
 
 from manylora.scheduler.sequence import Sequence
@@ -8,6 +9,7 @@ from manylora.scheduler.speculation.guesser import Guesser
 from manylora.scheduler.speculation.history import Histories, History, as_text
 from manylora.spec.messages import Request
 from manylora.spec.sampling import Sampling
+from tests.scheduler.world import World
 
 
 def request(prompt="", **fields):
@@ -55,3 +57,14 @@ def test_histories_stay_within_their_memory(monkeypatch):
             histories.add_answer(user, histories.of(user), "prompt", "x" * 30)
     assert histories.tokens == 100
     assert [len(histories.of(user).answers) for user in users] == [0, 0, 50, 50]
+
+
+def test_an_answer_that_is_computed_again_gets_no_drafts_before_its_end():
+    """LongRoPE's switch makes it start over, and a state's snapshots cut it into small chunks."""
+    for tokens in range(4, 24):
+        sizes = {"tokens": tokens, "long_after": 40, "cache": "hybrid", "ahead": False}
+        with closing(World(pages=30, host_pages=9, drafts=True, **sizes)) as world:
+            for _ in range(2):
+                world.add(None, 20, max_tokens=30, constrained=True)
+                world.settle()
+            assert world.seen["length"] == 2 and sum(world.engine.stats().accepted_drafts) > 0

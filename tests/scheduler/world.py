@@ -46,6 +46,7 @@ class World:
         cache="full",
         attended_keys=2**62,
         drafts=False,
+        host_prefixes=False,
     ):
         costs = DraftCosts(most_rows=min(tokens, 16), step=1, wait=0, row=0.01, key=0)
         limits = Limits(
@@ -64,9 +65,10 @@ class World:
             Device(limits, long_after, groups, self.cache_groups, self.state_pages),
             Threads(),
         )
-        self.engine = Engine(
-            self.device, info, long_after, Settings(model="", tp=groups, enable_dp_attention=True)
+        settings = Settings(
+            model="", tp=groups, enable_dp_attention=True, host_prefixes=host_prefixes
         )
+        self.engine = Engine(self.device, info, long_after, settings)
         self.late, self.engine.grammars.masks = set(), self._masks
         self.engine.runs_ahead, self.engine.loader._threads = ahead, self.threads
         self.scheduler, self.host_cache = self.engine.scheduler, self.device.host_cache
@@ -292,6 +294,8 @@ class World:
             self.threads.finish(0)
         while self.host_cache.copies:
             self.host_cache.finish()
+        while self.host_cache.prefix_copies:
+            self.host_cache.finish_prefix_copy()
 
     def settle(self):
         """Answer everything, until the loop sleeps for good."""
@@ -311,11 +315,16 @@ class World:
         mirrored += filter(None, adapters.pins.values())
         mirrored += [block for _, block in adapters._loading.values()]
         busy = self.device.busy_pages()
+        saving, restoring = (
+            getattr(scheduler.host_prefixes, way, None) for way in ("_saving", "_restoring")
+        )
         for group, pool in enumerate(scheduler.pools):
             mine = [s for s in scheduler.running.values() if s.dp_group == group]
             held = [block for s in mine for table in s.block_tables for block in table.blocks]
             held += [block for s in mine if s.state for block in s.state.blocks()]
             held += [(block, *block.copies)[group] for block in mirrored]
+            if restoring and restoring.dp_group == group:
+                held += [*restoring.held, *(pair.in_pool for pair in restoring.pairs)]
             busy -= {group * APART + page for page in _check_books(pool, held)}
             assert all(bool(pool.find(d)) == bool(adapters.pool.find(d)) for d in ADAPTERS)
             self.seen["second group"] += bool(group and held)
@@ -327,6 +336,7 @@ class World:
                     assert oldest_seen < (table.first + 1) * BLOCK_TOKENS, "a block was not freed"
         held = [block for block, _ in adapters._loading.values()]
         held += [*adapters._fetched.values(), *(job[2] for job in self.engine.loader._writing)]
+        held += [pair.on_host for copy in (saving, restoring) if copy for pair in copy.pairs]
         _check_books(adapters.host, held)
         if not self.busy and not self.rang() and not self.late:
             self._check_sleep()
@@ -349,6 +359,7 @@ class World:
         self.settle()
         stats, adapters = self.engine.stats(), self.scheduler.adapters
         assert stats.free_pages + stats.cached_pages == stats.pool_pages, stats
+        adapters.host.drop_prefixes()
         assert adapters.host.free == adapters.host.size
         books = adapters.footprints, adapters._demand, adapters._to_forget, adapters._fetching
         assert not any(books) and not self.scheduler.open

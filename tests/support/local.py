@@ -57,7 +57,7 @@ class Local:
     ):
         self.folder, self.model = folder, read_spec(Settings(model=str(folder), **limits), folder)
         page = page_layout(self.model, model_sites(self.model), ITEM_BYTES[dtype]).page_bytes
-        sizes = {"pool_size": pages * page, "host_cache": host_pages * page}
+        sizes = {"pool_size": pages and pages * page, "host_cache": host_pages * page}
         settings = Settings(model=str(folder), device=device, dtype=dtype, **sizes, **limits)
         runner, self.info = start_runner(settings, self.model, folder, store=store)
         # NaN in every float type: nothing may read what it did not write.

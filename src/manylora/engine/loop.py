@@ -47,6 +47,7 @@ class Engine:
             prefix_caching=settings.prefix_caching,
             seed=settings.seed,
             dp_groups=settings.dp_groups,
+            host_prefixes=settings.host_prefixes,
         )
         self._followers = followers or Followers()
         self.doorbell = Doorbell()  # with which worker threads wake a sleeping loop
@@ -74,11 +75,11 @@ class Engine:
         if self.scheduler.drafter.needs_results:
             self._commit()
         with self._launching():
-            self._news += self.loader.advance()
-            # An adapter can be used once its copy to the device has ended on every rank.
+            # An adapter or a prefix can be used once its copy has ended on every rank.
             arrived_on_rank_0 = self.runner.host_cache.arrived()
-            for digest in self._followers.arrived(arrived_on_rank_0):
-                self.scheduler.adapters.loaded(digest)
+            for name in self._followers.arrived(arrived_on_rank_0):
+                self.scheduler.copied(name)
+            self._news += self.loader.advance()
             self.grammars.resume()
             plan = StepPlan() if self._paused else self.scheduler.plan()
             self._followers.send(plan)
@@ -121,9 +122,7 @@ class Engine:
                 with suppress(Exception):
                     self.grammars.tokenizer(tokenizer, vocab)
             case messages.Flush():
-                for pool in self.scheduler.pools:
-                    pool.drop_prefixes()
-                self.scheduler.drafter.histories.clear()
+                self.scheduler.flush()
             case messages.Pause(paused):
                 self._paused = paused
                 self._commit()

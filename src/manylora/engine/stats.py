@@ -43,6 +43,7 @@ def collect_stats(scheduler: Scheduler, steps: int, late_compiles: int) -> Stats
         adapter_loads=adapters.loads,
         adapter_evictions=adapters.evictions,
         late_compiles=late_compiles,
+        restored_tokens=scheduler.host_prefixes.restored_tokens if scheduler.host_prefixes else 0,
         draft_chunks=scheduler.drafter.counts.chunks,
         drafts=scheduler.drafter.counts.drafts,
         accepted_drafts=tuple(scheduler.drafter.counts.accepted),

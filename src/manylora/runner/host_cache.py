@@ -3,6 +3,7 @@
 An adapter is stored here as the very pages that the pool will hold. Those pages point to each other
 by their addresses in the pool, which are known only at each load. A `Relocation` lists those
 pointers, and rewrites them just before the copy. The scheduler decides what each page holds.
+Pages that no adapter needs may hold cached prefixes, which `prefixes` copies.
 
 The *pool* is the paged device memory that adapters share with the KV cache. An adapter's *digest*
 is the hash of its content.
@@ -20,6 +21,7 @@ from torch import Tensor
 from manylora.adapters.buffers import page_aligned
 from manylora.adapters.packing import Packing
 from manylora.adapters.page_plan import Relocation
+from manylora.runner.prefix_copier import PrefixCopier
 from manylora.spec.plan import Load
 
 _SLAB_BYTES = 64 * 2**20  # memory is taken in slabs of this size, as the cache fills
@@ -38,6 +40,7 @@ class HostCache:
         self._slab_locks: dict[int, threading.Lock] = {}
         self._slab_thread = ThreadPoolExecutor(1, "host-cache")
         self._relocations: dict[int, Relocation] = {}  # by an adapter's first page
+        self.prefixes = PrefixCopier(device, self._page)
         # On a GPU, copies run beside the steps on a stream of their own. A CPU copies at once.
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._copies: deque[tuple[str, torch.cuda.Event | None]] = deque()  # digest, and its end
@@ -72,10 +75,10 @@ class HostCache:
 
     @property
     def copying(self) -> bool:
-        return bool(self._copies)
+        return bool(self._copies) or self.prefixes.copying
 
     def arrived(self) -> list[str]:
-        """The digests of the adapters whose copies have ended since the last call."""
+        """The copies that have ended since the last call. An adapter's is named by its digest."""
         digests = []
         while self._copies:
             digest, end = self._copies[0]
@@ -83,7 +86,7 @@ class HostCache:
                 break
             self._copies.popleft()
             digests.append(digest)
-        return digests
+        return digests + self.prefixes.arrived()
 
     def _grow_ahead(self, first_page: int, count: int) -> None:
         """Take the memory for a next adapter of the same size, as pinning outlasts the write.

@@ -14,7 +14,8 @@ from collections.abc import Iterator
 from itertools import islice
 
 from manylora.scheduler.cache.adapter_residency import AdapterResidency
-from manylora.scheduler.cache.kv_cache_manager import CachedPrefix, KVCacheManager
+from manylora.scheduler.cache.kv_cache_manager import KVCacheManager
+from manylora.scheduler.cache.prefix_lookup import CachedPrefix
 from manylora.scheduler.fair_queue import FairQueue
 from manylora.scheduler.sequence import Sequence
 from manylora.scheduler.shared_prefixes import waits_for_prefix

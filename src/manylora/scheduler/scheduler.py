@@ -15,12 +15,14 @@ import time
 
 from manylora.scheduler.admission import Admission
 from manylora.scheduler.cache.adapter_residency import AdapterResidency
-from manylora.scheduler.cache.kv_cache_manager import CachedPrefix, KVCacheManager
+from manylora.scheduler.cache.host_prefixes import HostPrefixes
+from manylora.scheduler.cache.kv_cache_manager import KVCacheManager
 from manylora.scheduler.cache.pool import Pool
+from manylora.scheduler.cache.prefix_lookup import CachedPrefix
+from manylora.scheduler.chunks import plan_chunks
 from manylora.scheduler.fair_queue import FairQueue
 from manylora.scheduler.sequence import NO_SLOT, Sequence
 from manylora.scheduler.speculation.drafter import Drafter
-from manylora.scheduler.step_budget import StepBudget
 from manylora.spec.cache import CacheGroup
 from manylora.spec.messages import Failure, Output, Request
 from manylora.spec.plan import Chunk, Limits, Resident, Sample, Start, StepPlan, StepResult
@@ -45,6 +47,7 @@ class Scheduler:
         prefix_caching: bool = True,
         seed: int | None = None,
         dp_groups: int = 1,
+        host_prefixes: bool = False,
     ) -> None:
         """With data-parallel attention, each of the `dp_groups` has a pool of `pool_pages`.
 
@@ -55,6 +58,9 @@ class Scheduler:
         self.pools = [Pool(pool_pages) for _ in range(dp_groups)]
         self.kv_cache = KVCacheManager(self.pools, cache_groups, state_pages, prefix_caching)
         self.adapters = AdapterResidency(self.pools, host_pages)
+        self.host_prefixes: HostPrefixes | None = None
+        if host_prefixes:
+            self.host_prefixes = HostPrefixes(limits, self.kv_cache, self.adapters.host)
         self.waiting = FairQueue()
         self.running: dict[int, Sequence] = {}  # by slot, oldest first
         self.open: dict[int, Sequence] = {}  # waiting or running, by request id
@@ -113,9 +119,24 @@ class Scheduler:
         self._allocate_next_tokens()
         starts = self._admit()
         self._admission.prefetch_adapters()
-        chunks = self._choose_chunks()
+        chunks = plan_chunks(self.limits, self.running.values(), self.kv_cache, self.adapters)
         self.drafter.add_drafts(chunks, self.running)
-        return StepPlan(chunks, starts, self.adapters.take_loads())
+        plan = StepPlan(chunks, starts, self.adapters.take_loads())
+        if self.host_prefixes is not None:
+            self.host_prefixes.keep_pages_free()
+            plan.prefix_copies = self.host_prefixes.take_copies()
+        return plan
+
+    def copied(self, name: str) -> None:
+        """A copy has ended on every rank. An adapter's is named by its digest."""
+        if self.host_prefixes is None or not self.host_prefixes.copied(name):
+            self.adapters.loaded(name)
+
+    def flush(self) -> None:
+        """Drop what finished requests have left: their prefixes, and their answers for drafts."""
+        for pool in (*self.pools, self.adapters.host):
+            pool.drop_prefixes()
+        self.drafter.histories.clear()
 
     def commit(self, plan: StepPlan, result: StepResult) -> None:
         for chunk in plan.chunks:
@@ -161,7 +182,9 @@ class Scheduler:
             self._preempt(candidates[-1])
 
     def _pages_return_soon(self) -> bool:
-        """Whether committing the step in flight will release pages."""
+        """Whether committing the step in flight, or the end of a copy, will release pages."""
+        if self.host_prefixes is not None and self.host_prefixes.is_restoring:
+            return True
         return any(
             sequence.ended or sequence.preempted or self.kv_cache.releases_on_commit(sequence)
             for sequence in self.running.values()
@@ -200,6 +223,8 @@ class Scheduler:
             prefix = self._admission.find_place(sequence, load)
             if prefix is None:
                 self._preempt_if_starving(sequence)
+                break
+            if self.host_prefixes and not self.host_prefixes.prepare(sequence, prefix):
                 break
             starts.append(self._start(sequence, prefix))
             load.add(sequence)
@@ -247,37 +272,6 @@ class Scheduler:
             for digest, weight in sequence.request.adapters
         )
         sequence.rank = sum(resident.footprint.rank for resident in sequence.residents)
-
-    # Filling a step
-
-    def _choose_chunks(self) -> list[Chunk]:
-        """Decide how many tokens of each running sequence the step computes."""
-        budget = StepBudget(self.limits, self.kv_cache.groups, len(self.pools), len(self.running))
-        decoding = []
-        prompts = []
-        for sequence in self.running.values():
-            pending = sequence.num_pending
-            has_blocks = sequence.has_next_blocks
-            if pending == 0 or not has_blocks or self.adapters.is_loading(sequence.digests):
-                continue
-            if pending > 1:
-                prompts.append(sequence)
-            else:
-                decoding.append(sequence)
-        if prompts:
-            budget.set_aside_image(prompts[0])
-        chunks = []
-        for sequence in decoding:
-            if budget.take_one_token(sequence):
-                chunks.append(_plan_chunk(self.kv_cache, sequence, sequence.num_computed + 1))
-        for sequence, count in budget.share_among(prompts).items():
-            if count > 0:
-                # A sliding window gets its blocks chunk by chunk, and may get fewer than it wants.
-                end = sequence.num_computed + count
-                self.kv_cache.allocate(sequence, end)
-                end = sequence.cut_at_or_before(min(end, sequence.num_allocated))
-                chunks.append(_plan_chunk(self.kv_cache, sequence, end))
-        return chunks
 
     # Taking in results
 
@@ -385,30 +379,3 @@ class Scheduler:
         del self.running[sequence.slot]
         self._free_slots.append(sequence.slot)
         sequence.slot = NO_SLOT
-
-
-def _plan_chunk(kv_cache: KVCacheManager, sequence: Sequence, end: int) -> Chunk:
-    """Make the chunk that computes a sequence up to `end`, and count those tokens as computed."""
-    request = sequence.request
-    start = sequence.num_computed
-    samples = end == sequence.num_tokens and end < sequence.max_length
-    sequence.num_computed = end
-    if samples:
-        sequence.num_tokens += 1
-    sequence.steps_in_flight += 1
-    is_scored = sequence.prompt_logprobs is not None
-    block_tables, state_pages = kv_cache.plan_chunk(sequence, start, end, samples)
-    return Chunk(
-        slot=sequence.slot,
-        start=start,
-        count=end - start,
-        tokens=sequence.tokens[start:end],
-        block_tables=block_tables,
-        adapters=sequence.residents if start >= request.adapters_from else (),
-        long_rope=sequence.long_rope,
-        sample=samples,
-        targets=request.prompt[start + 1 : end + 1] if is_scored else [],
-        dp_group=sequence.dp_group,
-        state_pages=state_pages,
-        pooling=request.pooling,
-    )

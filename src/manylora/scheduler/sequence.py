@@ -58,7 +58,7 @@ class Sequence:
         self.forced: tuple[int, list[list[int]]] = (0, [])
         self.long_rope = False  # it has grown long enough for LongRoPE's second frequencies
 
-        #: While it waits: a running sequence that computes its prefix, and that prefix's length.
+        #: While it waits: a running sequence that computes its prefix, and how far it has to get.
         self.prefix_source: tuple[Sequence, int] | None = None
 
         # What its first output reports.

@@ -1,10 +1,10 @@
 """Holds a request back while a running sequence computes the prefix that the two have in common.
 
-This matters with recurrent layers, where a prefix can be reused only at a snapshot. Requests with
-the same system prompt often arrive together, and each would compute all of it. So the running
-sequence is asked for a snapshot where the two prompts part, and the request waits for that.
+The `n` samples of a prompt arrive together, and so do many requests with the same system prompt.
+Each would compute all of it, since a block enters the prefix cache only when its step is committed.
 
-A *snapshot* is those layers' state at one position, kept in the prefix cache.
+With recurrent layers, a prefix can be reused only at a *snapshot*, which is those layers' state at
+one position. So the running sequence is also asked for a snapshot where the two prompts part.
 """
 
 from bisect import bisect_left
@@ -20,13 +20,12 @@ _WORTH_WAITING = 64  # tokens that a request must be spared
 def waits_for_prefix(
     sequence: Sequence, running: Iterable[Sequence], kv_cache: KVCacheManager
 ) -> bool:
-    """Whether a waiting request should be passed over for now. If so, its snapshot is asked for."""
-    if not kv_cache.takes_snapshots or sequence.skippable_tokens < _WORTH_WAITING:
+    """Whether a waiting request should be passed over for now. It may ask for a snapshot."""
+    if not kv_cache.caches_prefixes or sequence.skippable_tokens < _WORTH_WAITING:
         return False
     if sequence.prefix_source is not None:
         other, length = sequence.prefix_source
-        # A snapshot enters the cache when the chunk that starts from it is committed.
-        if other.is_running and other.num_committed <= length:
+        if other.is_running and other.num_committed < length:
             return True
         sequence.prefix_source = None
 
@@ -38,7 +37,10 @@ def waits_for_prefix(
             continue
         cached = kv_cache.find_prefix(sequence, other.dp_group).tokens
         if shared - cached >= _WORTH_WAITING:
-            sequence.prefix_source = (other, kv_cache.ask_for_snapshot(other, shared))
+            if kv_cache.takes_snapshots:
+                # A snapshot enters the cache when the chunk that starts from it is committed.
+                shared = kv_cache.ask_for_snapshot(other, shared) + 1
+            sequence.prefix_source = (other, shared)
             return True
     return False
 

@@ -156,6 +156,7 @@ class Stats(msgspec.Struct, frozen=True, tag=True):
     adapter_loads: int  # copies from the host cache to the pool
     adapter_evictions: int
     late_compiles: int = 0  # kernels compiled since the engine said that it was ready
+    restored_tokens: int = 0  # of prefixes that came back from the host cache
     draft_chunks: int = 0  # how often a sequence had guessed tokens, or drafts, in a step
     drafts: int = 0
     accepted_drafts: tuple[int, ...] = ()  # of the first drafts, of the second ones, and so on

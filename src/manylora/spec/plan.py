@@ -114,10 +114,21 @@ class Load(msgspec.Struct):
     pages: list[int]  # as many in the pool of each DP group, one group after the other
 
 
+class PrefixCopy(msgspec.Struct):
+    """Copy cached KV or recurrent states from one DP group's pool to the host cache, or back."""
+
+    name: str  # by which its end is reported
+    to_host: bool
+    dp_group: int
+    pool_pages: list[int]
+    host_pages: list[int]
+
+
 class StepPlan(msgspec.Struct):
     chunks: list[Chunk] = []
     starts: list[Start] = []
     loads: list[Load] = []
+    prefix_copies: list[PrefixCopy] = []
 
 
 class Sample(msgspec.Struct, gc=False):

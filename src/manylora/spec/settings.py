@@ -22,7 +22,13 @@ _CHOICES = {
 }
 _COUNTS = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "tp", "dp", "pool_tokens")
 _SIZES = ("pool_size", "host_cache")
-_SWITCHES = ("enable_expert_parallel", "enable_dp_attention", "prefix_caching", "graphs")
+_SWITCHES = (
+    "enable_expert_parallel",
+    "enable_dp_attention",
+    "prefix_caching",
+    "host_prefixes",
+    "graphs",
+)
 _DECIMAL_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _BINARY_UNITS = {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _UNITS = _DECIMAL_UNITS | _BINARY_UNITS
@@ -55,6 +61,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     memory_fraction: float | None = None  # of a GPU's memory, for weights, pool and all else
     pool_tokens: int | None = None  # another way to give the pool's size
     prefix_caching: bool = True
+    host_prefixes: bool = False  # prefixes that the pool evicts go to the host cache
     graphs: bool = True  # CUDA graphs
     speculation: str = "auto"
     seed: int | None = None  # from which the seeds of requests that name none are drawn
@@ -78,6 +85,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         fraction = self.memory_fraction
         if fraction is not None and (type(fraction) not in (int, float) or not 0 < fraction <= 1):
             raise ModelError(f"memory_fraction is {fraction!r}; it must be in (0, 1].")
+        if self.host_prefixes and not self.prefix_caching:
+            raise ModelError("--host-prefixes keeps cached prefixes, so it needs prefix caching.")
         if self.tp % self.dp_groups:
             raise ModelError(
                 f"with --enable-dp-attention, --dp {self.dp} must divide --tp {self.tp}."

@@ -37,6 +37,7 @@ _CUMULATIVE = (
     "adapter_loads",
     "adapter_evictions",
     "late_compiles",
+    "restored_tokens",
     "draft_chunks",
     "drafts",
     "accepted_drafts",

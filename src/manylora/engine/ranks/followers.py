@@ -79,13 +79,18 @@ class Followers:
 
     def send(self, plan: StepPlan) -> None:
         """Send a step's plan to every follower, unless it is empty."""
-        if self._plan_connections and (plan.chunks or plan.starts or plan.loads):
+        if self._plan_connections and (
+            plan.chunks or plan.starts or plan.loads or plan.prefix_copies
+        ):
             data = msgspec.msgpack.encode(plan)
             for connection in self._plan_connections:
                 connection.send_bytes(data)
 
     def arrived(self, on_rank_0: list[str]) -> list[str]:
-        """Take the digests that have just reached rank 0's pool; return those now in every pool."""
+        """Take the copies that have just ended on rank 0; return those now ended on every rank.
+
+        An adapter's copy is named by its digest.
+        """
         self._arrivals.update(on_rank_0)
         if not self._arrivals:  # the followers' reports can wait until rank 0 has a copy too
             return []

@@ -17,7 +17,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from manylora.scheduler.cache.mirrored_pools import MirroredPools
-from manylora.scheduler.cache.pool import Block, EvictionPriority, Pool
+from manylora.scheduler.cache.pool import Block, EvictionPriority, HostPool, Pool
 from manylora.spec.plan import Footprint, Load
 
 # More adapters than this, fetched at once, could push each other out of the host cache.
@@ -27,7 +27,7 @@ _MAX_FETCHES = 8
 class AdapterResidency:
     def __init__(self, pools: list[Pool], host_pages: int) -> None:
         self.pool = MirroredPools(pools, self._count_eviction)
-        self.host = Pool(host_pages)
+        self.host = HostPool(host_pages)
         #: Of every adapter that was staged and not forgotten, wherever it is now.
         self.footprints: dict[str, Footprint] = {}
         #: Pinned adapters, with their block in the pool, or None while they wait for pages.

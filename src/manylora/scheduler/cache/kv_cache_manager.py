@@ -9,12 +9,12 @@ To *publish* a block is to enter it in the prefix cache, and to *withdraw* it is
 skip a prefix. A *chunk* is the tokens of one sequence in one step.
 """
 
-from dataclasses import dataclass
 from functools import lru_cache, partial
 
 from manylora.scheduler.cache.block_table import BlockTable
-from manylora.scheduler.cache.pool import Block, EvictionPriority, Pool
-from manylora.scheduler.cache.recurrent_state import RecurrentState, snapshot_key
+from manylora.scheduler.cache.pool import EvictionPriority, Pool
+from manylora.scheduler.cache.prefix_lookup import CachedPrefix, Find, PrefixLookup, block_key
+from manylora.scheduler.cache.recurrent_state import RecurrentState
 from manylora.scheduler.sequence import Sequence
 from manylora.spec.cache import BLOCK_TOKENS, CacheGroup, blocks_for, longest_sequence, pages_held
 from manylora.spec.plan import Chunk
@@ -26,18 +26,6 @@ _PROMPT_TAIL = 6
 # requests that part from the prompt a little later, and a prompt takes only so many.
 _NEAR_ENOUGH = 32
 _MOST_SNAPSHOTS = 4
-
-
-@dataclass(frozen=True)
-class CachedPrefix:
-    """The start of a sequence that need not be computed, as found in one DP group's pool."""
-
-    dp_group: int
-    tokens: int
-    blocks: list[list[Block]]  # for each cache group, the blocks that the next token reads
-    snapshot: Block | None  # the recurrent state after those tokens
-    # How far the KV is cached. If that is beyond `tokens`, another prompt parts from this there.
-    kv_tokens: int
 
 
 class KVCacheManager:
@@ -52,9 +40,9 @@ class KVCacheManager:
         self.pools = pools
         self.groups = groups
         self.state_pages = state_pages  # that one recurrent state takes; 0 without such layers
+        self.caches_prefixes = prefix_caching
         #: Whether a prefix is a hit only where a sequence has stopped to take a snapshot.
         self.takes_snapshots = state_pages > 0 and prefix_caching
-        self._prefix_caching = prefix_caching
         self._has_windows = any(group.window for group in groups)
         #: The most tokens that one sequence can reach with so many pages.
         self.longest_sequence = lru_cache(256)(
@@ -67,21 +55,13 @@ class KVCacheManager:
 
     # Starting a sequence
 
-    def find_prefix(self, sequence: Sequence, dp_group: int) -> CachedPrefix:
-        """Find the longest prefix after which every group has what the next token reads."""
-        length = sequence.skippable_tokens // BLOCK_TOKENS if self._prefix_caching else 0
-        length, blocks = self._find_kv(sequence, dp_group, length)
-        kv_length = length
-        snapshot = None
-        while self.state_pages > 0 and length > 0:
-            snapshot_length, snapshot = self._find_snapshot(sequence, dp_group, length)
-            length, blocks = self._find_kv(sequence, dp_group, snapshot_length)
-            if length == snapshot_length:
-                break
-            snapshot = None  # the KV of a window before it is gone, so an earlier one is needed
-        return CachedPrefix(
-            dp_group, length * BLOCK_TOKENS, blocks, snapshot, kv_length * BLOCK_TOKENS
-        )
+    def find_prefix(
+        self, sequence: Sequence, dp_group: int, find: Find | None = None
+    ) -> CachedPrefix:
+        """Find the longest cached prefix in a DP group's pool, or wherever `find` looks."""
+        length = sequence.skippable_tokens // BLOCK_TOKENS if self.caches_prefixes else 0
+        lookup = PrefixLookup(sequence, self.groups, find or self.pools[dp_group].find)
+        return lookup.longest(dp_group, length, needs_snapshot=self.state_pages > 0)
 
     def pages_to_start(self, sequence: Sequence, prefix: CachedPrefix, step_tokens: int) -> int:
         """The available pages that a sequence would use up to compute `step_tokens` at a time."""
@@ -212,10 +192,10 @@ class KVCacheManager:
         Full blocks enter the prefix cache, and blocks that no later token reads are released.
         """
         pool = self.pools[sequence.dp_group]
-        if self._prefix_caching:
+        if self.caches_prefixes:
             for index in range(sequence.num_committed // BLOCK_TOKENS, length // BLOCK_TOKENS):
                 for number, table in enumerate(sequence.block_tables):
-                    pool.publish(table[index], _key(sequence, index, number))
+                    pool.publish(table[index], block_key(sequence, index, number))
         sequence.num_committed = length
         if sequence.state is not None:
             sequence.state.commit(start)
@@ -275,51 +255,6 @@ class KVCacheManager:
             state.answer_start = prompt_length
         return state
 
-    def _find_kv(
-        self, sequence: Sequence, dp_group: int, length: int
-    ) -> tuple[int, list[list[Block]]]:
-        """The longest prefix of at most `length` blocks whose KV is cached, and its blocks."""
-        found: list[list[Block]] = []
-        while len(found) < len(self.groups):
-            cut = sequence.cut_at_or_before(length * BLOCK_TOKENS)
-            if cut < length * BLOCK_TOKENS:  # It would end inside an image that is computed whole.
-                length = cut // BLOCK_TOKENS
-                continue
-            number = len(found)
-            first = self.groups[number].first_block(length * BLOCK_TOKENS)
-            blocks = self._find_run(sequence, dp_group, number, range(first, length))
-            if first + len(blocks) == length:
-                found.append(blocks)
-            else:
-                # Every longer prefix reads the missing block too. A shorter one has its windows
-                # further back, so all groups are looked up again.
-                length = first + len(blocks)
-                found = []
-        return length, found
-
-    def _find_snapshot(
-        self, sequence: Sequence, dp_group: int, length: int
-    ) -> tuple[int, Block | None]:
-        """The longest prefix of at most `length` blocks that has a snapshot, and that snapshot."""
-        for blocks in range(length, 0, -1):
-            key = snapshot_key(sequence.block_hashes, blocks * BLOCK_TOKENS)
-            snapshot = self.pools[dp_group].find(key)
-            if snapshot is not None:
-                return blocks, snapshot
-        return 0, None
-
-    def _find_run(
-        self, sequence: Sequence, dp_group: int, group_number: int, indices: range
-    ) -> list[Block]:
-        """One group's cached blocks at these indices, up to the first that is missing."""
-        blocks = []
-        for index in indices:
-            block = self.pools[dp_group].find(_key(sequence, index, group_number))
-            if block is None:
-                break
-            blocks.append(block)
-        return blocks
-
     def _extend(self, sequence: Sequence, table: BlockTable, end: int) -> None:
         pool = self.pools[sequence.dp_group]
         pages = table.group.pages_per_block
@@ -332,8 +267,3 @@ def _own_states(sequence: Sequence) -> int:
     One that may be paused for a late grammar mask alternates between two, to take a token back.
     """
     return 2 if sequence.may_pause else 1
-
-
-def _key(sequence: Sequence, index: int, group_number: int) -> bytes:
-    """Each cache group has a block of its own for the same tokens."""
-    return sequence.block_hashes[index] + bytes([group_number])

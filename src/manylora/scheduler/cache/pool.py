@@ -5,6 +5,7 @@ can be found by others. When its last user releases it, it stays *idle* with its
 pages are needed for something else. A block without a key is freed at once.
 """
 
+import heapq
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from enum import IntEnum
@@ -71,7 +72,7 @@ class Pool:
         """Make a block with one user, evicting if need be. The caller has checked `available`."""
         assert count <= self.available
         while self.free < count:
-            self._evict_oldest()
+            self.evict(self._oldest())
         self.available -= count
         reused = [self._free.pop() for _ in range(min(count, len(self._free)))]
         untouched = range(self._first_untouched, self._first_untouched + count - len(reused))
@@ -123,13 +124,48 @@ class Pool:
             for block in list(self._idle[priority]):
                 self.withdraw(block)
 
-    def _evict_oldest(self) -> None:
-        candidates = [next(iter(blocks)) for blocks in self._idle.values() if blocks]
-        block = max(candidates, key=self._weighted_age)
+    def next_to_evict(self, pages: int) -> list[Block]:
+        """The idle blocks whose eviction would free so many pages, or all if they have fewer."""
+        blocks = []
+        for block in heapq.merge(*self._idle.values(), key=self._weighted_age, reverse=True):
+            if pages <= 0:
+                break
+            blocks.append(block)
+            pages -= len(block.pages)
+        return blocks
+
+    def evict(self, block: Block) -> None:
+        """Free an idle block."""
         if isinstance(block.key, str):
             self.on_adapter_eviction(block.key)
         self.withdraw(block)
 
+    def _oldest(self) -> Block:
+        return max(self._oldest_of_each_priority(), key=self._weighted_age)
+
+    def _oldest_of_each_priority(self) -> list[Block]:
+        return [next(iter(blocks)) for blocks in self._idle.values() if blocks]
+
     def _weighted_age(self, block: Block) -> float:
         idle_since = self._idle[block.priority][block]
         return (self._clock - idle_since + 1) / block.priority
+
+
+class HostPool(Pool):
+    """The host cache's pages. Here every prefix is evicted before any adapter.
+
+    An adapter that leaves the host has to be read from its source again, which takes far longer.
+    """
+
+    def allocate_prefix(self, count: int) -> Block | None:
+        """Make a block for a prefix, or return None if it could only push out an adapter."""
+        while self.free < count:
+            if self.available < count or self._oldest().priority is EvictionPriority.ADAPTER:
+                return None
+            self.evict(self._oldest())
+        return self.allocate(count, EvictionPriority.PREFIX)
+
+    def _oldest(self) -> Block:
+        oldest = self._oldest_of_each_priority()
+        prefixes = [block for block in oldest if block.priority is not EvictionPriority.ADAPTER]
+        return max(prefixes or oldest, key=self._weighted_age)

@@ -114,6 +114,7 @@ def _engine_metrics(stats: Stats, info: EngineInfo, labels: Labels) -> Iterator[
         ("vllm:num_preemptions", "Preemptions", stats.preemptions),
         ("manylora:pool_loads", "Adapters copied to the pool", stats.adapter_loads),
         ("manylora:pool_evictions", "Adapters evicted", stats.adapter_evictions),
+        ("manylora:host_prefix_tokens", "Tokens copied back from the host", stats.restored_tokens),
         ("vllm:spec_decode_num_drafts", "Runs of guessed tokens", stats.draft_chunks),
         ("vllm:spec_decode_num_draft_tokens", "Guessed tokens", stats.drafts),
         ("vllm:spec_decode_num_accepted_tokens", "Right guesses", sum(stats.accepted_drafts)),
