@@ -64,6 +64,9 @@ _read_server_options = flags_of(
     ),
     incremental_streaming=Option(help="SGLang's /generate streams only what is new."),
     tokens_as_ids=Option(help="Logprobs name tokens by their ids, unless a request says not to."),
+    return_sampling_mask=Option(
+        help="/inference/v1/generate reports the ids that top-k, top-p and min-p have kept."
+    ),
     always_usage=Option(help="Every stream reports its usage."),
     max_stored_responses=Option(metavar="N", min=0, help="For /v1/responses; 0 stores none."),
     max_stored_size=Option(metavar="SIZE", parser=size, help="The memory for those, in all."),

@@ -122,6 +122,9 @@ def check_queries(
         for name in ("logprobs", "prompt_logprobs"):
             count = getattr(sampling, name) or 0
             _at_most(name, count, quotas.max_logprobs, name, "--max-logprobs")
+        if sampling.return_sampling_mask:  # the engine bounds the masks' size for each prompt
+            what = "with return_sampling_mask, the number of prompts"
+            _at_most(what, len(queries), 1, "return_sampling_mask")
         sequences += sampling.n
         if not isinstance(query.prompt, Chat):
             prompt_size += sampling.n * len(query.prompt)

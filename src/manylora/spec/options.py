@@ -118,6 +118,7 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
     priority: Literal["low_first", "high_first"] | None = None  # None: priorities are ignored
     incremental_streaming: bool = False  # SGLang's /generate streams only what is new
     tokens_as_ids: bool = False  # the default of a request's `return_tokens_as_token_ids`
+    return_sampling_mask: bool = False  # the default of that field on /inference/v1/generate
     always_usage: bool = False  # every stream reports its usage
     max_stored_responses: int = 10_000  # that /v1/responses keeps for clients to continue
     max_stored_size: int = 256 * 2**20  # bytes of those, together

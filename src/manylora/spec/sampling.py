@@ -109,6 +109,11 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.temperature < _GREEDY_BELOW
 
     @property
+    def has_sampling_mask(self) -> bool:
+        """Whether tokens are drawn from a part of the vocabulary that a filter has kept."""
+        return not self.is_greedy and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
+
+    @property
     def stops(self) -> tuple[str, ...]:
         """The stop strings, whether `stop` is one or several."""
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
@@ -165,8 +170,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             modes = " or ".join(LOGPROBS_MODES)
             message = f"logprobs_mode must be {modes}, not {self.logprobs_mode!r:.40}."
             raise RequestError(message, "logprobs_mode")
-        is_filtered = self.top_k > 0 or self.top_p < 1 or self.min_p > 0
-        if self.return_sampling_mask and (self.is_greedy or not is_filtered):
+        if self.return_sampling_mask and not self.has_sampling_mask:
             raise RequestError(
                 "return_sampling_mask needs a temperature above 0, and top_k, top_p or min_p. "
                 "Without them, no token is filtered out.",

@@ -87,7 +87,8 @@ GENERATION_FIELDS: FieldTable = {
     **_rows(_EMPTY, "details decoder_input_details return_k_alternatives top_n_tokens"),
     **_rows(_EMPTY, "multi_item_delimiter_indices token_indices_to_pool"),
     **_rows(_EMPTY, "return_flat_raw_top_logprobs return_flat_raw_output_top_logprobs"),
-    **_rows(_ONLY_NULL, "prompt_logprobs sampling_logprobs_mode"),
+    "prompt_logprobs": _ONLY_NULL,
+    "sampling_logprobs_mode": ("selected",),
     "logprob_start_len": (-1,),
     "logprobs_mode": ("raw_logprobs",),
     # Other additions to the reply.
@@ -136,5 +137,5 @@ ADVICE = {
     "prefix": "set continue_final_message to continue the last message",
     "custom_logit_processor": "it is code, and no code from a request is run",
     "extra_body": "that is an argument of the openai client, so put its fields in the body itself",
-    "logprobs_mode": "log-probabilities are the model's own, as with raw_logprobs",
+    "logprobs_mode": "here the server's --logprobs-mode decides",
 }

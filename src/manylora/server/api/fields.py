@@ -39,6 +39,9 @@ def read_struct(
     table: FieldTable = GENERATION_FIELDS,
 ) -> StructT:
     """Check `fields` and convert them. `table` has the fields that matter on this route."""
+    logprobs_mode = (frontend.settings.logprobs_mode,)
+    if table.get("logprobs_mode", logprobs_mode) != logprobs_mode:
+        table = table | {"logprobs_mode": logprobs_mode}  # only the server's own mode is harmless
     return convert(_screen(fields, struct, table, frontend, prefix=""), struct)
 
 

@@ -11,6 +11,8 @@ from manylora.server.http import FRONTEND, json_response, read_fields
 from manylora.server.routes import Route
 from manylora.server.serving import load_adapter, unload_adapter
 
+_VLLM_VERSION = "0.36.0"  # whose routes these follow
+
 
 class VllmUnloadBody(msgspec.Struct):
     lora_name: Name
@@ -42,7 +44,15 @@ async def _health(request: web.Request) -> web.Response:
 
 
 async def _version(request: web.Request) -> web.Response:
-    return json_response({"version": version("manylora")})
+    """manylora's version. A server that was started for trainers puts vLLM's before it.
+
+    TRL takes this number for vLLM's. Below 0.28 it does without the sampling mask, and trains on
+    biased importance ratios. It asks only a server with processed log-probabilities.
+    """
+    own = version("manylora")
+    if request.app[FRONTEND].settings.logprobs_mode == "processed_logprobs":
+        return json_response({"version": f"{_VLLM_VERSION}+manylora.{own}"})
+    return json_response({"version": own})
 
 
 async def _reset_prefix_cache(request: web.Request) -> web.Response:

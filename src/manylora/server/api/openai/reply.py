@@ -159,6 +159,8 @@ class OpenAIReply:
         if self._body.return_token_ids:
             choice["token_ids"] = delta.token_ids  # vLLM's name
             choice["response_token_ids"] = delta.token_ids  # SGLang's name
+        if delta.sampling_mask is not None:
+            choice["sampling_mask"] = iter(delta.sampling_mask)
         return choice
 
     def _whole_chat_choice(self, delta: Delta) -> Json:

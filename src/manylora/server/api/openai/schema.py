@@ -124,6 +124,8 @@ class OpenAIBody(AdapterChoice, kw_only=True):
     skip_special_tokens: bool | None = None
     prompt_logprobs: int | None = None
     logprob_token_ids: list[int] | None = None
+    logprobs_mode: str | None = None
+    return_sampling_mask: bool | None = None
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     return_token_ids: bool = False

@@ -104,7 +104,10 @@ class _SGLangReply:
         }
         if delta.logprobs is not None:
             assert isinstance(delta.logprobs, PackedLogprobs)
-            meta_info |= self._logprobs(delta.token_ids, delta.logprobs)
+            meta_info |= self._logprobs(delta, delta.logprobs)
+        if delta.sampling_mask is not None:
+            count = self._reported_tokens if self._cumulative else len(delta.token_ids)
+            meta_info["output_token_sampling_mask_length"] = count
         if delta.finish_reason:
             meta_info["e2e_latency"] = time.monotonic() - self._began
         reply: Json
@@ -130,8 +133,8 @@ class _SGLangReply:
                 return {"type": "stop", "matched": delta.stop_reason}
         return {"type": "abort", "message": "Aborted", "status_code": None, "err_type": None}
 
-    def _logprobs(self, token_ids: list[int], logprobs: PackedLogprobs) -> dict[str, Iterator[Any]]:
-        """The logprob fields of `meta_info`, given a delta's tokens and their logprobs."""
+    def _logprobs(self, delta: Delta, logprobs: PackedLogprobs) -> dict[str, Iterator[Any]]:
+        """The lists of logprobs and masks in `meta_info`, given a delta and its logprobs."""
         prompt_ids: list[int] = []
         of_prompt = logprobs[:0]
         if self._start >= 0 and not self._reported_prompt:
@@ -141,7 +144,10 @@ class _SGLangReply:
         self._reported_prompt = True
         # SGLang gives no logprob for the first input token that it reports, wherever that is.
         fields = self._lists("input", prompt_ids[:1], prompt_ids[1:], of_prompt)
-        fields |= self._lists("output", [], token_ids, logprobs)
+        fields |= self._lists("output", [], delta.token_ids, logprobs)
+        if delta.sampling_mask is not None:
+            fields["output_token_sampling_mask"] = iter(delta.sampling_mask)
+            fields["output_token_sampling_logprobs"] = logprobs.values()
         if not self._cumulative:
             return fields
         return {name: self._logprob_lists[name].extended_by(new) for name, new in fields.items()}

@@ -72,6 +72,8 @@ class SGLangBody(msgspec.Struct, kw_only=True):
     top_logprobs_num: int | list[int] = 0
     token_ids_logprob: list[int | list[int] | None] = []
     return_text_in_logprobs: bool = False
+    logprobs_mode: str | None = None  # as on OpenAI's routes
+    return_sampling_mask: bool = False
     return_prompt_token_ids: bool = False
     rid: _RequestId | list[_RequestId] | None = None
     priority: int | list[int] = 0
@@ -116,7 +118,7 @@ def read_call(fields: dict[str, Any], frontend: Frontend) -> SGLangCall:
     queries = [
         Query(
             prompt,
-            _sampling(params[i], wants_logprobs[i], top_counts[i], starts[i], logprob_ids[i]),
+            _sampling(body, params[i], wants_logprobs[i], top_counts[i], starts[i], logprob_ids[i]),
             adapter=resolve(model, lora_paths[i], frontend.names, frontend.registry),
             cache_salt=joint_salt(salts[i], extra_keys[i]),
             priority=priorities[i],
@@ -199,7 +201,12 @@ def _as_url(source: Any) -> Any:
 
 
 def _sampling(
-    params: SamplingParams, wants_logprobs: bool, top_count: int, start: int, logprob_ids: list[int]
+    body: SGLangBody,
+    params: SamplingParams,
+    wants_logprobs: bool,
+    top_count: int,
+    start: int,
+    logprob_ids: list[int],
 ) -> Sampling:
     """One prompt's sampling. `start` is its entry in `SGLangCall.starts`."""
     # SGLang's clients send an empty string for a stop string or a constraint that is not set.
@@ -212,10 +219,23 @@ def _sampling(
         if params.grammar:
             raise RequestError("give ebnf or structural_tag, not both.", "structural_tag")
         arguments["grammar"] = params.structural_tag
+    logprobs = top_count if wants_logprobs else None
+    logprobs_mode = body.logprobs_mode
+    if body.return_sampling_mask:  # SGLang's mask comes with each token's logprob under that mask
+        if logprobs_mode == "raw_logprobs":
+            raise RequestError(
+                "return_sampling_mask gives processed_logprobs on this route; leave out "
+                "logprobs_mode.",
+                "logprobs_mode",
+            )
+        logprobs = logprobs or 0
+        logprobs_mode = logprobs_mode or "processed_logprobs"
     return Sampling(
         **arguments,
         penalize_prompt=False,  # SGLang's `repetition_penalty` counts only the answer
-        logprobs=top_count if wants_logprobs else None,
+        logprobs=logprobs,
+        logprobs_mode=logprobs_mode,
+        return_sampling_mask=body.return_sampling_mask,
         prompt_logprobs=top_count if start >= 0 else None,
         logprob_token_ids=logprob_ids if wants_logprobs else (),
     )

@@ -89,7 +89,7 @@ class _TokensReply:
             "index": delta.index,
             "token_ids": delta.token_ids,
             "logprobs": None,
-            "sampling_mask": None,
+            "sampling_mask": None if delta.sampling_mask is None else iter(delta.sampling_mask),
             "finish_reason": delta.finish_reason,
             "stop_reason": delta.stop_reason,
         }

@@ -35,7 +35,7 @@ def vllm_config(frontend: Frontend, options: ServerOptions) -> dict[str, Any]:
             "max_model_len": info.max_model_len,
             "max_logprobs": frontend.quotas.max_logprobs,
             "logprobs_mode": settings.logprobs_mode,
-            "return_sampling_mask": False,
+            "return_sampling_mask": options.return_sampling_mask,
         },
         "lora_config": {
             "max_lora_rank": _NO_LIMIT,

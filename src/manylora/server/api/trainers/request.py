@@ -45,6 +45,8 @@ class VllmSamplingParams(msgspec.Struct, kw_only=True):
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     logprob_token_ids: list[int] = []
+    logprobs_mode: str | None = None
+    return_sampling_mask: bool | None = None  # None: as --return-sampling-mask says
     # `Sampling` lacks the rest.
     structured_outputs: StructuredOutputs = StructuredOutputs()
     return_token_ids: Any = None  # no effect: prime-rl sends it, and the reply always has them
@@ -83,14 +85,18 @@ def read_call(
 
 
 def _sampling(params: VllmSamplingParams, frontend: Frontend, options: ServerOptions) -> Sampling:
-    """As in vLLM, `max_tokens` is the only field here that the model or the server sets."""
+    """As in vLLM, `max_tokens` is the only sampling value that the model or the server sets."""
     arguments = {
         name: value
         for name, value in msgspec.structs.asdict(params).items()
-        if name in Sampling.__struct_fields__
+        if name in Sampling.__struct_fields__ and value is not None
     }
     if params.max_tokens is None:
         of_model = frontend.base.sampling if options.model_sampling else {}
         arguments["max_tokens"] = (of_model | options.default_sampling).get("max_tokens")
     arguments |= one_constraint(structured_constraints(params.structured_outputs))
-    return Sampling(**arguments)
+    sampling = Sampling(**arguments)
+    mask_by_default = options.return_sampling_mask and params.return_sampling_mask is None
+    if mask_by_default and sampling.has_sampling_mask:
+        return msgspec.structs.replace(sampling, return_sampling_mask=True)
+    return sampling
