@@ -69,5 +69,15 @@ CLIENTS := lorax-client lm-eval guidellm
 	$(@D)/bin/pip install --quiet $(PACKAGES)
 	touch $@
 
-test-clients: setup $(CLIENTS:%=.venv/clients/%/installed)
+# The RL trainers run on this environment's torch. Of their dependencies, they get only those that
+# their clients import. SkyRL and ART ask for Python 3.12, which their clients do not need.
+TRAINERS := .venv/overlays/trainers
+$(TRAINERS)/installed: PACKAGES = --no-deps --ignore-requires-python \
+	skyrl==0.5.0 loguru orjson pybase64 openpipe-art==0.5.23 httpx httpcore \
+	renderers==0.1.12 prime-pydantic-config==0.4.3 \
+	datasets==5.2.0 pyarrow pandas python-dateutil dill==0.4.1 multiprocess==0.70.19 xxhash
+
+test-clients: setup $(CLIENTS:%=.venv/clients/%/installed) $(TRL)/installed $(TRAINERS)/installed
 	$(BIN)/pytest -v tests/clients/check_clients.py
+	HF_HUB_OFFLINE=1 HF_HUB_DISABLE_TELEMETRY=1 PYTHONPATH=$(CURDIR)/$(TRL):$(CURDIR)/$(TRAINERS) \
+		$(BIN)/pytest -v tests/clients/check_trainers.py
