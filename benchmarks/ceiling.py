@@ -15,7 +15,7 @@ from manylora.spec.model import ModelSpec
 from manylora.spec.model.names import ROUTED, ROUTER
 from manylora.spec.model.sites import model_sites
 
-_VALUE_BYTES = 2  # bfloat16: unquantized weights, adapters and the KV cache
+VALUE_BYTES = 2  # bfloat16: unquantized weights, adapters and the KV cache
 _STATE_BYTES = 4  # a recurrent state is in float32
 _COPY_BYTES = {"cuda": 2**30, "cpu": 2**26}  # several times the largest cache
 _COPIES = 20
@@ -37,40 +37,41 @@ def copy_speed(device_name: str) -> float:
 def bytes_per_token(model: ModelSpec, workload: Workload) -> float:
     """What a token in the middle of the workload's answer reads."""
     context = workload.input_len + workload.output_len // 2
-    return _weight_bytes(model, workload) + _cache_bytes(model, context)
+    return _weight_bytes(model, workload) + cache_bytes(model, context)
 
 
 def _weight_bytes(model: ModelSpec, workload: Workload) -> float:
     rank = workload.rank(0) if workload.adapters else 0
-    total: float = model.vocab * model.hidden * _VALUE_BYTES  # the LM head
+    total: float = model.vocab * model.hidden * VALUE_BYTES  # the LM head
     for roles in model_sites(model).layers:
         # Two slices can name one module, which is then read once.
         shapes = {part.module: part.shape for site in roles.values() for part in site.slices}
         for module, shape in shapes.items():
             is_routed = ROUTED in module
-            module_bytes = math.prod(shape) * _bytes_per_weight(model, module)
+            module_bytes = math.prod(shape) * bytes_per_weight(model, module)
             is_adapted = workload.routed_experts if is_routed else not module.endswith(ROUTER)
             if is_adapted:
-                module_bytes += rank * sum(shape) * _VALUE_BYTES
+                module_bytes += rank * sum(shape) * VALUE_BYTES
             copies = model.experts.per_token if is_routed else 1
             total += copies * module_bytes
     return total
 
 
-def _bytes_per_weight(model: ModelSpec, module: str) -> float:
+def bytes_per_weight(model: ModelSpec, module: str) -> float:
     """A quantized weight's scales are left out, which makes the ceiling a little higher."""
     quantization = model.quantization
     if quantization and quantization.covers(module) and quantization.scheme(module):
         return quantization.scheme(module).bits / 8
-    return _VALUE_BYTES
+    return VALUE_BYTES
 
 
-def _cache_bytes(model: ModelSpec, context: int) -> int:
+def cache_bytes(model: ModelSpec, context: int) -> int:
+    """The KV and the recurrent state of one sequence of so many tokens."""
     total = 0
     for attention in model.attentions.values():
         cache = attention.cache
         tokens = min(context, cache.window or context)
-        total += tokens * cache.planes * cache.kv_heads * cache.head_dim * _VALUE_BYTES
+        total += tokens * cache.planes * cache.kv_heads * cache.head_dim * VALUE_BYTES
     one_rank = model_sites(model).shard
     for layer in model.layers:
         if layer.recurrent:

@@ -85,6 +85,11 @@ class HttpClient:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
+        # Not every server knows these two, so they are sent only where they are needed.
+        if sampling.n > 1:
+            body["n"] = sampling.n
+        if sampling.logprobs is not None:
+            body["logprobs"] = sampling.logprobs
         try:
             async with self._session.post(self._url, data=msgspec.json.encode(body)) as response:
                 if response.status != 200:
@@ -120,7 +125,7 @@ class HttpClient:
         if usage.completion_tokens:
             trace.tokens = usage.completion_tokens
         elif finish == "length" and sampling.max_tokens:
-            trace.tokens = sampling.max_tokens
+            trace.tokens = sampling.n * sampling.max_tokens
         else:  # the last resort, since a chunk may hold several tokens
             trace.tokens = len(chunks)
         trace.deliveries = _deliveries(chunks, trace.tokens)

@@ -69,7 +69,7 @@ async def drive(client: BenchClient, workload: Workload, adapters: Sequence[str]
         except ManyloraError as error:
             trace.error = str(error)
         trace.end = time.perf_counter()
-        if trace.error is None and trace.tokens != workload.output_len:
+        if trace.error is None and trace.tokens != workload.n * workload.output_len:
             trace.error = (
                 f"the answer does not have {workload.output_len} tokens: the context is too "
                 "short, or the server does not honour ignore_eos."

@@ -33,6 +33,8 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
     dora: bool = False  # whether generated adapters are DoRA
     routed_experts: bool = True  # whether generated adapters also target an MoE's routed experts
     replacements: int = 0  # if not 0, all requests run on one adapter, replaced so many times
+    n: int = 1  # answers to each prompt
+    logprobs: int | None = None
     temperature: float = 0.0
     top_p: float = 1.0
     seed: int = 0
@@ -40,6 +42,8 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
     def sampling(self) -> Sampling:
         return Sampling(
             max_tokens=self.output_len,
+            n=self.n,
+            logprobs=self.logprobs,
             temperature=self.temperature,
             top_p=self.top_p,
             ignore_eos=True,
