@@ -168,7 +168,14 @@ LINES = {
     "--model-id org/m --max-best-of 2 --max-stop-sequences 4 --sharded false --source hub": dict(
         max_n=2, max_stops=4, port=3000
     ),
+    "--model-id org/m --cors-allow-origin http://a http://b --otlp-endpoint http://c:4317": dict(
+        allowed_origins=("http://a", "http://b"), otlp_traces_endpoint="http://c:4317", port=3000
+    ),
     # Ours
+    """org/m --allowed-origins '["http://a", "http://b"]' --allowed-origins http://c
+       --root-path llm/v2/""": dict(
+        allowed_origins=("http://a", "http://b", "http://c"), root_path="/llm/v2"
+    ),
     "--served-model-name x --api-key -k --lora a=b org/m": dict(
         names=["x"], api_keys=("-k",), adapters={"a": "b"}
     ),
@@ -193,7 +200,12 @@ def test_a_line_sets_what_it_says_and_nothing_else(launch, line):
         ("org/m --swap-spcae 4", "Did you mean --swap-space?"),
         ("org/m --nnodes 2", "--nnodes: it is a flag of SGLang and vLLM that manylora lacks"),
         ("org/m --tokenizer-mode mistral", "lacks, except as auto or hf"),
-        ("org/m --ssl-keyfile k", "put a proxy in front"),
+        ("org/m --uds s", "put a proxy in front"),
+        ("org/m --ssl-keyfile k", "needs --ssl-certfile"),
+        ("org/m --ssl-certfile c --ssl-cert-reqs 2", "needs --ssl-ca-certs"),
+        ("org/m --allowed-origins https://a.example/", "write it like"),
+        ("org/m --allowed-origins [https://a.example]", "not a JSON list"),
+        ("org/m --root-path /a/../b", "write it like"),
         ("org/m --hf-overrides.rope_theta 5", "--hf-overrides: it is a flag of vLLM"),
         ("--model-id org/m --merge-adapter-weights", "a flag of LoRAX"),
         ("org/m --limit-mm-per-prompt images=1", "'images' is not"),

@@ -1,5 +1,6 @@
 """How `manylora serve` starts and ends."""
 
+import json
 import os
 import signal
 import socket
@@ -11,7 +12,7 @@ import openai
 import psutil
 import pytest
 
-from tests.support.deadlines import wait_until
+from tests.support.deadlines import TIMEOUT, wait_until
 from tests.support.launcher import COMPLETIONS_ARE_FINE, MANYLORA, fetch, has_ended, serving
 
 pytestmark = COMPLETIONS_ARE_FINE
@@ -96,3 +97,13 @@ def test_a_bad_adapter_is_found_before_the_engine_has_read_its_weights(files, tm
     (tmp_path / "config.json").write_bytes((files / "bare/config.json").read_bytes())
     message = fails(tmp_path, "--port", 0, "--lora", f"sql={files / 'bare'}")
     assert 'adapter "sql"' in message and "no adapter_config.json" in message
+
+
+@pytest.mark.slow
+def test_every_line_of_a_json_log_is_an_object_to_the_last(files):
+    command = [*MANYLORA, "serve", files / "bare", "--port", "0", "--log-format", "json"]
+    command += ["--lora", f"a={files / 'bare'}", "--swap-space", "4", "--pool-size", "8MiB"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
+    first, *_, last = map(json.loads, done.stderr.splitlines())
+    assert "is starting" in first["message"]
+    assert (done.returncode, last["level"]) == (1, "CRITICAL") and 'adapter "a"' in last["message"]

@@ -1,4 +1,4 @@
-"""A command's process: its log, its signals and its exit status."""
+"""A command's process: its event loop, its signals and its exit status."""
 
 import asyncio
 import logging
@@ -14,6 +14,7 @@ from typing import Any, NoReturn, TypeVar
 
 import uvloop
 
+from manylora.cli.log_formats import LogFormat, log_to_stderr
 from manylora.frontend.progress import log_while_starting
 from manylora.spec.errors import ManyloraError
 
@@ -25,6 +26,7 @@ def run(
     work: Coroutine[Any, Any, T],
     model: str | None = None,
     status_on_sigterm: int = 128 + signal.SIGTERM,
+    log_format: LogFormat = "text",
 ) -> T:
     """Run `work` on an event loop and return its result.
 
@@ -32,7 +34,7 @@ def run(
     process, once `work` has cleaned up: the signal cancels `work`, and is the argument of that
     `CancelledError`.
     """
-    log_to_stderr()
+    log_to_stderr(log_format)
     # A thread that reads an adapter can hold the GIL against the event loop for this long.
     sys.setswitchinterval(0.0005)
     _raise_open_file_limit()
@@ -60,7 +62,10 @@ def run(
         except asyncio.CancelledError:
             _exit(1 if exit_status is None else exit_status)
         except ManyloraError as error:
-            print(f"Error: {error}", file=sys.stderr)
+            if log_format == "json":
+                logger.critical("%s", error)
+            else:
+                print(f"Error: {error}", file=sys.stderr)
             _exit(1)
 
 
@@ -74,16 +79,6 @@ async def import_frontend() -> None:
     from manylora.runner.placement import limit_threads
 
     limit_threads()  # this process too uses torch, to convert adapters
-
-
-def log_to_stderr(prefix: str = "") -> None:
-    """Write manylora's log to standard error, from level INFO up."""
-    handler = logging.StreamHandler()
-    layout = f"%(asctime)s %(levelname)s {prefix}%(message)s"
-    handler.setFormatter(logging.Formatter(layout, "%H:%M:%S"))
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
 
 
 def _raise_open_file_limit() -> None:

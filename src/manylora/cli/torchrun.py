@@ -5,7 +5,7 @@ import os
 
 import msgspec
 
-from manylora.cli.process import log_to_stderr
+from manylora.cli.log_formats import log_to_stderr
 from manylora.spec.errors import ModelError
 from manylora.spec.settings import Settings
 

@@ -25,7 +25,9 @@ from manylora.server.api.responses.store import RESPONSE_STORE, ResponseStore
 from manylora.server.api.sglang import routes as sglang
 from manylora.server.api.trainers import routes as trainers
 from manylora.server.auth.access import LOOPBACK_ONLY, is_loopback
+from manylora.server.auth.cors import add_cors_headers
 from manylora.server.auth.lora_roots import LoraRoots
+from manylora.server.auth.tls import tls_context
 from manylora.server.http import (
     FRONTEND,
     LARGE_BODY_LOCK,
@@ -45,7 +47,8 @@ from manylora.spec.options import ServerOptions
 
 
 async def _openapi(request: web.Request) -> web.Response:
-    return json_response(await asyncio.to_thread(openapi.document, ROUTES))
+    root_path = request.app[OPTIONS].root_path
+    return json_response(await asyncio.to_thread(openapi.document, ROUTES, root_path))
 
 
 ROUTES = [
@@ -85,11 +88,46 @@ def make_app(frontend: Frontend, options: ServerOptions, loopback_only: bool) ->
     # Under Ray the port is on loopback, but remote clients' requests are relayed to it.
     app[LOOPBACK_ONLY] = loopback_only and not app[IN_CLUSTER]
     app[LORA_ROOTS] = LoraRoots(options.lora_roots, required=not app[LOOPBACK_ONLY])
-    for route in ROUTES:
-        app.router.add_route(route.method, route.path, partial(middleware.enter, route))
-        if route.method == "GET":
-            app.router.add_head(route.path, partial(middleware.enter, route))
+    if app[IN_CLUSTER] and (options.ssl_certfile or options.root_path):
+        raise ManyloraError(
+            "a replica's server speaks only to the cluster. Remove the --ssl- flags and "
+            "--root-path from `serve`, and put a proxy in front of the cluster."
+        )
+    app.on_response_prepare.append(middleware.add_request_id)
+    if options.allowed_origins:
+        app.on_response_prepare.append(add_cors_headers)
+    _add_routes(app, prefix="")
+    if options.root_path:  # a proxy may take it off a path, or leave it on
+        _add_routes(app, options.root_path)
+        app.router.add_route("*", options.root_path, _redirect_to_root)
     return app
+
+
+def _add_routes(app: web.Application, prefix: str) -> None:
+    for route in ROUTES:
+        handler = partial(middleware.enter, route)
+        app.router.add_route(route.method, prefix + route.path, handler)
+        if route.method == "GET":
+            app.router.add_head(prefix + route.path, handler)
+
+
+async def _redirect_to_root(request: web.Request) -> web.Response:
+    """The page finds its files and routes by relative URLs, so its own must end with a slash."""
+    return web.Response(status=307, headers={"Location": f"{request.app[OPTIONS].root_path}/"})
+
+
+def _start_traces(app: web.Application, endpoint: str, stack: AsyncExitStack) -> None:
+    """Send a span for each request, until `stack` closes."""
+    try:
+        from manylora.server.tracking.traces import Traces
+
+        traces = Traces(endpoint)
+    except ImportError as error:
+        raise ManyloraError(
+            f"--otlp-traces-endpoint needs OpenTelemetry ({error}): pip install 'manylora[otel]'."
+        ) from error
+    app[middleware.RECORD_SPAN] = traces.record
+    stack.push_async_callback(asyncio.to_thread, traces.close)
 
 
 async def serve(frontend: Frontend, options: ServerOptions) -> None:
@@ -135,12 +173,16 @@ async def listening(
     Enter it before the model loads, so that a port in use shows at once and probes get a 503.
     """
     async with AsyncExitStack() as stack:
+        tls = tls_context(options)
         listener = stack.enter_context(_bind(options.host, options.port))
         address, port = listener.getsockname()[:2]
         http_logger = logger.getChild("http")
         http_logger.addFilter(middleware.hide_malformed)
+        app = make_app(frontend, options, is_loopback(address))
+        if options.otlp_traces_endpoint is not None:
+            _start_traces(app, options.otlp_traces_endpoint, stack)
         runner = web.AppRunner(
-            make_app(frontend, options, is_loopback(address)),
+            app,
             handler_cancellation=True,  # a client that leaves ends its request
             access_log=None,
             logger=http_logger,
@@ -148,9 +190,10 @@ async def listening(
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
-        await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+        await web.SockSite(runner, listener, backlog=_BACKLOG, ssl_context=tls).start()
         host = f"[{address}]" if ":" in address else address  # IPv6 takes brackets
-        yield f"http://{host}:{port}", runner.app
+        scheme = "http" if tls is None else "https"
+        yield f"{scheme}://{host}:{port}{options.root_path}", app
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -6,6 +6,7 @@ A *dialect* is the API that a route imitates: OpenAI's, Anthropic's, vLLM's, SGL
 import logging
 import string
 import time
+from collections.abc import Callable
 from urllib.parse import quote
 
 from aiohttp import web
@@ -24,6 +25,8 @@ from manylora.spec.errors import EngineError, ManyloraError
 
 logger = logging.getLogger("manylora")
 _ROUTE = web.RequestKey("route", Route)
+#: Set if traces are on. It takes a request, its route's path, its status and its seconds.
+RECORD_SPAN: web.AppKey[Callable[[web.Request, str, int, float], None]] = web.AppKey("record_span")
 _CLIENT_LEFT = 499  # the status that nginx logs for it
 
 
@@ -45,7 +48,7 @@ async def enter(route: Route, request: web.Request) -> web.StreamResponse:
 
 @web.middleware
 async def record(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Answer a request, also if its handler raises, and then count and log it."""
+    """Answer a request, also if its handler raises, and then count, log and trace it."""
     open_requests = request.app[OPEN_REQUESTS]
     request[LOG_ENTRY] = LogEntry(id=request.headers.get("X-Request-Id") or None)
     start = time.monotonic()
@@ -63,8 +66,19 @@ async def record(request: web.Request, handler: Handler) -> web.StreamResponse:
         route = request.get(_ROUTE)
         label = f"{route.method} {route.path}" if route else "other"
         request.app[COUNTERS].http_requests[label, status] += 1
+        seconds = time.monotonic() - start
         if request.app[OPTIONS].log_requests:
-            _log(request, status, time.monotonic() - start)
+            _log(request, status, seconds)
+        if RECORD_SPAN in request.app and route and route.access != "open":
+            request.app[RECORD_SPAN](request, route.path, status, seconds)
+
+
+async def add_request_id(request: web.Request, response: web.StreamResponse) -> None:
+    """For `on_response_prepare`: tell the client the id under which the log has its request."""
+    if LOG_ENTRY in request:  # aiohttp answers some bad HTTP before any middleware runs
+        request_id = quote(request[LOG_ENTRY].ensure_id()[:256], string.punctuation, errors="replace")
+        response.headers["X-Request-Id"] = request_id
+        response.headers["Request-Id"] = request_id  # where Anthropic's clients look for it
 
 
 def hide_malformed(record: logging.LogRecord) -> bool:
@@ -79,6 +93,14 @@ def _log(request: web.Request, status: int, seconds: float) -> None:
     route = request.get(_ROUTE)
     # Probes and scrapers, which need no key, would drown out the other lines.
     level = logging.DEBUG if route and route.access == "open" else logging.INFO
+    fields = {
+        "client": request.remote,
+        "method": request.method,
+        "path": request.path[:300],
+        "status": status,
+        "seconds": round(seconds, 6),
+        **request[LOG_ENTRY].fields(),
+    }
     logger.log(
         level,
         "%s %s %.300r %d %.3fs%s",
@@ -88,6 +110,7 @@ def _log(request: web.Request, status: int, seconds: float) -> None:
         status,
         seconds,
         request[LOG_ENTRY].text(),
+        extra={"fields": fields},  # for --log-format json
     )
 
 
@@ -117,12 +140,8 @@ async def _answer(request: web.Request, handler: Handler) -> web.StreamResponse:
 
 
 def _error_response(request: web.Request, error: Exception, info: ErrorInfo) -> web.Response:
-    """The reply that tells the client `info`. Its `X-Request-Id` finds `error` in the log."""
+    """The reply that tells the client `info`. The log gets `error`."""
     note_error(request, error)
     format_error = request.get(ERROR_FORMATTER, openai_error)
     status, body = format_error(info)
-    response = json_response(body, status)
-    request_id = quote((request[LOG_ENTRY].id or "")[:256], string.punctuation, errors="replace")
-    response.headers["X-Request-Id"] = request_id
-    response.headers["Request-Id"] = request_id  # where Anthropic's clients look for it
-    return response
+    return json_response(body, status)

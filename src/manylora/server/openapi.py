@@ -23,7 +23,7 @@ _ACCEPTED_KEYS = {
 }
 
 
-def document(routes: Sequence[Route]) -> dict[str, Any]:
+def document(routes: Sequence[Route], root_path: str = "") -> dict[str, Any]:
     """The OpenAPI 3.1 document of these routes, as JSON values."""
     # A union's structs are described one by one, because msgspec takes no union of untagged ones.
     structs = list(dict.fromkeys(struct for route in routes for struct in _body_structs(route)))
@@ -45,6 +45,7 @@ def document(routes: Sequence[Route]) -> dict[str, Any]:
     return {
         "openapi": "3.1.0",
         "info": {"title": "manylora", "version": version("manylora")},
+        "servers": [{"url": root_path or "/"}],
         "paths": paths,
         "components": {"schemas": schemas, "securitySchemes": security_schemes},
     }

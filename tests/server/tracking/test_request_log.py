@@ -1,9 +1,12 @@
 """The log's line for a request that fails."""
 
+import json
 import logging
+from datetime import UTC, datetime
 
 import pytest
 
+from manylora.cli.log_formats import JsonLines
 from manylora.server.tracking.request_log import LOG_ENTRY, LogEntry, note_error
 from manylora.spec.errors import RequestError
 from tests.support.deadlines import wait_until
@@ -74,4 +77,20 @@ def test_a_stream_that_fails_after_its_200_has_its_reason(tiny, caplog):
 def test_a_reason_repeats_none_of_the_clients_text(message, reason):
     request = {LOG_ENTRY: LogEntry()}
     note_error(request, RequestError(message))
-    assert request[LOG_ENTRY].failure == f" error=RequestError reason={reason!r}"
+    assert request[LOG_ENTRY].text().endswith(f" error=RequestError reason={reason!r}")
+
+
+def test_a_json_line_has_the_date_the_replys_id_and_the_digest(tiny, caplog):
+    caplog.set_level(logging.INFO, "manylora")
+    with tiny.listen() as server:  # leaving it waits for the lines
+        body = {"inputs": "secret", "parameters": {"adapter_id": "a", "max_new_tokens": 2}}
+        with open_url(server.url + "/generate", body) as response:
+            response.read()
+        server.fetch("/v1/completions", {"prompt": "secret", "model": FORGED})
+    lines = [JsonLines().format(record) for record in caplog.records if hasattr(record, "fields")]
+    assert all(line.isprintable() and "secret" not in line for line in lines)
+    good, failed = map(json.loads, lines[-2:])
+    assert datetime.fromisoformat(good["time"]).tzinfo == UTC
+    assert (good["request_id"], good["status"]) == (response.headers["X-Request-Id"], 200)
+    assert good["digests"] == [tiny.complete(model="a")["adapter_digest"]]
+    assert (failed["model"], failed["error"]) == (FORGED, "AdapterNotFoundError")

@@ -62,6 +62,13 @@ TABLE = (
     Rule("value", to("--host"), both="host", lorax="hostname"),
     Rule("value", to("--port"), both="port", lorax="port -p"),
     Rule("list", to("--api-key"), both="api-key"),
+    Rule("value", to("--root-path"), sglang="fastapi-root-path"),
+    Rule("list", to("--allowed-origins"), lorax="cors-allow-origin"),
+    Rule("list", to("--allowed-methods"), lorax="cors-allow-method"),
+    Rule("list", to("--allowed-headers"), lorax="cors-allow-header"),
+    Rule("switch", turns_on("--allow-credentials"), lorax="cors-allow-credentials"),
+    Rule("value", to("--otlp-traces-endpoint"), lorax="otlp-endpoint"),
+    Rule("value", effects.to_variable("OTEL_SERVICE_NAME"), sglang="otlp-service-name"),
     Rule("value", to("--drain-seconds"), vllm="shutdown-timeout"),
     # Devices, memory and scheduling
     Rule("value", to("--tp"),

@@ -17,8 +17,10 @@ from manylora.frontend.generation import Generation
 from manylora.frontend.query import Query
 from manylora.server.metrics.counters import ServerCounters, Usage
 from manylora.server.tracking.queue_limiter import QueueLimiter, count_down
+from manylora.server.tracking.request_log import RequestUsage
 from manylora.spec.messages import Output
 
+_MAX_LOGGED_ADAPTERS = 32  # each of a request's thousands of prompts may have another
 #: What `/pause` does with open requests: it ends them, lets them finish, or holds them still.
 PauseMode = Literal["abort", "wait", "keep"]
 
@@ -61,6 +63,9 @@ class RequestTracker:
         self._ids = ids
         self._arrived = monotonic()
         self._generation: Generation | None = None
+        # Of the sequence that starts first:
+        self._queue_seconds: float | None = None
+        self._first_token_seconds: float | None = None
         # By prompt:
         self._names = [list(dict.fromkeys(members)) or _names_in_use(query) for query in queries]
         self._usages: list[list[Usage]] = []
@@ -114,14 +119,14 @@ class RequestTracker:
             )
         self._apply_aborts()
 
-    def close(self) -> str:
-        """Stop counting the request as open, and return its usage as the log shows it."""
+    def close(self) -> RequestUsage | None:
+        """Stop counting the request as open, and return its usage if it reached the engine."""
         self._open_requests.trackers.remove(self)
         for sequence in [*self._waiting, *self._running]:
             self._count_as_ended(sequence)
         generation = self._generation
         if generation is None:
-            return ""
+            return None
         # The two refer to each other, and would otherwise wait for the garbage collector.
         generation.on_output = None
         self._generation = None
@@ -131,11 +136,17 @@ class RequestTracker:
         finish_reasons = Counter(choice.finish_reason or if_unfinished for choice in choices)
         self._counters.finish_reasons.update(finish_reasons)
         all_names = list(dict.fromkeys(name for names in self._names for name in names))
-        prompt_tokens = sum(len(choices[first].prompt) for first in self._first_sequence)
-        generated_tokens = sum(len(choice.token_ids) for choice in choices)
-        return (
-            f" adapters={all_names!r:.300} prompt_tokens={prompt_tokens}"
-            f" generated_tokens={generated_tokens} finish={','.join(finish_reasons)}"
+        first_samples = [choices[first] for first in self._first_sequence]
+        digests = dict.fromkeys(choice.adapter_digest for choice in first_samples)
+        return RequestUsage(
+            adapters=all_names[:_MAX_LOGGED_ADAPTERS],
+            digests=[digest for digest in digests if digest][:_MAX_LOGGED_ADAPTERS],
+            prompt_tokens=sum(len(choice.prompt) for choice in first_samples),
+            cached_tokens=sum(choice.cached_tokens for choice in first_samples),
+            generated_tokens=sum(len(choice.token_ids) for choice in choices),
+            finish=list(finish_reasons),
+            queue_seconds=self._queue_seconds,
+            first_token_seconds=self._first_token_seconds,
         )
 
     def _apply_aborts(self) -> None:
@@ -169,6 +180,9 @@ class RequestTracker:
         self._open_requests.queue.release(self._names[prompt])
         self._open_requests.running_by_name.update(self._names[prompt])
         self._counters.queue_time.add(output.queued or 0)
+        if self._first_token_seconds is None:
+            self._queue_seconds = output.queued
+            self._first_token_seconds = now - self._arrived
         for usage in self._usages[prompt]:
             usage.requests += 1  # as in vLLM's metrics, each of `n` samples counts as one
             usage.time_to_first_token.add(now - self._arrived)

@@ -1,6 +1,6 @@
 """The one line that the log has for each request.
 
-Whatever a client chose is written with `repr` and cut short, so it cannot forge a line. Prompts,
+Whatever a client chose is escaped and cut short, so it cannot forge a line. Prompts,
 answers, query strings and keys are never written.
 """
 
@@ -28,23 +28,67 @@ _QUOTED = re.compile(
 )
 
 
+@dataclass(frozen=True)
+class RequestUsage:
+    """What a request that generated has used."""
+
+    adapters: list[str]
+    digests: list[str]  # of the versions that answered; several adapters at once have one
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    finish: list[str]  # the reasons for which its sequences ended
+    # Of the sequence that started first, if any did.
+    queue_seconds: float | None
+    first_token_seconds: float | None
+
+
+@dataclass(frozen=True)
+class RequestFailure:
+    error: str  # the exception's class
+    param: str | None  # the request's field that is at fault
+    reason: str
+
+
 @dataclass
 class LogEntry:
     """What is known of a request beyond its method, path and status."""
 
     id: str | None = None
-    model: str | None = None  # as the client named it; logged only if the request failed
-    usage: str = ""  # the adapters, the token counts and why the sequences finished
-    failure: str = ""
+    model: str | None = None  # as the client named it; in a line of text only if the request failed
+    usage: RequestUsage | None = None
+    failure: RequestFailure | None = None
+
+    def ensure_id(self) -> str:
+        """The request's id. It gets a new one if neither its client nor its route gave it one."""
+        if self.id is None:
+            self.id = uuid.uuid4().hex
+        return self.id
 
     def text(self) -> str:
         """The end of the request's line. Each field has a space before it."""
-        text = ""
-        if self.id is not None:
-            text += f" id={self.id!r:.100}"
-        if self.failure and self.model is not None:
+        text = f" id={self.ensure_id()!r:.100}"
+        usage = self.usage
+        failure = self.failure
+        if failure is not None and self.model is not None:
             text += f" model={self.model!r:.300}"
-        return text + self.usage + self.failure
+        if usage is not None:
+            text += f" adapters={usage.adapters!r:.300} prompt_tokens={usage.prompt_tokens}"
+            text += f" generated_tokens={usage.generated_tokens} finish={','.join(usage.finish)}"
+        if failure is not None:
+            text += f" error={failure.error}"
+            if failure.param:
+                text += f" param={failure.param!r:.100}"
+            text += f" reason={failure.reason!r:.500}"
+        return text
+
+    def fields(self) -> dict[str, Any]:
+        """The same and more, for a log of JSON lines."""
+        fields = {"request_id": self.ensure_id()[:300], "model": self.model}
+        for part in (self.usage, self.failure):
+            if part is not None:
+                fields |= vars(part)
+        return fields
 
 
 LOG_ENTRY = web.RequestKey("log_entry", LogEntry)
@@ -62,14 +106,9 @@ def note_fields(request: web.Request, fields: Mapping[str, Any]) -> None:
 
 
 def note_error(request: web.Request, error: Exception) -> None:
-    """Remember why a request failed, and give it an id if it has none yet."""
-    entry = request[LOG_ENTRY]
-    if entry.id is None:
-        entry.id = uuid.uuid4().hex
-    entry.failure = f" error={type(error).__name__}"
-    if isinstance(error, RequestError) and error.param:
-        entry.failure += f" param={error.param!r:.100}"
-    entry.failure += f" reason={_reason(error)!r:.500}"
+    """Remember why a request failed."""
+    param = error.param[:100] if isinstance(error, RequestError) and error.param else None
+    request[LOG_ENTRY].failure = RequestFailure(type(error).__name__, param, _reason(error)[:500])
 
 
 def _reason(error: Exception) -> str:
