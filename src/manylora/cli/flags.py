@@ -114,6 +114,19 @@ def size(text: str) -> int:
         raise BadParameter(str(error)) from error
 
 
+def with_json_lists(values: list[str] | None) -> list[str]:
+    """The values of a repeatable flag, each of which may be a JSON list of several."""
+    flat = []
+    for text in values or ():
+        try:
+            flat += msgspec.json.decode(text, type=list[str]) if text.startswith("[") else [text]
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise BadParameter(
+                f"{text!r:.200} is not a JSON list of strings. In a shell, put it in single quotes."
+            ) from error
+    return flat
+
+
 def json_object(text: str) -> dict[str, Any]:
     """Parse a flag's value that must be a JSON object."""
     try:

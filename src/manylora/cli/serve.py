@@ -7,7 +7,8 @@ from typing import Annotated, Any
 from typer import BadParameter, Context, Option
 
 from manylora.cli.engine_flags import EngineArgs, LoraDirs, with_engine_flags
-from manylora.cli.flags import flags_of, json_object, one_of, size, with_flags
+from manylora.cli.flags import flags_of, json_object, one_of, size, with_flags, with_json_lists
+from manylora.cli.log_formats import LogFormat
 from manylora.cli.process import import_frontend, run
 from manylora.cli.request_flags import with_quota_flags, with_text_flags
 from manylora.spec.errors import RequestError
@@ -35,6 +36,15 @@ def _sampling_fields(text: str) -> dict[str, Any]:
 def _log_level(text: str) -> str:
     name = text.lower()
     return one_of(_LEVELS, _LEVEL_ALIASES.get(name, name))
+
+
+def _root_path(text: str) -> str:
+    """The path with a slash at its start, and none at its end."""
+    return f"/{text.strip('/')}".removesuffix("/")
+
+
+def _list_option(metavar: str, help: str) -> Any:
+    return Option(metavar=metavar, callback=with_json_lists, help=f"{help} Repeatable.")
 
 
 _read_server_options = flags_of(
@@ -71,6 +81,18 @@ _read_server_options = flags_of(
     max_stored_responses=Option(metavar="N", min=0, help="For /v1/responses; 0 stores none."),
     max_stored_size=Option(metavar="SIZE", parser=size, help="The memory for those, in all."),
     log_requests=Option(help="Log a line for each request."),
+    otlp_traces_endpoint=Option(metavar="URL", help="Send OpenTelemetry a span for each request."),
+    root_path=Option(metavar="PATH", parser=_root_path, help="Also serve under this prefix."),
+    ssl_certfile=Option(metavar="FILE", help="Speak HTTPS, with this certificate chain."),
+    ssl_keyfile=Option(metavar="FILE", help="The certificate's private key."),
+    ssl_keyfile_password=Option(metavar="TEXT", help="The password of that key."),
+    ssl_ca_certs=Option(metavar="FILE", help="The authorities of clients' certificates."),
+    ssl_cert_reqs=Option(metavar="N", min=0, max=2, help="1: clients may show one; 2: they must."),
+    ssl_ciphers=Option(metavar="LIST", help="OpenSSL's list of ciphers, for TLS 1.2."),
+    allowed_origins=_list_option("ORIGIN", "Web pages from here may call the server."),
+    allowed_methods=_list_option("METHOD", "What those pages may use; by default any."),
+    allowed_headers=_list_option("HEADER", "What those pages may send; by default any."),
+    allow_credentials=Option(help="Those pages may send cookies and certificates."),
 )
 
 
@@ -93,6 +115,7 @@ def serve(
     log_level: Annotated[
         str, Option(metavar="LEVEL", parser=_log_level, help="debug, info, warning or error.")
     ] = "info",
+    log_format: Annotated[LogFormat, Option(help="With json, each line is an object.")] = "text",
     config: Annotated[  # only for --help: `rivals` has read the file already
         str | None, Option(metavar="FILE", help="A YAML file of these flags.")
     ] = None,
@@ -126,4 +149,4 @@ def serve(
         )
         await app.serve(frontend, options)
 
-    run(work(), model=engine.settings.model, status_on_sigterm=0)
+    run(work(), model=engine.settings.model, status_on_sigterm=0, log_format=log_format)

@@ -146,7 +146,7 @@ class Sampler:
     def _apply_penalties(self, logits: Tensor, chunks: Mapping[int, Chunk]) -> None:
         """Apply the repetition, frequency and presence penalties in place. `chunks` are by row."""
         rows_and_slots = []
-        penalties = []
+        penalties: list[tuple[float, float, float]] = []
         assumed = []  # a place in `seen` below, for each draft that a row follows
         for row, chunk in chunks.items():
             sampling = self.requests[chunk.slot].sampling

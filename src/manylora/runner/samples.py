@@ -23,8 +23,8 @@ class PendingSamples:
         self._logprobs: list[tuple[list[int], PendingLogprobs]] = []  # each with its rows
         self._masks: tuple[list[int], PendingMasks] | None = None
 
-        raw_rows = []
-        processed_rows = []
+        raw_rows: list[int] = []
+        processed_rows: list[int] = []
         mask_rows = []
         for row, sampling in enumerate(samplings):
             if sampling.return_sampling_mask:

@@ -76,7 +76,8 @@ async def record(request: web.Request, handler: Handler) -> web.StreamResponse:
 async def add_request_id(request: web.Request, response: web.StreamResponse) -> None:
     """For `on_response_prepare`: tell the client the id under which the log has its request."""
     if LOG_ENTRY in request:  # aiohttp answers some bad HTTP before any middleware runs
-        request_id = quote(request[LOG_ENTRY].ensure_id()[:256], string.punctuation, errors="replace")
+        unquoted = request[LOG_ENTRY].ensure_id()[:256]
+        request_id = quote(unquoted, string.punctuation, errors="replace")
         response.headers["X-Request-Id"] = request_id
         response.headers["Request-Id"] = request_id  # where Anthropic's clients look for it
 

@@ -123,10 +123,40 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
     max_stored_responses: int = 10_000  # that /v1/responses keeps for clients to continue
     max_stored_size: int = 256 * 2**20  # bytes of those, together
     log_requests: bool = True
+    otlp_traces_endpoint: str | None = None  # the collector that gets a span for each request
     drain_seconds: float = 30.0  # how long running requests may go on after SIGTERM
+    root_path: str = ""  # every route is also under this prefix, such as "/llm"
+    # TLS, with the meanings of Python's `ssl` module.
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
+    ssl_keyfile_password: str | None = None
+    ssl_ca_certs: str | None = None
+    ssl_cert_reqs: int = 0
+    ssl_ciphers: str | None = None
+    # CORS. Without methods or headers, an allowed origin may use any.
+    allowed_origins: tuple[str, ...] = ()
+    allowed_methods: tuple[str, ...] = ()
+    allowed_headers: tuple[str, ...] = ()
+    allow_credentials: bool = False
 
     def __post_init__(self) -> None:
         for key in (*self.api_keys, self.admin_api_key):
             # An unset shell variable gives an empty key, which must not open the server.
             if key is not None and not (key and key == key.strip() and key.isprintable()):
                 raise ManyloraError("a key is empty, or has a control character or outer spaces.")
+        if not re.fullmatch(r"(/[\w~-][\w.~-]*)*", self.root_path, re.ASCII):
+            raise ManyloraError(f"--root-path is {self.root_path!r}; write it like /llm/v2.")
+        for origin in self.allowed_origins:
+            if not re.fullmatch(r"\*|[\w+.-]+://[^/\s*]+", origin):
+                raise ManyloraError(
+                    f"--allowed-origins has {origin!r}; write it like https://app.example.com."
+                )
+        self._check_tls()
+
+    def _check_tls(self) -> None:
+        """A flag that would have no effect must not leave the port open, or in plain text."""
+        has_others = self.ssl_keyfile or self.ssl_ca_certs or self.ssl_ciphers or self.ssl_cert_reqs
+        if has_others and self.ssl_certfile is None:
+            raise ManyloraError("every other --ssl- flag needs --ssl-certfile.")
+        if self.ssl_cert_reqs and self.ssl_ca_certs is None:
+            raise ManyloraError("--ssl-cert-reqs needs --ssl-ca-certs.")
