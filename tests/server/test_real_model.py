@@ -19,7 +19,7 @@ TRAIN = [{"role": "user", "content": "The train is late."}]
 
 @pytest.fixture(scope="module")
 def client():
-    loras = [f"--lora={name}={ADAPTERS / name}" for name in ("sql", "json", "shout")]
+    loras = [f"--lora={name}={ADAPTERS / name}" for name in ("sql", "json", "shout", "sentiment")]
     with (
         serving(SMOL, *loras, "--dtype", "float32", "--pool-size", "512MiB") as server,
         server.openai_client() as client,
@@ -53,6 +53,16 @@ def test_all_chats_at_once_give_the_answers_of_peft(client):
         assert reply.usage.total_tokens == len(case["prompt_token_ids"] + case["token_ids"])
 
     all_at_once(ask)
+
+
+def test_the_sample_classifier_gives_the_logits_of_peft(client):
+    expected = json.loads((ADAPTERS / "sentiment/expected.json").read_text())["logits"]
+    body = {"model": "sentiment", "input": list(expected), "use_activation": False}
+    url = str(client.base_url.join("../classify"))
+    data = client.post(url, body=body, cast_to=object)["data"]
+    assert [item["label"] for item in data] == ["negative", "neutral", "positive"]
+    for item, logits in zip(data, expected.values(), strict=True):
+        assert item["probs"] == pytest.approx(logits, abs=1e-4)
 
 
 def test_all_streamed_completions_at_once_give_them_too(client):
@@ -110,7 +120,7 @@ def test_echo_offsets_point_at_their_tokens(client):
 def test_models_and_an_unknown_one(client):
     assert [(card.id, card.parent) for card in client.models.list()] == [
         (SMOL, None),
-        *((name, SMOL) for name in ("sql", "json", "shout")),
+        *((name, SMOL) for name in ("sql", "json", "shout", "sentiment")),
     ]
     assert client.models.retrieve(SMOL).max_model_len == 8192
     with pytest.raises(openai.NotFoundError, match=f"'sqll' does not exist.*{SMOL}"):

@@ -20,6 +20,7 @@ from manylora.server.api.anthropic import routes as anthropic
 from manylora.server.api.lorax import routes as lorax
 from manylora.server.api.lorax.selection import FETCHED
 from manylora.server.api.openai import routes as openai
+from manylora.server.api.pooling import routes as pooling
 from manylora.server.api.responses import routes as responses
 from manylora.server.api.responses.store import RESPONSE_STORE, ResponseStore
 from manylora.server.api.sglang import routes as sglang
@@ -61,6 +62,7 @@ ROUTES = [
     *lorax.ROUTES,
     *generate.ROUTES,
     *tokens.ROUTES,
+    *pooling.ROUTES,
     *trainers.ROUTES,
     *metrics.ROUTES,
     *page.ROUTES,

@@ -1,0 +1,1 @@
+"""vLLM's routes that answer with vectors: embeddings, classes and scores."""
