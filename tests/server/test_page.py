@@ -6,13 +6,14 @@ import os
 import shutil
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from manylora.server.api import adapters as adapter_routes
 from manylora.spec.settings import format_size
+from tests.support.heads import save_with_head, write_json
 from tests.support.launcher import open_url
 
 FLAGS = [
@@ -120,6 +121,40 @@ def test_each_column_has_its_own_models_answer_and_the_figures_follow(browser, t
         body = {"messages": [{"role": "user", "content": "on"}], "max_tokens": 8, "temperature": 0}
         reply = server.fetch("/v1/chat/completions", body | {"model": "a"})[1]
         assert answers()[1] == reply["choices"][0]["message"]["content"]
+
+
+@pytest.mark.filterwarnings("ignore:::peft")
+def test_adapters_with_heads_show_their_kind_and_their_result(browser, tiny, tmp_path):
+    tasks = {"topic": "SEQ_CLS", "tags": "TOKEN_CLS", "search": "FEATURE_EXTRACTION"}
+    for name, task in tasks.items():
+        save_with_head(tmp_path / name, tiny.files / "base", task, 2, target_modules=["v_proj"])
+    write_json(tmp_path / "topic/config.json", {"id2label": {"0": MARKUP, "1": f"no {MARKUP}"}})
+    with ExitStack() as stack:
+        for name in tasks:
+            tiny.background.run(tiny.frontend.load(name, tmp_path / name))
+            stack.callback(lambda name=name: tiny.background.run(tiny.frontend.unload(name)))
+        page = stack.enter_context(visit(browser, tiny))
+        kinds = {"a": "Text", "topic": "Classifier", "tags": "Token classifier"}
+        for name, kind in (kinds | {"search": "Embedding"}).items():
+            expect(named(page, "tbody tr", name).locator(".kind")).to_have_text(kind)
+        while page.locator("tbody input:checked").count():
+            page.locator("tbody input:checked").first.click()
+        for name in tasks:
+            page.get_by_label(f"Compare {name}", exact=True).check()
+        run(page, "in the night", "chat")
+
+        def result(model, path):
+            return tiny.fetch(path, {"model": model, "input": "in the night"})[1]["data"][0]
+
+        classes = [row.index(max(row)) for row in result("tags", "/pooling")["data"]]
+        shown = {
+            "topic": result("topic", "/classify")["label"],
+            "tags": " ".join(map(str, classes)),
+            "search": f"{result('search', '/v1/embeddings')['embedding'][0]:.3f}, ",
+        }
+        for name, text in shown.items():
+            expect(named(page, "article", name).locator(".content")).to_contain_text(text)
+        assert page.evaluate("window.ran") is None
 
 
 def change_requests(page, **fields):

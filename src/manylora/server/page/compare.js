@@ -3,6 +3,7 @@
 
 import { callForEvents } from "./api.js";
 import { $, cloneTemplate, formatCount, setChildren, setText } from "./dom.js";
+import { askPooled, isPooled } from "./pooled.js";
 
 // A browser opens six connections to one server. The base model and the listing take two.
 export const MAX_ADAPTERS = 4;
@@ -15,6 +16,7 @@ const form = $("#ask");
 const cards = new Map();
 let running = false;
 let onCardClosed;
+let findAdapter;
 
 /** The colour of an adapter's card, or undefined if it has none. */
 export function hueOf(name) {
@@ -95,31 +97,48 @@ function describeProgress({ tokens, firstMs, latestMs, hitLimit }) {
   return facts.join(" · ");
 }
 
-/** Asks one model, and streams its answer into its card. A failure is shown there too. */
-async function streamAnswer(model, card) {
-  const { element } = card;
+async function streamAnswer(model, element, signal) {
   const reasoning = new Text();
   const content = new Text();
   $(".reasoning", element).replaceChildren(reasoning);
   $(".content", element).replaceChildren(content);
-  for (const part of element.querySelectorAll(".error, .stopped, footer")) setText(part, "");
-  element.ariaBusy = "true";
-  card.request = new AbortController();
-  const { signal } = card.request;
   const { path, body } = requestFor(model);
   const began = performance.now();
   const progress = { tokens: 0, firstMs: null, latestMs: null, hitLimit: false };
+  for await (const event of callForEvents(path, body, signal)) {
+    const choice = event.choices[0]; // the last event has only the usage
+    reasoning.appendData(choice?.delta?.reasoning ?? "");
+    content.appendData(choice?.delta?.content ?? choice?.text ?? "");
+    progress.latestMs = performance.now() - began;
+    progress.firstMs ??= progress.latestMs;
+    progress.tokens = event.usage?.completion_tokens ?? progress.tokens;
+    if (choice?.finish_reason === "length") progress.hitLimit = true;
+    setText($("footer", element), describeProgress(progress));
+  }
+}
+
+/** A classifier or an embedding adapter reads the prompt as it is typed, without a chat template. */
+async function showPooled(model, kind, element, signal) {
+  const began = performance.now();
+  const { text, tokens } = await askPooled(model, kind, form.elements.prompt.value, signal);
+  const ms = Math.round(performance.now() - began);
+  setText($(".content", element), text);
+  const unit = tokens === 1 ? "token" : "tokens";
+  setText($("footer", element), `${formatCount(tokens)} ${unit} read in ${formatCount(ms)} ms`);
+}
+
+/** Asks one model, and shows its answer in its card. A failure is shown there too. */
+async function answer(model, card) {
+  const { element } = card;
+  const parts = element.querySelectorAll(".reasoning, .content, .error, .stopped, footer");
+  for (const part of parts) setText(part, "");
+  element.ariaBusy = "true";
+  card.request = new AbortController();
+  const { signal } = card.request;
+  const kind = findAdapter(model)?.kind; // unknown until the server has read the adapter
   try {
-    for await (const event of callForEvents(path, body, signal)) {
-      const choice = event.choices[0]; // the last event has only the usage
-      reasoning.appendData(choice?.delta?.reasoning ?? "");
-      content.appendData(choice?.delta?.content ?? choice?.text ?? "");
-      progress.latestMs = performance.now() - began;
-      progress.firstMs ??= progress.latestMs;
-      progress.tokens = event.usage?.completion_tokens ?? progress.tokens;
-      if (choice?.finish_reason === "length") progress.hitLimit = true;
-      setText($("footer", element), describeProgress(progress));
-    }
+    if (isPooled(kind)) await showPooled(model, kind, element, signal);
+    else await streamAnswer(model, element, signal);
   } catch (error) {
     if (signal.aborted) setText($(".stopped", element), "Stopped before the end.");
     else setText($(".error", element), error.message);
@@ -138,8 +157,12 @@ function setRunning(value) {
   if (hadFocus) coming.focus({ preventScroll: true });
 }
 
-/** `refresh` reads the server's figures again. `onClose` is called when the user closes a card. */
-export function startComparing(refresh, onClose) {
+/**
+ * `refresh` reads the server's figures again. `onClose` is called when the user closes a card.
+ * `find` gives the listing's item for an adapter's name.
+ */
+export function startComparing(refresh, onClose, find) {
+  findAdapter = find;
   onCardClosed = onClose;
   openCard(BASE_MODEL);
   form.elements.base.onchange = (event) => {
@@ -151,7 +174,7 @@ export function startComparing(refresh, onClose) {
     if (running) return;
     setRunning(true);
     setTimeout(refresh, 500); // to show the pool while the answers run
-    await Promise.all([...cards].map(([model, card]) => streamAnswer(model, card)));
+    await Promise.all([...cards].map(([model, card]) => answer(model, card)));
     setRunning(false);
     refresh();
   };

@@ -6,7 +6,7 @@ import { $, formatSize, ignoreStrayDoubleClicks, setText } from "./dom.js";
 import { askForKeys } from "./keys.js";
 import { startManaging, unload } from "./manage.js";
 import { showTrouble } from "./notices.js";
-import { drawTable, showAdapters, startTable } from "./table.js";
+import { drawTable, findAdapter, showAdapters, startTable } from "./table.js";
 
 const POLL_INTERVAL_MS = 3000;
 const POLL_TIMEOUT_SECONDS = 10;
@@ -74,7 +74,7 @@ $("#open-keys").onclick = async () => {
 };
 document.onvisibilitychange = refreshIfVisible;
 ignoreStrayDoubleClicks();
-startComparing(refresh, drawTable);
+startComparing(refresh, drawTable, findAdapter);
 startTable(unload);
 startManaging(refresh);
 refresh();

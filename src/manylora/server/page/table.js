@@ -10,8 +10,12 @@ import {
 
 const PAGE_SIZE = 25;
 const PLACE_LABELS = { device: "In the pool", host: "Host cache", source: "At its source" };
+const KIND_LABELS = {
+  generate: "Text", classify: "Classifier", token_classify: "Token classifier", embed: "Embedding",
+};
 /** The number by which each column sorts, apart from the name's. */
 const COLUMN_VALUES = {
+  kind: (adapter) => Object.keys(KIND_LABELS).indexOf(adapter.kind),
   rank: (adapter) => adapter.rank,
   bytes: (adapter) => adapter.bytes,
   place: (adapter) => ["source", "host", "device"].indexOf(adapter.place),
@@ -128,6 +132,7 @@ function fillRow(row, adapter) {
   $("input", row).disabled = !isCompared && !canCompareMore();
   setText($(".source", row), adapter.source);
   $(".source", row).title = [adapter.source, adapter.digest].join("\n");
+  setText($(".kind", row), KIND_LABELS[adapter.kind] ?? "–"); // unknown until it has been read
   $(".place", row).dataset.place = adapter.place;
   setText($(".place", row), adapter.pinned ? "Pinned" : PLACE_LABELS[adapter.place]);
   setText($(".bytes", row), formatSize(adapter.bytes));
