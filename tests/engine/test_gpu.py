@@ -265,7 +265,7 @@ def test_a_request_alone_repeats_its_bits(dtype, tmp_path):
 def test_drafts_keep_a_lone_requests_bits(family, tmp_path):
     """The answer crosses the length from which a context is split in two."""
     base = save_real(tmp_path, family)
-    local = Local(base, dtype="bfloat16", prefix_caching=False, **GPU)
+    local = Local(base, dtype="bfloat16", speculation="auto", prefix_caching=False, **GPU)
     adapter = local.load(save_adapter(tmp_path / "a", base, target_modules=["o_proj"]))
     options = {"max_tokens": 70, "temperature": 1, "seed": 1}
     first, second = (local.generate(prompt(160), adapter, **options) for _ in range(2))

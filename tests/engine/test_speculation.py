@@ -44,7 +44,7 @@ def plain(tiny):
 
 @pytest.fixture
 def local(tiny):
-    return Local(tiny.base)
+    return Local(tiny.base, speculation="auto")
 
 
 @pytest.mark.parametrize("ahead", [True, False], ids=["as on a GPU", "as on a CPU"])
@@ -191,7 +191,7 @@ def test_drafts_whose_masks_are_late_are_left_out(plain, local, following, monke
 )
 def test_a_request_that_drafts_from_its_first_run(tmp_path, family, dtype, exact):
     base = save_family(tmp_path / "base", family)
-    local = Local(base, dtype=dtype, prefix_caching=False)
+    local = Local(base, dtype=dtype, speculation="auto", prefix_caching=False)
     adapter = local.load(save_adapter(tmp_path / "a", base, target_modules=["o_proj", "out_proj"]))
     options = {"max_tokens": 60, "temperature": 1, "seed": 3}
     first = local.generate(prompt(21), adapter, **options)
@@ -217,7 +217,8 @@ def test_drafts_on_the_triton_kernels(tmp_path, monkeypatch, family):
     monkeypatch.setattr(startup, "make_backend", backend)
     base = save_family(tmp_path / "base", family)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    local = Local(base, device=device, max_num_batched_tokens=32, max_num_seqs=2)
+    sizes = {"max_num_batched_tokens": 32, "max_num_seqs": 2}
+    local = Local(base, device=device, speculation="auto", **sizes)
     local.engine.runs_ahead = False
     oracle = Oracle(base)
     tokens = greedy_tokens(oracle, prompt(3), 9)

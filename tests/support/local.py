@@ -55,6 +55,8 @@ class Local:
         store=None,
         **limits,
     ):
+        # Right guesses end answers early, and then nothing is preempted where a test wants it.
+        limits.setdefault("speculation", "off")
         self.folder, self.model = folder, read_spec(Settings(model=str(folder), **limits), folder)
         page = page_layout(self.model, model_sites(self.model), ITEM_BYTES[dtype]).page_bytes
         sizes = {"pool_size": pages and pages * page, "host_cache": host_pages * page}

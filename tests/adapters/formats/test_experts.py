@@ -203,7 +203,7 @@ def test_the_report(deepseek):
     shared = factors({"model.layers.1.mlp.shared_experts.up_proj": (48, 64)})
     tensors = ONE | ROUTER | shared | factors({"model.layers.2.mlp.experts": (64, 48)}, 24)
     saved = SavedAdapter(parse_config(LORA | STACKS), tensors, read_model(deepseek.folder))
-    assert [line for _, line in report(saved, [], "float32")][:3] == [
+    assert [line for _, line in report(saved, [], "float32")][1:4] == [
         "LoRA of rank 2 and scale 4",
         "on router, shared_experts.up_proj",
         "on 13 of the routed experts: down_proj, up_proj",

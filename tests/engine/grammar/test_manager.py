@@ -22,7 +22,7 @@ DIGITS = byte_ids(b"0123456789")
 
 @pytest.fixture
 def local(tiny):
-    return Local(tiny.base)
+    return Local(tiny.base, speculation="auto")
 
 
 @pytest.fixture
