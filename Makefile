@@ -32,12 +32,16 @@ test: lint
 	$(PYTEST) -m 'not slow'
 
 # Packages that only some tests see, each set in a folder that goes on PYTHONPATH.
-# TRL's wheel holds real chat templates. The other set is the lowest transformers that
-# pyproject.toml allows, with mistral-common, whose presence changes how tokenizers are loaded.
+# TRL's wheel holds real chat templates, and sentence-transformers is the oracle for embeddings.
+# The last set is the lowest transformers that pyproject.toml allows, with mistral-common, whose
+# presence changes how tokenizers are loaded.
 TRL := .venv/overlays/trl
+SBERT := .venv/overlays/sbert
 OLDEST := .venv/overlays/oldest
 OLDEST_TRANSFORMERS := $(shell sed -n 's/.*"transformers>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 $(TRL)/installed: PACKAGES = --no-deps trl==1.20.0
+$(SBERT)/installed: PACKAGES = --no-deps sentence-transformers==6.3.0 \
+	scikit-learn==1.9.1 scipy==1.17.1 joblib==1.6.0 cloudpickle narwhals threadpoolctl
 $(OLDEST)/installed: PACKAGES = transformers==$(OLDEST_TRANSFORMERS) mistral-common 'numpy<2.4'
 TEXT_TESTS := tests/frontend/text tests/server/api/test_chat.py
 # The environment's huggingface-hub announces a pytest plugin that the overlay's older one lacks.
@@ -48,8 +52,8 @@ NO_HUB_PLUGIN := -p no:huggingface_hub
 	$(BIN)/pip install --quiet --target $(@D) $(PACKAGES)
 	touch $@
 
-test-full: lint $(TRL)/installed $(OLDEST)/installed
-	PYTHONPATH=$(CURDIR)/$(TRL) $(PYTEST)
+test-full: lint $(TRL)/installed $(SBERT)/installed $(OLDEST)/installed
+	PYTHONPATH=$(CURDIR)/$(TRL):$(CURDIR)/$(SBERT) $(PYTEST)
 	PYTHONPATH=$(CURDIR)/$(TRL):$(CURDIR)/$(OLDEST) $(PYTEST) $(NO_HUB_PLUGIN) $(TEXT_TESTS)
 
 test-gpu: setup
