@@ -221,6 +221,7 @@ def test_a_line_sets_what_it_says_and_nothing_else(launch, line):
         ("--enable-lora", "MODEL"),
         ("org/m --pp-size 2", "--pp-size: pipeline parallelism"),
         ("org/m --ep-size 2 --tp 4", "--ep-size: it must be 1, or equal to --tp"),
+        ("org/m --runner pooling --convert classify", "--convert: it is a flag of vLLM"),
         ("org/m --default-mm-loras {}", "names its own adapter"),
         ("org/m --quantize eetq", "--quantize: 'eetq' is not"),
         ("org/m --kv-cache-dtype fp8_e5m2", "'fp8_e5m2' is not"),
