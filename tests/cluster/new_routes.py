@@ -51,7 +51,7 @@ async def drop_policy(request):
 
 
 async def census(request):
-    return json_response([each.name for each in await request.app[FRONTEND].registry.listing()])
+    return json_response([each.name for each in await request[FRONTEND].adapters.listing()])
 
 
 def by_replica(bodies):

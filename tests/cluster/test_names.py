@@ -62,18 +62,17 @@ async def test_fetched_names_give_way_to_newer_ones(url, publish, monkeypatch):
     monkeypatch.setattr(module, "MAX_FETCHED", 2)
     names = await started(url)
     for name in "abcd":
-        assert await names.commit(replace(publish(name), fetched=name != "a"), False)
+        assert await names.commit(replace(publish(name), fetched=name != "a"), None)
     kept = await seen(await started(url))
     assert [*kept] == ["a", "c", "d"]
     assert {*SharedStorage(url).blobs()} == {record.id for record in kept.values()}
 
 
 @in_a_loop
-async def test_a_refused_change_leaves_nothing(url, publish):
+async def test_a_change_that_was_decided_on_an_older_table_is_refused(url, publish):
     names, first = await started(url), publish("a")
-    assert await names.commit(first, False)
-    assert not await names.commit(publish("a"), False)
-    assert not await names.commit(NameChange("b", new_id()), True)
+    assert await names.commit(first, 0)
+    assert not await names.commit(NameChange("a", new_id()), 0)
     assert await seen(await started(url)) == {"a": first}
     assert SharedStorage(url).blobs() == [first.id]
 
@@ -81,12 +80,11 @@ async def test_a_refused_change_leaves_nothing(url, publish):
 @in_a_loop
 async def test_of_two_actors_on_one_store_only_one_gets_a_new_name(url, publish):
     actors = [await started(url), await started(url)]
-    for name in "abcdefgh":
+    for head, name in enumerate("abcdefgh"):
         records = [publish(name), publish(name)]
-        won = await asyncio.gather(*map(NameCoordinator.commit, actors, records, [False, False]))
+        won = await asyncio.gather(*map(NameCoordinator.commit, actors, records, [head, head]))
         assert sorted(won) == [False, True]
         assert (await seen(await started(url)))[name] == records[won.index(True)]
-    assert len(SharedStorage(url).blobs()) == 8
 
 
 @in_a_loop
@@ -171,5 +169,5 @@ async def test_a_hundred_thousand_names_are_one_file_and_a_change_is_one_record(
     SharedStorage(url).compact(ChangeBatch(100_000, records, whole=True))
     names, table = await started(url), NameTable()
     assert len(await seen(names, table)) == 100_000
-    assert await names.commit(record := publish("user/7"), True)
+    assert await names.commit(record := publish("user/7"), 100_000)
     assert await names.changes(table.head) == ChangeBatch(100_001, [record])

@@ -22,6 +22,7 @@ from manylora.cluster.server_process import ServerProcess
 from manylora.spec.errors import EngineError
 from tests.cluster import new_routes
 from tests.support.deadlines import run_async
+from tests.support.hosting import upload_body
 
 USER, ADMIN = [("Authorization", "Bearer user")], [("Authorization", "Bearer admin")]
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
@@ -373,7 +374,7 @@ def test_every_management_route_answers_as_a_single_server_does(pair, single_ser
             return value
         if "loaded_adapters" in value:
             value["loaded_adapters"] = value["loaded_adapters"].get('n"é')
-        varying = {"created", "place", "bytes", "pool", "base"}
+        varying = {"created", "place", "bytes", "pool", "base", "versions"}  # a cluster copies all
         return {key: key in varying or plain(each) for key, each in value.items()}
 
     def shown(reply):
@@ -517,7 +518,7 @@ def test_a_damaged_blob_is_refused(pair):
 
 
 def test_a_replace_during_a_fetch_fails_nobody(pair, monkeypatch):
-    pair.put("raced", "one")
+    former = pair.put("raced", "one")["digest"]
     fetching, replaced, real = threading.Event(), threading.Event(), SharedStorage.fetch
 
     def slow(*arguments):
@@ -531,6 +532,7 @@ def test_a_replace_during_a_fetch_fails_nobody(pair, monkeypatch):
         await asyncio.to_thread(fetching.wait, DEADLINE)
         source = {"source": str(pair.files.root / "two")}
         await pair.send(pair.replicas[0], "PUT", "/v1/adapters/raced", source)
+        await pair.send(pair.replicas[0], "DELETE", f"/v1/adapters/raced@{former}")
         replaced.set()
         return await asking
 
@@ -590,3 +592,46 @@ def test_a_server_that_cannot_start_says_why(files, tmp_path):
 
     with pytest.raises(EngineError, match="no-such-flag"):
         run_async(start())
+
+
+def test_tenants_versions_usage_and_rates_hold_on_both(pair):
+    """It is the last test, since the first tenant changes who may call the pair."""
+    pair.ask("PUT", "/v1/tenants/acme", {}, at=0)
+    made = pair.ask("POST", "/v1/tenants/acme/keys", at=1).json()
+    key = [("Authorization", f"Bearer {made['key']}")]
+
+    def ask(*call, at):
+        return pair.ask(*call, at=at, headers=key)
+
+    def complete(model, at):
+        return ask("POST", "/v1/completions", pair.files.question(model), at=at)
+
+    digests = []
+    for at, adapter in enumerate(("one", "two")):
+        body, kind = upload_body(pair.files.root / adapter)
+        reply = pair.enter("PUT", "/v1/adapters/sql", body, at, [*key, *kind.items()])
+        digests.append(reply.json()["digest"])
+    ask("PUT", "/v1/adapters/live", {"split": {f"sql@{digests[0]}": 1}}, at=0)
+    replies = [complete(model, at).json() for model in ("live", "sql") for at in (0, 1)]
+    assert [pair.files.author(each) for each in replies] == ["one", "one", "two", "two"]
+    ask("PUT", "/v1/adapters/sql", {"version": digests[0]}, at=1)
+    replies.append(complete("sql", at=0).json())
+    assert pair.files.author(replies[-1]) == "one"
+    assert pair.authors("acme/sql") == [404, 404] and complete("own", at=1).status == 404
+
+    rows = pair.enter("GET", "/v1/usage", b"", headers=key).json()["data"]
+    assert sum(row["requests"] for row in rows) == 5
+    assert sum(row["completion_tokens"] for row in rows) == 30
+
+    # What one replica admits is gone from the other's allowance too.
+    pair.ask("PUT", "/v1/tenants/acme", {"limits": {"tokens_per_minute": 1}})
+    pair.run(asyncio.sleep(2.5))  # for each to have the other's first report
+    assert complete("sql", at=0).status == 200
+    pair.run(asyncio.sleep(4))
+    assert complete("sql", at=1).status == 429
+
+    pair.ask("DELETE", f"/v1/tenants/acme/keys/{made['id']}", at=0)
+    assert ask("GET", "/v1/models", at=1).status == 401
+    blobs = len(pair.store.blobs())
+    assert pair.ask("DELETE", "/v1/tenants/acme", at=1).status == 200
+    assert len(pair.store.blobs()) == blobs - 2

@@ -14,6 +14,7 @@ import pytest
 
 from manylora.adapters.canonical import Adapter
 from manylora.adapters.registry.registry import Registry, Unread
+from manylora.adapters.registry.view import AdapterView
 from manylora.adapters.storage.adapter_files import CONFIG, WEIGHTS
 from manylora.cluster.names import service
 from manylora.cluster.names.client import ClusterNameStore
@@ -42,13 +43,13 @@ class Cluster:
         (folder / WEIGHTS[0]).write_text(digest)
         return str(folder)
 
-    async def server(self, read=read, cache_size=2**20):
+    async def server(self, read=read, cache_size=2**20, **options):
         """A started registry, with its `engine` and `folder`."""
         folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))  # a short path
         listener = await NameService(self.coordinator, self.storage).listen(folder)
         self._stack.callback(listener.close)
         store = ClusterNameStore(ReplicaSettings(str(folder), cache_size))
-        registry = Registry(engine := Store(), read, None, ["base"], name_store=store)
+        registry = Registry(engine := Store(), read, None, ["base"], name_store=store, **options)
         registry.engine, registry.folder = engine, folder
         self._stack.callback(registry.close)
         await registry.start()
@@ -250,4 +251,34 @@ async def test_a_store_of_release_0_1_0_opens_whole(tmp_path):
         assert [await served(server, name) for name in names] == ["one", "three"]
         await server.load("new", cluster.adapter("five"))
         written = json.loads((tmp_path / "store/names/000000001004.json").read_text())
-        assert written.keys() == {"name", "id", "checksum", "source", "created", "digest"}
+        assert written.keys() - {"record"} == {
+            "name",
+            "id",
+            "checksum",
+            "source",
+            "created",
+            "digest",
+        }
+
+
+@in_a_loop
+async def test_racing_replaces_lose_no_version_and_leave_no_blob(tmp_path):
+    async with cluster_in(tmp_path) as cluster:
+        servers = [await cluster.server(keep_versions=3) for _ in range(3)]
+        loads = [
+            servers[number % 3].load("a", cluster.adapter(f"{number:012}"), replace=True)
+            for number in range(9)
+        ]
+        await asyncio.gather(*loads)
+        await servers[0].refresh()
+        record = servers[0].catalog.records["a"]
+        assert len(record.versions) == 4 and sorted(record.blobs) == cluster.storage.blobs()
+        for version in record.versions:
+            entry = await AdapterView(servers[0]).resolve(f"a@{version.digests[0]}")
+            assert (entry.digest,) == version.digests
+
+        new = [server.load("b", cluster.adapter("new")) for server in servers]
+        outcomes = await asyncio.gather(*new, return_exceptions=True)
+        assert sum(isinstance(each, AdapterError) for each in outcomes) == 2
+        await servers[1].remove("a")
+        assert len(cluster.storage.blobs()) == 1

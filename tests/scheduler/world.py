@@ -120,6 +120,7 @@ class World:
         weight=1,
         constrained=False,
         images=(),
+        **fields,
     ):
         """Each of `images` is the start and the end of one that attends in both directions."""
         self.seen["requests"] += 1
@@ -130,6 +131,7 @@ class World:
             adapters=tuple((digest, weight / (i + 1)) for i, digest in enumerate(adapter or "")),
             adapters_from=min(late, length - 1) if adapter else 0,
             salt=salt,
+            **fields,
             end_tokens=(0, 1, 2) if stops else (),
             images=tuple(
                 messages.Image(f"up to {end}", start, end - start, (1, 1, 1), b"", True)

@@ -37,11 +37,17 @@ def test_the_adapter_is_guessed_in_every_dialect(body, adapter):
     assert dispatch("POST", "/generate", data).adapter == adapter
 
 
+def test_each_tenants_adapter_has_its_own_replica():
+    key = {"Authorization": "Bearer mlt_a_b_" + "0" * 48}
+    assert dispatch("POST", "/generate", b'{"model": "sql"}', key).adapter == "a_b/sql"
+    assert dispatch("POST", "/generate", b"{}", key).adapter == ""
+
+
 def test_every_route_is_found():
     for route in ROUTES:
         found = dispatch(route.method, route.path.replace("{name:.+}", "a/b"))
         assert found.format_error is route.format_error, route.path
-        assert found.is_admin == (route.access == "admin"), route.path
+        assert found.is_admin == (route.access in ("admin", "owner")), route.path
         assert found.is_probe == (route.access == "open"), route.path
     assert dispatch("POST", "/v1/completionsX", b'{"model": "a"}') == Dispatch()
 
@@ -50,7 +56,7 @@ def test_what_concerns_each_replicas_own_state_goes_to_all():
     for route in ROUTES:
         only_refuses = route.path in _FULL_WEIGHT_PATHS
         expected = route.access == "control" and not only_refuses
-        expected |= route.path in ("/metrics", "/is_paused")
+        expected |= route.path in ("/metrics", "/is_paused", "/v1/usage")
         expected |= (route.method, route.path) == ("DELETE", "/v1/responses/{id}")
         assert dispatch(route.method, route.path).broadcast == expected, route.path
     assert dispatch("HEAD", "/metrics").join_replies is join_pages

@@ -168,9 +168,9 @@ def test_the_flag_gives_priority_its_direction(tiny, monkeypatch, order, sent):
 
 
 def test_a_client_that_stops_reading_has_little_of_its_reply_buffered(tiny, monkeypatch):
-    served, require = [], middleware.require
+    served, identify = [], middleware.identify
     monkeypatch.setattr(
-        middleware, "require", lambda *both: (served.append(both[0]), require(*both))
+        middleware, "identify", lambda *both: served.append(both[0]) or identify(*both)
     )
     fields = {"prompt": [5] * 200, "n": 64, "max_tokens": 1, "echo": True, "logprobs": 40}
     body = json.dumps(fields | {"stream": True, "return_tokens_as_token_ids": True})

@@ -12,7 +12,7 @@ from manylora.cli.log_formats import LogFormat
 from manylora.cli.process import import_frontend, run
 from manylora.cli.request_flags import with_quota_flags, with_text_flags
 from manylora.spec.errors import RequestError
-from manylora.spec.options import Quotas, ServerOptions, TextOptions
+from manylora.spec.options import DEFAULT_KEEP_VERSIONS, Quotas, ServerOptions, TextOptions
 from manylora.spec.sampling import Sampling
 
 EPILOG = "SGLang's, vLLM's and LoRAX's flags work too; see docs/migrating.md."
@@ -109,6 +109,9 @@ def serve(
         Path | None,
         Option(metavar="DIR", help="Keep what is loaded while serving, across restarts."),
     ] = None,
+    keep_versions: Annotated[
+        int, Option(metavar="N", min=0, max=100, help="Earlier copies that a replace keeps.")
+    ] = DEFAULT_KEEP_VERSIONS,
     options: ServerOptions,
     text: TextOptions,
     quotas: Quotas,
@@ -146,6 +149,7 @@ def serve(
             pinned=engine.pinned,
             name_store=ClusterNameStore.from_environment(),
             first_name_is_free=options.load_inplace,
+            keep_versions=keep_versions,
         )
         await app.serve(frontend, options)
 

@@ -84,12 +84,12 @@ class _RemoteCoordinator:
     async def changes(self, since: int) -> ChangeBatch:
         return await _across_restarts(lambda: self._handle.changes.remote(since))
 
-    async def commit(self, change: NameChange, exists: bool | None) -> bool:
+    async def commit(self, change: NameChange, head: int | None) -> bool:
         # A commit is sent only once, since a lost answer does not tell whether it was made.
         # So the wait for an actor that is known to be down comes before it.
         await _across_restarts(self._handle.ping.remote)
         try:
-            return await self._handle.commit.remote(change, exists)
+            return await self._handle.commit.remote(change, head)
         except RayTaskError as error:
             raise error.cause from None
         except (RayActorError, DeploymentUnavailableError) as error:
@@ -97,6 +97,9 @@ class _RemoteCoordinator:
                 "the cluster's names actor ended during this change, which holds everywhere or "
                 "nowhere. Look the name up, or try again."
             ) from error
+
+    async def exchange_rates(self, server: str, report: bytes) -> dict[str, bytes]:
+        return await _across_restarts(lambda: self._handle.exchange_rates.remote(server, report))
 
 
 async def _across_restarts(call: Callable[[], Awaitable[T]]) -> T:

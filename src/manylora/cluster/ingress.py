@@ -7,7 +7,7 @@ is a folder of files in it.
 
 import asyncio
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +59,7 @@ class Ingress:
                 if len(body) > self._config.max_body_size:
                     return await self._send_by_storage(request, dispatch, body, chunks)
             request = replace(request, body=bytes(body))
-            dispatch = await self._dispatch_with_body(request)
+            dispatch = await self._dispatch_with_body(request, incoming.headers)
             async with asyncio.timeout(_PROBE_SECONDS if dispatch.is_probe else None):
                 if dispatch.broadcast:
                     return await self._send_to_all(request, dispatch)
@@ -75,9 +75,11 @@ class Ingress:
         except StorageError as error:
             return _error(dispatch, error_info(error))
 
-    async def _dispatch_with_body(self, request: RelayedRequest) -> Dispatch:
+    async def _dispatch_with_body(
+        self, request: RelayedRequest, headers: Mapping[str, str]
+    ) -> Dispatch:
         """Look the route up again with the body, which names the adapter and the API's dialect."""
-        arguments = (request.method, request.path, request.body)
+        arguments = (request.method, request.path, request.body, headers)
         if len(request.body) > _LARGE_BODY:
             return await asyncio.to_thread(self._dispatcher.dispatch, *arguments)
         return self._dispatcher.dispatch(*arguments)

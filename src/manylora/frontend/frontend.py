@@ -6,6 +6,7 @@ names to *entries*, each of which is one version of a name. The engine knows no 
 """
 
 import asyncio
+import copy
 import logging
 import os
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
@@ -19,6 +20,7 @@ from manylora.adapters.names.rules import naming_errors
 from manylora.adapters.names.store import NameStore
 from manylora.adapters.registry.loader import AlreadyRead
 from manylora.adapters.registry.registry import Entry, Registry, check_directories
+from manylora.adapters.registry.view import AdapterView
 from manylora.checkpoint.source import find_folder
 from manylora.engine.front.client import EngineClient
 from manylora.engine.front.replicas import Replicas, connect
@@ -36,7 +38,7 @@ from manylora.frontend.text.chat_template import check_syntax
 from manylora.frontend.text.prompts import Prompts
 from manylora.frontend.text.tokenizer import Tokenizer, load_tokenizer
 from manylora.spec.errors import EngineError, ModelError, RequestError
-from manylora.spec.options import Quotas, TextOptions
+from manylora.spec.options import DEFAULT_KEEP_VERSIONS, Quotas, TextOptions
 from manylora.spec.settings import Settings
 
 logger = logging.getLogger("manylora")
@@ -55,6 +57,7 @@ class Frontend:
     base: Base
     engine: EngineClient | Replicas
     registry: Registry
+    adapters: AdapterView  # says what the names in queries stand for, and whose the queries are
     prompts: Prompts
     tokenizers: AdapterTokenizers
     grammars: Grammars
@@ -71,6 +74,7 @@ class Frontend:
         pinned: Collection[str] = (),
         name_store: NameStore | None = None,
         first_name_is_free: bool = False,
+        keep_versions: int = DEFAULT_KEEP_VERSIONS,
     ) -> None:
         """`adapters` are loaded at the start, and those named in `pinned` stay on the device.
 
@@ -87,8 +91,9 @@ class Frontend:
         self._lora_dirs = lora_dirs
         self._state_dir = state_dir
         self._name_store = name_store  # a cluster's names, in place of a state directory
+        self._keep_versions = keep_versions
         self._request_ids = count()
-        self._ready = False
+        self.has_started = False
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -116,7 +121,7 @@ class Frontend:
             except BaseException:
                 await self.close()
                 raise
-        self._ready = True
+        self.has_started = True
 
     async def close(self) -> None:
         """End the engine's process. Open requests fail."""
@@ -126,9 +131,16 @@ class Frontend:
             if hasattr(self, part):
                 getattr(self, part).close()
 
+    def seen_through(self, view: AdapterView) -> Self:
+        """The same frontend for one caller, whose queries can name only what `view` shows."""
+        seen = copy.copy(self)
+        seen.adapters = view
+        del seen.registry  # so that a route which goes around the view fails, and shows nothing
+        return seen
+
     def check_health(self) -> None:
         """Raise `EngineError` unless it has started and its engine is alive."""
-        if not self._ready:
+        if not self.has_started:
             raise EngineError("the model is still loading.")
         self.engine.check()
 
@@ -196,6 +208,7 @@ class Frontend:
                 base_tokenizer=self.tokenizers.base,
                 base_head=self.base.head,
                 adapters=await self._hold_adapters(names, stack),
+                tenant=self.adapters.tenant,
                 request_ids=self._request_ids,
                 stack=stack,
             )
@@ -216,8 +229,8 @@ class Frontend:
         """Keep the present version of each name loaded until `stack` closes."""
         held = {}
         for name in dict.fromkeys(names):
-            entry = await self.registry.resolve(name)
-            stack.callback(self.registry.release, entry)
+            entry = await self.adapters.resolve(name)
+            stack.callback(self.adapters.release, entry)
             held[name] = entry, await self.tokenizers.find(entry)
         return held
 
@@ -290,7 +303,9 @@ class Frontend:
             lora_dirs=self._lora_dirs,
             state_dir=self._state_dir,
             name_store=self._name_store,
+            keep_versions=self._keep_versions,
         )
+        self.adapters = AdapterView(self.registry)
 
     async def _load_initial_adapters(self, already_read: dict[str, AlreadyRead]) -> None:
         """This empties `already_read`, so that each adapter is freed once the engine has it."""

@@ -13,6 +13,7 @@ from contextlib import ExitStack
 import msgspec
 
 from manylora.adapters.registry.registry import Entry
+from manylora.adapters.storage.records import Tenant
 from manylora.frontend.choice import Choice
 from manylora.frontend.multimodal.media import PlacedVisual
 from manylora.frontend.pooling.inputs import PoolingInput
@@ -51,6 +52,7 @@ class Submission:
         base_tokenizer: TokenizerInfo,
         base_head: BaseHead,
         adapters: HeldAdapters,
+        tenant: Tenant | None,
         request_ids: Iterator[int],
         stack: ExitStack,
     ) -> None:
@@ -65,6 +67,7 @@ class Submission:
         self._base_tokenizer = base_tokenizer
         self._base_head = base_head
         self._adapters = adapters
+        self._tenant = tenant
         self._request_ids = request_ids
         self._stack = stack
         self._grammar_chars = 0
@@ -103,6 +106,9 @@ class Submission:
             ends.update(token for token in format_ends if token < tokenizer_info.vocab)
         end_tokens = tuple(ends)
         digest = selection.digest
+        tenant = self._tenant
+        # The salt keeps a tenant's cached prefixes and remembered answers from all others.
+        salt = f"{tenant.uid}:{query.cache_salt or ''}" if tenant else query.cache_salt
         for sample in range(sampling.n):
             request = Request(
                 id=next(self._request_ids),
@@ -112,8 +118,10 @@ class Submission:
                 adapters_from=selection.start,
                 sample=sample,
                 end_tokens=end_tokens,
-                salt=query.cache_salt,
+                salt=salt,
                 priority=query.priority,
+                tenant=tenant.uid if tenant else "",
+                tenant_weight=tenant.weight if tenant else 1.0,
                 grammar=grammar,
                 images=images,
                 positions=positions,

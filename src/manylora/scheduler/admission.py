@@ -169,8 +169,10 @@ class Admission:
         if load.is_short(head.num_tokens - cached):
             return head
         for sequence in islice(self.ready_requests(), _OVERTAKE_REQUESTS):
-            same_priority = sequence.request.priority == head.request.priority
-            if same_priority and load.is_short(sequence.num_tokens):
+            # A priority only orders the requests of one tenant.
+            is_other_tenant = sequence.request.tenant != head.request.tenant
+            may_pass = is_other_tenant or sequence.request.priority == head.request.priority
+            if may_pass and load.is_short(sequence.num_tokens):
                 return sequence
         return None
 
@@ -208,21 +210,18 @@ class Admission:
     def choose_victim(self, blocked: Sequence) -> Sequence | None:
         """Note that a request could not start, and name a sequence to preempt for it if one is due.
 
-        A flood of long answers would otherwise shut out another adapter until they end. The adapter
-        with the most running requests gives up its youngest: the sooner, the larger its part.
+        A flood of long answers would otherwise shut out another tenant or adapter until they end.
+        The one with the most requests gives up its youngest: the sooner, the larger its part.
         """
-        num_running_like = self._waiting.num_running_like
-        if num_running_like(blocked) > 0:
+        if not self._waiting.is_shut_out(blocked):
             self._shut_out_steps = 0
             return None
         self._shut_out_steps += 1
         if self._shut_out_steps <= _PATIENCE_STEPS or not self._running:
             return None
-        youngest_first = reversed(self._running.values())
-        victim = max(youngest_first, key=num_running_like)
-        flood = num_running_like(victim)
+        victim, flood = self._waiting.flood(blocked, self._running.values())
         is_due = self._shut_out_steps * flood > _PATIENCE_STEPS * len(self._running)
-        if flood > 1 and is_due and not victim.ended:
+        if victim is not None and flood > 1 and is_due and not victim.ended:
             return victim
         return None
 

@@ -1,58 +1,39 @@
-"""The waiting requests, in an order that is fair between adapters by tokens served.
+"""The waiting requests, in an order that is fair between tenants first and adapters second.
 
-Each adapter has an *account* of the tokens computed for it, and so has the base model. A *mix*,
-several weighted adapters on one request, is charged to the account of each of these *members*.
-Varying a mix's weights or members therefore buys no larger share than those adapters have anyway.
+A *tenant* is one customer of the server. Requests without one count as one more tenant. Each has
+its own `AdapterQueue`, so neither many adapters nor a request's priority buy it a larger share.
 """
 
 import heapq
-from bisect import insort_left, insort_right
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Reversible
 from dataclasses import dataclass, field
 
+from manylora.scheduler.adapter_queue import AdapterQueue
 from manylora.scheduler.sequence import Sequence
 
-_BASE_MODEL = ""  # the name of its account
-
 
 @dataclass(eq=False, slots=True)
-class _Account:
-    name: str  # an adapter's digest: the hash of its content
-    served: float  # tokens
+class _Tenant:
+    weight: float = 1.0
+    served: float = 0.0  # tokens, divided by the weight
     open: int = 0  # requests that wait or run
-    waiting: int = 0
-
-
-@dataclass(eq=False, slots=True)
-class _Lane:
-    """The requests for one set of adapters. They wait by priority, and then by age."""
-
-    accounts: list[_Account]
-    open: int = 0
-    waiting: deque[Sequence] = field(default_factory=deque)
+    queue: AdapterQueue = field(default_factory=AdapterQueue)
 
     @property
-    def served(self) -> float:
-        return max(account.served for account in self.accounts)
-
-
-def _priority(sequence: Sequence) -> int:
-    return sequence.request.priority
+    def running(self) -> int:
+        return self.open - len(self.queue)
 
 
 class FairQueue:
-    """Lower priorities go first; then the lane that was served least; then its oldest request.
+    """The tenant that was served least for its weight goes first.
 
-    An account lasts while it has open requests. A new one starts at what each would have had if all
-    tokens had been divided evenly. So an adapter cannot bank credit by staying away, and no stream
-    of newcomers holds up an old account.
+    One that has had nothing waiting catches up with the last that started a request. So it cannot
+    bank credit while it asks for less than its share.
     """
 
     def __init__(self) -> None:
-        self._accounts: dict[str, _Account] = {}
-        self._lanes: dict[tuple[str, ...], _Lane] = {}  # by their adapters' digests
-        self._even_share = 0.0
+        self._tenants: dict[str, _Tenant] = {}  # those with open requests
+        self._served_at_last_start = 0.0
         self._length = 0
 
     def __len__(self) -> int:
@@ -60,75 +41,88 @@ class FairQueue:
 
     def __iter__(self) -> Iterator[Sequence]:
         """In the order in which they would be admitted. The queue must not change meanwhile."""
-        # The heap has each lane's next request. The lane's age breaks ties.
         heap = [
-            (_priority(lane.waiting[0]), lane.served, age, 0, lane)
-            for age, lane in enumerate(self._lanes.values())
-            if lane.waiting
+            (tenant.served, age, tenant.weight, iter(tenant.queue))
+            for age, tenant in enumerate(self._tenants.values())
+            if tenant.queue
         ]
         heapq.heapify(heap)
         while heap:
-            _, served, age, index, lane = heapq.heappop(heap)
-            sequence = lane.waiting[index]
-            yield sequence
-            if index + 1 < len(lane.waiting):
-                priority = _priority(lane.waiting[index + 1])
-                # Once that request is admitted, its lane is charged for up to all of its tokens.
-                served_then = served + sequence.num_tokens
-                heapq.heappush(heap, (priority, served_then, age, index + 1, lane))
+            served, age, weight, sequences = heapq.heappop(heap)
+            sequence = next(sequences, None)
+            if sequence is not None:
+                yield sequence
+                # Once that request is admitted, its tenant is charged for up to all of its tokens.
+                served_then = served + sequence.num_tokens / weight
+                heapq.heappush(heap, (served_then, age, weight, sequences))
 
     def add(self, sequence: Sequence) -> None:
         """Queue a new request. It counts as open until `close`."""
-        lane = self._lanes.get(sequence.digests) or self._new_lane(sequence.digests)
-        lane.open += 1
-        for account in lane.accounts:
-            account.open += 1
-        insort_right(lane.waiting, sequence, key=_priority)
-        self._count_waiting(lane, 1)
+        request = sequence.request
+        if request.tenant not in self._tenants:
+            self._tenants[request.tenant] = _Tenant()
+        tenant = self._tenant(sequence)
+        tenant.weight = request.tenant_weight
+        if not tenant.queue:
+            tenant.served = max(tenant.served, self._served_at_last_start)
+        tenant.open += 1
+        tenant.queue.add(sequence)
+        self._length += 1
 
     def put_back(self, sequence: Sequence) -> None:
-        """Queue a preempted request again, ahead of its lane's others of the same priority."""
-        lane = self._lanes[sequence.digests]
-        insort_left(lane.waiting, sequence, key=_priority)
-        self._count_waiting(lane, 1)
+        """Queue a preempted request again."""
+        self._tenant(sequence).queue.put_back(sequence)
+        self._length += 1
+
+    def start(self, sequence: Sequence) -> None:
+        """Take out a request that starts to run."""
+        self.remove(sequence)
+        served = self._tenant(sequence).served
+        self._served_at_last_start = max(self._served_at_last_start, served)
 
     def remove(self, sequence: Sequence) -> None:
-        """Take out a request that starts to run, or that ends while it waits."""
-        lane = self._lanes[sequence.digests]
-        lane.waiting.remove(sequence)
-        self._count_waiting(lane, -1)
+        """Take out a request that ends while it waits."""
+        self._tenant(sequence).queue.remove(sequence)
+        self._length -= 1
 
     def close(self, sequence: Sequence) -> None:
         """Forget a request that has ended and no longer waits."""
-        lane = self._lanes[sequence.digests]
-        lane.open -= 1
-        if lane.open == 0:
-            del self._lanes[sequence.digests]
-        for account in lane.accounts:
-            account.open -= 1
-            if account.open == 0:
-                del self._accounts[account.name]
+        tenant = self._tenant(sequence)
+        tenant.queue.close(sequence)
+        tenant.open -= 1
+        if tenant.open == 0:
+            del self._tenants[sequence.request.tenant]
 
     def charge(self, sequence: Sequence, tokens: int) -> None:
-        """Count tokens as served to this request's adapters."""
-        for account in self._lanes[sequence.digests].accounts:
-            account.served += tokens
-            self._even_share += tokens / len(self._accounts)
+        """Count tokens as served to this request's tenant and adapters."""
+        tenant = self._tenant(sequence)
+        tenant.served += tokens / tenant.weight
+        tenant.queue.charge(sequence, tokens)
 
-    def num_running_like(self, sequence: Sequence) -> int:
-        """How many requests run on this one's adapter, or on the busiest member of its mix."""
-        accounts = self._lanes[sequence.digests].accounts
-        return max(account.open - account.waiting for account in accounts)
+    def is_shut_out(self, waiting: Sequence) -> bool:
+        """Whether nothing of its tenant runs on this request's adapter."""
+        return self._tenant(waiting).queue.num_running_like(waiting) == 0
 
-    def _new_lane(self, digests: tuple[str, ...]) -> _Lane:
-        accounts = [
-            self._accounts.setdefault(name, _Account(name, self._even_share))
-            for name in digests or (_BASE_MODEL,)
-        ]
-        self._lanes[digests] = _Lane(accounts)
-        return self._lanes[digests]
+    def flood(
+        self, shut_out: Sequence, running: Reversible[Sequence]
+    ) -> tuple[Sequence | None, int]:
+        """The youngest of the requests that crowd this one out the most, and how many they are.
 
-    def _count_waiting(self, lane: _Lane, change: int) -> None:
-        self._length += change
-        for account in lane.accounts:
-            account.waiting += change
+        If its tenant has nothing running, those are the requests of the tenant with the most for
+        its weight. Otherwise they are those of its own tenant's busiest adapter.
+        """
+        tenant = self._tenant(shut_out)
+        is_tenant_shut_out = tenant.running == 0
+        if is_tenant_shut_out:
+            crowds = [each for each in self._tenants.values() if each.running > 1]
+            if not crowds:
+                return None, 0
+            tenant = max(crowds, key=lambda each: each.running / each.weight)
+        youngest_first = [each for each in reversed(running) if self._tenant(each) is tenant]
+        victim = max(youngest_first, key=tenant.queue.num_running_like, default=None)
+        if victim is None or is_tenant_shut_out:
+            return victim, tenant.running
+        return victim, tenant.queue.num_running_like(victim)
+
+    def _tenant(self, sequence: Sequence) -> _Tenant:
+        return self._tenants[sequence.request.tenant]

@@ -253,7 +253,7 @@ class Scheduler:
         self.kv_cache.allocate_prompt(sequence)
         sequence.slot = self._free_slots.pop()
         self.running[sequence.slot] = sequence
-        self.waiting.remove(sequence)
+        self.waiting.start(sequence)
         # The queue counts the tokens served to each adapter, also those of running requests.
         self.waiting.charge(sequence, sequence.num_pending)
         if sequence.cached_tokens is None:  # a restart after a preemption is not reported

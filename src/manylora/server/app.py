@@ -15,7 +15,7 @@ from aiohttp import web
 
 from manylora.frontend.frontend import Frontend
 from manylora.server import middleware, openapi, page
-from manylora.server.api import adapters, generate, tokens, vllm
+from manylora.server.api import adapters, generate, tenants, tokens, usage, vllm
 from manylora.server.api.anthropic import routes as anthropic
 from manylora.server.api.lorax import routes as lorax
 from manylora.server.api.lorax.selection import FETCHED
@@ -29,12 +29,15 @@ from manylora.server.auth.access import LOOPBACK_ONLY, is_loopback
 from manylora.server.auth.cors import add_cors_headers
 from manylora.server.auth.lora_roots import LoraRoots
 from manylora.server.auth.tls import tls_context
+from manylora.server.hosting.ledger import LEDGER, UsageLedger
+from manylora.server.hosting.rates import RATE_LIMITER, RateLimiter, add_rate_headers
+from manylora.server.hosting.upkeep import upkeep
 from manylora.server.http import (
-    FRONTEND,
     LARGE_BODY_LOCK,
     LONG_REPLY_LOCK,
     OPTIONS,
     STARTED,
+    WHOLE_FRONTEND,
     json_response,
 )
 from manylora.server.metrics import prometheus as metrics
@@ -57,6 +60,8 @@ ROUTES = [
     *responses.ROUTES,
     *anthropic.ROUTES,
     *adapters.ROUTES,
+    *tenants.ROUTES,
+    *usage.ROUTES,
     *vllm.ROUTES,
     *sglang.ROUTES,
     *lorax.ROUTES,
@@ -76,12 +81,14 @@ _SHUTDOWN_SECONDS = 2  # for open requests to tell their clients that the engine
 def make_app(frontend: Frontend, options: ServerOptions, loopback_only: bool) -> web.Application:
     """Build the application. `loopback_only` says that only this machine can reach its port."""
     app = web.Application(middlewares=[middleware.record])
-    app[FRONTEND] = frontend
+    app[WHOLE_FRONTEND] = frontend
     app[OPTIONS] = options
     app[STARTED] = int(time.time())
     app[OPEN_REQUESTS] = OpenRequests()
     app[COUNTERS] = ServerCounters()
-    app[metrics.ADAPTER_SERIES] = metrics.CachedSeries()
+    app[LEDGER] = UsageLedger()
+    app[RATE_LIMITER] = RateLimiter()
+    app[metrics.ADAPTER_SERIES] = {}
     app[LARGE_BODY_LOCK] = asyncio.Lock()
     app[LONG_REPLY_LOCK] = asyncio.Lock()
     app[FETCHED] = {}
@@ -96,6 +103,7 @@ def make_app(frontend: Frontend, options: ServerOptions, loopback_only: bool) ->
             "--root-path from `serve`, and put a proxy in front of the cluster."
         )
     app.on_response_prepare.append(middleware.add_request_id)
+    app.on_response_prepare.append(add_rate_headers)
     if options.allowed_origins:
         app.on_response_prepare.append(add_cors_headers)
     _add_routes(app, prefix="")
@@ -137,10 +145,10 @@ async def serve(frontend: Frontend, options: ServerOptions) -> None:
 
     A cancellation whose argument is SIGTERM drains the open requests first.
     """
-    async with listening(frontend, options) as (url, app), frontend:
+    async with listening(frontend, options) as (url, app), frontend, upkeep(app):
         gc.freeze()  # or each full collection walks all of torch, and streams pause for it
         frontend.registry.on_removed = lambda name: app[COUNTERS].adapters.pop(name, None)
-        count = len(await frontend.registry.listing())
+        count = len(await frontend.adapters.listing())
         logger.info("Serving %r and %d adapters at %s", frontend.names[0], count, url)
         try:
             reason = await asyncio.shield(frontend.engine.ended)

@@ -14,6 +14,8 @@ from typing import Any
 import msgspec
 
 from manylora.adapters.names.rules import MAX_NAME_CHARS
+from manylora.adapters.names.tenants import tenant_id_in
+from manylora.server.auth.access import given_keys
 from manylora.server.errors import ErrorFormatter, openai_error
 from manylora.server.routes import Route
 
@@ -30,7 +32,7 @@ class Dispatch:
     adapter: str = ""
     broadcast: bool = False  # it goes to every replica
     join_replies: Callable[[Mapping[str, bytes]], bytes] | None = None  # makes one body of theirs
-    #: It needs the admin key. Its body may be a large upload, and it goes on if its client leaves.
+    #: It changes adapters. Its body may be a large upload, and it goes on if its client leaves.
     is_admin: bool = False
     #: It needs no key, as a health probe does, and is better refused than kept waiting.
     is_probe: bool = False
@@ -41,20 +43,26 @@ class Dispatcher:
     def __init__(self, routes: Iterable[Route]) -> None:
         self._routes = [(route, _path_pattern(route.path)) for route in routes]
 
-    def dispatch(self, method: str, path: str, body: bytes = b"") -> Dispatch:
+    def dispatch(
+        self, method: str, path: str, body: bytes = b"", headers: Mapping[str, str] = {}
+    ) -> Dispatch:
         """Decide about a request. `path` is decoded, and `body` may be any bytes."""
         route = self._match(method, path)
         if route is None:
             return Dispatch()
-        is_admin = route.access == "admin"
+        is_admin = route.access in ("owner", "admin")
         fields = {} if is_admin else _split_object(body.removeprefix(BOM_UTF8))
         format_error = route.format_error
         if route.second_dialect is not None:  # two dialects share the route; a field tells which
             marker, second_format = route.second_dialect
             if marker in fields:
                 format_error = second_format
+        adapter = _guess_adapter(fields, route.adapter_fields)
+        for tenant in filter(None, map(tenant_id_in, given_keys(headers))):
+            # Each tenant has its own adapter of this name, and so its own replica for it.
+            adapter = adapter and f"{tenant}/{adapter}"
         return Dispatch(
-            adapter=_guess_adapter(fields, route.adapter_fields),
+            adapter=adapter,
             broadcast=route.broadcast,
             join_replies=route.join_replies,
             is_admin=is_admin,

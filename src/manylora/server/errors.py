@@ -6,12 +6,15 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
+from manylora.adapters.names.tenants import UnknownTenantError
 from manylora.adapters.storage.blobs import StorageError
 from manylora.spec.errors import (
     AdapterNotFoundError,
+    ConflictError,
     EngineError,
     GenerationError,
     ManyloraError,
+    NotAllowedError,
     RequestError,
 )
 
@@ -45,8 +48,12 @@ def error_info(error: ManyloraError | web.HTTPError) -> ErrorInfo:
     match error:
         case AdapterNotFoundError():
             return ErrorInfo(404, "NotFoundError", message, "model")
-        case NotStoredError():
+        case NotStoredError() | UnknownTenantError():
             return ErrorInfo(404, "NotFoundError", message)
+        case NotAllowedError():
+            return ErrorInfo(403, "ForbiddenError", message)
+        case ConflictError():
+            return ErrorInfo(409, "ConflictError", message)
         case GenerationError():  # not a 5xx: clients would try again, and fail again
             return ErrorInfo(424, "GenerationError", message)
         case StorageError():

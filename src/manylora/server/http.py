@@ -25,7 +25,10 @@ from manylora.spec.errors import ManyloraError
 from manylora.spec.options import ServerOptions
 from manylora.spec.resources import total_memory
 
-FRONTEND = web.AppKey("frontend", Frontend)
+#: The frontend as this request's caller sees it. Routes use this one.
+FRONTEND = web.RequestKey("frontend", Frontend)
+#: The frontend with every tenant's adapters, for what the server does by itself.
+WHOLE_FRONTEND = web.AppKey("whole_frontend", Frontend)
 OPTIONS = web.AppKey("options", ServerOptions)
 STARTED = web.AppKey("started", int)  # Unix time
 #: Large bodies are decoded one at a time. The decoder holds the GIL, and with several threads
@@ -36,6 +39,7 @@ LARGE_BODY_LOCK = web.AppKey("large_body_lock", asyncio.Lock)
 LONG_REPLY_LOCK = web.AppKey("long_reply_lock", asyncio.Lock)
 
 _LARGE_BODY = 2**18  # checking more bytes than this on the event loop would delay the streams
+_TENANT_JSON_UPLOAD = 2**28  # many tenants may send one at once, and each is held in memory
 # Without a charset, some clients take text for Latin-1.
 _JSON_HEADERS = {"Content-Type": "application/json; charset=utf-8"}
 _EVENT_HEADERS = {
@@ -45,22 +49,38 @@ _EVENT_HEADERS = {
 }
 
 
-async def read_fields(request: web.Request, upload: bool = False) -> dict[str, Any]:
+async def read_fields(
+    request: web.Request, upload: bool = False, may_be_empty: bool = False
+) -> dict[str, Any]:
     """The fields of a request's JSON body. An `upload` carries weights, and has their limit."""
-    quotas = request.app[FRONTEND].quotas
+    quotas = request[FRONTEND].quotas
     data = await _read_body(request, upload)
+    if may_be_empty and not data:
+        return {}
     if len(data) > _LARGE_BODY:
         async with request.app[LARGE_BODY_LOCK]:
             fields = await asyncio.to_thread(read_object, data, quotas)
     else:
         fields = read_object(data, quotas)
     request_log.note_fields(request, fields)
+    if request[FRONTEND].has_started:
+        request[FRONTEND].adapters.user = _end_user(fields)
     return fields
+
+
+def _end_user(fields: Mapping[str, Any]) -> str | None:
+    """The end user that a body names on any route, in OpenAI's or Anthropic's fields."""
+    metadata = fields.get("metadata")
+    in_metadata = metadata.get("user_id") if isinstance(metadata, dict) else None
+    for value in (fields.get("user"), fields.get("safety_identifier"), in_metadata):
+        if isinstance(value, str | int) and value != "":
+            return str(value)
+    return None
 
 
 async def _read_body(request: web.Request, upload: bool) -> bytearray:
     """The body, decompressed. Raises a 413 as soon as it is known to be too large."""
-    quotas = request.app[FRONTEND].quotas
+    quotas = request[FRONTEND].quotas
     if not upload:
         limit = quotas.max_body_size
         cause = "--max-body-size"
@@ -70,6 +90,9 @@ async def _read_body(request: web.Request, upload: bool) -> bytearray:
     else:  # decoding weights from JSON takes several copies of them
         limit = total_memory() // 16
         cause = "1/16 of the memory; use PUT /v1/adapters"
+    if upload and request[FRONTEND].adapters.tenant and limit > _TENANT_JSON_UPLOAD:
+        limit = _TENANT_JSON_UPLOAD
+        cause = "for a tenant; use PUT /v1/adapters"
     data = bytearray()
     while chunk := await request.content.readany():
         data += chunk

@@ -13,9 +13,10 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from manylora.server.auth.access import require
+from manylora.adapters.registry.view import AdapterView
+from manylora.server.auth.access import OWNER, identify
 from manylora.server.errors import ErrorInfo, error_info, openai_error
-from manylora.server.http import FRONTEND, OPTIONS, json_response
+from manylora.server.http import FRONTEND, OPTIONS, WHOLE_FRONTEND, json_response
 from manylora.server.metrics.counters import COUNTERS
 from manylora.server.relayed import ACCESS_CHECK_HEADER, IN_CLUSTER
 from manylora.server.routes import ERROR_FORMATTER, Route
@@ -34,15 +35,22 @@ async def enter(route: Route, request: web.Request) -> web.StreamResponse:
     """Call a route's handler, if the client may use it and the server is ready for it."""
     request[_ROUTE] = route
     request[ERROR_FORMATTER] = route.format_error
-    require(request, route.access)
+    frontend = request.app[WHOLE_FRONTEND]
+    if frontend.has_started and route.access != "open" and not route.always:
+        # In a cluster, the request must see other replicas' changes to keys and adapters.
+        await frontend.registry.refresh()
+    caller = identify(request, route.access)
+    request[OWNER] = caller.owner
+    request[FRONTEND] = frontend
+    if frontend.has_started:
+        view = AdapterView(frontend.registry, caller.tenant, caller.is_operator)
+        request[FRONTEND] = frontend.seen_through(view)
     if request.app[IN_CLUSTER] and ACCESS_CHECK_HEADER in request.headers:
         return web.Response(status=204)  # the cluster only asked whether this client may call it
     if not route.always:  # an `always` route also answers while the server starts or drains
-        request.app[FRONTEND].check_health()
+        frontend.check_health()
         if request.app[OPEN_REQUESTS].draining:
             raise EngineError("the server is shutting down.")
-        if route.access != "open":  # in a cluster, the handler must see other replicas' loads
-            await request.app[FRONTEND].registry.refresh()
     return await route.handler(request)
 
 

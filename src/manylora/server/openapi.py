@@ -13,13 +13,16 @@ _PATH_PARAMETER = re.compile(r"\{(\w+)[^}]*\}")  # aiohttp's `{name}` or `{name:
 _KEY_DESCRIPTIONS = {
     "api": "The --api-key or the --admin-api-key. Needed if the server has an --api-key.",
     "admin": "The --admin-api-key. Needed if the server has one.",
+    "tenant": "A tenant's key. Once a tenant has existed, all but the open routes need a key.",
 }
 #: For each `Route.access`, the keys of which a request needs one.
 _ACCEPTED_KEYS = {
     "open": [],
-    "api": ["api", "admin"],
+    "api": ["api", "admin", "tenant"],
     "control": ["admin", "api"],
+    "owner": ["admin", "tenant"],
     "admin": ["admin"],
+    "tenants": ["admin"],
 }
 
 

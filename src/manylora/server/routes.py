@@ -13,7 +13,7 @@ from aiohttp.typedefs import Handler
 from manylora.server.errors import ErrorFormatter, openai_error
 
 #: Who may call a route. `auth/access.py` explains the levels.
-Access = Literal["open", "api", "control", "admin"]
+Access = Literal["open", "api", "control", "owner", "admin", "tenants"]
 #: The format of this request's errors. It starts as the route's, and the handler of a route that
 #: two API dialects share changes it once it knows which one the client speaks.
 ERROR_FORMATTER: web.RequestKey[ErrorFormatter] = web.RequestKey("error_formatter")

@@ -12,11 +12,15 @@ from contextlib import asynccontextmanager
 import msgspec
 from aiohttp import web
 
+from manylora.adapters.registry.editor import AdapterEditor
 from manylora.adapters.registry.registry import Entry, Upload
+from manylora.adapters.registry.view import AdapterView
 from manylora.frontend.generation import Generation
 from manylora.frontend.query import Chat, Query
 from manylora.server.auth.lora_roots import LoraRoots
-from manylora.server.http import FRONTEND, OPTIONS
+from manylora.server.hosting.ledger import LEDGER, Meter
+from manylora.server.hosting.rates import RATE_LIMITER
+from manylora.server.http import FRONTEND, OPTIONS, WHOLE_FRONTEND
 from manylora.server.metrics.counters import COUNTERS
 from manylora.server.tracking.open_requests import OPEN_REQUESTS, RequestTracker
 from manylora.server.tracking.request_log import LOG_ENTRY
@@ -39,27 +43,46 @@ async def generating(
     ids: Sequence[str] = (),
     members: Sequence[str] = (),
 ) -> AsyncIterator[Generation]:
-    """`Frontend.stream`, with the server's quotas, queue limit, metrics and log.
+    """`Frontend.stream`, with the server's quotas and limits, its usage, metrics and log.
 
     Each query's `priority` is as the client sent it. `ids` are for `abort` and the log: one for the
     whole request, or one for each query. If the queries use a merged adapter, `members` are the
     adapters that it was made of, and the request counts against those.
     """
     app = request.app
-    frontend = app[FRONTEND]
+    frontend = request[FRONTEND]
+    view = frontend.adapters
     log_entry = request[LOG_ENTRY]
     if ids:
         log_entry.id = ids[0]
     queries = check_queries(queries, frontend.quotas, app[OPTIONS].priority)
-    tracker = RequestTracker(app[OPEN_REQUESTS], app[COUNTERS], queries, ids, members)
-    tracker.admit(frontend.quotas.max_queued)
-    try:
-        async with frontend.stream(queries) as generation:
-            check_prompt_logprobs(generation)
-            tracker.follow(generation)
-            yield generation
-    finally:
-        log_entry.usage = tracker.close()
+    names = _full_names(queries, members, view)
+    with app[RATE_LIMITER].calling(request, view.tenant) as rates:
+        tracker = RequestTracker(app[OPEN_REQUESTS], app[COUNTERS], queries, ids, names)
+        tracker.admit(frontend.quotas.max_queued, view.tenant.id if view.tenant else None)
+        try:
+            async with frontend.stream(queries) as generation:
+                check_prompt_logprobs(generation)
+                tracker.follow(generation)
+                with app[LEDGER].metering(Meter(generation.choices, names, view, rates)):
+                    yield generation
+        finally:
+            log_entry.usage = tracker.close()
+
+
+def _full_names(
+    queries: Sequence[Query], members: Sequence[str], view: AdapterView
+) -> list[list[str]]:
+    """The adapters under which each query is counted. A mix's members of weight 0 are not."""
+    used = [members or _names_in_use(query) for query in queries]
+    full = {name: view.counted_name(name) for name in set().union(*used)}
+    return [list(dict.fromkeys(full[name] for name in names)) for names in used]
+
+
+def _names_in_use(query: Query) -> list[str]:
+    if isinstance(query.adapter, dict):
+        return [name for name, weight in query.adapter.items() if weight]
+    return query.names
 
 
 def abort(request: web.Request, id: str | None) -> None:
@@ -70,8 +93,13 @@ def abort(request: web.Request, id: str | None) -> None:
 
 def resume(app: web.Application) -> None:
     """End a pause, if there is one."""
-    app[FRONTEND].engine.set_paused(False)
+    app[WHOLE_FRONTEND].engine.set_paused(False)
     app[OPEN_REQUESTS].pause_mode = None
+
+
+def editor(request: web.Request) -> AdapterEditor:
+    """What changes adapters on behalf of this request's caller."""
+    return AdapterEditor(request.app[WHOLE_FRONTEND].registry, request[FRONTEND].adapters)
 
 
 async def load_adapter(
@@ -80,6 +108,7 @@ async def load_adapter(
     source: str | Upload,
     replace: bool = False,
     pinned: bool = False,
+    shared: bool | None = None,
     fetched: bool = False,
 ) -> Entry:
     """Load an adapter for a client. A path outside `--lora-root` raises `web.HTTPForbidden`.
@@ -89,17 +118,19 @@ async def load_adapter(
     if request.app[OPTIONS].load_inplace and not fetched:
         replace = True
     if isinstance(source, str):
+        editor(request).check_may_read_sources()  # before an error can tell which paths exist
         source = await asyncio.to_thread(request.app[LORA_ROOTS].confine, source)
-    entry = await request.app[FRONTEND].registry.load(name, source, replace, pinned, fetched)
-    logger.info("Loaded adapter %r from %r", name, entry.source)
+    entry = await editor(request).load(name, source, replace, pinned, shared, fetched)
+    logger.info("Loaded adapter %r from %r", entry.name, entry.source)
     return entry
 
 
 async def unload_adapter(request: web.Request, name: str) -> None:
     """Unload an adapter for a client, and drop its metrics."""
-    await request.app[FRONTEND].unload(name)
-    request.app[COUNTERS].adapters.pop(name, None)
-    logger.info("Unloaded adapter %r", name)
+    await editor(request).remove(name)
+    full_name = request[FRONTEND].adapters.own_name(name)
+    request.app[COUNTERS].adapters.pop(full_name, None)
+    logger.info("Unloaded adapter %r", full_name)
 
 
 def check_prompt_count(count: int, quotas: Quotas) -> None:

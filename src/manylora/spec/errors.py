@@ -17,6 +17,14 @@ class AdapterNotFoundError(AdapterError):
     """No adapter has the name that was asked for, or its source does not exist."""
 
 
+class ConflictError(AdapterError):
+    """A change does not go with what is stored, such as deleting a version that a split uses."""
+
+
+class NotAllowedError(AdapterError):
+    """A change is beyond the caller's rights, or beyond a tenant's limits on storage."""
+
+
 class RequestError(ManyloraError, ValueError):
     """A request is malformed or can never run. `param` names the field at fault, if one is."""
 

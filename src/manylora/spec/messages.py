@@ -56,7 +56,9 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     sample: int = 0  # its index among the `n` samples; with the seed, it decides the random numbers
     end_tokens: tuple[int, ...] = ()  # all ids that end it, `stop_token_ids` included
     salt: str | None = None  # only requests with the same salt share cached prefixes
-    priority: int = 0  # lower values are admitted first
+    priority: int = 0  # among one tenant's requests, lower values are admitted first
+    tenant: str = ""  # the customer, if any; a busy engine serves them in proportion to weights
+    tenant_weight: float = 1.0
     grammar: Grammar | None = None  # with one, `end_tokens` are allowed only where it is complete
     images: tuple[Image, ...] = ()  # in the order of the prompt
     # For M-RoPE, the prompt's positions as int32 [axis, token]. The axes are time, row and column.

@@ -12,6 +12,7 @@ import msgspec
 from manylora.spec.errors import ManyloraError, ModelError
 from manylora.spec.sampling import MAX_LOGPROBS, MAX_N, MAX_STOPS
 
+DEFAULT_KEEP_VERSIONS = 5  # earlier versions of a name that a replace keeps
 _CEILINGS = {
     "max_n": MAX_N,
     "max_logprobs": MAX_LOGPROBS,

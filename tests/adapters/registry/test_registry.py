@@ -215,7 +215,7 @@ async def test_rounds_leave_nothing_behind(registry, plain):
         registry.unload(str(number))
     gc.collect()
     assert not any(reference() for reference in made)
-    assert not registry._locks
+    assert not registry._locks._locks
     assert psutil.Process().num_fds() <= files
 
 

@@ -16,8 +16,8 @@ from manylora.adapters.registry.loader import SourceReader
 from manylora.adapters.storage import hub as hub_client
 from manylora.adapters.storage.adapter_files import CONFIG, NEW_EMBEDDINGS, WEIGHTS
 from manylora.adapters.storage.blobs import BlobStore
+from manylora.adapters.storage.records import StoredFiles
 from manylora.adapters.storage.sources import locate, pin
-from manylora.adapters.storage.state import StoredFiles
 from manylora.spec.errors import AdapterError, AdapterNotFoundError
 
 SAFE, BIN = WEIGHTS[:2]

@@ -66,9 +66,9 @@ def adapters_used(tiny, monkeypatch):
     """The names that the frontend is asked for, to generate or to tokenize."""
     names, resolve = [], tiny.frontend.registry.resolve
 
-    async def record(name):
+    async def record(name, version=None):
         names.append(name)
-        return await resolve(name)
+        return await resolve(name, version)
 
     monkeypatch.setattr(tiny.frontend.registry, "resolve", record)
     return names

@@ -69,6 +69,7 @@ def test_put_get_and_delete(tiny, tmp_path):
     status, card = upload(tiny, name, tiny.files / "head", ("pinned", b"true"))
     assert (status, card["source"], card["pinned"]) == (200, "<upload>", True)
     assert answer(tiny, name) == answer(tiny, "head") != answer(tiny, "a")
+    del card["versions"]  # which the list leaves out
     assert card | {"place": "device", "traffic": ANY} in tiny.fetch("/v1/adapters")[1]["data"]
     assert call(tiny, "DELETE", name) == (200, {"id": name, "object": "adapter", "deleted": True})
     assert call(tiny, "GET", name)[0] == call(tiny, "DELETE", name)[0] == 404

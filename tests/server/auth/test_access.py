@@ -54,18 +54,18 @@ def test_which_routes_are_open_and_which_change_adapters():
         probes = ("/health", "/health_generate", "/ready", "/liveness")
         assert is_page or route.path in (*probes, "/metrics")
     changing = [each for each in ROUTES if "adapter" in each.path and each.method != "GET"]
-    assert changing == of("admin") and len(changing) >= 4
+    assert changing == of("admin", "owner") and len(changing) >= 4
 
 
 def test_every_route_takes_the_keys_that_it_should(tiny):
-    takes = {"api": {"first", "second", "admin"}, "control": {"admin"}, "admin": {"admin"}}
+    takes = {"api": {"first", "second", "admin"}}
     with tiny.listen(**KEYS) as server:
         served = {(each.method, each.resource.canonical) for each in server.app.router.routes()}
         assert len({each for each in served if each[0] != "HEAD"}) == len(ROUTES)
         for route in ROUTES:
             for key in (None, "", "firs", "first ,", "FIRST", "é", "first", "second", "admin"):
                 status = knock(server, route, () if key is None else bearer(key))
-                admitted = route.access == "open" or key in takes[route.access]
+                admitted = route.access == "open" or key in takes.get(route.access, {"admin"})
                 assert (status != 401) == admitted and status not in (403, 500), (route, key)
         assert server.fetch("/v1/models", None, {"Authorization": "bearer  first"})[0] == 200
         assert server.fetch("/v1/models", None, {"Authorization": "Basic first"})[0] == 401
@@ -89,10 +89,10 @@ def test_every_route_takes_the_keys_that_it_should(tiny):
 def test_who_may_control_and_change(tiny, monkeypatch, options, loopback, key, control, admin):
     monkeypatch.setattr(app, "is_loopback", lambda address: loopback)
     with tiny.listen(**options) as server:
-        for route in of("control", "admin"):
+        for route in of("control", "admin", "owner"):
             status = knock(server, route, bearer(key) if key else ())
             refusal = status if status in (401, 403) else None
-            assert refusal == (admin if route.access == "admin" else control), route
+            assert refusal == (control if route.access == "control" else admin), route
 
 
 def test_the_refusal_names_both_switches(tiny, beyond_loopback):

@@ -31,6 +31,13 @@ def unknown_name(name: str) -> AdapterNotFoundError:
     return AdapterNotFoundError(f'adapter "{_escaped(name)}": no adapter has this name.')
 
 
+def unknown_version() -> AdapterNotFoundError:
+    """Raise it within `naming_errors`, which adds the name."""
+    return AdapterNotFoundError(
+        "it has no stored version with this digest. GET /v1/adapters/NAME lists its versions."
+    )
+
+
 def name_taken() -> AdapterError:
     """The error for a name in use. Raise it within `naming_errors`, which adds the name."""
     return AdapterError(

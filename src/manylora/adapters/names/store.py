@@ -1,4 +1,4 @@
-"""The interface between a registry and the place where its names are saved.
+"""The interface between a registry and the place where its names, tenants and usage are stored.
 
 There are two implementations. `LocalNameStore` belongs to one server and writes to its state
 directory. `ClusterNameStore` is shared by all replicas of a cluster, so names also change there
@@ -8,55 +8,31 @@ The registry maps adapter names to weights. A *blob* is this machine's copy of a
 which is deleted with its last reference.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Protocol
 
+from manylora.adapters.names.catalog import Catalog, Update
 from manylora.adapters.storage.blobs import BlobStore
-from manylora.adapters.storage.state import NameRecord, StoredFiles
+from manylora.adapters.storage.records import StoredFiles, UsageFilter, UsageRows
 
-
-class SavedName(Protocol):
-    """What a store knows of a name without reading its adapter."""
-
-    @property
-    def source(self) -> str: ...
-
-    @property
-    def created(self) -> int: ...
-
-    @property
-    def pinned(self) -> bool: ...
-
-    @property
-    def digest(self) -> str:
-        """The hash of the adapter's content. Empty if the store does not keep it."""
-
-    @property
-    def rank(self) -> int:
-        """0 if the store does not keep it."""
-
-    @property
-    def kind(self) -> str:
-        """What the adapter is for. It means nothing without a `digest`."""
-
-    @property
-    def is_removal(self) -> bool:
-        """True for a name that was deleted with `remember`. It then has no adapter."""
+#: Looks at the catalog and returns the update to make, or None for none. It may also refuse, by
+#: raising. It can be called several times, and so must change nothing itself.
+Decide = Callable[[Catalog], Update | None]
 
 
 class NameStore(Protocol):
-    """Use it from one event loop, and do not cancel `save` or `delete`."""
+    """Use it from one event loop, and do not cancel `update` or `add_usage`."""
 
+    #: Everything that is stored, as of the last `refresh` or `update`.
+    catalog: Catalog
     #: Where this machine keeps uploads, and what `checkout` copies.
     blobs: BlobStore
-    #: False if nothing can be saved: the server has neither a state directory nor a cluster.
+    #: False if all is lost at exit: the server has neither a state directory nor a cluster.
     durable: bool
+    #: Whether other servers use it too. They all have the same dtype, and so the same digests.
+    is_shared: bool
     #: How many bytes of copies made by `checkout` this machine should keep.
     cache_size: int
-
-    @property
-    def records(self) -> Mapping[str, SavedName]:
-        """Every saved name, as of the last `refresh`, `save` or `delete`."""
 
     async def follow(self, on_change: Callable[[str], None]) -> None:
         """From now on, call `on_change` for each name whose record comes from outside."""
@@ -64,23 +40,28 @@ class NameStore(Protocol):
     async def refresh(self) -> None:
         """Take in every change that was acknowledged before this call, or raise `EngineError`."""
 
-    async def save(self, name: str, record: NameRecord, replace: bool, fetched: bool) -> bool:
-        """Point a name at these files, durably. False if it is taken and `replace` is not set.
+    async def checkin(self, files: StoredFiles) -> StoredFiles:
+        """Files on this machine as a stored version refers to them. Pass them on to `update`."""
 
-        `fetched` marks a name that `--fetch-adapters` has added, which a store may drop again.
-        """
-
-    async def delete(self, name: str, remember: bool) -> bool:
-        """Remove a name. False if another server has just done so.
-
-        `remember` says that servers also have this name from their flags. A shared store then
-        keeps a record of the removal, so that the other servers drop the name as well.
-        """
-
-    async def checkout(self, name: str) -> tuple[StoredFiles, int]:
-        """A saved name's files on this machine, and how many bytes were copied to get them here.
+    async def checkout(self, files: StoredFiles) -> tuple[StoredFiles, int]:
+        """A stored version's files on this machine, and how many bytes were copied to get them.
 
         The caller gets one reference to their blob.
         """
+
+    async def update(self, decide: Decide, checked_in: StoredFiles | None = None) -> None:
+        """Make an update durably, with no other one between the decision and its effect.
+
+        If `decide` raises, nothing changes, and what `checkin` has copied is deleted.
+        """
+
+    async def add_usage(self, rows: UsageRows) -> None:
+        """Add to the stored counts. After an error, the same rows may be added again."""
+
+    async def read_usage(self, wanted: UsageFilter, limit: int) -> UsageRows:
+        """The rows that match. If there are more than `limit`, at least that many of them."""
+
+    async def exchange_rates(self, report: bytes) -> dict[str, bytes]:
+        """Pass a report to the other servers, and return their latest, by an id of each."""
 
     def close(self) -> None: ...

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from manylora.spec.pooling import TaskHead
 
+SPLIT = "<split>"  # the `source` of a name that divides its traffic
+
 
 @dataclass(frozen=True, eq=False)
 class Entry:
@@ -16,6 +18,7 @@ class Entry:
     rank: int
     created: int  # Unix time
     pinned: bool = False
+    version: str = ""  # the id under which the store has it, if it does
     # The rest is copied from the `Adapter`, which documents it.
     has_extras: bool = False  # whether it changes more of the model than plain LoRA does
     vocab: int | None = None
@@ -32,7 +35,7 @@ class Entry:
 
 @dataclass(frozen=True, slots=True)
 class Unread:
-    """A saved name or a subfolder of `--lora-dir` whose adapter this server has not read."""
+    """A split, or a stored name or subfolder whose adapter this server has not read."""
 
     name: str
     source: str

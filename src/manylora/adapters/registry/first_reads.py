@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from manylora.adapters.registry.entries import Entry
+from manylora.adapters.registry.loaded import EntryKey
 from manylora.adapters.registry.references import EntryReferences
 from manylora.adapters.registry.threads import mark_retrieved
 
@@ -21,7 +22,7 @@ class _FirstRead:
 
 
 class FirstReads:
-    """The reads that are under way, by name.
+    """The reads that are under way, by name and version.
 
     `read` returns the entry with one reference for this class, or None if there was nothing to
     read. Requests get that very entry even if the name has been replaced meanwhile. Otherwise a
@@ -29,20 +30,22 @@ class FirstReads:
     """
 
     def __init__(
-        self, read: Callable[[str], Coroutine[Any, Any, Entry | None]], references: EntryReferences
+        self,
+        read: Callable[[EntryKey], Coroutine[Any, Any, Entry | None]],
+        references: EntryReferences,
     ) -> None:
         self._read = read
         self._references = references
-        self._joinable: dict[str, _FirstRead] = {}
+        self._joinable: dict[EntryKey, _FirstRead] = {}
         self.tasks: set[asyncio.Task[Entry | None]] = set()  # all that run, joinable or not
 
-    def start(self, name: str) -> asyncio.Task[Entry | None]:
+    def start(self, key: EntryKey) -> asyncio.Task[Entry | None]:
         """Read a name in the background, unless that is happening already."""
-        return self._find_or_start(name).task
+        return self._find_or_start(key).task
 
-    async def acquire(self, name: str) -> Entry | None:
+    async def acquire(self, key: EntryKey) -> Entry | None:
         """Wait for a name's read, and take a reference to the entry if there is one."""
-        read = self._find_or_start(name)
+        read = self._find_or_start(key)
         read.holders += 1
         try:
             # One request that leaves must not cancel the read for the others.
@@ -53,29 +56,29 @@ class FirstReads:
         finally:
             self._let_go(read)
 
-    def outdate(self, name: str) -> None:
+    def outdate(self, key: EntryKey) -> None:
         """Keep later requests from joining the present read, because the name has changed."""
-        self._joinable.pop(name, None)
+        self._joinable.pop(key, None)
 
     def cancel(self) -> None:
         for task in self.tasks:
             task.cancel()
 
-    def _find_or_start(self, name: str) -> _FirstRead:
-        read = self._joinable.get(name)
+    def _find_or_start(self, key: EntryKey) -> _FirstRead:
+        read = self._joinable.get(key)
         if read is not None and not read.task.done():
             return read
-        started = _FirstRead(asyncio.create_task(self._read(name)))
-        self._joinable[name] = started
+        started = _FirstRead(asyncio.create_task(self._read(key)))
+        self._joinable[key] = started
         self.tasks.add(started.task)
-        started.task.add_done_callback(lambda _: self._finish(name, started))
+        started.task.add_done_callback(lambda _: self._finish(key, started))
         return started
 
-    def _finish(self, name: str, read: _FirstRead) -> None:
+    def _finish(self, key: EntryKey, read: _FirstRead) -> None:
         mark_retrieved(read.task)
         self.tasks.remove(read.task)
-        if self._joinable.get(name) is read:
-            del self._joinable[name]
+        if self._joinable.get(key) is read:
+            del self._joinable[key]
         self._let_go(read)
 
     def _let_go(self, read: _FirstRead) -> None:

@@ -1,121 +1,214 @@
 """The steps from an adapter's source to a name that requests can use, and undoing them on failure.
 
-The order is always: stage the weights in the engine, keep the files, pin, save the name, and only
+The order is always: stage the weights in the engine, keep the files, pin, store the name, and only
 then let requests see it. So a name never points to something that is not all there.
 
 To *stage* weights is to put them into the engine's host cache, and to *pin* them is to keep them on
 the device. An `Entry` is one version of a name. Its *backing* is what it can be read again from
-after an eviction. The *store* saves names beyond this process, as one *record* each.
+after an eviction. The *store* has one *record* for each name, with its stored versions.
 """
 
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from uuid import uuid4
 
-from manylora.adapters.names.rules import name_taken
-from manylora.adapters.names.store import NameStore, SavedName
+from msgspec.structs import replace
+
+from manylora.adapters.names import history
+from manylora.adapters.names.catalog import Catalog, NameUpdate
+from manylora.adapters.names.rules import name_taken, unknown_version
+from manylora.adapters.names.store import NameStore
 from manylora.adapters.registry.entries import Entry
-from manylora.adapters.registry.loaded import LoadedNames
-from manylora.adapters.registry.loader import LoadSource, ReadAdapter, SourceReader, source_label
+from manylora.adapters.registry.loaded import EntryKey, LoadedNames
+from manylora.adapters.registry.loader import LoadSource, SourceReader, source_label
 from manylora.adapters.registry.references import EntryReferences, PinError
 from manylora.adapters.registry.staging import Stager
 from manylora.adapters.registry.threads import in_daemon_thread, uninterrupted
-from manylora.adapters.storage.state import NameRecord, StoredFiles
+from manylora.adapters.storage.records import NameRecord, StoredFiles, Version
 from manylora.adapters.storage.uploads import Pushed
 from manylora.spec.errors import AdapterError, ManyloraError
 
 logger = logging.getLogger("manylora")
+#: Raises if a caller may not make this update. Nothing else changes between it and the update.
+Guard = Callable[[Catalog, NameUpdate], None]
+
+
+def allow_all(catalog: Catalog, update: NameUpdate) -> None:
+    """The guard of the operator."""
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    replace: bool = True  # whether the name may be in use
+    pinned: bool = False
+    shared: bool | None = None  # with every tenant; None leaves that as it is
+    fetched: bool = False  # `--fetch-adapters` adds the name, and it may be dropped again
+    guard: Guard = allow_all
 
 
 @dataclass
 class Installer:
-    """The caller holds the name's lock during each call."""
+    """The caller holds the name's lock during each call, except to `restore` a version by id."""
 
     store: NameStore
     sources: SourceReader
     stager: Stager
     references: EntryReferences
     loaded: LoadedNames
+    keep_versions: int
 
     async def load(
-        self,
-        name: str,
-        source: LoadSource | Pushed,
-        pinned: bool,
-        save: bool = True,
-        replace: bool = True,
-        fetched: bool = False,
+        self, name: str, source: LoadSource | Pushed, options: LoadOptions, save: bool = True
     ) -> Entry:
-        """Make a new version of a name. With `save`, it goes into the store if that is durable.
+        """Make a new version of a name. With `save`, it goes into the store.
 
-        `replace` only tells the store whether it may overwrite a saved name. The caller must have
-        checked that a loaded name may be replaced.
-        `fetched` tells the store that `--fetch-adapters` added the name, so it may be dropped.
+        `options.replace` only concerns the store. The caller must have checked that a loaded name
+        may be replaced.
         """
-        will_save = save and self.store.durable
-        record_before = self.store.records.get(name)
+        record_before = self.store.catalog.records.get(name)
 
         async def commit() -> None:
-            record = record_before
             async with self._undone_on_failure(entry):
                 kept = await in_daemon_thread(received.keep)
                 self.references.set_backing(entry, kept)
-                if pinned:
+                if options.pinned:
                     await self.references.pin(entry, replacing=self.loaded.entries.get(name))
-                if will_save:
-                    record = await self._save(entry, kept, replace, fetched)
-            self._publish(entry, record)
+                if not save:
+                    is_current = self.store.catalog.records.get(name) == record_before
+                elif isinstance(kept, StoredFiles):
+                    stored_files = await self._save(entry, kept, options)
+                    # A cluster's store makes its own copy, which the next use then reads.
+                    is_current = stored_files == kept and self._is_present(entry)
+                else:
+                    # A function cannot be stored, and a restart must not bring back what it hides.
+                    await self.store.update(lambda catalog: _deletion(catalog, name))
+                    is_current = name not in self.store.catalog.records
+            self._publish(EntryKey(name), entry, is_current)
 
-        async with self.sources.receive(source, will_save) as received:
+        async with self.sources.receive(source, save and self.store.durable) as received:
             label = source_label(source)
-            entry = await self.stager.stage(name, received.read, label, pinned, int(time.time()))
+            version_id = uuid4().hex if save else ""
+            entry = await self.stager.stage(
+                name, received.read, label, options.pinned, int(time.time()), version_id
+            )
             await uninterrupted(commit())
         return entry
 
-    async def restore(self, name: str, saved: SavedName) -> Entry | None:
-        """Read a saved name, and give the caller a reference to its entry.
+    async def restore(self, key: EntryKey, version: Version, pinned: bool) -> Entry | None:
+        """Read a stored version, and give the caller a reference to its entry.
 
-        Returns None if another server has changed the name, which deletes the former files.
+        Returns None if the version has been dropped meanwhile, which deletes its files.
         """
         try:
-            files, copied_bytes = await self.store.checkout(name)
+            entry, copied_bytes = await self._read_version(key.name, version, pinned)
         except ManyloraError:
-            if self.store.records.get(name) != saved:
+            if self._stored_version(key.name, version.id) is None:
                 return None
             raise
+        async with self._undone_on_failure(entry):
+            await uninterrupted(self._record_digest(entry))
+            if pinned:
+                entry = await self._pin_if_it_fits(entry)
+        self.references.acquire(entry)
+        if key.version is None:
+            is_current = self._is_present(entry)
+        else:
+            is_current = self._stored_version(key.name, version.id) is not None
+        self._publish(key, entry, is_current, copied_bytes)
+        return entry
+
+    async def roll_back(self, name: str, version: Version, options: LoadOptions) -> Entry:
+        """Make a stored version the present one, once it has been read and found whole."""
+
+        def decide(catalog: Catalog) -> NameUpdate:
+            stored = self._stored_version(name, version.id)
+            if stored is None:
+                raise unknown_version()
+            return self._as_present(catalog, entry, stored, options)
+
+        async def commit() -> None:
+            async with self._undone_on_failure(entry):
+                if options.pinned:
+                    await self.references.pin(entry, replacing=self.loaded.entries.get(name))
+                await self.store.update(decide)
+            self._publish(EntryKey(name), entry, self._is_present(entry), copied_bytes)
+
+        entry, copied_bytes = await self._read_version(name, version, options.pinned)
+        await uninterrupted(commit())
+        return entry
+
+    async def _read_version(self, name: str, version: Version, pinned: bool) -> tuple[Entry, int]:
+        """Stage a stored version. Returns its entry, and the bytes copied to this machine."""
+        files, copied_bytes = await self.store.checkout(version.files)
         try:
             read = await self.sources.reader(files, verify=True)
-            entry = await self.stager.stage(name, read, saved.source, saved.pinned, saved.created)
+            entry = await self.stager.stage(
+                name, read, version.source, pinned, version.created, version.id
+            )
         except BaseException:
             self.store.blobs.release(files.blob)
             raise
         self.references.set_backing(entry, files)
-        if saved.pinned:
-            async with self._undone_on_failure(entry):
-                entry = await self._pin_if_it_fits(entry)
-        self.references.acquire(entry)
-        self._publish(entry, saved, copied_bytes)
-        return entry
+        # A store that is not durable has no hashes of files, but its digests hold while it lasts.
+        if not self.store.durable and entry.digest not in version.digests:
+            self.references.retire(entry)
+            raise AdapterError(f"{version.source} has changed since it was loaded. Restore it.")
+        return entry, copied_bytes
 
-    async def _save(
-        self, entry: Entry, kept: StoredFiles | ReadAdapter, replace: bool, fetched: bool
-    ) -> NameRecord | None:
-        """Write an entry's name to the store, and return the record that it was given."""
-        if not isinstance(kept, StoredFiles):
-            # A function cannot be saved, and a restart must not bring back what it replaced.
-            await self.store.delete(entry.name, remember=False)
-            return None
-        record = NameRecord(
-            entry.source, kept, entry.pinned, entry.created, entry.digest, entry.rank, entry.kind
+    async def _save(self, entry: Entry, kept: StoredFiles, options: LoadOptions) -> StoredFiles:
+        """Store an entry as its name's present version, and return the files that it was given."""
+        files = await self.store.checkin(kept)
+        version = Version(entry.version, entry.source, entry.created, files)
+
+        def decide(catalog: Catalog) -> NameUpdate:
+            if not options.replace and catalog.stored(entry.name):
+                raise name_taken()
+            return self._as_present(catalog, entry, version, options)
+
+        await self.store.update(decide, checked_in=files)
+        return files
+
+    def _as_present(
+        self, catalog: Catalog, entry: Entry, version: Version, options: LoadOptions
+    ) -> NameUpdate:
+        """The update that makes a version, which has been read as `entry`, the present one."""
+        record = history.with_present_version(
+            catalog,
+            entry.name,
+            _described_by(entry, version),
+            self.keep_versions,
+            options.pinned,
+            options.shared,
         )
-        if not await self.store.save(entry.name, record, replace, fetched):
-            raise name_taken()
-        return record
+        update = NameUpdate(entry.name, replace(record, fetched=options.fetched))
+        options.guard(catalog, update)
+        return update
+
+    async def _record_digest(self, entry: Entry) -> None:
+        """Store the digest that a version has under this dtype, before a reply gives it out."""
+
+        def decide(catalog: Catalog) -> NameUpdate | None:
+            version = self._stored_version(entry.name, entry.version)
+            if version is None or version.digests[-1:] == (entry.digest,):
+                return None
+            record = catalog.records[entry.name]
+            changed = _described_by(entry, version)
+            return NameUpdate(entry.name, history.with_changed_version(record, changed))
+
+        if decide(self.store.catalog) is None:
+            return
+        try:
+            await self.store.update(decide)
+        except ManyloraError as error:  # a full disk must not put stored adapters out of service
+            logger.error(
+                "Adapter %r is served, but its digest is not stored: %s", entry.name, error
+            )
 
     async def _pin_if_it_fits(self, entry: Entry) -> Entry:
-        """Pin a saved name. A pool that is too full must not put the adapter out of service."""
+        """Pin a stored name. A pool that is too full must not put the adapter out of service."""
         try:
             await self.references.pin(entry)
         except PinError as error:
@@ -123,16 +216,26 @@ class Installer:
             return self.references.as_unpinned(entry)
         return entry
 
-    def _publish(self, entry: Entry, record: SavedName | None, copied_bytes: int = 0) -> None:
-        """Let requests see an entry, if `record` is still what the store has under its name.
+    def _stored_version(self, name: str, id: str) -> Version | None:
+        return self.store.catalog.records.get(name, NameRecord()).version(id)
 
-        Only in a cluster can the store have something else: another server has changed the name,
-        or the store has taken a copy of this load's files. The next use then reads what it has.
+    def _is_present(self, entry: Entry) -> bool:
+        present = self.store.catalog.records.get(entry.name, NameRecord()).present
+        return present is not None and present.id == entry.version
+
+    def _publish(
+        self, key: EntryKey, entry: Entry, is_current: bool, copied_bytes: int = 0
+    ) -> None:
+        """Let requests see an entry, unless the store has something else under its key by now.
+
+        Versions that the store has dropped are dropped here too.
         """
-        if self.store.records.get(entry.name) == record:
-            self.loaded.put(entry, copied_bytes)
+        if is_current:
+            self.loaded.put(key, entry, copied_bytes)
         else:
             self.references.retire(entry)
+        record = self.store.catalog.records.get(key.name, NameRecord())
+        self.loaded.drop_versions(key.name, but=record.version_ids)
 
     @asynccontextmanager
     async def _undone_on_failure(self, entry: Entry) -> AsyncIterator[None]:
@@ -146,3 +249,15 @@ class Installer:
                 with suppress(AdapterError):
                     await self.references.pin(former)
             raise
+
+
+def _described_by(entry: Entry, version: Version) -> Version:
+    """A version with what reading it has shown."""
+    return history.with_digests(replace(version, rank=entry.rank, kind=entry.kind), entry.digest)
+
+
+def _deletion(catalog: Catalog, name: str) -> NameUpdate | None:
+    if name not in catalog.records:
+        return None
+    history.check_no_split_uses(catalog, name)
+    return NameUpdate(name, None)

@@ -30,10 +30,10 @@ from manylora.adapters.canonical import Adapter
 from manylora.adapters.registry.threads import in_daemon_thread, mark_retrieved, uninterrupted
 from manylora.adapters.storage import s3
 from manylora.adapters.storage.adapter_files import CONFIG, OPTIONAL_FILES, WEIGHTS, head_files
-from manylora.adapters.storage.blobs import BlobStore, Hashes, hash_files
+from manylora.adapters.storage.blobs import BlobStore, Hashes, folder_size, hash_files
 from manylora.adapters.storage.deferred_writes import DeferredWriter
+from manylora.adapters.storage.records import StoredFiles
 from manylora.adapters.storage.sources import S3, locate, pin
-from manylora.adapters.storage.state import StoredFiles
 from manylora.adapters.storage.uploads import Pushed, Upload, write_pushed, write_upload
 from manylora.spec.errors import AdapterError
 
@@ -218,8 +218,9 @@ class SourceReader:
         return ReceivedSource(read, partial(self._keep_draft, draft))
 
     def _keep_draft(self, draft: Path) -> StoredFiles:
+        size = folder_size(draft)
         blob, hashes = self._blobs.keep(draft)
-        return StoredFiles(None, blob, hashes)
+        return StoredFiles(None, blob, hashes, size)
 
 
 def source_label(source: LoadSource | Pushed) -> str:

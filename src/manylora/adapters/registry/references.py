@@ -18,7 +18,7 @@ from manylora.adapters.registry.loader import ReadAdapter
 from manylora.adapters.registry.threads import mark_retrieved
 from manylora.adapters.storage.blobs import BlobStore
 from manylora.adapters.storage.deferred_writes import DeferredCopy
-from manylora.adapters.storage.state import StoredFiles
+from manylora.adapters.storage.records import StoredFiles
 from manylora.spec.errors import AdapterError
 
 #: From what an entry's adapter can be made again after the engine has evicted it.

@@ -35,7 +35,13 @@ class Stager:
         self.merges = MergeCache(references, self.read_again, stage_merge)
 
     async def stage(
-        self, name: str, read: ReadAdapter, source: str, pinned: bool, created: int
+        self,
+        name: str,
+        read: ReadAdapter,
+        source: str,
+        pinned: bool,
+        created: int,
+        version: str = "",
     ) -> Entry:
         """Read and stage an adapter. The caller has the one reference to the new entry."""
 
@@ -48,6 +54,7 @@ class Stager:
                 rank=adapter.rank,
                 created=created,
                 pinned=pinned,
+                version=version,
                 has_extras=adapter.has_extras,
                 vocab=adapter.vocab,
                 invocation=adapter.invocation,

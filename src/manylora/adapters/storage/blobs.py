@@ -1,8 +1,8 @@
 """The server's copies of adapters' files, such as uploads and downloads from S3.
 
 A *blob* is a folder with one adapter's files. It is written as a *draft*, becomes a blob in one
-rename, and is deleted when its last reference is released. A saved name holds a reference, and so
-does each loaded version that may have to be read again.
+rename, and is deleted when its last reference is released. Each stored version holds a reference,
+and so does each loaded one that may have to be read again.
 """
 
 import hashlib
@@ -45,6 +45,11 @@ def list_files(folder: Path) -> list[str]:
     return [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
 
 
+def folder_size(folder: Path) -> int:
+    """The bytes of all files below a folder."""
+    return sum((folder / name).stat().st_size for name in list_files(folder))
+
+
 def hash_files(folder: Path, names: Iterable[str]) -> Hashes:
     return {name: _hash_file(folder / name) for name in sorted(names)}
 
@@ -75,8 +80,8 @@ class BlobStore:
     """The blobs on this machine, with their reference counts. Any thread may call it.
 
     With a `root` it is durable: blobs are flushed, and a blob's id is its `checksum`, so equal
-    uploads share one. `referenced` then has a blob's id once for each saved name that points to
-    it. Any other blob or draft is left from a crash, and is deleted.
+    uploads share one. `referenced` then has a blob's id once for each stored version that
+    has it. Any other blob or draft is left from a crash, and is deleted.
 
     Without a `root`, blobs are neither hashed nor flushed. They lie in a temporary folder, which
     is made at the first use, inside `temporary_parent` if that is given.

@@ -4,8 +4,8 @@ A cluster has one coordinator, in the Ray deployment `names`. All that it knows 
 shared storage, so it can be restarted at any time. While Ray upgrades a service, an old and a new
 coordinator write to the same storage, and each follows the other's changes.
 
-A *change* loads or removes an adapter's name. Changes are numbered, and the table's *head* is the
-last number. A *blob* is the folder in the storage that has one load's files, under the change's id.
+A *change* concerns one adapter's name or one tenant. Changes are numbered, and the table's *head*
+is the last number. A *blob* is the folder in the storage that has one load's files.
 """
 
 import asyncio
@@ -26,6 +26,7 @@ SNAPSHOT_EVERY = 1000  # changes
 #: and has no name will never get one, and can be deleted.
 COMMIT_SECONDS = 3600
 _FOLLOW_SECONDS = 1
+_REPORT_SECONDS = 5  # after which the rates of a server that has gone silent no longer count
 
 
 class CoordinatorHandle(Protocol):
@@ -33,7 +34,9 @@ class CoordinatorHandle(Protocol):
 
     async def changes(self, since: int) -> ChangeBatch: ...
 
-    async def commit(self, change: NameChange, exists: bool | None) -> bool: ...
+    async def commit(self, change: NameChange, head: int | None) -> bool: ...
+
+    async def exchange_rates(self, server: str, report: bytes) -> dict[str, bytes]: ...
 
 
 class NameCoordinator:
@@ -42,6 +45,7 @@ class NameCoordinator:
         self._table = NameTable()
         self._recent: deque[NameChange] = deque(maxlen=10 * SNAPSHOT_EVERY)  # ends at the head
         self._lock = asyncio.Lock()  # held while the table may change
+        self._rate_reports: dict[str, tuple[float, bytes]] = {}  # by server, with their times
 
     async def changes(self, since: int) -> ChangeBatch:
         """Everything that has been acknowledged after the change numbered `since`."""
@@ -53,13 +57,22 @@ class NameCoordinator:
         newest_first = list(islice(reversed(self._recent), missed))
         return ChangeBatch(self._table.head, newest_first[::-1])
 
-    async def commit(self, change: NameChange, exists: bool | None) -> bool:
-        """Make a change durable, and delete the blob that it replaces.
+    async def commit(self, change: NameChange, head: int | None) -> bool:
+        """Make a change durable, and delete the blobs that its name no longer has.
 
-        `exists` says whether the name must have an adapter now, or must have none. If that is not
-        so, this deletes the change's blob and returns False.
+        `head` is that of the table on which the caller has based the change, if it matters. If
+        there has been a change since, this one is not made, and the result is False.
         """
-        return await asyncio.shield(self._commit(change, exists))
+        return await asyncio.shield(self._commit(change, head))
+
+    async def exchange_rates(self, server: str, report: bytes) -> dict[str, bytes]:
+        """Take a server's report of what tenants have spent, and return the other servers'."""
+        now = time.monotonic()
+        self._rate_reports[server] = now, report
+        for other, (received, _) in list(self._rate_reports.items()):
+            if now - received > _REPORT_SECONDS:
+                del self._rate_reports[other]
+        return {other: text for other, (_, text) in self._rate_reports.items() if other != server}
 
     async def follow(self) -> None:
         """Read what is new in the storage: everything at the start, or another writer's changes."""
@@ -73,7 +86,7 @@ class NameCoordinator:
         await self.follow()
         if self._table.head == 0:  # the log may have been lost, and the blobs are all that is left
             return
-        named = {change.id for change in self._table.records.values()}
+        named = {blob for change in self._table.records.values() for blob in change.blobs}
         for blob in old - named:
             await asyncio.to_thread(self._storage.discard, blob)
 
@@ -90,7 +103,7 @@ class NameCoordinator:
                 logger.error("%s", error)
             await asyncio.sleep(_FOLLOW_SECONDS)
 
-    async def _commit(self, change: NameChange, exists: bool | None) -> bool:
+    async def _commit(self, change: NameChange, head: int | None) -> bool:
         async with self._lock:
             await self._read_new_changes()
             # Another writer may take a number first. Its change is then in the table, and
@@ -98,19 +111,17 @@ class NameCoordinator:
             while True:
                 if age_seconds(change.id) > COMMIT_SECONDS:
                     raise StorageError("copying the adapter to the store took over an hour.")
-                former = self._table.loaded(change.name)
-                accepted = exists is None or exists == (former is not None)
-                if not accepted:
-                    break
+                if head not in (None, self._table.head):
+                    return False
+                former_blobs = self._table.blobs(change.name)
                 surplus = self._surplus_fetched() if change.fetched else None
                 if surplus is not None:
                     await self._remove(surplus)
                 elif await self._append(change):
                     break
-        unnamed = former if accepted else change
-        if unnamed is not None:
-            await asyncio.to_thread(self._storage.discard, unnamed.id)
-        return accepted
+        for blob in former_blobs - change.blobs:
+            await asyncio.to_thread(self._storage.discard, blob)
+        return True
 
     def _surplus_fetched(self) -> NameChange | None:
         """The oldest name from `--fetch-adapters`, if one has to go before another is added."""
@@ -118,9 +129,10 @@ class NameCoordinator:
         return fetched[0] if len(fetched) >= MAX_FETCHED else None
 
     async def _remove(self, load: NameChange) -> None:
-        """Try once to remove a load's name and blob."""
+        """Try once to remove a load's name and blobs."""
         if await self._append(NameChange(load.name, new_id())):
-            await asyncio.to_thread(self._storage.discard, load.id)
+            for blob in load.blobs:
+                await asyncio.to_thread(self._storage.discard, blob)
 
     async def _append(self, change: NameChange) -> bool:
         """Write the next change. False if another writer was first."""

@@ -54,13 +54,24 @@ class NameService:
             case wire.GetChanges():
                 return await self._changes(call.since)
             case wire.CommitChange():
-                return await self._coordinator.commit(call.change, call.exists)
+                return await self._coordinator.commit(call.change, call.head)
             case wire.PublishBlob():
                 return await asyncio.to_thread(self._publish, call)
             case wire.FetchBlob():
                 folder = Path(os.fsdecode(call.folder))
                 async with self._fetches:
                     return await asyncio.to_thread(self._storage.fetch, call.blob, folder)
+            case wire.DiscardBlob():
+                return await asyncio.to_thread(self._storage.discard, call.blob)
+            case wire.WriteUsage():
+                return await in_daemon_thread(
+                    self._storage.write_usage, call.server, call.hour, call.rows
+                )
+            case wire.ReadUsage():
+                rows = await in_daemon_thread(self._storage.read_usage, call.wanted, call.limit)
+                return list(rows.items())
+            case wire.ExchangeRates():
+                return await self._coordinator.exchange_rates(call.server, call.report)
 
     async def _changes(self, since: int) -> list[ChangeBatch]:
         """Ask the coordinator, or read its log in the storage while it is being restarted.

@@ -3,14 +3,15 @@
     names/NUMBER.json       one change. It is created exclusively, which orders all writers
     names/NUMBER.all.json   a snapshot of every name after that change
     blobs/ID/               one load's files as PEFT wrote them, with a / in a name as %2F
+    usage/HOUR/SERVER.json  all that one run of one server has counted in that hour
 
-A *change* loads or removes an adapter's name. A `ChangeBatch` is a run of changes, or a snapshot.
-Every later release must open what this one writes.
+A *change* concerns one adapter's name or one tenant. A `ChangeBatch` is a run of changes, or a
+snapshot. Every later release must open what this one writes.
 """
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -22,6 +23,7 @@ import msgspec
 from fsspec.implementations.local import LocalFileSystem
 
 from manylora.adapters.storage.blobs import StorageError, checksum, flush
+from manylora.adapters.storage.records import UsageFilter, UsageRow, UsageRows, add_usage_row
 from manylora.cluster.names.table import ChangeBatch, NameChange
 
 _CHUNK = 8 * 2**20
@@ -38,6 +40,7 @@ class SharedStorage:
         self._is_folder = isinstance(self._fs, LocalFileSystem)
         self._names = f"{root.rstrip('/')}/names"
         self._blobs = f"{root.rstrip('/')}/blobs"
+        self._usage = f"{root.rstrip('/')}/usage"
 
     # The log of changes
 
@@ -126,6 +129,35 @@ class SharedStorage:
         with suppress(StorageError), _storage_errors("delete from"):
             self._fs.rm(f"{self._blobs}/{blob}", recursive=True)
 
+    # Usage
+
+    def write_usage(self, server: str, hour: int, rows: list[UsageRow]) -> None:
+        """Replace a server's counts for an hour in one step, so that repeating it is harmless."""
+        path = f"{self._usage}/{hour}/{server}.json"
+        data = msgspec.json.encode(rows)
+        with _storage_errors("write to"):
+            if self._is_folder:
+                _write_local(Path(path), data, put_in_place=os.replace)
+            else:
+                self._fs.pipe_file(path, data)
+
+    def read_usage(self, wanted: UsageFilter, limit: int) -> UsageRows:
+        """The sums over all servers. It stops after the hour in which they reach `limit` rows."""
+        sums: UsageRows = {}
+        with _storage_errors("read"):
+            for hour in _numbers(self._list(self._usage), ""):
+                if not wanted.start <= hour < wanted.end or len(sums) >= limit:
+                    continue
+                folder = f"{self._usage}/{hour}"
+                paths = [
+                    f"{folder}/{name}" for name in self._list(folder) if name.endswith(".json")
+                ]
+                for data in self._fs.cat(paths).values() if paths else ():
+                    for key, counts in msgspec.json.decode(data, type=list[UsageRow]):
+                        if wanted.matches(key):
+                            add_usage_row(sums, key, counts)
+        return sums
+
     def _path(self, number: int, suffix: str) -> str:
         return f"{self._names}/{number:012}{suffix}"
 
@@ -149,7 +181,8 @@ class SharedStorage:
         """Write a new file in one step. False if it exists already."""
         try:
             if self._is_folder:
-                _create_local(Path(path), data)
+                # Unlike a rename, a link fails if the path exists.
+                _write_local(Path(path), data, put_in_place=os.link)
             else:
                 self._fs.pipe_file(path, data, mode="create")
         except FileExistsError:
@@ -165,14 +198,14 @@ def _storage_errors(action: str) -> Iterator[None]:
         raise StorageError(f"cannot {action} the cluster's store: {error!r:.500}") from error
 
 
-def _create_local(path: Path, data: bytes) -> None:
-    """Create a file atomically and durably. fsspec's local file system does neither."""
+def _write_local(path: Path, data: bytes, put_in_place: Callable[[Path, Path], None]) -> None:
+    """Write a file atomically and durably. fsspec's local file system does neither."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid4().hex}")
     try:
         draft.write_bytes(data)
         flush(draft)
-        os.link(draft, path)  # unlike a rename, it fails if the path exists
+        put_in_place(draft, path)
     finally:
         draft.unlink(missing_ok=True)
     for folder in path.parents[:2]:

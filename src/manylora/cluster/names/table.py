@@ -9,9 +9,16 @@ from uuid import uuid4
 
 import msgspec
 
+from manylora.adapters.names.catalog import NameUpdate, Update
+from manylora.adapters.storage.records import NameRecord, StoredFiles, Tenant, Version
+
 
 class NameChange(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
-    """A load, or without a `checksum` a removal."""
+    """A name's new `record`, the removal of a name, or a tenant's new state.
+
+    Release 0.1.0 has no `record`. Its loads have the fields from `checksum` to `fetched`, which are
+    still written so that its replicas can serve new loads during an upgrade.
+    """
 
     name: str
     id: str  # from `new_id`; for a load, also the name of its *blob*, the stored folder of files
@@ -26,9 +33,56 @@ class NameChange(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     #: A removal that stays in the table, because each server has this name from its flags.
     masks: bool = False
 
+    record: NameRecord | None = None
+    tenant: Tenant | None = None  # its `name` is then a comma and the id, as no adapter's can be
+
+    @classmethod
+    def of(cls, update: Update, id: str) -> "NameChange":
+        if isinstance(update, Tenant):
+            return cls(f",{update.id}", id, masks=True, tenant=update)
+        name, record = update
+        if record is None or record.is_removal:
+            return cls(name, id, masks=record is not None)
+        version = record.present
+        if version is None or version.files.blob != id:
+            return cls(name, id, masks=True, record=record)
+        return cls(
+            name=name,
+            id=id,
+            checksum=version.files.checksum,
+            source=version.source,
+            created=version.created,
+            pinned=record.pinned,
+            digest=version.digests[-1],
+            rank=version.rank,
+            kind=version.kind,
+            fetched=record.fetched,
+            record=record,
+        )
+
+    def to_update(self) -> Update:
+        if self.tenant is not None:
+            return self.tenant
+        if self.record is not None:
+            return NameUpdate(self.name, self.record)
+        if self.is_removal:
+            return NameUpdate(self.name, NameRecord() if self.masks else None)
+        files = StoredFiles(None, self.id, {}, checksum=self.checksum)
+        digests = (self.digest,) if self.digest else ()
+        version = Version(self.id, self.source, self.created, files, digests, self.rank, self.kind)
+        record = NameRecord((version,), pinned=self.pinned, fetched=self.fetched)
+        return NameUpdate(self.name, record)
+
     @property
     def is_removal(self) -> bool:
-        return not self.checksum
+        return not self.checksum and self.record is None and self.tenant is None
+
+    @property
+    def blobs(self) -> set[str]:
+        """Those that must stay in the storage while this is its name's last change."""
+        if self.record is not None:
+            return set(self.record.blobs)
+        return {self.id} if self.checksum else set()
 
 
 class ChangeBatch(msgspec.Struct, frozen=True):
@@ -44,12 +98,8 @@ class NameTable:
         self.head = 0  # the number of the last change that has been applied
         self.records: dict[str, NameChange] = {}  # each name's last change
 
-    def loaded(self, name: str) -> NameChange | None:
-        """The load that a name points to, or None if it has no adapter."""
-        change = self.records.get(name)
-        if change is None or change.is_removal:
-            return None
-        return change
+    def blobs(self, name: str) -> set[str]:
+        return self.records[name].blobs if name in self.records else set()
 
     def apply(self, batch: ChangeBatch) -> None:
         if batch.whole:

@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 
 from manylora.adapters.storage.blobs import StorageError
+from manylora.adapters.storage.records import UsageFilter, UsageRow
 from manylora.cluster.names.table import NameChange
 from manylora.spec.errors import AdapterError, EngineError, ManyloraError
 
@@ -40,7 +41,7 @@ class CommitChange(msgspec.Struct, tag=True):
     """Calls `NameCoordinator.commit`, and returns its result."""
 
     change: NameChange
-    exists: bool | None  # whether the name must have an adapter now, or none; None allows both
+    head: int  # the number of the last change that the server knew when it decided on this one
 
 
 class PublishBlob(msgspec.Struct, tag=True):
@@ -59,7 +60,44 @@ class FetchBlob(msgspec.Struct, tag=True):
     folder: bytes
 
 
-NameCall = GetChanges | CommitChange | PublishBlob | FetchBlob
+class DiscardBlob(msgspec.Struct, tag=True):
+    """Deletes a blob that no change has named."""
+
+    blob: str
+
+
+class WriteUsage(msgspec.Struct, tag=True):
+    """Replaces all that one server has counted in one hour."""
+
+    server: str
+    hour: int
+    rows: list[UsageRow]
+
+
+class ReadUsage(msgspec.Struct, tag=True):
+    """Returns a list of `UsageRow` with the sums over all servers."""
+
+    wanted: UsageFilter
+    limit: int
+
+
+class ExchangeRates(msgspec.Struct, tag=True):
+    """Calls `NameCoordinator.exchange_rates`, and returns its result."""
+
+    server: str
+    report: bytes
+
+
+NameCall = (
+    GetChanges
+    | CommitChange
+    | PublishBlob
+    | FetchBlob
+    | DiscardBlob
+    | WriteUsage
+    | ReadUsage
+    | ExchangeRates
+)
 
 
 class _NameReply(msgspec.Struct):

@@ -13,10 +13,10 @@ from manylora.ops.cpu.linear import CpuLinear
 from manylora.ops.cpu.lora import CpuLora
 from manylora.ops.cpu.memory import HugePagePool
 from manylora.ops.cpu.norms import CpuNorms
+from manylora.ops.cpu.recurrent import CpuRecurrent
 from manylora.ops.cpu.sampling import CpuSampling
 from manylora.ops.cpu.work_lists import CpuWorkLists
 from manylora.ops.reference.directory import DirectoryReader
-from manylora.ops.reference.recurrent import ReferenceRecurrent
 from manylora.spec.errors import ModelError
 
 # If no matrix has more elements than this, kernels end before a second thread has woken.
@@ -44,7 +44,7 @@ class CpuBackend(Backend):
             norms=CpuNorms(lora, directories, kernels),
             activations=CpuActivations(lora, kernels),
             attention=CpuAttention(config, pool, lora, directories, kernels),
-            recurrent=ReferenceRecurrent(config, pool, lora, directories),
+            recurrent=CpuRecurrent(config, pool, lora, directories),
             experts=CpuExperts(linear, directories),
             sampling=CpuSampling(kernels),
         )

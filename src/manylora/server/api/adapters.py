@@ -1,123 +1,145 @@
-"""`/v1/adapters`: list, describe, create, replace and delete adapters.
+"""`/v1/adapters`: list, describe, create, replace, roll back, split and delete adapters.
 
-An adapter is an `Entry` once this server has read its files, and `Unread` before. Its *digest* is
-the hash of its content, and its *place* is the nearest of device, host and source that has it. The
-*pool* is the device memory that adapters share with the KV cache.
+The *pool* is the device memory that adapters share with the KV cache.
 """
 
 import asyncio
-from typing import Any
+import logging
 
 import msgspec
 from aiohttp import web
 
-from manylora.adapters.registry.registry import Entry, Unread
+from manylora.adapters.names.rules import unknown_name
+from manylora.adapters.registry.registry import Entry
+from manylora.server.api.adapter_cards import Cards, usage_counts
+from manylora.server.api.tenants import tenant_summary
 from manylora.server.api.uploads import receive_upload
 from manylora.server.bodies import Name, convert
-from manylora.server.http import FRONTEND, json_list, json_response, printable, read_fields
-from manylora.server.metrics.counters import COUNTERS, Usage
+from manylora.server.hosting.rates import RATE_LIMITER
+from manylora.server.http import (
+    FRONTEND,
+    WHOLE_FRONTEND,
+    json_list,
+    json_response,
+    printable,
+    read_fields,
+)
+from manylora.server.metrics.counters import COUNTERS
 from manylora.server.metrics.prometheus import pool_bytes
 from manylora.server.routes import Route
-from manylora.server.serving import load_adapter, unload_adapter
-from manylora.server.tracking.open_requests import OPEN_REQUESTS
-from manylora.spec.errors import AdapterNotFoundError
-from manylora.spec.messages import Activity, Place, Stats
+from manylora.server.serving import editor, load_adapter, unload_adapter
+from manylora.spec.errors import AdapterNotFoundError, RequestError
+
+logger = logging.getLogger("manylora")
 
 
 # Unknown fields are refused, or a misspelt `pinned` would do nothing.
 class _Put(msgspec.Struct, forbid_unknown_fields=True):
-    source: Name
-    pinned: bool = False
+    """It has one of `source`, `version` and `split`, or only `shared`."""
+
+    source: Name | None = None
+    version: Name | None = None  # the digest to roll back to
+    split: dict[str, float] | None = None  # the weight of each arm, by its model name
+    pinned: bool | None = None  # None: a load is not pinned, and a rollback stays as it is
+    shared: bool | None = None  # None: as it is
 
 
 async def _list(request: web.Request) -> web.Response:
-    frontend = request.app[FRONTEND]
+    frontend = request[FRONTEND]
+    view = frontend.adapters
     adapters, places, stats = await asyncio.gather(
-        frontend.registry.listing(), frontend.engine.places(), frontend.engine.stats()
+        view.listing(), frontend.engine.places(), frontend.engine.stats()
     )
-    cards = (
-        _card(adapter, places) | {"traffic": _traffic(request.app, adapter, stats)}
-        for adapter in adapters
-    )
-    base_traffic = _usage_counts(request.app[COUNTERS].base)
+    cards = Cards(request, view, places)
+    listed = (cards.listed(adapter, stats) for adapter in adapters)
+    base_name = printable(frontend.names[0])
+    if view.tenant is not None:  # the base model's traffic and the pool would tell of the others
+        summary = tenant_summary(view.tenant, request.app[WHOLE_FRONTEND].registry.catalog)
+        base = {"id": base_name, "traffic": None}
+        return await json_list(listed, base=base, pool=None, tenant=summary)
     pool = pool_bytes(stats, frontend.engine.info)
     return await json_list(
-        cards,
-        base={"id": printable(frontend.names[0]), "traffic": base_traffic},
+        listed,
+        base={"id": base_name, "traffic": usage_counts(request.app[COUNTERS].base)},
         pool={"bytes": sum(pool.values()), **pool},
+        tenant=None,
     )
 
 
 async def _get(request: web.Request) -> web.Response:
-    frontend = request.app[FRONTEND]
+    frontend = request[FRONTEND]
     name = request.match_info["name"]
-    adapter = frontend.registry.get(name)
+    cards = Cards(request, frontend.adapters, await frontend.engine.places())
+    adapter = frontend.adapters.get(name)
     if adapter is None:
         raise AdapterNotFoundError(f"no adapter has the name {name!r:.300}.")
-    return json_response(_card(adapter, await frontend.engine.places()))
+    return json_response(await cards.detailed(adapter))
 
 
 async def _put(request: web.Request) -> web.Response:
-    frontend = request.app[FRONTEND]
     name = request.match_info["name"]
+    entry: Entry | None
     if request.content_type == "multipart/form-data":
-        with frontend.registry.scratch() as folder:
-            upload, pinned = await receive_upload(request, folder)
-            entry = await load_adapter(request, name, upload, replace=True, pinned=pinned)
+        entry = await _upload(request, name)
     else:
-        body = convert(await read_fields(request), _Put)
-        entry = await load_adapter(request, name, body.source, replace=True, pinned=body.pinned)
-    return json_response(_card(entry, await frontend.engine.places()))
+        entry = await _change(request, name, convert(await read_fields(request), _Put))
+    frontend = request[FRONTEND]
+    view = frontend.adapters
+    cards = Cards(request, view, await frontend.engine.places())
+    # The reply to a load describes that very load, whatever has replaced it since.
+    adapter = view.get(name) if entry is None else view.shown(entry, name)
+    if adapter is None:
+        raise unknown_name(name)
+    return json_response(await cards.detailed(adapter))
+
+
+async def _upload(request: web.Request, name: str) -> Entry:
+    editor(request).check_may_load(name)
+    with (
+        request.app[RATE_LIMITER].uploading(request[FRONTEND].adapters.tenant),
+        request.app[WHOLE_FRONTEND].registry.scratch() as folder,
+    ):
+        upload, switches = await receive_upload(request, folder)
+        pinned = switches.get("pinned", False)
+        return await load_adapter(request, name, upload, True, pinned, switches.get("shared"))
+
+
+async def _change(request: web.Request, name: str, body: _Put) -> Entry | None:
+    """Do what a JSON body asks for. Returns the new entry if that is a load."""
+    given = [each for each in (body.source, body.version, body.split) if each is not None]
+    if len(given) > 1 or (not given and body.shared is None):
+        raise RequestError("give one of source, version and split.", "source")
+    if body.source is not None:
+        pinned = bool(body.pinned)
+        return await load_adapter(request, name, body.source, True, pinned, body.shared)
+    full_name = request[FRONTEND].adapters.own_name(name)
+    if body.version is not None:
+        await editor(request).roll_back(name, body.version, body.pinned, body.shared)
+        logger.info("Rolled adapter %r back to %.64r", full_name, body.version)
+    elif body.pinned is not None:
+        raise RequestError("pinned goes with a source or a version.", "pinned")
+    elif body.split is not None:
+        await editor(request).split(name, body.split, body.shared)
+        logger.info("Split %r between %d arms", full_name, len(body.split))
+    else:
+        await editor(request).share(name, bool(body.shared))
+    return None
 
 
 async def _delete(request: web.Request) -> web.Response:
     name = request.match_info["name"]
     await unload_adapter(request, name)
     # A subfolder of --lora-dir keeps its name for as long as it exists.
-    deleted = name not in request.app[FRONTEND].registry
+    view = request[FRONTEND].adapters
+    remains = view.find(name)
+    deleted = remains is None or not view.owns(remains.name)
     return json_response({"id": name, "object": "adapter", "deleted": deleted})
-
-
-def _card(adapter: Entry | Unread, places: dict[str, Place]) -> dict[str, Any]:
-    """An adapter as these routes describe it. `places` are the engine's, by digest."""
-    place = places.get(adapter.digest) if isinstance(adapter, Entry) else None
-    return {
-        "id": adapter.name,
-        "object": "adapter",
-        "source": printable(adapter.source),
-        "created": adapter.created,
-        "pinned": adapter.pinned,
-        "digest": adapter.digest,
-        "rank": adapter.rank,
-        "kind": adapter.kind,
-        "bytes": place.bytes if place else None,
-        "place": place.tier if place else "source",
-    }
-
-
-def _traffic(app: web.Application, adapter: Entry | Unread, stats: Stats) -> dict[str, int]:
-    """An adapter's counts. Requests are counted by its name, and pool copies by its weights."""
-    open_requests = app[OPEN_REQUESTS]
-    activity = stats.adapters.get(adapter.digest) if isinstance(adapter, Entry) else None
-    activity = activity or Activity()
-    return _usage_counts(app[COUNTERS].adapters.get(adapter.name)) | {
-        "running": open_requests.running_by_name[adapter.name],
-        "waiting": open_requests.queue.waiting_by_name[adapter.name],
-        "loads": activity.loads,
-        "evictions": activity.evictions,
-    }
-
-
-def _usage_counts(usage: Usage | None) -> dict[str, int]:
-    """None stands for an adapter that has had no request yet."""
-    fields = ("requests", "prompt_tokens", "generated_tokens")
-    return {field: getattr(usage, field) if usage else 0 for field in fields}
 
 
 _ONE = "/v1/adapters/{name:.+}"
 ROUTES = [
     Route("GET", "/v1/adapters", _list, "api", "List the adapters, and the pool's use"),
-    Route("GET", _ONE, _get, "api", "Describe an adapter"),
-    Route("PUT", _ONE, _put, "admin", "Create or replace an adapter, also by multipart", _Put),
-    Route("DELETE", _ONE, _delete, "admin", "Remove an adapter"),
+    Route("GET", _ONE, _get, "api", "Describe an adapter and its versions"),
+    Route("PUT", _ONE, _put, "owner", "Load, upload (multipart), roll back or split", _Put),
+    Route("DELETE", _ONE, _delete, "owner", "Remove an adapter, or one earlier version"),
 ]

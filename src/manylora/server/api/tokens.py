@@ -11,11 +11,12 @@ from manylora.frontend.query import Chat, for_each
 from manylora.frontend.results import Tokens
 from manylora.server.api.field_table import PROMPT_FIELDS, SELECTOR_FIELDS
 from manylora.server.api.fields import read_struct
+from manylora.server.api.lorax.selection import default_adapter
 from manylora.server.api.openai.chat import read_chat
 from manylora.server.api.openai.request import select_adapter
 from manylora.server.api.openai.schema import AdapterChoice, ChatBody, FunctionName, ToolChoice
 from manylora.server.errors import lorax_error
-from manylora.server.http import FRONTEND, OPTIONS, json_response, read_fields
+from manylora.server.http import FRONTEND, json_response, read_fields
 from manylora.server.model_names import one_model_name, resolve
 from manylora.server.routes import ERROR_FORMATTER, Route
 from manylora.spec.errors import RequestError
@@ -53,7 +54,7 @@ class DetokenizeBody(AdapterChoice, kw_only=True):
 
 
 async def _tokenize(request: web.Request) -> web.Response:
-    frontend = request.app[FRONTEND]
+    frontend = request[FRONTEND]
     fields = await read_fields(request)
     if len(fields.keys() & {"prompt", "messages", "inputs"}) != 1:
         raise RequestError("give one of prompt, messages and inputs.", "prompt")
@@ -90,9 +91,9 @@ async def _tokenize(request: web.Request) -> web.Response:
 
 
 async def _tokenize_as_lorax(request: web.Request, body: TokenizeBody, text: str) -> web.Response:
-    frontend = request.app[FRONTEND]
+    frontend = request[FRONTEND]
     if not (body.model or body.adapter_id or body.lora_path or body.adapters):
-        body.adapter_id = request.app[OPTIONS].default_adapter or ""
+        body.adapter_id = default_adapter(request)
     [adapter] = _tokenizer_owners(body, 1, frontend)
     tokens = await frontend.tokenize(text, adapter, body.add_special_tokens, detail=True)
     return json_response(await asyncio.to_thread(_with_spans, tokens))
@@ -106,7 +107,7 @@ def _with_spans(tokens: Tokens) -> list[dict[str, Any]]:
 
 
 async def _detokenize(request: web.Request) -> web.Response:
-    frontend = request.app[FRONTEND]
+    frontend = request[FRONTEND]
     body = read_struct(await read_fields(request), DetokenizeBody, frontend, SELECTOR_FIELDS)
     entry_types = set(map(type, body.tokens))
     if len(entry_types) > 1:
@@ -137,7 +138,7 @@ def _tokenizer_owners(choice: AdapterChoice, count: int, frontend: Frontend) -> 
         if isinstance(adapter, dict):
             # Several adapters at once use the base's tokenizer, but an unknown one is still a 404.
             for member in adapter:
-                resolve("", member, frontend.names, frontend.registry)
+                resolve("", member, frontend.names, frontend.adapters)
             adapter = None
         owners.append(adapter)
     return owners

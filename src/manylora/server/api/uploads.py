@@ -20,14 +20,15 @@ from manylora.adapters.storage.adapter_files import (
 from manylora.adapters.storage.blobs import writing
 from manylora.adapters.storage.uploads import Upload
 from manylora.server.http import FRONTEND
-from manylora.spec.errors import RequestError
+from manylora.spec.errors import NotAllowedError, RequestError
 from manylora.spec.settings import format_size
 
 _CHUNK_BYTES = 2**20
-_SMALL_PARTS = ("config", "pinned")  # which are kept in memory
+_SWITCHES = ("pinned", "shared")
+_SMALL_PARTS = ("config", *_SWITCHES)  # which are kept in memory
 _EXPECTED_PARTS = (
     'an upload has one part "config", one "weights" (safetensors), and at most one of each of '
-    f"these: pinned, {', '.join(OPTIONAL_FILES + HEAD_FILES)}."
+    f"these: pinned, shared, {', '.join(OPTIONAL_FILES + HEAD_FILES)}."
 )
 
 
@@ -46,9 +47,12 @@ class _SizeLimit:
             raise web.HTTPRequestEntityTooLarge(self.limit, self.used, text=text)
 
 
-async def receive_upload(request: web.Request, folder: Path) -> tuple[Upload, bool]:
-    """Return the upload, whose files are written to `folder`, and whether it is to be pinned."""
-    limits = _size_limits(request.app[FRONTEND].quotas.max_upload_size)
+async def receive_upload(request: web.Request, folder: Path) -> tuple[Upload, dict[str, bool]]:
+    """Return the upload, whose files are written to `folder`, and its `pinned` and `shared`."""
+    tenant = request[FRONTEND].adapters.tenant
+    max_bytes = tenant.limits.max_bytes if tenant else None
+    received = 0
+    limits = _size_limits(request[FRONTEND].quotas.max_upload_size)
     in_memory: dict[str, bytes] = {}
     on_disk: dict[str, Path] = {}
     try:
@@ -62,6 +66,9 @@ async def receive_upload(request: web.Request, folder: Path) -> tuple[Upload, bo
             else:
                 on_disk[name] = folder / f"part-{len(on_disk)}"
                 async for chunk in chunks:
+                    received += len(chunk)
+                    if max_bytes is not None and received > max_bytes:
+                        raise NotAllowedError(f"the upload is over the max_bytes of {max_bytes}.")
                     await asyncio.to_thread(_append, on_disk[name], chunk)
     except RequestError:  # it is a `ValueError` too, and must keep its own message
         raise
@@ -69,11 +76,15 @@ async def receive_upload(request: web.Request, folder: Path) -> tuple[Upload, bo
         raise RequestError(f"the multipart body is malformed: {error!s:.300}") from error
     if "config" not in in_memory or "weights" not in on_disk:
         raise RequestError(_EXPECTED_PARTS)
-    pinned = in_memory.get("pinned", b"false").lower()
-    if pinned not in (b"true", b"false"):
-        raise RequestError("pinned must be true or false.", "pinned")
+    switches = {name: _switch(name, in_memory[name]) for name in _SWITCHES if name in in_memory}
     weights = on_disk.pop("weights")
-    return Upload(in_memory["config"], weights, optional_files=on_disk), pinned == b"true"
+    return Upload(in_memory["config"], weights, optional_files=on_disk), switches
+
+
+def _switch(name: str, text: bytes) -> bool:
+    if text.lower() not in (b"true", b"false"):
+        raise RequestError(f"{name} must be true or false.", name)
+    return text.lower() == b"true"
 
 
 def _size_limits(max_upload_size: int) -> dict[str, _SizeLimit]:
@@ -82,7 +93,7 @@ def _size_limits(max_upload_size: int) -> dict[str, _SizeLimit]:
     text = _SizeLimit("the tokenizer's and the templates' files together", MAX_TEXT_BYTES)
     return {
         "config": _SizeLimit('the part "config"', MAX_CONFIG_BYTES),
-        "pinned": _SizeLimit('the part "pinned"', 16),
+        **{name: _SizeLimit(f'the part "{name}"', 16) for name in _SWITCHES},
         "weights": tensors,
         NEW_EMBEDDINGS: tensors,
         **dict.fromkeys(TEXT_FILES, text),

@@ -50,14 +50,14 @@ async def _version(request: web.Request) -> web.Response:
     biased importance ratios. It asks only a server with processed log-probabilities.
     """
     own = version("manylora")
-    if request.app[FRONTEND].settings.logprobs_mode == "processed_logprobs":
+    if request[FRONTEND].settings.logprobs_mode == "processed_logprobs":
         return json_response({"version": f"{_VLLM_VERSION}+manylora.{own}"})
     return json_response({"version": own})
 
 
 async def _reset_prefix_cache(request: web.Request) -> web.Response:
     """It always succeeds. The blocks of running requests stay, but those cannot be stale."""
-    request.app[FRONTEND].engine.flush()
+    request[FRONTEND].engine.flush()
     return json_response({"success": True})
 
 
@@ -88,7 +88,7 @@ ROUTES = [
         "POST",
         "/v1/unload_lora_adapter",
         _unload,
-        access="admin",
+        access="owner",
         summary="Unload an adapter",
         body=VllmUnloadBody,
         format_error=_vllm_errors("lora_name"),

@@ -1,31 +1,46 @@
-"""Who may call which route. Each route has one of four levels of `Access`:
+"""Who may call which route. Each route has one of these levels of `Access`:
 
 - "open": anyone.
 - "api": if the server has API keys, one of them or the admin key.
 - "control": the admin key. If the server has none, as "api".
 - "admin": the admin key. If the server has none, changing adapters needs `--open-admin`, or else a
   server on loopback without any key.
+- "owner": as "admin", but a tenant's key may call it too, for that tenant's own adapters.
+- "tenants": the admin key, always.
 
-Web pages of other origins may call no "control" or "admin" route, whatever key they have.
+Once a tenant has existed, nothing above "open" works without a key, a tenant's key also passes for
+"api", and "control" and "admin" need the admin key.
 
-A request's *owner* says whose stored data it may see. Today that is the key that admitted it.
+Web pages of other origins may call only "open" and "api" routes, whatever key they have.
 """
 
 import hashlib
 import hmac
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from ipaddress import ip_address
 
 from aiohttp import web
 
-from manylora.server.http import OPTIONS
+from manylora.adapters.names.tenants import tenant_id_in
+from manylora.adapters.storage.records import Tenant
+from manylora.server.http import OPTIONS, WHOLE_FRONTEND
 from manylora.server.routes import Access
+from manylora.server.tracking.request_log import LOG_ENTRY
+from manylora.spec.options import ServerOptions
 
 #: Whether every socket that the server listens on is a loopback one.
 LOOPBACK_ONLY = web.AppKey("loopback_only", bool)
-#: The hash of a key, or None for all requests that needed none.
+#: Whose stored responses a request sees: its tenant's, its key's, or with None those without a key.
 Owner = str | None
 OWNER: web.RequestKey[Owner] = web.RequestKey("owner")
+
+
+@dataclass(frozen=True)
+class Caller:
+    owner: Owner
+    tenant: Tenant | None = None
+    is_operator: bool = False  # it sees every adapter: it has the admin key, or there is no tenant
 
 
 def is_loopback(host: str) -> bool:
@@ -34,40 +49,89 @@ def is_loopback(host: str) -> bool:
     return host.lower() == "localhost"
 
 
-def require(request: web.Request, access: Access) -> None:
-    """Raise a 401 or a 403 unless the client may call a route of this level. Set its owner."""
-    request[OWNER] = None
-    if access == "open":
-        return
-    options = request.app[OPTIONS]
-    admin_keys = (options.admin_api_key,) if options.admin_api_key else ()
-    if access in ("control", "admin"):
+def identify(request: web.Request, access: Access) -> Caller:
+    """Find out who is calling. Raise a 401 or a 403 unless they may call a route of this level."""
+    if access not in ("open", "api"):
         _require_same_origin(request)
-        if admin_keys:
-            request[OWNER] = _require_key(request, admin_keys, "the admin key")
-            return
+    options = request.app[OPTIONS]
+    frontend = request.app[WHOLE_FRONTEND]
+    keys = given_keys(request.headers)
+    if access != "open" and any(map(tenant_id_in, keys)):
+        # A tenant must get a 503 and not a 401 while its key cannot be checked.
+        frontend.check_health()
+        frontend.registry.check_refreshed()
+    if frontend.has_started and frontend.registry.catalog.tenants:
+        return _identify_beside_tenants(request, access, keys)
+
+    admin_keys = _admin_keys(options)
+    if access == "open":
+        return Caller(None, is_operator=True)
+    if access != "api" and admin_keys:
+        return Caller(_require_key(keys, admin_keys, "the admin key"), is_operator=True)
+    if access == "tenants":
+        raise _no_admin_key()
+    owner = None
     if options.api_keys:
-        request[OWNER] = _require_key(request, options.api_keys + admin_keys, "an API key")
-    if access == "admin":
+        owner = _require_key(keys, options.api_keys + admin_keys, "an API key")
+    if access in ("owner", "admin"):
         _require_open_admin(request)
+    return Caller(owner, is_operator=True)
 
 
-def _require_key(request: web.Request, keys: Sequence[str], what: str) -> Owner:
-    for given in _given_keys(request):
-        if _is_one_of(given, keys):
-            return _digest(given).hex()
-    raise web.HTTPUnauthorized(
+def _identify_beside_tenants(request: web.Request, access: Access, keys: list[str]) -> Caller:
+    options = request.app[OPTIONS]
+    admin_keys = _admin_keys(options)
+    for key in keys:
+        tenant = request.app[WHOLE_FRONTEND].registry.tenants.authenticate(key)
+        if tenant is not None:
+            request[LOG_ENTRY].tenant = tenant.id
+            if access not in ("open", "api", "owner"):
+                raise web.HTTPForbidden(text="this route needs the admin key, not a tenant's.")
+            return Caller(tenant.uid, tenant=tenant)
+        if _is_one_of(key, admin_keys):
+            return Caller(_digest(key).hex(), is_operator=True)
+    if access == "open":
+        return Caller(None)
+    if access == "api":
+        return Caller(_require_key(keys, options.api_keys, "an API key"))
+    if not admin_keys:
+        raise _no_admin_key()
+    raise _unauthorized("the admin key or a tenant's" if access == "owner" else "the admin key")
+
+
+def _admin_keys(options: ServerOptions) -> tuple[str, ...]:
+    return (options.admin_api_key,) if options.admin_api_key else ()
+
+
+def _require_key(given: Sequence[str], accepted: Sequence[str], what: str) -> Owner:
+    for key in given:
+        if _is_one_of(key, accepted):
+            return _digest(key).hex()
+    raise _unauthorized(what)
+
+
+def _unauthorized(what: str) -> web.HTTPUnauthorized:
+    return web.HTTPUnauthorized(
         text=f'Unauthorized: this route needs {what}, as "Authorization: Bearer KEY" or as '
         '"x-api-key: KEY".',
         headers={"WWW-Authenticate": "Bearer"},
     )
 
 
-def _given_keys(request: web.Request) -> list[str]:
-    """OpenAI's clients send a bearer token, and Anthropic's `x-api-key` or both."""
-    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+def _no_admin_key() -> web.HTTPForbidden:
+    return web.HTTPForbidden(
+        text="a server with tenants is managed with an admin key. Start it with --admin-api-key."
+    )
+
+
+def given_keys(headers: Mapping[str, str]) -> list[str]:
+    """OpenAI's clients send a bearer token, and Anthropic's `x-api-key` or both.
+
+    `headers` must ignore the case of their names.
+    """
+    scheme, _, token = headers.get("Authorization", "").partition(" ")
     bearer = token if scheme.lower() == "bearer" else ""
-    return [key.strip() for key in (bearer, request.headers.get("X-Api-Key")) if key]
+    return [key.strip() for key in (bearer, headers.get("X-Api-Key")) if key]
 
 
 def _is_one_of(given: str, keys: Iterable[str]) -> bool:

@@ -4,7 +4,7 @@ Before most calls a browser sends a *preflight*, an `OPTIONS` request without a 
 the page may use the call's method and headers.
 
 These headers admit nobody. The call still passes `access.py`, which needs its key, and which
-refuses the "control" and "admin" routes to pages of every other origin, listed or not.
+refuses every route that changes the server to pages of every other origin, listed or not.
 """
 
 from aiohttp import web

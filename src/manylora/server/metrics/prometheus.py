@@ -20,7 +20,7 @@ from prometheus_client.core import (
     Metric,
 )
 
-from manylora.server.http import FRONTEND, printable
+from manylora.server.http import FRONTEND, WHOLE_FRONTEND, printable
 from manylora.server.metrics.counters import (
     BOUNDS,
     COUNTERS,
@@ -50,7 +50,8 @@ class CachedSeries:
     expires: float = 0
 
 
-ADAPTER_SERIES = web.AppKey("adapter_series", CachedSeries)
+#: By whether they are for the operator, who sees every adapter.
+ADAPTER_SERIES = web.AppKey("adapter_series", dict[bool, CachedSeries])
 
 
 def pool_bytes(stats: Stats, info: EngineInfo) -> dict[str, int]:
@@ -66,25 +67,31 @@ def pool_bytes(stats: Stats, info: EngineInfo) -> dict[str, int]:
 
 
 async def _metrics(request: web.Request) -> web.Response:
-    frontend = request.app[FRONTEND]
+    frontend = request[FRONTEND]
     counters = request.app[COUNTERS]
     frontend.check_health()
     stats = await frontend.engine.stats()
     info = frontend.engine.info
     base_name = printable(frontend.names[0])
-    digests = {entry.name: entry.digest for entry in frontend.registry.entries()}
+    registry = request.app[WHOLE_FRONTEND].registry
+    digests = {entry.name: entry.digest for entry in registry.entries()}
+    names = digests.keys() | registry.catalog.splits
+    # Once there are tenants, only the admin key shows an adapter that is not shared with them all.
+    is_operator = frontend.adapters.is_operator
+    shown = names if is_operator else names & registry.catalog.shared.keys()
 
-    cached = request.app[ADAPTER_SERIES]
+    cached = request.app[ADAPTER_SERIES].setdefault(is_operator, CachedSeries())
     now = time.monotonic()
     if now >= cached.expires:
         # Drop the counts of adapters that have been unloaded, and take the most recently used.
-        counters.keep_only(digests)
-        usages = dict(islice(reversed(counters.adapters.items()), MAX_ADAPTERS))
+        counters.keep_only(names)
+        latest_first = (name for name in reversed(counters.adapters) if name in shown)
+        usages = {name: counters.adapters[name] for name in islice(latest_first, MAX_ADAPTERS)}
         cached.expires = now + _SECONDS_PER_ADAPTER * len(usages)
         activities = {
             name: stats.adapters[digests[name]]
             for name in usages
-            if digests[name] in stats.adapters
+            if digests.get(name) in stats.adapters
         }
         usages.setdefault(base_name, counters.base)  # an adapter may have taken that name
         cached.text = await asyncio.to_thread(_render, _adapter_metrics(usages, activities))
@@ -93,7 +100,7 @@ async def _metrics(request: web.Request) -> web.Response:
     families = [
         *_engine_metrics(stats, info, labels),
         *_request_metrics(counters, labels),
-        _adapters_in_use(request.app[OPEN_REQUESTS], digests, info),
+        _adapters_in_use(request.app[OPEN_REQUESTS], shown, info),
     ]
     text = _render(families) + cached.text
     return web.Response(body=text, headers={"Content-Type": _CONTENT_TYPE})

@@ -2,7 +2,7 @@
 
 A request has one or more prompts, and each prompt has `n` sequences. They are numbered through the
 request, like its choices. A sequence is *waiting* until its first token, and then *running*.
-A `Query` is one prompt with its adapter, or with a *mix* of several adapters that have weights.
+A `Query` is one prompt with its adapter.
 """
 
 from collections import Counter
@@ -52,22 +52,23 @@ class RequestTracker:
         counters: ServerCounters,
         queries: Sequence[Query],
         ids: Sequence[str],
-        members: Sequence[str],
+        names: Sequence[Sequence[str]],
     ) -> None:
         """`ids` are for `abort`: one for the request, or one for each query.
 
-        If the queries use a merged adapter, `members` are the adapters that it was made of.
+        `names` has the adapters under which each query is counted.
         """
         self._open_requests = open_requests
         self._counters = counters
         self._ids = ids
+        self._tenant: str | None = None
         self._arrived = monotonic()
         self._generation: Generation | None = None
         # Of the sequence that starts first:
         self._queue_seconds: float | None = None
         self._first_token_seconds: float | None = None
         # By prompt:
-        self._names = [list(dict.fromkeys(members)) or _names_in_use(query) for query in queries]
+        self._names = names
         self._usages: list[list[Usage]] = []
         self._first_sequence: list[int] = []
         self._counted_prompts: set[int] = set()
@@ -85,7 +86,7 @@ class RequestTracker:
         """Whether some sequence has yet to finish. The reply may still be on its way afterwards."""
         return bool(self._waiting or self._running)
 
-    def admit(self, max_queued: int) -> None:
+    def admit(self, max_queued: int, tenant: str | None) -> None:
         """Join the queue, or raise a 429 or a 503. After joining, `close` must follow."""
         if self._open_requests.refuses_new:
             raise web.HTTPServiceUnavailable(
@@ -93,7 +94,8 @@ class RequestTracker:
                 headers={"Retry-After": "1"},
             )
         sequences = [self._names[prompt] for prompt in self._prompt_of]
-        self._open_requests.queue.admit(sequences, max_queued)
+        self._open_requests.queue.admit(sequences, max_queued, tenant)
+        self._tenant = tenant
         self._open_requests.trackers.add(self)
         self._waiting = set(range(len(sequences)))
 
@@ -177,7 +179,7 @@ class RequestTracker:
         """Move a sequence from waiting to running, and count its prompt if no other sample has."""
         prompt = self._prompt_of[choice.index]
         self._waiting.remove(choice.index)
-        self._open_requests.queue.release(self._names[prompt])
+        self._open_requests.queue.release(self._names[prompt], self._tenant)
         self._open_requests.running_by_name.update(self._names[prompt])
         self._counters.queue_time.add(output.queued or 0)
         if self._first_token_seconds is None:
@@ -197,17 +199,10 @@ class RequestTracker:
         names = self._names[self._prompt_of[sequence]]
         if sequence in self._waiting:
             self._waiting.remove(sequence)
-            self._open_requests.queue.release(names)
+            self._open_requests.queue.release(names, self._tenant)
         elif sequence in self._running:
             del self._running[sequence]
             count_down(self._open_requests.running_by_name, names)
-
-
-def _names_in_use(query: Query) -> list[str]:
-    """The query's adapters, without the members of a mix that have the weight 0."""
-    if isinstance(query.adapter, dict):
-        return [name for name, weight in query.adapter.items() if weight]
-    return query.names
 
 
 OPEN_REQUESTS = web.AppKey("open_requests", OpenRequests)

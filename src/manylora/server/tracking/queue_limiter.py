@@ -4,6 +4,8 @@ A sequence *waits* from its admission to its first token. Up to `--max-queued` s
 first come, first served. Beyond that lies a *reserve* of the same size, which is only for adapters
 that have few sequences waiting: each may hold up to half of what is still free of it. So a lone
 adapter gets `--max-queued`, and all together get twice that at most.
+
+A tenant's sequences count together, as if they were one adapter's.
 """
 
 from collections import Counter
@@ -24,35 +26,48 @@ class QueueLimiter:
     def __init__(self) -> None:
         self.waiting = 0
         self.waiting_by_name: Counter[str] = Counter()
+        self._waiting_by_tenant: Counter[str] = Counter()
 
-    def admit(self, sequences: Sequence[Sequence[str]], max_queued: int) -> None:
+    def admit(
+        self, sequences: Sequence[Sequence[str]], max_queued: int, tenant: str | None = None
+    ) -> None:
         """Count all of a request's sequences as waiting, or raise a 429 and count none.
 
         Each sequence is given as the names of its adapters.
         """
-        if not self._has_space_for(sequences, max_queued):
+        if not self._has_space_for(sequences, max_queued, tenant):
             raise web.HTTPTooManyRequests(
                 text=f"{self.waiting} sequences are waiting, and the limit is {max_queued} "
                 "(--max-queued). Try again shortly.",
                 headers={"Retry-After": "1"},
             )
         self.waiting += len(sequences)
+        if tenant is not None:
+            self._waiting_by_tenant[tenant] += len(sequences)
         for names in sequences:
             self.waiting_by_name.update(names or [BASE])
 
-    def release(self, names: Sequence[str]) -> None:
+    def release(self, names: Sequence[str], tenant: str | None = None) -> None:
         """Count one sequence with these adapters as waiting no longer."""
         self.waiting -= 1
         count_down(self.waiting_by_name, names or [BASE])
+        if tenant is not None:
+            count_down(self._waiting_by_tenant, [tenant])
 
-    def _has_space_for(self, sequences: Sequence[Sequence[str]], max_queued: int) -> bool:
+    def _has_space_for(
+        self, sequences: Sequence[Sequence[str]], max_queued: int, tenant: str | None
+    ) -> bool:
         # An empty queue takes any request, or a large one would be told to retry for ever.
         if self.waiting == 0 or self.waiting + len(sequences) <= max_queued:
             return True
         # What such a request holds beyond the limit must not use up the others' reserve.
-        oversize = max(max(self.waiting_by_name.values()) - max_queued, 0)
+        largest = max([*self.waiting_by_name.values(), *self._waiting_by_tenant.values()])
+        oversize = max(largest - max_queued, 0)
         free = 2 * max_queued - (self.waiting - oversize)
-        held = max(self.waiting_by_name[name] for names in sequences for name in names or [BASE])
+        if tenant is not None:
+            held = self._waiting_by_tenant[tenant]
+        else:
+            held = max(self.waiting_by_name[name] for each in sequences for name in each or [BASE])
         return held + len(sequences) <= (free + 1) // 2
 
 

@@ -55,6 +55,7 @@ class LogEntry:
     """What is known of a request beyond its method, path and status."""
 
     id: str | None = None
+    tenant: str | None = None
     model: str | None = None  # as the client named it; in a line of text only if the request failed
     usage: RequestUsage | None = None
     failure: RequestFailure | None = None
@@ -68,6 +69,8 @@ class LogEntry:
     def text(self) -> str:
         """The end of the request's line. Each field has a space before it."""
         text = f" id={self.ensure_id()!r:.100}"
+        if self.tenant is not None:
+            text += f" tenant={self.tenant}"
         usage = self.usage
         failure = self.failure
         if failure is not None and self.model is not None:
@@ -84,7 +87,11 @@ class LogEntry:
 
     def fields(self) -> dict[str, Any]:
         """The same and more, for a log of JSON lines."""
-        fields = {"request_id": self.ensure_id()[:300], "model": self.model}
+        fields: dict[str, Any] = {
+            "request_id": self.ensure_id()[:300],
+            "tenant": self.tenant,
+            "model": self.model,
+        }
         for part in (self.usage, self.failure):
             if part is not None:
                 fields |= vars(part)

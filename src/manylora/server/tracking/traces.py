@@ -70,6 +70,7 @@ def _attributes_of(entry: LogEntry) -> dict[str, Any]:
         # Bytes of a header that are not UTF-8 would make a whole batch fail to encode.
         "gen_ai.request.id": printable(entry.ensure_id()[:300]),
         "gen_ai.request.model": entry.model,
+        "manylora.tenant": entry.tenant,
         "error.type": entry.failure and entry.failure.error,
     }
     usage = entry.usage

@@ -20,7 +20,7 @@ from manylora.server.serving import generating
 
 
 async def _messages(request: web.Request) -> web.StreamResponse:
-    frontend = request.app[FRONTEND]
+    frontend = request[FRONTEND]
     fields = await read_fields_and_headers(request)
     call = read_messages_call(fields, MessagesBody, frontend, request.app[OPTIONS])
     assert isinstance(call.body, MessagesBody)
@@ -34,7 +34,7 @@ async def _messages(request: web.Request) -> web.StreamResponse:
 
 
 async def _count_tokens(request: web.Request) -> web.Response:
-    frontend = request.app[FRONTEND]
+    frontend = request[FRONTEND]
     fields = await read_fields(request)
     call = read_messages_call(fields, CountTokensBody, frontend, request.app[OPTIONS])
     return json_response({"input_tokens": await count_prompt_tokens(call.queries[0], frontend)})

@@ -25,18 +25,18 @@ _PLAIN_IN_HEADERS = string.punctuation.replace("%", "") + " "
 
 async def generate(request: web.Request, fields: dict[str, Any]) -> web.StreamResponse:
     """`/generate`, once its fields have turned out to be LoRAX's."""
-    body = read_body(fields, request.app[FRONTEND])
+    body = read_body(fields, request[FRONTEND])
     return await _answer(request, body, stream=False)
 
 
 async def _generate_stream(request: web.Request) -> web.StreamResponse:
-    body = read_body(await read_fields(request), request.app[FRONTEND])
+    body = read_body(await read_fields(request), request[FRONTEND])
     return await _answer(request, body, stream=True)
 
 
 async def _generate_at_root(request: web.Request) -> web.StreamResponse:
     """`POST /`, which `lorax-client` calls. The body says whether to stream."""
-    body = read_body(await read_fields(request), request.app[FRONTEND])
+    body = read_body(await read_fields(request), request[FRONTEND])
     return await _answer(request, body, body.stream, in_list=True)
 
 
@@ -75,7 +75,7 @@ def _headers(request: web.Request, members: list[str], choice: Choice) -> dict[s
     """The headers that are known before the answer. `members` are the adapters that it uses."""
     values = {
         "x-prompt-tokens": str(len(choice.prompt)),
-        "x-model-id": request.app[FRONTEND].names[0],
+        "x-model-id": request[FRONTEND].names[0],
         "x-adapter-id": ",".join(members),
         "x-adapter-digest": choice.adapter_digest,
     }
@@ -87,7 +87,7 @@ def _headers(request: web.Request, members: list[str], choice: Choice) -> dict[s
 
 
 async def _info(request: web.Request) -> web.Response:
-    frontend = request.app[FRONTEND]
+    frontend = request[FRONTEND]
     info = frontend.engine.info
     quotas = frontend.quotas
     return json_response(

@@ -18,7 +18,7 @@ from manylora.server.auth.lora_roots import LoraRoots
 from manylora.server.http import FRONTEND, OPTIONS
 from manylora.server.model_names import MAX_FETCHED, resolve
 from manylora.server.serving import load_adapter, unload_adapter
-from manylora.spec.errors import AdapterError, AdapterNotFoundError, RequestError
+from manylora.spec.errors import AdapterError, AdapterNotFoundError, ConflictError, RequestError
 
 #: The fetched adapters by name, from the least to the most recently used.
 FETCHED = web.AppKey("fetched", dict[str, Entry])
@@ -33,10 +33,7 @@ async def selected(
     A merge has a temporary name, which is valid until the block ends.
     """
     merge = parameters.merged_adapters
-    if merge is None:
-        ids = [parameters.adapter_id or request.app[OPTIONS].default_adapter or ""]
-    else:
-        ids = merge.ids
+    ids = [parameters.adapter_id or default_adapter(request)] if merge is None else merge.ids
     names = [await _resolve_or_fetch(request, each, parameters.adapter_source) for each in ids]
     members = [name for name in names if name is not None]
     if merge is None or len(ids) == 1:  # LoRAX ignores the weight of a single id
@@ -44,8 +41,17 @@ async def selected(
         return
     if len(members) < len(ids):
         raise RequestError("merged_adapters takes adapters only, and not the base model.")
-    async with request.app[FRONTEND].registry.merged(members, _merge_method(merge)) as merged_name:
+    async with request[FRONTEND].adapters.merged(members, _merge_method(merge)) as merged_name:
         yield merged_name, members
+
+
+def default_adapter(request: web.Request) -> str:
+    """`--default-adapter`, or "" for the base model. A tenant learns only of one that it sees."""
+    name = request.app[OPTIONS].default_adapter or ""
+    view = request[FRONTEND].adapters
+    if name and view.tenant is not None and name not in view:
+        raise AdapterNotFoundError("the server's default adapter is not shared. Name an adapter.")
+    return name
 
 
 def _merge_method(merge: MergedAdapters) -> Method:
@@ -62,14 +68,16 @@ async def _resolve_or_fetch(
     request: web.Request, adapter_id: str, source: str | None
 ) -> str | None:
     """The loaded adapter's name for an id, or None for the base model."""
-    frontend = request.app[FRONTEND]
+    frontend = request[FRONTEND]
     fetched = request.app[FETCHED]
-    if adapter_id in fetched:
+    # Fetching reads the server's folders and uses its credentials, which no tenant may.
+    may_fetch = request.app[OPTIONS].fetch_adapters and frontend.adapters.tenant is None
+    if may_fetch and adapter_id in fetched:
         fetched[adapter_id] = fetched.pop(adapter_id)  # now the most recently used
     try:
-        return resolve(adapter_id, None, frontend.names, frontend.registry)
+        return resolve(adapter_id, None, frontend.names, frontend.adapters)
     except AdapterNotFoundError:
-        if not request.app[OPTIONS].fetch_adapters:
+        if not may_fetch:
             raise
     await _fetch(request, adapter_id, source)
     await _unload_least_recent(request)
@@ -91,7 +99,7 @@ async def _fetch(request: web.Request, adapter_id: str, source: str | None) -> N
         request.app[FETCHED][adapter_id] = entry
     except AdapterError:
         # If the name is there now, another request fetched it first, and all is well.
-        if adapter_id not in request.app[FRONTEND].registry:
+        if adapter_id not in request[FRONTEND].adapters:
             raise
 
 
@@ -101,6 +109,11 @@ async def _unload_least_recent(request: web.Request) -> None:
     while len(fetched) > MAX_FETCHED:
         oldest = fetched.pop(next(iter(fetched)))
         # An adapter that an administrator has put under the same name stays.
-        if request.app[FRONTEND].registry.get(oldest.name) is oldest:
-            with suppress(AdapterNotFoundError):
+        if _is_still_loaded(request, oldest):
+            with suppress(AdapterNotFoundError, ConflictError):
                 await unload_adapter(request, oldest.name)
+
+
+def _is_still_loaded(request: web.Request, fetched: Entry) -> bool:
+    present = request[FRONTEND].adapters.get(fetched.name)
+    return isinstance(present, Entry) and present.version == fetched.version

@@ -86,7 +86,7 @@ def select_adapter(
 ) -> str | dict[str, float] | None:
     """One prompt's adapter: a name, a mix, or None for the base model."""
     model = one_model_name(choice.model, choice.adapter_id, frontend.names)
-    name = resolve(model, lora_path, frontend.names, frontend.registry)
+    name = resolve(model, lora_path, frontend.names, frontend.adapters)
     if not choice.adapters:
         return name
     if name is not None:

@@ -48,7 +48,7 @@ async def read_fields_and_headers(request: web.Request) -> Json:
 
 
 async def _generate(request: web.Request, kind: type[OpenAIBody]) -> web.StreamResponse:
-    frontend = request.app[FRONTEND]
+    frontend = request[FRONTEND]
     fields = await read_fields_and_headers(request)
     call = read_call(fields, kind, frontend, request.app[OPTIONS])
     async with generating(request, call.queries, call.ids) as generation:
@@ -60,19 +60,19 @@ async def _generate(request: web.Request, kind: type[OpenAIBody]) -> web.StreamR
 
 
 async def _list_models(request: web.Request) -> web.Response:
-    frontend = request.app[FRONTEND]
-    models: list[str | Entry | Unread] = [*frontend.names, *await frontend.registry.listing()]
-    return await json_list(_model_card(request.app, model) for model in models)
+    frontend = request[FRONTEND]
+    models: list[str | Entry | Unread] = [*frontend.names, *await frontend.adapters.listing()]
+    return await json_list(_model_card(request, model) for model in models)
 
 
 async def _get_model(request: web.Request) -> web.Response:
-    frontend = request.app[FRONTEND]
+    frontend = request[FRONTEND]
     given = request.match_info["name"]
-    name = resolve(given, None, frontend.names, frontend.registry)
-    model = given if name is None else frontend.registry.get(name)
+    name = resolve(given, None, frontend.names, frontend.adapters)
+    model = given if name is None else frontend.adapters.get(name)
     if model is None:  # its folder under --lora-dir was removed just now
         raise AdapterNotFoundError(f"the model {name!r:.300} does not exist.")
-    return json_response(_model_card(request.app, model))
+    return json_response(_model_card(request, model))
 
 
 def _model_error(info: ErrorInfo) -> tuple[int, Json]:
@@ -83,9 +83,10 @@ def _model_error(info: ErrorInfo) -> tuple[int, Json]:
     return status, body
 
 
-def _model_card(app: web.Application, model: str | Entry | Unread) -> Json:
+def _model_card(request: web.Request, model: str | Entry | Unread) -> Json:
     """OpenAI's description of an adapter, or of the base model under one of its names."""
-    frontend = app[FRONTEND]
+    app = request.app
+    frontend = request[FRONTEND]
     if isinstance(model, str):
         name = model
         created = app[STARTED]

@@ -46,7 +46,7 @@ class PoolingCall(Generic[BodyT]):
     async def read(
         cls, request: web.Request, kind: type[BodyT], id_prefix: str
     ) -> "PoolingCall[BodyT]":
-        frontend = request.app[FRONTEND]
+        frontend = request[FRONTEND]
         fields = await read_fields(request)
         for header, field in _FIELD_BY_HEADER.items():
             if request.headers.get(header):
@@ -104,7 +104,7 @@ class PoolingCall(Generic[BodyT]):
         """The fields that all replies have."""
         prompt_tokens = sum(len(choice.prompt) for choice in choices)
         cached_tokens = sum(choice.cached_tokens for choice in choices)
-        base_name = self.request.app[FRONTEND].names[0]
+        base_name = self.request[FRONTEND].names[0]
         model = self.adapter if isinstance(self.adapter, str) else self.body.model or base_name
         return {
             "id": self.id,

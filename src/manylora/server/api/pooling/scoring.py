@@ -104,7 +104,7 @@ async def _task_head(call: PoolingCall[Any]) -> TaskHead | None:
     """The head of the call's adapter now. If that is replaced by another kind, the queries fail."""
     if not isinstance(call.adapter, str):
         return None
-    registry = call.request.app[FRONTEND].registry
-    entry = await registry.resolve(call.adapter)
-    registry.release(entry)
+    adapters = call.request[FRONTEND].adapters
+    entry = await adapters.resolve(call.adapter)
+    adapters.release(entry)
     return entry.task_head

@@ -25,7 +25,7 @@ async def _create(request: web.Request) -> web.StreamResponse:
     save = _saver(request, call.body)
     async with generating(request, call.queries, call.ids) as generation:
         await generation.started()  # whatever refuses the call is raised here, before a 200
-        reply = ResponseReply(call, generation, request.app[FRONTEND], save)
+        reply = ResponseReply(call, generation, request[FRONTEND], save)
         if call.body.stream:
             request[ERROR_FORMATTER] = reply.error_event
             return await send_events(request, reply.events(), done=False, named=True)
@@ -35,7 +35,7 @@ async def _create(request: web.Request) -> web.StreamResponse:
 
 async def _count_tokens(request: web.Request) -> web.Response:
     call = await _read_call(request)
-    count = await count_prompt_tokens(call.queries[0], request.app[FRONTEND])
+    count = await count_prompt_tokens(call.queries[0], request[FRONTEND])
     return json_response({"object": "response.input_tokens", "input_tokens": count})
 
 
@@ -65,7 +65,7 @@ async def _read_call(request: web.Request) -> ResponsesCall:
     app = request.app
     fields = await read_fields_and_headers(request)
     find_response = partial(app[RESPONSE_STORE].find, request[OWNER])
-    return read_responses_call(fields, find_response, app[FRONTEND], app[OPTIONS])
+    return read_responses_call(fields, find_response, request[FRONTEND], app[OPTIONS])
 
 
 def _saver(request: web.Request, body: ResponsesBody) -> SaveResponse | None:

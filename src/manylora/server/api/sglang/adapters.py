@@ -15,8 +15,9 @@ from manylora.adapters.registry.loader import UPLOADED
 from manylora.adapters.registry.registry import Upload
 from manylora.server.bodies import Name, convert
 from manylora.server.errors import ErrorInfo, error_info
+from manylora.server.hosting.rates import RATE_LIMITER
 from manylora.server.http import FRONTEND, json_response, printable, read_fields
-from manylora.server.routes import Route
+from manylora.server.routes import Access, Route
 from manylora.server.serving import load_adapter, unload_adapter
 from manylora.server.tracking.request_log import note_error
 from manylora.spec.errors import ManyloraError, RequestError
@@ -51,7 +52,11 @@ async def _unload(request: web.Request) -> None:
 
 
 async def _load_tensors(request: web.Request) -> None:
-    fields = await read_fields(request, upload=True)
+    with request.app[RATE_LIMITER].uploading(request[FRONTEND].adapters.tenant):
+        await _load_fields(request, await read_fields(request, upload=True))
+
+
+async def _load_fields(request: web.Request, fields: dict[str, Any]) -> None:
     for name in ("load_format", "added_tokens_config"):
         if fields.get(name):
             raise RequestError(f"{name} is not supported; leave it out.", name)
@@ -101,7 +106,7 @@ async def _handle(change: _Change, request: web.Request) -> web.Response:
     except ManyloraError as error:
         note_error(request, error)
         status, reply = _refusal(error_info(error))
-    listing = await request.app[FRONTEND].registry.listing()
+    listing = await request[FRONTEND].adapters.listing()
     loaded = await asyncio.to_thread(
         lambda: {each.name: _lora_path(each.source) for each in listing}
     )
@@ -119,16 +124,18 @@ def _refusal(info: ErrorInfo) -> tuple[int, dict[str, Any]]:
     return status, {"success": False, "error_message": info.message}
 
 
+_CHANGES: tuple[tuple[str, _Change, Access, str, type], ...] = (
+    ("/load_lora_adapter", _load, "admin", "Load an adapter, as in SGLang", _LoadBody),
+    (
+        "/load_lora_adapter_from_tensors",
+        _load_tensors,
+        "owner",
+        "Load base64 safetensors",
+        _LoadTensorsBody,
+    ),
+    ("/unload_lora_adapter", _unload, "owner", "Unload an adapter, as in SGLang", _UnloadBody),
+)
 ROUTES = [
-    Route("POST", path, partial(_handle, change), "admin", summary, body, _refusal)
-    for path, change, summary, body in (
-        ("/load_lora_adapter", _load, "Load an adapter, as in SGLang", _LoadBody),
-        (
-            "/load_lora_adapter_from_tensors",
-            _load_tensors,
-            "Load base64 safetensors",
-            _LoadTensorsBody,
-        ),
-        ("/unload_lora_adapter", _unload, "Unload an adapter, as in SGLang", _UnloadBody),
-    )
+    Route("POST", path, partial(_handle, change), access, summary, body, _refusal)
+    for path, change, access, summary, body in _CHANGES
 ]

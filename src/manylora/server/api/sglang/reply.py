@@ -31,7 +31,7 @@ Triple = tuple[float | None, int, str | None]
 
 async def generate(request: web.Request, fields: Json) -> web.StreamResponse:
     began = time.monotonic()
-    call = read_call(fields, request.app[FRONTEND])
+    call = read_call(fields, request[FRONTEND])
     cumulative = call.body.stream and not request.app[OPTIONS].incremental_streaming
     async with generating(request, call.queries, call.ids) as generation:
         prompt_of = [i for i, query in enumerate(call.queries) for _ in range(query.sampling.n)]

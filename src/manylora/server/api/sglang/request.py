@@ -119,7 +119,7 @@ def read_call(fields: dict[str, Any], frontend: Frontend) -> SGLangCall:
         Query(
             prompt,
             _sampling(body, params[i], wants_logprobs[i], top_counts[i], starts[i], logprob_ids[i]),
-            adapter=resolve(model, lora_paths[i], frontend.names, frontend.registry),
+            adapter=resolve(model, lora_paths[i], frontend.names, frontend.adapters),
             cache_salt=joint_salt(salts[i], extra_keys[i]),
             priority=priorities[i],
             must_fit=True,  # as in SGLang, an answer that could overrun the context is refused

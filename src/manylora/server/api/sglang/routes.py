@@ -19,6 +19,7 @@ from manylora.server.serving import abort
 from manylora.spec.cache import BLOCK_TOKENS
 from manylora.spec.errors import RequestError
 from manylora.spec.model import read_json
+from manylora.spec.options import ServerOptions
 
 _POLL_SECONDS = 0.05
 
@@ -37,7 +38,7 @@ async def _flush(request: web.Request) -> web.Response:
 
     The pages of active requests would stay, so a 200 before that would not be true.
     """
-    engine = request.app[FRONTEND].engine
+    engine = request[FRONTEND].engine
     deadline = time.monotonic() + convert(dict(request.query), FlushQuery).timeout
     while True:
         stats = await engine.stats()
@@ -60,7 +61,7 @@ async def _abort(request: web.Request) -> web.Response:
 
 
 async def _model_info(request: web.Request) -> web.Response:
-    frontend = request.app[FRONTEND]
+    frontend = request[FRONTEND]
     config = await asyncio.to_thread(read_json, frontend.base.folder / "config.json")
     return web.json_response(
         {
@@ -78,7 +79,7 @@ async def _model_info(request: web.Request) -> web.Response:
 
 async def _server_info(request: web.Request) -> web.Response:
     """Every setting under manylora's name, and under SGLang's where that differs, and as vLLM's."""
-    frontend = request.app[FRONTEND]
+    frontend = request[FRONTEND]
     options = request.app[OPTIONS]
     settings = frontend.settings
     info = frontend.engine.info
@@ -106,14 +107,18 @@ async def _server_info(request: web.Request) -> web.Response:
     }
     # Of an API key, show only whether there is one.
     flat |= {name: "***" if value else None for name, value in flat.items() if "key" in name}
+    flat["vllm_config"] = vllm_config(frontend, options)
+    if frontend.adapters.tenant is not None:
+        # The server's paths, addresses and traffic are the operator's business.
+        hidden = ServerOptions.__struct_fields__
+        return web.json_response({key: value for key, value in flat.items() if key not in hidden})
     stats = msgspec.structs.asdict(await frontend.engine.stats())
     del stats["adapters"]  # it has an entry for each adapter; /v1/adapters lists those
-    nested = {"internal_states": [stats], "vllm_config": vllm_config(frontend, options)}
-    return web.json_response(flat | nested)
+    return web.json_response(flat | {"internal_states": [stats]})
 
 
 def _model_names(request: web.Request) -> dict[str, Any]:
-    frontend = request.app[FRONTEND]
+    frontend = request[FRONTEND]
     return {
         "model_path": frontend.settings.model,
         "served_model_name": frontend.names[0],

@@ -23,7 +23,7 @@ Json = dict[str, Any]
 
 
 async def _generate(request: web.Request) -> web.StreamResponse:
-    frontend = request.app[FRONTEND]
+    frontend = request[FRONTEND]
     options = request.app[OPTIONS]
     fields = await read_fields(request)
     if request.headers.get("X-Request-Id"):

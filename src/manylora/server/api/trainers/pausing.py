@@ -35,7 +35,7 @@ class PauseQuery(msgspec.Struct):
 
 async def _pause(request: web.Request) -> web.Response:
     query = convert(dict(request.query), PauseQuery)
-    engine = request.app[FRONTEND].engine
+    engine = request[FRONTEND].engine
     open_requests = request.app[OPEN_REQUESTS]
     open_requests.pause_mode = query.mode
     logger.info("Paused in the mode %r, until POST /resume", query.mode)

@@ -63,7 +63,7 @@ def vllm_config(frontend: Frontend, options: ServerOptions) -> dict[str, Any]:
 async def _world_size(request: web.Request) -> web.Response:
     """The number of this server's ranks, or with `include_dp=false` that of one replica's."""
     query = convert(dict(request.query), WorldSizeQuery)
-    settings = request.app[FRONTEND].settings
+    settings = request[FRONTEND].settings
     replicas = settings.replicas if query.include_dp else 1
     return json_response({"world_size": settings.tp * replicas})
 
@@ -72,7 +72,7 @@ async def _liveness(request: web.Request) -> web.Response:
     """prime-rl's probe. Unlike `/health`, it needs an answer from the engine's loop."""
     try:
         async with asyncio.timeout(_LIVENESS_SECONDS):
-            await request.app[FRONTEND].engine.stats()
+            await request[FRONTEND].engine.stats()
     except TimeoutError:
         raise EngineError(f"the engine has not answered for {_LIVENESS_SECONDS} s.") from None
     return json_response({"status": "ok"})

@@ -70,7 +70,7 @@ async def count_prompt_tokens(query: Query, frontend: Frontend) -> int:
     if isinstance(adapter, dict):
         # Several adapters at once use the base's tokenizer, but an unknown one is still a 404.
         for member in adapter:
-            resolve("", member, frontend.names, frontend.registry)
+            resolve("", member, frontend.names, frontend.adapters)
         adapter = None
     tokens = await frontend.tokenize(query.prompt, adapter, query.add_special_tokens)
     return len(tokens.ids)

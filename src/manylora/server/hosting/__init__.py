@@ -1,0 +1,1 @@
+"""What the server keeps about its tenants' traffic: their rates, and the usage for their bills."""

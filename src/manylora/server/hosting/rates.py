@@ -1,0 +1,214 @@
+"""Tenants' limits on requests and tokens a minute, and on requests at once.
+
+Each rate is a leaky bucket that holds one minute's worth and drains evenly. An answer's length is
+not known in advance, so a call is admitted while its tenant has any tokens left, and is never cut
+short. What it uses beyond the limit delays the tenant's next calls.
+
+The servers of a cluster tell each other every second what they have admitted.
+"""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+from aiohttp import web
+
+from manylora.adapters.names.store import NameStore
+from manylora.adapters.storage.records import Tenant, TenantLimits
+from manylora.server.tracking.queue_limiter import count_down
+
+MAX_UPLOADS = 4  # of one tenant at once; each takes disk space before it counts in `max_bytes`
+_IDLE_SECONDS = 60  # after which a tenant with empty buckets is forgotten
+#: OpenAI's rate headers for this request's reply, whatever its status.
+RATE_HEADERS = web.RequestKey("rate_headers", dict[str, str])
+
+
+class _Bucket:
+    def __init__(self) -> None:
+        self._level = 0.0
+        self._updated = time.monotonic()
+
+    def level(self, per_minute: int | None) -> float:
+        """How much of what was spent has not drained yet."""
+        now = time.monotonic()
+        drained = math.inf if per_minute is None else (now - self._updated) * per_minute / 60
+        self._level = max(self._level - drained, 0.0)
+        self._updated = now
+        return self._level
+
+    def add(self, amount: int, per_minute: int | None) -> None:
+        self._level = self.level(per_minute) + amount
+
+    def seconds_until_free(self, amount: int, per_minute: int | None) -> float:
+        """How long it takes until so much more fits."""
+        if per_minute is None:
+            return 0.0
+        return max(self.level(per_minute) + amount - per_minute, 0.0) * 60 / per_minute
+
+
+class _Spent(NamedTuple):
+    """One server's totals for one tenant, as it reports them."""
+
+    requests: int = 0
+    tokens: int = 0
+    open: int = 0
+
+
+@dataclass
+class TenantRates:
+    """One tenant's buckets, which count the calls on all servers."""
+
+    limits: TenantLimits
+    open: int = 0  # calls on this server
+    open_elsewhere: int = 0
+    requests: _Bucket = field(default_factory=_Bucket)
+    tokens: _Bucket = field(default_factory=_Bucket)
+    total_requests: int = 0  # on this server
+    total_tokens: int = 0
+    last_used: float = 0.0
+
+    def spend(self, requests: int, tokens: int, is_local: bool = True) -> None:
+        self.requests.add(requests, self.limits.requests_per_minute)
+        self.tokens.add(tokens, self.limits.tokens_per_minute)
+        self.last_used = time.monotonic()
+        if is_local:
+            self.total_requests += requests
+            self.total_tokens += tokens
+
+    def refusal(self) -> tuple[str, float] | None:
+        """Which limit keeps out another call, and for how many seconds."""
+        limits = self.limits
+        waits = {
+            "requests_per_minute": self.requests.seconds_until_free(1, limits.requests_per_minute),
+            "tokens_per_minute": self.tokens.seconds_until_free(1, limits.tokens_per_minute),
+        }
+        if self.open + self.open_elsewhere >= (limits.max_concurrent or math.inf):
+            waits["max_concurrent"] = 1.0
+        longest = max(waits, key=waits.__getitem__)
+        return (longest, waits[longest]) if waits[longest] > 0 else None
+
+    def headers(self) -> dict[str, str]:
+        headers = {}
+        for unit, bucket, limit in (
+            ("requests", self.requests, self.limits.requests_per_minute),
+            ("tokens", self.tokens, self.limits.tokens_per_minute),
+        ):
+            if limit is not None:
+                level = bucket.level(limit)
+                headers[f"x-ratelimit-limit-{unit}"] = str(limit)
+                headers[f"x-ratelimit-remaining-{unit}"] = str(max(int(limit - level), 0))
+                headers[f"x-ratelimit-reset-{unit}"] = f"{level * 60 / limit:.3f}s"
+        return headers
+
+    @property
+    def is_idle(self) -> bool:
+        if self.open or self.open_elsewhere or time.monotonic() - self.last_used < _IDLE_SECONDS:
+            return False
+        return self.tokens.level(self.limits.tokens_per_minute) == 0
+
+
+class RateLimiter:
+    def __init__(self) -> None:
+        self._by_tenant: dict[str, TenantRates] = {}  # by id
+        self._uploads: Counter[str] = Counter()
+        self._heard: dict[str, dict[str, _Spent]] = {}  # other servers' last reports
+
+    @contextmanager
+    def calling(self, request: web.Request, tenant: Tenant | None) -> Iterator[TenantRates | None]:
+        """Count a call to the model while the block runs, or raise a 429.
+
+        It yields what the call's tokens are to be spent from, if it is a tenant's.
+        """
+        if tenant is None:
+            yield None
+            return
+        rates = self._rates_of(tenant)
+        refusal = rates.refusal()
+        if refusal is not None:
+            name, seconds = refusal
+            request[RATE_HEADERS] = rates.headers()
+            raise _too_many(f"the tenant's {name} is {getattr(tenant.limits, name)}", seconds)
+        rates.spend(requests=1, tokens=0)
+        request[RATE_HEADERS] = rates.headers()
+        rates.open += 1
+        try:
+            yield rates
+        finally:
+            rates.open -= 1
+
+    @contextmanager
+    def uploading(self, tenant: Tenant | None) -> Iterator[None]:
+        """Count an upload while the block runs, or raise a 429."""
+        if tenant is None:
+            yield
+            return
+        if self._uploads[tenant.id] >= MAX_UPLOADS:
+            raise _too_many(f"a tenant may send {MAX_UPLOADS} uploads at once", 1)
+        self._uploads[tenant.id] += 1
+        try:
+            yield
+        finally:
+            count_down(self._uploads, [tenant.id])
+
+    async def maintain(self, store: NameStore) -> None:
+        """Forget idle tenants, and exchange reports with other servers. Call it every second."""
+        self._by_tenant = {id: each for id, each in self._by_tenant.items() if not each.is_idle}
+        if not store.is_shared or not store.catalog.tenants:
+            return
+        report = {
+            id: _Spent(rates.total_requests, rates.total_tokens, rates.open)
+            for id, rates in self._by_tenant.items()
+        }
+        try:
+            replies = await store.exchange_rates(msgspec.msgpack.encode(report))
+        finally:
+            for rates in self._by_tenant.values():
+                rates.open_elsewhere = 0
+        heard = {
+            server: msgspec.msgpack.decode(reply, type=dict[str, _Spent])
+            for server, reply in replies.items()
+        }
+        for server, totals in heard.items():
+            # A server's first report is only a baseline: its totals may be of hours.
+            self._take_in(store, totals, before=self._heard.get(server, totals))
+        self._heard = heard
+
+    def _take_in(self, store: NameStore, now: dict[str, _Spent], before: dict[str, _Spent]) -> None:
+        """Spend here what another server has spent between two of its reports."""
+        for id, spent in now.items():
+            tenant = store.catalog.tenant(id)
+            earlier = before.get(id, _Spent())
+            if tenant is None or (spent == earlier and not spent.open):
+                continue
+            rates = self._rates_of(tenant)
+            rates.open_elsewhere += spent.open
+            requests = max(spent.requests - earlier.requests, 0)
+            rates.spend(requests, max(spent.tokens - earlier.tokens, 0), is_local=False)
+
+    def _rates_of(self, tenant: Tenant) -> TenantRates:
+        if tenant.id not in self._by_tenant:
+            self._by_tenant[tenant.id] = TenantRates(tenant.limits)
+        rates = self._by_tenant[tenant.id]
+        rates.limits = tenant.limits
+        return rates
+
+
+async def add_rate_headers(request: web.Request, response: web.StreamResponse) -> None:
+    """For `on_response_prepare`, which sees streams and errors too."""
+    response.headers.update(request.get(RATE_HEADERS, {}))
+
+
+def _too_many(limit: str, seconds: float) -> web.HTTPTooManyRequests:
+    whole_seconds = math.ceil(seconds)
+    return web.HTTPTooManyRequests(
+        text=f"{limit}. Try again in {whole_seconds} s.",
+        headers={"Retry-After": str(whole_seconds)},
+    )
+
+
+RATE_LIMITER = web.AppKey("rate_limiter", RateLimiter)
