@@ -624,8 +624,8 @@ def test_tenants_versions_usage_and_rates_hold_on_both(pair):
     assert sum(row["completion_tokens"] for row in rows) == 30
 
     # What one replica admits is gone from the other's allowance too.
+    pair.run(asyncio.sleep(3))  # for each to hear of the other's calls so far
     pair.ask("PUT", "/v1/tenants/acme", {"limits": {"tokens_per_minute": 1}})
-    pair.run(asyncio.sleep(2.5))  # for each to have the other's first report
     assert complete("sql", at=0).status == 200
     pair.run(asyncio.sleep(4))
     assert complete("sql", at=1).status == 429

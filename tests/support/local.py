@@ -98,6 +98,7 @@ class Local:
         images=(),
         positions=b"",
         pooling=None,
+        banned=(),
         **sampling,
     ):
         """`adapter` is a digest, or a mix of {digest: weight}."""
@@ -116,6 +117,7 @@ class Local:
             images=images,
             positions=positions,
             pooling=pooling,
+            banned=banned,
         )
         self._answers[request.id] = Answer(request)
         self.engine.handle(messages.Add([request]))

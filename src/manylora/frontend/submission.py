@@ -24,6 +24,7 @@ from manylora.frontend.selection import select
 from manylora.frontend.structured.detection import detect_answer_format, format_end_tokens
 from manylora.frontend.structured.grammars import Grammars
 from manylora.frontend.text.adapter_tokenizers import TokenizerInfo
+from manylora.frontend.text.bad_words import banned_runs
 from manylora.frontend.text.prompts import Prompts
 from manylora.spec.errors import RequestError
 from manylora.spec.messages import Grammar, Image, Request
@@ -33,6 +34,7 @@ from manylora.spec.sampling import Sampling
 
 MAX_GRAMMAR_CHARS = 2**27  # in one call; each prompt may bring the engine another grammar
 MAX_COPIED_PIXEL_BYTES = 2**30  # in one call; each sample after the first gets a copy of the images
+MAX_COPIED_IDS = 2**21  # in one call
 _TOKENS_PER_PAUSE = 2**16  # checking so many prompt tokens takes a few milliseconds
 
 #: By name, the version of each adapter that a call uses, with its tokenizer.
@@ -75,6 +77,8 @@ class Submission:
         self._has_reserved_images = False
         self._tokens_since_pause = 0
         self._engine_samplings: dict[int, Sampling] = {}  # by the `id()` of a query's
+        self._banned: dict[tuple[int, int], tuple[tuple[int, ...], ...]] = {}
+        self._listed_ids = 0
 
     async def add(self, query: Query) -> None:
         """Tokenize and check a query, and add a request and a choice for each of its samples."""
@@ -93,6 +97,13 @@ class Submission:
         answer_format = detect_answer_format(query, prompt, tokenizer, self._text)
         grammar = await self._grammars.find(query, tokenizer_info, answer_format)
         self._count_grammar(grammar)
+        if grammar and query.sampling.allowed_token_ids:  # the two could leave no token at all
+            raise RequestError(
+                "allowed_token_ids does not go with a constraint or an enforced tool call.",
+                "allowed_token_ids",
+            )
+        banned = await self._banned_runs(query.sampling, tokenizer_info)
+        self._count_listed_ids(query.sampling, banned)
         images = await self._decode_images(visuals, query.sampling.n)
         positions = b""
         if visuals and self._model.rope.axes:  # M-RoPE: images have positions in three axes
@@ -118,6 +129,7 @@ class Submission:
                 adapters_from=selection.start,
                 sample=sample,
                 end_tokens=end_tokens,
+                banned=banned,
                 salt=salt,
                 priority=query.priority,
                 tenant=tenant.uid if tenant else "",
@@ -141,6 +153,21 @@ class Submission:
             self._tokens_since_pause = 0
             await asyncio.sleep(0)
 
+    async def _banned_runs(
+        self, sampling: Sampling, tokenizer_info: TokenizerInfo
+    ) -> tuple[tuple[int, ...], ...]:
+        """The tokens of `bad_words`. They are made once for all prompts that have the same."""
+        if not sampling.bad_words:
+            return ()
+        key = id(sampling), id(tokenizer_info)
+        if key not in self._banned:
+            runs = await asyncio.to_thread(
+                banned_runs, sampling.bad_words, tokenizer_info.tokenizer
+            )
+            # A tokenizer may have more tokens than the model, which never samples those.
+            self._banned[key] = tuple(run for run in runs if max(run) < tokenizer_info.vocab)
+        return self._banned[key]
+
     def _count_grammar(self, grammar: Grammar | None) -> None:
         if grammar is not None:
             self._grammar_chars += len(grammar.text)
@@ -148,6 +175,15 @@ class Submission:
             raise RequestError(
                 f"the constraints of all prompts have over {MAX_GRAMMAR_CHARS} characters; "
                 "ask for fewer at once."
+            )
+
+    def _count_listed_ids(self, sampling: Sampling, banned: tuple[tuple[int, ...], ...]) -> None:
+        """Each sequence brings the engine its own copy of these ids."""
+        self._listed_ids += sampling.n * (len(sampling.allowed_token_ids) + sum(map(len, banned)))
+        if self._listed_ids > MAX_COPIED_IDS:
+            raise RequestError(
+                f"allowed_token_ids and bad_words have over {MAX_COPIED_IDS} tokens for all "
+                "sequences together; ask for fewer at once."
             )
 
     async def _decode_images(self, visuals: list[PlacedVisual], samples: int) -> tuple[Image, ...]:
@@ -165,14 +201,16 @@ class Submission:
         return await self._prompts.media.decode(visuals)
 
     def _engine_sampling(self, sampling: Sampling) -> Sampling:
-        """`sampling` without its stop strings and constraint, which can be long.
+        """`sampling` without its stop strings, bad words and constraint, which can be long.
 
-        The engine has no use for them: this side looks for stops, and sends a compiled grammar.
+        The engine has no use for them: this side looks for stops, and sends tokens and a grammar.
         The default `logprobs_mode` is filled in.
         """
         # Making a `Sampling` checks every token id in it, so prompts that share one share the copy.
         if id(sampling) not in self._engine_samplings:
-            changes: dict[str, object] = {"stop": ()} if sampling.stop else {}
+            changes: dict[str, object] = {}
+            if sampling.stop or sampling.bad_words:
+                changes |= {"stop": (), "bad_words": ()}
             if sampling.constraint:
                 changes[sampling.constraint] = None
             if sampling.logprobs is not None and sampling.logprobs_mode is None:

@@ -1,4 +1,4 @@
-"""From logits to tokens: bias, penalties and grammar masks, and then the sampling op.
+"""From logits to tokens: bias, bans, penalties and masks, and then the sampling op.
 
 Each running sequence has a *slot*, its row in the state that is kept here between steps. A
 *chunk* is the tokens of one sequence in one step. A *draft* is a guessed token, which has a chunk
@@ -15,13 +15,15 @@ from torch import Tensor
 from manylora.ops import sampling_params as params
 from manylora.ops.backend import Backend
 from manylora.parallel.group import Group
+from manylora.runner.banned_runs import BannedRuns
 from manylora.runner.samples import PendingSamples
 from manylora.runner.transfers import upload
 from manylora.spec.messages import Request
 from manylora.spec.pages import ceil_div
 from manylora.spec.plan import Chunk, Start
 
-# The bias on end tokens before min_tokens. It is finite, since a grammar may leave no other token.
+# The bias on bad words, and on end tokens before min_tokens. It is finite, since a grammar may
+# leave no other token.
 _LAST_RESORT = -1e32
 # Arbitrary constants that mix a token's position into the two halves of its random key.
 _POSITION_LOW = np.int32(0x3C6EF372)
@@ -42,7 +44,9 @@ class Sampler:
         #: [slots], on the device. The next step reads its input here, before the host knows it.
         self.last_tokens = torch.zeros(slots, dtype=torch.int32, device=self._device)
         self._params = np.zeros((slots, params.PARAM_WORDS), np.int32)
-        self._changes_logits = np.zeros(slots, np.bool_)  # by a bias, a penalty or min_tokens
+        self._changes_logits = np.zeros(slots, np.bool_)  # by any of the means here
+        self._banned_runs = BannedRuns(self._device)
+        self._allowed: dict[int, bytes] = {}  # by slot, a bit for each of its `allowed_token_ids`
         # For penalties: twice a token's count in the output, plus one if the prompt has it.
         self._seen = torch.zeros(slots, self._vocab, dtype=torch.int32, device=self._device)
 
@@ -51,9 +55,15 @@ class Sampler:
         request = start.request
         sampling = request.sampling
         self.requests[start.slot] = request
+        is_biased = sampling.logit_bias or sampling.min_tokens or request.banned
         self._changes_logits[start.slot] = bool(
-            sampling.penalized or sampling.logit_bias or sampling.min_tokens
+            is_biased or sampling.penalized or sampling.allowed_token_ids
         )
+        self._banned_runs.start(start)
+        self._allowed.pop(start.slot, None)
+        if sampling.allowed_token_ids:
+            is_allowed = np.bincount(np.array(sampling.allowed_token_ids)) > 0
+            self._allowed[start.slot] = np.packbits(is_allowed, bitorder="little").tobytes()
 
         integers = self._params[start.slot]
         floats = integers.view(np.float32)
@@ -96,11 +106,15 @@ class Sampler:
             logits = logits.new_empty(logits.shape, dtype=torch.float32).copy_(logits)
             self._add_biases(logits, changed)
             self._apply_penalties(logits, changed)
+            self._banned_runs.apply(logits, changed, _LAST_RESORT)
             row_masks = {
                 row: masks[chunk.slot][len(chunk.assumed)]
                 for row, chunk in enumerate(chunks)
                 if len(chunk.assumed) < len(masks.get(chunk.slot, ()))
             }
+            for row, chunk in changed.items():
+                if chunk.slot in self._allowed:  # such a request has no grammar
+                    row_masks[row] = self._allowed[chunk.slot]
             _apply_masks(logits, row_masks)
 
         tokens = self._ops.sampling.sample(logits, device_params)
@@ -114,6 +128,7 @@ class Sampler:
             # twice. `_seen` holds twice the count, since its lowest bit is the prompt's.
             counts = np.array([chunk.sample and not chunk.assumed for chunk in chunks], np.int32)
             self._add_to_seen(device_slots, valid_tokens, upload(2 * counts, self._device))
+            self._banned_runs.record(valid_tokens, changed)
         samplings = [self.requests[chunk.slot].sampling for chunk in chunks]
         return PendingSamples(tokens, raw_logits, logits, samplings)
 

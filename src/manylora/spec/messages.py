@@ -55,6 +55,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     adapters_from: int = 0  # activated LoRA: earlier positions get the base model alone
     sample: int = 0  # its index among the `n` samples; with the seed, it decides the random numbers
     end_tokens: tuple[int, ...] = ()  # all ids that end it, `stop_token_ids` included
+    banned: tuple[tuple[int, ...], ...] = ()  # runs of tokens that its output may not have
     salt: str | None = None  # only requests with the same salt share cached prefixes
     priority: int = 0  # among one tenant's requests, lower values are admitted first
     tenant: str = ""  # the customer, if any; a busy engine serves them in proportion to weights
@@ -170,6 +171,7 @@ _SHAREABLE: dict[str, Any] = {
     "prompt": [],
     "sampling": Sampling(),
     "end_tokens": (),
+    "banned": (),
     "grammar": None,
 }
 

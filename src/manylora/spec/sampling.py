@@ -14,6 +14,9 @@ MAX_LOGPROBS = 1024
 MAX_STOPS = 1024
 MAX_STOP_CHARS = 1024
 MAX_LISTED_IDS = 1024  # in each field that lists token ids
+MAX_ALLOWED_IDS = 2**16
+MAX_BAD_WORDS = 256
+MAX_BAD_WORD_TOKENS = 32
 MAX_MASK_IDS = 2**24  # in all sampling masks of one prompt's `n` answers
 LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs")
 
@@ -51,8 +54,11 @@ _COLLECTION_TYPES: dict[str, tuple[type, ...]] = {
     "logit_bias": (dict,),
     "stop_token_ids": (list, tuple),
     "logprob_token_ids": (list, tuple),
+    "allowed_token_ids": (list, tuple),
+    "bad_words": (list, tuple),
     "stop": (str, list, tuple),
 }
+_MAX_ENTRIES = {"stop": MAX_STOPS, "allowed_token_ids": MAX_ALLOWED_IDS, "bad_words": MAX_BAD_WORDS}
 _CONSTRAINT_TYPES: dict[str, tuple[type, ...]] = {
     "json_schema": (dict, str),
     "regex": (str,),
@@ -79,6 +85,8 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     repetition_penalty: float = 1.0
     penalize_prompt: bool = True  # whether `repetition_penalty` counts the prompt beside the output
     logit_bias: Mapping[int, float] = {}
+    allowed_token_ids: Sequence[int] = ()  # if there are any, no other token is sampled
+    bad_words: Sequence[str] = ()  # the answer never has the tokens of one of these in a row
     seed: int | None = None
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
@@ -152,10 +160,10 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         for name, types in _COLLECTION_TYPES.items():
             value = getattr(self, name)
             _check_type(name, value, types)
-            limit = MAX_STOPS if name == "stop" else MAX_LISTED_IDS
+            limit = _MAX_ENTRIES.get(name, MAX_LISTED_IDS)
             if not isinstance(value, str) and len(value) > limit:
                 raise RequestError(f"{name} has {len(value)} entries; the limit is {limit}.", name)
-        for name in ("logit_bias", "stop_token_ids", "logprob_token_ids"):
+        for name in ("logit_bias", "stop_token_ids", "logprob_token_ids", "allowed_token_ids"):
             _check_numbers(name, getattr(self, name), (int,), 0, _MAX_TOKEN_ID, "a token id")
         biases = self.logit_bias.values()
         _check_numbers("logit_bias", biases, (int, float), -_MAX_BIAS, _MAX_BIAS, "a value")
@@ -163,6 +171,11 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             if not isinstance(stop, str) or not 0 < len(stop) <= MAX_STOP_CHARS:
                 raise RequestError(
                     f"each stop must be a string of 1 to {MAX_STOP_CHARS} characters.", "stop"
+                )
+        for word in self.bad_words:
+            if not isinstance(word, str) or not word.strip() or len(word) > MAX_STOP_CHARS:
+                raise RequestError(
+                    f"each bad word must be text of 1 to {MAX_STOP_CHARS} characters.", "bad_words"
                 )
 
     def _check_reports(self) -> None:

@@ -128,7 +128,7 @@ def test_what_no_route_implements_is_refused_unless_it_is_off(tiny, route):
     on_and_off = {
         "return_routed_experts": (True, False),
         "return_hidden_states": ([False, "last"], [False, None]),
-        "allowed_token_ids": ([0], []),
+        "logits_processors": (["x"], []),
         "thinking_token_budget": (0, -1),
         "web_search_options": ({}, None),
         "verbosity": ("low", "medium"),

@@ -286,3 +286,12 @@ def test_the_operators_defaults(tiny):
         assert other.complete(max_tokens=5, n=1)["usage"]["completion_tokens"] == 5
         chunks = list(other.client.completions.create(model="a", prompt="a", stream=True))
         assert all(chunk.usage for chunk in chunks) and not chunks[-1].choices
+
+
+def test_bad_words_and_allowed_token_ids(tiny):
+    space, n = tiny.fetch("/tokenize", {"prompt": "n", "add_special_tokens": False})[1]["tokens"]
+    # The penalty makes the two favoured tokens take turns.
+    pushed = {"logit_bias": {space: 100, n: 99}, "frequency_penalty": 2, "max_tokens": 30}
+    assert (space, n) in pairwise(tiny.tokens(**pushed))
+    assert (space, n) not in pairwise(tiny.tokens(**pushed, bad_words=["n"]))
+    assert set(tiny.tokens(**pushed, allowed_token_ids=[7, 8])) <= {7, 8}

@@ -68,6 +68,7 @@ class Prompts:
         check_ids(sampling.logit_bias.keys(), tokenizer_info.vocab, "logit_bias")
         check_ids(sampling.logprob_token_ids, tokenizer_info.vocab, "logprob_token_ids")
         check_ids(sampling.stop_token_ids, tokenizer_info.vocab, "stop_token_ids")
+        check_ids(sampling.allowed_token_ids, tokenizer_info.vocab, "allowed_token_ids")
         if sampling.stops:
             _require_tokenizer(tokenizer_info, "stop")
 

@@ -10,7 +10,7 @@ from manylora.frontend.frontend import Frontend
 from manylora.frontend.query import MAX_MESSAGES, MAX_TOOLS
 from manylora.spec.errors import RequestError
 from manylora.spec.messages import MAX_MIX
-from manylora.spec.sampling import MAX_LISTED_IDS
+from manylora.spec.sampling import MAX_ALLOWED_IDS, MAX_BAD_WORDS, MAX_LISTED_IDS
 
 MAX_PROMPT_IDS = 2**20  # in one list of token ids, unless the context holds more
 MAX_TEMPLATE_VARIABLES = 1024
@@ -29,6 +29,8 @@ _LIMITS: dict[str, int | str] = {
     **dict.fromkeys(("tools", "functions", "structures", "triggers"), MAX_TOOLS),
     **dict.fromkeys(("adapters", "ids", "weights"), MAX_MIX),
     **dict.fromkeys(("choice", "guided_choice"), "max_schema_size"),
+    "allowed_token_ids": MAX_ALLOWED_IDS,
+    "bad_words": MAX_BAD_WORDS,
     "stop": "max_stops",
     "messages": MAX_MESSAGES,
     "chat_template_kwargs": MAX_TEMPLATE_VARIABLES,

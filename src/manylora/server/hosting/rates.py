@@ -42,7 +42,8 @@ class _Bucket:
         return self._level
 
     def add(self, amount: int, per_minute: int | None) -> None:
-        self._level = self.level(per_minute) + amount
+        if per_minute is not None:
+            self._level = self.level(per_minute) + amount
 
     def seconds_until_free(self, amount: int, per_minute: int | None) -> float:
         """How long it takes until so much more fits."""

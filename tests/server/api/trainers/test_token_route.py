@@ -101,7 +101,7 @@ def test_what_only_concerns_vllms_internals_has_no_effect(tiny):
         ({}, {"output_mode": "derender"}, 400, "output_mode"),
         ({}, {"return_routed_experts": True}, 400, "return_routed_experts"),
         ({"routed_experts_prompt_start": 3}, {}, 400, "routed_experts_prompt_start"),
-        ({"bad_words": ["x"]}, {}, 400, "sampling_params.bad_words"),
+        ({"use_beam_search": True}, {}, 400, "sampling_params.use_beam_search"),
         ({"top_p": 2}, {"stream": True}, 400, "top_p"),
     ],
 )

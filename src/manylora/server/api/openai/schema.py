@@ -87,6 +87,8 @@ class OpenAIBody(AdapterChoice, kw_only=True):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
     seed: int | None = None
     # Where the answer ends.
     max_tokens: int | None = None

@@ -25,6 +25,7 @@ Json = dict[str, Any]
 _SHARED_NAMES = {
     *("model", "adapter_id", "lora_path", "adapters"),
     *("temperature", "top_k", "top_p", "min_p", "seed", "logit_bias"),
+    *("allowed_token_ids", "bad_words"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
     *("min_tokens", "stop", "stop_token_ids", "ignore_eos", "include_stop_str_in_output"),
     *("structured_outputs", "skip_special_tokens", "add_special_tokens"),
