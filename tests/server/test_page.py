@@ -84,12 +84,14 @@ def enter_key(page, field, key):
 
 def test_only_the_pages_files_are_served_and_they_need_no_key(tiny):
     with tiny.listen(api_keys=("k",)) as server:
-        for path, kind in (("/", "text/html"), ("/page/main.js", "text/javascript")):
+        scripts = dict.fromkeys(("/page/main.js", "/page/hosting/plot.js"), "text/javascript")
+        for path, kind in ({"/": "text/html"} | scripts).items():
             with open_url(server.url + path) as response:
                 assert (response.status, response.headers.get_content_type()) == (200, kind)
                 policy = response.headers["Content-Security-Policy"]
                 assert "default-src 'none'" in policy and "unsafe" not in policy
-        for name in ("__init__.py", "..%2Fapp.py", "absent.js", "%00.js"):
+        in_folders = ("hosting", "hosting/main.js", "main.js/main.js", "..%2Fpage/main.js")
+        for name in ("__init__.py", "..%2Fapp.py", "absent.js", "%00.js", *in_folders):
             assert server.fetch(f"/page/{name}")[0] == 404
 
 

@@ -1,7 +1,8 @@
 // Calls to the server. Paths are relative, so that the page works behind a proxy's prefix.
 // Every failure leaves this module as a `CallError`, whose message is fit to show.
 
-import { askForKeys, explainUnauthorized, keyHeaders } from "./keys.js";
+import { caller } from "./caller.js";
+import { askForKeys, explainUnauthorized, keyHeaders, keySignal } from "./keys.js";
 
 const UNREACHABLE = "The server cannot be reached.";
 const BROKEN_OFF = "The connection to the server broke before the answer was complete.";
@@ -14,9 +15,13 @@ export class CallError extends Error {
   }
 }
 
+/** Ends a call that began with another key. Nothing about that call may be shown any more. */
+export class KeyChanged extends CallError {}
+
 /**
- * Resolves to the JSON of a call's reply. The options are a JSON `body`, a `signal` that cancels
- * the call, and `timeoutSeconds`, which does not count the time spent entering keys.
+ * Resolves to the JSON of a call's reply. The options are a `body` (JSON or FormData), a `signal`
+ * that cancels the call, `timeoutSeconds`, which does not count the time spent entering keys, and
+ * `asksForKey: false` to make a 401 an error like any other.
  */
 export function callForJson(method, path, options = {}) {
   return call(method, path, options, (response) => response.json());
@@ -41,28 +46,34 @@ export async function* callForEvents(path, body, signal) {
 
 /** Resolves to what `read` makes of the response. On a 401 it asks for the key and tries again. */
 async function call(method, path, options, read) {
-  const keyKind = method === "PUT" || method === "DELETE" ? "admin" : "api";
+  const needsOwner = method === "PUT" || method === "DELETE" || path.startsWith("v1/tenants");
+  const keyKind = needsOwner && caller.tenant === null ? "admin" : "api";
+  const keyChanged = keySignal();
+  const signal = AbortSignal.any([keyChanged, options.signal].filter(Boolean));
   while (true) {
     try {
-      return await callOnce(method, path, keyHeaders(keyKind), options, read);
+      return await callOnce(method, path, { ...options, signal }, read);
     } catch (error) {
-      if (error.status !== 401) throw error;
+      if (keyChanged.aborted) throw new KeyChanged("The key was changed.");
+      if (error.status !== 401 || options.asksForKey === false) throw error;
       const reason = explainUnauthorized(keyKind);
       const entered = await askForKeys(keyKind, reason);
-      if (!entered) throw new CallError(reason, 401);
+      if (!entered && !keyChanged.aborted) throw new CallError(reason, 401);
     }
   }
 }
 
-async function callOnce(method, path, headers, { body, signal, timeoutSeconds }, read) {
+async function callOnce(method, path, { body, signal, timeoutSeconds }, read) {
   const timeout = new AbortController();
   const timer = timeoutSeconds ? setTimeout(() => timeout.abort(), 1000 * timeoutSeconds) : null;
+  const isForm = body instanceof FormData; // the browser gives that its content type
   try {
     const response = await fetch(path, {
       method,
-      headers: { ...headers, "Content-Type": "application/json" },
-      body: JSON.stringify(body),
-      signal: signal ? AbortSignal.any([signal, timeout.signal]) : timeout.signal,
+      headers: isForm ? keyHeaders() : { ...keyHeaders(), "Content-Type": "application/json" },
+      body: isForm ? body : JSON.stringify(body),
+      signal: AbortSignal.any([signal, timeout.signal]),
+      cache: "no-store",
     });
     if (!response.ok) throw await refusalOf(response);
     return await read(response);

@@ -1,5 +1,5 @@
 // Helpers to change the page and to format numbers.
-// Text reaches the page through `textContent` alone, so names and answers never become markup.
+// Text reaches the page only as text nodes, so names and answers never become markup.
 
 export function $(selector, within = document) {
   return within.querySelector(selector);
@@ -7,6 +7,17 @@ export function $(selector, within = document) {
 
 export function cloneTemplate(selector) {
   return $(selector).content.firstElementChild.cloneNode(true);
+}
+
+/** Makes an element with these properties. Each of the `children` is a node or a text. */
+export function create(name, properties, ...children) {
+  const element = Object.assign(document.createElement(name), properties);
+  element.append(...children);
+  return element;
+}
+
+export function tag(text) {
+  return create("span", { className: "tag" }, text);
 }
 
 /** Sets an element's text. Equal text is left alone, so that a refresh keeps a selection. */
@@ -62,11 +73,26 @@ export function ignoreStrayDoubleClicks() {
 }
 
 const NUMBERS = new Intl.NumberFormat("en");
+const SHARES = new Intl.NumberFormat("en", { style: "percent", maximumSignificantDigits: 3 });
 const UNITS = ["B", "KiB", "MiB", "GiB", "TiB"];
 const UNKNOWN = "–";
 
 export function formatCount(number) {
   return number == null ? UNKNOWN : NUMBERS.format(number);
+}
+
+export function plural(count, noun) {
+  return `${formatCount(count)} ${noun}${count === 1 ? "" : "s"}`;
+}
+
+export function formatShare(fraction) {
+  return SHARES.format(fraction);
+}
+
+/** `seconds` are since 1970. The time is in UTC, as the server's hours of usage are. */
+export function formatTime(seconds, { withHour = true } = {}) {
+  const [date, time] = new Date(1000 * seconds).toISOString().split("T");
+  return withHour ? `${date} ${time.slice(0, 5)} UTC` : date;
 }
 
 export function formatSize(bytes) {

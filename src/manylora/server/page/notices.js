@@ -1,6 +1,7 @@
 // Messages that float at the bottom of the window, so they are seen however far the page scrolls.
 
 import { $, setText } from "./dom.js";
+import { onKeyChange } from "./keys.js";
 
 const SUCCESS_SHOWN_MS = 8000;
 let hideTimer;
@@ -31,6 +32,8 @@ function showOutcome(text, failed) {
 
 function hideOutcome() {
   $("#outcome").hidden = true;
+  setText($("#outcome span"), "");
 }
 
 $("#outcome button").onclick = hideOutcome;
+onKeyChange(hideOutcome);

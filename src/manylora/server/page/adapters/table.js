@@ -1,27 +1,34 @@
 // The table of adapters: filtered, sorted and shown a page at a time.
 // An `adapter` is one item of the server's reply to GET /v1/adapters.
 
-import {
-  MAX_ADAPTERS, canCompareMore, closeCard, comparedAdapters, hueOf, openCard,
-} from "./compare.js";
+import { mayChange } from "../caller.js";
 import {
   $, cloneTemplate, formatCount, formatSize, keepInPlace, setChildren, setText,
-} from "./dom.js";
+} from "../dom.js";
+import { onKeyChange } from "../keys.js";
+import { linkTo } from "../views.js";
+import {
+  MAX_ADAPTERS, adapterOf, canCompareMore, closeCard, comparedAdapters, hueOf, openCard,
+} from "./compare.js";
+import { SPLIT_SOURCE, describeSource, modelName } from "./names.js";
 
 const PAGE_SIZE = 25;
 const PLACE_LABELS = { device: "In the pool", host: "Host cache", source: "At its source" };
 const KIND_LABELS = {
   generate: "Text", classify: "Classifier", token_classify: "Token classifier", embed: "Embedding",
 };
-/** The number by which each column sorts, apart from the name's. */
+/**
+ * The number by which each column sorts, apart from the name's. A shared adapter's `traffic` is
+ * null for a tenant.
+ */
 const COLUMN_VALUES = {
   kind: (adapter) => Object.keys(KIND_LABELS).indexOf(adapter.kind),
   rank: (adapter) => adapter.rank,
   bytes: (adapter) => adapter.bytes,
   place: (adapter) => ["source", "host", "device"].indexOf(adapter.place),
-  active: (adapter) => adapter.traffic.running + adapter.traffic.waiting,
-  requests: (adapter) => adapter.traffic.requests,
-  tokens: (adapter) => adapter.traffic.generated_tokens,
+  active: (adapter) => adapter.traffic && adapter.traffic.running + adapter.traffic.waiting,
+  requests: (adapter) => adapter.traffic?.requests,
+  tokens: (adapter) => adapter.traffic?.generated_tokens,
 };
 const compareNames = new Intl.Collator("en", { numeric: true }).compare;
 
@@ -32,6 +39,10 @@ let onUnload;
 
 export function findAdapter(name) {
   return adapters?.get(name);
+}
+
+export function listAdapters() {
+  return [...(adapters?.values() ?? [])];
 }
 
 /** Shows a new listing, without moving what the user is looking at. */
@@ -45,7 +56,7 @@ export function showAdapters(listing) {
       for (const adapter of listing.slice(0, MAX_ADAPTERS - 1)) openCard(adapter.id);
     }
     for (const name of comparedAdapters()) {
-      if (!adapters.has(name)) closeCard(name);
+      if (!adapterOf(name)) closeCard(name);
     }
     drawTable();
   });
@@ -53,7 +64,7 @@ export function showAdapters(listing) {
 
 /** The rows in the window, if it is scrolled past the table's head. Otherwise the head stays. */
 function rowsBeingRead() {
-  if ($("thead").getBoundingClientRect().bottom > 0) return [];
+  if ($("#listing thead").getBoundingClientRect().bottom > 0) return [];
   return [...rows.values()].filter((row) => {
     const { top, bottom } = row.getBoundingClientRect();
     return bottom > 0 && top < innerHeight;
@@ -94,14 +105,14 @@ function filteredAndSorted() {
   if (view.sortBy === "name") return view.descending ? matches.reverse() : matches;
   const valueOf = COLUMN_VALUES[view.sortBy];
   const sign = view.descending ? -1 : 1;
-  return matches.sort((a, b) => sign * (valueOf(a) - valueOf(b))); // ties keep the names' order
+  return matches.sort((a, b) => sign * ((valueOf(a) ?? 0) - (valueOf(b) ?? 0))); // ties stay by name
 }
 
 /** The line under the table. `start` is the index of the first row among all that match. */
 function describeRange(start, matchCount) {
   if (adapters.size === 0) return "None is loaded yet.";
   if (matchCount === 0) return "No name matches.";
-  const hint = `Tick up to ${MAX_ADAPTERS} to compare.`;
+  const hint = `Tick up to ${MAX_ADAPTERS} to compare. A name leads to its versions.`;
   if (matchCount <= PAGE_SIZE) return hint;
   const range = `${formatCount(start + 1)}–${formatCount(start + rows.size)}`;
   return `${range} of ${formatCount(matchCount)}. ${hint}`;
@@ -110,6 +121,7 @@ function describeRange(start, matchCount) {
 function makeRow(name) {
   const row = cloneTemplate("#adapter");
   setText($(".name", row), name);
+  $(".name", row).href = linkTo("adapter", name);
   const checkbox = $("input", row);
   checkbox.ariaLabel = `Compare ${name}`;
   checkbox.onchange = () => {
@@ -130,15 +142,23 @@ function fillRow(row, adapter) {
   row.dataset.hue = hue ?? 0;
   $("input", row).checked = isCompared;
   $("input", row).disabled = !isCompared && !canCompareMore();
-  setText($(".source", row), adapter.source);
-  $(".source", row).title = [adapter.source, adapter.digest].join("\n");
+  $("button", row).hidden = !mayChange(adapter);
+  $(".tag", row).hidden = !adapter.shared;
+  const arms = adapter.split?.map((arm) => modelName(arm.adapter, arm.digest));
+  setText($(".source", row), arms?.join(", ") ?? describeSource(adapter.source));
+  $(".source", row).title = [$(".source", row).textContent, adapter.digest].join("\n");
   setText($(".kind", row), KIND_LABELS[adapter.kind] ?? "–"); // unknown until it has been read
   $(".place", row).dataset.place = adapter.place;
-  setText($(".place", row), adapter.pinned ? "Pinned" : PLACE_LABELS[adapter.place]);
+  setText($(".place", row), describePlace(adapter));
   setText($(".bytes", row), formatSize(adapter.bytes));
   for (const column of ["rank", "active", "requests", "tokens"]) {
     setText($(`.${column}`, row), formatCount(COLUMN_VALUES[column](adapter)));
   }
+}
+
+function describePlace(adapter) {
+  if (adapter.source === SPLIT_SOURCE) return "Split";
+  return adapter.pinned ? "Pinned" : PLACE_LABELS[adapter.place];
 }
 
 /** A second click on a column reverses it. Names start from A, and numbers from the largest. */
@@ -156,6 +176,14 @@ function showPage(page) {
 /** `unload` is called with an adapter's name when its button is pressed. */
 export function startTable(unload) {
   onUnload = unload;
+  onKeyChange(() => {
+    adapters = new Map();
+    $("#filter").value = "";
+    showPage(0);
+    adapters = null;
+    setText($("#count"), "");
+    setText($("#range"), "");
+  });
   $("#filter").oninput = () => showPage(0);
   $("#previous").onclick = () => showPage(view.page - 1);
   $("#next").onclick = () => showPage(view.page + 1);

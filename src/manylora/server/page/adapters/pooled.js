@@ -1,8 +1,8 @@
 // Asks a classifier or an embedding adapter about the prompt, and puts its answer into words.
 // An adapter's `kind` is as GET /v1/adapters gives it.
 
-import { callForJson } from "./api.js";
-import { formatCount } from "./dom.js";
+import { callForJson } from "../api.js";
+import { formatCount } from "../dom.js";
 
 const VALUES_SHOWN = 8;
 

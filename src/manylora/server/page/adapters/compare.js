@@ -1,8 +1,11 @@
 // The prompt, and a card with the streamed answer of each model that is being compared.
-// A model is named as in a request: by an adapter's name, or by BASE_MODEL.
+// A model is named as in a request: by an adapter's name, by NAME@DIGEST for one of its versions,
+// or by BASE_MODEL.
 
-import { callForEvents } from "./api.js";
-import { $, cloneTemplate, formatCount, setChildren, setText } from "./dom.js";
+import { callForEvents } from "../api.js";
+import { $, cloneTemplate, formatCount, setChildren, setText } from "../dom.js";
+import { onKeyChange } from "../keys.js";
+import { shortDigest, withoutDigest } from "./names.js";
 import { askPooled, isPooled } from "./pooled.js";
 
 // A browser opens six connections to one server. The base model and the listing take two.
@@ -15,7 +18,7 @@ const form = $("#ask");
 /** By model: its `element`, its `hue`, and the AbortController of its latest `request`. */
 const cards = new Map();
 let running = false;
-let onCardClosed;
+let onCardsChanged;
 let findAdapter;
 
 /** The colour of an adapter's card, or undefined if it has none. */
@@ -44,10 +47,31 @@ export function openCard(model) {
   $("button", element).ariaLabel = `Close ${title}`;
   $("button", element).onclick = () => {
     closeCard(model);
-    onCardClosed();
+    onCardsChanged();
   };
   cards.set(model, { element, hue, request: null });
   drawCards();
+}
+
+/**
+ * Adds the card of one version or arm of `adapter`, and goes to the prompt. Other adapters' cards
+ * are closed so that those of this one stand side by side, and the oldest too if no more fit.
+ */
+export function bringToCompare(model, adapter) {
+  const related = [adapter.id, ...(adapter.split ?? []).map((arm) => arm.adapter)];
+  for (const each of comparedAdapters()) {
+    if (!related.includes(adapterOf(each)?.id)) closeCard(each);
+  }
+  if (!cards.has(model) && !canCompareMore()) closeCard(comparedAdapters()[0]);
+  openCard(model);
+  onCardsChanged();
+  cards.get(model).element.scrollIntoView({ block: "nearest" });
+  form.elements.prompt.focus();
+}
+
+/** The listing's item for a model, which may be one version of it. */
+export function adapterOf(model) {
+  return findAdapter(model) ?? findAdapter(withoutDigest(model));
 }
 
 /** Removes a model's card, and stops its answer. */
@@ -83,7 +107,7 @@ function requestFor(model) {
 }
 
 /** A card's footer. The times are in milliseconds since the request was sent. */
-function describeProgress({ tokens, firstMs, latestMs, hitLimit }) {
+function describeProgress({ tokens, firstMs, latestMs, hitLimit, digest }) {
   const unit = tokens === 1 ? "token" : "tokens";
   const note = hitLimit ? " (the limit)" : "";
   const facts = [
@@ -94,6 +118,7 @@ function describeProgress({ tokens, firstMs, latestMs, hitLimit }) {
   if (decodingMs > MIN_MS_FOR_RATE) {
     facts.push(`${formatCount(Math.round((1000 * (tokens - 1)) / decodingMs))}/s`);
   }
+  if (digest) facts.push(`version ${shortDigest(digest)}`);
   return facts.join(" · ");
 }
 
@@ -105,6 +130,7 @@ async function streamAnswer(model, element, signal) {
   const { path, body } = requestFor(model);
   const began = performance.now();
   const progress = { tokens: 0, firstMs: null, latestMs: null, hitLimit: false };
+  const isSplit = Boolean(findAdapter(model)?.split);
   for await (const event of callForEvents(path, body, signal)) {
     const choice = event.choices[0]; // the last event has only the usage
     reasoning.appendData(choice?.delta?.reasoning ?? "");
@@ -113,6 +139,7 @@ async function streamAnswer(model, element, signal) {
     progress.firstMs ??= progress.latestMs;
     progress.tokens = event.usage?.completion_tokens ?? progress.tokens;
     if (choice?.finish_reason === "length") progress.hitLimit = true;
+    if (isSplit) progress.digest ??= event.adapter_digest;
     setText($("footer", element), describeProgress(progress));
   }
 }
@@ -135,7 +162,9 @@ async function answer(model, card) {
   element.ariaBusy = "true";
   card.request = new AbortController();
   const { signal } = card.request;
-  const kind = findAdapter(model)?.kind; // unknown until the server has read the adapter
+  const adapter = adapterOf(model);
+  const armKinds = (adapter?.split ?? []).map((arm) => findAdapter(arm.adapter)?.kind);
+  const kind = adapter?.kind ?? armKinds.find(Boolean); // unknown until the server has read it
   try {
     if (isPooled(kind)) await showPooled(model, kind, element, signal);
     else await streamAnswer(model, element, signal);
@@ -158,13 +187,18 @@ function setRunning(value) {
 }
 
 /**
- * `refresh` reads the server's figures again. `onClose` is called when the user closes a card.
+ * `refresh` reads the server's figures again. `onChange` is called when the user changes the cards.
  * `find` gives the listing's item for an adapter's name.
  */
-export function startComparing(refresh, onClose, find) {
+export function startComparing(refresh, onChange, find) {
   findAdapter = find;
-  onCardClosed = onClose;
+  onCardsChanged = onChange;
   openCard(BASE_MODEL);
+  onKeyChange(() => {
+    for (const model of [...cards.keys()]) closeCard(model);
+    form.elements.prompt.value = "";
+    openCard(BASE_MODEL);
+  });
   form.elements.base.onchange = (event) => {
     if (event.target.checked) openCard(BASE_MODEL);
     else closeCard(BASE_MODEL);
