@@ -10,6 +10,7 @@ from manylora.spec.errors import (
     ManyloraError,
     ModelError,
     RequestError,
+    WakeError,
 )
 from manylora.spec.sampling import Sampling
 
@@ -32,6 +33,7 @@ __all__ = [
     "Result",
     "Sampling",
     "TokenLogprob",
+    "WakeError",
 ]
 
 

@@ -56,7 +56,7 @@ def test_what_concerns_each_replicas_own_state_goes_to_all():
     for route in ROUTES:
         only_refuses = route.path in _FULL_WEIGHT_PATHS
         expected = route.access == "control" and not only_refuses
-        expected |= route.path in ("/metrics", "/is_paused", "/v1/usage")
+        expected |= route.path in ("/metrics", "/is_paused", "/is_sleeping", "/v1/usage")
         expected |= (route.method, route.path) == ("DELETE", "/v1/responses/{id}")
         assert dispatch(route.method, route.path).broadcast == expected, route.path
     assert dispatch("HEAD", "/metrics").join_replies is join_pages

@@ -18,6 +18,7 @@ from manylora.engine.grammar.manager import GrammarManager
 from manylora.engine.ranks.followers import Followers
 from manylora.engine.stats import adapter_places, collect_stats
 from manylora.runner.runner import Runner, Step
+from manylora.runner.sleep import Sleeper
 from manylora.scheduler.scheduler import Scheduler
 from manylora.spec import messages
 from manylora.spec.messages import EngineInfo, FromEngine, ToEngine
@@ -65,6 +66,7 @@ class Engine:
         self._page_bytes = config.layout.page_bytes
         self._in_flight: Step | None = None
         self._paused = False  # if so, adapters still arrive, but no token is computed
+        self._sleeper = Sleeper(runner)
         self._steps = 0
         self._compiled_at_start = runner.ops.compiled_kernels()
         self._news: list[FromEngine] = []
@@ -75,13 +77,10 @@ class Engine:
         if self.scheduler.drafter.needs_results:
             self._commit()
         with self._launching():
-            # An adapter or a prefix can be used once its copy has ended on every rank.
-            arrived_on_rank_0 = self.runner.host_cache.arrived()
-            for name in self._followers.arrived(arrived_on_rank_0):
-                self.scheduler.copied(name)
+            self._finish_copies()
             self._news += self.loader.advance()
             self.grammars.resume()
-            plan = StepPlan() if self._paused else self.scheduler.plan()
+            plan = StepPlan() if self._paused or self._sleeper.is_asleep else self.scheduler.plan()
             self._followers.send(plan)
             self.grammars.ask(plan)
             step = self.runner.forward(plan)
@@ -97,8 +96,7 @@ class Engine:
             self._steps += 1
             if not self.runs_ahead:
                 self._commit()
-        is_copying = self.runner.host_cache.copying or self._followers.copying
-        return bool(plan.chunks) or had_step_in_flight or is_copying
+        return bool(plan.chunks) or had_step_in_flight or self._is_copying
 
     def handle(self, message: ToEngine) -> None:
         match message:
@@ -127,6 +125,8 @@ class Engine:
                 self._paused = paused
                 self._commit()
                 self._news = self.take_news()  # which puts that step's outputs before later replies
+            case messages.Sleep() | messages.Wake():
+                self._sleep_or_wake(message)
             case messages.GetStats():
                 self._news.append(self.stats())
             case messages.GetPlaces():
@@ -148,6 +148,27 @@ class Engine:
     def stats(self) -> messages.Stats:
         late_compiles = self.runner.ops.compiled_kernels() - self._compiled_at_start
         return collect_stats(self.scheduler, self._steps, late_compiles)
+
+    @property
+    def _is_copying(self) -> bool:
+        return self.runner.host_cache.copying or self._followers.copying
+
+    def _finish_copies(self) -> None:
+        """An adapter or a prefix can be used once its copy has ended on every rank."""
+        arrived_on_rank_0 = self.runner.host_cache.arrived()
+        for name in self._followers.arrived(arrived_on_rank_0):
+            self.scheduler.copied(name)
+
+    def _sleep_or_wake(self, command: messages.Sleep | messages.Wake) -> None:
+        if isinstance(command, messages.Sleep):
+            self._commit()
+            if command.level > 0:
+                while self._is_copying:
+                    self._finish_copies()
+                self.scheduler.empty_pools()
+        self._followers.send(StepPlan(sleep_or_wake=command))
+        state = self._sleeper.apply(command)
+        self._news = [*self.take_news(), state]  # the last step's outputs come first
 
     def _commit(self) -> None:
         """Wait for the step in flight, if there is one, and give its result to the scheduler."""

@@ -6,7 +6,9 @@ adapter's content, tells the caller which version of the adapter has answered.
 
 from array import array
 
+import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from manylora.frontend.query import Chat, Query
 from manylora.frontend.results import Delta, Finish, PackedLogprobs, Result
@@ -32,8 +34,12 @@ class Choice:
         tokenizer: Tokenizer | None,
         adapter_digest: str | None = None,
         answer_format: AnswerFormat | None = None,
+        route_shape: tuple[int, int] | None = None,
     ) -> None:
-        """`index` numbers the sequences of one call. Without a tokenizer there is no text."""
+        """`index` numbers the sequences of one call. Without a tokenizer there is no text.
+
+        `route_shape` is the layers and the experts of a token, if the query asks for those.
+        """
         self.index = index
         self.query = query
         self.prompt = prompt
@@ -51,6 +57,8 @@ class Choice:
         self._sampling = sampling
         self._logprobs: list[Logprob] = []  # one for each token, if they were asked for
         self._sampling_masks: list[bytes] = []  # likewise, each as int32
+        self._route_shape = route_shape
+        self._routes: list[bytes] = []  # from each output
         self._texts: list[str] = []  # one for each token, and one more after an abort
         self._parser = AnswerParser(answer_format) if answer_format else None
         self._detokenizer: Detokenizer | None = None
@@ -76,6 +84,8 @@ class Choice:
             self.prompt_logprobs = PackedLogprobs(
                 self.prompt[1:], output.prompt_logprobs, self._sampling.logprob_token_ids
             )
+        if output.routes:
+            self._routes.append(output.routes)
         self.finish_reason = output.finish
         token = output.token
         if token is None:
@@ -119,6 +129,7 @@ class Choice:
             stop_reason=self.stop_reason,
             adapter_digest=self.adapter_digest,
             sampling_mask=self.sampling_mask(start),
+            routed_experts=self._routed_experts() if self.finish_reason else None,
         )
         parser = self._parser
         if parser is None:
@@ -160,6 +171,14 @@ class Choice:
             reasoning="".join(self._parser.thoughts) if self._parser else "",
             tool_calls=join_parts(self._parser.parts) if self._parser else (),
             sampling_mask=self.sampling_mask(),
+            routed_experts=self._routed_experts(),
+        )
+
+    def _routed_experts(self) -> NDArray[np.int16] | None:
+        if self._route_shape is None:
+            return None
+        return np.frombuffer(bytearray().join(self._routes), np.int16).reshape(
+            -1, *self._route_shape
         )
 
     def _parse(self, parser: AnswerParser, text: str) -> str:

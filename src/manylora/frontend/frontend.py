@@ -204,7 +204,7 @@ class Frontend:
                 prompts=self.prompts,
                 grammars=self.grammars,
                 text=self.text,
-                logprobs_mode=self.settings.logprobs_mode,
+                settings=self.settings,
                 base_tokenizer=self.tokenizers.base,
                 base_head=self.base.head,
                 adapters=await self._hold_adapters(names, stack),

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, overload
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from manylora.spec.messages import Logprob
 
@@ -116,6 +118,7 @@ class Delta(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     reasoning: str = ""
     tool_calls: Sequence[CallPart] = ()
     sampling_mask: list[list[int]] | None = None  # as in `Result`
+    routed_experts: NDArray[np.int16] | None = None  # as in `Result`, in the last delta only
 
 
 class Result(msgspec.Struct, frozen=True, kw_only=True):
@@ -137,3 +140,6 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     tool_calls: Sequence[CallPart] = ()
     #: For each of `token_ids`, the ids that it was drawn from, if they were asked for.
     sampling_mask: list[list[int]] | None = None
+    #: If asked for, [tokens, layers, experts of a token] for the prompt and all but the last of
+    #: `token_ids`, which no layer has seen. A layer without experts has zeros.
+    routed_experts: NDArray[np.int16] | None = None

@@ -31,10 +31,12 @@ from manylora.spec.messages import Grammar, Image, Request
 from manylora.spec.model import ModelSpec
 from manylora.spec.options import TextOptions
 from manylora.spec.sampling import Sampling
+from manylora.spec.settings import Settings
 
 MAX_GRAMMAR_CHARS = 2**27  # in one call; each prompt may bring the engine another grammar
 MAX_COPIED_PIXEL_BYTES = 2**30  # in one call; each sample after the first gets a copy of the images
 MAX_COPIED_IDS = 2**21  # in one call
+MAX_PROMPT_ROUTES = 2**28  # experts' ids for all prompts' tokens of one call, times n
 _TOKENS_PER_PAUSE = 2**16  # checking so many prompt tokens takes a few milliseconds
 
 #: By name, the version of each adapter that a call uses, with its tokenizer.
@@ -50,7 +52,7 @@ class Submission:
         prompts: Prompts,
         grammars: Grammars,
         text: TextOptions,
-        logprobs_mode: str,
+        settings: Settings,
         base_tokenizer: TokenizerInfo,
         base_head: BaseHead,
         adapters: HeldAdapters,
@@ -65,7 +67,7 @@ class Submission:
         self._prompts = prompts
         self._grammars = grammars
         self._text = text
-        self._logprobs_mode = logprobs_mode  # of queries that name none
+        self._settings = settings
         self._base_tokenizer = base_tokenizer
         self._base_head = base_head
         self._adapters = adapters
@@ -79,6 +81,7 @@ class Submission:
         self._engine_samplings: dict[int, Sampling] = {}  # by the `id()` of a query's
         self._banned: dict[tuple[int, int], tuple[tuple[int, ...], ...]] = {}
         self._listed_ids = 0
+        self._prompt_routes = 0
 
     async def add(self, query: Query) -> None:
         """Tokenize and check a query, and add a request and a choice for each of its samples."""
@@ -109,6 +112,7 @@ class Submission:
         if visuals and self._model.rope.axes:  # M-RoPE: images have positions in three axes
             positions = self._prompts.media.positions(visuals, len(prompt))
 
+        route_shape = self._route_shape(query.sampling, prompt)
         sampling = self._engine_sampling(query.sampling)
         ends = set(sampling.stop_token_ids)
         if grammar or not sampling.ignore_eos:  # a grammar that is complete allows nothing else
@@ -141,7 +145,7 @@ class Submission:
             )
             index = len(self.requests)
             if head is None:
-                choice = Choice(index, query, prompt, tokenizer, digest, answer_format)
+                choice = Choice(index, query, prompt, tokenizer, digest, answer_format, route_shape)
             else:
                 choice = PooledChoice(index, query, prompt, digest, head, self._model.hidden)
             self.choices[request.id] = choice
@@ -176,6 +180,27 @@ class Submission:
                 f"the constraints of all prompts have over {MAX_GRAMMAR_CHARS} characters; "
                 "ask for fewer at once."
             )
+
+    def _route_shape(self, sampling: Sampling, prompt: list[int]) -> tuple[int, int] | None:
+        """The layers and the experts of a token, if the query asks for those and may have them."""
+        if not sampling.return_routed_experts:
+            return None
+        param = "return_routed_experts"
+        if not self._settings.return_routed_experts or self._model.experts is None:
+            raise RequestError(f"{param} needs an engine with --return-routed-experts.", param)
+        tokens = len(prompt) - sampling.routed_experts_prompt_start
+        if tokens < 0:
+            param = "routed_experts_prompt_start"
+            raise RequestError(f"{param} is beyond the prompt's {len(prompt)} tokens.", param)
+        layers = len(self._model.layers)
+        self._prompt_routes += sampling.n * tokens * layers * self._model.experts.per_token
+        if self._prompt_routes > MAX_PROMPT_ROUTES:
+            raise RequestError(
+                f"the prompts' routed experts are over {MAX_PROMPT_ROUTES} ids. Lower n, or set "
+                "routed_experts_prompt_start.",
+                param,
+            )
+        return layers, self._model.experts.per_token
 
     def _count_listed_ids(self, sampling: Sampling, banned: tuple[tuple[int, ...], ...]) -> None:
         """Each sequence brings the engine its own copy of these ids."""
@@ -214,7 +239,7 @@ class Submission:
             if sampling.constraint:
                 changes[sampling.constraint] = None
             if sampling.logprobs is not None and sampling.logprobs_mode is None:
-                changes["logprobs_mode"] = self._logprobs_mode
+                changes["logprobs_mode"] = self._settings.logprobs_mode
             changed = msgspec.structs.replace(sampling, **changes) if changes else sampling
             self._engine_samplings[id(sampling)] = changed
         return self._engine_samplings[id(sampling)]

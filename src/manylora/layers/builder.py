@@ -58,8 +58,15 @@ class LayerBuilder:
     """A method's `index` is that of a layer, and its `path` a module's canonical name."""
 
     def __init__(
-        self, model: ModelSpec, tensors: Tensors, ops: Backend, group: Group | None = None
+        self,
+        model: ModelSpec,
+        tensors: Tensors,
+        ops: Backend,
+        group: Group | None = None,
+        route_log: Tensor | None = None,
     ) -> None:
+        """Layers with experts write their choices to `route_log`, [rows, layers, top-k]."""
+        self._route_log = route_log
         self.model = model
         self.weights = ModelWeights(model, tensors, ops)
         self.ops = ops
@@ -286,6 +293,7 @@ class LayerBuilder:
             down=self._grouped_linear(sites["experts_down"], spec),
             shared=self._dense_mlp(index, spec.function) if spec.shared else None,
             shared_gate=self.linear(sites["shared_gate"]) if spec.shared_gate else None,
+            route_log=None if self._route_log is None else self._route_log[:, index],
         )
 
     def _grouped_linear(self, site: Site, spec: ExpertsSpec) -> GroupedLinear:

@@ -46,6 +46,7 @@ class MixtureOfExperts:
     down: GroupedLinear
     shared: MLP | None  # the shared experts, as one MLP
     shared_gate: Linear | None  # its sigmoid multiplies their result
+    route_log: Tensor | None  # [most rows, top-k], to which each row's experts are written
 
     @property
     def input_quant(self) -> ActivationQuant | None:
@@ -77,6 +78,8 @@ class MixtureOfExperts:
 
     def _routed(self, x: Activation, routes: Routes, batch: Batch) -> Tensor:
         """The weighted sum of each row's experts, of those that this rank has: [rows, hidden]."""
+        if self.route_log is not None:
+            self.route_log[: len(routes.experts)] = routes.experts
         routes = self.ops.experts.sort(routes, self.gate_up.site)
         gate_up = Pending(self.gate_up(x, routes, batch), self.gate_up.site, batch)
         hidden = activate(self.ops, gate_up, self.spec.function, self.down.input_quant)

@@ -18,6 +18,9 @@ class Graphs:
         self._memory = torch.cuda.graph_pool_handle()  # shared, as only one graph runs at a time
         self._stream = torch.cuda.Stream(device)
 
+    def __contains__(self, key: GraphKey) -> bool:
+        return key in self._graphs
+
     def capture(self, batch: Batch) -> None:
         """The batch must be empty, so that running it writes nothing to the KV cache."""
         graph = torch.cuda.CUDAGraph()

@@ -59,6 +59,9 @@ class ImageEncoder:
         if self._tower.vision.bidirectional:
             self._lookahead = torch.zeros(rows, dtype=torch.int32, device=device)
 
+    def clear_cache(self) -> None:
+        self._cache.clear()
+
     def prepare(self, chunks: Sequence[Chunk], requests: dict[int, Request], rows: int) -> None:
         """Fill the buffers for a step of these chunks, in row order. `requests` are by slot."""
         row_info = np.zeros((rows, 1 + _AXES), np.int64)

@@ -11,8 +11,9 @@ data-parallel attention the ranks form several *DP groups*, each with its own se
 *pool*, the paged memory for KV and adapters.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +29,7 @@ from manylora.runner.host_cache import HostCache
 from manylora.runner.image_encoder import ImageEncoder
 from manylora.runner.logprobs import LogprobsWanted, PendingLogprobs
 from manylora.runner.pooler import PendingVectors, Pooler
+from manylora.runner.route_log import PendingRoutes, RouteLog
 from manylora.runner.sampler import Masks, Sampler
 from manylora.runner.samples import PendingSamples
 from manylora.runner.transfers import download, upload
@@ -36,6 +38,12 @@ from manylora.spec.plan import Chunk, Load, StepPlan, StepResult
 
 #: A chunk, and its first row in the step's hidden states.
 PlacedChunk = tuple[Chunk, int]
+
+
+class LoadedModel(NamedTuple):
+    text: TextModel
+    images: ImageEncoder | None
+    use_graphs: bool
 
 
 @dataclass
@@ -48,15 +56,17 @@ class Step:
     samples: PendingSamples | None = None
     prompt_logprobs: dict[int, PendingLogprobs] = field(default_factory=dict)  # by slot
     pooled: list[PendingVectors] = field(default_factory=list)
+    routes: PendingRoutes | None = None
     prompt_chunks: list[PlacedChunk] = field(default_factory=list)  # those of several tokens
     row_sums: Tensor | None = None  # of the hidden states, which show whether those are finite
     done: torch.cuda.Event | None = None
 
 
 class Runner:
-    def __init__(
-        self, model: TextModel, images: ImageEncoder | None = None, use_graphs: bool = True
-    ) -> None:
+    def __init__(self, read_model: Callable[[], LoadedModel], routes: RouteLog | None) -> None:
+        """`read_model` reads the weights, now and after a sleep that has dropped them."""
+        self._read_model = read_model
+        model, images, use_graphs = read_model()
         config = model.ops.config
         self.model = model
         self.ops = model.ops
@@ -67,6 +77,7 @@ class Runner:
         self.graphs: Graphs | None = None  # made by the first `capture`
         self.host_cache = HostCache(config.layout.page_bytes, config.device)
         self._use_graphs = use_graphs
+        self._routes = routes if config.sites.shard.rank == 0 else None
         self._device = config.device
         self._sites = config.sites
         self._shard = config.sites.shard
@@ -89,6 +100,21 @@ class Runner:
         if self.graphs is None:
             self.graphs = Graphs(self._run_layers, self._device)
         self.graphs.capture(empty_batch)
+
+    def drop_graphs_and_features(self) -> None:
+        """Free the CUDA graphs, which steps then capture again, and the cached image features."""
+        if self.graphs is not None:
+            self.graphs = Graphs(self._run_layers, self._device)
+        if self.images is not None:
+            self.images.clear_cache()
+
+    def drop_model(self) -> None:
+        """Let go of all weights. No step may run until `read_model_again`."""
+        vars(self).pop("model", None)
+        self.images = None
+
+    def read_model_again(self) -> None:
+        self.model, self.images, _ = self._read_model()
 
     def forward(self, plan: StepPlan) -> Step:
         for load in plan.loads:
@@ -115,6 +141,8 @@ class Runner:
             if chunk.targets:
                 step.prompt_logprobs[chunk.slot] = self._score_prompt(chunk, row)
         step.pooled = self.pool(placed)
+        if self._routes is not None:
+            step.routes = self._routes.launch(placed)
 
         # A chunk that does not sample shows a NaN in no logits, yet its blocks would be cached and
         # shared. So every row of a prompt is checked.
@@ -154,6 +182,8 @@ class Runner:
                 result.broken.add(slot)
         for vectors in step.pooled:
             vectors.read(result)
+        if step.routes is not None:
+            result.routes = step.routes.read()
         return result
 
     def pool(self, placed: Sequence[PlacedChunk]) -> list[PendingVectors]:
@@ -202,6 +232,8 @@ class Runner:
         adapters = [chunk.adapters for chunk in chunks]
         key = self.graph_keys.fit(most_rows, has_prefill, adapters, has_drafts)
 
+        if self.graphs is not None and key not in self.graphs:  # it was dropped in a sleep
+            self.capture(key)
         if self.images is not None:
             self.images.prepare(by_dp_group[self._shard.dp_group], self._sampler.requests, key.rows)
         batch = self._batches.for_step(key, *by_dp_group)

@@ -7,6 +7,7 @@ adapters in host memory.
 import logging
 import time
 from collections.abc import Collection, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,6 +18,7 @@ from torch.distributed import Store
 from manylora.checkpoint.files import Checkpoint, RandomTensors, Tensors
 from manylora.layers.builder import LayerBuilder
 from manylora.models.decoder import Decoder
+from manylora.ops.backend import Backend
 from manylora.ops.config import BackendConfig
 from manylora.ops.selection import make_backend
 from manylora.parallel.group import Group
@@ -25,7 +27,8 @@ from manylora.runner.draft_costs import draft_costs
 from manylora.runner.image_encoder import ImageEncoder
 from manylora.runner.model_impl import load_transformers_model
 from manylora.runner.placement import Placement
-from manylora.runner.runner import Runner
+from manylora.runner.route_log import RouteLog
+from manylora.runner.runner import LoadedModel, Runner
 from manylora.runner.warmup import warm_up
 from manylora.spec.errors import ModelError
 from manylora.spec.messages import EngineInfo
@@ -70,13 +73,10 @@ def start_runner(
     try:
         group = Group(placement.shard, store, device, placement.shares_gpu) if store else None
         use_graphs = settings.graphs and not placement.shares_gpu
-        if model.traced:  # It runs transformers' own code.
-            ops = make_backend(config)
-            decoder, use_graphs = load_transformers_model(settings, model, folder, ops)
-            runner = Runner(decoder, use_graphs=use_graphs)
-        else:
-            tensors = _open_tensors(settings, model, folder, config)
-            runner = _load(model, tensors, config, group, use_graphs)
+        routes = RouteLog(model, config) if settings.return_routed_experts else None
+        ops = make_backend(config)
+        read_model = partial(_read_model, settings, model, folder, ops, group, routes, use_graphs)
+        runner = Runner(read_model, routes)  # its pool is still a placeholder of one page
         pool_bytes = sizing.choose_pool_bytes(settings, runner, placement.local_world_size)
         pages = _least_of_all_ranks(group, pool_bytes) // layout.page_bytes
         max_model_len = sizing.choose_max_model_len(settings, model, layout, pages)
@@ -149,15 +149,24 @@ def _open_tensors(
     return Checkpoint.of(model, folder, config.device)
 
 
-def _load(
-    model: ModelSpec, tensors: Tensors, config: BackendConfig, group: Group | None, use_graphs: bool
-) -> Runner:
-    """Read the weights into a runner, whose pool is still a placeholder of one page."""
-    build = LayerBuilder(model, tensors, make_backend(config), group)
+def _read_model(
+    settings: Settings,
+    model: ModelSpec,
+    folder: Path,
+    ops: Backend,
+    group: Group | None,
+    routes: RouteLog | None,
+    use_graphs: bool,
+) -> LoadedModel:
+    if model.traced:  # It runs transformers' own code.
+        traced, use_graphs = load_transformers_model(settings, model, folder, ops)
+        return LoadedModel(traced, None, use_graphs)
+    tensors = _open_tensors(settings, model, folder, ops.config)
+    build = LayerBuilder(model, tensors, ops, group, routes.experts if routes else None)
     decoder = Decoder(build, lambda layers: _with_progress(layers, "layers read"))
     images = ImageEncoder(build) if model.vision else None
     build.weights.finish_loading()
-    return Runner(decoder, images, use_graphs)
+    return LoadedModel(decoder, images, use_graphs)
 
 
 def _least_of_all_ranks(group: Group | None, size: int) -> int:

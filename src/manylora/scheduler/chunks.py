@@ -72,4 +72,5 @@ def _plan_chunk(kv_cache: KVCacheManager, sequence: Sequence, end: int) -> Chunk
         dp_group=sequence.dp_group,
         state_pages=state_pages,
         pooling=request.pooling,
+        reports_routes=sequence.routed_until is not None,
     )

@@ -138,6 +138,19 @@ class Scheduler:
             pool.drop_prefixes()
         self.drafter.histories.clear()
 
+    def empty_pools(self) -> None:
+        """Give up all that is on the device. No step and no copy may be under way.
+
+        Running requests are preempted. They and the pinned adapters come back with later plans.
+        """
+        for sequence in reversed(list(self.running.values())):
+            self._preempt(sequence)
+        self.adapters.unplace_pins()
+        for pool in self.pools:
+            for block in list(pool.idle()):
+                pool.evict(block)
+        assert all(pool.free == pool.size for pool in self.pools)
+
     def commit(self, plan: StepPlan, result: StepResult) -> None:
         for chunk in plan.chunks:
             sequence = self.running[chunk.slot]
@@ -292,6 +305,8 @@ class Scheduler:
         self.kv_cache.commit(sequence, chunk.start, end - 1 if was_paused else end)
         if sequence.prompt_logprobs is not None:
             sequence.prompt_logprobs += result.scores.get(chunk.slot, ())
+        if chunk.slot in result.routes:
+            sequence.add_routes(chunk.start, chunk.count, result.routes[chunk.slot])
         if chunk.slot in result.pooled:
             sequence.pooled.append(result.pooled[chunk.slot])
 
@@ -318,6 +333,8 @@ class Scheduler:
             output.prompt_logprobs = sequence.prompt_logprobs
             sequence.prompt_logprobs = None
             output.pooled = b"".join(sequence.pooled) or None
+        if sequence.routed_until is not None:
+            output.routes = sequence.take_routes()
         if sample is not None:
             if not sequence.count_mask(sample.sampling_mask):
                 self.fail(sequence, Failure("request", _MASKS_TOO_LARGE))

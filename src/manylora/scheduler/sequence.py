@@ -70,6 +70,12 @@ class Sequence:
         if sampling.prompt_logprobs is not None:
             self.prompt_logprobs = []
         self.pooled: list[bytes] = []  # from each chunk, if the request has `pooling`
+        #: If the request asks for its tokens' experts, the first position that lacks them so far.
+        self.routed_until: int | None = None
+        self._routes: list[bytes] = []  # those that no output has had yet
+        if sampling.return_routed_experts:
+            self.routed_until = sampling.routed_experts_prompt_start
+            self.takes_drafts = False
 
         self._mask_ids = 0  # in its sampling masks so far
 
@@ -108,6 +114,8 @@ class Sequence:
             return 0
         if self.request.pooling is not None:
             return self.request.pooling.start
+        if self.routed_until is not None:
+            return min(self.routed_until, self.num_tokens - 1)
         return self.num_tokens - 1
 
     @property
@@ -154,3 +162,16 @@ class Sequence:
         """Use LongRoPE's second frequencies, at all positions. No earlier KV is valid for those."""
         self.long_rope = True
         self.block_hashes = BlockHashes(self.request, self.tokens, long_rope=True)
+
+    def add_routes(self, start: int, count: int, routes: bytes) -> None:
+        """Take the experts of some tokens. Those that were computed once before are skipped."""
+        assert self.routed_until is not None
+        known = self.routed_until - start
+        if known < count:
+            self._routes.append(routes[known * len(routes) // count :])
+            self.routed_until = start + count
+
+    def take_routes(self) -> bytes:
+        routes = b"".join(self._routes)
+        self._routes = []
+        return routes

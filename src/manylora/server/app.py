@@ -165,6 +165,9 @@ async def drain(app: web.Application) -> None:
     open_requests.draining = True
     if open_requests.pause_mode == "keep":  # or its requests would stand still until the deadline
         resume(app)
+    if app[WHOLE_FRONTEND].engine.is_asleep:  # waking could take a trainer's memory
+        for tracker in open_requests.trackers:
+            tracker.abort(None)
     seconds = app[OPTIONS].drain_seconds
     deadline = time.monotonic() + seconds
     logger.info("Draining %d open requests, for up to %g s", open_requests.handlers, seconds)

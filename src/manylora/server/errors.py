@@ -16,6 +16,7 @@ from manylora.spec.errors import (
     ManyloraError,
     NotAllowedError,
     RequestError,
+    WakeError,
 )
 
 _LORAX_ERROR_TYPES = {404: "not_found", 424: "generation", 429: "overloaded"}
@@ -58,7 +59,7 @@ def error_info(error: ManyloraError | web.HTTPError) -> ErrorInfo:
             return ErrorInfo(424, "GenerationError", message)
         case StorageError():
             return ErrorInfo(507, "InsufficientStorageError", message)
-        case EngineError():
+        case EngineError() | WakeError():
             return ErrorInfo(503, "ServiceUnavailableError", message)
         case RequestError():
             return ErrorInfo(400, "BadRequestError", message, error.param)

@@ -37,5 +37,9 @@ class GenerationError(ManyloraError):
     """One request failed after it was accepted. The others go on."""
 
 
+class WakeError(ManyloraError):
+    """A sleeping engine cannot take its memory back now. It sleeps on, and can be woken later."""
+
+
 class EngineError(ManyloraError):
     """The engine has died or was closed."""

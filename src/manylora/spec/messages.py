@@ -116,6 +116,8 @@ class Output(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     queued: float | None = None  # in the first output: seconds from arrival to the first step
     sampling_mask: bytes | None = None  # int32: the ids that `token` was drawn from, if asked for
     pooled: bytes | None = None  # float32 [vectors, width], for a request with `pooling`
+    # If asked for, int16 [tokens, layers, experts of a token] of those computed since its last one.
+    routes: bytes | None = None
 
 
 class EngineInfo(msgspec.Struct, frozen=True, tag=True):
@@ -250,6 +252,26 @@ class Pause(msgspec.Struct, tag=True):
     paused: bool
 
 
+class Sleep(msgspec.Struct, tag=True):
+    """Stop. Level 1 also gives up the pool and moves the weights to the host; 2 drops those."""
+
+    level: int
+
+
+class Wake(msgspec.Struct, tag=True):
+    """Take back the weights, the pool or both. Steps run again once both are there."""
+
+    weights: bool = True
+    pool: bool = True
+
+
+class SleepState(msgspec.Struct, tag=True):
+    """The answer to `Sleep` and `Wake`."""
+
+    is_asleep: bool
+    refusal: str | None = None  # why it could not wake
+
+
 class GetPlaces(msgspec.Struct, tag=True):
     """Ask for `Places`."""
 
@@ -329,7 +351,18 @@ class Refused(msgspec.Struct, tag=True):
 
 
 ToEngine = (
-    Add | Cancel | Forget | Unavailable | GetStats | Prepare | Flush | Pause | GetPlaces | Pin
+    Add
+    | Cancel
+    | Forget
+    | Unavailable
+    | GetStats
+    | Prepare
+    | Flush
+    | Pause
+    | GetPlaces
+    | Pin
+    | Sleep
+    | Wake
 )
 FromEngine = (
     EngineInfo
@@ -344,4 +377,5 @@ FromEngine = (
     | Stats
     | Places
     | Pinned
+    | SleepState
 )

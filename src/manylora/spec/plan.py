@@ -9,7 +9,7 @@ hash of its content, and a *mix* is the weighted adapters that one sequence uses
 
 import msgspec
 
-from manylora.spec.messages import Logprob, Request
+from manylora.spec.messages import Logprob, Request, Sleep, Wake
 from manylora.spec.pooling import Pooling
 
 #: The most guessed tokens, or *drafts*, that follow one sequence's token in a step. Up to eight
@@ -95,6 +95,7 @@ class Chunk(msgspec.Struct, gc=False):
     # Only in the chunk that the runner makes of a draft: the drafts up to and including that one.
     assumed: tuple[int, ...] = ()
     pooling: Pooling | None = None  # the hidden states that its request asks for
+    reports_routes: bool = False  # whether its request asks for the experts of each token
 
 
 class Start(msgspec.Struct):
@@ -129,6 +130,7 @@ class StepPlan(msgspec.Struct):
     starts: list[Start] = []
     loads: list[Load] = []
     prefix_copies: list[PrefixCopy] = []
+    sleep_or_wake: Sleep | Wake | None = None  # a plan with this has nothing else
 
 
 class Sample(msgspec.Struct, gc=False):
@@ -145,4 +147,5 @@ class StepResult(msgspec.Struct):
     samples: dict[int, list[Sample]] = {}  # a chunk's new token, and one for each accepted draft
     scores: dict[int, list[Logprob]] = {}  # the log-probabilities of the chunk's targets
     pooled: dict[int, bytes] = {}  # float32, the vectors that a chunk with `pooling` has finished
+    routes: dict[int, bytes] = {}  # int16 [tokens, layers, experts of a token], if asked for
     broken: set[int] = set()  # the slots whose logits or hidden states were not finite

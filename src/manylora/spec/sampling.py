@@ -27,6 +27,7 @@ _GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow
 _INTEGER_RANGES = {
     "max_tokens": (0, 2**31 - 1),
     "min_tokens": (0, 2**31 - 1),
+    "routed_experts_prompt_start": (0, 2**31 - 1),
     "n": (1, MAX_N),
     "top_k": (-1, 2**63 - 1),
     "seed": (-(2**63), 2**64 - 1),
@@ -48,6 +49,7 @@ _FLAGS = (
     "skip_special_tokens",
     "penalize_prompt",
     "return_sampling_mask",
+    "return_routed_experts",
 )
 #: The types that each field may have. An error names the last of them.
 _COLLECTION_TYPES: dict[str, tuple[type, ...]] = {
@@ -98,6 +100,8 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     # to the engine's setting. A prompt's are always the model's own.
     logprobs_mode: str | None = None
     return_sampling_mask: bool = False  # for each new token, the ids that the filters kept
+    return_routed_experts: bool = False  # for each token but the last, its experts in each layer
+    routed_experts_prompt_start: int = 0  # the prompt's tokens before this one are left out of that
     prompt_logprobs: int | None = None  # alternatives for each prompt token
     logprob_token_ids: Sequence[int] = ()  # more tokens to report, wherever there are logprobs
     # Constraints. The answer follows one of these four at most.
@@ -179,6 +183,9 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
                 )
 
     def _check_reports(self) -> None:
+        if self.routed_experts_prompt_start and not self.return_routed_experts:
+            name = "routed_experts_prompt_start"
+            raise RequestError(f"{name} needs --return-routed-experts.", name)
         if self.logprobs_mode not in (None, *LOGPROBS_MODES):
             modes = " or ".join(LOGPROBS_MODES)
             message = f"logprobs_mode must be {modes}, not {self.logprobs_mode!r:.40}."

@@ -26,6 +26,7 @@ _SWITCHES = (
     "enable_expert_parallel",
     "enable_dp_attention",
     "prefix_caching",
+    "return_routed_experts",
     "host_prefixes",
     "graphs",
 )
@@ -66,6 +67,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     speculation: str = "auto"
     seed: int | None = None  # from which the seeds of requests that name none are drawn
     logprobs_mode: str = "raw_logprobs"  # of requests that name none
+    return_routed_experts: bool = False  # steps record each token's experts, for requests that ask
 
     def __post_init__(self) -> None:
         for name, allowed in _CHOICES.items():

@@ -126,7 +126,7 @@ def test_selectors_in_lorax_parameters(tiny, adapters_used):
 @pytest.mark.parametrize("route", GENERATING)
 def test_what_no_route_implements_is_refused_unless_it_is_off(tiny, route):
     on_and_off = {
-        "return_routed_experts": (True, False),
+        "return_indexer_topk": (True, False),
         "return_hidden_states": ([False, "last"], [False, None]),
         "logits_processors": (["x"], []),
         "thinking_token_budget": (0, -1),

@@ -80,7 +80,8 @@ def test_every_route_takes_the_keys_that_it_should(hosted, new_tenant):
             status = Client(hosted.url, key).call(route.method, path, body).status
             admitted = route.access == "open" or key in takes.get(route.access, {"admin"})
             assert (status not in (401, 403)) == admitted and status != 500, (route, key)
-    Client(hosted.url, "admin").call("POST", "/resume").ok()
+    for path in ("/resume", "/wake_up"):
+        Client(hosted.url, "admin").call("POST", path).ok()
 
 
 def test_a_server_that_has_had_a_tenant_stays_closed_without_its_keys(hosted, new_tenant):

@@ -62,6 +62,7 @@ TABLE = (
     Rule("value", to("--host"), both="host", lorax="hostname"),
     Rule("value", to("--port"), both="port", lorax="port -p"),
     Rule("list", to("--api-key"), both="api-key"),
+    Rule("switch", turns_on("--return-routed-experts"), both="enable-return-routed-experts"),
     Rule("value", to("--root-path"), sglang="fastapi-root-path"),
     Rule("list", to("--allowed-origins"), lorax="cors-allow-origin"),
     Rule("list", to("--allowed-methods"), lorax="cors-allow-method"),
@@ -130,7 +131,8 @@ TABLE = (
     Rule("switch", _ALWAYS_ON, both="enable-lora",
          sglang="enable-lora-overlap-loading lora-strict-loading enable-metrics "
                 "enable-cache-report",
-         vllm="enable-lora-embedding-modules enable-auto-tool-choice enable-prompt-tokens-details "
+         vllm="enable-sleep-mode "
+              "enable-lora-embedding-modules enable-auto-tool-choice enable-prompt-tokens-details "
               "enable-chunked-prefill enable-tower-connector-lora enable-scale-out"),
     Rule("value", _ONE_POOL, both="max-lora-rank",
          sglang="max-device-loras max-loras-per-batch device-lora-eviction-policy "

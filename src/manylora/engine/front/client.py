@@ -29,7 +29,7 @@ from manylora.engine.flow_control import ReceiptSender, backlog_limit
 from manylora.engine.front.child_process import start_child
 from manylora.engine.wire import SILENCE_SECONDS, EngineLaunch, open_socket, send_adapter
 from manylora.spec import messages
-from manylora.spec.errors import AdapterError, EngineError, ManyloraError, ModelError
+from manylora.spec.errors import AdapterError, EngineError, ManyloraError, ModelError, WakeError
 from manylora.spec.messages import EngineInfo, Failure, Output, Request, Stats
 from manylora.spec.settings import Settings
 
@@ -69,6 +69,8 @@ class EngineClient:
         self.ended: asyncio.Future[str] = self._loop.create_future()
         #: The digests that were staged and not forgotten since.
         self.staged_digests: set[str] = set()
+        #: From a call to `sleep` until both the weights and the pool are back.
+        self.is_asleep = False
         #: Seconds since the engine was last heard.
         self.silent = 0.0
         #: Is called with the digests of adapters that had to leave the device's pool.
@@ -189,6 +191,17 @@ class EngineClient:
     def set_paused(self, paused: bool) -> None:
         """Stop computing tokens, or go on. Requests keep their places, and new ones wait."""
         self._send(messages.Pause(paused))
+
+    async def sleep(self, level: int) -> None:
+        """Give up the device's memory. Running requests are preempted, and all wait for `wake`."""
+        self.is_asleep = True
+        await self._ask(messages.Sleep(level))
+
+    async def wake(self, weights: bool = True, pool: bool = True) -> None:
+        """Take back these parts. If that fails with a `WakeError`, it can be called again."""
+        state: messages.SleepState = await self._ask(messages.Wake(weights, pool))
+        if state.refusal:
+            raise WakeError(f"cannot wake up: {state.refusal}")
 
     async def close(self) -> None:
         """End the processes, which frees their devices. Open requests fail."""
@@ -318,6 +331,9 @@ class EngineClient:
             case messages.Refused(text) if not self._ready.done():  # each rank may say so
                 self._ready.set_exception(ModelError(text))
             case Stats() | messages.Places() | messages.Pinned():
+                self._replies.popleft().set_result(message)
+            case messages.SleepState(is_asleep):
+                self.is_asleep = is_asleep
                 self._replies.popleft().set_result(message)
             case EngineInfo():
                 self._ready.set_result(message)

@@ -69,6 +69,7 @@ class Replicas:
         self._pinned_digests: set[str] = set()
         self._prepared: list[tuple[str, int]] = []  # the arguments of each `prepare`
         self._paused = False
+        self._sleep_level = 0
         # Dead replicas' counts stay in the sum, so that counters never fall.
         self._latest_stats: dict[EngineClient, Stats] = {}
         self._stats_of_dead = _sum_stats([])
@@ -188,6 +189,20 @@ class Replicas:
         for engine in self._alive().values():
             engine.set_paused(paused)
 
+    @property
+    def is_asleep(self) -> bool:
+        return any(engine.is_asleep for engine in self.engines.values())
+
+    async def sleep(self, level: int) -> None:
+        self._sleep_level = level
+        await _call_each(self._alive(), lambda engine: engine.sleep(level))
+
+    async def wake(self, weights: bool = True, pool: bool = True) -> None:
+        """Replicas that can wake do so, even if another cannot."""
+        await _call_each(self._alive(), lambda engine: engine.wake(weights, pool))
+        if not self.is_asleep:
+            self._sleep_level = 0
+
     def _alive(self) -> dict[int, EngineClient]:
         """The replicas that have not ended, by index. Raises `EngineError` if there is none."""
         if self.ended.done():
@@ -225,6 +240,10 @@ class Replicas:
         try:
             for tokenizer, vocab in self._prepared:
                 await engine.prepare(tokenizer, vocab)
+            if self._sleep_level:
+                await engine.sleep(self._sleep_level)
+            if engine.is_asleep and not self._sleep_level:  # the others have woken meanwhile
+                await engine.wake()
             engine.set_paused(self._paused)
         except BaseException:
             await engine.close()

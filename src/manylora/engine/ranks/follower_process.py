@@ -32,6 +32,7 @@ from manylora.models.registry import read_model
 from manylora.parallel.connections import RankConnections
 from manylora.runner.placement import Placement
 from manylora.runner.runner import Runner
+from manylora.runner.sleep import Sleeper
 from manylora.runner.startup import start_runner
 from manylora.spec.errors import AdapterError, ModelError
 from manylora.spec.plan import StepPlan
@@ -104,10 +105,13 @@ def _run_plans(connection: Connection, runner: Runner) -> NoReturn:
     """Run each plan that comes, and report each adapter that has reached this rank's pool."""
     decoder = msgspec.msgpack.Decoder(StepPlan)
     host_cache = runner.host_cache
+    sleeper = Sleeper(runner)
     while True:
         timeout = 0 if host_cache.copying else None
         if connection.poll(timeout):
             plan = decoder.decode(connection.recv_bytes())
+            if plan.sleep_or_wake is not None:
+                sleeper.apply(plan.sleep_or_wake)
             if plan.loads:
                 # The adapters overwrite pages that earlier steps used. Rank 0 knows only that its
                 # own device has finished those steps.

@@ -79,9 +79,7 @@ class Followers:
 
     def send(self, plan: StepPlan) -> None:
         """Send a step's plan to every follower, unless it is empty."""
-        if self._plan_connections and (
-            plan.chunks or plan.starts or plan.loads or plan.prefix_copies
-        ):
+        if self._plan_connections and any(msgspec.structs.astuple(plan)):
             data = msgspec.msgpack.encode(plan)
             for connection in self._plan_connections:
                 connection.send_bytes(data)

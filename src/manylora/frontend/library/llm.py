@@ -73,6 +73,7 @@ class LLM:
         speculation: str = "auto",
         seed: int | None = None,
         logprobs_mode: str = "raw_logprobs",
+        return_routed_experts: bool = False,
         tokenizer: Location | None = None,
         chat_template: Location | None = None,
         tool_format: str = "auto",
@@ -106,6 +107,7 @@ class LLM:
             speculation=speculation,
             seed=seed,
             logprobs_mode=logprobs_mode,
+            return_routed_experts=return_routed_experts,
         )
         text = _text_options(
             tokenizer=tokenizer and os.fspath(tokenizer),
@@ -187,6 +189,7 @@ class LLM:
         tools: Tools | None = None,
     ) -> Iterator[Delta]:
         """Yield the answer to one prompt or conversation as it grows. Leaving cancels it."""
+        self._check_awake()
         given: Any = as_list(prompt, "the prompt")
         if given and isinstance(given[0], Mapping):
             given = _chat(given, chat_template_kwargs, tools)
@@ -264,6 +267,28 @@ class LLM:
         _check_name(name)
         self._background.run(self._frontend.unload(name))
 
+    def sleep(self, level: int = 1) -> None:
+        """Give up the device's memory until `wake_up`. Calls that run meanwhile stand still.
+
+        Level 1 keeps the base weights in host memory. Level 2 reads the checkpoint again.
+        """
+        if level not in (1, 2):
+            raise RequestError(f"level is {level!r}; it must be 1 or 2.", "level")
+        self._background.run(self._frontend.engine.sleep(level))
+
+    def wake_up(self) -> None:
+        """Take the memory back. If it is in use, this raises `WakeError` and can be repeated."""
+        self._background.run(self._frontend.engine.wake())
+
+    @property
+    def is_sleeping(self) -> bool:
+        return self._frontend.engine.is_asleep
+
+    def _check_awake(self) -> None:
+        """A new call would wait for ever in a program with one thread."""
+        if self.is_sleeping:
+            raise RequestError("the model is asleep. Call wake_up() first.")
+
     def _complete(self, queries: list[Query]) -> list[Result]:
         return [choice.result() for choice in self._run(queries, "Generating")]
 
@@ -272,6 +297,7 @@ class LLM:
 
     def _run(self, queries: list[Query], activity: str) -> list[Choice]:
         """Run the queries to their end, with a progress bar if there are several sequences."""
+        self._check_awake()
         started: list[Generation] = []  # the one generation, once the other thread has begun it
 
         async def complete() -> list[Choice]:

@@ -118,6 +118,13 @@ class AdapterResidency:
                 self.pins[digest] = self.hold(digest)
         return True
 
+    def unplace_pins(self) -> None:
+        """Let pinned adapters leave the pool. `place_pins` brings them back."""
+        for digest, block in self.pins.items():
+            if block is not None:
+                self.pool.release(block)
+                self.pins[digest] = None
+
     def pages_left_for_kv(self, digests: Sequence[str]) -> int:
         """The pages that a lone request could use, beside these adapters and the pinned ones."""
         needed = {*digests, *self.pins}

@@ -31,6 +31,7 @@ class OpenRequests:
     def __init__(self) -> None:
         self.draining = False  # new requests are refused, as the server is shutting down
         self.pause_mode: PauseMode | None = None  # set from `/pause` to `/resume`
+        self.sleep_mode: PauseMode | None = None  # likewise, from `/sleep` to `/wake_up`
         self.handlers = 0  # HTTP requests in progress, on any route
         self.trackers: set[RequestTracker] = set()  # one for each of those that generates
         self.queue = QueueLimiter()
@@ -39,8 +40,8 @@ class OpenRequests:
 
     @property
     def refuses_new(self) -> bool:
-        """Whether a pause keeps new requests out. In the mode "keep" they wait instead."""
-        return self.pause_mode in ("abort", "wait")
+        """Whether a pause or a sleep keeps new requests out. In the mode "keep" they wait."""
+        return any(mode in ("abort", "wait") for mode in (self.pause_mode, self.sleep_mode))
 
 
 class RequestTracker:
@@ -89,8 +90,10 @@ class RequestTracker:
     def admit(self, max_queued: int, tenant: str | None) -> None:
         """Join the queue, or raise a 429 or a 503. After joining, `close` must follow."""
         if self._open_requests.refuses_new:
+            is_asleep = self._open_requests.sleep_mode is not None
+            state = "asleep, until POST /wake_up" if is_asleep else "paused, until POST /resume"
             raise web.HTTPServiceUnavailable(
-                text="the server is paused, until POST /resume. Try again later.",
+                text=f"the server is {state}. Try again later.",
                 headers={"Retry-After": "1"},
             )
         sequences = [self._names[prompt] for prompt in self._prompt_of]

@@ -18,6 +18,7 @@ from manylora.frontend.frontend import Frontend
 from manylora.frontend.generation import Generation
 from manylora.frontend.query import Chat
 from manylora.frontend.results import CallPart, Delta, PackedLogprobs
+from manylora.server.api import routed_experts
 from manylora.server.api.openai.best_of import keep_best
 from manylora.server.api.openai.logprobs import (
     TextOffsets,
@@ -161,6 +162,8 @@ class OpenAIReply:
             choice["response_token_ids"] = delta.token_ids  # SGLang's name
         if delta.sampling_mask is not None:
             choice["sampling_mask"] = iter(delta.sampling_mask)
+        if delta.routed_experts is not None:
+            choice["routed_experts"] = routed_experts.as_vllm(delta.routed_experts)
         return choice
 
     def _whole_chat_choice(self, delta: Delta) -> Json:

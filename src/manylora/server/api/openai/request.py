@@ -127,6 +127,7 @@ def _sampling(body: OpenAIBody, frontend: Frontend, options: ServerOptions) -> S
     arguments: dict[str, Any] = {
         "max_tokens": None if isinstance(body, ChatBody) else _DEFAULT_COMPLETION_TOKENS
     }
+    arguments["return_routed_experts"] = frontend.settings.return_routed_experts
     if options.model_sampling:
         arguments |= frontend.base.sampling
     arguments |= options.default_sampling

@@ -128,6 +128,8 @@ class OpenAIBody(AdapterChoice, kw_only=True):
     logprob_token_ids: list[int] | None = None
     logprobs_mode: str | None = None
     return_sampling_mask: bool | None = None
+    return_routed_experts: bool | None = None  # None: as --return-routed-experts says
+    routed_experts_prompt_start: int | None = None
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     return_token_ids: bool = False

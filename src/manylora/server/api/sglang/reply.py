@@ -18,6 +18,7 @@ from aiohttp import web
 from manylora.frontend.choice import Choice
 from manylora.frontend.generation import Generation
 from manylora.frontend.results import Delta, PackedLogprobs
+from manylora.server.api import routed_experts
 from manylora.server.api.sglang.request import SGLangBody, read_call
 from manylora.server.http import FRONTEND, OPTIONS, send_events, send_json
 from manylora.server.large_json.json_stream import GrowingList
@@ -108,6 +109,8 @@ class _SGLangReply:
         if delta.sampling_mask is not None:
             count = self._reported_tokens if self._cumulative else len(delta.token_ids)
             meta_info["output_token_sampling_mask_length"] = count
+        if delta.routed_experts is not None:
+            meta_info["routed_experts"] = routed_experts.as_sglang(delta.routed_experts)
         if delta.finish_reason:
             meta_info["e2e_latency"] = time.monotonic() - self._began
         reply: Json

@@ -74,6 +74,8 @@ class SGLangBody(msgspec.Struct, kw_only=True):
     return_text_in_logprobs: bool = False
     logprobs_mode: str | None = None  # as on OpenAI's routes
     return_sampling_mask: bool = False
+    return_routed_experts: bool = False
+    routed_experts_start_len: int = 0
     return_prompt_token_ids: bool = False
     rid: _RequestId | list[_RequestId] | None = None
     priority: int | list[int] = 0
@@ -236,6 +238,8 @@ def _sampling(
         logprobs=logprobs,
         logprobs_mode=logprobs_mode,
         return_sampling_mask=body.return_sampling_mask,
+        return_routed_experts=body.return_routed_experts,
+        routed_experts_prompt_start=body.routed_experts_start_len,
         prompt_logprobs=top_count if start >= 0 else None,
         logprob_token_ids=logprob_ids if wants_logprobs else (),
     )

@@ -12,6 +12,7 @@ from aiohttp import web
 
 from manylora.frontend.generation import Generation
 from manylora.frontend.results import Delta, TokenLogprob
+from manylora.server.api import routed_experts
 from manylora.server.api.openai.logprobs import TokenNames, chat_logprobs, prompt_logprobs
 from manylora.server.api.trainers.request import TokensBody, read_call
 from manylora.server.http import FRONTEND, OPTIONS, read_fields, send_events, send_json
@@ -93,6 +94,8 @@ class _TokensReply:
             "finish_reason": delta.finish_reason,
             "stop_reason": delta.stop_reason,
         }
+        if delta.routed_experts is not None:
+            choice["routed_experts"] = routed_experts.as_vllm(delta.routed_experts)
         if has_text:
             choice["text"] = delta.text
         if delta.logprobs is not None and has_text:
@@ -141,8 +144,8 @@ def _candidate(token_id: int, logprob: float, rank: int | None) -> Json:
 
 async def _refuse_packed_arrays(request: web.Request) -> web.Response:
     raise RequestError(
-        "SkyRL calls this route for routed experts or its sample support, and neither is returned "
-        "here. Turn off enable_return_routed_experts and enable_return_sample_support_set."
+        "SkyRL calls this route for routed experts or its sample support, in a packed form that is "
+        "not served. Turn off enable_return_routed_experts and enable_return_sample_support_set."
     )
 
 

@@ -44,7 +44,7 @@ async def _pause(request: web.Request) -> web.Response:
     elif query.mode == "wait":
         engine.set_paused(False)  # an earlier pause may have stopped the requests that must end
     if query.mode != "keep":
-        await _wait_for_open_requests(open_requests)
+        await wait_for_open_requests(open_requests)
     engine.set_paused(True)
     if query.clear_cache:
         engine.flush()
@@ -52,14 +52,14 @@ async def _pause(request: web.Request) -> web.Response:
     return json_response({"status": "paused"})
 
 
-async def _wait_for_open_requests(open_requests: OpenRequests) -> None:
+async def wait_for_open_requests(open_requests: OpenRequests) -> None:
     """Return once nothing generates. Raises a 409 if new requests are let in before that."""
     while open_requests.refuses_new:
         if not any(tracker.is_generating for tracker in open_requests.trackers):
             return
         await asyncio.sleep(_POLL_SECONDS)
     raise web.HTTPConflict(
-        text="the server was resumed, or paused in the mode keep, before its requests had ended."
+        text="the server let new requests in again before its open ones had ended."
     )
 
 

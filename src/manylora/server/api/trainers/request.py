@@ -49,6 +49,8 @@ class VllmSamplingParams(msgspec.Struct, kw_only=True):
     logprob_token_ids: list[int] = []
     logprobs_mode: str | None = None
     return_sampling_mask: bool | None = None  # None: as --return-sampling-mask says
+    return_routed_experts: bool | None = None  # None: as --return-routed-experts says
+    routed_experts_prompt_start: int = 0
     # `Sampling` lacks the rest.
     structured_outputs: StructuredOutputs = StructuredOutputs()
     return_token_ids: Any = None  # no effect: prime-rl sends it, and the reply always has them
@@ -93,6 +95,7 @@ def _sampling(params: VllmSamplingParams, frontend: Frontend, options: ServerOpt
         for name, value in msgspec.structs.asdict(params).items()
         if name in Sampling.__struct_fields__ and value is not None
     }
+    arguments.setdefault("return_routed_experts", frontend.settings.return_routed_experts)
     if params.max_tokens is None:
         of_model = frontend.base.sampling if options.model_sampling else {}
         arguments["max_tokens"] = (of_model | options.default_sampling).get("max_tokens")

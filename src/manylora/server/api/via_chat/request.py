@@ -61,7 +61,8 @@ def read_as_chat(
     """
     shared = {name: fields[name] for name in SHARED_FIELDS & fields.keys()}
     given = {name: value for name, value in translated.items() if value is not None}
-    return read_call({"request_id": reply_id} | shared | given, ChatBody, frontend, options)
+    defaults = {"request_id": reply_id, "return_routed_experts": False}
+    return read_call(defaults | shared | given, ChatBody, frontend, options)
 
 
 async def count_prompt_tokens(query: Query, frontend: Frontend) -> int:
