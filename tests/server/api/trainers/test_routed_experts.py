@@ -83,7 +83,10 @@ def test_each_dialect_has_them_in_its_own_form(files):
         for choice in (by_ids, ask("/v1/completions", prompt=prompt(9), **greedy)):
             routes = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))
             assert np.array_equal(np.sort(routes), expected)
-        sglang = {"input_ids": prompt(9), "sampling_params": {"temperature": 0, "max_new_tokens": 5}}
+        sglang = {
+            "input_ids": prompt(9),
+            "sampling_params": {"temperature": 0, "max_new_tokens": 5},
+        }
         flat = base64.b64decode(
             ask("/generate", return_routed_experts=True, **sglang)["routed_experts"]
         )
