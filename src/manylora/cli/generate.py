@@ -46,7 +46,7 @@ def generate(
         _check_target(target, source)
 
     async def work() -> int:
-        await import_frontend()
+        await import_frontend()  # in a thread, so that the imports below find torch loaded
         from manylora.frontend.frontend import Frontend
         from manylora.server.api.openai.lines import answer_lines, split_lines
 

@@ -18,3 +18,5 @@ class BackendConfig:
     dtype: torch.dtype  # of weights, adapters and, unless that is in FP8, the KV cache
     # Whether a back end without FP8 GEMMs still rounds their inputs to FP8, as a GPU would.
     emulate_activation_quant: bool = False
+    # Whether each row's result must have the same bits whatever other rows its step has.
+    deterministic: bool = False

@@ -271,7 +271,8 @@ class Runner:
         base_vocab = self.model.spec.vocab
         # An adapter that adds tokens is never mixed with others, and `vocab` is 0 if it adds none.
         sizes = [(mix[0].footprint.vocab or base_vocab) if mix else base_vocab for mix in adapters]
-        if set(sizes) == {base_vocab}:
+        # The logits' width sets the order of a softmax's sum, and so must not depend on the batch.
+        if set(sizes) == {base_vocab} and not self.ops.config.deterministic:
             return logits[:, :base_vocab]
         token_ids = torch.arange(logits.shape[1], device=self._device)
         is_unknown = token_ids >= upload(np.array(sizes), self._device)[:, None]

@@ -23,6 +23,7 @@ from manylora.ops.config import BackendConfig
 from manylora.ops.selection import make_backend
 from manylora.parallel.group import Group
 from manylora.runner import sizing
+from manylora.runner.determinism import check_can_be_deterministic
 from manylora.runner.draft_costs import draft_costs
 from manylora.runner.image_encoder import ImageEncoder
 from manylora.runner.model_impl import load_transformers_model
@@ -54,6 +55,8 @@ def start_runner(
     placement = placement or Placement.of(settings)
     placement.claim()
     device = placement.device
+    if settings.deterministic:
+        check_can_be_deterministic(settings, model, device)
     config = _backend_config(settings, model, placement)
     layout = config.layout
     requested_bytes = sizing.requested_pool_bytes(settings, layout)
@@ -138,6 +141,7 @@ def _backend_config(settings: Settings, model: ModelSpec, placement: Placement) 
         device=placement.device,
         dtype=dtype,
         emulate_activation_quant=settings.emulate_rounding,
+        deterministic=settings.deterministic,
     )
 
 

@@ -27,6 +27,7 @@ _SWITCHES = (
     "enable_dp_attention",
     "prefix_caching",
     "return_routed_experts",
+    "deterministic",
     "host_prefixes",
     "graphs",
 )
@@ -67,6 +68,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     speculation: str = "auto"
     seed: int | None = None  # from which the seeds of requests that name none are drawn
     logprobs_mode: str = "raw_logprobs"  # of requests that name none
+    deterministic: bool = False  # a request's bits depend on nothing that runs beside or before it
     return_routed_experts: bool = False  # steps record each token's experts, for requests that ask
 
     def __post_init__(self) -> None:

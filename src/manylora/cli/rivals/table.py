@@ -63,6 +63,7 @@ TABLE = (
     Rule("value", to("--port"), both="port", lorax="port -p"),
     Rule("list", to("--api-key"), both="api-key"),
     Rule("switch", turns_on("--return-routed-experts"), both="enable-return-routed-experts"),
+    Rule("switch", turns_on("--deterministic"), sglang="enable-deterministic-inference"),
     Rule("value", to("--root-path"), sglang="fastapi-root-path"),
     Rule("list", to("--allowed-origins"), lorax="cors-allow-origin"),
     Rule("list", to("--allowed-methods"), lorax="cors-allow-method"),

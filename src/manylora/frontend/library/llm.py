@@ -74,6 +74,7 @@ class LLM:
         seed: int | None = None,
         logprobs_mode: str = "raw_logprobs",
         return_routed_experts: bool = False,
+        deterministic: bool = False,
         tokenizer: Location | None = None,
         chat_template: Location | None = None,
         tool_format: str = "auto",
@@ -108,6 +109,7 @@ class LLM:
             seed=seed,
             logprobs_mode=logprobs_mode,
             return_routed_experts=return_routed_experts,
+            deterministic=deterministic,
         )
         text = _text_options(
             tokenizer=tokenizer and os.fspath(tokenizer),

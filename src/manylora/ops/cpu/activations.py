@@ -3,6 +3,9 @@
 A `Pending` is a linear layer's output, which `resolve` returns as a finished tensor.
 """
 
+from torch import Tensor
+
+from manylora.ops.cpu.by_row import by_row
 from manylora.ops.cpu.kernels.activations import gate_mul
 from manylora.ops.cpu.launch import KernelSet
 from manylora.ops.cpu.memory import empty_floats
@@ -17,8 +20,9 @@ _COEFFICIENTS = {"silu": (1.0, 0.0), "gelu_tanh": (GELU_LINEAR, GELU_CUBIC)}
 
 
 class CpuActivations(ReferenceActivations):
-    def __init__(self, lora: LoraOps, kernels: KernelSet) -> None:
+    def __init__(self, lora: LoraOps, kernels: KernelSet, deterministic: bool) -> None:
         super().__init__(lora)
+        self._deterministic = deterministic
         self._kernel = kernels.get(gate_mul)
 
     def gate_mul(
@@ -37,3 +41,6 @@ class CpuActivations(ReferenceActivations):
         out = empty_floats(rows, width)
         self._kernel(rows, out, gate_up, width, linear, cubic)
         return Activation(out)
+
+    def _sigmoid(self, x: Tensor) -> Tensor:
+        return by_row(Tensor.sigmoid, x) if self._deterministic else x.sigmoid()

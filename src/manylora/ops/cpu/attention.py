@@ -45,7 +45,9 @@ class CpuAttention(ReferenceAttention):
         batch = pending.batch
         norms = rotation.norms
         # The kernel takes one norm weight for all rows, but an adapter may replace it.
-        if self._is_fp8_cache or (norms is not None and batch.key.has_mixes_or_extras):
+        # The two ways round differently, so a deterministic engine never changes between them.
+        norms_by_row = batch.key.has_mixes_or_extras or self._config.deterministic
+        if self._is_fp8_cache or (norms is not None and norms_by_row):
             return super().rotate_store(pending, rotation, layer).contiguous()
         cache = self._layers[layer]
         _, planes, _, dim = cache.shape  # planes: 2 for key and value, or 1 with MLA

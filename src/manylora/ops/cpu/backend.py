@@ -6,7 +6,7 @@ from manylora.ops.backend import Backend
 from manylora.ops.config import BackendConfig
 from manylora.ops.cpu.activations import CpuActivations
 from manylora.ops.cpu.attention import CpuAttention
-from manylora.ops.cpu.experts import CpuExperts
+from manylora.ops.cpu.experts import CpuExperts, DeterministicCpuExperts
 from manylora.ops.cpu.kernels.vectors import CONVERTS_FLOAT16
 from manylora.ops.cpu.launch import KernelSet
 from manylora.ops.cpu.linear import CpuLinear
@@ -34,6 +34,7 @@ class CpuBackend(Backend):
         directories = DirectoryReader(config, pool)
         linear = CpuLinear(config, kernels)
         lora = CpuLora(config, pool, directories, kernels)
+        experts = DeterministicCpuExperts if config.deterministic else CpuExperts
         super().__init__(
             config=config,
             pool=pool,
@@ -41,11 +42,11 @@ class CpuBackend(Backend):
             work_lists=CpuWorkLists(),
             linear=linear,
             lora=lora,
-            norms=CpuNorms(lora, directories, kernels),
-            activations=CpuActivations(lora, kernels),
+            norms=CpuNorms(lora, directories, kernels, config.deterministic),
+            activations=CpuActivations(lora, kernels, config.deterministic),
             attention=CpuAttention(config, pool, lora, directories, kernels),
             recurrent=CpuRecurrent(config, pool, lora, directories),
-            experts=CpuExperts(linear, directories),
+            experts=experts(linear, directories),
             sampling=CpuSampling(kernels),
         )
         self._kernels = kernels

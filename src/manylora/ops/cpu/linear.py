@@ -47,7 +47,9 @@ class CpuLinear(ReferenceLinear):
     def __init__(self, config: BackendConfig, kernels: KernelSet) -> None:
         super().__init__(config)
         self._kernels = kernels
-        self._use_bfloat16_matmul = config.dtype == torch.bfloat16 and has_bfloat16_matmul()
+        # Only steps with many rows would take those instructions, which round in another way.
+        may_use_them = config.dtype == torch.bfloat16 and not config.deterministic
+        self._use_bfloat16_matmul = may_use_them and has_bfloat16_matmul()
         self._arena = WeightArena()
 
     def pack(self, matrix: Tensor, logits: bool = False) -> CpuWeight:

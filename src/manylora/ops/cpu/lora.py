@@ -13,6 +13,7 @@ from torch import Tensor
 
 from manylora.ops.batch import Batch
 from manylora.ops.config import BackendConfig
+from manylora.ops.cpu.by_row import by_row
 from manylora.ops.cpu.kernels.arguments import RECORD_WORDS
 from manylora.ops.cpu.kernels.lora import LORA_TILE_ROWS, add_lora
 from manylora.ops.cpu.launch import KernelSet
@@ -59,6 +60,11 @@ class CpuLora(ReferenceLora):
         if bias is not None:
             y.add_(bias)
         return Pending(y, site, batch)
+
+    def _replaced_logits(self, x: Tensor, weights: Tensor) -> Tensor:
+        if self._config.deterministic:
+            return by_row(lambda row: row @ weights.T, x)
+        return x @ weights.T
 
     def _add_terms(self, x: Tensor, y: Tensor, site: Site, batch: Batch, tiles: Tensor) -> None:
         """Add the LoRA terms of one list of tiles to y, in a task for each tile and slice."""

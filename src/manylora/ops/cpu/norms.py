@@ -17,8 +17,11 @@ from manylora.spec.pages import ceil_div
 
 
 class CpuNorms(ReferenceNorms):
-    def __init__(self, lora: LoraOps, directories: DirectoryReader, kernels: KernelSet) -> None:
+    def __init__(
+        self, lora: LoraOps, directories: DirectoryReader, kernels: KernelSet, deterministic: bool
+    ) -> None:
         super().__init__(lora, directories)
+        self._deterministic = deterministic
         self._kernel = kernels.get(add_norm)
 
     def add_norm(
@@ -36,7 +39,8 @@ class CpuNorms(ReferenceNorms):
         ignored: it only lets a back end quantize the next GEMM's input early.
         """
         # In such a step an adapter may replace the weight, but the kernel takes one for all rows.
-        if pending.batch.key.has_mixes_or_extras:
+        # The two ways round differently, so a deterministic engine never changes between them.
+        if pending.batch.key.has_mixes_or_extras or self._deterministic:
             return super().add_norm(pending, residual, weight, eps, entry)
         x = self._lora.resolve(pending)
         rows, width = x.shape

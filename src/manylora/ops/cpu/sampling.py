@@ -16,9 +16,10 @@ class CpuSampling(ReferenceSampling):
         self._kernel = kernels.get(sample)
 
     def sample(self, logits: Tensor, params: Tensor) -> Tensor:
+        """Choose a token for each row. `sampling_params.py` says what its `params` hold."""
         rows, vocab = logits.shape
         padded_vocab = ceil_div(vocab, LANES) * LANES
         out = torch.empty(rows, dtype=torch.int32)
-        scratch = empty_floats(rows, 2, padded_vocab)
+        scratch = empty_floats(rows, 2, padded_vocab)  # each row's logits, and their probabilities
         self._kernel(rows, out, logits.float().contiguous(), params, scratch, vocab, padded_vocab)
         return out

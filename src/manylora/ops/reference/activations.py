@@ -24,7 +24,7 @@ class ReferenceActivations(ActivationOps):
         if isinstance(function, ClampedSwiGLU):
             gate = gate.clamp(max=function.limit)
             up = up.clamp(-function.limit, function.limit)
-            return Activation(gate * (function.alpha * gate).sigmoid() * (up + 1))
+            return Activation(gate * self._sigmoid(function.alpha * gate) * (up + 1))
         gate = F.gelu(gate, approximate="tanh") if function == "gelu_tanh" else F.silu(gate)
         return Activation(gate * up)
 
@@ -35,8 +35,11 @@ class ReferenceActivations(ActivationOps):
         # The projection's first slice has, for each head, a query and then its gate.
         queries_and_gates = self._lora.resolve(qkv)[:, : qkv.site.bounds[1]]
         gates = queries_and_gates.unflatten(1, (-1, 2, head_dim))[:, :, 1]
-        return x * gates.flatten(1).sigmoid()
+        return x * self._sigmoid(gates.flatten(1))
 
     def add_gated(self, total: Tensor, x: Pending, gate: Pending) -> Tensor:
         # A row's gate is its first column. The other columns are padding.
-        return total + self._lora.resolve(x) * self._lora.resolve(gate)[:, :1].sigmoid()
+        return total + self._lora.resolve(x) * self._sigmoid(self._lora.resolve(gate)[:, :1])
+
+    def _sigmoid(self, x: Tensor) -> Tensor:
+        return x.sigmoid()

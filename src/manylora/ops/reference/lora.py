@@ -118,7 +118,10 @@ class ReferenceLora(LoraOps):
                 replaced_tokens = (table >= 0).nonzero()[:, 0]
                 for tokens in replaced_tokens.split(_GATHERED_HEAD_ROWS):
                     weights = reader.gather(table[tokens], x.shape[1]).to(y.dtype)
-                    y[rows, tokens] = x[rows].to(y.dtype) @ weights.T
+                    y[rows, tokens] = self._replaced_logits(x[rows].to(y.dtype), weights)
+
+    def _replaced_logits(self, x: Tensor, weights: Tensor) -> Tensor:
+        return x @ weights.T
 
     def _apply_gains_and_biases(self, y: Tensor, site: Site, batch: Batch) -> None:
         """Multiply y in place by each row's adapter's gains, and then add its biases."""

@@ -30,7 +30,8 @@ class History:
     def __init__(self) -> None:
         self.answers = ""  # oldest first, each followed by NO_TOKEN
         #: As long as `answers`. If an answer's token is also in its prompt, this has its *cue*:
-        #: the token before it there. Otherwise it has NO_TOKEN.
+        #: the token before it there. Otherwise it has NO_TOKEN. Where an earlier answer copied the
+        #: token after a cue, the guess is that this one does so too, from its own prompt.
         self.cues = ""
         self._hit_rates: dict[Hashable, tuple[float, int]] = {}  # each with the guesses behind it
 
