@@ -5,6 +5,10 @@ from contextlib import closing
 
 import pytest
 
+from manylora.scheduler.fair_queue import FairQueue
+from manylora.scheduler.sequence import Sequence
+from manylora.spec.messages import Request
+from manylora.spec.sampling import Sampling
 from tests.scheduler.world import World
 from tests.support.deadlines import until
 
@@ -75,3 +79,24 @@ def test_a_tenants_idle_adapter_preempts_no_other_tenant(world):
         world.step()
     first_to_end(world, others | own | flood(world, "own", ["b"], count=1), 1)
     assert world.scheduler.preemptions == 0
+
+
+def test_a_tenant_that_overtakes_puts_no_newcomer_behind():
+    queue = FairQueue()
+
+    def add(tenant, weight=1.0):
+        request = Request(
+            id=len(queue), prompt=[1] * 10, sampling=Sampling(), tenant=tenant, tenant_weight=weight
+        )
+        sequence = Sequence(request, max_model_len=20, random_seed=0)
+        queue.add(sequence)
+        return sequence
+
+    for _ in range(20):
+        add("busy")
+    # Short prompts and cached adapters start out of turn, however much their tenant has had.
+    for overtaker in [add("light", weight=0.001) for _ in range(2)]:
+        queue.start(overtaker)
+        queue.charge(overtaker, 10)
+    late = add("late")
+    assert list(queue).index(late) <= 1

@@ -27,8 +27,8 @@ class _Tenant:
 class FairQueue:
     """The tenant that was served least for its weight goes first.
 
-    One that has had nothing waiting catches up with the last that started a request. So it cannot
-    bank credit while it asks for less than its share.
+    One that has had nothing waiting catches up with the one whose turn it was at the last start.
+    So it cannot bank credit while it asks for less than its share.
     """
 
     def __init__(self) -> None:
@@ -76,8 +76,9 @@ class FairQueue:
 
     def start(self, sequence: Sequence) -> None:
         """Take out a request that starts to run."""
+        # It may start out of turn, and its tenant's lead must not become every newcomer's debt.
+        served = min(tenant.served for tenant in self._tenants.values() if tenant.queue)
         self.remove(sequence)
-        served = self._tenant(sequence).served
         self._served_at_last_start = max(self._served_at_last_start, served)
 
     def remove(self, sequence: Sequence) -> None:
