@@ -28,6 +28,9 @@ _TABLES = (
         requests INTEGER, prompt_tokens INTEGER, cached_tokens INTEGER, completion_tokens INTEGER,
         PRIMARY KEY (hour, tenant, tenant_uid, adapter, arm)
     ) WITHOUT ROWID""",
+    # Without these, a tenant that reads its own usage or its split's would walk everyone's rows.
+    "CREATE INDEX usage_by_tenant ON usage (tenant, hour)",
+    "CREATE INDEX usage_by_adapter ON usage (adapter, hour)",
 )
 _ADD_USAGE = """
     INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
@@ -35,11 +38,6 @@ _ADD_USAGE = """
         prompt_tokens = prompt_tokens + excluded.prompt_tokens,
         cached_tokens = cached_tokens + excluded.cached_tokens,
         completion_tokens = completion_tokens + excluded.completion_tokens
-"""
-_READ_USAGE = """
-    SELECT * FROM usage WHERE hour >= :start AND hour < :end
-        AND (:tenant IS NULL OR tenant = :tenant) AND (:adapter IS NULL OR adapter = :adapter)
-    LIMIT :limit
 """
 
 
@@ -90,11 +88,17 @@ class Database:
 
     def read_usage(self, wanted: UsageFilter, limit: int) -> UsageRows:
         parameters = msgspec.structs.asdict(wanted) | {"limit": limit}
+        conditions = ["hour >= :start", "hour < :end"]
+        if wanted.tenant is not None:
+            conditions.append("tenant = :tenant")
+        if wanted.adapter is not None:
+            conditions.append("adapter = :adapter")
+        query = f"SELECT * FROM usage WHERE {' AND '.join(conditions)} LIMIT :limit"
         key_length = len(UsageKey._fields)
         with self._storage_errors("read"):
             return {
                 UsageKey(*row[:key_length]): UsageCounts(*row[key_length:])
-                for row in self.connection.execute(_READ_USAGE, parameters)
+                for row in self.connection.execute(query, parameters)
             }
 
     def _read_records(self, table: str, kind: type[T]) -> dict[str, T]:
