@@ -133,3 +133,30 @@ def test_versions_need_no_tenant(tiny, folders):
     assert (local.digest("versioned"), local.digest(f"versioned@{new}")) == (old, new)
     assert local.used("adapter=versioned")[0] == 2
     local.delete("versioned").ok()
+
+
+def test_the_same_content_again_keeps_a_splits_users_and_counts(tenant, folders):
+    split = {f"sql@{digest}": 1 for digest in uploads(tenant, "sql", folders[:2])}
+
+    def answers():
+        tenant.put("live", split=split).ok()
+        return [tenant.digest("live", user=f"user {i}") for i in range(20)]
+
+    before = answers()
+    uploads(tenant, "sql", folders[:2])
+    assert answers() == before
+    assert sum(arm["requests"] for arm in tenant.get("/v1/adapters/live")["split"]) == 40
+
+
+def test_a_new_split_inherits_no_counts(admin, tenant, folders):
+    def new_split(client):
+        client.upload("sql", folders[0]).ok()
+        [arm] = client.put("live", split={"sql": 1}).ok()["split"]
+        client.complete("live").ok()
+        return arm["requests"]
+
+    assert new_split(tenant) == 0
+    tenant.delete("live").ok()
+    assert new_split(tenant) == 0
+    admin.call("DELETE", f"/v1/tenants/{tenant.id}").ok()
+    assert new_split(admin.new_tenant(tenant.id)) == 0

@@ -7,7 +7,7 @@ its traffic between *arms*, each of which is a name or one version of a name.
 from msgspec.structs import replace
 
 from manylora.adapters.names.catalog import Catalog
-from manylora.adapters.storage.records import NameRecord, Version
+from manylora.adapters.storage.records import Arm, NameRecord, Split, Version
 from manylora.spec.errors import ConflictError
 
 _MAX_DIGESTS = 16  # of one version; there is one for each dtype and base model that has served it
@@ -66,6 +66,20 @@ def without_version(catalog: Catalog, name: str, version: Version) -> NameRecord
         if version.id in versions:
             raise _in_use(split)
     return replace(record, versions=tuple(each for each in record.versions if each != version))
+
+
+def as_in_split(catalog: Catalog, split: Split, arm: Arm) -> Arm:
+    """The arm on the version that the split uses already, if that has the same content.
+
+    Uploading that content again makes another version, with other users and no counts.
+    """
+    record = catalog.records.get(arm.name, NameRecord())
+    wanted = record.version(arm.version or "")
+    in_split = {other.version for other in split.arms if other.name == arm.name}
+    for version in record.versions:
+        if wanted and version.id in in_split and set(version.digests) & set(wanted.digests):
+            return replace(arm, version=version.id)
+    return arm
 
 
 def check_no_split_uses(catalog: Catalog, name: str) -> None:

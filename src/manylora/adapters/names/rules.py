@@ -8,6 +8,10 @@ from manylora.spec.errors import AdapterError, AdapterNotFoundError
 MAX_NAME_CHARS = 256
 
 
+class UnknownNameError(AdapterNotFoundError):
+    """There is no such name or version, as opposed to one whose files are missing."""
+
+
 def check_name(name: str, reserved: Collection[str]) -> None:
     """Refuse a name that no adapter may have. `reserved` are the base model's names."""
     problem = name_problem(name, reserved)
@@ -28,12 +32,12 @@ def name_problem(name: str, reserved: Collection[str]) -> str | None:
 
 
 def unknown_name(name: str) -> AdapterNotFoundError:
-    return AdapterNotFoundError(f'adapter "{_escaped(name)}": no adapter has this name.')
+    return UnknownNameError(f'adapter "{_escaped(name)}": no adapter has this name.')
 
 
 def unknown_version() -> AdapterNotFoundError:
     """Raise it within `naming_errors`, which adds the name."""
-    return AdapterNotFoundError(
+    return UnknownNameError(
         "it has no stored version with this digest. GET /v1/adapters/NAME lists its versions."
     )
 

@@ -4,7 +4,7 @@ import hashlib
 import math
 import random
 
-from manylora.adapters.storage.records import Arm, Split, arm_key
+from manylora.adapters.storage.records import Arm, Split
 
 MAX_ARMS = 16
 
@@ -20,7 +20,7 @@ def choose_arm(name: str, split: Split, user: str | None) -> Arm:
         return random.choices(arms, [arm.weight for arm in arms])[0]
 
     def waiting_time(arm: Arm) -> float:
-        text = f"{name},{arm_key(arm)},{user}".encode(errors="surrogatepass")
+        text = f"{name},{arm.name},{arm.version or ''},{user}".encode(errors="surrogatepass")
         uniform = (int.from_bytes(hashlib.sha256(text).digest()[:6]) + 1) / 2**48
         return -math.log(uniform) / arm.weight
 

@@ -60,7 +60,8 @@ class AdapterEditor:
     ) -> None:
         full_name = self._existing_name(name, pinned, shared)
         version = await self._stored_version(name, digest.removeprefix(f"{name}@"))
-        await self._registry.versions.roll_back(full_name, version, pinned, shared, self._guard)
+        with self._view.hiding_sources():
+            await self._registry.versions.roll_back(full_name, version, pinned, shared, self._guard)
 
     async def share(self, name: str, shared: bool) -> None:
         full_name = self._existing_name(name, shared=shared)

@@ -83,7 +83,7 @@ class Registry:
         self.catalog = self.store.catalog
         self._sources = SourceReader(read, convert, self.store.blobs)
         self._references = EntryReferences(engine, self.store.blobs)
-        self._stager = Stager(self._sources, self._references)
+        self._stager = Stager(self._sources, self._references, self.catalog)
         self._loaded = LoadedNames(self._references, self.store.cache_size)
         self._installer = Installer(
             self.store, self._sources, self._stager, self._references, self._loaded, keep_versions

@@ -5,10 +5,12 @@ An `Entry` is one version of a name, and its *digest* is the hash of its adapter
 """
 
 import asyncio
+import logging
 from functools import partial
 
 from manylora.adapters.canonical import Adapter
 from manylora.adapters.merging import Recipe
+from manylora.adapters.names.catalog import Catalog
 from manylora.adapters.registry.entries import Entry
 from manylora.adapters.registry.interning import TextFileInterner
 from manylora.adapters.registry.loader import (
@@ -22,11 +24,16 @@ from manylora.adapters.registry.references import EntryReferences
 from manylora.adapters.registry.threads import uninterrupted
 from manylora.spec.errors import AdapterError, AdapterNotFoundError
 
+logger = logging.getLogger("manylora")
+
 
 class Stager:
     """To *stage* an adapter is to put its weights into the engine's host cache."""
 
-    def __init__(self, sources: SourceReader, references: EntryReferences) -> None:
+    def __init__(
+        self, sources: SourceReader, references: EntryReferences, catalog: Catalog
+    ) -> None:
+        self._catalog = catalog
         self._sources = sources
         self._references = references
         self._text_files = TextFileInterner()
@@ -93,6 +100,15 @@ class Stager:
                 f'adapter "{entry.name}": {entry.source} has changed since it was loaded. '
                 "Restore it, or load it again to serve the new weights."
             )
+        if failures and self._catalog.tenants:
+            # All requests for these weights get the error, whoever's name and files it is about.
+            raise AdapterError(logged_and_hidden(failures[0]))
         if failures:
             raise AdapterError(failures[0])
         raise AdapterNotFoundError(f"the adapter with the digest {digest} is no longer loaded.")
+
+
+def logged_and_hidden(cause: str) -> str:
+    """Log a cause that names the server's files, and return a message that a tenant may see."""
+    logger.error("%s", cause)
+    return "the adapter cannot be loaded from its stored files. The server's log says why."

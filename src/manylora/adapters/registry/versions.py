@@ -5,6 +5,7 @@ A *split* divides a name's traffic between *arms*, each of which is a name or on
 
 import time
 from collections.abc import Callable, Sequence
+from uuid import uuid4
 
 from msgspec.structs import replace
 
@@ -71,8 +72,11 @@ class Versions:
                 history.check_no_split_uses(catalog, name)
                 if any(arm.name == name for arm in arms):
                     raise AdapterError("it has no stored version, and so cannot be its own arm.")
-            created = record.split.created if record.split else int(time.time())
-            record = replace(record, split=Split(tuple(arms), created))
+            split = record.split or Split((), int(time.time()), uuid4().hex)
+            kept_arms = tuple(history.as_in_split(catalog, split, arm) for arm in arms)
+            if len({(arm.name, arm.version) for arm in kept_arms}) < len(arms):
+                raise AdapterError("two arms of the split have the same content.")
+            record = replace(record, split=replace(split, arms=kept_arms))
             return record if shared is None else history.with_sharing(record, shared)
 
         await self._change(name, with_split, guard)

@@ -12,17 +12,19 @@ hash of an adapter's content. A *split* is a name that divides its traffic betwe
 
 import dataclasses
 import re
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import NamedTuple
 
 from manylora.adapters.merging import Method
-from manylora.adapters.names.rules import unknown_name
+from manylora.adapters.names.rules import UnknownNameError, unknown_name
 from manylora.adapters.names.splits import choose_arm
 from manylora.adapters.registry.entries import SPLIT, Entry, Unread
 from manylora.adapters.registry.loader import UPLOADED
 from manylora.adapters.registry.registry import Registry
-from manylora.adapters.storage.records import Arm, NameRecord, Tenant, Version
+from manylora.adapters.registry.staging import logged_and_hidden
+from manylora.adapters.storage.records import NameRecord, Tenant, Version, arm_key
+from manylora.spec.errors import AdapterError, NotAllowedError
 
 _DIGEST = re.compile(r"[0-9a-f]{12,64}")  # whole, or its start
 _HIDDEN_SOURCE = "<server>"  # stands for a path or an address that only the operator may know
@@ -46,8 +48,8 @@ class AdapterView:
         self.is_operator = is_operator and tenant is None
         #: The end user for whom the caller asks. A split gives each user the same arm every time.
         self.user: str | None = None
-        #: The arm that `resolve` has chosen for each split, by the caller's name for it.
-        self.arms: dict[str, Arm] = {}
+        #: The key of the arm that `resolve` has chosen for each split, by the caller's name for it.
+        self.arms: dict[str, str] = {}
         self._registry = registry
         self._catalog = registry.catalog
         self._merges: list[str] = []  # the temporary names of this caller's merged adapters
@@ -156,13 +158,25 @@ class AdapterView:
         split = self.record(target.name).split
         if split is not None and target.digest is None:
             arm = choose_arm(target.name, split, self.user)
-            self.arms[name] = arm
-            return await self._registry.resolve(arm.name, arm.version)
-        entry = await self._registry.resolve(target.name, target.version)
+            self.arms[name] = arm_key(split, arm)
+            with self.hiding_sources():
+                return await self._registry.resolve(arm.name, arm.version)
+        with self.hiding_sources():
+            entry = await self._registry.resolve(target.name, target.version)
         if target.version is None and not entry.digest.startswith(target.digest or ""):
             self.release(entry)
             raise unknown_name(name)
         return entry
+
+    @contextmanager
+    def hiding_sources(self) -> Iterator[None]:
+        """Keep from a tenant why stored files cannot be read, since that says where they are."""
+        try:
+            yield
+        except AdapterError as error:
+            if self.tenant is None or isinstance(error, UnknownNameError | NotAllowedError):
+                raise
+            raise type(error)(logged_and_hidden(str(error))) from error
 
     def release(self, entry: Entry) -> None:
         self._registry.release(entry)

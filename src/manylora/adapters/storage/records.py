@@ -53,6 +53,7 @@ class Arm(msgspec.Struct, frozen=True):
 class Split(msgspec.Struct, frozen=True):
     arms: tuple[Arm, ...]
     created: int  # Unix time; changing the arms or their weights keeps it
+    id: str = ""  # likewise; it keeps its counts apart from those of an earlier split of its name
 
 
 class NameRecord(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -157,8 +158,8 @@ class UsageFilter(msgspec.Struct, frozen=True):
         return self.tenant in (None, key.tenant) and self.adapter in (None, key.adapter)
 
 
-def arm_key(arm: Arm) -> str:
-    return f"{arm.name},{arm.version or ''}"
+def arm_key(split: Split, arm: Arm) -> str:
+    return f"{arm.name},{arm.version or ''},{split.id}"
 
 
 def add_usage_row(rows: UsageRows, key: UsageKey, counts: UsageCounts) -> None:

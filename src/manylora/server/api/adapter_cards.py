@@ -53,7 +53,7 @@ class Cards:
         split = self.view.record(full_name).split
         if split is not None and card["split"] is not None:
             since = UsageFilter(split.created // HOUR * HOUR, 2**62, adapter=full_name)
-            counts = {arm_key(arm): UsageCounts() for arm in split.arms}
+            counts = {arm_key(split, arm): UsageCounts() for arm in split.arms}
             for key, row in (await read_usage(self.request, since)).items():
                 if key.arm in counts:
                     counts[key.arm] = counts[key.arm].plus(row)

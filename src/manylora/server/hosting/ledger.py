@@ -19,7 +19,6 @@ from manylora.adapters.storage.records import (
     UsageKey,
     UsageRows,
     add_usage_row,
-    arm_key,
 )
 from manylora.frontend.choice import Choice
 from manylora.server.hosting.rates import TenantRates
@@ -52,8 +51,8 @@ class Meter:
         for adapters in names:
             query = choices[first].query
             samples = choices[first : first + query.sampling.n]
-            arm = view.arms.get(query.adapter) if isinstance(query.adapter, str) else None
-            row = ",".join(sorted(adapters)), arm_key(arm) if arm else ""
+            arm = view.arms.get(query.adapter, "") if isinstance(query.adapter, str) else ""
+            row = ",".join(sorted(adapters)), arm
             self._prompts.setdefault(row, []).append(samples)
             prompt_tokens += len(samples[0].prompt)
             first += len(samples)
