@@ -24,6 +24,7 @@ from transformers import AutoTokenizer
 from examples.adapters import train
 from manylora.adapters.formats.peft import read_adapter
 from manylora.bench.shapes import SHAPES, with_shape
+from manylora.checkpoint.files import Checkpoint
 from manylora.checkpoint.source import locate
 from manylora.engine.loop import Engine
 from manylora.runner.model_impl import read_spec
@@ -59,9 +60,11 @@ class Bench:
         self.engine = Engine(runner, self.info, None, settings)
         self.costs = self.engine.scheduler.limits.drafts
         self._ids = count()
+        self._folder = folder
 
     def load(self, folder):
-        adapter = read_adapter(str(folder), self.model, self.info.dtype)
+        base_weight = Checkpoint.of(self.model, self._folder).module_weight
+        adapter = read_adapter(str(folder), self.model, self.info.dtype, base_weight)
         self.engine.loader.offer(lambda: adapter)
         while not any(isinstance(news, messages.Staged) for news in self.engine.take_news()):
             select.select([self.engine.doorbell], [], [], 0.1)
