@@ -46,7 +46,7 @@ def grown(base, folder, token="<go>"):
 
 
 def entry(files, vocab=None):
-    return Entry("x", "", "digest", 8, 0, False, False, vocab, (), files)
+    return Entry("x", "", "digest", 8, 0, vocab=vocab, text=files)
 
 
 def find(tokenizers, files, vocab=None):
