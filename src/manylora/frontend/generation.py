@@ -59,7 +59,12 @@ class Generation:
             self._fail(output.id, output.failure)
             return
         choice = self._unfinished[output.id]
-        choice.add(output)
+        try:
+            choice.add(output)
+        except GenerationError as error:  # it must not reach the loop that serves all requests
+            self._cancel_request(output.id)
+            self._fail(output.id, Failure("generation", str(error)))
+            return
         if self.on_output is not None:
             self.on_output(choice, output)
         self._mark_unread(output.id, choice)

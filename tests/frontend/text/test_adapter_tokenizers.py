@@ -177,3 +177,31 @@ def test_a_template_that_hangs_or_raises_fails_only_that_request(tokenizers):
         with pytest.raises(RequestError, match=cause):
             own.render(Chat(HELLO.messages, variables={"mode": mode}))
     assert own.render(Chat(HELLO.messages, variables={"mode": "calm"})) == "fine"
+
+
+@pytest.mark.parametrize("place", ["init_inputs", "special_tokens_map.json", "tokenizer.json"])
+def test_no_file_makes_another_one_the_vocabulary(tokenizers, base, tmp_path, place):
+    note = tmp_path / "note.txt"
+    note.write_text("[UNK]\nprivate\n")
+    config = {"tokenizer_class": "BertTokenizer"}
+    files = {"vocab.json": b"{}"}
+    if place == "init_inputs":
+        config[place] = [str(note)]
+    elif place == "special_tokens_map.json":
+        files[place] = as_json(vocab=str(note))
+    else:
+        model = {"type": "WordPiece", "vocab": str(note), "unk_token": "[UNK]"}
+        model |= {"max_input_chars_per_word": 9, "continuing_subword_prefix": "##"}
+        files[place] = as_json(**json.loads((base / place).read_text()) | {"model": model})
+    try:
+        seen = find(tokenizers, files | {CONFIG: as_json(**config)}).tokenizer.to_json()
+    except AdapterError as error:
+        seen = str(error)
+    assert "private" not in seen
+
+
+def test_a_tokenizer_that_panics_while_it_loads_is_refused(tokenizers, base):
+    fields = json.loads((base / "tokenizer.json").read_text())
+    fields["normalizer"] = {"type": "Precompiled", "precompiled_charsmap": "AA=="}
+    with pytest.raises(AdapterError, match="cannot read its tokenizer"):
+        tokenizers.check({"tokenizer.json": as_json(**fields)})

@@ -17,6 +17,8 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import msgspec
+
 from manylora.adapters.registry.registry import Entry
 from manylora.frontend.lru_cache import LRUCache
 from manylora.frontend.sandbox import Sandbox
@@ -29,7 +31,10 @@ Files = Mapping[str, bytes]  # contents by name
 MAX_TOKENIZERS = 16  # loaded at once, beside the base's and those of running requests
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _VOCABULARY_FILES = (*VOCABULARY_FILES, "merges.txt")
-_SETTINGS_FILES = (_TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json")
+_TOKENS_MAP = "special_tokens_map.json"
+_SETTINGS_FILES = (_TOKENIZER_CONFIG, _TOKENS_MAP, "added_tokens.json")
+#: The settings, besides special tokens, that may be more than a number or a switch.
+_TEXT_SETTINGS = ("added_tokens_decoder", "backend", "prepend_scheme", "replacement")
 _TEMPLATE_FILES = {
     "default": "chat_template.jinja",
     "tool_use": "additional_chat_templates/tool_use.jinja",
@@ -201,19 +206,43 @@ class AdapterTokenizers:
             # With this key in the base's config, transformers would not read the adapter's
             # special_tokens_map.json and added_tokens.json.
             config.pop("added_tokens_decoder", None)
-        # Templates are read separately. The other keys hold paths, with which an adapter could
-        # make transformers read files outside its folder.
-        kept = {
-            key: value
-            for key, value in config.items()
-            if key not in ("chat_template", "vocab", "merges")
-            and not key.endswith(("_file", "_files"))
-        }
-        return files | {_TOKENIZER_CONFIG: json.dumps(kept).encode()}
+        files[_TOKENIZER_CONFIG] = _without_paths(config)
+        if _TOKENS_MAP in files:
+            files[_TOKENS_MAP] = _without_paths(_read_json_object(files, _TOKENS_MAP))
+        if "tokenizer.json" in adapter_files:
+            _check_vocabulary(adapter_files["tokenizer.json"])
+        return files
 
     def _base_file(self, name: str) -> bytes | None:
         path = self._base_folder / name
         return path.read_bytes() if path.is_file() else None
+
+
+def _without_paths(settings: dict[str, Any]) -> bytes:
+    """The settings as JSON, with only those that cannot name a file on this machine.
+
+    transformers hands them all to the tokenizer's class, which takes many a text for a path.
+    """
+    kept = {}
+    for key, value in settings.items():
+        if key in ("vocab", "merges") or key.endswith(("_file", "_files")):
+            continue
+        is_plain = value is None or isinstance(value, int | float)
+        is_tokenizer = key == "tokenizer_class" and "Tokenizer" in str(value)
+        if is_plain or is_tokenizer or key in _TEXT_SETTINGS or key.endswith(("_token", "_tokens")):
+            kept[key] = value
+    return json.dumps(kept).encode()
+
+
+def _check_vocabulary(tokenizer_json: bytes) -> None:
+    """Refuse a vocabulary that is a text, which transformers would open as a path."""
+    try:
+        fields = msgspec.json.decode(tokenizer_json, type=dict[str, msgspec.Raw])
+        model = msgspec.json.decode(fields.get("model", b"{}"), type=dict[str, msgspec.Raw])
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise AdapterError(f"cannot read its tokenizer: {error}") from error
+    if bytes(model.get("vocab", b"")).startswith(b'"'):
+        raise AdapterError("the vocab in its tokenizer.json must list tokens, and is a text.")
 
 
 def _digest(files: Files) -> str:

@@ -8,6 +8,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from manylora.spec.errors import GenerationError
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's token for one raw byte
 
 
@@ -33,7 +35,13 @@ class TokenBytes(dict[int, bytes]):
         return {token_id for token_id in ids if token_id is not None}
 
     def __missing__(self, token_id: int) -> bytes:
-        data = self._decode(token_id)
+        try:
+            data = self._decode(token_id)
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # a panic in tokenizers' Rust code is no `Exception`
+            message = f"the tokenizer cannot decode token {token_id}: {error!s:.200}"
+            raise GenerationError(message) from error
         self[token_id] = data
         return data
 

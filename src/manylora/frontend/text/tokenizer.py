@@ -258,7 +258,9 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
         return None
     try:
         loaded = _load_with_transformers(folder)
-    except Exception as error:  # tokenizers raises plain `Exception`
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # a panic in tokenizers' Rust code is no `Exception`
         raise ModelError(f"cannot read the tokenizer in {folder}: {error}") from error
     if not hasattr(loaded, "backend_tokenizer"):
         raise ModelError(
