@@ -25,13 +25,14 @@ class Reply:
         return self.json
 
 
-def upload_body(folder, **switches):
+def upload_body(folder, files=(), **switches):
     """A multipart body with an adapter's files, and its header."""
     parts = {
         "config": (folder / CONFIG).read_bytes(),
         "weights": (folder / WEIGHTS[0]).read_bytes(),
     }
     parts |= {name: str(value).encode() for name, value in switches.items()}
+    parts |= files
     head = b'--edge\r\nContent-Disposition: form-data; name="%s"\r\n\r\n'
     body = b"".join(head % name.encode() + data + b"\r\n" for name, data in parts.items())
     return body + b"--edge--\r\n", {"Content-Type": "multipart/form-data; boundary=edge"}

@@ -135,8 +135,14 @@ class Frontend:
         """The same frontend for one caller, whose queries can name only what `view` shows."""
         seen = copy.copy(self)
         seen.adapters = view
+        if view.tenant is not None:
+            seen.prompts = self.prompts.for_tenant(view.tenant.uid)
         del seen.registry  # so that a route which goes around the view fails, and shows nothing
         return seen
+
+    def shown_path(self, path: str) -> str:
+        """The base model's or its tokenizer's folder or hub id. A tenant gets the model's name."""
+        return path if self.adapters.tenant is None else self.names[0]
 
     def check_health(self) -> None:
         """Raise `EngineError` unless it has started and its engine is alive."""

@@ -1,4 +1,4 @@
-"""What every request passes through: the key check, errors in its dialect, and the log.
+"""What every request passes through: the key check, rates, errors in its dialect, and the log.
 
 A *dialect* is the API that a route imitates: OpenAI's, Anthropic's, vLLM's, SGLang's or LoRAX's.
 """
@@ -16,6 +16,7 @@ from aiohttp.typedefs import Handler
 from manylora.adapters.registry.view import AdapterView
 from manylora.server.auth.access import OWNER, identify
 from manylora.server.errors import ErrorInfo, error_info, openai_error
+from manylora.server.hosting.rates import RATE_LIMITER
 from manylora.server.http import FRONTEND, OPTIONS, WHOLE_FRONTEND, json_response
 from manylora.server.metrics.counters import COUNTERS
 from manylora.server.relayed import ACCESS_CHECK_HEADER, IN_CLUSTER
@@ -51,6 +52,10 @@ async def enter(route: Route, request: web.Request) -> web.StreamResponse:
         frontend.check_health()
         if request.app[OPEN_REQUESTS].draining:
             raise EngineError("the server is shutting down.")
+    if caller.tenant is not None and (route.method, route.access) == ("POST", "api"):
+        # Whatever sends a prompt counts, from before its body is read.
+        with request.app[RATE_LIMITER].calling(request, caller.tenant):
+            return await route.handler(request)
     return await route.handler(request)
 
 

@@ -19,7 +19,7 @@ from manylora.frontend.generation import Generation
 from manylora.frontend.query import Chat, Query
 from manylora.server.auth.lora_roots import LoraRoots
 from manylora.server.hosting.ledger import LEDGER, Meter
-from manylora.server.hosting.rates import RATE_LIMITER
+from manylora.server.hosting.rates import TENANT_RATES
 from manylora.server.http import FRONTEND, OPTIONS, WHOLE_FRONTEND
 from manylora.server.metrics.counters import COUNTERS
 from manylora.server.tracking.open_requests import OPEN_REQUESTS, RequestTracker
@@ -57,17 +57,17 @@ async def generating(
         log_entry.id = ids[0]
     queries = check_queries(queries, frontend.quotas, app[OPTIONS].priority)
     names = _full_names(queries, members, view)
-    with app[RATE_LIMITER].calling(request, view.tenant) as rates:
-        tracker = RequestTracker(app[OPEN_REQUESTS], app[COUNTERS], queries, ids, names)
-        tracker.admit(frontend.quotas.max_queued, view.tenant.id if view.tenant else None)
-        try:
-            async with frontend.stream(queries) as generation:
-                check_prompt_logprobs(generation)
-                tracker.follow(generation)
-                with app[LEDGER].metering(Meter(generation.choices, names, view, rates)):
-                    yield generation
-        finally:
-            log_entry.usage = tracker.close()
+    tracker = RequestTracker(app[OPEN_REQUESTS], app[COUNTERS], queries, ids, names)
+    tracker.admit(frontend.quotas.max_queued, view.tenant.id if view.tenant else None)
+    try:
+        async with frontend.stream(queries) as generation:
+            check_prompt_logprobs(generation)
+            tracker.follow(generation)
+            meter = Meter(generation.choices, names, view, request.get(TENANT_RATES))
+            with app[LEDGER].metering(meter):
+                yield generation
+    finally:
+        log_entry.usage = tracker.close()
 
 
 def _full_names(
@@ -120,6 +120,8 @@ async def load_adapter(
     if isinstance(source, str):
         editor(request).check_may_read_sources()  # before an error can tell which paths exist
         source = await asyncio.to_thread(request.app[LORA_ROOTS].confine, source)
+    elif request[FRONTEND].adapters.tenant is not None:
+        await request[FRONTEND].tokenizers.check_tenants_files(source.optional_files)
     entry = await editor(request).load(name, source, replace, pinned, shared, fetched)
     logger.info("Loaded adapter %r from %r", entry.name, entry.source)
     return entry

@@ -171,11 +171,12 @@ def test_sglangs_upload_and_its_listing_are_the_tenants_own(scene, folders):
     other.delete(f"victim/{SECRET}").ok()
 
 
-def test_a_decoder_that_panics_fails_only_its_own_request(tiny, new_tenant, folders):
+def test_a_decoder_that_panics_fails_only_its_own_request(tiny, admin, new_tenant, folders):
     fields = json.loads((tiny.files / "base/tokenizer.json").read_text())
     fields["decoder"] = {"type": "Strip", "content": "a", "start": 0, "stop": 5}
     tenant = new_tenant()
-    tenant.upload("own", folders[0], **{"tokenizer.json": json.dumps(fields)}).ok()
+    files = {"tokenizer.json": json.dumps(fields).encode()}
+    admin.upload(f"{tenant.id}/own", folders[0], files=files).ok()
     reply = tenant.complete("own", allowed_token_ids=[fields["model"]["vocab"]["a"]])
     assert reply.status == 424 and "cannot decode" in reply.text
     new_tenant().complete("tiny").ok()

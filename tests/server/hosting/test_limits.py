@@ -27,6 +27,7 @@ def test_requests_per_minute(new_tenant, clock):
     assert (refused["Retry-After"], refused["x-ratelimit-limit-requests"]) == ("20", "3")
     assert refused["x-ratelimit-reset-requests"] == "60.000s"
     assert tenant.call("POST", "/generate", {"inputs": "in the night"}).status == 429
+    assert tenant.call("POST", "/tokenize", {"prompt": "in the night"}).status == 429
     neighbour.complete("tiny").ok()
     tenant.get("/v1/models")
     clock.now += 20.1

@@ -83,7 +83,8 @@ class Installer:
                     # A cluster's store makes its own copy, which the next use then reads.
                     is_current = stored_files == kept and self._is_present(entry)
                 else:
-                    # A function cannot be stored, and a restart must not bring back what it hides.
+                    # This source has no files to store, only a function that makes the adapter. The
+                    # name's record goes, or a restart would serve the adapter that was replaced.
                     await self.store.update(lambda catalog: _deletion(catalog, name))
                     is_current = name not in self.store.catalog.records
             self._publish(EntryKey(name), entry, is_current)

@@ -211,13 +211,13 @@ class Registry:
 
     @asynccontextmanager
     async def merged(
-        self, names: Iterable[str], method: Method, resolve: ResolveName | None = None
+        self, names: Iterable[str], method: Method, resolve_member: ResolveName | None = None
     ) -> AsyncIterator[str]:
-        """Merge what `resolve` makes of these names, and yield a name that only `resolve` knows."""
+        """Merge these adapters, and yield an unlisted name that `resolve` takes in the block."""
         with ExitStack() as stack:
             members = []
             for name in names:
-                member = await (resolve or self.resolve)(name)
+                member = await (resolve_member or self.resolve)(name)
                 stack.callback(self.release, member)
                 members.append(member)
             async with self._stager.merges.use(members, method) as merged:
@@ -313,7 +313,10 @@ class Registry:
             await uninterrupted(delete())
 
     async def _learn_digest(self, name: str) -> None:
-        """Read a copy from state format 1 before its replace, or no digest would ever name it."""
+        """Read a version that release 0.1.0 has stored without a digest, before it is replaced.
+
+        Reading records its digest, by which clients can then still ask for it.
+        """
         present = self.catalog.records.get(name, NameRecord()).present
         if present and present.files.blob and not present.digests and self._installer.keep_versions:
             with suppress(AdapterError):  # a broken copy must not keep its replacement out
@@ -368,10 +371,11 @@ class Registry:
 
     def _unread(self, name: str, record: NameRecord) -> Unread:
         if record.split is not None:
-            return Unread(name, SPLIT, record.split.created)
+            return Unread(name, SPLIT, record.split.created, record.pinned)
         version = record.versions[0]
         known = name, version.source, version.created, record.pinned
-        if not self.store.is_shared or not version.digests:  # the dtype may have changed since
+        # A digest depends on the dtype. A lone server may have restarted with another.
+        if not self.store.is_shared or not version.digests:
             return Unread(*known)
         return Unread(*known, version.digests[-1], version.rank, version.kind)
 

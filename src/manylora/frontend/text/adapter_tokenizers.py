@@ -22,7 +22,7 @@ import msgspec
 from manylora.adapters.registry.registry import Entry
 from manylora.frontend.lru_cache import LRUCache
 from manylora.frontend.sandbox import Sandbox
-from manylora.frontend.text import chat_rendering
+from manylora.frontend.text import chat_rendering, tenant_tokenizers
 from manylora.frontend.text.tokenizer import VOCABULARY_FILES, Tokenizer, load_tokenizer
 from manylora.spec.errors import AdapterError, ModelError
 from manylora.spec.options import Quotas
@@ -102,6 +102,13 @@ class AdapterTokenizers:
             fault = tokenizer.find_template_fault(self._sandbox)
             if fault:
                 raise AdapterError(f"its chat template is broken: {fault}")
+
+    async def check_tenants_files(self, files: Mapping[str, Path | bytes]) -> None:
+        """Raise `NotAllowedError` for an upload's files that only the operator may bring."""
+        check = tenant_tokenizers.check_tenants_files
+        await asyncio.get_running_loop().run_in_executor(
+            self._threads, check, files, self._base_folder, self.base.tokenizer
+        )
 
     async def find(self, entry: Entry) -> TokenizerInfo:
         """Return an adapter's `TokenizerInfo`, which equals `base` if its files change nothing."""

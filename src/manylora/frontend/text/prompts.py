@@ -7,13 +7,17 @@ runs a chat template in a child process, with limits on time and memory.
 """
 
 import asyncio
+import copy
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
+from manylora.adapters.registry.threads import uninterrupted
 from manylora.frontend.multimodal.media import Media, PlacedVisual, cut
 from manylora.frontend.query import Chat, Query
 from manylora.frontend.results import Tokens
@@ -59,6 +63,14 @@ class Prompts:
         # another one, so that a slow one among them cannot hold up the base model's chats.
         self.sandbox = Sandbox(chat_rendering.__name__, quotas.max_template_seconds)
         self.media = Media(vision, quotas, options.image_hosts)
+        self._tenant: str | None = None
+        self._sandbox_turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    def for_tenant(self, tenant: str) -> "Prompts":
+        """The same object for one tenant, whose chats take turns in the sandboxes."""
+        prompts = copy.copy(self)
+        prompts._tenant = tenant
+        return prompts
 
     async def encode(
         self, query: Query, tokenizer_info: TokenizerInfo
@@ -169,9 +181,14 @@ class Prompts:
             # stopped when that takes too long.
             sandbox = self.sandbox
         threads = sandbox.threads if sandbox else self._threads
-        return await asyncio.get_running_loop().run_in_executor(
-            threads, tokenizer.render, chat, sandbox, self._options.tool_format
-        )
+        render = partial(tokenizer.render, chat, sandbox, self._options.tool_format)
+        loop = asyncio.get_running_loop()
+        if sandbox is None or self._tenant is None:
+            return await loop.run_in_executor(threads, render)
+        # A tenant has one process at a time, so its slow template leaves the other one free. It
+        # keeps its turn until the job has ended, even if its client leaves.
+        async with self._sandbox_turns.setdefault(self._tenant, asyncio.Lock()):
+            return await uninterrupted(loop.run_in_executor(threads, render))
 
     def _encode_text(
         self, text: str, query: Query, tokenizer: Tokenizer, images: list[PlacedVisual]

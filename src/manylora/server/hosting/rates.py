@@ -113,6 +113,10 @@ class TenantRates:
         return self.tokens.level(self.limits.tokens_per_minute) == 0
 
 
+#: What this request's tokens are to be spent from, if it is a tenant's.
+TENANT_RATES = web.RequestKey("tenant_rates", TenantRates)
+
+
 class RateLimiter:
     def __init__(self) -> None:
         self._by_tenant: dict[str, TenantRates] = {}  # by id
@@ -120,14 +124,8 @@ class RateLimiter:
         self._heard: dict[str, dict[str, _Spent]] = {}  # other servers' last reports
 
     @contextmanager
-    def calling(self, request: web.Request, tenant: Tenant | None) -> Iterator[TenantRates | None]:
-        """Count a call to the model while the block runs, or raise a 429.
-
-        It yields what the call's tokens are to be spent from, if it is a tenant's.
-        """
-        if tenant is None:
-            yield None
-            return
+    def calling(self, request: web.Request, tenant: Tenant) -> Iterator[None]:
+        """Count a call while the block runs, or raise a 429."""
         rates = self._rates_of(tenant)
         refusal = rates.refusal()
         if refusal is not None:
@@ -136,9 +134,10 @@ class RateLimiter:
             raise _too_many(f"the tenant's {name} is {getattr(tenant.limits, name)}", seconds)
         rates.spend(requests=1, tokens=0)
         request[RATE_HEADERS] = rates.headers()
+        request[TENANT_RATES] = rates
         rates.open += 1
         try:
-            yield rates
+            yield
         finally:
             rates.open -= 1
 

@@ -90,7 +90,7 @@ def _model_card(request: web.Request, model: str | Entry | Unread) -> Json:
     if isinstance(model, str):
         name = model
         created = app[STARTED]
-        root = frontend.settings.model
+        root = frontend.shown_path(frontend.settings.model)
         parent = None
     else:
         name = model.name

@@ -110,7 +110,7 @@ async def _server_info(request: web.Request) -> web.Response:
     flat["vllm_config"] = vllm_config(frontend, options)
     if frontend.adapters.tenant is not None:
         # The server's paths, addresses and traffic are the operator's business.
-        hidden = ServerOptions.__struct_fields__
+        hidden = {"model", "tokenizer", "image_hosts", *ServerOptions.__struct_fields__}
         return web.json_response({key: value for key, value in flat.items() if key not in hidden})
     stats = msgspec.structs.asdict(await frontend.engine.stats())
     del stats["adapters"]  # it has an entry for each adapter; /v1/adapters lists those
@@ -120,9 +120,9 @@ async def _server_info(request: web.Request) -> web.Response:
 def _model_names(request: web.Request) -> dict[str, Any]:
     frontend = request[FRONTEND]
     return {
-        "model_path": frontend.settings.model,
+        "model_path": frontend.shown_path(frontend.settings.model),
         "served_model_name": frontend.names[0],
-        "tokenizer_path": frontend.text.tokenizer or frontend.settings.model,
+        "tokenizer_path": frontend.shown_path(frontend.text.tokenizer or frontend.settings.model),
     }
 
 

@@ -29,7 +29,7 @@ def vllm_config(frontend: Frontend, options: ServerOptions) -> dict[str, Any]:
     info = frontend.engine.info
     return {
         "model_config": {
-            "model": settings.model,
+            "model": frontend.shown_path(settings.model),
             "served_model_name": frontend.names[0],
             "dtype": f"torch.{info.dtype}",
             "max_model_len": info.max_model_len,
