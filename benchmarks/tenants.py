@@ -62,9 +62,9 @@ def microseconds(server: Server, customers: list[Customer], tokens: int) -> tupl
     """The CPU time for one request, in the HTTP process and in the engine's."""
     processes = psutil.Process(server.process.pid), server.engine
     before = [sum(process.cpu_times()[:2]) for process in processes]
-    asyncio.run(ask_once_each(server.url, customers * 4, tokens))
+    asyncio.run(ask_once_each(server.url, customers, tokens))
     front, engine = (
-        (sum(process.cpu_times()[:2]) - start) / (4 * len(customers)) * 1e6
+        (sum(process.cpu_times()[:2]) - start) / len(customers) * 1e6
         for process, start in zip(processes, before, strict=True)
     )
     return front, engine
@@ -74,7 +74,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tenants", type=int, default=1000)
     parser.add_argument("--tokens", type=int, default=16, help="of each answer")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=40)
     arguments = parser.parse_args()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -90,6 +90,11 @@ def main() -> None:
         for _ in range(1 + arguments.rounds):  # the first warms up
             for side, (server, customers) in sides.items():
                 times[side].append(microseconds(server, customers, arguments.tokens))
+    # Neighbouring rounds meet the same load on the machine, so their ratio varies least.
+    pairs = list(zip(*times.values(), strict=True))[1:]
+    in_front = statistics.median(hosted[0] / plain[0] for plain, hosted in pairs)
+    in_all = statistics.median(sum(hosted) / sum(plain) for plain, hosted in pairs)
+    print(f"median ratio: {in_front:.3f} in the HTTP process, {in_all:.3f} with the engine")
     for side, rounds in times.items():
         front, engine = (statistics.median(each) for each in zip(*rounds[1:], strict=True))
         print(f"{side:>14}: {front:6.0f} us in the HTTP process, {engine:6.0f} us in the engine")

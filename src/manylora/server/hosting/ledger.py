@@ -57,7 +57,7 @@ class Meter:
             prompt_tokens += len(samples[0].prompt)
             first += len(samples)
         if rates is not None:  # at once, since a prompt is work even if its client leaves early
-            rates.spend(requests=0, tokens=prompt_tokens)
+            rates.spend_tokens(prompt_tokens)
 
     def read_into(self, rows: UsageRows) -> None:
         """Add what has been used since the last reading to the rows of the present hour."""
@@ -77,7 +77,7 @@ class Meter:
             self._is_request_counted = True
             add_usage_row(rows, UsageKey(hour, *self._tenant, *row), new)
             if self._rates is not None:
-                self._rates.spend(requests=0, tokens=new.completion_tokens)
+                self._rates.spend_tokens(new.completion_tokens)
 
 
 def _tokens_of(prompts: list[Sequence[Choice]]) -> UsageCounts:

@@ -12,7 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import msgspec
@@ -23,33 +23,8 @@ from manylora.adapters.storage.records import Tenant, TenantLimits
 from manylora.server.tracking.queue_limiter import count_down
 
 MAX_UPLOADS = 4  # of one tenant at once; each takes disk space before it counts in `max_bytes`
-_IDLE_SECONDS = 60  # after which a tenant with empty buckets is forgotten
 #: OpenAI's rate headers for this request's reply, whatever its status.
 RATE_HEADERS = web.RequestKey("rate_headers", dict[str, str])
-
-
-class _Bucket:
-    def __init__(self) -> None:
-        self._level = 0.0
-        self._updated = time.monotonic()
-
-    def level(self, per_minute: int | None) -> float:
-        """How much of what was spent has not drained yet."""
-        now = time.monotonic()
-        drained = math.inf if per_minute is None else (now - self._updated) * per_minute / 60
-        self._level = max(self._level - drained, 0.0)
-        self._updated = now
-        return self._level
-
-    def add(self, amount: int, per_minute: int | None) -> None:
-        if per_minute is not None:
-            self._level = self.level(per_minute) + amount
-
-    def seconds_until_free(self, amount: int, per_minute: int | None) -> float:
-        """How long it takes until so much more fits."""
-        if per_minute is None:
-            return 0.0
-        return max(self.level(per_minute) + amount - per_minute, 0.0) * 60 / per_minute
 
 
 class _Spent(NamedTuple):
@@ -60,57 +35,66 @@ class _Spent(NamedTuple):
     open: int = 0
 
 
-@dataclass
+@dataclass(slots=True)
 class TenantRates:
     """One tenant's buckets, which count the calls on all servers."""
 
     limits: TenantLimits
     open: int = 0  # calls on this server
     open_elsewhere: int = 0
-    requests: _Bucket = field(default_factory=_Bucket)
-    tokens: _Bucket = field(default_factory=_Bucket)
+    # What has been spent and had not drained by `drained_at`. Without a limit it is not looked at.
+    requests: float = 0.0
+    tokens: float = 0.0
+    drained_at: float = 0.0
     total_requests: int = 0  # on this server
     total_tokens: int = 0
-    last_used: float = 0.0
 
-    def spend(self, requests: int, tokens: int, is_local: bool = True) -> None:
-        self.requests.add(requests, self.limits.requests_per_minute)
-        self.tokens.add(tokens, self.limits.tokens_per_minute)
-        self.last_used = time.monotonic()
-        if is_local:
-            self.total_requests += requests
-            self.total_tokens += tokens
+    def drain(self) -> None:
+        now = time.monotonic()
+        minutes = (now - self.drained_at) / 60
+        self.drained_at = now
+        self.requests = _drained(self.requests, self.limits.requests_per_minute, minutes)
+        self.tokens = _drained(self.tokens, self.limits.tokens_per_minute, minutes)
+
+    def spend_tokens(self, tokens: int) -> None:
+        self.drain()
+        self.tokens += tokens
+        self.total_tokens += tokens
 
     def refusal(self) -> tuple[str, float] | None:
-        """Which limit keeps out another call, and for how many seconds."""
-        limits = self.limits
-        waits = {
-            "requests_per_minute": self.requests.seconds_until_free(1, limits.requests_per_minute),
-            "tokens_per_minute": self.tokens.seconds_until_free(1, limits.tokens_per_minute),
-        }
-        if self.open + self.open_elsewhere >= (limits.max_concurrent or math.inf):
-            waits["max_concurrent"] = 1.0
-        longest = max(waits, key=waits.__getitem__)
-        return (longest, waits[longest]) if waits[longest] > 0 else None
+        """Which limit keeps out another call, and for how many seconds. Call `drain` first."""
+        for name, level, limit in (
+            ("tokens_per_minute", self.tokens, self.limits.tokens_per_minute),
+            ("requests_per_minute", self.requests, self.limits.requests_per_minute),
+        ):
+            if limit is not None and level + 1 > limit:
+                return name, (level + 1 - limit) * 60 / limit
+        if self.open + self.open_elsewhere >= (self.limits.max_concurrent or math.inf):
+            return "max_concurrent", 1.0
+        return None
 
     def headers(self) -> dict[str, str]:
         headers = {}
-        for unit, bucket, limit in (
+        for unit, level, limit in (
             ("requests", self.requests, self.limits.requests_per_minute),
             ("tokens", self.tokens, self.limits.tokens_per_minute),
         ):
             if limit is not None:
-                level = bucket.level(limit)
                 headers[f"x-ratelimit-limit-{unit}"] = str(limit)
                 headers[f"x-ratelimit-remaining-{unit}"] = str(max(int(limit - level), 0))
                 headers[f"x-ratelimit-reset-{unit}"] = f"{level * 60 / limit:.3f}s"
         return headers
 
-    @property
-    def is_idle(self) -> bool:
-        if self.open or self.open_elsewhere or time.monotonic() - self.last_used < _IDLE_SECONDS:
+    def is_idle(self, now: float) -> bool:
+        """Whether it has had no call for a minute, and its buckets are empty."""
+        minutes = (now - self.drained_at) / 60
+        if self.open or self.open_elsewhere or minutes < 1:
             return False
-        return self.tokens.level(self.limits.tokens_per_minute) == 0
+        return _drained(self.tokens, self.limits.tokens_per_minute, minutes) == 0
+
+
+def _drained(level: float, per_minute: int | None, minutes: float) -> float:
+    return 0.0 if per_minute is None else max(level - per_minute * minutes, 0.0)
 
 
 #: What this request's tokens are to be spent from, if it is a tenant's.
@@ -132,7 +116,8 @@ class RateLimiter:
             name, seconds = refusal
             request[RATE_HEADERS] = rates.headers()
             raise _too_many(f"the tenant's {name} is {getattr(tenant.limits, name)}", seconds)
-        rates.spend(requests=1, tokens=0)
+        rates.requests += 1
+        rates.total_requests += 1
         request[RATE_HEADERS] = rates.headers()
         request[TENANT_RATES] = rates
         rates.open += 1
@@ -157,7 +142,9 @@ class RateLimiter:
 
     async def maintain(self, store: NameStore) -> None:
         """Forget idle tenants, and exchange reports with other servers. Call it every second."""
-        self._by_tenant = {id: each for id, each in self._by_tenant.items() if not each.is_idle}
+        now = time.monotonic()
+        for id in [id for id, rates in self._by_tenant.items() if rates.is_idle(now)]:
+            del self._by_tenant[id]
         if not store.is_shared or not store.catalog.tenants:
             return
         report = {
@@ -187,13 +174,15 @@ class RateLimiter:
                 continue
             rates = self._rates_of(tenant)
             rates.open_elsewhere += spent.open
-            requests = max(spent.requests - earlier.requests, 0)
-            rates.spend(requests, max(spent.tokens - earlier.tokens, 0), is_local=False)
+            rates.requests += max(spent.requests - earlier.requests, 0)
+            rates.tokens += max(spent.tokens - earlier.tokens, 0)
 
     def _rates_of(self, tenant: Tenant) -> TenantRates:
+        """A tenant's buckets as they are now, with its present limits."""
         if tenant.id not in self._by_tenant:
             self._by_tenant[tenant.id] = TenantRates(tenant.limits)
         rates = self._by_tenant[tenant.id]
+        rates.drain()
         rates.limits = tenant.limits
         return rates
 
