@@ -63,7 +63,7 @@ _read_settings = flags_of(
     host_cache=Option(
         metavar="SIZE",
         parser=size,
-        help="Host memory for adapters.",
+        help="Host memory for adapters, and for --host-prefixes.",
         show_default="half of the free memory",
     ),
     load_format=Option(metavar="NAME", help="auto, or dummy for random weights."),

@@ -3,7 +3,7 @@
 The servers are OpenAI's, vLLM, SGLang, LoRAX and manylora itself. A route honours the fields that
 its struct declares. `fields.read_struct` refuses any other field of these tables, unless it holds a
 *harmless* value: one at which the answer is the same as without the field. Null is always harmless.
-A field that is in no table, such as `user` or `metadata`, is ignored.
+A field that is in no table, such as `metadata`, is let through.
 """
 
 from typing import Any
@@ -96,6 +96,7 @@ GENERATION_FIELDS: FieldTable = {
     **_rows(_EMPTY, "return_input_ids_in_sglext return_output_ids_in_sglext return_meta_info"),
     **_rows(_EMPTY, "return_sampling_mask return_flat_raw_sampling_mask return_entropy"),
     **_rows(_EMPTY, "return_hidden_states return_routed_experts return_indexer_topk"),
+    **_rows(_EMPTY, "routed_experts_prompt_start routed_experts_start_len"),
     **_rows(_EMPTY, "return_weight_versions return_cached_tokens_details return_bytes"),
     **_rows(_EMPTY, "return_spec_tokens_details include_internal_content"),
 }
@@ -105,7 +106,7 @@ TOKEN_ROUTE_FIELDS: FieldTable = {
     **_rows(_EMPTY, "token_ids features content_parts encode_media_fragment"),
     **_rows(_EMPTY, "kv_transfer_params ec_transfer_params extra_args trace_decode_token_ids"),
     **_rows(_EMPTY, "prompt_logprob_token_ids prompt_logprob_start skip_reading_prefix_cache"),
-    **_rows(_EMPTY, "return_prompt_features return_sample_support routed_experts_prompt_start"),
+    **_rows(_EMPTY, "return_prompt_features return_sample_support"),
     "output_mode": ("tokens",),
 }
 
