@@ -3,7 +3,7 @@
 from collections import Counter
 
 import pytest
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -193,16 +193,19 @@ OF_ADAPTERS = "fetches", "evictions", "pins", "refused pins", "restored"
 )
 def test_any_order_of_events(cache, examples, events):
     seen = Counter()
-    run_state_machine_as_test(
-        lambda: Machine(seen, cache),
-        settings=settings(
-            max_examples=examples,
-            stateful_step_count=60,
-            derandomize=True,
-            deadline=None,
-            phases=[Phase.generate],  # add Phase.shrink to study a failure; it takes minutes
-            suppress_health_check=list(HealthCheck),
-        ),
+    options = settings(
+        max_examples=examples,
+        stateful_step_count=60,
+        database=None,
+        deadline=None,
+        phases=[Phase.generate],  # add Phase.shrink to study a failure; it takes minutes
+        suppress_health_check=list(HealthCheck),
     )
+    # Hypothesis also draws on the constants of whatever modules are imported, so one seed's
+    # examples vary. Further seeds are tried until the rare events have come up.
+    for number in range(6):
+        run_state_machine_as_test(seed(number)(lambda: Machine(seen, cache)), settings=options)
+        if all(seen[event] for event in events):
+            break
     for event in events:
         assert seen[event], f"the examples never reached this: {event}"

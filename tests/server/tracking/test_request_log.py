@@ -36,7 +36,8 @@ def logged(tiny, caplog, path, body, headers=()):
 )
 def test_an_unknown_model_is_logged_as_text(tiny, caplog, path, body):
     line, _ = logged(tiny, caplog, path, body)
-    assert f" id={FORGED!r} model={FORGED!r} error=AdapterNotFoundError reason=" in line
+    error = "UnknownNameError" if "unload" in path else "AdapterNotFoundError"
+    assert f" id={FORGED!r} model={FORGED!r} error={error} reason=" in line
     assert line.isprintable() and "secret" not in line
 
 
