@@ -78,6 +78,7 @@ def test_a_server_by_url_with_an_adapter_that_it_lacks(tmp_path):
     assert "3 failed: status 404" in log
 
 
+@pytest.mark.slow
 def test_the_suite_and_its_plot(tmp_path):
     results, picture = tmp_path / "figures.json", tmp_path / "plot.svg"
     rows = ["batch*", "adapters-1000", "sweep-8", "same-bits", "first-token*", "*idle*"]

@@ -276,6 +276,7 @@ def test_the_default_dtype(stored, native):
     assert sizing.choose_dtype("auto", model, torch.device("cpu")) == wanted
 
 
+@pytest.mark.slow
 def test_the_cache_works_beside_a_read_only_package_and_follows_its_sources(tmp_path):
     package = tmp_path / "site" / "manylora"
     source = Path(manylora.__file__).parent

@@ -186,6 +186,7 @@ def errors(answers, oracle):
 
 
 @pytest.mark.timeout(600 + 2 * SECONDS)
+@pytest.mark.slow
 def test_soak(tmp_path):
     base = save_tokenizer(save_model(tmp_path / "base"))
     folders = [

@@ -55,6 +55,7 @@ def test_all_forms_in_one_batch_match_peft(tmp_path, family, mode):
         assert not name or (values - oracles[None].score(tokens)).abs().max() > 20 * TOLERANCE
 
 
+@pytest.mark.slow
 def test_groups_hold_their_own_kv_and_all_hold_the_adapters(tmp_path):
     """Each pool has no room for both adapters and a request."""
     base = save_family(tmp_path, "qwen3_moe")

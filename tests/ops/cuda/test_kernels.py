@@ -109,6 +109,7 @@ def test_shrink_and_expand(kind):
 
 @batches
 @pytest.mark.parametrize("first", [False, True])
+@pytest.mark.slow
 def test_add_norm(kind, first):
     def run(rig):
         batch, rows = batch_of(kind, rig)
@@ -159,6 +160,7 @@ def test_gate_mul_on_long_prompts():
         ("extras mixed", 64, 24, False, True),
     ],
 )
+@pytest.mark.slow
 def test_rotate_store(kind, dim, pairs, interleaved, normed):
     def run(rig):
         batch, rows = batch_of(kind, rig)

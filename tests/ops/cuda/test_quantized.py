@@ -94,6 +94,7 @@ MATRICES = {
 @pytest.mark.parametrize("rows", [1, 16, 64, 200, 300] if GPU else [3, 260])
 @pytest.mark.parametrize("name", MATRICES)
 @pytest.mark.parametrize("dtype", [HALF, torch.float16, torch.float32] if GPU else [HALF])
+@pytest.mark.slow
 def test_products(name, rows, dtype):
     matrix = MATRICES[name]()
 
