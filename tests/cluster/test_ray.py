@@ -14,6 +14,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.cluster.rig import running
+from tests.support import hosting
 from tests.support.launcher import has_ended
 
 pytestmark = pytest.mark.slow
@@ -129,7 +130,7 @@ def test_both_replicas_give_pefts_answers_and_follow_a_replace(client):
         client.put("team/a", adapter)
         assert client.on_both("team/a") == {adapter}
     assert [each["id"] for each in client.ask("GET", "/v1/models")[1]["data"]] == ["tiny", "team/a"]
-    assert len([*(client.store / "blobs").iterdir()]) == 1
+    assert len([*(client.store / "blobs").iterdir()]) == 2  # it keeps the earlier version
 
 
 def test_routes_that_only_the_servers_know_work(client):
@@ -260,3 +261,20 @@ def test_a_killed_replica_fails_only_its_own_and_comes_back_up_to_date(client, v
     assert client.answers("survivor", 8) == {"three"}
     client.wait_for_two(without=[busy])
     assert client.on_both("survivor") == {"three"}
+
+
+def test_a_tenants_usage_and_rates_cover_both_replicas(client):
+    """It is the last test, since the first tenant changes who may call the cluster."""
+    admin = hosting.Client(client.cluster.url, "admin")
+    tenant = admin.new_tenant("acme")
+    tenant.upload("sql", client.files.root / "one").ok()
+    with ThreadPoolExecutor(24) as threads:
+        replies = list(threads.map(lambda _: tenant.complete("tiny").ok(), range(24)))
+    assert tenant.used()[::3] == [24, sum(each["usage"]["completion_tokens"] for each in replies)]
+
+    time.sleep(3)  # for each replica to hear of the other's calls so far
+    admin.call("PUT", "/v1/tenants/acme", {"limits": {"tokens_per_minute": 1}}).ok()
+    question = client.files.question("sql")
+    assert client.files.author(tenant.call("POST", "/v1/completions", question).ok()) == "one"
+    time.sleep(4)
+    assert {tenant.complete("tiny").status for _ in range(16)} == {429}

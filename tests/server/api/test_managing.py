@@ -204,7 +204,7 @@ def test_500_rounds_of_replace_and_generate_stay_level(tiny, tmp_path):
             digest = call(server, "PUT", "a", body, MULTIPART)[1]["digest"]
             assert answer(server, "a", 2)[0] == digest
         assert_level(before, footprint(server), 16 * 2**20)
-        wait_until(lambda: len(list(state.glob("*/*"))) == 1)
+        wait_until(lambda: len(list(state.glob("*/*"))) == 6)  # with five earlier versions
 
 
 @pytest.mark.slow
