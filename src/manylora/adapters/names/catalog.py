@@ -42,6 +42,10 @@ class Catalog:
             if not self._by_prefix[prefix]:
                 del self._by_prefix[prefix]
 
+    def record(self, name: str) -> NameRecord:
+        """The record of a name, which is empty if the name has none."""
+        return self.records.get(name, NameRecord())
+
     def stored(self, name: str) -> NameRecord | None:
         """The record of a name that has an adapter or a split."""
         record = self.records.get(name)

@@ -73,7 +73,7 @@ def as_in_split(catalog: Catalog, split: Split, arm: Arm) -> Arm:
 
     Uploading that content again makes another version, with other users and no counts.
     """
-    record = catalog.records.get(arm.name, NameRecord())
+    record = catalog.record(arm.name)
     wanted = record.version(arm.version or "")
     in_split = {other.version for other in split.arms if other.name == arm.name}
     for version in record.versions:

@@ -97,7 +97,7 @@ class LocalNameStore:
             self.catalog.apply(tenant)
 
     async def _update_name(self, update: NameUpdate) -> None:
-        former = self.catalog.records.get(update.name, NameRecord())
+        former = self.catalog.record(update.name)
         record = update.record or NameRecord()
         # The references come first. If the server closed during the write, a blob without one
         # would be deleted although the database names it.

@@ -173,7 +173,7 @@ def _check_count(catalog: Catalog, tenant: Tenant, name: str) -> None:
 
 def _check_bytes(catalog: Catalog, tenant: Tenant, name: str, record: NameRecord) -> None:
     limit = tenant.limits.max_bytes
-    growth = record.size - catalog.records.get(name, NameRecord()).size
+    growth = record.size - catalog.record(name).size
     if limit is None or growth <= 0:  # a tenant above a lowered limit can still roll back or prune
         return
     needed = catalog.bytes_under(tenant.id) + growth

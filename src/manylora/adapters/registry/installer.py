@@ -27,7 +27,7 @@ from manylora.adapters.registry.loader import LoadSource, SourceReader, source_l
 from manylora.adapters.registry.references import EntryReferences, PinError
 from manylora.adapters.registry.staging import Stager
 from manylora.adapters.registry.threads import in_daemon_thread, uninterrupted
-from manylora.adapters.storage.records import NameRecord, StoredFiles, Version
+from manylora.adapters.storage.records import StoredFiles, Version
 from manylora.adapters.storage.uploads import Pushed
 from manylora.spec.errors import AdapterError, ManyloraError
 
@@ -218,10 +218,10 @@ class Installer:
         return entry
 
     def _stored_version(self, name: str, id: str) -> Version | None:
-        return self.store.catalog.records.get(name, NameRecord()).version(id)
+        return self.store.catalog.record(name).version(id)
 
     def _is_present(self, entry: Entry) -> bool:
-        present = self.store.catalog.records.get(entry.name, NameRecord()).present
+        present = self.store.catalog.record(entry.name).present
         return present is not None and present.id == entry.version
 
     def _publish(
@@ -235,7 +235,7 @@ class Installer:
             self.loaded.put(key, entry, copied_bytes)
         else:
             self.references.retire(entry)
-        record = self.store.catalog.records.get(key.name, NameRecord())
+        record = self.store.catalog.record(key.name)
         self.loaded.drop_versions(key.name, but=record.version_ids)
 
     @asynccontextmanager

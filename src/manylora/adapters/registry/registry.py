@@ -317,7 +317,7 @@ class Registry:
 
         Reading records its digest, by which clients can then still ask for it.
         """
-        present = self.catalog.records.get(name, NameRecord()).present
+        present = self.catalog.record(name).present
         if present and present.files.blob and not present.digests and self._installer.keep_versions:
             with suppress(AdapterError):  # a broken copy must not keep its replacement out
                 self.release(await self.resolve(name))
@@ -354,7 +354,7 @@ class Registry:
 
     def _on_change(self, name: str) -> None:
         """The store has a new record from outside, so what was read of it may be outdated."""
-        record = self.catalog.records.get(name, NameRecord())
+        record = self.catalog.record(name)
         entry = self._loaded.entries.get(name)
         present_id = record.present.id if record.present else None
         if entry is None or (entry.version, entry.pinned) != (present_id, record.pinned):
@@ -367,7 +367,7 @@ class Registry:
 
     def _stored_version(self, key: EntryKey) -> Version | None:
         assert key.version is not None
-        return self.catalog.records.get(key.name, NameRecord()).version(key.version)
+        return self.catalog.record(key.name).version(key.version)
 
     def _unread(self, name: str, record: NameRecord) -> Unread:
         if record.split is not None:

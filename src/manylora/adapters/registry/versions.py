@@ -91,7 +91,7 @@ class Versions:
 
         async def commit() -> None:
             await self._store.update(decide)
-            record = self._store.catalog.records.get(name, NameRecord())
+            record = self._store.catalog.record(name)
             self._installer.loaded.drop_versions(name, but=record.version_ids)
             if not record.versions:
                 self._installer.loaded.drop(EntryKey(name))
@@ -101,7 +101,7 @@ class Versions:
 
 
 def _find(catalog: Catalog, name: str, version_id: str) -> tuple[NameRecord, Version]:
-    record = catalog.records.get(name, NameRecord())
+    record = catalog.record(name)
     version = record.version(version_id)
     if version is None:
         raise unknown_version()

@@ -110,7 +110,7 @@ class AdapterView:
 
     def record(self, full_name: str) -> NameRecord:
         """What is stored under a name. The record is empty for an adapter from launch flags."""
-        return self._catalog.records.get(full_name, NameRecord())
+        return self._catalog.record(full_name)
 
     def short_name(self, full_name: str) -> str:
         """What the caller calls a name."""

@@ -301,10 +301,4 @@ def _read_end_tokens(files: Files) -> Collection[int] | None:
 
 def _read_json_object(files: Files, name: str) -> dict[str, Any]:
     """Parse one of the files. A missing one counts as an empty object."""
-    try:
-        fields = json.loads(files.get(name, b"{}"))
-    except (ValueError, RecursionError) as error:
-        raise AdapterError(f"its {name} is not valid JSON: {error}.") from error
-    if not isinstance(fields, dict):
-        raise AdapterError(f"its {name} must hold a JSON object.")
-    return fields
+    return tenant_tokenizers.parse_json_object(name, files.get(name, b"{}"))

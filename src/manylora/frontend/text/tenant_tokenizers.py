@@ -34,7 +34,7 @@ def check_tenants_files(
         if not base_file.is_file() or base_file.read_bytes() != _read(files["tokenizer.model"]):
             raise NotAllowedError(f"a tenant's tokenizer.model must be the base model's. {_ADVICE}")
     for name in files.keys() & _FILES_WITH_TOKENS:
-        fields = _parse(name, _read(files[name]))
+        fields = parse_json_object(name, _read(files[name]))
         if name == "tokenizer.json":
             _check_pipeline(fields, base_folder, base)
         # A template may be long, since it runs in a sandbox.
@@ -60,7 +60,8 @@ def _read(file: Path | bytes) -> bytes:
     return file if isinstance(file, bytes) else file.read_bytes()
 
 
-def _parse(name: str, data: bytes) -> dict[str, Any]:
+def parse_json_object(name: str, data: bytes) -> dict[str, Any]:
+    """Parse an adapter's text file. `name` is the file's, for the error."""
     try:
         fields = json.loads(data)
     except (ValueError, RecursionError) as error:

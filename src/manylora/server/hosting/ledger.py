@@ -45,7 +45,6 @@ class Meter:
         # For each adapter and arm, the samples of each of its prompts.
         self._prompts: dict[tuple[str, str], list[Sequence[Choice]]] = {}
         self._counted: dict[tuple[str, str], UsageCounts] = {}
-        self._is_request_counted = False
         first = 0
         prompt_tokens = 0
         for adapters in names:
@@ -67,14 +66,13 @@ class Meter:
             before = self._counted.get(row, UsageCounts())
             if total == before:
                 continue
-            self._counted[row] = total
             new = UsageCounts(
-                requests=0 if self._is_request_counted else 1,
+                requests=0 if self._counted else 1,  # a call counts once, in its first row
                 prompt_tokens=total.prompt_tokens - before.prompt_tokens,
                 cached_tokens=total.cached_tokens - before.cached_tokens,
                 completion_tokens=total.completion_tokens - before.completion_tokens,
             )
-            self._is_request_counted = True
+            self._counted[row] = total
             add_usage_row(rows, UsageKey(hour, *self._tenant, *row), new)
             if self._rates is not None:
                 self._rates.spend_tokens(new.completion_tokens)

@@ -17,20 +17,19 @@ from manylora.frontend.query import NO_NEW_TOKENS, Chat, PoolingOptions, Query, 
 from manylora.server.api.field_sizes import check_size
 from manylora.server.api.fields import read_struct
 from manylora.server.api.openai.request import MAX_ID_CHARS, select_adapter
+from manylora.server.api.openai.routes import read_fields_and_headers
 from manylora.server.api.pooling.schema import (
     INPUT_FIELDS,
     POOLING_FIELDS,
     REPLACED_FIELDS,
     PoolingBody,
 )
-from manylora.server.http import FRONTEND, read_fields
+from manylora.server.http import FRONTEND
 from manylora.server.serving import generating
 from manylora.spec.errors import RequestError
 
 BodyT = TypeVar("BodyT", bound=PoolingBody)
 MAX_VALUES = 2**25  # numbers in the results of one request, which are held until they are sent
-#: Headers that stand for a field of the body, and win over it.
-_FIELD_BY_HEADER = {"X-Request-Id": "request_id", "X-Vllm-Priority": "priority"}
 
 
 @dataclass
@@ -47,10 +46,7 @@ class PoolingCall(Generic[BodyT]):
         cls, request: web.Request, kind: type[BodyT], id_prefix: str
     ) -> "PoolingCall[BodyT]":
         frontend = request[FRONTEND]
-        fields = await read_fields(request)
-        for header, field in _FIELD_BY_HEADER.items():
-            if request.headers.get(header):
-                fields[field] = request.headers[header]
+        fields = await read_fields_and_headers(request)
         for name in INPUT_FIELDS:  # they have the limits of a completion's `prompt`
             check_size("prompt", fields.get(name), name, frontend)
         for name, replacement in REPLACED_FIELDS.items():
