@@ -5,6 +5,8 @@ from functools import wraps
 
 from manylora.adapters.canonical import Adapter
 from manylora.adapters.digest import seal
+from manylora.adapters.registry.registry import Upload
+from manylora.adapters.storage.adapter_files import CONFIG, WEIGHTS
 from manylora.spec.errors import AdapterError
 from tests.support.deadlines import run_async
 
@@ -74,3 +76,7 @@ async def digest_of(registry, name):
     finally:
         registry.release(entry)
     return entry.digest
+
+
+def upload(folder):
+    return Upload((folder / CONFIG).read_bytes(), (folder / WEIGHTS[0]).read_bytes())
