@@ -34,7 +34,8 @@ from manylora.models.registry import parse_config
 from manylora.ops.config import BackendConfig
 from manylora.ops.cuda.backend import CudaBackend
 from manylora.ops.types import Pending, Rotation
-from manylora.runner.batches import BatchBuilder, GraphKeys, in_row_order
+from manylora.runner.batches import BatchBuilder, in_row_order
+from manylora.runner.graph_keys import GraphKeys
 from manylora.runner.sizing import step_limits
 from manylora.spec.cache import BLOCK_TOKENS
 from manylora.spec.model.sites import model_sites

@@ -4,10 +4,12 @@ Each method takes a client of a running engine, a workload, and the adapter of e
 returns one figure, or raises if the run was not what the figure claims to measure.
 """
 
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
+import torch
 from msgspec.structs import replace as vary
 
 from benchmarks import ceiling, classifiers, through_http
@@ -157,6 +159,23 @@ async def differing_bits(
         _require(first.cached_tokens == second.cached_tokens, "the cache states differed")
         differing += sum(a != b for a, b in zip(first.logprobs, second.logprobs, strict=True))
     return Figure(differing, "differ")
+
+
+async def wake_time(client: InProcessClient, workload: Workload, adapters: list[str]) -> Figure:
+    """The time to wake from a sleep at level 1, with notes of the memory held meanwhile."""
+    engine = client.frontend.engine
+    await _run(client, workload, adapters)
+    began = time.perf_counter()
+    await engine.sleep(1)
+    notes = [f"falling asleep {time.perf_counter() - began:.2f} s"]
+    if engine.info.device != "cpu":
+        # This process has a CUDA context of its own, which counts too.
+        free, total = torch.cuda.mem_get_info(engine.info.device)
+        notes.append(f"all processes then hold {(total - free) / 2**30:.2f} GiB")
+    began = time.perf_counter()
+    await engine.wake()
+    seconds = time.perf_counter() - began
+    return Figure(seconds, "s", await _run(client, workload, adapters), tuple(notes))
 
 
 async def _run(client: InProcessClient, workload: Workload, adapters: list[str]) -> Report:

@@ -19,6 +19,7 @@ from benchmarks.suite_methods import (
     replace_gap,
     replace_time,
     throughput,
+    wake_time,
     warm_throughput,
 )
 from manylora.bench.workload import MIXED_RANKS, Popularity, Workload
@@ -42,6 +43,7 @@ class Row:
     tokenizer: bool = False
     fp8: bool = False  # weights and KV
     model_impl: str = "auto"
+    deterministic: bool = False
 
 
 GPTQ_8B = "llama-3.1-8b-gptq"
@@ -65,6 +67,17 @@ BATCH = Workload(requests=1024, input_len=512, output_len=128, concurrency=256, 
 BATCH_1000 = vary(BATCH, adapters=1000)  # of which its requests draw 343
 SWEEP_64 = vary(BATCH, adapters=64)
 CLASSIFY_64 = vary(SWEEP_64, output_len=1, ranks=(16,), popularity=Popularity.CYCLE)
+ROLLOUT = Workload(
+    requests=32,
+    input_len=512,
+    output_len=768,
+    concurrency=32,
+    adapters=4,
+    popularity=Popularity.CYCLE,
+    n=8,
+    temperature=1,
+    logprobs=0,
+)
 # 32B's weights leave about 12 GB of an H100: 5 for this batch's KV, and 5 for its adapters.
 BATCH_32B = vary(BATCH, requests=96, concurrency=32, adapters=16)
 BATCH_70B = vary(
@@ -128,6 +141,10 @@ ROWS = [
     Row("sweep-8", throughput, vary(BATCH, adapters=8), "zipf"),
     Row("sweep-64", throughput, SWEEP_64, "zipf"),
     Row("classify-64", beside_prompt_speed, CLASSIFY_64, "r16"),
+    Row("rollout", warm_throughput, ROLLOUT, "r16"),
+    Row("wake", wake_time, vary(STREAM_R16, output_len=8)),
+    Row("deterministic-stream-r16", throughput, STREAM_R16, deterministic=True),
+    Row("deterministic-rollout", warm_throughput, ROLLOUT, "r16", deterministic=True),
     Row("transformers-sweep-64", throughput, SWEEP_64, "zipf", model_impl="transformers"),
     Row("pool-32gib", cold_throughput, BATCH_1000, "zipf", pool_size=32 * GIB),
     Row("rate-8", hosted_first_token, RATE_8, "rate", pool_size=8 * GIB),

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from msgspec.structs import replace as vary
 
+from benchmarks.suite_rows import ROLLOUT
 from manylora.bench.workload import MIXED_RANKS, Popularity, Workload
 
 
@@ -56,9 +57,6 @@ FIRST_COLD = vary(
 BATCH = Workload(requests=1024, input_len=512, output_len=128, concurrency=256)
 BATCH_8 = vary(BATCH, adapters=8, popularity=Popularity.CYCLE)
 ZIPF = vary(BATCH, adapters=1000, ranks=MIXED_RANKS)  # its requests draw 343 of them
-ROLLOUT = vary(
-    BATCH_8, requests=32, concurrency=32, output_len=768, adapters=4, n=8, temperature=1, logprobs=0
-)
 LONG = vary(BATCH_8, requests=16, concurrency=16, input_len=16384)
 
 

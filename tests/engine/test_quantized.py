@@ -22,8 +22,9 @@ from manylora.spec.errors import AdapterError
 from manylora.spec.model.sites import model_sites
 from manylora.spec.pages import page_layout
 from manylora.spec.plan import Limits
-from tests.engine.test_gpu import GPU, rms, save_real
+from tests.engine.test_gpu import rms
 from tests.support.checks import assert_matches, error, expected, prompt
+from tests.support.gpu import GPU, save_real
 from tests.support.local import Local
 from tests.support.quantized import FORMATS, quantize_model
 from tests.support.remote import engines

@@ -25,7 +25,8 @@ from manylora.ops.cuda.backend import CudaBackend
 from manylora.ops.cuda.kernels import jit_functions
 from manylora.ops.cuda.tuning import Tuning
 from manylora.ops.sampling_params import PARAM_WORDS
-from manylora.runner.batches import BatchBuilder, GraphKeys
+from manylora.runner.batches import BatchBuilder
+from manylora.runner.graph_keys import GraphKeys
 from manylora.spec.model.sites import model_sites
 from manylora.spec.pages import page_layout
 from manylora.spec.plan import DraftCosts, Limits

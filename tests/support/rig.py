@@ -10,7 +10,8 @@ from manylora.adapters.canonical import Adapter, Lora, Rows
 from manylora.adapters.packing import Packing
 from manylora.models.registry import parse_config
 from manylora.ops.config import BackendConfig
-from manylora.runner.batches import BatchBuilder, GraphKeys, in_row_order
+from manylora.runner.batches import BatchBuilder, in_row_order
+from manylora.runner.graph_keys import GraphKeys
 from manylora.spec.cache import BLOCK_TOKENS
 from manylora.spec.model.names import EMBEDDING, HEAD
 from manylora.spec.model.shards import Shard
@@ -133,11 +134,12 @@ class Rig:
             floats[pages[page]].narrow(0, at * pieces.words, pieces.words) for page, at in places
         ]
 
-    def batch(self, runs, fill=False):
+    def batch(self, runs, fill=False, shared=()):
         """Return a padded batch and its number of tokens. Each run is (start, count, adapters).
 
         With `fill`, the cache gets random keys and values for all tokens up to each run's end.
         For a recurrent model, a run goes on with its source state or None, and its destination.
+        `shared` has, for the first runs, how many blocks each takes from the one before it.
         """
         chunks = []
         for start, count, adapter, *states in runs:
@@ -148,9 +150,13 @@ class Rig:
                 source, destination = states
                 pages = (source or [-1] * len(destination)) + destination
                 chunks[-1].state_pages = array("i", pages).tobytes()
+        for before, chunk, blocks in zip(chunks, chunks[1:], shared[1:], strict=False):
+            [first], [own] = before.block_tables, chunk.block_tables
+            chunk.block_tables = (first[: 4 * blocks] + own[4 * blocks :],)
         rows = sum(chunk.count for chunk in chunks)
         key = self._keys.fit(rows, rows > len(chunks), [chunk.adapters for chunk in chunks])
-        return self._batches.for_step(key, in_row_order(chunks)), rows
+        chunks = in_row_order(chunks, self.layout.groups if shared else ())
+        return self._batches.for_step(key, chunks), rows
 
     def lookahead(self, batch, *images):
         """Return `Batch.lookahead` for images that each have these rows."""

@@ -80,7 +80,7 @@ _read_settings = flags_of(
     pool_tokens=Option(metavar="N", help="The pool's size in tokens, unless --pool-size is given."),
     prefix_caching=Option(help="Reuse the KV of prompts that start alike."),
     return_routed_experts=Option(help="Replies hold the experts that each token was routed to."),
-    deterministic=Option(help="The same bits for a request, whatever else runs. On a CPU only."),
+    deterministic=Option(help="The same bits for a request, whatever else runs."),
     host_prefixes=Option(help="Keep prefixes that leave the device in the host cache."),
     graphs=Option(help="Replay steps as CUDA graphs."),
     speculation=Option(

@@ -50,7 +50,8 @@ class Spans(NamedTuple):
     1. Sequences with one row (decode) come before those with several (prefill).
     2. Within both kinds, sequences with the same mix are neighbours, and those without any adapter
        come last. So the decode rows with adapters are exactly the first rows of the batch.
-    3. Padding rows follow the last sequence, and belong to no span.
+    3. Within a mix, decode rows that start with the same cached tokens are neighbours.
+    4. Padding rows follow the last sequence, and belong to no span.
 
     A *draft*, a token that is guessed to follow a decode row, counts as a sequence of one row. It
     comes directly after the row that it follows, and reads the KV and the state that this writes.
@@ -61,6 +62,7 @@ class Spans(NamedTuple):
     start: Ints  # the first row's position: how many tokens the sequence already has in the cache
     sequence: Ints  # its index in each of `Batch.table_starts`, and in `Batch.state_pages`
     draft: Ints  # 1 for a sequence's first draft, 2 for its second and so on; otherwise 0
+    shared: Ints  # for a decode row, its first tokens that lie in the same pages as the last row's
     mix: Ints  # a number for its list of adapters, or -1
     members: Ints  # [members, (mix, address, rank, bits of the float32 weight)], sorted by mix
 

@@ -9,7 +9,6 @@ the paged device memory, which is its first page times `page_units`. *Work lists
 among a back end's kernels, and a *word* is an int32.
 """
 
-from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import NamedTuple, TypeVar
@@ -19,25 +18,37 @@ import torch
 from torch import Tensor
 
 from manylora.ops.backend import Backend
-from manylora.ops.batch import Batch, GraphKey, Ints, Spans
+from manylora.ops.batch import Batch, GraphKey, Ints, Spans, expand_counts
 from manylora.ops.config import BackendConfig
-from manylora.spec.cache import BLOCK_TOKENS, pages_held
+from manylora.runner.graph_keys import Adapters, GraphKeys
+from manylora.spec.cache import BLOCK_TOKENS, CacheGroup, pages_held
 from manylora.spec.messages import MAX_MIX
 from manylora.spec.pages import ceil_div
-from manylora.spec.plan import Chunk, Limits, Resident
+from manylora.spec.plan import Chunk
 
 # Triton compiles another variant of a kernel for a pointer that is not aligned to 16 bytes.
 _ALIGN_WORDS = 4
 _NO_PAGES = np.zeros(0, np.int32)
 
-Adapters = tuple[Resident, ...]  # one sequence's: none, one, or a mix
 T = TypeVar("T")
 
 
-def in_row_order(chunks: Sequence[Chunk]) -> list[Chunk]:
-    """Sort chunks as `Spans` requires: decode before prefill, and within both by adapters."""
+def in_row_order(chunks: Sequence[Chunk], groups: Sequence[CacheGroup] = ()) -> list[Chunk]:
+    """Sort chunks as `Spans` requires: decode before prefill, and within both by adapters.
+
+    Given the cache groups, decode rows are also sorted by their pages, so that those with a common
+    prefix are neighbours. A draft has the pages of the row before it, and stays where it is.
+    """
+    whole = _first_whole_group(groups)
+    if whole is not None:
+        chunks = sorted(chunks, key=lambda c: c.block_tables[whole] if c.count == 1 else b"")
     grouped = by_adapters(chunks, lambda chunk: chunk.adapters)
     return sorted(grouped, key=lambda chunk: chunk.count > 1)
+
+
+def _first_whole_group(groups: Sequence[CacheGroup]) -> int | None:
+    """Return the number of a cache group that keeps all tokens, if there is one."""
+    return next((number for number, group in enumerate(groups) if not group.window), None)
 
 
 def by_adapters(items: Sequence[T], adapters: Callable[[T], Adapters]) -> list[T]:
@@ -47,68 +58,6 @@ def by_adapters(items: Sequence[T], adapters: Callable[[T], Adapters]) -> list[T
         groups.setdefault(adapters(item), []).append(item)
     without_adapters = groups.pop((), [])
     return [*chain(*groups.values()), *without_adapters]
-
-
-class GraphKeys:
-    """The row counts that steps are padded to, so that a few CUDA graphs serve all steps."""
-
-    def __init__(self, limits: Limits, padded: bool) -> None:
-        """Unless steps are `padded`, each keeps its own row count and there are no keys to list."""
-        self._sequences = limits.sequences
-        self._draft_rows = limits.drafts.most_rows if limits.drafts else 0
-        #: The most rows that the LM head takes at once. It is at least 64 even with few sequences,
-        #: since scoring a prompt goes through the head in pieces of this size.
-        self.head_rows = min(max(limits.sequences, 64), limits.tokens)
-        fewest_rows = limits.drafts.fewest_rows if limits.drafts else 1
-        self.decode_sizes = _padded_sizes(fewest_rows, self.head_rows) if padded else []
-        self.prefill_sizes = _padded_sizes(16, limits.tokens) if padded else []
-
-    def fit(
-        self, rows: int, has_prefill: bool, adapters: Sequence[Adapters], has_drafts: bool = False
-    ) -> GraphKey:
-        """Return the key of a step with so many tokens, given each sequence's adapters."""
-        sizes = self.prefill_sizes if has_prefill else self.decode_sizes
-        if sizes:
-            rows = sizes[bisect_left(sizes, rows)]
-        mixes_or_extras = any(
-            len(mix) > 1 or mix[0].footprint.has_extras for mix in adapters if mix
-        )
-        return GraphKey(rows, any(adapters), has_prefill, mixes_or_extras, has_drafts)
-
-    def all(self) -> list[GraphKey]:
-        """List the keys of all steps, largest first, so that later graphs reuse memory."""
-        # Larger decode sizes are for the LM head alone, which runs outside the graphs.
-        decode_sizes = self.decode_sizes[: bisect_left(self.decode_sizes, self._sequences) + 1]
-        draft_sizes = [rows for rows in self.decode_sizes if 2 <= rows <= self._draft_rows]
-        keys = [GraphKey(rows, False, has_prefill=True) for rows in self.prefill_sizes]
-        keys += [GraphKey(rows, False, has_prefill=False) for rows in decode_sizes]
-        keys += [GraphKey(rows, False, has_prefill=False, has_drafts=True) for rows in draft_sizes]
-        with_adapters = [key._replace(has_adapters=True) for key in keys]
-        with_extras = [key._replace(has_mixes_or_extras=True) for key in with_adapters]
-        return sorted(keys + with_adapters + with_extras, reverse=True)
-
-
-def _padded_sizes(smallest: int, largest: int) -> list[int]:
-    """List ascending row counts.
-
-    Padding is free while a GEMM's time is that of reading its weights, so small sizes double.
-    Larger ones follow the GEMMs' tiles.
-    """
-    sizes = []
-    size = smallest
-    while size < largest:
-        sizes.append(size)
-        if size < 32:
-            size *= 2
-        elif size < 256:
-            size += 32
-        elif size < 512:
-            size += 64
-        elif size < 2048:
-            size += 128
-        else:
-            size += size // 1024 * 256
-    return [*sizes, largest]
 
 
 class _ListPlace(NamedTuple):
@@ -162,9 +111,10 @@ class BatchBuilder:
         first_row = size.cumsum(dtype=np.int32) - size
         sequence = np.arange(len(chunks), dtype=np.int32)
         adapters = [chunk.adapters for chunk in chunks]
-        spans = Spans(
-            first_row, size, start, sequence, draft, *_number_mixes(self._config, adapters)
-        )
+        pages, table_starts = self._block_tables(chunks)
+        shared = self._shared_tokens(pages, table_starts, np.where(size == 1, start, 0))
+        mixes = _number_mixes(self._config, adapters)
+        spans = Spans(first_row, size, start, sequence, draft, shared, *mixes)
 
         row_chunk = np.repeat(sequence, size)  # [tokens]
         count = len(row_chunk)
@@ -177,7 +127,6 @@ class BatchBuilder:
         positions[:count] = position + is_long[row_chunk] * self._config.limits.length
         lists = {"tokens": tokens, "positions": positions}
 
-        pages, table_starts = self._block_tables(chunks)
         block, offset = np.divmod(position, BLOCK_TOKENS)
         for table, starts in enumerate(table_starts):
             slots = np.full(key.rows, -1, np.int32)
@@ -200,7 +149,7 @@ class BatchBuilder:
         row = np.arange(len(adapters), dtype=np.int32)
         size = np.ones_like(row)
         zeros = row * 0
-        spans = Spans(row, size, zeros, zeros, zeros, *_number_mixes(self._config, adapters))
+        spans = Spans(row, size, zeros, zeros, zeros, zeros, *_number_mixes(self._config, adapters))
         if key.has_adapters:
             lists = {}
             if key.has_mixes_or_extras:
@@ -229,6 +178,22 @@ class BatchBuilder:
                 table_starts.append(starts + used)
                 used += len(pages)
         return np.concatenate(parts), table_starts
+
+    def _shared_tokens(self, pages: Ints, table_starts: list[Ints], cached: Ints) -> Ints:
+        """Return `Spans.shared`, given each chunk's earlier tokens that may count."""
+        layout = self._config.layout
+        shared_blocks = np.zeros_like(cached)
+        whole = _first_whole_group(layout.groups)
+        if whole is None or len(cached) < 2:
+            return shared_blocks
+        starts = table_starts[sum(group.pages_per_block for group in layout.groups[:whole])]
+        # Each chunk is compared with the one before it. Most differ in their first page already.
+        may_share = pages[starts[1:]] == pages[starts[:-1]]
+        shared_blocks[1:] = may_share * np.minimum(cached[1:], cached[:-1]) // BLOCK_TOKENS
+        chunk, block = expand_counts(shared_blocks)
+        differs = pages[starts[chunk] + block] != pages[starts[chunk - 1] + block]
+        np.minimum.at(shared_blocks, chunk[differs], block[differs])
+        return shared_blocks * BLOCK_TOKENS
 
     def _extras_adapters(self, key: GraphKey, adapters: Sequence[Adapters], size: Ints) -> Ints:
         """Return `Batch.extras_adapters`, given each chunk's adapters and size."""
@@ -336,7 +301,7 @@ def host_only_batch(config: BackendConfig, adapters: Adapters, rows: int) -> Bat
     """
     key = GraphKeys(config.limits, padded=False).fit(rows, True, [adapters])
     zero = np.zeros(1, np.int32)
-    spans = Spans(zero, zero + rows, zero, zero, zero, *_number_mixes(config, [adapters]))
+    spans = Spans(zero, zero + rows, zero, zero, zero, zero, *_number_mixes(config, [adapters]))
     empty = torch.empty(0)
     return Batch(key, spans, empty, empty, (), (), empty, empty, empty, empty, empty, {})
 

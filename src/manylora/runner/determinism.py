@@ -15,7 +15,7 @@ def check_can_be_deterministic(settings: Settings, model: ModelSpec, device: tor
         long_after is not None and (settings.max_model_len or model.context) > long_after
     )
     obstacles = {
-        "on this device; it runs on a CPU only": device.type != "cpu",
+        f"on {device.type}": device.type not in ("cpu", "cuda"),
         "with --tp": settings.tp > 1,
         "with --kv-cache-dtype fp8": settings.kv_cache_dtype == "fp8",
         "with --model-impl transformers": model.traced is not None,

@@ -16,6 +16,7 @@ from manylora.runner.transfers import download, upload
 from manylora.spec.sampling import Sampling
 
 _SORT_ROWS = 32  # sorted at once, since a sort takes several times the memory of its input
+_MASS_SCALE = 2.0**40  # of the likeliest token; int64 holds the sum of eight million such
 
 
 def processed_logits(logits: Tensor, tokens: Tensor, samplings: Sequence[Sampling]) -> Tensor:
@@ -62,13 +63,18 @@ def _lowest_kept(x: Tensor, settings: Tensor, width: int) -> Tensor:
     kth_highest = highest.gather(1, top_k.long().clamp(max=width) - 1)
     by_top_k = kth_highest.where(top_k < x.shape[1], -torch.inf)
 
-    total_mass = x.exp().where(x >= by_top_k, 0).sum(1, keepdim=True)
-    mass = highest.exp()
+    total_mass = _mass(x).where(x >= by_top_k, 0).sum(1, keepdim=True)
+    mass = _mass(highest)
     likelier_mass = mass.cumsum(1) - mass
     # The likeliest token is always in the nucleus, even at a top-p of 0.
     nucleus_size = (likelier_mass < top_p * total_mass).sum(1, keepdim=True).clamp(min=1)
     by_top_p = highest.gather(1, nucleus_size - 1).where(top_p < 1, -torch.inf)
     return by_top_k.maximum(by_top_p).maximum(min_p.log())
+
+
+def _mass(x: Tensor) -> Tensor:
+    """Return `exp(x)` as integers. Torch orders a sum by its shape, which cannot change theirs."""
+    return (x.exp() * _MASS_SCALE).long()
 
 
 class PendingMasks:

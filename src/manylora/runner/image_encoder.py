@@ -23,7 +23,8 @@ from manylora.models.registry import find_family
 from manylora.ops.batch import Batch
 from manylora.ops.reference.backend import ReferenceBackend
 from manylora.ops.types import Pending
-from manylora.runner.batches import Adapters, host_only_batch
+from manylora.runner.batches import host_only_batch
+from manylora.runner.graph_keys import Adapters
 from manylora.runner.transfers import upload
 from manylora.spec.messages import Image, Request
 from manylora.spec.plan import Chunk

@@ -71,6 +71,11 @@ class PendingLogprobs:
         values = self._values.numpy()
         ranks = self._ranks.tolist()
         first_listed = ids.shape[1]
+        # Equally likely tokens, which are common in 16 bits, are listed by id. Torch's order of
+        # them follows from the batch's shape.
+        likeliest = slice(1, 1 + self._top)
+        order = np.lexsort((ids[:, likeliest], -values[:, likeliest]))
+        ids[:, likeliest] = np.take_along_axis(ids[:, likeliest], order, 1)
         logprobs = []
         for row, wanted in enumerate(self._wanted):
             top = slice(1, 1 + min(wanted.top, self._top))

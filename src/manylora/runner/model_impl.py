@@ -18,7 +18,8 @@ from manylora.models.interface import TextModel
 from manylora.models.registry import read_model
 from manylora.ops.backend import Backend
 from manylora.ops.batch import Batch
-from manylora.runner.batches import BatchBuilder, GraphKeys, in_row_order
+from manylora.runner.batches import BatchBuilder, in_row_order
+from manylora.runner.graph_keys import GraphKeys
 from manylora.spec.cache import blocks_for
 from manylora.spec.model import ModelSpec
 from manylora.spec.plan import Chunk, Limits

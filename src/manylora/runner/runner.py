@@ -22,8 +22,9 @@ from torch import Tensor
 
 from manylora.models.interface import TextModel
 from manylora.ops.batch import Batch, GraphKey
-from manylora.runner.batches import Adapters, BatchBuilder, GraphKeys, by_adapters, in_row_order
+from manylora.runner.batches import BatchBuilder, by_adapters, in_row_order
 from manylora.runner.drafts import accepted_samples, with_draft_rows
+from manylora.runner.graph_keys import Adapters, DeterministicGraphKeys, GraphKeys
 from manylora.runner.graphs import Graphs
 from manylora.runner.host_cache import HostCache
 from manylora.runner.image_encoder import ImageEncoder
@@ -73,7 +74,8 @@ class Runner:
         self.group = model.group
         self.images = images
         self.on_gpu = config.device.type == "cuda"
-        self.graph_keys = GraphKeys(config.limits, padded=self.on_gpu)
+        keys = DeterministicGraphKeys if config.deterministic and self.on_gpu else GraphKeys
+        self.graph_keys = keys(config.limits, padded=self.on_gpu)
         self.graphs: Graphs | None = None  # made by the first `capture`
         self.host_cache = HostCache(config.layout.page_bytes, config.device)
         self._use_graphs = use_graphs
@@ -196,7 +198,7 @@ class Runner:
         `adapters` has each row's. Rows with equal adapters are neighbours, and those without come
         last.
         """
-        key = self.graph_keys.fit(len(rows), has_prefill=False, adapters=adapters)
+        key = self.graph_keys.fit_head(adapters)
         padded_rows = np.zeros(key.rows, np.int32)
         padded_rows[: len(rows)] = rows
         hidden = self._hidden.index_select(0, upload(padded_rows, self._device))
@@ -220,8 +222,9 @@ class Runner:
         """Launch the model up to its final norm. Returns the chunks in the order of their rows."""
         if self._shard.dp_group > 0:
             chunks = [self._with_our_adapter_pages(chunk) for chunk in chunks]
+        cache_groups = self.ops.config.layout.groups
         by_dp_group = [
-            in_row_order([chunk for chunk in chunks if chunk.dp_group == dp_group])
+            in_row_order([chunk for chunk in chunks if chunk.dp_group == dp_group], cache_groups)
             for dp_group in range(self._shard.dp_groups)
         ]
         # All DP groups pad to one size, idle ones too, so that their collectives match.

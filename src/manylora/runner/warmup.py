@@ -8,7 +8,7 @@ from itertools import product
 
 import torch
 
-from manylora.runner.batches import Adapters
+from manylora.runner.graph_keys import Adapters
 from manylora.runner.runner import Runner, Step
 from manylora.spec.messages import Request
 from manylora.spec.options import Quotas

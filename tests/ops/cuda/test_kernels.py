@@ -218,6 +218,30 @@ def test_attention_with_a_soft_cap_or_sinks(soft_cap, has_sinks, window):
     compare(run, num_attention_heads=6, num_key_value_heads=2, head_dim=32)
 
 
+@pytest.mark.parametrize(("heads", "kv_heads", "has_sinks"), [(64, 16, False), (48, 16, True)])
+def test_attention_reads_a_shared_prefix_for_all_its_rows(heads, kv_heads, has_sinks):
+    """There are two families, a row that shares nothing, one whose context is split, a prompt."""
+    if not GPU:  # The interpreter is slow, and stands for a GPU that few tiles fill.
+        heads, kv_heads = heads // 8, kv_heads // 8
+    members = 11 if GPU else 3
+    lengths = [*range(128, 128 + members), 900, 140, 70, 64, 65]
+    shared = [0, *[8] * members, 0, 0, 4, 4]
+
+    def run(rig):
+        runs = [(length, 1, None) for length in lengths] + [(0, 20, None)]
+        batch, rows = rig.batch(runs, fill=True, shared=shared)
+        assert sorted(batch.spans.shared.tolist()) == [0] * 4 + [64] * 2 + [128] * members
+        prefix_tiles = [tiles[0] for name, tiles in batch.work_lists.items() if "prefix" in name]
+        assert prefix_tiles == [2] or isinstance(rig.ops, ReferenceBackend)
+        q = rig.randn(batch.key.rows, heads, 32, scale=2)
+        sinks = 4 + rig.randn(heads, scale=3).float() if has_sinks else None
+        return [rig.ops.attention.attend(q, 1, None, batch, sinks=sinks)[:rows]]
+
+    compare(
+        run, num_attention_heads=heads, num_key_value_heads=kv_heads, head_dim=32, hidden_size=192
+    )
+
+
 @pytest.mark.parametrize("window", [None, 20])
 def test_attention_within_images_in_both_directions(window):
     """The images cross tiles and blocks of keys, outgrow the window, and end a chunk."""

@@ -2,21 +2,23 @@
 
 A `Pending` is a linear layer's output, to which the kernel that reads it still adds the LoRA term
 and the bias. An attention program takes a *query tile*, some tokens of one sequence, from a list
-that the host builds each step. In decode, a long context is *split* over several tiles.
+that the host builds each step. In decode, a long context is *split* over several tiles, and
+a prefix that several rows share is read once, by a launch before theirs.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from triton import next_power_of_2
 
 from manylora.ops.batch import Batch, GraphKey
-from manylora.ops.cuda.kernels.attention import LSE_WORDS, AttentionConstants, attend
+from manylora.ops.cuda.kernels.attention import LSE_WORDS, STATE_WORDS, AttentionConstants, attend
 from manylora.ops.cuda.kernels.rotary import rotate_store
+from manylora.ops.cuda.kernels.shared_prefix import attend_to_prefixes
 from manylora.ops.cuda.launch import LaunchContext, dot_block
-from manylora.ops.cuda.tuning import Tuning
-from manylora.ops.cuda.work_lists import QUERY_WORDS, QueryTiling
+from manylora.ops.cuda.query_lists import QUERY_WORDS, QueryTiling
+from manylora.ops.cuda.tuning import TileSizes, Tuning
 from manylora.ops.interfaces import AttentionOps
 from manylora.ops.types import Pending, Rotation
 from manylora.spec.pages import LayerCache, ceil_div
@@ -52,7 +54,11 @@ class HeadGrouping(NamedTuple):
     def tiling(self, tuning: Tuning) -> QueryTiling:
         """Size the query tiles. In a program's block, each token takes one row for each head."""
         prefill_rows = tuning.prefill_attention(self.group_size, self.value_dim).block_m
-        return QueryTiling(prefill_rows // self.group_size, tuning.extra_decode_tiles(self.groups))
+        return QueryTiling(
+            tile_rows=prefill_rows // self.group_size,
+            extra_decode_tiles=tuning.extra_decode_tiles(self.groups),
+            parallel_tiles=max(tuning.multiprocessors // self.groups, 2),
+        )
 
 
 class CudaAttention(AttentionOps):
@@ -145,28 +151,59 @@ class CudaAttention(AttentionOps):
             scale=scale or heads.dim**-0.5,
             soft_cap=soft_cap or 0.0,
         )
+        shared_arguments = {
+            "queries": q,
+            "kv": self._context.pool.kv[layer],
+            "block_tables": batch.block_tables,
+            "table_starts": batch.table_starts[self._layout.layers[layer].table],
+            "sinks": sinks,
+            "LAYER": constants,
+            "HEAD_GROUPS": heads.groups,
+            "GROUP_SIZE": heads.group_size,
+            "BLOCK_D": dot_block(heads.value_dim),
+            **self._context.pdl,
+        }
+        prefix_states = None
+        if not window and self.tilings[layer].may_share_prefixes(batch.key):
+            prefix_states = self._attend_to_prefixes(layer, batch, shared_arguments)
         out = torch.empty_like(q)
-        self._attend(q, out, layer, batch, constants, sinks, None, is_decode=True)
+        self._attend(out, layer, batch, shared_arguments, prefix_states, None, is_decode=True)
         if batch.key.has_prefill:
-            self._attend(q, out, layer, batch, constants, sinks, lookahead, is_decode=False)
+            self._attend(out, layer, batch, shared_arguments, None, lookahead, is_decode=False)
         return out.flatten(1)
+
+    def _attend_to_prefixes(self, layer: int, batch: Batch, arguments: dict[str, Any]) -> Tensor:
+        """Return the softmax's state after its shared prefix, for each decode row that has one."""
+        heads = self._groupings[layer]
+        tuning = self._context.tuning
+        rows = min(batch.key.rows, self._context.config.limits.chunks)
+        width = dot_block(heads.value_dim) + STATE_WORDS.value
+        states = self._context.empty(
+            rows, heads.groups * heads.group_size, width, dtype=torch.float32
+        )
+        attend_to_prefixes[(2 * tuning.multiprocessors,)](
+            tiles=batch.work_lists[self.tilings[layer].list_name("prefix")],
+            prefix_states=states,
+            **_size_arguments(tuning.prefill_attention(heads.group_size, heads.value_dim)),
+            **arguments,
+        )
+        return states
 
     def _attend(
         self,
-        q: Tensor,
         out: Tensor,
         layer: int,
         batch: Batch,
-        constants: AttentionConstants,
-        sinks: Tensor | None,
+        arguments: dict[str, Any],
+        prefix_states: Tensor | None,
         lookahead: Tensor | None,
         is_decode: bool,
     ) -> None:
         """Fill the decode rows of `out`, or its prefill rows. Only those can look ahead."""
         heads = self._groupings[layer]
         tuning = self._context.tuning
-        tiling = self.tilings[layer]
-        tiles = batch.work_lists[tiling.decode_list if is_decode else tiling.prefill_list]
+        kind = "decode" if is_decode else "prefill"
+        tiles = batch.work_lists[self.tilings[layer].list_name(kind)]
         programs = len(tiles) // QUERY_WORDS * heads.groups
         block_g = next_power_of_2(heads.group_size)
         block_d = dot_block(heads.value_dim)
@@ -181,25 +218,23 @@ class CudaAttention(AttentionOps):
             sizes = tuning.prefill_attention(heads.group_size, heads.value_dim)
             partials = None
         attend[(programs,)](
-            queries=q,
-            kv=self._context.pool.kv[layer],
-            block_tables=batch.block_tables,
-            table_starts=batch.table_starts[self._layout.layers[layer].table],
             tiles=tiles,
             out=out,
             partials=partials,
             counters=self._counters,
-            sinks=sinks,
+            prefix_states=prefix_states,
             lookahead=lookahead,
-            LAYER=constants,
-            HEAD_GROUPS=heads.groups,
-            GROUP_SIZE=heads.group_size,
-            BLOCK_M=sizes.block_m,
-            BLOCK_N=sizes.block_n,
-            BLOCK_D=block_d,
             BLOCK_G=block_g,
             BLOCK_SPLITS=max(_MERGE_VALUES // (block_g * block_d), 1),
-            num_warps=sizes.warps,
-            num_stages=sizes.stages,
-            **self._context.pdl,
+            **_size_arguments(sizes),
+            **arguments,
         )
+
+
+def _size_arguments(sizes: TileSizes) -> dict[str, int]:
+    return {
+        "BLOCK_M": sizes.block_m,
+        "BLOCK_N": sizes.block_n,
+        "num_warps": sizes.warps,
+        "num_stages": sizes.stages,
+    }

@@ -4,6 +4,7 @@ from manylora.ops.backend import Backend
 from manylora.ops.config import BackendConfig
 from manylora.ops.cuda.activations import CudaActivations
 from manylora.ops.cuda.attention import CudaAttention
+from manylora.ops.cuda.deterministic_tuning import DeterministicTuning
 from manylora.ops.cuda.experts import CudaExperts
 from manylora.ops.cuda.kernels import jit_functions
 from manylora.ops.cuda.launch import LaunchContext
@@ -22,7 +23,8 @@ from manylora.spec.errors import ModelError
 class CudaBackend(Backend):
     def __init__(self, config: BackendConfig, tuning: Tuning | None = None) -> None:
         """`tuning` describes the GPU. Tests give one to compile for a GPU that is not there."""
-        tuning = tuning or Tuning.of(config.device, config.dtype)
+        rules = DeterministicTuning if config.deterministic else Tuning
+        tuning = tuning or rules.of(config.device, config.dtype)
         if config.layout.kv_bytes == 1 and not tuning.has_fp8:
             raise ModelError("this GPU has no FP8, which came with Ada; drop --kv-cache-dtype fp8.")
         pool = DevicePool(config)

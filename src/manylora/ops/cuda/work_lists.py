@@ -7,17 +7,15 @@ expand.
 
 A *site* is a linear layer, and its *slices* are the modules fused in it, such as q, k and v. A
 *mix* is the weighted adapters, or *members*, that one sequence uses; most have one. A *span* is
-one sequence's rows, and a *segment* is neighbouring spans' rows with one member of their mix. A
-*draft* is a guessed token, which has a decode row of its own.
+one sequence's rows, and a *segment* is neighbouring spans' rows with one member of their mix.
 
 `kernels/records.py` gives the fields of each record, in int32 *words*. The lists are:
 
-    decode_queries, prefill_queries   attention's query tiles, for each `QueryTiling`, then zeros
     decode_tiles, prefill_tiles       a header, then LoRA tiles in row order
     prefill_tile_index                for each block of 64 rows, its first prefill tile
     shrink_items                      a header for each kind of tile, then blocks of tiles' ranks
 
-A model with recurrent layers also has the lists of `state_lists.py`.
+Attention's lists are in `query_lists.py`, and those of recurrent layers in `state_lists.py`.
 """
 
 from collections.abc import Iterable
@@ -27,20 +25,18 @@ import numpy as np
 
 from manylora.ops.batch import GraphKey, Ints, Segments, Spans, expand_counts
 from manylora.ops.cuda.kernels import records
+from manylora.ops.cuda.list_records import as_records, ceil_divide
+from manylora.ops.cuda.query_lists import QueryTiling
 from manylora.ops.cuda.state_lists import StateLists
 from manylora.ops.interfaces import WorkLists
 from manylora.spec.messages import MAX_MIX
 from manylora.spec.model.sites import MAX_SLICES
 from manylora.spec.pages import ceil_div
-from manylora.spec.plan import MAX_DRAFTS, Limits
+from manylora.spec.plan import Limits
 
 HEADER_WORDS: int = records.HEADER_WORDS.value
 TILE_WORDS: int = records.TILE_WORDS.value
 ITEM_WORDS: int = records.ITEM_WORDS.value
-QUERY_WORDS: int = records.QUERY_WORDS.value
-_SIZE: int = records.QUERY_SIZE.value
-_POSITION: int = records.QUERY_POSITION.value
-_MIN_SPLIT_TOKENS = 128  # a decode context is not split into shorter parts than about this
 
 
 @dataclass(frozen=True)
@@ -62,27 +58,6 @@ def tile_kinds(key: GraphKey) -> tuple[TileKind, ...]:
     return (DECODE_TILES, PREFILL_TILES) if key.has_prefill else (DECODE_TILES,)
 
 
-@dataclass(frozen=True, order=True)
-class QueryTiling:
-    """How attention cuts a step into query tiles. Layers with heads of one shape share it."""
-
-    prefill_tokens: int  # in one prefill tile
-    extra_decode_tiles: int  # that splitting long contexts may add
-
-    def most_extra_tiles(self, key: GraphKey) -> int:
-        """All first drafts are split as a step's decode rows are, and so are all later ones."""
-        steps = min(key.rows, 1 + MAX_DRAFTS) if key.has_drafts else 1
-        return steps * self.extra_decode_tiles
-
-    @property
-    def decode_list(self) -> str:
-        return f"decode_queries_{self.extra_decode_tiles}"
-
-    @property
-    def prefill_list(self) -> str:
-        return f"prefill_queries_{self.prefill_tokens}"
-
-
 class CudaWorkLists(WorkLists):
     def __init__(
         self, limits: Limits, tilings: Iterable[QueryTiling], state_lists: StateLists | None
@@ -93,7 +68,7 @@ class CudaWorkLists(WorkLists):
 
     def max_decode_rows(self, key: GraphKey) -> int:
         # Without prefill, the rows may outnumber the sequences: the LM head scores whole prompts.
-        return min(key.rows, self._limits.sequences) if key.has_prefill else key.rows
+        return min(key.rows, self._limits.chunks) if key.has_prefill else key.rows
 
     def max_tiles(self, key: GraphKey, kind: TileKind) -> int:
         """Return the most LoRA tiles of one kind, counting a mix of adapters as one."""
@@ -108,11 +83,8 @@ class CudaWorkLists(WorkLists):
     def capacity(self, key: GraphKey) -> dict[str, int]:
         words = self._state_lists.capacity(key) if self._state_lists else {}
         for tiling in self._tilings:
-            decode_tiles = self.max_decode_rows(key) + tiling.most_extra_tiles(key)
-            words[tiling.decode_list] = decode_tiles * QUERY_WORDS
-            if key.has_prefill:
-                prefill_tiles = self._max_prefill_tiles(key, tiling.prefill_tokens)
-                words[tiling.prefill_list] = prefill_tiles * QUERY_WORDS
+            prefill_tiles = self._max_prefill_tiles(key, tiling.tile_rows)
+            words |= tiling.capacity(key, self.max_decode_rows(key), prefill_tiles)
         if key.has_adapters:
             members = MAX_MIX if key.has_mixes_or_extras else 1
             for kind in (DECODE_TILES, PREFILL_TILES):
@@ -128,56 +100,16 @@ class CudaWorkLists(WorkLists):
         return words
 
     def build(self, key: GraphKey, spans: Spans) -> dict[str, Ints]:
-        runs = spans.runs()  # [sequences, (first row, size, first position, sequence)]
-        is_decode = spans.size == 1
-        queries = {}
-        for tiling in self._tilings:
-            queries[tiling.decode_list] = self._decode_queries(
-                runs[is_decode], spans.draft[is_decode], tiling
-            )
-            if key.has_prefill:
-                queries[tiling.prefill_list] = self._prefill_queries(runs[~is_decode], tiling)
-        # Attention has a program for every record, so the unused ones must be zero.
         capacity = self.capacity(key)
         lists = self._state_lists.build(key, spans) if self._state_lists else {}
-        for name, tiles in queries.items():
-            lists[name] = np.zeros(capacity[name], np.int32)
-            lists[name][: tiles.size] = tiles.ravel()
+        for tiling in self._tilings:
+            for name, tiles in tiling.build(key, spans).items():
+                # Attention has a program for every record, so the unused ones must be zero.
+                lists[name] = np.zeros(capacity[name], np.int32)
+                lists[name][: tiles.size] = tiles.ravel()
         if key.has_adapters:
             lists |= _lora_lists(key, spans.segments())
         return lists
-
-    def _decode_queries(self, runs: Ints, draft: Ints, tiling: QueryTiling) -> Ints:
-        """Make a tile of each decode row, or several of a long context, to fill the GPU.
-
-        How a context is split decides the order of its sums. A lone request's draft must be split
-        as that token would be in a later step, so each number in `draft` counts as its own step.
-        """
-        order = np.argsort(-runs[:, _POSITION], kind="stable")  # as in `_longest_context_first`
-        runs = runs[order]
-        draft = draft[order]
-        lengths = runs[:, _POSITION] + 1
-        step_keys = np.bincount(draft, lengths).astype(np.int64)[draft]
-        even_share = -(-step_keys // tiling.extra_decode_tiles)
-        split_tokens = np.maximum(even_share, _MIN_SPLIT_TOKENS)
-        splits = np.maximum((lengths + split_tokens // 2) // split_tokens, 1)  # to nearest
-        run, split = expand_counts(splits)
-        return _records(QUERY_WORDS, *runs[run].T, split, splits[run])
-
-    def _prefill_queries(self, runs: Ints, tiling: QueryTiling) -> Ints:
-        """Cut each prefill sequence's rows into query tiles."""
-        tile_tokens = tiling.prefill_tokens
-        run, tile = expand_counts(_ceil_div(runs[:, _SIZE], tile_tokens))
-        row, size, position, sequence = runs[run].T
-        skipped = tile * tile_tokens
-        size = np.minimum(size - skipped, tile_tokens)
-        tiles = _records(QUERY_WORDS, row + skipped, size, position + skipped, sequence)
-        return _longest_context_first(tiles)
-
-
-def _longest_context_first(tiles: Ints) -> Ints:
-    """Sort so that the programs that take longest start first, and all end at about one time."""
-    return tiles[np.argsort(-tiles[:, _POSITION], kind="stable")]
 
 
 def _lora_lists(key: GraphKey, segments: Segments) -> dict[str, Ints]:
@@ -201,7 +133,7 @@ def _lora_lists(key: GraphKey, segments: Segments) -> dict[str, Ints]:
         members = np.where(chosen.member == 0, chosen.mix_size, 0)[segment]
         adapter = chosen.adapter[segment]
         weight = chosen.weight[segment]
-        tiles = _records(TILE_WORDS, adapter, first_row, size, shrunk_offsets, weight, members)
+        tiles = as_records(TILE_WORDS, adapter, first_row, size, shrunk_offsets, weight, members)
         tiled_rows = size[members > 0].sum()
         # The header is the number of tiles, the rows that they cover, and two unused words.
         lists[kind.list_name] = np.append([len(tiles), tiled_rows, 0, 0], tiles)
@@ -224,7 +156,7 @@ def _cut_into_tiles(segments: Segments, kind: TileKind, has_mixes: bool) -> tupl
     # Prefill tiles are cut at multiples of their size, so that none crosses from one program of the
     # kernels that do their expand into the next. Decode tiles are cut from the segment's start.
     origin = start - start % kind.rows if kind is PREFILL_TILES else start
-    segment, tile = expand_counts(_ceil_div(end - origin, kind.rows))
+    segment, tile = expand_counts(ceil_divide(end - origin, kind.rows))
     if has_mixes:  # The tiles of a mix's members for the same rows must be neighbours.
         # Members share `start`, and a segment has no more tiles than rows, so row order is kept.
         order = np.argsort(start[segment] + tile, kind="stable")
@@ -242,20 +174,9 @@ def _shrink_items(kind: TileKind, tiles: Ints, rank: Ints) -> tuple[Ints, Ints]:
     A site with n slices has at most n times the adapter's rank. The items are sorted so that such a
     site needs only the first `counts[n - 1]`, which lets one list serve all sites.
     """
-    tile, rank_block = expand_counts(_ceil_div(rank * MAX_SLICES, kind.ranks))
+    tile, rank_block = expand_counts(ceil_divide(rank * MAX_SLICES, kind.ranks))
     first_slice = rank_block * kind.ranks // rank[tile]  # the earliest that can reach this block
     order = np.argsort(first_slice, kind="stable")
     counts = np.bincount(first_slice, minlength=MAX_SLICES).cumsum(dtype=np.int32)
     # An item is a copy of its tile, with the block of ranks in place of the last field, `members`.
-    return counts, _records(ITEM_WORDS, *tiles[tile, :-1].T, rank_block)[order]
-
-
-def _records(words: int, *fields: Ints) -> Ints:
-    """Put the fields side by side, and fill up with zeros: [records, words]."""
-    table = np.zeros((len(fields[0]), words), np.int32)
-    table[:, : len(fields)] = np.array(fields).T
-    return table
-
-
-def _ceil_div(counts: Ints, per: int) -> Ints:
-    return -(-counts // per)
+    return counts, as_records(ITEM_WORDS, *tiles[tile, :-1].T, rank_block)[order]

@@ -3,6 +3,7 @@
 A program takes a *query tile* (some tokens of one sequence; see `records.py`) and a *head group*:
 the query heads that share one KV head in GQA. Its BLOCK_M rows are all combinations of the two. A
 decode tile has one token, and a long context is split over several tiles, as in FlashDecoding.
+Where decode rows share a prefix, `shared_prefix.py` has begun their softmax.
 
 MLA is attention with a single KV head. Its key is the RoPE part followed by the latent, and the
 latent is the value too. Its many query heads are divided into head groups that all read that head.
@@ -21,6 +22,7 @@ from manylora.ops.cuda.kernels.common import (
 )
 from manylora.ops.cuda.kernels.records import (
     BLOCK_TOKENS,
+    QUERY_FIRST_KEY,
     QUERY_POSITION,
     QUERY_ROW,
     QUERY_SEQUENCE,
@@ -35,6 +37,8 @@ LOG2_E = tl.constexpr(1.4426950408889634)  # the softmax is computed in base 2, 
 INITIAL_MAX = tl.constexpr(-1e30)
 # A split's result for one head is followed by its log-sum-exp, and padding for 16-byte alignment.
 LSE_WORDS = tl.constexpr(4)
+# A head's accumulator after a shared prefix is followed by its maximum, its sum, and padding.
+STATE_WORDS = tl.constexpr(4)
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,66 @@ class AttentionConstants:
 
 
 @triton.jit
-def _attend_to_keys(
+def query_indices(
+    row: Value,  # the tile's first
+    group: Value,
+    HEAD_GROUPS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+) -> tuple[Value, Value]:
+    """Number a program's queries through all rows and heads. Also return each one's token."""
+    m = tl.arange(0, BLOCK_M)
+    token = m // GROUP_SIZE
+    return ((row + token) * HEAD_GROUPS + group) * GROUP_SIZE + m % GROUP_SIZE, token
+
+
+@triton.jit
+def load_queries(
+    queries: Value,
+    q_index: Value,  # [BLOCK_M]
+    in_tile: Value,
+    kv: Value,  # only its type is used
+    LAYER: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> tuple[Value, Value]:
+    """Return the queries, [BLOCK_M, BLOCK_D], and with MLA their RoPE part."""
+    d = LAYER.rope_dim + tl.arange(0, BLOCK_D)[None, :]
+    starts = queries + (q_index * LAYER.dim)[:, None]
+    q = tl.load(starts + d, in_tile[:, None] & (d < LAYER.dim), 0.0)
+    if LAYER.rope_dim:
+        i = tl.arange(0, LAYER.block_rope)[None, :]
+        q_rope = tl.load(starts + i, in_tile[:, None] & (i < LAYER.rope_dim), 0.0)
+    else:
+        q_rope = q  # a placeholder
+    if kv.dtype.element_ty == tl.float8e4nv and q.dtype == tl.bfloat16:
+        # Compute in float16: one instruction converts two FP8 values to that, and bfloat16 takes
+        # three more, two of them slow.
+        q = q.to(tl.float16)
+        q_rope = q_rope.to(tl.float16)
+    return q, q_rope
+
+
+@triton.jit
+def initial_state(
+    sinks: Value,
+    counts_sinks: Value,
+    group: Value,
+    GROUP_SIZE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> tuple[Value, Value, Value]:
+    """Return the maximum, the sum and the accumulator of a softmax that has seen at most a sink."""
+    row_max = tl.full((BLOCK_M,), INITIAL_MAX, tl.float32)
+    row_sum = tl.zeros((BLOCK_M,), tl.float32)
+    if sinks is not None:
+        head_sinks = tl.load(sinks + group * GROUP_SIZE + tl.arange(0, BLOCK_M) % GROUP_SIZE)
+        row_max = tl.where(counts_sinks, head_sinks * LOG2_E, row_max)
+        row_sum = tl.where(counts_sinks, 1.0, row_sum)
+    return row_max, row_sum, tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+
+
+@triton.jit
+def attend_to_keys(
     row_max: Value,  # [BLOCK_M], the online softmax's state so far
     row_sum: Value,  # [BLOCK_M]
     acc: Value,  # [BLOCK_M, BLOCK_D]
@@ -157,6 +220,7 @@ def attend(
     out: Value,  # like `queries`
     partials: Value,  # scratch, [programs, BLOCK_G, BLOCK_D + LSE_WORDS]; None for prefill tiles
     counters: Value,  # arrival counters of split contexts, one for each program
+    prefix_states: Value,  # what `attend_to_prefixes` wrote; None if it has not run
     sinks: Value,  # [HEAD_GROUPS, GROUP_SIZE], one more score for each head, with no value; or None
     lookahead: Value,  # [rows], how many later tokens each token sees, as in an image; or None
     LAYER: tl.constexpr,  # `AttentionConstants`
@@ -179,6 +243,7 @@ def attend(
     block_table = block_tables + tl.load(table_starts + tl.load(tile + QUERY_SEQUENCE))
     split = tl.load(tile + QUERY_SPLIT)
     splits = tl.load(tile + QUERY_SPLITS)
+    prefix_length = tl.load(tile + QUERY_FIRST_KEY)
     wait_for_previous_kernel(PDL)
     if size == 0:
         return
@@ -188,33 +253,14 @@ def attend(
     WINDOW: tl.constexpr = LAYER.window
     m = tl.arange(0, BLOCK_M)
     d = tl.arange(0, BLOCK_D)[None, :]
-    token = m // GROUP_SIZE
-    q_index = ((row + token) * HEAD_GROUPS + group) * GROUP_SIZE + m % GROUP_SIZE
-    q_start = (q_index * DIM)[:, None]
-    offsets = q_start + ROPE_DIM + d  # [BLOCK_M, BLOCK_D]
-    mask = (token < size)[:, None] & (ROPE_DIM + d < DIM)
-    q = tl.load(queries + offsets, mask, 0.0)
+    q_index, token = query_indices(row, group, HEAD_GROUPS, GROUP_SIZE, BLOCK_M)
+    q, q_rope = load_queries(queries, q_index, token < size, kv, LAYER, BLOCK_D)
     positions = first_position + token
-    if ROPE_DIM:
-        i = tl.arange(0, LAYER.block_rope)[None, :]
-        q_rope = tl.load(queries + q_start + i, (token < size)[:, None] & (i < ROPE_DIM), 0.0)
-    else:
-        q_rope = q  # a placeholder
+    if not ROPE_DIM:
         kv += group * (2 * BLOCK_TOKENS * DIM)
-    if kv.dtype.element_ty == tl.float8e4nv and q.dtype == tl.bfloat16:
-        # Compute in float16: one instruction converts two FP8 values to that, and bfloat16 takes
-        # three more, two of them slow.
-        q = q.to(tl.float16)
-        q_rope = q_rope.to(tl.float16)
 
-    row_max = tl.full((BLOCK_M,), INITIAL_MAX, tl.float32)
-    row_sum = tl.zeros((BLOCK_M,), tl.float32)
-    if sinks is not None:
-        # The softmax starts as if it had seen the sink. Only a context's first split counts it.
-        head_sinks = tl.load(sinks + group * GROUP_SIZE + m % GROUP_SIZE)
-        row_max = tl.where(split == 0, head_sinks * LOG2_E, row_max)
-        row_sum = tl.where(split == 0, 1.0, row_sum)
-    acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    # Only a context's first split counts the sinks, or a shared prefix.
+    row_max, row_sum, acc = initial_state(sinks, split == 0, group, GROUP_SIZE, BLOCK_M, BLOCK_D)
     oldest_key = tl.maximum(first_position + 1 - WINDOW, 0) if WINDOW else 0
     key_start = oldest_key // BLOCK_N * BLOCK_N
     key_end = first_position + size
@@ -226,12 +272,12 @@ def attend(
         if WINDOW:
             seen_by_all = tl.cdiv(tl.maximum(key_end - WINDOW, 0), BLOCK_N) * BLOCK_N
             edge_end = tl.minimum(seen_by_all, diagonal)
-            row_max, row_sum, acc = _attend_to_keys(
+            row_max, row_sum, acc = attend_to_keys(
                 row_max, row_sum, acc, q, q_rope, positions, ahead, kv, block_table, oldest_key,
                 key_start, edge_end, LAYER, BLOCK_N, BLOCK_D, MASKED=True,
             )  # fmt: skip
             key_start = edge_end
-        row_max, row_sum, acc = _attend_to_keys(
+        row_max, row_sum, acc = attend_to_keys(
             row_max, row_sum, acc, q, q_rope, positions, ahead, kv, block_table, oldest_key,
             key_start, diagonal, LAYER, BLOCK_N, BLOCK_D, MASKED=False,
         )  # fmt: skip
@@ -240,17 +286,25 @@ def attend(
             newest_keys = tl.where(token < size, positions, 0)[:, None] + ahead
             key_end = tl.max(newest_keys) + 1
     else:
+        if prefix_states is not None:
+            states = prefix_states + q_index * (BLOCK_D + STATE_WORDS)
+            resumes = (token < size) & (prefix_length > 0) & (split == 0)
+            acc = tl.load(states[:, None] + d, resumes[:, None], 0.0)
+            row_max = tl.load(states + BLOCK_D, resumes, row_max)
+            row_sum = tl.load(states + BLOCK_D + 1, resumes, row_sum)
+            key_start = prefix_length
         keys_per_split = tl.cdiv(tl.cdiv(key_end - key_start, splits), BLOCK_N) * BLOCK_N
         key_start += split * keys_per_split
         key_end = tl.minimum(key_start + keys_per_split, key_end)
-    row_max, row_sum, acc = _attend_to_keys(
+    row_max, row_sum, acc = attend_to_keys(
         row_max, row_sum, acc, q, q_rope, positions, ahead, kv, block_table, oldest_key,
         key_start, key_end, LAYER, BLOCK_N, BLOCK_D, MASKED=True,
     )  # fmt: skip
 
     result = acc / tl.maximum(row_sum, 1e-30)[:, None]  # a split may have had no keys
     if partials is None or splits == 1:
-        tl.store(out + offsets, result, mask)
+        pointers = out + (q_index * DIM)[:, None] + ROPE_DIM + d
+        tl.store(pointers, result, (token < size)[:, None] & (ROPE_DIM + d < DIM))
     else:
         # A context's splits are neighbouring tiles, so their programs are HEAD_GROUPS apart.
         program_stride: tl.constexpr = BLOCK_G * (BLOCK_D + LSE_WORDS)
@@ -265,5 +319,5 @@ def attend(
             )
             g = tl.arange(0, BLOCK_G)[:, None]
             heads = (row * HEAD_GROUPS + group) * GROUP_SIZE + g
-            pointers = out + heads * DIM + ROPE_DIM + d
-            tl.store(pointers, merged, (g < GROUP_SIZE) & (ROPE_DIM + d < DIM))
+            merged_pointers = out + heads * DIM + ROPE_DIM + d
+            tl.store(merged_pointers, merged, (g < GROUP_SIZE) & (ROPE_DIM + d < DIM))

@@ -1,7 +1,7 @@
 """The int32 records that kernels read: a step's work lists, and adapters' directories in the pool.
 
-`ops/cuda/work_lists.py` writes the work lists. `spec/pages.py` defines the directory, which has one
-entry for each site (a linear layer) and norm, and points at the adapter's weights.
+`ops/cuda/work_lists.py` and `query_lists.py` write the work lists. `spec/pages.py` defines the
+directory, which has one entry for each site (a linear layer) and norm, and points at the weights.
 
 The *pool* is the paged device memory that holds adapters and KV, and an *address* counts units of
 UNIT_WORDS words from its start. A *mix* is the weighted adapters that one sequence uses.
@@ -37,7 +37,7 @@ PREFILL_TILE_ROWS = tl.constexpr(64)  # no tile of a prompt crosses a multiple o
 ITEM_WORDS = tl.constexpr(6)
 ITEM_RANK_BLOCK = tl.constexpr(5)
 
-# A query tile is the work of one attention program for each KV head. Two words are padding.
+# A query tile is the work of one attention program for each KV head. One word is padding.
 QUERY_WORDS = tl.constexpr(8)
 QUERY_ROW = tl.constexpr(0)  # the first row
 QUERY_SIZE = tl.constexpr(1)  # the number of rows; 0 in a record that is not in use
@@ -45,6 +45,7 @@ QUERY_POSITION = tl.constexpr(2)  # the first row's position in its sequence
 QUERY_SEQUENCE = tl.constexpr(3)  # the sequence's index in `table_starts`
 QUERY_SPLIT = tl.constexpr(4)  # in decode, which part of the context this tile covers
 QUERY_SPLITS = tl.constexpr(5)  # in decode, how many parts the context is split into
+QUERY_FIRST_KEY = tl.constexpr(6)  # in decode, the length of a prefix that is read with other rows
 
 # The constants of `spec/cache.py` and `spec/pages.py`, in the form that Triton allows for globals.
 BLOCK_TOKENS = tl.constexpr(cache.BLOCK_TOKENS)
