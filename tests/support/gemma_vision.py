@@ -2,6 +2,7 @@
 
 import json
 from copy import deepcopy
+from inspect import signature
 from types import SimpleNamespace
 
 import torch
@@ -9,6 +10,7 @@ from transformers import (
     AutoConfig,
     AutoModelForImageTextToText,
     AutoTokenizer,
+    Gemma4Model,
     PreTrainedTokenizerFast,
 )
 from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
@@ -136,9 +138,13 @@ class Processor:
             }
             text = text.replace("<video>", whole.replace_video_token(facts, 0), 1)
         if videos:
-            inputs["pixel_values_videos"] = torch.cat([each["pixel_values"] for each in stills])
-            inputs["video_position_ids"] = torch.cat([x["image_position_ids"] for x in stills])
-            inputs["num_frames_per_video"] = torch.tensor([len(each["video"]) for each in videos])
+            # Older versions of transformers give videos an axis of their own.
+            is_flat = "num_frames_per_video" in signature(Gemma4Model.get_video_features).parameters
+            join = torch.cat if is_flat else torch.stack
+            inputs["pixel_values_videos"] = join([each["pixel_values"] for each in stills])
+            inputs["video_position_ids"] = join([each["image_position_ids"] for each in stills])
+            if is_flat:
+                inputs["num_frames_per_video"] = torch.tensor([len(v["video"]) for v in videos])
 
         text = text.replace("\1", "<image>").replace("\2", "<video>")
         ids = self.tokenizer(text, add_special_tokens=False, return_tensors="pt")["input_ids"]
