@@ -15,17 +15,10 @@ from manylora.scheduler.cache.block_table import BlockTable
 from manylora.scheduler.cache.pool import EvictionPriority, Pool
 from manylora.scheduler.cache.prefix_lookup import CachedPrefix, Find, PrefixLookup, block_key
 from manylora.scheduler.cache.recurrent_state import RecurrentState
+from manylora.scheduler.cache.snapshot_positions import add_position, initial_positions
 from manylora.scheduler.sequence import Sequence
 from manylora.spec.cache import BLOCK_TOKENS, CacheGroup, blocks_for, longest_sequence, pages_held
 from manylora.spec.plan import Chunk
-
-# A chat template may end a prompt with a few tokens that the next turn's prompt lacks, such as an
-# opened <think>. The prompt's snapshot is taken at least so many tokens before its end.
-_PROMPT_TAIL = 6
-# Each snapshot takes a state's memory and ends a chunk. So one that is wanted already also serves
-# requests that part from the prompt a little later, and a prompt takes only so many.
-_NEAR_ENOUGH = 32
-_MOST_SNAPSHOTS = 4
 
 
 class KVCacheManager:
@@ -167,19 +160,9 @@ class KVCacheManager:
         sequence.state.keep_drafts(accepted)
 
     def ask_for_snapshot(self, sequence: Sequence, position: int) -> int:
-        """Have a running sequence take a snapshot at or shortly before a position. Returns where.
-
-        If it has passed that position, the KV will at least be cached up to there. The request
-        that needs the snapshot then takes it itself.
-        """
+        """Have a running sequence take a snapshot at a position or just before. Returns where."""
         assert sequence.state is not None
-        wanted = sequence.state.wanted_snapshots
-        near = [each for each in wanted if position - _NEAR_ENOUGH <= each <= position]
-        if near:
-            return max(near)
-        if position >= sequence.num_computed and len(wanted) < _MOST_SNAPSHOTS:
-            wanted.add(position)
-        return position
+        return add_position(sequence.state.wanted_snapshots, position, sequence.num_computed)
 
     def roll_back(self, sequence: Sequence) -> None:
         """Prepare to compute the last planned token again. Its KV is simply overwritten."""
@@ -246,13 +229,9 @@ class KVCacheManager:
             pool, self.state_pages, prefix.snapshot, prefix.tokens, sequence.block_hashes
         )
         if self.takes_snapshots:
-            prompt_length = len(sequence.request.prompt)
-            near_the_end = (prompt_length - _PROMPT_TAIL) // BLOCK_TOKENS * BLOCK_TOKENS
-            positions = (near_the_end, prefix.kv_tokens)
-            state.wanted_snapshots = {
-                position for position in positions if position > prefix.tokens
-            }
-            state.answer_start = prompt_length
+            request = sequence.request
+            state.wanted_snapshots = initial_positions(request, prefix.tokens, prefix.kv_tokens)
+            state.answer_start = len(request.prompt)
         return state
 
     def _extend(self, sequence: Sequence, table: BlockTable, end: int) -> None:

@@ -6,7 +6,7 @@ there is a *snapshot*: a state at exactly that position, which no chunk writes a
 copies nothing. A chunk just ends there, and the next one is given another destination.
 
 A state can be as large as the KV of a thousand tokens, so snapshots are taken only where they pay:
-near the end of a prompt, at the latest block border of an answer, and where two prompts part.
+at a few places in a prompt (see `snapshot_positions.py`), and at an answer's latest block border.
 
 A *chunk* is the tokens of one sequence in one step. It is *committed* when that step's result is
 in.
