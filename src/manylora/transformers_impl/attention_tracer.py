@@ -17,7 +17,7 @@ from manylora.transformers_impl.loading import refusal
 from manylora.transformers_impl.op_watcher import OpWatcher
 
 #: The model's code has rotated queries and keys already, so ours turns them by an angle of 0.
-NO_ROTATION = Rope(frequencies=(0.0,))
+NO_ROTATION = Rope.without_rotation(pairs=1)
 # Arguments that say what the mask says too, or that models hand down for other parts of theirs.
 _HARMLESS_ARGUMENTS = {"sliding_window", "is_causal", "position_ids", "cache_position"}
 _HARMLESS_ARGUMENTS |= {"return_dict", "logits_to_keep"}

@@ -9,7 +9,6 @@ from manylora.models.family import Family
 from manylora.spec.errors import ModelError
 from manylora.spec.model import AttentionSpec, ExpertsSpec, Mamba2Spec, MLPSpec, ModelSpec
 from manylora.spec.model.names import TensorNames
-from manylora.spec.model.recurrent import MAX_STATE_DIM
 from manylora.spec.model.rope import Rope
 
 # Published configs have the first name of each pair, and transformers 5 writes the second.
@@ -24,9 +23,7 @@ def read_attention(config: ModelConfig) -> AttentionSpec:
     attention = config.attention(scale=scale, **config.attention_biases())
     if config.one_of("position_embedding_type", "nope", "rope") == "rope":
         return attention
-    # With frequencies of 0 every angle is 0, so the same op serves a model without RoPE.
-    rope = attention.rope
-    still = Rope(frequencies=(0.0,) * len(rope.frequencies), context=rope.context)
+    still = Rope.without_rotation(len(attention.rope.frequencies), attention.rope.context)
     return replace(attention, rope=still)
 
 
@@ -46,12 +43,7 @@ def read_mamba(config: ModelConfig) -> Mamba2Spec:
         bias=config.flag("mamba_proj_bias"),
         conv_bias=config.flag("mamba_conv_bias"),
     )
-    if max(spec.key_dim, spec.value_dim) > MAX_STATE_DIM:
-        raise ModelError(
-            f"config.json: a mamba_d_state or mamba_d_head above {MAX_STATE_DIM} is not supported."
-        )
-    if spec.conv_taps == 1:
-        raise ModelError("config.json: mamba_d_conv 1 is not supported.")
+    spec.check_sizes(key_dim="mamba_d_state", value_dim="mamba_d_head", conv_taps="mamba_d_conv")
     return spec
 
 

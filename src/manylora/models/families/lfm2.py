@@ -48,8 +48,7 @@ def read_config(config: ModelConfig) -> ModelSpec:
         conv_taps=config.size("conv_L_cache"),
         bias=config.flag("conv_bias"),
     )
-    if conv.conv_taps == 1:
-        raise ModelError("config.json: conv_L_cache 1 is not supported.")
+    conv.check_sizes(conv_taps="conv_L_cache")
     mlp = read_mlp(config)
     layers = {
         CONV: LayerSpec(recurrent=conv, mlp=mlp, norms=NORMS),

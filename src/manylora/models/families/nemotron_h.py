@@ -25,7 +25,6 @@ from manylora.spec.model import (
     ModelSpec,
 )
 from manylora.spec.model.names import TensorNames
-from manylora.spec.model.recurrent import MAX_STATE_DIM
 from manylora.spec.model.rope import Rope
 
 NAMES = TensorNames(
@@ -65,9 +64,8 @@ def read_attention(config: ModelConfig) -> AttentionSpec:
     # transformers ignores both fields, although the code that comes with checkpoints has them.
     config.one_of("attention_bias", False)
     config.one_of("sliding_window", None)
-    # With frequencies of 0 every angle is 0, so the same op serves a model without RoPE.
     pairs = min(STILL_PAIRS, config.head_dim // 2)
-    still = Rope(frequencies=(0.0,) * pairs, context=config.size("max_position_embeddings"))
+    still = Rope.without_rotation(pairs, config.size("max_position_embeddings"))
     return config.attention(rope=still)
 
 
@@ -86,13 +84,7 @@ def read_mamba(config: ModelConfig) -> Mamba2Spec:
     )
     if spec.value_heads % spec.key_heads:
         raise ModelError("config.json: n_groups does not divide mamba_num_heads.")
-    if max(spec.key_dim, spec.value_dim) > MAX_STATE_DIM:
-        raise ModelError(
-            f"config.json: an ssm_state_size or mamba_head_dim above {MAX_STATE_DIM} is not "
-            "supported."
-        )
-    if spec.conv_taps == 1:
-        raise ModelError("config.json: conv_kernel 1 is not supported.")
+    spec.check_sizes(key_dim="ssm_state_size", value_dim="mamba_head_dim", conv_taps="conv_kernel")
     return spec
 
 

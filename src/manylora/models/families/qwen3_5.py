@@ -16,7 +16,6 @@ from manylora.models.rope import read_rope, with_interleaved_axes
 from manylora.spec.errors import ModelError
 from manylora.spec.model import DeltaNetSpec, ExpertsSpec, LayerSpec, MLPSpec, ModelSpec
 from manylora.spec.model.names import TensorNames
-from manylora.spec.model.recurrent import MAX_STATE_DIM
 
 LINEAR = "linear_attention"
 NAMES = TensorNames(
@@ -71,13 +70,11 @@ def read_delta_net(config: ModelConfig, grouped: bool) -> DeltaNetSpec:
             f"config.json: linear_num_key_heads {spec.key_heads} does not divide "
             f"linear_num_value_heads {spec.value_heads}."
         )
-    if max(spec.key_dim, spec.value_dim) > MAX_STATE_DIM:
-        raise ModelError(
-            "config.json: a linear_key_head_dim or linear_value_head_dim above "
-            f"{MAX_STATE_DIM} is not supported."
-        )
-    if spec.conv_taps == 1:  # The kernels assume that the state keeps an earlier token's inputs.
-        raise ModelError("config.json: linear_conv_kernel_dim 1 is not supported.")
+    spec.check_sizes(
+        key_dim="linear_key_head_dim",
+        value_dim="linear_value_head_dim",
+        conv_taps="linear_conv_kernel_dim",
+    )
     return spec
 
 

@@ -7,6 +7,7 @@ from manylora.models.families.llama import LlamaLayer
 from manylora.models.family import Family
 from manylora.spec.errors import ModelError
 from manylora.spec.model import LayerSpec, ModelSpec
+from manylora.spec.model.rope import Rope
 
 
 def read_uses_rope(config: ModelConfig) -> list[bool]:
@@ -26,9 +27,7 @@ def read_config(config: ModelConfig) -> ModelSpec:
     # LongRoPE must be the same in every layer of a model, and the layers without RoPE would differ.
     if rotating.rope.long_after is not None:
         raise ModelError("config.json: rope type 'longrope' is not supported for this model.")
-    pairs = len(rotating.rope.frequencies)
-    # With frequencies of 0 every angle is 0, so the same op serves the layers without RoPE.
-    no_rotation = replace(rotating.rope, frequencies=(0.0,) * pairs, magnitude=1.0)
+    no_rotation = Rope.without_rotation(len(rotating.rope.frequencies), rotating.rope.context)
 
     # If a window is used at all, it is by default in the layers without RoPE.
     attentions = [rotating] * config.num_layers

@@ -12,10 +12,17 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Self, TypeAlias
 
+from manylora.spec.errors import ModelError
 from manylora.spec.model.shards import Cut, Roles, Run, Shard, SiteMaker
 
 MAX_STATE_DIM = 128  # of linear attention's heads, since a kernel holds a matrix in registers
 PIECE_CHANNELS = 128  # a short convolution is divided at multiples of so many channels
+
+
+def _check_taps(taps: int, field: str) -> None:
+    """The kernels assume that the state keeps the inputs of at least one earlier token."""
+    if taps == 1:
+        raise ModelError(f"config.json: {field} 1 is not supported.")
 
 
 class PieceKind(NamedTuple):
@@ -57,6 +64,15 @@ class LinearAttentionSpec(ABC):
     key_dim: int
     value_dim: int
     conv_taps: int  # the tokens that the convolution sees, the current one included
+
+    def check_sizes(self, *, key_dim: str, value_dim: str, conv_taps: str) -> None:
+        """Refuse what the kernels cannot run. Each argument is that size's name in config.json."""
+        for field, size in ((key_dim, self.key_dim), (value_dim, self.value_dim)):
+            if size > MAX_STATE_DIM:
+                raise ModelError(
+                    f"config.json: {field} is {size}, and at most {MAX_STATE_DIM} is supported."
+                )
+        _check_taps(self.conv_taps, conv_taps)
 
     @property
     def values_per_key(self) -> int:
@@ -239,6 +255,10 @@ class ShortConvSpec:
     channels: int
     conv_taps: int  # the tokens that the convolution sees, the current one included
     bias: bool = False  # of the two projections and the convolution
+
+    def check_sizes(self, *, conv_taps: str) -> None:
+        """Refuse what the kernels cannot run. The argument is that size's name in config.json."""
+        _check_taps(self.conv_taps, conv_taps)
 
     def my_channels(self, shard: Shard) -> Cut:
         return Cut(self.channels, shard.part(self.channels, PIECE_CHANNELS))

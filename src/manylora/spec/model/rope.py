@@ -1,6 +1,7 @@
 """A layer's rotary position embedding (RoPE), as plain numbers."""
 
 from dataclasses import dataclass
+from typing import Self
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,3 +20,8 @@ class Rope:
     # Queries are multiplied by 1 + query_growth * log(1 + position // query_period).
     query_growth: float = 0.0
     query_period: int = 1
+
+    @classmethod
+    def without_rotation(cls, pairs: int, context: int = 0) -> Self:
+        """For a layer without RoPE. With frequencies of 0 every angle is 0, so one op serves."""
+        return cls(frequencies=(0.0,) * pairs, context=context)
