@@ -59,6 +59,38 @@ def test_nan_is_off_and_an_effect_within_the_noise_is_said():
     assert "too small to tell" in replace(good, effect=0.015).verdict
 
 
+def judge(errors, noise=0.0, has_router=False):
+    """`errors` is [samples, tokens], and the last 32 tokens of each sample are generated."""
+    samples = [Sample([], row.tolist(), generated=32) for row in errors]
+    exact = torch.zeros(errors.numel())
+    return Comparison.of(samples, exact, exact + noise, None, has_router).verdict
+
+
+@pytest.mark.parametrize("has_router", [False, True])
+@pytest.mark.parametrize(
+    ("wrong", "size", "noise", "verdict"),
+    [
+        (slice(-1, None), 0.2, 0.0, "OFF at a generated token of sample 1 (position 500)"),
+        (slice(7, 8), 0.2, 0.0, "OFF at a prompt token of sample 1 (position 8)"),
+        (slice(-32, None), 0.005, 0.0, "OFF in the generated tokens of sample 1"),
+        (slice(-32, None), 0.15, 0.03, "OFF in the generated tokens of sample 1"),
+        (slice(-1, None), 0.2, 0.05, "ok"),
+    ],
+)
+def test_faults_that_the_mean_hides(wrong, size, noise, verdict, has_router):
+    errors = torch.zeros(5, 500)
+    errors[:, wrong] = size
+    assert judge(errors, noise, has_router) == verdict
+
+
+def test_a_near_tie_of_a_router_is_no_fault():
+    errors = torch.zeros(5, 500)
+    errors[1, 480] = 0.3
+    errors[1, 481:] = 0.02
+    assert judge(errors, has_router=True) == "ok"
+    assert judge(errors).startswith("OFF")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["pissa", "larger vocabulary", "new tokens"])
 def test_forms_that_change_the_base(llama, tmp_path, form):

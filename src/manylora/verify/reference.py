@@ -51,8 +51,9 @@ class Reference:
         rounded = exact
         if self._dtype != torch.float32 or self._has_fp8_cache or self._base.spec.quantization:
             rounded, _ = self._run(samples, source, as_engine=True)
-        ours = torch.tensor([value for sample in samples for value in sample.logprobs])
-        return Comparison.of(exact, ours, rounded, without_adapter)
+        # A traced model's spec does not say whether its code routes tokens.
+        has_router = self._base.spec.experts is not None or self._base.spec.traced is not None
+        return Comparison.of(samples, exact, rounded, without_adapter, has_router)
 
     def _run(
         self, samples: Sequence[Sample], source: str | None, as_engine: bool

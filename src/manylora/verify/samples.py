@@ -30,6 +30,7 @@ class Sample:
 
     tokens: list[int]
     logprobs: list[float]  # the engine's, of each token from the second on
+    generated: int = 0  # how many tokens at the end are the continuation
 
 
 async def take_samples(
@@ -49,5 +50,6 @@ async def take_samples(
     for name, result in zip(names, await frontend.generate(queries), strict=True):
         scored = [*(result.prompt_logprobs or ()), *(result.logprobs or ())]
         tokens = result.prompt_token_ids + result.token_ids
-        samples[name].append(Sample(tokens, [token.logprob for token in scored]))
+        logprobs = [token.logprob for token in scored]
+        samples[name].append(Sample(tokens, logprobs, len(result.token_ids)))
     return samples
