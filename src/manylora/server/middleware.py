@@ -54,7 +54,7 @@ async def enter(route: Route, request: web.Request) -> web.StreamResponse:
             raise EngineError("the server is shutting down.")
     if caller.tenant is not None and (route.method, route.access) == ("POST", "api"):
         # Whatever sends a prompt counts, from before its body is read.
-        with request.app[RATE_LIMITER].calling(request, caller.tenant):
+        with request.app[RATE_LIMITER].admit(request, caller.tenant):
             return await route.handler(request)
     return await route.handler(request)
 

@@ -22,14 +22,15 @@ def resolve(
     candidates = meanings(model, bases)
     if model in bases and model in adapters:  # with --load-inplace, an adapter may take that name
         candidates = [model]
-    name = next((each for each in candidates if each in adapters), None)
+    found = next((each for each in candidates if each in adapters), None)
+    name = found
     if name is None and candidates:
         name = candidates[-1]  # for the errors below
     if name is not None and lora_path and lora_path != name:
         raise _two_adapters(name, lora_path, "lora_path")
     if name is None:
         name = lora_path or None
-    if name is not None and name not in adapters:
+    if found is None and name is not None and name not in adapters:
         raise AdapterNotFoundError(
             f"the model {name!r:.300} does not exist. The base model is "
             f"{' or '.join(map(repr, bases))}, and /v1/models lists the adapters."

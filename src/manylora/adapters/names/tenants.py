@@ -23,7 +23,8 @@ from manylora.spec.errors import AdapterNotFoundError, ConflictError, ManyloraEr
 
 MAX_TENANTS = 100_000  # with those that were deleted
 MAX_KEYS = 100  # of one tenant
-_ID = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
+# The repeat is lazy, or in a key it would run through the secret and then backtrack over all of it.
+_ID = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}?"
 _KEY = re.compile(rf"mlt_({_ID})_[0-9a-f]{{48}}")
 
 
@@ -55,8 +56,10 @@ class Tenants:
         if tenant is None:
             return None
         given = _sha256(key)
-        is_known = any(hmac.compare_digest(given, each.sha256) for each in tenant.keys)
-        return tenant if is_known else None
+        for stored in tenant.keys:
+            if hmac.compare_digest(given, stored.sha256):
+                return tenant
+        return None
 
     def get(self, id: str) -> Tenant:
         tenant = self._store.catalog.tenant(id)

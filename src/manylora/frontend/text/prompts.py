@@ -7,7 +7,6 @@ runs a chat template in a child process, with limits on time and memory.
 """
 
 import asyncio
-import copy
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -68,7 +67,9 @@ class Prompts:
 
     def for_tenant(self, tenant: str) -> "Prompts":
         """The same object for one tenant, whose chats take turns in the sandboxes."""
-        prompts = copy.copy(self)
+        # Every request of a tenant makes one, and `copy.copy` takes several times as long.
+        prompts = object.__new__(type(self))
+        prompts.__dict__ = self.__dict__.copy()
         prompts._tenant = tenant
         return prompts
 

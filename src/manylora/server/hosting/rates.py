@@ -37,7 +37,10 @@ class _Spent(NamedTuple):
 
 @dataclass(slots=True)
 class TenantRates:
-    """One tenant's buckets, which count the calls on all servers."""
+    """One tenant's buckets, which count the calls on all servers.
+
+    A call counts as open while it is in a `with` block of these.
+    """
 
     limits: TenantLimits
     open: int = 0  # calls on this server
@@ -48,6 +51,12 @@ class TenantRates:
     drained_at: float = 0.0
     total_requests: int = 0  # on this server
     total_tokens: int = 0
+
+    def __enter__(self) -> None:
+        self.open += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.open -= 1
 
     def drain(self) -> None:
         now = time.monotonic()
@@ -63,26 +72,28 @@ class TenantRates:
 
     def refusal(self) -> tuple[str, float] | None:
         """Which limit keeps out another call, and for how many seconds. Call `drain` first."""
-        for name, level, limit in (
-            ("tokens_per_minute", self.tokens, self.limits.tokens_per_minute),
-            ("requests_per_minute", self.requests, self.limits.requests_per_minute),
-        ):
-            if limit is not None and level + 1 > limit:
-                return name, (level + 1 - limit) * 60 / limit
+        limit = self.limits.tokens_per_minute
+        if limit is not None and self.tokens + 1 > limit:
+            return "tokens_per_minute", _seconds_to_drain(self.tokens + 1 - limit, limit)
+        limit = self.limits.requests_per_minute
+        if limit is not None and self.requests + 1 > limit:
+            return "requests_per_minute", _seconds_to_drain(self.requests + 1 - limit, limit)
         if self.open + self.open_elsewhere >= (self.limits.max_concurrent or math.inf):
             return "max_concurrent", 1.0
         return None
 
     def headers(self) -> dict[str, str]:
         headers = {}
-        for unit, level, limit in (
-            ("requests", self.requests, self.limits.requests_per_minute),
-            ("tokens", self.tokens, self.limits.tokens_per_minute),
-        ):
-            if limit is not None:
-                headers[f"x-ratelimit-limit-{unit}"] = str(limit)
-                headers[f"x-ratelimit-remaining-{unit}"] = str(max(int(limit - level), 0))
-                headers[f"x-ratelimit-reset-{unit}"] = f"{level * 60 / limit:.3f}s"
+        limit = self.limits.requests_per_minute
+        if limit is not None:
+            headers["x-ratelimit-limit-requests"] = str(limit)
+            headers["x-ratelimit-remaining-requests"] = _remaining(self.requests, limit)
+            headers["x-ratelimit-reset-requests"] = _time_to_reset(self.requests, limit)
+        limit = self.limits.tokens_per_minute
+        if limit is not None:
+            headers["x-ratelimit-limit-tokens"] = str(limit)
+            headers["x-ratelimit-remaining-tokens"] = _remaining(self.tokens, limit)
+            headers["x-ratelimit-reset-tokens"] = _time_to_reset(self.tokens, limit)
         return headers
 
     def is_idle(self, now: float) -> bool:
@@ -94,7 +105,21 @@ class TenantRates:
 
 
 def _drained(level: float, per_minute: int | None, minutes: float) -> float:
-    return 0.0 if per_minute is None else max(level - per_minute * minutes, 0.0)
+    if per_minute is None or level <= per_minute * minutes:
+        return 0.0
+    return level - per_minute * minutes
+
+
+def _seconds_to_drain(amount: float, per_minute: int) -> float:
+    return amount * 60 / per_minute
+
+
+def _remaining(level: float, limit: int) -> str:
+    return str(int(limit - level)) if level < limit else "0"
+
+
+def _time_to_reset(level: float, limit: int) -> str:
+    return f"{_seconds_to_drain(level, limit):.3f}s"
 
 
 #: What this request's tokens are to be spent from, if it is a tenant's.
@@ -107,9 +132,8 @@ class RateLimiter:
         self._uploads: Counter[str] = Counter()
         self._heard: dict[str, dict[str, _Spent]] = {}  # other servers' last reports
 
-    @contextmanager
-    def calling(self, request: web.Request, tenant: Tenant) -> Iterator[None]:
-        """Count a call while the block runs, or raise a 429."""
+    def admit(self, request: web.Request, tenant: Tenant) -> TenantRates:
+        """Count a call, or raise a 429. Answer the call in a `with` block of the result."""
         rates = self._rates_of(tenant)
         refusal = rates.refusal()
         if refusal is not None:
@@ -120,11 +144,7 @@ class RateLimiter:
         rates.total_requests += 1
         request[RATE_HEADERS] = rates.headers()
         request[TENANT_RATES] = rates
-        rates.open += 1
-        try:
-            yield
-        finally:
-            rates.open -= 1
+        return rates
 
     @contextmanager
     def uploading(self, tenant: Tenant | None) -> Iterator[None]:
@@ -179,9 +199,10 @@ class RateLimiter:
 
     def _rates_of(self, tenant: Tenant) -> TenantRates:
         """A tenant's buckets as they are now, with its present limits."""
-        if tenant.id not in self._by_tenant:
-            self._by_tenant[tenant.id] = TenantRates(tenant.limits)
-        rates = self._by_tenant[tenant.id]
+        rates = self._by_tenant.get(tenant.id)
+        if rates is None:
+            rates = TenantRates(tenant.limits)
+            self._by_tenant[tenant.id] = rates
         rates.drain()
         rates.limits = tenant.limits
         return rates
