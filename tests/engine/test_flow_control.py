@@ -5,13 +5,12 @@ import asyncio
 import msgspec
 import zmq
 
-from manylora.engine.flow_control import backlog_limit
-from manylora.engine.front.client import EngineClient, _let_other_work_run
+from manylora.engine.front.client import EngineClient
 from manylora.engine.wire import open_socket
 from manylora.frontend.choice import Choice
 from manylora.frontend.generation import Generation
 from manylora.frontend.query import Query
-from manylora.spec.messages import Output, Outputs, Request
+from manylora.spec.messages import Output, Outputs, Places, Request
 from manylora.spec.sampling import Sampling
 from manylora.spec.settings import Settings
 from tests.support.deadlines import run_async
@@ -42,22 +41,23 @@ def test_a_front_that_is_behind_gives_a_stream_many_steps_in_one_delta(tmp_path)
             await client.close()
         return deltas
 
-    steps_per_turn = backlog_limit(BATCH) // 2 // BATCH + 1
-    assert max(run_async(scenario())) == steps_per_turn > 4
+    assert run_async(scenario()) == [40]
 
 
-def test_other_work_gets_its_share_of_the_loop_and_an_idle_loop_is_not_waited_for(monkeypatch):
-    def rounds(cpu_seconds_in_each):
-        """How many rounds of other work fit in a share of 10 s, on a clock that the test sets."""
-        done = []
+def test_a_reply_comes_after_all_earlier_outputs(tmp_path):
+    async def scenario():
+        client = EngineClient(Settings(model="m"), tmp_path, None)
+        outputs = []
+        requests = [Request(id=id, prompt=[1], sampling=Sampling()) for id in range(BATCH)]
+        client.submit(requests, outputs.append)
+        try:
+            with open_socket(zmq.Context(client._context), client._sockets, "events", False) as to:
+                to.send(STEP)
+                to.send(msgspec.msgpack.encode(Places({})))
+                client._spawn(client._receive())
+                await client.places()
+                return len(outputs)
+        finally:
+            await client.close()
 
-        async def sleep(_):
-            done.append(cpu_seconds_in_each)
-
-        with monkeypatch.context() as patch:
-            patch.setattr("time.thread_time", lambda: sum(done))
-            patch.setattr("asyncio.sleep", sleep)
-            run_async(_let_other_work_run(10))
-        return len(done)
-
-    assert (rounds(1), rounds(0)) == (10, 1)
+    assert run_async(scenario()) == BATCH

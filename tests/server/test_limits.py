@@ -124,14 +124,14 @@ def test_a_full_queue_refuses_that_adapter_and_its_mixes_but_no_other(tiny, quot
 
 
 def test_the_engine_waits_for_a_front_that_does_not_confirm_its_outputs(tiny, monkeypatch):
-    sender, withheld = tiny.frontend.engine._receipt_sender, []
+    outputs, withheld = tiny.frontend.engine._outputs, []
     limit = backlog_limit(tiny.frontend.engine.info.max_num_seqs)
 
     async def release():
         monkeypatch.undo()
-        sender.confirm(sum(withheld))
+        outputs._confirm(sum(withheld))
 
-    monkeypatch.setattr(sender, "confirm", withheld.append)
+    monkeypatch.setattr(outputs, "_confirm", withheld.append)
     with ThreadPoolExecutor(1) as pool:
         fields = ENDLESS | {"prompt": ["a"] * 2, "n": 128, "max_tokens": 40}
         reply = pool.submit(tiny.complete, **fields)

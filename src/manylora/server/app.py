@@ -15,6 +15,7 @@ from aiohttp import web
 
 from manylora.frontend.frontend import Frontend
 from manylora.server import middleware, openapi, page
+from manylora.server.acceptor import Acceptor
 from manylora.server.api import adapters, generate, tenants, tokens, usage, vllm
 from manylora.server.api.anthropic import routes as anthropic
 from manylora.server.api.lorax import routes as lorax
@@ -74,7 +75,6 @@ ROUTES = [
     Route("GET", "/openapi.json", _openapi, "api", "This document"),
 ]
 logger = logging.getLogger("manylora")
-_BACKLOG = 2048  # load generators connect all at once
 _SHUTDOWN_SECONDS = 2  # for open requests to tell their clients that the engine has ended
 
 
@@ -203,7 +203,8 @@ async def listening(
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
-        await web.SockSite(runner, listener, backlog=_BACKLOG, ssl_context=tls).start()
+        assert runner.server is not None
+        stack.callback(Acceptor(listener, runner.server, tls).close)
         host = f"[{address}]" if ":" in address else address  # IPv6 takes brackets
         scheme = "http" if tls is None else "https"
         yield f"{scheme}://{host}:{port}{options.root_path}", app

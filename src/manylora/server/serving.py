@@ -8,6 +8,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from itertools import chain
 
 import msgspec
 from aiohttp import web
@@ -15,6 +16,7 @@ from aiohttp import web
 from manylora.adapters.registry.editor import AdapterEditor
 from manylora.adapters.registry.registry import Entry, Upload
 from manylora.adapters.registry.view import AdapterView
+from manylora.engine.front.round_robin import lane_of
 from manylora.frontend.generation import Generation
 from manylora.frontend.query import Chat, Query
 from manylora.server.auth.lora_roots import LoraRoots
@@ -58,8 +60,10 @@ async def generating(
     queries = check_queries(queries, frontend.quotas, app[OPTIONS].priority)
     names = _full_names(queries, members, view)
     tracker = RequestTracker(app[OPEN_REQUESTS], app[COUNTERS], queries, ids, names)
-    tracker.admit(frontend.quotas.max_queued, view.tenant.id if view.tenant else None)
+    tenant = view.tenant.id if view.tenant else None
+    tracker.admit(frontend.quotas.max_queued, tenant)
     try:
+        await app[OPEN_REQUESTS].starts.wait_for_turn(lane_of(tenant, chain.from_iterable(names)))
         async with frontend.stream(queries) as generation:
             check_prompt_logprobs(generation)
             tracker.follow(generation)

@@ -3,7 +3,6 @@
 To *stage* an adapter is to send its weights to the engine's host cache, from where the engine
 copies them to the device when a request needs them. The engine knows an adapter only by its
 *digest*, a hash of its content. The *front* is this process, that of the HTTP server or of `LLM`.
-In a *turn*, it takes in the engine's events that have queued up.
 """
 
 import asyncio
@@ -14,7 +13,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
@@ -25,19 +23,18 @@ import zmq
 import zmq.asyncio
 
 from manylora.adapters.canonical import Adapter, encode
-from manylora.engine.flow_control import ReceiptSender, backlog_limit
+from manylora.engine.flow_control import ReceiptSender
 from manylora.engine.front.child_process import start_child
+from manylora.engine.front.output_queue import Listener, OutputQueue
 from manylora.engine.wire import SILENCE_SECONDS, EngineLaunch, open_socket, send_adapter
 from manylora.spec import messages
 from manylora.spec.errors import AdapterError, EngineError, ManyloraError, ModelError, WakeError
-from manylora.spec.messages import EngineInfo, Failure, Output, Request, Stats
+from manylora.spec.messages import EngineInfo, Failure, Request, Stats
 from manylora.spec.settings import Settings
 
 logger = logging.getLogger("manylora")
 _POLL_SECONDS = 0.2  # how often a silent engine's processes are looked at
 _MAX_TRANSFERS = 4  # adapters on their way to the engine at once, which bounds their memory
-_LONG_TURN_SECONDS = 0.002  # of CPU time for outputs, after which other work gets its share
-_IDLE_SECONDS = 0.0002  # an event loop that uses less CPU time during a 1 ms sleep is idle
 #: The engine's environment variables, where the user has not set them.
 _ENVIRONMENT = {
     # An adapter that is sent needs a new buffer, which is slow to touch in small pages.
@@ -48,8 +45,6 @@ _ENVIRONMENT = {
 
 #: Reads the adapter with this digest from its source again.
 FetchAdapter = Callable[[str], Awaitable[Adapter]]
-#: Is called with each output of a request.
-Listener = Callable[[Output], None]
 
 
 class EngineClient:
@@ -86,15 +81,15 @@ class EngineClient:
         self._adapters = open_socket(plain_context, self._sockets, "adapters", front=True)
         self._descriptors, self._engines_descriptors = socket.socketpair()
         self._receipts = open_socket(plain_context, self._sockets, "receipts", front=True)
-        self._receipt_sender = ReceiptSender(self._receipts)
         self._events = open_socket(self._context, self._sockets, "events", front=True)
+        self._plain_events: zmq.Socket[bytes] = zmq.Socket(self._events)  # reads without a future
         self._decoder = msgspec.msgpack.Decoder(messages.FromEngine)
         self._processes: list[subprocess.Popen[bytes]] = []  # by rank
         self._tasks: set[asyncio.Task[None]] = set()
         self._transfers = asyncio.Semaphore(_MAX_TRANSFERS)
         # Those who wait for something from the engine.
         self._ready: asyncio.Future[EngineInfo] = self._loop.create_future()
-        self._listeners: dict[int, Listener] = {}  # by request id
+        self._outputs = OutputQueue(ReceiptSender(self._receipts).confirm)
         self._staging: dict[str, asyncio.Future[str | None]] = {}  # by digest; gives any refusal
         # By digest too. The engine may read these frames in place, until it has answered.
         self._lent: dict[str, list[memoryview]] = {}
@@ -131,11 +126,11 @@ class EngineClient:
         """Start requests together. `listener` gets each one's outputs, through to the last."""
         self._send(messages.Add.pack(requests))
         for request in requests:
-            self._listeners[request.id] = listener
+            self._outputs.open(request, listener)
 
     def cancel(self, request_id: int) -> None:
         """End a request, if it still runs. Its listener hears no more of it."""
-        if self._listeners.pop(request_id, None) is not None:
+        if self._outputs.close(request_id):
             self._send(messages.Cancel(request_id))
 
     async def stage(self, adapter: Adapter) -> None:
@@ -264,40 +259,25 @@ class EngineClient:
         """Handle the engine's events, and watch for its death, until it ends."""
         try:
             while not self.ended.done():
-                if await self._events.poll(_POLL_SECONDS * 1000):
-                    self.silent = 0
-                    await self._take_turn()
+                if self._outputs or await self._events.poll(_POLL_SECONDS * 1000):
+                    self._read_events()
+                    self._outputs.deliver_round()
+                    await asyncio.sleep(0)  # the streams that have news write it now
                 else:
                     self._check_silent_engine()
         except Exception as error:
             logger.exception("cannot follow the engine")
             self._end(f"the line to the engine broke: {error!r}")
 
-    async def _take_turn(self) -> None:
-        """Handle the events that have queued up, and only then let the streams write.
-
-        Writing a chunk costs several times as much as taking in a token. When the front is behind,
-        each stream thus sends several steps' tokens in one chunk, and the front catches up.
-        """
-        began = time.thread_time()
-        outputs = 0
-        while self._has_event() and not self.ended.done():
-            data = await self._events.recv()  # it is there already, so this does not yield
-            message = self._decoder.decode(data)
-            self._handle(message)
-            if isinstance(message, messages.Outputs):
-                outputs += len(message.outputs)
-                # Half of a full backlog keeps a turn to some tens of milliseconds.
-                if outputs >= backlog_limit(len(message.outputs)) // 2:
-                    break
-        self._receipt_sender.confirm(outputs)  # the engine waits when too many are unconfirmed
-        await asyncio.sleep(0)  # the streams that have news write it now
-        turn_seconds = time.thread_time() - began
-        if turn_seconds > _LONG_TURN_SECONDS and self._has_event():  # the front is behind
-            await _let_other_work_run(2 * turn_seconds)
-
-    def _has_event(self) -> bool:
-        return bool(self._events.get(zmq.EVENTS) & zmq.POLLIN)
+    def _read_events(self) -> None:
+        """Handle the events that have queued up. Flow control bounds how many those are."""
+        while not self.ended.done():
+            try:
+                data = self._plain_events.recv(zmq.NOBLOCK)
+            except zmq.Again:
+                return
+            self.silent = 0
+            self._handle(self._decoder.decode(data))
 
     def _check_silent_engine(self) -> None:
         """After a poll without events: end the client if the engine has died or is frozen."""
@@ -315,8 +295,7 @@ class EngineClient:
         """Act on one event. A heartbeat needs no case, since any event resets `silent`."""
         match message:
             case messages.Outputs(outputs):
-                for output in outputs:
-                    self._deliver(output)
+                self._outputs.put(outputs)
             case messages.Staged(digest, refusal):
                 del self._lent[digest]
                 self._staging.pop(digest).set_result(refusal)
@@ -327,24 +306,22 @@ class EngineClient:
             case messages.Evicted(digests):
                 self.on_eviction(digests)
             case messages.Ended(reason):
+                self._outputs.deliver_all()
                 self._end(f"the engine has ended: {reason}")
             case messages.Refused(text) if not self._ready.done():  # each rank may say so
                 self._ready.set_exception(ModelError(text))
             case Stats() | messages.Places() | messages.Pinned():
-                self._replies.popleft().set_result(message)
+                self._reply(message)
             case messages.SleepState(is_asleep):
                 self.is_asleep = is_asleep
-                self._replies.popleft().set_result(message)
+                self._reply(message)
             case EngineInfo():
                 self._ready.set_result(message)
 
-    def _deliver(self, output: Output) -> None:
-        listener = self._listeners.get(output.id)
-        if listener is None:  # the request was cancelled while this was on its way
-            return
-        if output.finish or output.failure:
-            del self._listeners[output.id]
-        listener(output)
+    def _reply(self, message: messages.FromEngine) -> None:
+        """Answer the oldest question. Who asked it can rely on having had all earlier outputs."""
+        self._outputs.deliver_all()
+        self._replies.popleft().set_result(message)
 
     def _end(self, reason: str) -> None:
         """Kill the processes and fail the open requests, unless that has been done."""
@@ -353,24 +330,7 @@ class EngineClient:
         self.ended.set_result(reason)
         for process in self._processes:
             process.kill()  # it holds nothing that needs saving
-        listeners = self._listeners
-        self._listeners = {}
-        for request_id, listener in listeners.items():
-            listener(Output(request_id, failure=Failure("engine", reason)))
-
-
-async def _let_other_work_run(cpu_seconds: float) -> None:
-    """Wait until the event loop is idle, or has spent `cpu_seconds` on other work.
-
-    The loop accepts one connection in each round, and a request needs many more rounds to reach the
-    engine. If every few rounds held a long turn of outputs, a burst of requests would hardly move.
-    """
-    began = time.thread_time()
-    while time.thread_time() - began < cpu_seconds:
-        before = time.thread_time()
-        await asyncio.sleep(0.001)
-        if time.thread_time() - before < _IDLE_SECONDS:
-            return
+        self._outputs.fail_all(Failure("engine", reason))
 
 
 def _start_process(launch: EngineLaunch) -> subprocess.Popen[bytes]:

@@ -18,7 +18,8 @@ from typing import TypeVar
 import msgspec
 
 from manylora.adapters.canonical import Adapter
-from manylora.engine.front.client import EngineClient, FetchAdapter, Listener
+from manylora.engine.front.client import EngineClient, FetchAdapter
+from manylora.engine.front.output_queue import Listener
 from manylora.engine.front.router import ReplicaRouter
 from manylora.spec.errors import AdapterError, EngineError, ManyloraError
 from manylora.spec.messages import Activity, EngineInfo, Output, Place, Request, Stats

@@ -18,6 +18,7 @@ from manylora.frontend.query import Query
 from manylora.server.metrics.counters import ServerCounters, Usage
 from manylora.server.tracking.queue_limiter import QueueLimiter, count_down
 from manylora.server.tracking.request_log import RequestUsage
+from manylora.server.tracking.start_queue import StartQueue
 from manylora.spec.messages import Output
 
 _MAX_LOGGED_ADAPTERS = 32  # each of a request's thousands of prompts may have another
@@ -35,6 +36,7 @@ class OpenRequests:
         self.handlers = 0  # HTTP requests in progress, on any route
         self.trackers: set[RequestTracker] = set()  # one for each of those that generates
         self.queue = QueueLimiter()
+        self.starts = StartQueue()
         # The engine knows adapters only by their content, so their names are counted here.
         self.running_by_name: Counter[str] = Counter()
 
