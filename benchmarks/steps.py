@@ -56,6 +56,8 @@ DECODES = [(PROMPT + i % 128, 1) for i in range(256)]
 PROMPTS = [(0, PROMPT)] * 4
 STEPS = {
     "stream": Step([(384, 1)], 1),
+    "stream-r128": Step([(384, 1)], 1, (128,)),
+    "streams": Step(DECODES[:16], 1000),
     "decode": Step(DECODES, 64),
     "decode-1000": Step(DECODES, 1000, MIXED_RANKS),
     "mixed": Step([*DECODES[:128], *PROMPTS[1:], (0, 384)], 64),

@@ -66,6 +66,7 @@ REPLACEMENTS = Workload(requests=4, input_len=128, output_len=3900, replacements
 BATCH = Workload(requests=1024, input_len=512, output_len=128, concurrency=256, ranks=MIXED_RANKS)
 BATCH_1000 = vary(BATCH, adapters=1000)  # of which its requests draw 343
 SWEEP_64 = vary(BATCH, adapters=64)
+R16_64 = vary(SWEEP_64, ranks=(16,), routed_experts=False)
 CLASSIFY_64 = vary(SWEEP_64, output_len=1, ranks=(16,), popularity=Popularity.CYCLE)
 ROLLOUT = Workload(
     requests=32,
@@ -113,11 +114,10 @@ def shape_rows(name: str, shape: str, stream: Workload, batch: Workload) -> list
 def family_rows(shape: str) -> list[Row]:
     """A stream with an adapter, and the batch on the base and over 64 adapters of rank 16."""
     stream = vary(STREAM_R16, routed_experts=False)
-    adapters = vary(BATCH, adapters=64, ranks=(16,), routed_experts=False)
     return [
         Row(f"{shape}-stream-r16", beside_ceiling, stream, shape=shape),
         Row(f"{shape}-batch", throughput, BATCH, shape=shape),
-        Row(f"{shape}-adapters", throughput, adapters, "r16", shape=shape),
+        Row(f"{shape}-adapters", throughput, R16_64, "r16", shape=shape),
     ]
 
 
@@ -140,12 +140,13 @@ ROWS = [
     Row("adapters-1000", cold_throughput, BATCH_1000, "zipf"),
     Row("sweep-8", throughput, vary(BATCH, adapters=8), "zipf"),
     Row("sweep-64", throughput, SWEEP_64, "zipf"),
+    Row("r16-64", throughput, R16_64, "r16"),
     Row("classify-64", beside_prompt_speed, CLASSIFY_64, "r16"),
     Row("rollout", warm_throughput, ROLLOUT, "r16"),
     Row("wake", wake_time, vary(STREAM_R16, output_len=8)),
     Row("deterministic-stream-r16", throughput, STREAM_R16, deterministic=True),
     Row("deterministic-rollout", warm_throughput, ROLLOUT, "r16", deterministic=True),
-    Row("transformers-sweep-64", throughput, SWEEP_64, "zipf", model_impl="transformers"),
+    Row("transformers-r16-64", throughput, R16_64, "r16", model_impl="transformers"),
     Row("pool-32gib", cold_throughput, BATCH_1000, "zipf", pool_size=32 * GIB),
     Row("rate-8", hosted_first_token, RATE_8, "rate", pool_size=8 * GIB),
     Row("rate-400", hosted_first_token, RATE_400, "rate", pool_size=8 * GIB),

@@ -102,7 +102,9 @@ def compile_model(config, dtype, tuning, keys=None):
 
 
 def all_keys():
-    return [key for key in GraphKeys(LIMITS, padded=True).all() if key.rows in SIZES]
+    return [
+        key for key in GraphKeys(LIMITS, padded=True, has_experts=True).all() if key.rows in SIZES
+    ]
 
 
 def main():

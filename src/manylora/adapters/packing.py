@@ -21,7 +21,7 @@ from manylora.adapters.canonical import Adapter, Pause, Rows, never_pause
 from manylora.adapters.page_plan import WORD_BYTES, Addresses, Page, PagePlan, Relocation
 from manylora.adapters.sharding import gather
 from manylora.spec.errors import AdapterError
-from manylora.spec.model.names import HEAD
+from manylora.spec.model.names import HEAD, ROUTED, ROUTER
 from manylora.spec.model.shards import Run, Site
 from manylora.spec.model.sites import MAX_SLICES, Sites
 from manylora.spec.pages import (
@@ -94,6 +94,7 @@ class Packing:
             adapter.vocab or 0,  # 0 stands for the base's vocabulary
             changes_tower,
             task_outputs=0 if adapter.task_matrix is None else len(adapter.task_matrix),
+            experts=any(ROUTED in path or path.endswith(ROUTER) for path in changed),
         )
 
     def _place_task_matrix(self, matrix: Tensor) -> None:

@@ -6,6 +6,7 @@ copy in FP8 as `input_quant` describes.
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from torch import Tensor
 
@@ -56,19 +57,33 @@ class MixtureOfExperts:
         """Returns this rank's part of the sum, which the next norm all-reduces."""
         unquantized = Activation(x.value)
         logits = self.ops.lora.resolve(self.router(unquantized, batch))  # [rows, experts]
-        routes = self.ops.experts.route(logits, self.choice_bias, self.spec, batch)
-        out = self.routed(x, routes, batch)
 
-        if self.shared is not None:
-            # The quantized copy of x was made for the routed experts.
-            copy_suits = self.shared.input_quant == self.input_quant
-            shared = self.shared(x if copy_suits else unquantized, batch)
-            if self.shared_gate is None:
-                out += self.ops.lora.resolve(shared)
-            else:
-                gate = self.shared_gate(unquantized, batch)
-                out = self.ops.activations.add_gated(out, shared, gate)
+        def routed() -> Tensor:
+            routes = self.ops.experts.route(logits, self.choice_bias, self.spec, batch)
+            return self.routed(x, routes, batch)
+
+        if self.shared is None:
+            return Pending(routed(), self.down.site, batch)
+        shared = partial(self._shared, self.shared, x, batch)
+        if self.group and self.group.shard.dp_groups > 1:
+            # The routed experts then start collectives, which all stay in one stream.
+            out = routed()
+            shared_out, gate = shared()
+        else:
+            out, (shared_out, gate) = self.ops.experts.run_both(routed, shared, batch)
+        if gate is None:
+            out += self.ops.lora.resolve(shared_out)
+        else:
+            out = self.ops.activations.add_gated(out, shared_out, gate)
         return Pending(out, self.down.site, batch)
+
+    def _shared(self, mlp: MLP, x: Activation, batch: Batch) -> tuple[Pending, Pending | None]:
+        """The outputs of the shared experts, and of their gate if they have one."""
+        unquantized = Activation(x.value)
+        # The quantized copy of x was made for the routed experts.
+        copy_suits = mlp.input_quant == self.input_quant
+        out = mlp(x if copy_suits else unquantized, batch)
+        return out, self.shared_gate(unquantized, batch) if self.shared_gate else None
 
     def routed(self, x: Activation, routes: Routes, batch: Batch) -> Tensor:
         """This rank's part of the routed experts' weighted sum: [rows, hidden]."""

@@ -41,7 +41,7 @@ class ModelWeights:
         self._tensors: Tensors | None = tensors
         self._ops = ops
         self._storages: dict[int, UntypedStorage] = {}  # by identity, since views share one
-        self._host_copies: dict[int, UntypedStorage] = {}  # while the weights are released
+        self._host_copies: dict[int, UntypedStorage] = {}  # from the first release on
 
     # Loading
 
@@ -105,21 +105,27 @@ class ModelWeights:
         return sum(storage.nbytes() for storage in self._storages.values())
 
     def release(self) -> None:
-        """Move a GPU's weights to host memory. No layer may run until `restore`."""
+        """Move a GPU's weights to host memory. No layer may run until `restore`.
+
+        The copies are pinned and kept, so `restore` is quick and a later release copies nothing.
+        """
         for key, storage in self._storages.items():
-            if storage.device.type != "cpu" and key not in self._host_copies:
-                self._host_copies[key] = storage.cpu()
-                storage.resize_(0)
+            if storage.device.type == "cpu":
+                continue
+            if key not in self._host_copies:
+                host = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=storage.is_cuda)
+                self._host_copies[key] = host.untyped_storage()
+                self._host_copies[key].copy_(storage)
+            storage.resize_(0)
 
     def restore(self) -> None:
         """Bring released weights back. Their addresses change, so CUDA graphs must be recaptured.
 
         If the device runs out of memory, the call can be repeated.
         """
-        for key in list(self._host_copies):
-            storage = self._storages[key]
-            storage.resize_(self._host_copies[key].nbytes())
-            storage.copy_(self._host_copies.pop(key))
+        for key, host_copy in self._host_copies.items():
+            self._storages[key].resize_(host_copy.nbytes())
+            self._storages[key].copy_(host_copy)
 
     @property
     def _source(self) -> Tensors:

@@ -24,6 +24,9 @@ class GraphKey(NamedTuple):
     has_prefill: bool  # some sequence has several rows
     has_mixes_or_extras: bool = False  # some row has several adapters, or one with extras
     has_drafts: bool = False  # some row is a guessed token; never together with `has_prefill`
+    # Whether routers and routed experts get LoRA terms, which most adapters have none for. It is
+    # always true together with `has_mixes_or_extras`.
+    has_expert_adapters: bool = False
 
 
 class Segments(NamedTuple):

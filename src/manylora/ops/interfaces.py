@@ -12,6 +12,7 @@ site and each norm.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from torch import Tensor
 
@@ -29,6 +30,8 @@ from manylora.ops.types import (
 )
 from manylora.spec.model import ExpertsSpec, GateFunction
 from manylora.spec.model.shards import Site
+
+T = TypeVar("T")
 
 
 class WorkLists(ABC):
@@ -258,6 +261,15 @@ class ExpertOps(ABC):
     Outputs stay in the order of the pairs. With expert parallelism a rank has only the *local*
     experts `site.experts`, and the outputs of other experts' pairs mean nothing.
     """
+
+    def run_both(
+        self, routed: Callable[[], Tensor], shared: Callable[[], T], batch: Batch
+    ) -> tuple[Tensor, T]:
+        """Run the routed experts and the shared ones, which a GPU may do side by side.
+
+        `routed` may call no linear layer and start no collective.
+        """
+        return routed(), shared()
 
     @abstractmethod
     def route(self, logits: Tensor, bias: Tensor | None, spec: ExpertsSpec, batch: Batch) -> Routes:

@@ -15,8 +15,9 @@ Adapters = tuple[Resident, ...]  # one sequence's: none, one, or a mix
 
 
 class GraphKeys:
-    def __init__(self, limits: Limits, padded: bool) -> None:
+    def __init__(self, limits: Limits, padded: bool, has_experts: bool = False) -> None:
         """Unless steps are `padded`, each keeps its own row count and there are no keys to list."""
+        self._has_experts = has_experts
         self._sequences = limits.sequences
         self._draft_rows = limits.drafts.most_rows if limits.drafts else 0
         #: The most rows that the LM head takes at once. It is at least 64 even with few sequences,
@@ -46,8 +47,12 @@ class GraphKeys:
         keys += [GraphKey(rows, False, has_prefill=False) for rows in decode_sizes]
         keys += [GraphKey(rows, False, has_prefill=False, has_drafts=True) for rows in draft_sizes]
         with_adapters = [key._replace(has_adapters=True) for key in keys]
-        with_extras = [key._replace(has_mixes_or_extras=True) for key in with_adapters]
-        return sorted(keys + with_adapters + with_extras, reverse=True)
+        with_experts = [key._replace(has_expert_adapters=True) for key in with_adapters]
+        keys += with_adapters
+        keys += [key._replace(has_mixes_or_extras=True) for key in with_experts]
+        if self._has_experts:
+            keys += with_experts
+        return sorted(keys, reverse=True)
 
 
 class DeterministicGraphKeys(GraphKeys):
@@ -67,7 +72,13 @@ class DeterministicGraphKeys(GraphKeys):
 
 
 def _most_general(rows: int) -> GraphKey:
-    return GraphKey(rows, has_adapters=True, has_prefill=True, has_mixes_or_extras=True)
+    return GraphKey(
+        rows,
+        has_adapters=True,
+        has_prefill=True,
+        has_mixes_or_extras=True,
+        has_expert_adapters=True,
+    )
 
 
 def _key(
@@ -76,7 +87,8 @@ def _key(
     if sizes:
         rows = sizes[bisect_left(sizes, rows)]
     mixes_or_extras = any(len(mix) > 1 or mix[0].footprint.has_extras for mix in adapters if mix)
-    return GraphKey(rows, any(adapters), has_prefill, mixes_or_extras, has_drafts)
+    on_experts = mixes_or_extras or any(mix[0].footprint.experts for mix in adapters if mix)
+    return GraphKey(rows, any(adapters), has_prefill, mixes_or_extras, has_drafts, on_experts)
 
 
 def _padded_sizes(smallest: int, largest: int) -> list[int]:

@@ -75,7 +75,7 @@ class Runner:
         self.images = images
         self.on_gpu = config.device.type == "cuda"
         keys = DeterministicGraphKeys if config.deterministic and self.on_gpu else GraphKeys
-        self.graph_keys = keys(config.limits, padded=self.on_gpu)
+        self.graph_keys = keys(config.limits, self.on_gpu, model.spec.experts is not None)
         self.graphs: Graphs | None = None  # made by the first `capture`
         self.host_cache = HostCache(config.layout.page_bytes, config.device)
         self._use_graphs = use_graphs

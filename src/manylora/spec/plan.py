@@ -56,6 +56,7 @@ class Footprint(msgspec.Struct, frozen=True):
     vocab: int = 0  # how many tokens it has, or 0 for as many as the base model
     tower: bool = False  # whether it changes the vision tower or its projector
     task_outputs: int = 0  # the rows of its classifier's or embedding's own linear layer
+    experts: bool = False  # whether it changes a router or a routed expert
 
 
 class Resident(msgspec.Struct, frozen=True, gc=False):

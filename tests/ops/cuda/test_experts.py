@@ -17,8 +17,8 @@ from manylora.ops.types import Activation, Pending, Routes
 from manylora.spec.model import ClampedSwiGLU, ExpertsSpec
 from manylora.spec.model.shards import Shard
 from tests.ops.cuda.test_kernels import DEVICE, DTYPE, GPU, CudaBackend, compare, project
-from tests.ops.cuda.test_quantized import HALF, MATRICES, OUTPUTS, nearest_fp8  # noqa: F401
-from tests.support.rig import Rig
+from tests.ops.cuda.test_quantized import HALF, MATRICES, OUTPUTS, mxfp4, nearest_fp8  # noqa: F401
+from tests.support.rig import LIMITS, Rig
 
 MOE = {"model_type": "qwen3_moe", "num_experts": 6, "num_experts_per_tok": 2}
 LATENT = {
@@ -127,7 +127,7 @@ def test_a_layer_of_experts(kind, shard):
     compare(run, shard=shard, least=2e-2 * GPU, pages=2048, **MOE, **sizes)
 
 
-@pytest.mark.parametrize("tokens", [3, 400] if GPU else [3])
+@pytest.mark.parametrize("tokens", [3, 400, 1000] if GPU else [3])
 @pytest.mark.parametrize(
     "name",
     ["4 bits, shuffled", "8 bits", "NF4", "MXFP4", "FP8 with a static scale", "FP8 in blocks"],
@@ -143,6 +143,30 @@ def test_quantized_experts(name, tokens):
             GroupedLinear(rig.ops, site, *rig.ops.experts.pack(matrices)),
         )
         return [stack(Activation(x), routes_for(rig, batch, site), batch)[: 2 * rows]]
+
+    limits = structs.replace(LIMITS, tokens=1024)
+    compare(run, HALF, least=4e-3, limits=limits, moe_intermediate_size=OUTPUTS // 2, **MOE)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("tokens", [1, 7])
+def test_a_few_rows_split_the_experts_inputs(packed, tokens):
+    """The 17 steps of the packed weights do not divide evenly, and the bias must count once."""
+    inputs = 17 * 128
+
+    def run(rig):
+        batch, rows = rig.batch([(3, 1, None)] * tokens)
+        site = rig.sites.layers[0]["experts_gate_up"]
+        matrix = mxfp4(inputs) if packed else rig.randn(OUTPUTS, inputs, scale=0.1)
+        matrices = [
+            replace(matrix, scales=matrix.scales.roll(e, 0)) if packed else matrix.roll(e, 0)
+            for e in range(6)
+        ]
+        bias = rig.randn(6, OUTPUTS, scale=5)
+        stack = GroupedLinear(rig.ops, site, *rig.ops.experts.pack(matrices), bias)
+        x = Activation(rig.randn(batch.key.rows, inputs))
+        # Twice, since the first launch must leave its counters as it found them.
+        return [stack(x, routes_for(rig, batch, site), batch)[: 2 * rows] for _ in range(2)]
 
     compare(run, HALF, least=4e-3, moe_intermediate_size=OUTPUTS // 2, **MOE)
 

@@ -124,6 +124,7 @@ class CudaAttention(AttentionOps):
             BLOCK_PAIRS=dot_block(pairs),
             BLOCK_REST=dot_block(unrotated) if unrotated else 0,
             BLOCK_R=sizes.block_r,
+            EARLY=self._context.tuning.starts_early(batch.key),
             num_warps=sizes.warps,
             num_stages=sizes.stages,
             **self._context.pdl,

@@ -8,7 +8,7 @@ programs, or left to cuBLAS, which splits as it sees fit.
 import math
 
 from manylora.ops.batch import GraphKey
-from manylora.ops.cuda.tuning import MatmulSizes, ShrinkSizes, TileSizes, Tuning
+from manylora.ops.cuda.tuning import ExpertShape, MatmulSizes, ShrinkSizes, TileSizes, Tuning
 from manylora.ops.cuda.work_lists import TileKind
 from manylora.spec.pages import ceil_div
 
@@ -21,12 +21,11 @@ class DeterministicTuning(Tuning):
     def matmul(self, rows: int, outputs: int, inputs: int) -> MatmulSizes:
         if not self._deep_pipelines:
             return MatmulSizes(64, block_k=128 // self.item_bytes, warps=4, stages=3, split_k=1)
-        usual = super().matmul(rows, outputs, inputs)
-        if usual is None:
+        if rows > 64:
             return self._many_rows(rows, outputs)
-        if usual.split_k > 1:  # Narrower blocks fill the GPU instead.
-            return usual._replace(block_n=min(usual.block_n, 32), split_k=1)
-        return usual
+        if outputs > 128 * self.multiprocessors:
+            return MatmulSizes(64 if rows > 16 else 32, block_k=128, warps=4, stages=3, split_k=1)
+        return MatmulSizes(32, block_k=128 if rows > 16 else 256, warps=4, stages=4, split_k=1)
 
     def _many_rows(self, rows: int, outputs: int) -> MatmulSizes:
         def fills_gpu(tile: tuple[int, int, int]) -> bool:
@@ -46,6 +45,9 @@ class DeterministicTuning(Tuning):
     ) -> MatmulSizes:
         block_k = math.gcd(weight_group, x_group, 128)
         return MatmulSizes(64, block_k, 4, 3, split_k=1, min_block_m=16, max_block_m=128)
+
+    def grouped_matmul(self, rows: int, shape: ExpertShape) -> MatmulSizes:
+        return self._unsplit_grouped_matmul(rows, shape)
 
     def shrink(self, key: GraphKey, kind: TileKind) -> ShrinkSizes:
         return super().shrink(key, kind)._replace(max_splits=1, warps=4, stages=5)

@@ -7,8 +7,9 @@ A *site* is one projection of all local experts, `site.experts`. Its *slices* ar
 in it, such as gate and up, and `site.bounds[-1]` is one expert's outputs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ from manylora.ops.cuda.launch import LaunchContext
 from manylora.ops.cuda.linear import CudaLinear
 from manylora.ops.cuda.lora import CudaLora
 from manylora.ops.cuda.packing import CudaWeight
+from manylora.ops.cuda.tuning import ExpertShape
 from manylora.ops.interfaces import ExpertOps
 from manylora.ops.quantized import ActivationQuant, Quantized
 from manylora.ops.types import Activation, Routes
@@ -28,12 +30,32 @@ from manylora.spec.model import ExpertsSpec
 from manylora.spec.model.shards import Site
 from manylora.spec.pages import ceil_div
 
+T = TypeVar("T")
+
 
 class CudaExperts(ExpertOps):
     def __init__(self, context: LaunchContext, linear: CudaLinear, lora: CudaLora) -> None:
         self._context = context
         self._linear = linear
         self._lora = lora
+        self._counters = context.new_counters()
+        self._stream = None  # there is none in Triton's interpreter
+        if context.config.device.type == "cuda":
+            self._stream = torch.cuda.Stream(context.config.device)
+
+    def run_both(
+        self, routed: Callable[[], Tensor], shared: Callable[[], T], batch: Batch
+    ) -> tuple[Tensor, T]:
+        if self._stream is None or not self._context.tuning.overlaps_experts(batch.key):
+            return super().run_both(routed, shared, batch)
+        # The routed experts take the side stream, since they share no scratch with linear layers.
+        # Their memory is reused only in that stream, after it has waited for the main one again.
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            routed_sum = routed()
+        shared_result = shared()
+        torch.cuda.current_stream().wait_stream(self._stream)
+        return routed_sum, shared_result
 
     def route(self, logits: Tensor, bias: Tensor | None, spec: ExpertsSpec, batch: Batch) -> Routes:
         rows = len(logits)
@@ -117,14 +139,19 @@ class CudaExperts(ExpertOps):
             # An FP8 weight's inputs are never permuted, so a copy that was quantized earlier fits.
             inputs, x_scales, _ = x.quantized or self._linear.quantize(inputs, weight.input_quant)
 
-        # The host cannot know how many pairs each expert gets, so the sizes go by an even share.
-        sizes = self._context.tuning.grouped_matmul(num_pairs / routes.num_experts, weight.block_k)
+        shape = ExpertShape(
+            routes.num_experts, top_k, width, weight.inputs, weight.block_k, weight.bits
+        )
+        sizes = self._context.tuning.grouped_matmul(rows, shape)
         block_m = sizes.max_block_m
         # Each expert may add one tile that is not full, and no tile is empty.
         max_tiles = min(num_pairs // block_m + local_experts, num_pairs)
         pairs, counts = routes.pairs_by_expert
         out = self._context.empty(num_pairs, width)
-        grouped_matmul[ceil_div(width, sizes.block_n), max_tiles](
+        partials = None
+        if sizes.split_k > 1:
+            partials = self._context.empty(sizes.split_k, num_pairs, width, dtype=torch.float32)
+        grouped_matmul[ceil_div(width, sizes.block_n), max_tiles, sizes.split_k](
             x=inputs,
             x_scales=x_scales,
             w=weight.tensors,
@@ -132,6 +159,9 @@ class CudaExperts(ExpertOps):
             pairs=pairs,
             counts=counts,
             out=out,
+            partials=partials,
+            counters=self._counters,
+            num_pairs=num_pairs,
             num_rows=rows,
             FORMAT=weight.format,
             NUM_EXPERTS=local_experts,
@@ -140,12 +170,14 @@ class CudaExperts(ExpertOps):
             BLOCK_M=block_m,
             BLOCK_N=sizes.block_n,
             BLOCK_K=sizes.block_k,
+            SPLIT_K=sizes.split_k,
+            WARP_SPLITS=sizes.warp_splits,
             STAGES=sizes.stages,
             num_warps=sizes.warps,
             num_stages=sizes.stages,
             **self._context.pdl,
         )
-        if batch.key.has_adapters:
+        if batch.key.has_expert_adapters:
             by_slice = out.view(rows, top_k, len(site.slices), -1)
             self._lora.bgmv(x.value, by_slice, batch.gathered_row_adapters, site, routes.experts)
         return out

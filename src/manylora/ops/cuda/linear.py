@@ -146,6 +146,7 @@ class CudaLinear(LinearOps):
             BLOCK_N=sizes.block_n,
             BLOCK_K=sizes.block_k,
             SPLIT_K=sizes.split_k,
+            WARP_SPLITS=sizes.warp_splits,
             STAGES=sizes.stages,
             num_warps=sizes.warps,
             num_stages=sizes.stages,

@@ -47,6 +47,8 @@ class CudaLora(LoraOps):
         self._work_lists = work_lists
         kinds = DECODE_TILES, PREFILL_TILES
         self._counters = {kind: context.new_counters() for kind in kinds}
+        layers = self._config.sites.layers
+        self._routers = {roles["router"].index for roles in layers if "router" in roles}
         self._streams: dict[TileKind, torch.cuda.Stream] = {}  # none in Triton's interpreter
         if self._config.device.type == "cuda":
             self._streams = {kind: torch.cuda.Stream(self._config.device) for kind in kinds}
@@ -60,7 +62,8 @@ class CudaLora(LoraOps):
         batch: Batch,
     ) -> Pending:
         key = batch.key
-        if not key.has_adapters:
+        is_adapted = key.has_expert_adapters if site.index in self._routers else key.has_adapters
+        if not is_adapted:
             return Pending(base(x), site, batch, bias)
         kinds = tile_kinds(key)
 
@@ -99,7 +102,7 @@ class CudaLora(LoraOps):
         )
 
     def resolve(self, pending: Pending) -> Tensor:
-        # `project` sets `delta` in every step with adapters, so without it no LoRA term is due.
+        # `project` sets `delta` wherever adapters may apply, so without it no LoRA term is due.
         if pending.delta is None and pending.bias is None:
             return pending.base
         return self.resolve_into(pending, None)
@@ -219,12 +222,13 @@ class CudaLora(LoraOps):
             BLOCK_K=sizes.block_k,
             MAX_SPLITS=max_splits,
             UNROLL=8 if kind is DECODE_TILES else 2,
+            EARLY=self._tuning.starts_early(batch.key),
             num_warps=sizes.warps,
             num_stages=sizes.stages,
         )
 
     def _expand(self, shrunk: Tensor, site: Site, batch: Batch, delta: Tensor) -> None:
-        sizes = self._tuning.expand()
+        sizes = self._tuning.expand(batch.key)
         widths = [len(part.outputs) for part in site.slices]
         column_blocks = sum(ceil_div(width, sizes.block_n) for width in widths)
         programs = min(sizes.max_programs, len(delta) * column_blocks)

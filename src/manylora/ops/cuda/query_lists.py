@@ -21,7 +21,7 @@ from manylora.spec.plan import MAX_DRAFTS
 QUERY_WORDS: int = records.QUERY_WORDS.value
 _SIZE: int = records.QUERY_SIZE.value
 _POSITION: int = records.QUERY_POSITION.value
-_MIN_SPLIT_TOKENS = 128  # a decode context is not split into shorter parts than about this
+_MIN_SPLIT_TOKENS = 64  # a decode context is not split into shorter parts than about this
 _PREFIX_STEP = 64  # a shared prefix is a multiple of this, as of every kernel's block of keys
 
 

@@ -1,4 +1,4 @@
-"""Launch sizes, by rule from the shapes and the GPU. The rules were measured on an H100.
+"""Launch sizes, by rule from the shapes and the GPU. They were measured on an H100 or an H200.
 
 M counts rows (tokens), N outputs, K inputs and R LoRA ranks. A *program* is Triton's word for a
 thread block, and `stages` is the depth of a loop's software pipeline.
@@ -17,6 +17,11 @@ from triton import next_power_of_2
 from manylora.ops.batch import GraphKey
 from manylora.ops.cuda.work_lists import PREFILL_TILES, TileKind
 from manylora.spec.pages import ceil_div
+from manylora.spec.plan import MAX_DRAFTS
+
+# Steps of up to so many rows wait for latencies, not for memory. They all get the same sizes, so
+# that a lone request's sums have one order with and without drafts.
+_FEW_ROWS = 1 + MAX_DRAFTS
 
 
 class TileSizes(NamedTuple):
@@ -38,6 +43,18 @@ class MatmulSizes(NamedTuple):
     split_k: int
     min_block_m: int = 8  # BLOCK_M is the power of two that holds all rows, within these bounds
     max_block_m: int = 64
+    warp_splits: int = 1  # either 1, or `warps` if each warp takes its own part of `block_k`
+
+
+class ExpertShape(NamedTuple):
+    """One projection of a layer's routed experts."""
+
+    experts: int
+    top_k: int
+    outputs: int  # of one expert
+    inputs: int
+    block_k: int  # that the weight's format fixes, or 0
+    bits: int  # of a packed code, or 0
 
 
 class ShrinkSizes(NamedTuple):
@@ -95,7 +112,7 @@ class Tuning:
             return None
         if rows > 16:
             block_n = 64
-        elif outputs >= 24 * self.multiprocessors:
+        elif outputs > 48 * self.multiprocessors:
             block_n = 32
         else:
             block_n = 16
@@ -108,14 +125,15 @@ class Tuning:
             stages = 3 if waves > 2 else 5
             return MatmulSizes(block_n, block_k=64, warps=4, stages=stages, split_k=split_k)
         if waves > 4:
-            return MatmulSizes(block_n, block_k=128, warps=2, stages=3, split_k=split_k)
-        if waves <= 1 and inputs > 8192:
-            stages = 6
-        elif waves <= 2:
-            stages = 4
-        else:
-            stages = 3
-        return MatmulSizes(block_n, block_k=256, warps=4, stages=stages, split_k=split_k)
+            return MatmulSizes(block_n, block_k=128, warps=2, stages=3, split_k=1)
+        if block_n == 32:
+            stages = 4 if waves <= 2 else 3
+            return MatmulSizes(block_n, block_k=256, warps=4, stages=stages, split_k=1)
+        if waves <= 1 and inputs >= 2048:
+            return MatmulSizes(block_n, 512, warps=4, stages=4, split_k=split_k, warp_splits=4)
+        if waves <= 1.5 or inputs > 8192:
+            return MatmulSizes(block_n, 256, warps=4, stages=5, split_k=split_k, warp_splits=4)
+        return MatmulSizes(block_n, 128, warps=2, stages=5, split_k=1, warp_splits=2)
 
     def matmul_codes(
         self, rows: int, outputs: int, inputs: int, block_k: int
@@ -126,12 +144,9 @@ class Tuning:
         """
         if rows > 256:
             return None
-        if rows > 64 or not self._deep_pipelines:
-            stages = 3
-        elif rows > 8:
-            stages = 4
-        else:
-            stages = 5
+        if rows <= _FEW_ROWS and self._deep_pipelines:
+            return self._few_rows_of_codes(outputs, ceil_div(inputs, block_k), block_k)
+        stages = 4 if rows <= 64 and self._deep_pipelines else 3
         if self._deep_pipelines and outputs >= 128 * self.multiprocessors:
             warps = 8 if rows > 64 else 4
             return MatmulSizes(128, block_k, warps, stages, split_k=1, max_block_m=256)
@@ -143,6 +158,15 @@ class Tuning:
             most = self._split_k(ceil_div(outputs, 64), steps, waves=3 if rows <= 16 else 2)
             split_k = max(n for n in range(1, most + 1) if steps % n == 0)
         return MatmulSizes(64, block_k, 4, stages, split_k, max_block_m=max_block_m)
+
+    def _few_rows_of_codes(self, outputs: int, steps: int, block_k: int) -> MatmulSizes:
+        """A program waits for its own dequantization, so a multiprocessor needs several."""
+        is_wide = outputs >= 128 * self.multiprocessors
+        block_n = 128 if is_wide else 64
+        blocks = ceil_div(outputs, block_n)
+        split_k = self._split_k(blocks, steps, waves=3 if is_wide else 6)
+        stages = 3 if blocks * split_k * block_n > 256 * self.multiprocessors else 5
+        return MatmulSizes(block_n, block_k, 4, stages, split_k)
 
     def matmul_fp8(
         self, rows: int, outputs: int, inputs: int, weight_group: int, x_group: int
@@ -163,8 +187,25 @@ class Tuning:
             return None
         return MatmulSizes(128, block_k, 4, stages=3 if self._deep_pipelines else 2, split_k=1)
 
-    def grouped_matmul(self, pairs_per_expert: float, fixed_block_k: int) -> MatmulSizes:
-        """For experts, given their average load. `fixed_block_k` is 0 if the weight allows any."""
+    def grouped_matmul(self, rows: int, shape: ExpertShape) -> MatmulSizes:
+        if rows > _FEW_ROWS or not self._deep_pipelines:
+            return self._unsplit_grouped_matmul(rows, shape)
+        one_tile = {"min_block_m": _FEW_ROWS, "max_block_m": _FEW_ROWS}  # for each expert
+        if shape.bits:
+            blocks = shape.top_k * ceil_div(shape.outputs, 64)
+            split_k = self._split_k(blocks, ceil_div(shape.inputs, shape.block_k), waves=10)
+            return MatmulSizes(64, shape.block_k, 4, stages=4, split_k=min(split_k, 4), **one_tile)
+        if not shape.block_k and shape.inputs >= 2048:
+            return MatmulSizes(32, 256, warps=4, stages=5, split_k=1, warp_splits=4, **one_tile)
+        return self._unsplit_grouped_matmul(rows, shape)
+
+    def _unsplit_grouped_matmul(self, rows: int, shape: ExpertShape) -> MatmulSizes:
+        """The host cannot know how many rows each expert gets, so this goes by an even share."""
+        pairs_per_expert = rows * shape.top_k / shape.experts
+        fixed_block_k = shape.block_k
+        if shape.bits and pairs_per_expert >= 256 and self._deep_pipelines:
+            # A tile dequantizes its weights once for all its rows.
+            return MatmulSizes(64, fixed_block_k, 4, 3, 1, min_block_m=128, max_block_m=128)
         if not self._deep_pipelines:
             max_block_m = 32
         elif fixed_block_k:
@@ -186,12 +227,20 @@ class Tuning:
             stages = 4 if self._deep_pipelines else 2
         return MatmulSizes(block_n, block_k, warps, stages, 1, block_m, block_m)
 
+    def overlaps_experts(self, key: GraphKey) -> bool:
+        """Whether routed experts run beside the shared one. In a large step each fills the GPU."""
+        return key.rows <= _FEW_ROWS
+
     def _split_k(self, blocks: int, steps: int, waves: int) -> int:
         """Split so that a multiprocessor gets about `waves` programs, of at least 4 steps each."""
         wanted = round(waves * self.multiprocessors / blocks)
         return max(min(wanted, steps // 4, 8), 1)
 
     # LoRA
+
+    def starts_early(self, key: GraphKey) -> bool:
+        """Whether the expand and attention each start together with the kernel before them."""
+        return self.has_pdl and key.rows <= _FEW_ROWS
 
     def shrink(self, key: GraphKey, kind: TileKind) -> ShrinkSizes:
         if kind is PREFILL_TILES:
@@ -218,8 +267,9 @@ class Tuning:
             stages=3,
         )
 
-    def expand(self) -> ExpandSizes:
-        return ExpandSizes(block_n=256, max_programs=32 * self.multiprocessors, warps=2, stages=3)
+    def expand(self, key: GraphKey) -> ExpandSizes:
+        block_n = 128 if key.rows <= _FEW_ROWS else 256
+        return ExpandSizes(block_n, max_programs=32 * self.multiprocessors, warps=2, stages=3)
 
     # The kernels that finish a linear layer's output. In a step with both adapters and prefill they
     # do the LoRA expand, a GEMM, for which they need blocks of many rows.

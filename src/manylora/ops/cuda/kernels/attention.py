@@ -244,9 +244,11 @@ def attend(
     split = tl.load(tile + QUERY_SPLIT)
     splits = tl.load(tile + QUERY_SPLITS)
     prefix_length = tl.load(tile + QUERY_FIRST_KEY)
-    wait_for_previous_kernel(PDL)
     if size == 0:
+        if tl.program_id(0) == 0:  # Later kernels wait for this one alone, even if it has no tile.
+            wait_for_previous_kernel(PDL)
         return
+    wait_for_previous_kernel(PDL)
 
     DIM: tl.constexpr = LAYER.dim
     ROPE_DIM: tl.constexpr = LAYER.rope_dim

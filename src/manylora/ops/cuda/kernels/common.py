@@ -22,6 +22,16 @@ def wait_for_previous_kernel(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
+def let_next_kernel_start(EARLY: tl.constexpr) -> None:
+    """Let the next kernel start already. It still waits for this one's end before it reads from it.
+
+    That hides its first loads. It also takes room on the GPU, so it pays only in small steps.
+    """
+    if EARLY:
+        gdc_launch_dependents()
+
+
+@triton.jit
 def dot(a: Value, b: Value, acc: Value) -> Value:
     """Return `acc + a @ b`. Float32 operands stay exact; by default Triton rounds them to TF32."""
     return tl.dot(a, b, acc, input_precision="ieee" if a.dtype == tl.float32 else None)

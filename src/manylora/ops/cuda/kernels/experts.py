@@ -9,7 +9,7 @@ import triton.language as tl
 
 from manylora.ops.cuda.kernels.common import Value, wait_for_previous_kernel
 from manylora.ops.cuda.kernels.dequantize import WeightPointers
-from manylora.ops.cuda.kernels.matmul import matmul_tile
+from manylora.ops.cuda.kernels.matmul import matmul_tile, store_split_sum
 
 NEG_INF = tl.constexpr(float("-inf"))
 
@@ -119,7 +119,7 @@ def sort_pairs(
     tl.store(counts + expert, count)
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_pairs", "num_rows"])
 def grouped_matmul(
     x: Value,  # [pairs / PAIRS_PER_INPUT, inputs]
     x_scales: Value,  # if x is in FP8, or None
@@ -128,6 +128,9 @@ def grouped_matmul(
     pairs: Value,  # from `sort_pairs`
     counts: Value,
     out: Value,  # [pairs, one expert's outputs]; pairs of other GPUs' experts are not written
+    partials: Value,  # split-K scratch, [SPLIT_K, pairs, outputs] in float32; or None
+    counters: Value,  # split-K arrival counters, one for each tile and block of outputs
+    num_pairs: Value,
     num_rows: Value,
     FORMAT: tl.constexpr,  # a `WeightFormat`
     NUM_EXPERTS: tl.constexpr,  # local ones
@@ -136,10 +139,12 @@ def grouped_matmul(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    SPLIT_K: tl.constexpr,
+    WARP_SPLITS: tl.constexpr,
     STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Multiply each pair's input by its expert. The grid is (blocks of outputs, tiles of pairs).
+    """Multiply each pair's input by its expert. The grid is (blocks of outputs, tiles, SPLIT_K).
 
     Each expert's list is cut into tiles of BLOCK_M pairs, and the tiles are numbered through all
     experts. The grid is sized for the worst case, so its last programs have no tile.
@@ -161,10 +166,17 @@ def grouped_matmul(
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     w_rows = expert * N + (tl.minimum(n, N - 1) if N % BLOCK_N else n)
     x_rows = pair // PAIRS_PER_INPUT
-    acc = matmul_tile(x, x_scales, x_rows, pair_mask, w, FORMAT, w_rows, 0, BLOCK_K, 1, STAGES)
+    split = tl.program_id(2)
+    acc = matmul_tile(
+        x, x_scales, x_rows, pair_mask, w, FORMAT, w_rows, split,
+        BLOCK_K, SPLIT_K, WARP_SPLITS, STAGES,
+    )  # fmt: skip
     if bias is not None:
-        acc += tl.load(bias + w_rows).to(tl.float32)[:, None]
-    tl.store(out + pair[None, :] * N + n[:, None], acc, pair_mask[None, :] & (n < N)[:, None])
+        acc += tl.load(bias + w_rows, split == 0, 0.0).to(tl.float32)[:, None]
+    offsets = pair[None, :] * N + n[:, None]
+    mask = pair_mask[None, :] & (n < N)[:, None]
+    counter = counters + tile * tl.num_programs(0) + tl.program_id(0)
+    store_split_sum(acc, offsets, mask, out, partials, num_pairs * N, split, counter, SPLIT_K)
 
 
 @triton.jit(do_not_specialize=["expert_start", "expert_end"])

@@ -23,6 +23,7 @@ from manylora.ops.cuda.kernels.common import (
     Value,
     dot,
     is_last_to_arrive,
+    let_next_kernel_start,
     wait_for_previous_kernel,
 )
 from manylora.ops.cuda.kernels.records import (
@@ -70,8 +71,10 @@ def shrink(
     BLOCK_K: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
     UNROLL: tl.constexpr,  # how many partial results the reduction loads at once
+    EARLY: tl.constexpr,  # whether the expand starts meanwhile
 ) -> None:
     """Compute `scale * x @ A.T`. A job is one item (a block of ranks of a tile) and a part of K."""
+    let_next_kernel_start(EARLY)
     # The header holds where the items start, and then their number for 1, 2 and 3 slices.
     first_item = items + tl.load(items + HEADER_OFFSET)
     num_items = tl.load(items + HEADER_OFFSET + num_slices)
@@ -279,7 +282,6 @@ def expand(
     PDL: tl.constexpr,
 ) -> None:
     """Compute `shrunk @ B.T` for the decode rows. A job is one tile and one block of columns."""
-    wait_for_previous_kernel(PDL)
     first_blocks: tl.constexpr = (FIRST_WIDTH + BLOCK_N - 1) // BLOCK_N
     later_blocks: tl.constexpr = (LATER_WIDTH + BLOCK_N - 1) // BLOCK_N
     blocks: tl.constexpr = first_blocks + (NUM_SLICES - 1) * later_blocks
@@ -296,24 +298,36 @@ def expand(
         piece = n0 // PIECE if PIECE else 0
         rows = tl.load(tile + TILE_ROW) + tl.arange(0, BLOCK_M)
         row_mask = tl.arange(0, BLOCK_M) < tl.load(tile + TILE_SIZE)
-        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         columns = n - piece * PIECE
+
+        # The first ranks of B, which are all that most adapters have, load while the shrink runs.
+        shrunk_rows, in_tile, b_addresses, rank_start, rank_end = _locate_operands(
+            pool, shrunk, tile, site, slice_index, piece, rows
+        )
+        r = rank_start + tl.arange(0, 16)
+        b_rows = row_pointers(pool, b_addresses + r, r < rank_end)
+        b_mask = (r < rank_end)[:, None] & column_mask[None, :]
+        b_block = tl.load(b_rows[:, None] + columns[None, :], b_mask, 0.0)
+        wait_for_previous_kernel(PDL)
+        values = tl.load(shrunk_rows + r[None, :], in_tile[:, None] & (r < rank_end)[None, :], 0.0)
+        acc = _expand_ranks(
+            dot(values, b_block, None), pool, shrunk_rows, in_tile, b_addresses,
+            rank_start + 16, rank_end, columns, column_mask, 16,
+        )  # fmt: skip
 
         if HAS_MIXES:
             # The job of a mix's first tile adds up all members. Their other jobs store nothing.
             members = tl.load(tile + TILE_MEMBERS)
-            for member in range(members):
+            for member in range(1, members):
                 member_tile = tile + member * TILE_WORDS
                 acc = expand_tile(
                     acc, pool, shrunk, member_tile, site, slice_index, piece,
                     rows, columns, column_mask, 16,
                 )  # fmt: skip
             row_mask &= members > 0
-        else:
-            acc = expand_tile(
-                acc, pool, shrunk, tile, site, slice_index, piece, rows, columns, column_mask, 16
-            )
 
         slice_start = tl.where(is_later, FIRST_WIDTH + (slice_index - 1) * LATER_WIDTH, 0)
         out = delta + slice_start + n[None, :] + rows.to(tl.int64)[:, None] * width
         tl.store(out, acc, row_mask[:, None] & column_mask[None, :])
+    if tl.program_id(0) == 0:  # Later kernels wait for this one alone, even if it has no job.
+        wait_for_previous_kernel(PDL)

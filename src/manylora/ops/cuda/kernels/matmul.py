@@ -30,19 +30,31 @@ def matmul_tile(
     split: Value,  # which of the SPLIT_K parts of the inputs to sum over
     BLOCK_K: tl.constexpr,
     SPLIT_K: tl.constexpr,
+    WARP_SPLITS: tl.constexpr,  # the parts of a step's inputs; above 1 only for a W in 16 bits
     STAGES: tl.constexpr,
 ) -> Value:
     """Return one tile of the product, transposed: [BLOCK_N, BLOCK_M] in float32."""
     K: tl.constexpr = FORMAT.inputs
     steps: tl.constexpr = (K + BLOCK_K * SPLIT_K - 1) // (BLOCK_K * SPLIT_K)
-    acc = tl.zeros((n.shape[0], m.shape[0]), tl.float32)
+    if WARP_SPLITS == 1:
+        step_inputs = tl.arange(0, BLOCK_K)[None, :]
+        acc = tl.zeros((n.shape[0], m.shape[0]), tl.float32)
+    else:
+        # Each tensor-core instruction waits for the one before it on the same outputs. In a small
+        # tile that chain sets the pace, so every warp gets its own inputs and its own sums.
+        part: tl.constexpr = BLOCK_K // WARP_SPLITS
+        step_inputs = tl.arange(0, WARP_SPLITS)[:, None, None] * part
+        step_inputs += tl.arange(0, part)[None, None, :]
+        acc = tl.zeros((WARP_SPLITS, n.shape[0], m.shape[0]), tl.float32)
     x_rows = x + m[:, None] * K
 
     if FORMAT.bits:
-        # For packed codes, BLOCK_K must be the layout's step, and SPLIT_K must divide their number.
-        for i in range(steps):
+        # For packed codes, BLOCK_K must be the layout's step.
+        all_steps: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
+        own_steps = tl.minimum(steps, all_steps - split * steps) if all_steps % SPLIT_K else steps
+        for i in range(own_steps):
             step = split * steps + i
-            k = (step * BLOCK_K + tl.arange(0, BLOCK_K))[None, :]
+            k = step * BLOCK_K + step_inputs
             x_pointers = x_rows + k
             x_mask = row_mask[:, None] & (k < K) if K % BLOCK_K else row_mask[:, None]
             x_block = tl.load(x_pointers, x_mask, 0.0)
@@ -55,7 +67,7 @@ def matmul_tile(
         # With `num_stages` on the loop itself, Triton prefetches the scales too.
         for i in tl.range(steps, num_stages=STAGES):
             k0 = (split * steps + i) * BLOCK_K
-            k = (k0 + tl.arange(0, BLOCK_K))[None, :]
+            k = k0 + step_inputs
             w_block = tl.load(w_rows[:, None] + k, k < K, 0.0, eviction_policy="evict_first")
             x_block = tl.load(x_rows + k, row_mask[:, None] & (k < K), 0.0)
             if w.scales is None:
@@ -72,7 +84,34 @@ def matmul_tile(
                 acc += tl.dot(w_block, tl.trans(x_block)) * (w_scale[:, None] * x_scale[None, :])
         if w.scales is not None and one_scale_a_row:
             acc *= tl.load(w.scales + n)[:, None] * tl.load(x_scales + m, row_mask, 0.0)[None, :]
+    if WARP_SPLITS > 1:
+        acc = tl.sum(acc, 0)
     return acc
+
+
+@triton.jit
+def store_split_sum(
+    acc: Value,  # this program's part of a tile
+    offsets: Value,  # of the tile in `out`
+    mask: Value,
+    out: Value,
+    partials: Value,  # scratch, [SPLIT_K, size] in float32
+    size: Value,  # at least that of `out`
+    split: Value,
+    counter: Value,  # the tile's arrival counter
+    SPLIT_K: tl.constexpr,
+) -> None:
+    """Store a tile of a product. If its inputs are split, the last program adds up the parts."""
+    if SPLIT_K == 1:
+        tl.store(out + offsets, acc, mask)
+    else:
+        tl.store(partials + split * size + offsets, acc, mask)
+        if is_last_to_arrive(counter, SPLIT_K):
+            total = tl.zeros(acc.shape, tl.float32)
+            for i in tl.static_range(SPLIT_K):
+                # ".cg" bypasses the L1 cache, which does not see what other multiprocessors wrote.
+                total += tl.load(partials + i * size + offsets, mask, 0.0, cache_modifier=".cg")
+            tl.store(out + offsets, total, mask)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -89,6 +128,7 @@ def matmul(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SPLIT_K: tl.constexpr,  # may be above 1 only if all rows fit in one block
+    WARP_SPLITS: tl.constexpr,
     STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -107,24 +147,16 @@ def matmul(
         if not FORMAT.bits:
             gdc_launch_dependents()
     acc = matmul_tile(
-        x, x_scales, m, m < num_rows, w, FORMAT, clamped_n, split, BLOCK_K, SPLIT_K, STAGES
-    )
+        x, x_scales, m, m < num_rows, w, FORMAT, clamped_n, split,
+        BLOCK_K, SPLIT_K, WARP_SPLITS, STAGES,
+    )  # fmt: skip
     if PDL and FORMAT.bits:
         gdc_launch_dependents()
 
     offsets = m[None, :] * N + n[:, None]  # [BLOCK_N, BLOCK_M]
     mask = (m < num_rows)[None, :] & (n < N)[:, None]
-    if SPLIT_K == 1:
-        tl.store(out + offsets, acc, mask)
-    else:
-        tl.store(partials + split * (BLOCK_M * N) + offsets, acc, mask)
-        if is_last_to_arrive(counters + n_block, SPLIT_K):
-            total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-            for i in tl.static_range(SPLIT_K):
-                # ".cg" bypasses the L1 cache, which does not see what other multiprocessors wrote.
-                partial = partials + i * (BLOCK_M * N) + offsets
-                total += tl.load(partial, mask, 0.0, cache_modifier=".cg")
-            tl.store(out + offsets, total, mask)
+    counter = counters + n_block
+    store_split_sum(acc, offsets, mask, out, partials, BLOCK_M * N, split, counter, SPLIT_K)
 
 
 @triton.jit

@@ -14,6 +14,7 @@ import triton.language as tl
 from manylora.ops.cuda.kernels.common import (
     Value,
     block_rows,
+    let_next_kernel_start,
     tile_pointers,
     wait_for_previous_kernel,
 )
@@ -93,9 +94,11 @@ def rotate_store(
     BLOCK_PAIRS: tl.constexpr,
     BLOCK_REST: tl.constexpr,  # 0 if RoPE turns the whole head
     BLOCK_R: tl.constexpr,
+    EARLY: tl.constexpr,  # whether attention starts meanwhile
     PDL: tl.constexpr,
 ) -> None:
     """One program takes one head of q, k or v, for a block of rows."""
+    let_next_kernel_start(EARLY)
     block = tl.program_id(1)
     qkv_head = tl.program_id(0)  # counted through q, k and v
     rows, row_mask = block_rows(block, num_rows, BLOCK_M)
