@@ -5,7 +5,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+from peft import PeftModel, PeftModelForCausalLM
 from safetensors.torch import load_file, save_file
+from transformers import Mistral3Config, Mistral3ForConditionalGeneration
 
 from manylora.frontend.base_model import Base
 from manylora.spec.errors import AdapterError
@@ -139,3 +141,44 @@ def test_an_adapter_that_peft_reads_in_part_is_not_compared(llama, tmp_path):
     save_file(tensors, adapter / WEIGHTS)
     with pytest.raises(AdapterError, match=r"PEFT would ignore its .*unembed_tokens"):
         compare(base, adapter, right_answer(base))
+
+
+@pytest.mark.parametrize("adapter_is_nested", [False, True])
+def test_an_adapter_of_the_other_class_is_compared(tmp_path, adapter_is_nested):
+    text = save_model(tmp_path / "text", "mistral")
+    adapter = save_adapter(tmp_path / "adapter", text, target_modules=["q_proj", "down_proj"])
+    answer = right_answer(text, adapter)
+    if adapter_is_nested:
+        tensors = load_file(adapter / WEIGHTS)
+        nested = {k.replace(".layers.", ".language_model.layers."): v for k, v in tensors.items()}
+        save_file({key: tensor.clone() for key, tensor in nested.items()}, adapter / WEIGHTS)
+        base = text
+    else:
+        base = tmp_path / "multimodal"
+        decoder = Oracle(text).model
+        tower = {"model_type": "pixtral", "hidden_size": 16, "intermediate_size": 16}
+        tower |= {"num_hidden_layers": 1, "num_attention_heads": 2}
+        config = Mistral3Config(
+            vision_config=tower, text_config=decoder.config.to_dict(), tie_word_embeddings=False
+        )
+        whole = Mistral3ForConditionalGeneration(config)
+        whole.model.language_model.load_state_dict(decoder.model.state_dict())
+        whole.lm_head.load_state_dict(decoder.lm_head.state_dict())
+        whole.save_pretrained(base)
+    found = compare(base, adapter, answer)
+    assert found.verdict == "ok" and found.largest < 1e-4 and found.effect > 0.05
+
+
+@pytest.mark.parametrize("step", ["load_adapter", "forward"])
+def test_a_failure_of_peft_is_one_line_and_nothing_else_is_printed(llama, monkeypatch, capfd, step):
+    def fail(*args, **kwargs):
+        raise IndexError("two\nlines")
+
+    base, adapter = llama
+    answer = right_answer(base)
+    monkeypatch.setattr(PeftModel, step, fail)
+    monkeypatch.setattr(PeftModelForCausalLM, step, fail)
+    capfd.readouterr()
+    with pytest.raises(AdapterError, match=r"^PEFT cannot (load|run) it: IndexError: two lines$"):
+        compare(base, adapter, answer)
+    assert capfd.readouterr() == ("", "")

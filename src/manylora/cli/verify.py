@@ -9,7 +9,7 @@ from typer import Option
 
 from manylora.cli.engine_flags import EngineArgs, with_engine_flags
 from manylora.cli.process import import_frontend, logger, run
-from manylora.spec.errors import AdapterError, ManyloraError
+from manylora.spec.errors import ManyloraError
 
 _BASE_ROW = "(base)"
 
@@ -47,11 +47,8 @@ async def _compare(engine: EngineArgs, prompts: list[str] | None) -> bool:
         samples = await take_samples(frontend, names, prompts or DEFAULT_PROMPTS)
 
     logger.info("the engine has ended; now transformers and PEFT score the same tokens")
-    from transformers.utils.logging import disable_progress_bar
-
     from manylora.verify.reference import Reference
 
-    disable_progress_bar()  # which would break up the table
     reference = Reference(frontend.base, engine.settings, info.dtype)
     width = max(len(name or _BASE_ROW) for name in names)
     print(f"{info.dtype} on {info.device_name}, against transformers and PEFT in float32")
@@ -61,8 +58,8 @@ async def _compare(engine: EngineArgs, prompts: list[str] | None) -> bool:
         source = None if name is None else engine.adapters[name]
         try:
             comparison = await asyncio.to_thread(reference.compare, samples[name], source)
-        except AdapterError as error:
-            print(f"{name:<{width}}  not compared: {error}", flush=True)
+        except ManyloraError as error:
+            print(f"{name or _BASE_ROW:<{width}}  not compared: {error}", flush=True)
             all_pass = False
             continue
         print(format_row(name or _BASE_ROW, width, comparison), flush=True)

@@ -12,6 +12,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from manylora.spec.errors import ModelError
 from manylora.spec.model import QUANTIZATION_FILES, AttentionSpec, ModelSpec, read_json
+from manylora.transformers_impl.quiet import quiet_libraries
 
 _GENERATING_CLASSES = ("ForCausalLM", "ForConditionalGeneration")
 
@@ -70,6 +71,7 @@ def build_without_weights(config: Any) -> Any:
     return model.eval()
 
 
+@quiet_libraries()
 def load_untouched(
     spec: ModelSpec, folder: Path, device: torch.device, dtype: torch.dtype, dummy: bool
 ) -> Any:

@@ -19,6 +19,7 @@ from manylora.ops.batch import Batch
 from manylora.spec.model.traced import TracedModel
 from manylora.transformers_impl.decoder import TransformersDecoder
 from manylora.transformers_impl.loading import refusal, refusing_errors
+from manylora.transformers_impl.quiet import quiet_libraries
 
 # Limits on a row's error, as a share of the row's length. In float32 every row is held to the
 # limit. In 16 bits the median is, as rounding may send a few tokens to other experts.
@@ -33,6 +34,7 @@ class SelfCheck:
     """Making it runs the untouched model. A *token index* counts through all prompts."""
 
     @torch.no_grad()
+    @quiet_libraries()
     def __init__(self, untouched: Any, traced: TracedModel, prompts: list[list[int]]) -> None:
         self._traced = traced
         self._paths = [linear.path for linear in traced.linears]
@@ -45,6 +47,7 @@ class SelfCheck:
             inputs, outputs = zip(*same_call, strict=True)
             self._calls.append((torch.cat(inputs), torch.cat(outputs)))
 
+    @quiet_libraries()
     def compare(
         self, decoder: TransformersDecoder, steps: Iterable[tuple[Batch, list[int]]]
     ) -> None:

@@ -28,12 +28,14 @@ from manylora.transformers_impl.loading import (
     refusing_errors,
 )
 from manylora.transformers_impl.op_watcher import OpWatcher
+from manylora.transformers_impl.quiet import quiet_libraries
 
 # The traced pass's sequences and their length. That is a prime, so that no other dimension has it.
 _SHAPE = (2, 37)
 _MAX_CONTEXT = 2**24  # a table has a row for each position
 
 
+@quiet_libraries()
 def trace_model(folder: Path) -> ModelSpec:
     config = read_config(folder)
     stored_dtype = config.dtype and str(config.dtype).removeprefix("torch.")

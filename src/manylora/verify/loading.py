@@ -1,7 +1,8 @@
 """Loads a base model with transformers and an adapter with PEFT, as their own users would."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from manylora.checkpoint.files import Checkpoint
 from manylora.checkpoint.source import weight_files
 from manylora.ops.quantized import FP8
-from manylora.spec.errors import AdapterError, ModelError
+from manylora.spec.errors import AdapterError, ManyloraError, ModelError
 from manylora.spec.model import ModelSpec
 
 #: The bytes that a model may take on each GPU, by its index, and on the "cpu". Empty without GPUs.
@@ -24,15 +25,26 @@ Memory = Mapping[int | str, int]
 _QUANTIZED = re.compile(r"(.+)\.(qweight|weight_packed|weight\.absmax|weight_scale(_inv)?)")
 
 
+@contextmanager
+def raising_as(kind: type[ManyloraError], what: str) -> Iterator[None]:
+    """Turn whatever transformers or PEFT raises into an error of one line that starts `what`."""
+    try:
+        yield
+    except Exception as error:
+        cause = " ".join(str(error).split())
+        raise kind(f"{what}: {type(error).__name__}: {cause:.400}") from error
+
+
 def load_base(
     folder: Path, spec: ModelSpec, dtype: torch.dtype, memory: Memory, needs_tower: bool
 ) -> Any:
-    """Load a model with no quantized weights. `needs_tower` asks for its multimodal class."""
-    config: Any = transformers.AutoConfig.from_pretrained(folder)
-    classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    if needs_tower or type(config) not in classes:
-        classes = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    model_class: Any = classes[type(config)]
+    """Load a model with no quantized weights. `needs_tower` prefers its multimodal class."""
+    with raising_as(ModelError, "transformers cannot read its config"):
+        config: Any = transformers.AutoConfig.from_pretrained(folder)
+        classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if type(config) not in classes or (needs_tower and hasattr(config, "vision_config")):
+            classes = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        model_class: Any = classes[type(config)]
     if model_class.config_class is not type(config):  # the text model of a multimodal checkpoint
         config = config.get_text_config()
 
@@ -50,28 +62,28 @@ def load_base(
         options["state_dict"] = _dequantized_tensors(folder, spec, dtype)
         source = None
 
-    try:
+    with raising_as(ModelError, f"transformers cannot load it in {dtype}"):
         model, report = model_class.from_pretrained(
             source, config=config, output_loading_info=True, **options
         )
-    except (ValueError, RuntimeError, OSError) as error:  # as when it does not fit in memory
-        raise ModelError(f"transformers cannot load it in {dtype}: {error!s:.400}") from error
     if missing := sorted(report["missing_keys"]):
         raise ModelError(f"transformers finds no {missing[0]} in this checkpoint.")
     return model
 
 
-def load_adapter(model: Any, folder: Path, memory: Memory) -> Any:
-    """Put an adapter on a model, and refuse it if PEFT would leave any of its factors out."""
+def load_adapter(model: Any, folder: Path, memory: Memory, unused: Collection[str]) -> Any:
+    """Put an adapter on a model, and refuse it if PEFT would leave any of its factors out.
+
+    `unused` has the adapter's keys in modules that the engine does not run either.
+    """
     options: dict[str, Any] = {"torch_device": "cpu", "max_memory": dict(memory) or None}
-    try:
+    with raising_as(AdapterError, "PEFT cannot load it"):
         adapted = PeftModel.from_pretrained(model, folder, **options)
         # Only this second call says which tensors were found.
         report = adapted.load_adapter(folder, "default", **options)
-    except (ValueError, TypeError, KeyError, RuntimeError, OSError) as error:
-        raise AdapterError(f"PEFT cannot load it: {error!s:.400}") from error
     # Other keys may be left over without harm: PEFT itself saves some embeddings twice.
-    if ignored := [key for key in report.unexpected_keys if ".lora_" in key]:
+    factors = [key.replace(".default", "") for key in report.unexpected_keys if ".lora_" in key]
+    if ignored := [key for key in factors if key not in unused]:
         raise AdapterError(f"PEFT would ignore its {ignored[0]}.")
     if report.missing_keys:
         raise AdapterError(f"PEFT looks for {report.missing_keys[0]}, which it lacks.")

@@ -5,7 +5,6 @@ for good, as with PiSSA or trained biases. Only one copy is in memory at a time.
 """
 
 import gc
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,12 +17,13 @@ from manylora.adapters.storage.adapter_files import NEW_EMBEDDINGS
 from manylora.adapters.storage.sources import locate
 from manylora.frontend.base_model import Base
 from manylora.runner.placement import Placement
-from manylora.spec.errors import AdapterError
-from manylora.spec.model import read_json
+from manylora.spec.errors import AdapterError, ModelError
 from manylora.spec.resources import available_memory
 from manylora.spec.settings import Settings
+from manylora.transformers_impl.quiet import quiet_libraries
 from manylora.verify.comparison import Comparison
-from manylora.verify.loading import Memory, load_adapter, load_base
+from manylora.verify.loading import Memory, load_adapter, load_base, raising_as
+from manylora.verify.nesting import is_of_multimodal_class, rename_decoder
 from manylora.verify.rounding import Fp8Cache, round_projections
 from manylora.verify.samples import Sample
 
@@ -45,6 +45,7 @@ class Reference:
         ]
         self._gpus = sorted({device.index for device in devices if device.type == "cuda"})
 
+    @quiet_libraries()
     def compare(self, samples: Sequence[Sample], source: str | None) -> Comparison:
         """Judge the samples of the adapter from `source`, or with None those of the base model."""
         exact, without_adapter = self._run(samples, source, as_engine=False)
@@ -64,33 +65,39 @@ class Reference:
         """
         memory = self._free_memory()
         fp8_cache = as_engine and self._has_fp8_cache
-        model = self._load_base(source, self._dtype if as_engine else torch.float32, memory)
-        if as_engine:
-            # Only on a GPU does the engine multiply in FP8, and so round a product's inputs too.
-            round_projections(model, self._base.spec, rounds_inputs=bool(self._gpus))
+        dtype = self._dtype if as_engine else torch.float32
+        spec = self._base.spec
         if source is None:
-            return _score(model, samples, fp8_cache), None
+            model = self._load_base(dtype, memory, as_engine, spec.vocab, needs_tower=False)
+            with raising_as(ModelError, "transformers cannot run it"):
+                return _score(model, samples, fp8_cache), None
 
         paths = locate(source)  # for s3://, the files last as long as this object
         folder = paths.config.parent
         if (folder / NEW_EMBEDDINGS).exists():
             raise AdapterError(f"PEFT would ignore its {NEW_EMBEDDINGS}.")
-        without_adapter = None if as_engine else _score(model, samples, fp8_cache)
-        return _score(load_adapter(model, folder, memory), samples, fp8_cache), without_adapter
-
-    def _load_base(self, source: str | None, dtype: torch.dtype, memory: Memory) -> Any:
-        """Load the model in the class and with the vocabulary that the adapter was trained on."""
-        folder = self._base.folder
-        spec = self._base.spec
-        if source is None:
-            return load_base(folder, spec, dtype, memory, needs_tower=False)
         config, tensors, _ = read_files(source)
-        has_nested_keys = any(".language_model." in key for key in tensors)
-        is_multimodal = "vision_config" in read_json(folder / "config.json")
-        model = load_base(folder, spec, dtype, memory, has_nested_keys and is_multimodal)
-        vocab = SavedAdapter(config, tensors, spec).vocab
+        saved = SavedAdapter(config, tensors, spec)
+        multimodal = is_of_multimodal_class(tensors, spec.names)
+        model = self._load_base(dtype, memory, as_engine, saved.vocab, needs_tower=multimodal)
+        with raising_as(ModelError, "transformers cannot run its base"):
+            without_adapter = None if as_engine else _score(model, samples, fp8_cache)
+        rename_decoder(model, nested=multimodal)
+        adapted = load_adapter(model, folder, memory, set(saved.roles.unused))
+        with raising_as(AdapterError, "PEFT cannot run it"):
+            return _score(adapted, samples, fp8_cache), without_adapter
+
+    def _load_base(
+        self, dtype: torch.dtype, memory: Memory, as_engine: bool, vocab: int, needs_tower: bool
+    ) -> Any:
+        """Load the model in the class and with the vocabulary that an adapter was trained on."""
+        spec = self._base.spec
+        model = load_base(self._base.folder, spec, dtype, memory, needs_tower)
         if vocab != spec.vocab:
             model.resize_token_embeddings(vocab, mean_resizing=False)
+        if as_engine:
+            # Only on a GPU does the engine multiply in FP8, and so round a product's inputs too.
+            round_projections(model, spec, rounds_inputs=bool(self._gpus))
         return model
 
     def _free_memory(self) -> Memory:
@@ -111,9 +118,7 @@ def _score(model: Any, samples: Sequence[Sample], fp8_cache: bool) -> Tensor:
     for sample in samples:
         ids = torch.tensor([sample.tokens], device=model.device)
         if fp8_cache:
-            # Later versions of transformers call the argument `cache`, and warn of the older name.
-            with warnings.catch_warnings(action="ignore", category=FutureWarning):
-                output = model(input_ids=ids, past_key_values=Fp8Cache(config=model.config))
+            output = model(input_ids=ids, past_key_values=Fp8Cache(config=model.config))
         else:
             output = model(input_ids=ids, use_cache=False)
         logprobs = output.logits[0, :-1].float().log_softmax(1)  # [tokens, vocabulary]
