@@ -13,6 +13,7 @@ from manylora.checkpoint.files import Checkpoint
 from manylora.models.registry import parse_config, read_model
 from manylora.ops.quantized import Quantized
 from manylora.spec.errors import AdapterError, ModelError
+from tests.adapters.conftest import Base
 from tests.support.checks import assert_matches, prompt
 from tests.support.experts import WEIGHTS
 from tests.support.local import Local
@@ -247,4 +248,4 @@ def test_trained_biases_of_experts_are_refused(folders, tmp_path):
     bias = {f"{EXPERTS.format(0)}.down_proj_bias": torch.ones(COUNT, 64)}
     rewrite(path, load_file(path / WEIGHTS) | bias)
     with pytest.raises(AdapterError, match=r"_proj_bias' would replace a part of the routed"):
-        read(path, plain)
+        Base(plain).read(path)

@@ -51,6 +51,8 @@ def report(saved: SavedAdapter, text: Iterable[str], dtype: str) -> Iterator[tup
                 must_equal_base.append("embedding or head")
     if any(path in saved.sites.modules and path not in ENDS for path in roles.whole("weight")):
         must_equal_base.append("projections")
+    if roles.fixed:
+        must_equal_base.append(f"parameters such as {min(roles.fixed.values())!r:.200}")
     if must_equal_base:
         yield "Loads", f"yes, unless its saved {' or '.join(must_equal_base)} and the base's differ"
     else:

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from manylora.checkpoint.source import weight_files
-from manylora.spec.errors import ModelError
+from manylora.spec.errors import MissingTensorError, ModelError
 from manylora.spec.model.names import ROUTED, STACKS, TensorNames
 
 FLOATS = ("F64", "F32", "F16", "BF16")
@@ -91,7 +91,9 @@ class StoredTensors:
         """A tensor's type as safetensors names it, such as "BF16"."""
         if name not in self:
             self._refuse_other_layout_of_experts(name)
-            raise ModelError(f"the checkpoint has no {name}, which its config.json calls for.")
+            raise MissingTensorError(
+                f"the checkpoint has no {name}, which its config.json calls for."
+            )
         location = self._locations[name]
         return location.file.get_slice(location.key).get_dtype()
 
@@ -233,7 +235,6 @@ def _transposed_by_shape(stored: list[tuple[Any, str]], names: TensorNames) -> s
             continue
         owner, stack, _ = found.groups()
         shape = file.get_slice(key).get_shape()
-        hidden_side = 1 if stack == "down_proj" else 2  # in [experts, outputs, inputs]
-        if len(shape) == 3 and shape[hidden_side] != names.either_way_stacks_hidden:
+        if len(shape) == 3 and names.is_transposed(stack, shape):
             transposed.add((owner, stack))
     return transposed

@@ -9,6 +9,10 @@ class ModelError(ManyloraError):
     """The base model cannot be served, or not with these settings."""
 
 
+class MissingTensorError(ModelError):
+    """The base model's checkpoint has no tensor of the name that was asked for."""
+
+
 class AdapterError(ManyloraError):
     """An adapter cannot be read, or cannot be served exactly."""
 

@@ -228,12 +228,12 @@ def test_a_vision_base_under_each_prefix(text, tower):
     assert [adapter.modules[path].scale for path in paths] == [1, 4, 4]
     with pytest.raises(AdapterError, match="qkv in layer 0 of the vision tower has LoRA"):
         load(model, tensors, **ALORA)
-    for other in (
-        factors({f"{tower}patch_embed.proj": (4, 4)}),
-        {f"{tower}merger.ln_q.weight": torch.ones(4)},
-    ):
-        with pytest.raises(AdapterError, match=r"(patch_embed|ln_q).*convolutions, norms.*Merge"):
-            load(model, tensors | other)
+    with pytest.raises(AdapterError, match=r"patch_embed.*convolutions, norms.*Merge"):
+        load(model, tensors | factors({f"{tower}patch_embed.proj": (4, 4)}))
+    tensors[f"{tower}merger.ln_q.weight"] = torch.ones(4)
+    assert convert(parse_config(LORA), tensors, model, "float32", lambda *_: torch.ones(4))
+    with pytest.raises(AdapterError, match=r"ln_q.*convolutions, norms.*Merge"):
+        convert(parse_config(LORA), tensors, model, "float32", lambda *_: torch.zeros(4))
 
 
 def test_gemmas_tower_goes_unused_on_a_text_model():

@@ -53,6 +53,12 @@ class BaseAdvice:
             return f"{advice} If this model is not {self.trained_on:.200}, serve that one instead."
         return f"{advice} If the adapter is for another model, serve that one instead."
 
+    def unknown_tensor_error(self, key: str) -> AdapterError:
+        advice = self.or_wrong_base("If inference does not need it, remove it.")
+        return AdapterError(
+            f"{key!r:.200} is neither a LoRA tensor nor a parameter of this model. {advice}"
+        )
+
     def _names_match(self) -> bool:
         return bool(self.trained_on) and _model_name(self.trained_on) == _model_name(self.served)
 

@@ -45,10 +45,13 @@ _FACTOR = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 _MAGNITUDE = re.compile(r"(.+)\.lora_magnitude_vector(?:\.weight)?")
 _LORA_BIAS = re.compile(r"(.+)\.lora_B\.bias")
 _TOKENS = re.compile(r"(.+?)(?:\.base_layer)?\.token_adapter\.trainable_tokens_delta")
-_WHOLE = re.compile(  # the module, what PEFT wraps it in, and the parameter
-    r"(.+?)((?:\.(?:base_layer|token_adapter|original_module|modules_to_save))*)"
-    rf"\.(weight|bias|{CHOICE_BIAS})"
+_MODULE_WRAPPER = re.compile(
+    r"\.(?:base_layer|token_adapter|original_module|modules_to_save(?:\.default)?)\b"
 )
+_WHOLE = re.compile(  # the module, what PEFT wraps it in, and the parameter
+    rf"(.+?)((?:{_MODULE_WRAPPER.pattern})*)\.(weight|bias|{CHOICE_BIAS})"
+)
+_OF_PEFT = re.compile(r"\.(lora_|trainable_tokens_)")  # in the names of PEFT's own tensors
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.(0|[1-9]\d{0,8})(\.\w+)")
 _STACK_OWNER = re.compile(r".+\.experts(\.base_layer)?")
 # VeLoRA's and MonteCLoRA's state, which PEFT too leaves unused at inference.
@@ -71,6 +74,8 @@ class KeysByRole:
     # copy of the module. The others overwrite the model's, and so also whatever is tied to it.
     copied: dict[tuple[str, str], str] = field(default_factory=dict)
     overwritten: dict[tuple[str, str], str] = field(default_factory=dict)
+    #: By key, the name of each other parameter of the base. Only its checkpoint can confirm these.
+    fixed: dict[str, str] = field(default_factory=dict)
     #: For each path with LoRA, the name that `rank_pattern` and `alpha_pattern` are matched with.
     pattern_names: dict[str, str] = field(default_factory=dict)
     unused: list[str] = field(default_factory=list)  # keys in modules that are not run
@@ -133,6 +138,8 @@ class _KeySorter:
             return
         if self.model.names.is_unused(name) or self._is_idle_in_tower(key, name):
             roles.unused.append(key)
+        elif self._may_be_fixed_parameter(name):
+            roles.fixed[key] = _MODULE_WRAPPER.sub("", name)
         elif self.model.per_layer_embeddings and name.startswith(f"{PER_LAYER_TABLE}."):
             raise AdapterError(
                 f"{key!r:.200} would change the per-layer embeddings, which adapters cannot. "
@@ -176,6 +183,18 @@ class _KeySorter:
             return False
         b = self.tensors.get(key.replace(".lora_A.", ".lora_B."))
         return b is not None and ".lora_embedding_" not in key and not b.float().any()
+
+    def _may_be_fixed_parameter(self, name: str) -> bool:
+        """Whether this can be a parameter of the base that adapters cannot replace, as `A_log`."""
+        if self.model.traced or not name.startswith("model.") or _OF_PEFT.search(name):
+            return False
+        found = _WHOLE.fullmatch(name)
+        if not found:
+            return True
+        path, _, parameter = found.groups()
+        # The sites list every weight and bias of these modules.
+        is_listed = path in self.sites.modules and ROUTED not in path
+        return not (is_listed or self._has_parameter(path, parameter))
 
     def _add_factor(self, key: str, found: re.Match[str], module_as_saved: str) -> None:
         """Add an A or a B."""
@@ -286,15 +305,7 @@ class _KeySorter:
             return self._tower_error(key)
         if self.model.traced:
             return not_plain_error(f"the adapter holds {key!r:.200}")
-        if self.model.experts and ROUTED in name and ".lora_" not in name:
-            return AdapterError(
-                f"{key!r:.200} would replace a part of the routed experts, which take LoRA only. "
-                f"{MERGE}"
-            )
-        advice = self.advice.or_wrong_base("If inference does not need it, remove it.")
-        return AdapterError(
-            f"{key!r:.200} is neither a LoRA tensor nor a parameter of this model. {advice}"
-        )
+        return self.advice.unknown_tensor_error(key)
 
     def _tower_error(self, key: str) -> AdapterError:
         return AdapterError(

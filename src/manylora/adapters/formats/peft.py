@@ -24,6 +24,7 @@ from manylora.adapters.digest import seal
 from manylora.adapters.formats.advice import CONVERT, MATCHING_CONFIG, RETRAIN, describe
 from manylora.adapters.formats.config import Config, read_config
 from manylora.adapters.formats.dora import gain
+from manylora.adapters.formats.fixed import check_fixed_parameters
 from manylora.adapters.formats.keys import ADDED_ROWS
 from manylora.adapters.formats.plain_lora import not_plain_error
 from manylora.adapters.formats.replaced import (
@@ -148,6 +149,7 @@ def _draft(saved: SavedAdapter, base_weight: BaseWeight, assume_trained: bool) -
     """Collect the adapter's parts. Its `gains` are still DoRA's magnitudes."""
     modules = saved.loras()
     check_projections(saved, base_weight)
+    check_fixed_parameters(saved, base_weight)
     magnitudes = {
         path: saved.tensor(key, saved.shape(path)[0])
         for path, key in saved.roles.magnitudes.items()

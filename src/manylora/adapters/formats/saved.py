@@ -93,6 +93,10 @@ class SavedAdapter:
             )
         return tensor.detach().cpu()
 
+    def unchecked(self, key: str) -> Tensor:
+        """The tensor on the CPU, for one whose shape only the base's checkpoint knows."""
+        return self._tensors[key].detach().cpu()
+
     def matrix(self, key: str) -> Tensor:
         """The tensor on the device that it came on, if it is a matrix of any size."""
         tensor = self._tensors[key]

@@ -5,6 +5,7 @@ and their router as `mlp.gate`. A family lists where its own differ in a `Tensor
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -81,6 +82,13 @@ class TensorNames:
             module: slice(i * outputs // count, (i + 1) * outputs // count)
             for i, module in enumerate(modules)
         }
+
+    def is_transposed(self, stack: str, shape: Sequence[int]) -> bool:
+        """Whether a stack of weights with this shape is [experts, inputs, outputs]."""
+        if self.either_way_stacks_hidden is None:
+            return self.transposed_stacks
+        hidden_side = 1 if stack == "down_proj" else 2  # in [experts, outputs, inputs]
+        return shape[hidden_side] != self.either_way_stacks_hidden
 
     def is_stack(self, path: str) -> bool:
         return path.endswith(tuple(ROUTED + stack for stack in self.stacks))
