@@ -114,6 +114,8 @@ LINES = {
         max_images=4, chat_template_kwargs={"enable_thinking": False, "mood": "calm"}
     ),
     "org/m --tool-call-parser qwen3_xml": dict(tool_format="qwen3_coder"),
+    "org/m --tool-call-parser granite4": dict(tool_format="hermes"),
+    "org/m --reasoning-parser olmo3": dict(reasoning="think"),
     "org/m --tool-call-parser glm47": dict(tool_format="glm"),
     "org/m --tool-call-parser openai --reasoning-parser openai_gptoss": dict(
         tool_format="harmony", reasoning="harmony"

@@ -21,7 +21,11 @@ from manylora.frontend.pooling.tasks import BaseHead, find_head
 from manylora.frontend.pooling.vectors import PooledChoice
 from manylora.frontend.query import Query
 from manylora.frontend.selection import select
-from manylora.frontend.structured.detection import detect_answer_format, format_end_tokens
+from manylora.frontend.structured.detection import (
+    banned_call_starts,
+    detect_answer_format,
+    format_end_tokens,
+)
 from manylora.frontend.structured.grammars import Grammars
 from manylora.frontend.text.adapter_tokenizers import TokenizerInfo
 from manylora.frontend.text.bad_words import banned_runs
@@ -107,6 +111,7 @@ class Submission:
             )
         banned = await self._banned_runs(query.sampling, tokenizer_info)
         self._count_listed_ids(query.sampling, banned)
+        banned += banned_call_starts(answer_format, tokenizer, tokenizer_info.vocab)
         images = await self._decode_images(visuals, query.sampling.n)
         positions = b""
         if visuals and self._model.rope.axes:  # M-RoPE: images have positions in three axes

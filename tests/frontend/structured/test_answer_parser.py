@@ -158,6 +158,19 @@ CASES += [
     ),
     (OLMO, "<function_calls>f(n=1</function_calls>", "", "", [("f", '{"n": 1')]),
 ]
+UNCLOSED = qwen(s="a <parameter=b>", n=1, o={"a": 1}).replace("</parameter>\n", "")
+QWEN_THINKS = replace(QWEN, thinking="open")
+CASES += [
+    (QWEN, UNCLOSED, "", "", call_of_f(s="a <parameter=b>", n=1, o={"a": 1})),
+    (QWEN, qwen(s="", n=1).replace("\n\n</parameter>", ""), "", "", call_of_f(s="", n=1)),
+    (QWEN_THINKS, f"so\n\n{qwen(n=1)}\n{qwen()}", "so", "", call_of_f(n=1) + call_of_f()),
+    (QWEN_THINKS, f"so\n{qwen()}\n</think>\n\nyes", "so", "yes", call_of_f()),
+    (QWEN_THINKS, f"a <tool_call> b {qwen()}", "a <tool_call> b", "", call_of_f()),
+    (replace(QWEN_THINKS, single_call=True), f"so{qwen()}{qwen()}", "so", "", call_of_f()),
+    (replace(GLM, thinking="open"), "so<tool_call>f</tool_call>", "so", "", call_of_f()),
+    (GEMMA, "<|channel>thought\nso<|tool_call>call:f{}<tool_call|>", "so", "", call_of_f()),
+    (replace(HERMES, thinking="open"), '<tool_call>{"a</think>b', '<tool_call>{"a', "b", []),
+]
 NO_CALLS = [
     (LFM2, lfm2("other(n=1)")),
     (OLMO, "<function_calls> is a tag, and f(x) a function"),

@@ -8,7 +8,11 @@ from jsonschema import Draft202012Validator
 from manylora import RequestError, Sampling
 from manylora.frontend.query import Chat, Query
 from manylora.frontend.structured.answer_format import AnswerFormat
-from manylora.frontend.structured.detection import detect_answer_format, format_end_tokens
+from manylora.frontend.structured.detection import (
+    banned_call_starts,
+    detect_answer_format,
+    format_end_tokens,
+)
 from manylora.frontend.structured.formats import REASONING_FORMATS, TOOL_FORMATS
 from manylora.spec.options import TextOptions
 from tests.support.answers import Vocabulary, read_values
@@ -237,3 +241,72 @@ def test_harmony_gets_each_call_of_a_turn_before_its_own_result(marked):
     results = [{"role": "tool", "content": name.upper(), "tool_call_id": name} for name in "gf"]
     prompt, _ = marked.prompt(template, Chat([HI, calling, *results]))
     assert prompt.endswith("(|hi|)(So.\n\nWait.||f)(|F|)(||g)(|G|)")
+
+
+@pytest.mark.parametrize("name", [n for n in TOOL_FORMATS if n not in ("harmony", "llama3")])
+def test_a_call_that_ends_the_thoughts_is_enforced(marked, plain, name):
+    tools = {"f": one_argument({"type": "integer"})}
+    layout = layout_of(name, tools, call_required=True, calls_at_start=True)
+    reasoning = REASONING_FORMATS[layout.reasoning_format]
+
+    def answer(value, closer=""):
+        call = TOOL_FORMATS[name].write_calls([{"name": "f", "arguments": {"a": value}}])
+        return f"{reasoning.opener}so{closer}{call}"
+
+    assert read_values(layout, [answer(1)]) == ("so", "", [("f", {"a": 1})])
+    for vocabulary in (marked, plain):
+        matcher = vocabulary.matcher(layout, tools)
+        assert vocabulary.takes(matcher, answer(1))
+        assert vocabulary.takes(matcher, answer(1, reasoning.closer))
+        assert not vocabulary.takes(matcher, answer("x") + reasoning.closer + answer(1))
+        assert not vocabulary.takes(matcher, answer("x"))
+
+
+def test_an_enforced_string_has_no_line_that_would_end_it(marked):
+    tools = {"f": one_argument({"type": "string"})}
+    matcher = marked.matcher(layout_of("qwen3_coder", tools, call_required=True), tools)
+    values = {"a </function>": True, "a\n</function>": False, "<parameter=b>": False}
+    for value, is_taken in values.items():
+        call = TOOL_FORMATS["qwen3_coder"].write_calls([{"name": "f", "arguments": {"a": value}}])
+        assert marked.takes(matcher, call) == is_taken
+
+
+def test_an_older_mistral_call_may_have_an_id(marked):
+    tools = {"f": {"type": "object"}}
+    layout = layout_of("mistral", tools, call_required=True)
+    answer = '[TOOL_CALLS][{"name": "f", "arguments": {}, "id": "abcdefgh1"}]'
+    assert marked.takes(marked.matcher(layout, tools), answer)
+    assert read_values(layout, [answer]) == ("", "", [("f", {})])
+
+
+@pytest.mark.parametrize(
+    ("template", "start", "end"),
+    [
+        ("{# <|tool_call> #}" + TURNS, "<|tool_call>", "<|tool_response>"),
+        ("{# <tool_call> <arg_key> #}" + TURNS, "<tool_call>", "<|observation|>"),
+        (HARMONY, "<|channel|>commentary to", "<|call|>"),
+    ],
+)
+def test_tool_choice_none_bans_calls_and_keeps_the_end_tokens(marked, template, start, end):
+    def bans(found):
+        return banned_call_starts(found, marked.tokenizer, vocab=10**6)
+
+    _, found = marked.prompt(template, Chat([HI], tools=TOOLS, tool_choice="none"))
+    assert tuple(marked.encode(start)) in bans(found)
+    assert marked.special_ids[end] in format_end_tokens(found, marked.tokenizer)
+    assert not bans(marked.prompt(template, Chat([HI], tools=TOOLS))[1])
+
+
+def test_harmony_gets_a_default_beside_an_enum_as_text(marked):
+    template = HARMONY + "{% for p in tools[0].function.parameters.properties.values() %}"
+    template += "{{ '=' + (p.default if p.enum or p.oneOf else p.default|tojson) }}{% endfor %}"
+    properties = {
+        "a": {"enum": [1, 2], "default": 1},
+        "b": {"enum": ["x"], "default": None},
+        "c": {"oneOf": [{"type": "boolean"}], "default": True},
+        "d": {"enum": ["x"], "default": "x"},
+        "e": {"default": 1},
+    }
+    tools = [{"function": {"name": "f", "parameters": {"properties": properties}}}]
+    prompt, _ = marked.prompt(template, Chat([HI], tools=tools))
+    assert prompt.endswith("=1=null=true=x=1")

@@ -24,6 +24,7 @@ class AnswerFormat(msgspec.Struct, frozen=True, kw_only=True):
     reasoning_format: str = "think"
     separate_reasoning: bool = True  # if not, reasoning and its markers stay in the text
     tool_format: str | None = None  # None: no tool may be called
+    declined_format: str | None = None  # of calls, if there are tools but `tool_choice` is "none"
     tool_names: tuple[str, ...] = ()  # of the tools that may be called
     parameters: dict[str, Any] = {}  # each tool's schema, for formats that write no types
     call_required: bool = False  # the answer is calls and nothing else

@@ -12,6 +12,7 @@ from manylora.frontend.query import Chat, Query
 from manylora.frontend.structured.answer_format import AnswerFormat
 from manylora.frontend.structured.format_base import ReasoningFormat, ToolFormat
 from manylora.frontend.structured.formats import REASONING_FORMATS, TOOL_FORMATS, choose
+from manylora.frontend.text.bad_words import banned_runs
 from manylora.frontend.text.tokenizer import Tokenizer
 from manylora.spec.errors import RequestError
 from manylora.spec.options import TextOptions
@@ -33,12 +34,15 @@ def detect_answer_format(
         tools = _tool_format(chat, tokenizer, options)
         _check_pair(reasoning, tools)
         answer_format = _with_tools(answer_format, chat, tools, bool(query.sampling.constraint))
+    elif chat.tools:
+        declined = tokenizer.tool_format(chat, options.tool_format)
+        answer_format = replace(answer_format, declined_format=declined)
 
     if reasoning is not None:
         tail_bytes = b"".join(tokenizer.token_bytes[i] for i in prompt[-_TAIL_TOKENS:])
         thinking = reasoning.detect_thinking(chat, tail_bytes.decode(errors="replace"))
         answer_format = replace(answer_format, thinking=thinking, reasoning_format=reasoning.name)
-    if answer_format.thinking or answer_format.tool_format:
+    if answer_format.thinking or answer_format.tool_format or answer_format.declined_format:
         return answer_format
     return None
 
@@ -48,9 +52,24 @@ def format_end_tokens(answer_format: AnswerFormat | None, tokenizer: Tokenizer |
     if answer_format is None or tokenizer is None:
         return set()
     markers = REASONING_FORMATS[answer_format.reasoning_format].end_markers
-    if answer_format.tool_format:
-        markers += TOOL_FORMATS[answer_format.tool_format].end_markers
+    tool_format = answer_format.tool_format or answer_format.declined_format
+    if tool_format:
+        markers += TOOL_FORMATS[tool_format].end_markers
     return tokenizer.token_bytes.ids_of(markers)
+
+
+def banned_call_starts(
+    answer_format: AnswerFormat | None, tokenizer: Tokenizer | None, vocab: int
+) -> tuple[tuple[int, ...], ...]:
+    """Return the runs of tokens that would start a call where `tool_choice` is "none"."""
+    if answer_format is None or tokenizer is None or not answer_format.declined_format:
+        return ()
+    runs: list[tuple[int, ...]] = []
+    for start in TOOL_FORMATS[answer_format.declined_format].call_starts:
+        tokens = tokenizer.token_bytes.ids_of([start])
+        runs += [tuple(tokens)] if tokens else banned_runs([start], tokenizer)
+    # A tokenizer may have more tokens than the model, which never samples those.
+    return tuple(run for run in runs if max(run) < vocab)
 
 
 def _tool_format(chat: Chat, tokenizer: Tokenizer, options: TextOptions) -> ToolFormat:

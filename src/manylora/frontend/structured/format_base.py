@@ -44,6 +44,12 @@ class ToolFormat(Format):
     """How calls are written. By default they come in *blocks*, each after an opening marker."""
 
     openers: tuple[str, ...] = ()  # a grammar writes the first, and the parser takes any
+    may_end_reasoning: bool = True  # whether a call after the first opener ends open reasoning
+
+    @property
+    def call_starts(self) -> tuple[str, ...]:
+        """The texts that are banned if no tool may be called."""
+        return self.openers
 
     def variant(self, template: str, is_token: Callable[[str], bool]) -> str:
         """Return the name of the format for a model with this template and these tokens."""
@@ -126,11 +132,11 @@ class ReasoningFormat(Format):
     def parse_answer(self, reader: AnswerReader, tool_format: ToolFormat | None) -> Parse[None]:
         """Read a whole answer. All that is left held or unread is text."""
         if reader.format.thinking:
-            yield from self._parse_reasoning(reader)
-        if tool_format:
+            yield from self._parse_reasoning(reader, tool_format)
+        if tool_format and not reader.done:
             yield from tool_format.parse_text_and_calls(reader)
 
-    def _parse_reasoning(self, reader: AnswerReader) -> Parse[None]:
+    def _parse_reasoning(self, reader: AnswerReader, tool_format: ToolFormat | None) -> Parse[None]:
         if reader.format.thinking == "optional":
             yield from reader.hold_matching(SPACE)
             if not (yield from reader.hold_word(self.opener)):
@@ -139,9 +145,29 @@ class ReasoningFormat(Format):
         if reader.format.thinking != "closed":
             yield from reader.hold_matching(SPACE)
             reader.settle_reasoning_markup()
-            yield from reader.pass_until([self.closer], reader.thought_sink, trim=True)
+            yield from self._parse_thoughts(reader, tool_format)
+        # After calls, the closer may still come, or what is held may be text.
+        if reader.call_count and (reader.held or not (yield from reader.hold_word(self.closer))):
+            return
         yield from reader.hold_matching(_NEWLINES)
         reader.settle_reasoning_markup()
+
+    def _parse_thoughts(self, reader: AnswerReader, tool_format: ToolFormat | None) -> Parse[None]:
+        """Pass thoughts on up to the closer, or read the calls with which a model skips that."""
+        sink = reader.thought_sink
+        if tool_format is None or not tool_format.may_end_reasoning:
+            yield from reader.pass_until([self.closer], sink, trim=True)
+            return
+        opener = tool_format.openers[0]
+        while (yield from reader.pass_until([self.closer, opener], sink, trim=True)) == opener:
+            yield from tool_format.parse_blocks(reader)
+            if reader.call_count:
+                return
+            # The thoughts only mention the opener. What follows it is read again, for the closer.
+            reader.unread_held()
+            yield from reader.pass_until([opener], sink)
+            sink(opener)
+            reader.drop_held()
 
     def answer_grammar(
         self,
@@ -152,25 +178,32 @@ class ReasoningFormat(Format):
         tools: Schemas,
     ) -> str:
         """A whole answer. `constraint` is the expression that its text must match, if any."""
+        thinking = answer_format.thinking
+        single = answer_format.single_call
         replies = [constraint] if constraint else []
         if tool_format and tools:
-            single = answer_format.single_call
             if constraint:
                 replies.append(tool_format.calls_beside_constraint(writer, tools, single))
             elif answer_format.call_required:
                 replies.append(tool_format.only_calls_grammar(writer, tools, single))
             else:
                 replies.append(tool_format.text_or_calls_grammar(writer, tools, single))
-        thoughts = self._thoughts_grammar(writer, answer_format.thinking)
-        return f"{thoughts} ({' | '.join(replies)})"
-
-    def _thoughts_grammar(self, writer: GrammarWriter, thinking: Thinking | None) -> str:
+        reply = writer.rule(" | ".join(replies))
         if thinking is None:
-            return ""
+            return reply
         if thinking == "closed":
-            return _AFTER_THOUGHTS
-        thoughts = f"{writer.text_through(self.closer)} {_AFTER_THOUGHTS}"
+            return f"{_AFTER_THOUGHTS} {reply}"
+
+        if tool_format and tools and tool_format.may_end_reasoning:
+            # The parser takes a call that ends the thoughts, so that one is enforced too.
+            opener = tool_format.openers[0]
+            thoughts = writer.text_through(self.closer, forbidden=[opener])
+            cut_short = writer.text_through(opener, forbidden=[self.closer])
+            calls = tool_format.calls_grammar(writer, tools, cut_short, single)
+            from_thoughts = f"{thoughts} {_AFTER_THOUGHTS} {reply} | {calls}"
+        else:
+            from_thoughts = f"{writer.text_through(self.closer)} {_AFTER_THOUGHTS} {reply}"
         if thinking == "open":
-            return thoughts
+            return from_thoughts
         # GLM-4.5 starts its answer with a line break.
-        return rf'("\n"? {writer.literal(self.opener)} {thoughts})?'
+        return rf'"\n"? {writer.literal(self.opener)} ({from_thoughts}) | {reply}'

@@ -23,12 +23,14 @@ def write_json_call(function: dict[str, Any], arguments_key: str) -> str:
     return json.dumps(fields, ensure_ascii=False)
 
 
-def json_call_grammar(writer: GrammarWriter, tools: dict[str, Any], arguments_key: str) -> str:
-    """Return a rule for one call of any of the tools."""
+def json_call_grammar(
+    writer: GrammarWriter, tools: dict[str, Any], arguments_key: str, last_fields: str = ""
+) -> str:
+    """Return a rule for one call of any of the tools. `last_fields` follows its arguments."""
     alternatives = []
     for name, schema in tools.items():
         head = f'{{"name": {quoted(name)}, "{arguments_key}": '
-        alternatives.append(f'{quoted(head)} {writer.json(schema)} "}}"')
+        alternatives.append(f'{quoted(head)} {writer.json(schema)} {last_fields} "}}"')
     return writer.rule(" | ".join(alternatives))
 
 

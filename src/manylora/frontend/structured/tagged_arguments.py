@@ -55,6 +55,12 @@ class ArgumentTags:
     value_start: str
     value_end: str
     padding: str = ""  # at both ends of a value, and no part of it
+    # At the start of a line, these end a value whose `value_end` the model has left out.
+    next_tags: tuple[str, ...] = ()
+
+    @property
+    def _next_lines(self) -> tuple[str, ...]:
+        return tuple(f"\n{tag}" for tag in self.next_tags)
 
     def write(self, arguments: Any) -> str:
         """Spell a call's arguments, with a line break after each."""
@@ -103,19 +109,36 @@ class ArgumentTags:
 
     def _parse_value(self, reader: AnswerReader, types: frozenset[str], sink: Sink) -> Parse[bool]:
         """Pass a value on as JSON, and return whether its end came. Only a string is streamed."""
-        ends = (self.padding + self.value_end, self.value_end)
+        is_at_line_start = reader.held.endswith("\n")
+        reader.drop_held()
+        if is_at_line_start and (yield from reader.hold_any(self.next_tags)):
+            reader.unread_held()
+            sink(to_json(""))
+            return True
+        ends = (self.padding + self.value_end, self.value_end, *self._next_lines)
         if types == {"string"}:
-            return (yield from reader.pass_as_json_string(ends, sink))
+            has_ended = yield from reader.pass_as_json_string(ends, sink)
+        else:
+            has_ended = yield from self._parse_typed_value(reader, ends, types, sink)
+        if reader.held in self._next_lines:
+            reader.unread_held()  # the tag belongs to what follows
+        return has_ended
+
+    def _parse_typed_value(
+        self, reader: AnswerReader, ends: tuple[str, ...], types: frozenset[str], sink: Sink
+    ) -> Parse[bool]:
+        """Read a value that need not be a string, and hold only the tag that ends it."""
         fragments: list[str] = []
         while True:
             end = yield from reader.pass_until(ends, fragments.append)
             text = "".join(fragments)
             if not end:
                 return False
-            if not _ends_inside_json(text, types):
+            if end in self._next_lines or not _ends_inside_json(text, types):
                 sink(_as_json(text, types))
                 return True
             fragments.append(end)  # the tag is part of a string inside the value
+            reader.drop_held()
 
     def grammar(self, writer: GrammarWriter, schema: Schema, line_break: str) -> str:
         """A rule for one call's arguments, in the schema's order, with `line_break` after each."""
@@ -151,7 +174,9 @@ class ArgumentTags:
     ) -> str:
         """A value and its end tag. `types` are those that the parser will try for it."""
         end = self.padding + self.value_end
-        any_text = without(self.value_end)
+        any_text = without(self.value_end, *self._next_lines)
+        for tag in self.next_tags:  # the value itself starts a line
+            any_text += f" & ~({quoted(tag)} {ANY_TEXT})"
         cases = cases_of(schema, document)
         if cases == cases_of(True, document) and types == _ANY_TYPE:
             return writer.text_then(any_text, end)

@@ -10,6 +10,7 @@ message is a call. The channel "analysis" holds reasoning, "final" the answer's 
 one call.
 """
 
+import json
 import re
 from typing import Any
 
@@ -143,12 +144,15 @@ class HarmonyCalls(ToolFormat):
     def recognizes(self, template: str) -> bool:
         return _is_harmony(template)
 
+    @property
+    def call_starts(self) -> tuple[str, ...]:
+        """No token opens a call. A recipient does, at any of these places in a header."""
+        places = (_NEXT_MESSAGE, f"{CHANNEL}commentary", f"{CHANNEL}analysis")
+        return tuple(f"{place} to" for place in places)
+
     def adapt_history(self, conversation: Conversation) -> Conversation:
-        """The template fails on a tool without a description, and writes one call of a message."""
-        tools = [
-            tool | {"function": tool["function"] | {"description": _description(tool)}}
-            for tool in conversation.tools
-        ]
+        """The template fails on some valid tools, and writes only one call of a message."""
+        tools = [tool | {"function": _renderable(tool["function"])} for tool in conversation.tools]
         turns: list[list[Message]] = []  # each is a message, and the results that follow it
         for message in conversation.messages:
             if message["role"] == "tool" and turns:
@@ -165,8 +169,23 @@ class HarmonyCalls(ToolFormat):
         return "".join(calls)
 
 
-def _description(tool: dict[str, Any]) -> Any:
-    return tool["function"].get("description", "")
+def _renderable(function: dict[str, Any]) -> dict[str, Any]:
+    """A tool with a string wherever the template joins a value to its own text."""
+    function = function | {"description": function.get("description") or ""}
+    parameters = function.get("parameters")
+    if isinstance(parameters, dict) and isinstance(parameters.get("properties"), dict):
+        properties = {key: _default_as_text(each) for key, each in parameters["properties"].items()}
+        function["parameters"] = parameters | {"properties": properties}
+    return function
+
+
+def _default_as_text(schema: Any) -> Any:
+    """The template writes a default as JSON, but beside `enum` or `oneOf` it expects a string."""
+    if not isinstance(schema, dict) or not (schema.get("enum") or schema.get("oneOf")):
+        return schema
+    if isinstance(schema.get("default", ""), str):
+        return schema
+    return schema | {"default": json.dumps(schema["default"], ensure_ascii=False)}
 
 
 def _one_call_at_a_time(turn: list[Message]) -> list[Message]:

@@ -20,7 +20,7 @@ END_CALL = "</tool_call>"
 
 class HermesCalls(ToolFormat):
     name = "hermes"
-    rival_names = ("hermes", "qwen", "qwen25")
+    rival_names = ("hermes", "qwen", "qwen25", "granite4")
     openers = (CALL,)
     markers = (CALL, END_CALL)
     is_generic = True

@@ -25,6 +25,7 @@ class Llama3Calls(ToolFormat):
     name = "llama3"
     rival_names = ("llama3", "llama3_json")
     openers = (PYTHON_TAG,)
+    may_end_reasoning = False  # the tag is optional, so it does not mark where calls start
     is_generic = True
 
     def recognizes(self, template: str) -> bool:

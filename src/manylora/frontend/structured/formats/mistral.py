@@ -26,6 +26,7 @@ CALLS = "[TOOL_CALLS]"
 CALL_ID = "[CALL_ID]"
 ARGS = "[ARGS]"
 
+_ID = "/[a-zA-Z0-9]{9}/"  # a call's id, in a grammar
 _BARE_NAME = re.compile(r"[^\[{]*")  # a name without quotes, up to a marker or the arguments
 
 
@@ -59,7 +60,8 @@ class MistralCalls(ToolFormat):
         return (yield from _parse_bare_call(reader))
 
     def calls_grammar(self, writer: GrammarWriter, tools: Schemas, first: str, single: bool) -> str:
-        call = json_call_grammar(writer, tools, "arguments")
+        # The templates write an id after the arguments, and so the models may.
+        call = json_call_grammar(writer, tools, "arguments", rf'(", \"id\": \"" {_ID} "\"")?')
         further = "" if single else f'("," " "? {call})*'
         return f'{first} " "? "[" {call} {further} "]"'
 
@@ -77,7 +79,7 @@ class MistralArgsCalls(MistralCalls):
         )
 
     def calls_grammar(self, writer: GrammarWriter, tools: Schemas, first: str, single: bool) -> str:
-        middle = f"({writer.literal(CALL_ID)} /[a-zA-Z0-9]{{9}}/)? {writer.literal(ARGS)}"
+        middle = f"({writer.literal(CALL_ID)} {_ID})? {writer.literal(ARGS)}"
         calls = [f"{quoted(name)} {middle} {writer.json(schema)}" for name, schema in tools.items()]
         call = writer.rule(" | ".join(calls))
         further = "" if single else f"({writer.literal(CALLS)} {call})*"

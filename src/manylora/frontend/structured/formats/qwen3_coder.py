@@ -20,8 +20,11 @@ CALL = "<tool_call>"
 END_CALL = "</tool_call>"
 FUNCTION = "<function="
 END_FUNCTION = "</function>"
+PARAMETER = "<parameter="
 
-_ARGUMENTS = ArgumentTags("<parameter=", ">", "", "</parameter>", padding="\n")
+_ARGUMENTS = ArgumentTags(
+    PARAMETER, ">", "", "</parameter>", padding="\n", next_tags=(PARAMETER, END_FUNCTION)
+)
 _NAME = re.compile(r"[^<>\n]*")
 
 
@@ -32,7 +35,7 @@ class Qwen3CoderCalls(ToolFormat):
     markers = (CALL, END_CALL)  # the parser must see these, even if special tokens are skipped
 
     def recognizes(self, template: str) -> bool:
-        return CALL in template and FUNCTION in template and _ARGUMENTS.key_start in template
+        return CALL in template and FUNCTION in template and PARAMETER in template
 
     def write_calls(self, functions: list[Function]) -> str:
         calls = []

@@ -1,4 +1,4 @@
-"""Reasoning between `<think>` and `</think>`, as DeepSeek, Qwen, GLM and Nemotron write it."""
+"""Reasoning between `<think>` and `</think>`, as DeepSeek, Qwen, GLM and others write it."""
 
 from manylora.frontend.structured.format_base import ReasoningFormat
 
@@ -7,7 +7,7 @@ class ThinkTags(ReasoningFormat):
     name = "think"
     rival_names = (
         *("deepseek-r1", "deepseek_r1", "deepseek-v3", "deepseek_v3", "qwen3", "qwen3-thinking"),
-        *("glm45", "nemotron_3", "nemotron_v3"),
+        *("glm45", "nemotron_3", "nemotron_v3", "olmo3"),
     )
     opener = "<think>"
     closer = "</think>"
