@@ -170,6 +170,7 @@ async def wake_time(client: InProcessClient, workload: Workload, adapters: list[
     notes = [f"falling asleep {time.perf_counter() - began:.2f} s"]
     if engine.info.device != "cpu":
         # This process has a CUDA context of its own, which counts too.
+        torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(engine.info.device)
         notes.append(f"all processes then hold {(total - free) / 2**30:.2f} GiB")
     began = time.perf_counter()

@@ -25,6 +25,7 @@ from manylora.ops.cuda.kernels.delta_prefill import (
 from manylora.ops.cuda.kernels.delta_step import delta_step
 from manylora.ops.cuda.kernels.short_conv import short_conv
 from manylora.ops.cuda.launch import LaunchContext, dot_block
+from manylora.ops.cuda.tuning import Tuning
 from manylora.ops.interfaces import LoraOps, RecurrentOps
 from manylora.ops.types import LinearAttentionWeights, Pending
 from manylora.spec.model.recurrent import PIECE_CHANNELS, HeadColumns
@@ -106,7 +107,8 @@ class CudaRecurrent(RecurrentOps):
         self, qkv: Pending, gates: Pending, weights: LinearAttentionWeights, layer: int
     ) -> Tensor:
         batch = qkv.batch
-        described = _describe(weights, qkv.site, gates.site, self._layout.states[layer])
+        state = self._layout.states[layer]
+        described = _describe(weights, qkv.site, gates.site, state, self._context.tuning)
         out = self._context.empty(len(qkv.base), described.sizes.heads * weights.spec.value_dim)
         if batch.key.has_prefill:
             # The convolution reads neighbouring rows, so it cannot finish them on its way.
@@ -296,7 +298,11 @@ def _extras_adapters(batch: Batch) -> Tensor | None:
 
 
 def _describe(
-    weights: LinearAttentionWeights, qkv: Site, gates: Site, state: tuple[StatePieces, ...]
+    weights: LinearAttentionWeights,
+    qkv: Site,
+    gates: Site,
+    state: tuple[StatePieces, ...],
+    tuning: Tuning,
 ) -> _Layer:
     spec = weights.spec
     key_dim = spec.key_dim
@@ -312,7 +318,7 @@ def _describe(
             stride=stride,
             values_per_key=spec.values_per_key,
             dim=dim,
-            block=dot_block(dim),
+            block=tuning.delta_head_block(dim),
             channel=channel,
         )
 
@@ -327,8 +333,8 @@ def _describe(
             taps=spec.conv_taps,
             channels=spec.conv_channels,
             query_scale=key_dim**-0.5,
-            block_k=dot_block(key_dim),
-            block_v=dot_block(value_dim),
+            block_k=tuning.delta_head_block(key_dim),
+            block_v=tuning.delta_head_block(value_dim),
             block_taps=next_power_of_2(spec.conv_taps),
             block_tail=dot_block((spec.conv_taps - 2) * spec.conv_channels),
         ),

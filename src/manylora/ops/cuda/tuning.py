@@ -343,6 +343,14 @@ class Tuning:
 
     # Recurrent layers. These sizes follow from registers and shared memory, not from measurements.
 
+    def delta_head_block(self, dim: int) -> int:
+        """Round a head's key or value dimensions up to the size of a block.
+
+        On Hopper, Triton 3.6 miscompiles some chains of 16-bit products that are only 32 wide.
+        They then read outside of shared memory.
+        """
+        return max(next_power_of_2(dim), 64 if self.item_bytes == 2 else 16)
+
     def delta_step_warps(self, matrix_words: int) -> int:
         """A thread holds 32 values of a head's matrix, or 64 of the largest."""
         return min(max(matrix_words // (32 * 32), 1), 8)
