@@ -38,7 +38,7 @@ class Choice:
     ) -> None:
         """`index` numbers the sequences of one call. Without a tokenizer there is no text.
 
-        `route_shape` is the layers and the experts of a token, if the query asks for those.
+        `route_shape` is (layers, experts per token), if the query asks for its routed experts.
         """
         self.index = index
         self.query = query

@@ -141,7 +141,10 @@ class Frontend:
         return seen
 
     def shown_path(self, path: str) -> str:
-        """The base model's or its tokenizer's folder or hub id. A tenant gets the model's name."""
+        """What a response may show for `path`, the model's or its tokenizer's folder or hub id.
+
+        A tenant is not shown the server's paths, and gets the model's served name in their place.
+        """
         return path if self.adapters.tenant is None else self.names[0]
 
     def check_health(self) -> None:

@@ -100,7 +100,8 @@ class PoolingOptions(msgspec.Struct, frozen=True):
     task: Task | None = None  # None: what its adapter is for
     prompt_name: str | None = None  # of a text that sentence-transformers puts before the input
     dimensions: int | None = None  # how many of an embedding's first values are kept
-    # Whether a classifier gives probabilities, and an embedding is normalized. None: as it says.
+    # Whether a classifier gives probabilities, and an embedding is normalized. With None, a
+    # classifier does, and an embedding follows its model's or adapter's own setting.
     use_activation: bool | None = None
     second_text: str | None = None  # for a classifier that reads a pair; the prompt is the first
 

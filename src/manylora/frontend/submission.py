@@ -187,7 +187,10 @@ class Submission:
             )
 
     def _route_shape(self, sampling: Sampling, prompt: list[int]) -> tuple[int, int] | None:
-        """The layers and the experts of a token, if the query asks for those and may have them."""
+        """Return (layers, experts per token) if the query asks for its routed experts.
+
+        Refuse it if the engine does not record them, or if the call's prompts would have too many.
+        """
         if not sampling.return_routed_experts:
             return None
         param = "return_routed_experts"

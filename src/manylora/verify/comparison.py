@@ -43,7 +43,11 @@ class Comparison:
         base: Tensor | None,
         has_router: bool,
     ) -> "Comparison":
-        """The tensors are log-probabilities of the samples' tokens, joined: [tokens]."""
+        """The tensors are log-probabilities of the samples' tokens, joined: [tokens].
+
+        `rounded` are PEFT's with the engine's dtype and quantization. `base` are the exact ones
+        without the adapter, or None if the samples are the base model's.
+        """
         ours = torch.tensor([value for sample in samples for value in sample.logprobs])
         errors = (ours - exact).abs()
         noise = (rounded - exact).abs()

@@ -38,7 +38,7 @@ def raising_as(kind: type[ManyloraError], what: str) -> Iterator[None]:
 def load_base(
     folder: Path, spec: ModelSpec, dtype: torch.dtype, memory: Memory, needs_tower: bool
 ) -> Any:
-    """Load a model with no quantized weights. `needs_tower` prefers its multimodal class."""
+    """Load a model, dequantizing its weights. `needs_tower` prefers its multimodal class."""
     with raising_as(ModelError, "transformers cannot read its config"):
         config: Any = transformers.AutoConfig.from_pretrained(folder)
         classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING

@@ -31,7 +31,7 @@ _WEIGHTS_SHARE = 0.8  # of a device's free memory; the rest is for activations a
 
 
 class Reference:
-    """transformers and PEFT, on the devices that the engine has left."""
+    """transformers and PEFT. They run on the engine's devices, so it must have ended first."""
 
     def __init__(self, base: Base, settings: Settings, dtype: str) -> None:
         """`dtype` is the one that the engine ran in."""

@@ -22,8 +22,9 @@ class Fp8Cache(DynamicCache):  # type: ignore[misc]
 def round_projections(model: nn.Module, spec: ModelSpec, rounds_inputs: bool) -> None:
     """Round the weights that `--quantization fp8` converts, and the inputs of FP8 products.
 
-    `rounds_inputs` says whether the engine's device has such products. A static scale for inputs
-    is taken by token here, and of a stack of experts only the first projection's input is rounded.
+    `rounds_inputs` says whether the engine's device has such products. Two things differ from the
+    engine: a checkpoint's static input scale is replaced by one computed for each token, and in a
+    stack of experts only the first projection's input is rounded.
     """
     quantization = spec.quantization
     if quantization is None:

@@ -56,8 +56,9 @@ class Background:
             del future  # or it would form a cycle with its error's traceback, and keep the caller
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> None:
-        """Start clean-up `work` without waiting, which the garbage collector could not do.
+        """Start clean-up `work`, and do not wait for it.
 
+        The garbage collector may call this on the loop's own thread, where waiting would deadlock.
         If the loop is closed, nothing is left to clean up, and the work is dropped.
         """
         try:

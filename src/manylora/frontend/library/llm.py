@@ -287,7 +287,7 @@ class LLM:
         return self._frontend.engine.is_asleep
 
     def _check_awake(self) -> None:
-        """A new call would wait for ever in a program with one thread."""
+        """Refuse a call during sleep: in a program with one thread, it would wait for ever."""
         if self.is_sleeping:
             raise RequestError("the model is asleep. Call wake_up() first.")
 

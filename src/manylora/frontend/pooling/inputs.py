@@ -57,7 +57,8 @@ class PoolingInput:
                 "Shorten it, or set truncate_prompt_tokens to -1.",
                 "prompt",
             )
-        # An input of just this length has its closing tokens, and is left as it is by this.
+        # Cutting on the right drops the closing tokens, so they replace the last ones kept. An
+        # input of exactly `keep` tokens was not cut, and already ends with them.
         if len(ids) == keep and query.truncate_side == "right" and not isinstance(given, list):
             closing = await self._closing_tokens(given)
             text_start = visuals[-1].end if visuals else 0

@@ -153,7 +153,10 @@ class ReasoningFormat(Format):
         reader.settle_reasoning_markup()
 
     def _parse_thoughts(self, reader: AnswerReader, tool_format: ToolFormat | None) -> Parse[None]:
-        """Pass thoughts on up to the closer, or read the calls with which a model skips that."""
+        """Pass thoughts on up to the closer.
+
+        A model may leave the closer out and go straight to its calls, which are then read here.
+        """
         sink = reader.thought_sink
         if tool_format is None or not tool_format.may_end_reasoning:
             yield from reader.pass_until([self.closer], sink, trim=True)

@@ -87,7 +87,11 @@ class GrammarWriter:
             raise ValueError(plain_error("; ".join(problems)))
 
     def _allows_property(self, keywords: dict[str, Any]) -> bool:
-        """Ask llguidance whether an object with these keywords may have any property."""
+        """Ask llguidance whether an object with these keywords may have any property.
+
+        `check_schema` needs this to refuse a closed object whose `patternProperties` match no
+        further name. llguidance would allow a comma there, and then fail in mid-answer.
+        """
         probe = {"grammars": [{"json_schema": {"type": "object", **keywords}}]}
         try:
             matcher = make_matcher(self._tokenizer, json.dumps(probe))
@@ -107,7 +111,11 @@ class GrammarWriter:
         return name
 
     def text_then(self, text: str, marker: str) -> str:
-        """A text that cannot hold a marker, then that marker. `text` is a terminal's expression."""
+        """`text`, which is a terminal's expression, and then `marker`.
+
+        This alone does not stop at the first marker. The caller must keep the marker out of `text`
+        (see `without`), or, if the marker is no special token, put the result in a lazy rule.
+        """
         if self.is_special(marker):
             return f"{self.terminal(text)} {self.literal(marker)}"
         return self.terminal(f"({text}) {quoted(marker)}")

@@ -127,7 +127,7 @@ def _check_patterns(parts: list[Schema], allows_property: AllowsProperty) -> Non
         names += [*_mapping(part, "properties"), *_required(part)]
 
     def has_value(schema: Any) -> bool:
-        """Not only `false` has none; nor has, for example, an empty `enum`."""
+        """Whether any value fits the schema. None fits `false`, or an empty `enum`, say."""
         return allows_property({"additionalProperties": schema})
 
     def matches_other_name(pattern: str) -> bool:

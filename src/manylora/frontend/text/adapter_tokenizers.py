@@ -228,7 +228,8 @@ class AdapterTokenizers:
 def _without_paths(settings: dict[str, Any]) -> bytes:
     """The settings as JSON, with only those that cannot name a file on this machine.
 
-    transformers hands them all to the tokenizer's class, which takes many a text for a path.
+    transformers hands every setting to the tokenizer's class, which opens some strings as paths.
+    An adapter could otherwise make the server read any of its files.
     """
     kept = {}
     for key, value in settings.items():

@@ -239,7 +239,10 @@ class Prompts:
         return self._length_that_fits(query) if query.truncate == -1 else query.truncate
 
     def _length_that_fits(self, query: Query) -> int:
-        """Return the longest prompt that leaves space for the answer, up to half of the context."""
+        """Return the length of the longest prompt that leaves space for the answer.
+
+        The answer gets `max_tokens`, but at most half of the context.
+        """
         answer = self._max_model_len // 2
         if query.sampling.max_tokens is not None:
             answer = min(answer, query.sampling.max_tokens)

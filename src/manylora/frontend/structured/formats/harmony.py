@@ -248,6 +248,7 @@ def _parse_call(reader: AnswerReader, name: str) -> Parse[None]:
 
 
 def _content_type(writer: GrammarWriter) -> str:
+    """The optional end of a header, `<|constrain|>json` or ` json`, which announces JSON."""
     return f'(" "? {writer.literal(CONSTRAIN)} "json" | " " "json")?'
 
 

@@ -49,9 +49,10 @@ class Llama3Calls(ToolFormat):
         return _after_optional_tag(writer, json_call_grammar(writer, tools, "parameters"))
 
     def calls_beside_constraint(self, writer: GrammarWriter, tools: Schemas, single: bool) -> str:
-        """The whole call is JSON of a schema here. As above, there is one whatever `single` says.
+        """One call, whatever `single` says, in an answer that may follow a constraint instead.
 
-        A fixed text that starts with `{"` would be one terminal, and shut a constraint's JSON out.
+        The whole call is JSON of a schema here. Its usual fixed start, `{"name": ...`, would be one
+        terminal, which llguidance matches greedily, so a constraint's object could never begin.
         """
         calls = []
         for name, schema in tools.items():
