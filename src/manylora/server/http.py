@@ -69,7 +69,10 @@ async def read_fields(
 
 
 def _end_user(fields: Mapping[str, Any]) -> str | None:
-    """The end user that a body names on any route, in OpenAI's or Anthropic's fields."""
+    """The end user that a body names on any route, in OpenAI's or Anthropic's fields.
+
+    Where a name's traffic is split between adapters, the same user always gets the same one.
+    """
     metadata = fields.get("metadata")
     in_metadata = metadata.get("user_id") if isinstance(metadata, dict) else None
     for value in (fields.get("user"), fields.get("safety_identifier"), in_metadata):

@@ -125,6 +125,7 @@ async def load_adapter(
         editor(request).check_may_read_sources()  # before an error can tell which paths exist
         source = await asyncio.to_thread(request.app[LORA_ROOTS].confine, source)
     elif request[FRONTEND].adapters.tenant is not None:
+        # A tokenizer runs in this process, so a tenant's could stall it, as with a slow regex.
         await request[FRONTEND].tokenizers.check_tenants_files(source.optional_files)
     entry = await editor(request).load(name, source, replace, pinned, shared, fetched)
     logger.info("Loaded adapter %r from %r", entry.name, entry.source)
@@ -140,7 +141,7 @@ async def unload_adapter(request: web.Request, name: str) -> None:
 
 
 def check_prompt_count(count: int, quotas: Quotas) -> None:
-    """Refuse too many prompts. Call it before making a query of each: a body can hold millions."""
+    """Refuse a request with more prompts than `--max-prompts`."""
     _at_most("the number of prompts", count, quotas.max_prompts, "prompt", "--max-prompts")
 
 

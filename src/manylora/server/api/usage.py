@@ -105,7 +105,10 @@ class _Reply(msgspec.Struct):
 
 
 def _latest_reply(bodies: Mapping[str, bytes]) -> bytes:
-    """Each replica writes its own counts and then reads everyone's, so the last has them all."""
+    """A cluster's answer: the replica's reply with the largest counts.
+
+    Each replica writes its own counts and then reads everyone's, so the last to read has them all.
+    """
 
     def total(body: bytes) -> int:
         rows = msgspec.json.decode(body, type=_Reply).data

@@ -56,7 +56,10 @@ async def _version(request: web.Request) -> web.Response:
 
 
 async def _reset_prefix_cache(request: web.Request) -> web.Response:
-    """It always succeeds. The blocks of running requests stay, but those cannot be stale."""
+    """Drop the cached prefixes. It always succeeds, though the blocks of running requests stay.
+
+    Those cannot be stale after a load, since prefixes are keyed by an adapter's content.
+    """
     request[FRONTEND].engine.flush()
     return json_response({"success": True})
 

@@ -40,7 +40,10 @@ async def add_cors_headers(request: web.Request, response: web.StreamResponse) -
 
 
 def _granted_headers(preflight: web.Request, options: ServerOptions) -> list[str]:
-    """Those that it asks about and that are listed. The browser goes on only if that is all."""
+    """The headers that the preflight asks about and that `--allowed-headers` allows.
+
+    The browser makes its call only if every header that it asked about is granted.
+    """
     asked = preflight.headers.get("Access-Control-Request-Headers", "").replace(",", " ").split()
     # Every body here is JSON, and a browser asks about that content type.
     allowed = (*(options.allowed_headers or _ANY), "Content-Type")

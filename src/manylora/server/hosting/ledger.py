@@ -105,6 +105,7 @@ class UsageLedger:
 
     async def write(self, store: NameStore) -> None:
         """Store all that has been used so far. If that fails, the next call tries it again."""
+        # If a write were cancelled halfway, it would be unknown whether its rows had been stored.
         await uninterrupted(self._write(store))
 
     async def _write(self, store: NameStore) -> None:

@@ -21,7 +21,10 @@ _Job = Callable[[NameStore], Awaitable[None]]
 
 @asynccontextmanager
 async def upkeep(app: web.Application) -> AsyncIterator[None]:
-    """Do that work while the block runs, and write the last usage. The frontend has started."""
+    """Write usage and exchange rates while the block runs, and write the last usage at its end.
+
+    Enter it only after the frontend has started, since it needs the frontend's store.
+    """
     store = app[WHOLE_FRONTEND].registry.store
     tasks = [
         asyncio.create_task(_repeat(app[LEDGER].write, store, _USAGE_SECONDS)),

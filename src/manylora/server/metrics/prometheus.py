@@ -175,7 +175,10 @@ def _request_metrics(counters: ServerCounters, labels: Labels) -> Iterator[Metri
 def _adapters_in_use(
     open_requests: OpenRequests, loaded: Container[str], info: EngineInfo
 ) -> Metric:
-    """The series from which routers learn which adapters have requests. Its value is the time."""
+    """The series from which routers learn which adapters have requests. Its value is the time.
+
+    It names only the adapters in `loaded`, which are those that the caller may see.
+    """
 
     def listed(counts: Counter[str]) -> str:
         return ",".join(name for name in counts if name in loaded)
@@ -225,7 +228,7 @@ def _counter(name: str, about: str, series: Iterable[tuple[Labels, float]]) -> M
 
 
 def _histogram(name: str, about: str, series: list[tuple[Labels, LatencyHistogram]]) -> Metric:
-    """`series` is not empty, and all in it have the same label names."""
+    """One family of histograms. Give it at least one series, all with the same label names."""
     first_labels, _ = series[0]
     family = HistogramMetricFamily(name, about, labels=list(first_labels))
     bounds = [*map(str, BOUNDS), "+Inf"]

@@ -46,7 +46,10 @@ async def selected(
 
 
 def default_adapter(request: web.Request) -> str:
-    """`--default-adapter`, or "" for the base model. A tenant learns only of one that it sees."""
+    """`--default-adapter`, or "" for the base model.
+
+    A tenant that cannot use that adapter gets a 404 here, since the usual one would tell its name.
+    """
     name = request.app[OPTIONS].default_adapter or ""
     view = request[FRONTEND].adapters
     if name and view.tenant is not None and name not in view:

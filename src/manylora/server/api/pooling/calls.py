@@ -77,7 +77,7 @@ class PoolingCall(Generic[BodyT]):
         )
 
     async def run(self, queries: Sequence[Query], field: str) -> list[PooledChoice]:
-        """Run the queries to their end. `field` is the one that errors about an input name."""
+        """Run the queries to their end. An error about an input blames the request's `field`."""
         try:
             ids = [self.body.request_id or self.id]
             async with generating(self.request, queries, ids) as generation:

@@ -86,6 +86,7 @@ async def _cross_encode(
     call: PoolingCall[Any], queries: list[str], documents: list[str], field: str
 ) -> tuple[list[float], list[PooledChoice]]:
     pairs = [(queries[index % len(queries)], text) for index, text in enumerate(documents)]
+    # A single query is repeated for each document, so the pairs can be far larger than the body.
     size = sum(len(query) + len(document) for query, document in pairs)
     if size > MAX_PROMPT_SIZE:
         raise RequestError(
@@ -101,7 +102,11 @@ async def _cross_encode(
 
 
 async def _task_head(call: PoolingCall[Any]) -> TaskHead | None:
-    """The head of the call's adapter now. If that is replaced by another kind, the queries fail."""
+    """The classifier's or embedding head of the call's adapter, which decides how to score.
+
+    The adapter is not held afterwards. If one of another kind replaces it before the queries run,
+    they are refused for asking the wrong task of it.
+    """
     if not isinstance(call.adapter, str):
         return None
     adapters = call.request[FRONTEND].adapters

@@ -89,7 +89,12 @@ def read_call(
 
 
 def _sampling(params: VllmSamplingParams, frontend: Frontend, options: ServerOptions) -> Sampling:
-    """As in vLLM, `max_tokens` is the only sampling value that the model or the server sets."""
+    """The request's sampling, with the server's defaults for three fields that it may leave out.
+
+    As in vLLM, only `max_tokens` is taken from `--default-sampling` or the model's own defaults.
+    `return_routed_experts` and `return_sampling_mask` follow the flags of those names. The mask's
+    flag skips a request that has no mask: one that is greedy, or has no top-k, top-p or min-p.
+    """
     arguments = {
         name: value
         for name, value in msgspec.structs.asdict(params).items()
