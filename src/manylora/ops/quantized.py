@@ -72,7 +72,7 @@ class Quantized:
         return values.mul_(self.scales[:, self.groups])
 
     def padded(self, outputs: int, inputs: int) -> "Quantized":
-        """Grow the matrix to this shape.
+        """Grow the matrix to this shape, so that all ranks' shards have one size.
 
         New rows are zero. New columns need not be, since they only ever meet inputs of zero.
         """

@@ -33,8 +33,8 @@ class Pending:
         gain * (base + LoRA term) + adapter's bias + bias
 
     where the gain (DoRA's) and the adapter's bias are extras of each row's adapter. The op that
-    reads the output next computes this on the way, which saves a pass over memory. Those ops are
-    `add_norm`, `gate_mul` and `rotate_store`; `LoraOps.resolve` gives the value as a plain tensor.
+    reads the output next computes this on the way, which saves a pass over memory. Every op that
+    takes one does so, such as `add_norm`; `LoraOps.resolve` gives the value as a plain tensor.
 
     A `Pending` can be read only once: the op may overwrite `base`, or return it as its result. The
     exception is `rotate_store`, which leaves a gated projection for `gate_heads` to read.

@@ -43,4 +43,5 @@ class CpuActivations(ReferenceActivations):
         return Activation(out)
 
     def _sigmoid(self, x: Tensor) -> Tensor:
+        """In torch's sigmoid, an element's last bit can depend on its place in the tensor."""
         return by_row(Tensor.sigmoid, x) if self._deterministic else x.sigmoid()

@@ -24,7 +24,8 @@ class DeterministicCpuExperts(CpuExperts):
         return Routes(experts, weights, spec.count)  # a CPU's steps have no padding rows
 
     def _add_lora(self, x: Tensor, y: Tensor, row_adapters: Ints, site: Site, expert: int) -> None:
-        # A row's several adapters are added in the request's order, and not in that of their pages.
+        # A row's several adapters are added in the request's order. The reference adds them by
+        # address, and where an adapter lies in memory depends on earlier requests.
         for row, member in np.argwhere(row_adapters[..., 0] >= 0).tolist():
             one = slice(row, row + 1)
             adapter = row_adapters[one, member : member + 1]

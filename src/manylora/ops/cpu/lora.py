@@ -62,6 +62,10 @@ class CpuLora(ReferenceLora):
         return Pending(y, site, batch)
 
     def _replaced_logits(self, x: Tensor, weights: Tensor) -> Tensor:
+        """Multiply x by the rows of the LM head that an adapter replaces.
+
+        torch chooses its GEMM by the number of rows, so a deterministic engine takes each alone.
+        """
         if self._config.deterministic:
             return by_row(lambda row: row @ weights.T, x)
         return x @ weights.T

@@ -200,7 +200,7 @@ class CudaAttention(AttentionOps):
         lookahead: Tensor | None,
         is_decode: bool,
     ) -> None:
-        """Fill the decode rows of `out`, or its prefill rows. Only those can look ahead."""
+        """Fill the decode rows of `out`, or its prefill rows. `lookahead` is for prefill only."""
         heads = self._groupings[layer]
         tuning = self._context.tuning
         kind = "decode" if is_decode else "prefill"
@@ -210,7 +210,8 @@ class CudaAttention(AttentionOps):
         block_d = dot_block(heads.value_dim)
         if is_decode:
             kv_bytes = self._layout.kv_bytes
-            # The sizes decide the order of sums, so they must not follow the room kept for drafts.
+            # The sizes decide the order of sums, which drafts must not change. The grid of a step
+            # with drafts has many spare programs, so it never counts as one that fills the GPU.
             busy = 0 if batch.key.has_drafts else programs
             sizes = tuning.decode_attention(heads.group_size, heads.value_dim, busy, kv_bytes)
             partial_width = block_d + LSE_WORDS.value  # a split's result, then its log-sum-exp

@@ -53,7 +53,11 @@ class DeterministicTuning(Tuning):
         return super().shrink(key, kind)._replace(max_splits=1, warps=4, stages=5)
 
     def gate_mul(self, key: GraphKey) -> TileSizes:
-        """A program with a single row would quantize its result before rounding it, not after."""
+        """Take blocks of rows in every step, so that quantization to FP8 is a launch of its own.
+
+        A program with a single row would quantize its float32 result itself. That can give other
+        codes than quantizing the stored 16-bit result, as steps with blocks of rows do.
+        """
         return TileSizes(32, 64, warps=4, block_r=32)
 
     def decode_attention(
@@ -63,5 +67,8 @@ class DeterministicTuning(Tuning):
         return self.prefill_attention(group_size, dim)
 
     def extra_decode_tiles(self, head_groups: int) -> int:
-        """With a single tile to share out, no context is ever split."""
+        """Return 1, with which no context is split: a split's length is all keys divided by this.
+
+        Splitting would make the order of a row's sums depend on the other rows' lengths.
+        """
         return 1

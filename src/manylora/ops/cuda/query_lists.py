@@ -36,12 +36,20 @@ class QueryTiling:
     parallel_tiles: int
 
     def most_extra_tiles(self, key: GraphKey) -> int:
-        """All first drafts are split as a step's decode rows are, and so are all later ones."""
+        """Return how many decode tiles the splitting of long contexts may add to a step.
+
+        The ordinary decode rows may add `extra_decode_tiles`. So may all first drafts together,
+        all second drafts and so on, since `_decode_tiles` splits each such set as a step by itself.
+        """
         steps = min(key.rows, 1 + MAX_DRAFTS) if key.has_drafts else 1
         return steps * self.extra_decode_tiles
 
     def may_share_prefixes(self, key: GraphKey) -> bool:
-        """Whether a step has prefix tiles. Drafts must be computed as lone rows are."""
+        """Whether a step has a list of prefix tiles. With few rows, sharing cannot save enough.
+
+        A step with drafts has none. Sharing changes the order of a row's sums, and a draft must
+        get the same bits as that token would in a step of its own.
+        """
         return key.rows > self.parallel_tiles and not key.has_drafts
 
     def list_name(self, kind: str) -> str:

@@ -347,12 +347,13 @@ class Tuning:
         """Round a head's key or value dimensions up to the size of a block.
 
         On Hopper, Triton 3.6 miscompiles some chains of 16-bit products that are only 32 wide.
-        They then read outside of shared memory.
+        They then read outside of shared memory, or silently give wrong results. Both were seen on
+        an H200.
         """
         return max(next_power_of_2(dim), 64 if self.item_bytes == 2 else 16)
 
     def delta_step_warps(self, matrix_words: int) -> int:
-        """A thread holds 32 values of a head's matrix, or 64 of the largest."""
+        """Return enough warps for each thread to hold 32 values of a head's state, from 1 to 8."""
         return min(max(matrix_words // (32 * 32), 1), 8)
 
     def delta_prefill(self) -> TileSizes:

@@ -42,4 +42,5 @@ class ReferenceActivations(ActivationOps):
         return total + self._lora.resolve(x) * self._sigmoid(self._lora.resolve(gate)[:, :1])
 
     def _sigmoid(self, x: Tensor) -> Tensor:
+        """The CPU back end overrides this, to go row by row under `--deterministic`."""
         return x.sigmoid()

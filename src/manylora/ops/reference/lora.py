@@ -121,6 +121,7 @@ class ReferenceLora(LoraOps):
                     y[rows, tokens] = self._replaced_logits(x[rows].to(y.dtype), weights)
 
     def _replaced_logits(self, x: Tensor, weights: Tensor) -> Tensor:
+        """The CPU back end overrides this, to go row by row under `--deterministic`."""
         return x @ weights.T
 
     def _apply_gains_and_biases(self, y: Tensor, site: Site, batch: Batch) -> None:

@@ -245,7 +245,9 @@ def attend(
     splits = tl.load(tile + QUERY_SPLITS)
     prefix_length = tl.load(tile + QUERY_FIRST_KEY)
     if size == 0:
-        if tl.program_id(0) == 0:  # Later kernels wait for this one alone, even if it has no tile.
+        # The next kernel waits only for this one. Unless some program waits, even without a tile,
+        # it could read the previous kernel's output too soon.
+        if tl.program_id(0) == 0:
             wait_for_previous_kernel(PDL)
         return
     wait_for_previous_kernel(PDL)

@@ -15,6 +15,9 @@ def wait_for_previous_kernel(PDL: tl.constexpr) -> None:
 
     With programmatic dependent launch (PDL), a kernel starts while the previous one still runs.
     Before this call it may only read what no kernel of the step writes, such as weights.
+
+    The next kernel waits only for this one, and not for earlier ones. So at least one program must
+    make this call even if it has no work, or the next could read an earlier output too soon.
     """
     if PDL:
         gdc_wait()

@@ -223,5 +223,6 @@ def delta_step(
         if HAS_DRAFTS:
             tl.debug_barrier()
 
-    # The next kernel waits for this one alone, which so must wait even if it had no rows.
+    # The next kernel waits only for this one. Unless this waits even when it had no rows, the next
+    # could read the previous kernel's output too soon.
     wait_for_previous_kernel(PDL)

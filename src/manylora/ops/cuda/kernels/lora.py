@@ -329,5 +329,7 @@ def expand(
         slice_start = tl.where(is_later, FIRST_WIDTH + (slice_index - 1) * LATER_WIDTH, 0)
         out = delta + slice_start + n[None, :] + rows.to(tl.int64)[:, None] * width
         tl.store(out, acc, row_mask[:, None] & column_mask[None, :])
-    if tl.program_id(0) == 0:  # Later kernels wait for this one alone, even if it has no job.
+    # The next kernel waits only for this one. Unless some program waits, even without a job, this
+    # kernel could end while the shrink still runs.
+    if tl.program_id(0) == 0:
         wait_for_previous_kernel(PDL)

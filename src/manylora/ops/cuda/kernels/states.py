@@ -44,7 +44,8 @@ def decode_rows(runs: Value, HAS_DRAFTS: tl.constexpr) -> tuple[Value, Value, Va
     """Return the start, the end and the stride of this program's rows, along the grid's axis 1.
 
     A *draft* is a guessed token, whose row reads the state that the row before it writes. So in a
-    step with drafts, a program takes one run in order, with a barrier after each row.
+    step with drafts, a run is a decode row with its drafts, and one program takes them in order.
+    The caller must put a barrier after each row.
     """
     if HAS_DRAFTS:
         run = runs + (1 + tl.program_id(1)) * RUN_WORDS
