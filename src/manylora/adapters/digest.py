@@ -31,7 +31,8 @@ _CHECK_BLOCK_VALUES = 2**20
 def seal(draft: Adapter, dtype: torch.dtype) -> Adapter:
     """Copy and cast the tensors, which may be of any type and on any device, and set the digest.
 
-    The digest covers every other field, but not the order of their keys.
+    The digest covers every other field except the task head and its matrix, which `with_head` adds
+    afterwards. It does not depend on the order of any dict's keys.
     """
     modules = dict(sorted(draft.modules.items()))
     rows = dict(sorted(draft.rows.items()))

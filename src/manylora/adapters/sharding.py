@@ -22,7 +22,8 @@ def share(adapter: Adapter, sites: Sites, pause: Pause = never_pause) -> Adapter
     """Return the parts of the adapter that the rank with these sites needs.
 
     Packing the result with `within_share(sites)` gives the same pages as packing the whole adapter
-    with `sites`.
+    with `sites`, except that `task_matrix` is left out. Only rank 0 uses that classifier's or
+    embedding's layer, and rank 0 has the whole adapter.
     """
     rows_among = cache(_rows_among)  # a tied head and embedding have one `Rows`, and keep one
     part = Adapter(adapter.digest, {}, norms=adapter.norms, vocab=adapter.vocab)
@@ -52,7 +53,11 @@ def within_share(sites: Sites) -> Sites:
 
 
 def gather(tensor: Tensor, part: Slice) -> Tensor:
-    """From a column for each of a module's outputs to the columns that `part.outputs` counts in."""
+    """Prepare a tensor with a column for each of a module's outputs for `part.outputs` to slice.
+
+    Usually it stays as it is. But where a rank holds several separate runs of the outputs, as of
+    Mamba-2's in_proj, those runs are put side by side, each padded with zeros to its length.
+    """
     if not part.gathered:
         return tensor
     padded = []

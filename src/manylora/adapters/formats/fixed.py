@@ -21,7 +21,10 @@ _STACK = re.compile(rf"(.+\.experts)\.({'|'.join(STACKS)})(?:\.weight|(_bias))?"
 
 
 def check_fixed_parameters(saved: SavedAdapter, base_weight: BaseWeight) -> None:
-    """Refuse one that the checkpoint lacks or has otherwise. Without its weights, all pass."""
+    """Refuse such a parameter if the base's checkpoint lacks it, or has other values for it.
+
+    If the base's weights are not at hand, `base_weight` gives None, and all are accepted.
+    """
     for key, name in saved.roles.fixed.items():
         for path, parameter, tensor in _parts(name, saved.unchecked(key), saved.model):
             try:

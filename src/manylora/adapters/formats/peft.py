@@ -128,8 +128,9 @@ def _convert_lora(
 
 @torch.no_grad()
 def outline(saved: SavedAdapter, dtype: str, assume_trained: bool = False) -> Adapter:
-    """Give the shapes that `convert` would, and its refusals, without the base's weights.
+    """Give the shapes that `convert` would, and those refusals that need no weights of the base.
 
+    It is for `manylora check`, which has only the base's config. The result must not be served.
     A saved matrix that PEFT does not train counts as the base's, unless `assume_trained` is set.
     """
 

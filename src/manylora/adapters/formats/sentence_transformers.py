@@ -98,7 +98,10 @@ class _Dense(_Features):
 def read_modules(
     folder: Path, head: TaskHead, allows_dense: bool = True
 ) -> tuple[TaskHead, dict[str, Tensor]]:
-    """Return `head` as the folder's files change it, and the tensors of its Dense module."""
+    """Return `head` as the folder's files change it, and the tensors of its Dense module.
+
+    `allows_dense` is False for a base model's folder, since only an adapter can bring that layer.
+    """
     if not (folder / MODULES).is_file():
         return head, {}
     modules = _find_modules(folder, head)

@@ -69,9 +69,10 @@ def without_version(catalog: Catalog, name: str, version: Version) -> NameRecord
 
 
 def as_in_split(catalog: Catalog, split: Split, arm: Arm) -> Arm:
-    """The arm on the version that the split uses already, if that has the same content.
+    """Point an arm at the version that the split uses already, if both have the same content.
 
-    Uploading that content again makes another version, with other users and no counts.
+    Uploading the same content again makes a version with a new id. A split assigns users to arms
+    and counts usage by that id, so taking the new one would move users and reset the arm's counts.
     """
     record = catalog.record(arm.name)
     wanted = record.version(arm.version or "")

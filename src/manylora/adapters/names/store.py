@@ -56,12 +56,15 @@ class NameStore(Protocol):
         """
 
     async def add_usage(self, rows: UsageRows) -> None:
-        """Add to the stored counts. After an error, the same rows may be added again."""
+        """Add to the stored counts. After an error it is safe to retry: no row counts twice."""
 
     async def read_usage(self, wanted: UsageFilter, limit: int) -> UsageRows:
         """The rows that match. If there are more than `limit`, at least that many of them."""
 
     async def exchange_rates(self, report: bytes) -> dict[str, bytes]:
-        """Pass a report to the other servers, and return their latest, by an id of each."""
+        """Publish what tenants have spent here, and return the other servers' reports, by server.
+
+        That is how a tenant's rate limits hold across all servers of a cluster.
+        """
 
     def close(self) -> None: ...

@@ -50,7 +50,10 @@ UPLOADED = "<upload>"
 
 @dataclass(frozen=True)
 class AlreadyRead:
-    """A folder or a hub id whose adapter has been read. Its name must not be saved."""
+    """A folder or a hub id given at launch, whose adapter was read while the engine started.
+
+    Its files were not hashed, so the caller must not load it under a name that is to be saved.
+    """
 
     source: str
     location: str  # what `pin` made of the source before that read

@@ -51,7 +51,10 @@ ResolveName = Callable[[str], Awaitable[Entry]]
 
 
 def check_directories(lora_dirs: Iterable[Directory], state_dir: Directory | None) -> None:
-    """Raise at once the `AdapterError` that making a `Registry` on these directories would."""
+    """Raise at once the `AdapterError` that making a `Registry` on these directories would.
+
+    A launch calls it first, so that a wrong directory is reported before the model's long load.
+    """
     Subfolders(lora_dirs)
     if state_dir is not None:
         StateDirectory(state_dir).close()

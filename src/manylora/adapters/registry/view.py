@@ -66,6 +66,11 @@ class AdapterView:
         return self.find_version(stem, digest)
 
     def find_version(self, name: str, digest: str) -> Target | None:
+        """What `NAME@DIGEST` stands for, where `digest` may be just the start of one.
+
+        If no stored version has that digest, the name's present adapter still may: it need not be
+        stored, or read yet. The target then has no `version`, and `resolve` compares the digests.
+        """
         full_name = self._find_name(name) if _DIGEST.fullmatch(digest) else None
         if full_name is None:
             return None

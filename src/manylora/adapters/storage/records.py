@@ -117,7 +117,8 @@ class Tenant(msgspec.Struct, frozen=True, omit_defaults=True):
     limits: TenantLimits = TenantLimits()
     weight: float = 1.0  # its share of a busy engine, relative to other tenants'
     keys: tuple[TenantKey, ...] = ()
-    deleted: bool = False  # the record stays, as proof that the server has had a tenant
+    #: The record stays, since a server that has ever had a tenant must go on asking for keys.
+    deleted: bool = False
 
 
 class UsageKey(NamedTuple):
@@ -159,6 +160,7 @@ class UsageFilter(msgspec.Struct, frozen=True):
 
 
 def arm_key(split: Split, arm: Arm) -> str:
+    """What an arm's usage is counted under. It omits the weight, so counts survive a new one."""
     return f"{arm.name},{arm.version or ''},{split.id}"
 
 

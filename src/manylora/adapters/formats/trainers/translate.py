@@ -33,7 +33,7 @@ def translate_config(fields: Mapping[str, Any]) -> dict[str, Any]:
 def translate_tensors(
     tensors: Mapping[str, Tensor], from_mlx: bool, model: ModelSpec
 ) -> dict[str, Tensor]:
-    """Return the tensors under PEFT's keys and in PEFT's orientation. None is copied."""
+    """Return the tensors under PEFT's keys and in PEFT's orientation, without copying any."""
     if from_mlx:
         return mlx.to_peft_tensors(tensors, model)
     _check_lowercase_factors(tensors)
@@ -55,7 +55,7 @@ def _check_swift(fields: Mapping[str, Any]) -> None:
 
 
 def _warn_of_verl(fields: Mapping[str, Any]) -> None:
-    """PEFT loads such an adapter too, so it is served."""
+    """Warn of an alpha of 0, which turns the LoRA off. PEFT loads that, so it is not refused."""
     if fields.get("lora_alpha") == 0 and not fields.get("alpha_pattern"):
         logger.warning(
             "An adapter's lora_alpha is 0, so its A and B add nothing. verl's model_merger writes "
