@@ -66,7 +66,8 @@ class MixtureOfExperts:
             return Pending(routed(), self.down.site, batch)
         shared = partial(self._shared, self.shared, x, batch)
         if self.group and self.group.shard.dp_groups > 1:
-            # The routed experts then start collectives, which all stay in one stream.
+            # `run_both` may put the routed experts in a second CUDA stream. Here they start
+            # collectives, which must stay in the main one, so the two run in turn.
             out = routed()
             shared_out, gate = shared()
         else:

@@ -17,5 +17,6 @@ class GatedAttention(Attention):
         context = attention.attend(
             q, self.index, spec.window, batch, spec.scale, spec.soft_cap, self.sinks
         )
+        # The gates are still in `qkv`, one after each head's query.
         gated = self.ops.activations.gate_heads(context, qkv, spec.head_dim)
         return self.out(Activation(gated), batch)

@@ -48,6 +48,7 @@ class Mamba2(RecurrentBlock):
 
     def __call__(self, x: Activation, batch: Batch) -> Pending:
         inputs = self.first(x, batch)
+        # One projection gives the gates as well as q, k and v, so it is passed as both.
         mixed = self.ops.recurrent.linear_attention(inputs, inputs, self.weights, self.index)
         return self.out(self.norm(mixed, batch), batch)
 

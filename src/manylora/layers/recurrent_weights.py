@@ -16,7 +16,10 @@ from manylora.spec.model.shards import Run, Shard
 def read_linear_attention(
     reader: ShardReader, path: str, spec: LinearAttentionSpec, shard: Shard
 ) -> LinearAttentionWeights:
-    """Read all but a delta net's norm."""
+    """Read the convolution and the per-head vectors of a delta net or a Mamba-2 block.
+
+    The caller reads the block's projections and its norm.
+    """
     value_heads, key_heads = spec.my_heads(shard)
     keys = spec.key_heads * spec.key_dim
     values = spec.value_heads * spec.value_dim

@@ -114,7 +114,11 @@ def _have_one_format(one: Quantized | _Unpadded, other: Quantized | _Unpadded) -
 
 
 def _local_experts(site: Site, count: int) -> list[int]:
-    """A rank with fewer experts than the others fills up with copies that get no token."""
+    """The numbers of the experts that this rank reads, out of `count` in all.
+
+    All ranks hold equally many. One that has too few repeats the model's last expert as padding,
+    and those copies get no token.
+    """
     mine = site.experts or Run.whole(count)
     return [min(mine.start + place, count - 1) for place in range(len(mine))]
 

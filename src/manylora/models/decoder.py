@@ -69,7 +69,11 @@ class Decoder:
         return logits
 
     def _token_substitutes(self) -> Tensor | None:
-        """For each token id, the one whose embeddings it gets. None if each gets its own."""
+        """For each token id, the one whose embeddings it gets. None if each gets its own.
+
+        As in transformers, Gemma 4 looks its image, video and audio placeholders up as the pad
+        token. An image's features replace the embedding, but not the per-layer embeddings.
+        """
         if not self.spec.vision or not self.spec.vision.embedded_as:
             return None
         config = self.ops.config

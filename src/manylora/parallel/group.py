@@ -123,7 +123,10 @@ class Group:
         return x
 
     def all_reduce_min(self, number: int) -> int:
-        """The smallest of all ranks' numbers. It runs only at start-up, so no watchdog sees it."""
+        """The smallest of all ranks' numbers, by which they agree at start-up and on waking.
+
+        Unlike the collectives of a step, it does not set `waiting_since`, so no watchdog times it.
+        """
         value = torch.tensor(number, device=self._device)
         dist.all_reduce(value, dist.ReduceOp.MIN)
         return int(value)

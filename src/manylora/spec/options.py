@@ -155,7 +155,11 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
         self._check_tls()
 
     def _check_tls(self) -> None:
-        """A flag that would have no effect must not leave the port open, or in plain text."""
+        """Refuse TLS flags that cannot work without another one.
+
+        Without a certificate the server would speak plain HTTP, although TLS was meant. Without
+        authorities it would have nothing to check clients' certificates against.
+        """
         has_others = self.ssl_keyfile or self.ssl_ca_certs or self.ssl_ciphers or self.ssl_cert_reqs
         if has_others and self.ssl_certfile is None:
             raise ManyloraError("every other --ssl- flag needs --ssl-certfile.")

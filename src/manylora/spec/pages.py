@@ -156,7 +156,7 @@ def page_layout(model: ModelSpec, sites: Sites, item_bytes: int, fp8: bool = Fal
     for layer, source in sources.items():
         caches[layer] = replace(caches[source], heads=caches[layer].heads, is_borrowed=True)
 
-    # A piece is short enough to pack well, and fits a page even as float32.
+    # A piece of a vocabulary row is short enough to pack well, and fits a page even as float32.
     longest_piece = min(sum(size.items for size in sizes) // 8, page_bytes // 4)
     piece = max(MIN_PIECE, 1 << (longest_piece.bit_length() - 1))
     states, state_pages = _place_state(state, page_bytes)
@@ -227,6 +227,7 @@ def _kv_page_items(groups: list[_GroupSize]) -> int:
     largest_first = sorted((n for n in whole_layers if least <= n <= most), reverse=True)
 
     def worst_padding(page_items: int) -> float:
+        # All sizes that pad by at most an eighth tie, and `min` takes the first, or largest, one.
         return max(1 / 8, *(group.padding(page_items) for group in groups))
 
     return min(largest_first, key=worst_padding)

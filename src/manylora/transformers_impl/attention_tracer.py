@@ -35,7 +35,10 @@ class AttentionTracer:
     def make_mask(
         self, mask_function: Callable[..., Tensor], use_vmap: bool = False, **_: Any
     ) -> Tensor:
-        """Return a token for the mask, by which `attend` can tell which one a layer is given."""
+        """Return zeros in place of a mask, by whose identity `attend` finds its `mask_function`.
+
+        transformers sets `use_vmap` when a model combines the usual mask with a rule of its own.
+        """
         if use_vmap:
             raise refusal("it adds a rule of its own to the attention mask")
         sequences, length = self._shape
@@ -55,6 +58,7 @@ class AttentionTracer:
         s_aux: Tensor | None = None,  # the sinks
         **others: Any,
     ) -> Tensor:
+        """Add this call's spec to `specs`, or refuse what our attention lacks. Returns zeros."""
         layer = type(module).__name__
         # Positions from the model's own `arange`, not from `position_ids`, would be 0 in our steps.
         self._watcher.refuse_counted_positions(query, key, value)

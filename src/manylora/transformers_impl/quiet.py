@@ -9,8 +9,9 @@ from transformers.utils import logging
 
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
-    """No progress bars and no warnings in this block. What matters must be checked and raised.
+    """No progress bars and no warnings in this block.
 
+    That also hides warnings that matter, as of missing weights, so callers must check for those.
     The settings are put back afterwards, since the process may be that of a user of `LLM`.
     """
     with ExitStack() as undo:

@@ -49,7 +49,8 @@ OLDER_FIELDS = {
     "mamba_conv_bias": "use_conv_bias",
     "mamba_dt_limit": "time_step_limit",
 }
-STILL_PAIRS = 8  # of a head's dimensions, so many pairs go through the rotary op
+# The op that stores keys also applies RoPE. It turns so many pairs of a head by an angle of 0.
+STILL_PAIRS = 8
 
 
 def read_kinds(config: ModelConfig) -> list[str]:

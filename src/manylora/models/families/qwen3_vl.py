@@ -142,6 +142,11 @@ class Qwen3Vision(Vision):
         )
 
     def _resize_video(self, size: Size, frames: int) -> Size:
+        """The size of a video's frames, within the limit on the pixels of all frames together.
+
+        `max_run_tokens` also caps each frame, so that a short clip does not spend that whole limit
+        on its few frames. The floor of 5% above the minimum is that of transformers' processor.
+        """
         assert self.videos
         most = self.videos.most
         if self.max_run_tokens is not None:
@@ -185,7 +190,9 @@ def read_attention(config: ModelConfig) -> AttentionSpec:
 
 
 def with_tower(config: ModelConfig, layers: Sequence[LayerSpec]) -> ModelSpec:
-    # The published checkpoints have their experts as transformers 4 kept them, and 5 reads both.
+    """The spec of the whole model: these text layers, and the vision tower."""
+    # The published checkpoints store experts as [experts, inputs, outputs], as transformers 4 did.
+    # Version 5 has them transposed and reads both forms, so the hidden size tells which a file has.
     names = TensorNames(tower=("visual",), either_way_stacks_hidden=config.size("hidden_size"))
     vision = read_vision(config, TOWER_DEFAULTS, has_deepstack=True)
     return config.model(layers, vision=vision, names=names)

@@ -68,7 +68,10 @@ def single_tile(vision: Vision, resized: Size, picture_mark: str) -> Tiling:
 
 
 def square_run(vision: Vision, pixels: int, max_tokens: int) -> RunShape:
-    """Square frames of at least so many pixels, with fewer rows if that is over `max_tokens`."""
+    """Square frames of at least so many pixels, with fewer rows if that is over `max_tokens`.
+
+    It stands for the tower's largest input, on which the engine measures its memory at start-up.
+    """
     tokens_across = math.ceil(math.sqrt(pixels) / vision.unit)
     tokens_down = min(tokens_across, ceil_div(max_tokens, tokens_across))
     return (vision.frames, tokens_down * vision.unit, tokens_across * vision.unit)

@@ -175,7 +175,7 @@ class ExpertsSpec:
     function: MLPFunction = "silu"
     shared: int = 0  # the width of the shared experts together, which every token takes
     linear_bias: bool = False  # whether the router and the routed experts' projections have biases
-    shared_fused: bool = False  # whether the checkpoint has one gate_up_proj for them
+    shared_fused: bool = False  # whether the checkpoint has the shared ones' gate_up_proj
     shared_gate: bool = False  # whether a token's sigmoid gate scales the shared experts' output
     sigmoid: bool = False  # whether scores are sigmoids, or else a softmax over all experts
     biased: bool = False  # whether a stored bias is added to the scores to choose, but not to weigh

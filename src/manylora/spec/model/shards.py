@@ -174,7 +174,11 @@ class SiteMaker:
         self._indices = count()
 
     def mlp_width(self, total: int, over: Shard | None = None) -> Cut:
-        """Divide an MLP's width in the largest unit that pads it by at most a 32nd."""
+        """Divide an MLP's width in the largest unit that pads it by at most a 32nd.
+
+        If none does, the smallest is used. With scale groups only the largest unit is allowed,
+        however much it pads. `over` are the ranks that divide the width, by default `shard`.
+        """
         shard = over or self.shard
         for unit in self._width_units:
             mine = shard.part(total, gcd(total, unit))

@@ -29,7 +29,11 @@ class LayerSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
-    """Its layers may differ, but not in the number or the size of their experts."""
+    """A base model's sizes and layers, as read from its config.json.
+
+    Layers may differ, but a family must give all layers with experts the same number and size of
+    them, since callers take `experts` to describe every such layer.
+    """
 
     family: str  # the model_type in config.json
     vocab: int
@@ -72,7 +76,10 @@ class ModelSpec:
 
     @property
     def rope(self) -> Rope:
-        """The first attention's. If it is LongRoPE or M-RoPE, every layer has the same."""
+        """The first attention's. With LongRoPE or M-RoPE, a family must give it to all layers.
+
+        The engine switches frequencies, and fills M-RoPE's table, by this one alone.
+        """
         return self.first_attention.rope
 
     def norm_offset_of(self, path: str) -> float:

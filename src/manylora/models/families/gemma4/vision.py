@@ -152,6 +152,7 @@ def read_vision(config: ModelConfig) -> Gemma4Vision:
     pairs = list(zip(fields["mean"], fields["deviation"], strict=True))
     fields["mean"] = tuple(mean + deviation / 2 for mean, deviation in pairs)
     fields["deviation"] = tuple(deviation / 2 for _, deviation in pairs)
+    # As in transformers, the text model looks these tokens' embeddings up as the pad token's.
     placeholders = (fields["image_token"], fields["video_token"], int(tower["audio_token_id"]))
     pad_token = config.get("pad_token_id") or 0
     rope = tower.get("rope_parameters") or {}
