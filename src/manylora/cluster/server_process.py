@@ -22,7 +22,11 @@ _BODY_PIECE_BYTES = 2**20
 
 
 class ServerProcess:
-    """The server alone checks keys, origins and paths. Its replica has no rights over it."""
+    """Starts and ends one server, and relays requests to it.
+
+    The server itself checks API keys, origins and paths. This class adds no key to a request, so
+    relaying one gives it no rights that its client lacks.
+    """
 
     ended: asyncio.Task[str]  # done when the process has ended, with the tail of its log
 

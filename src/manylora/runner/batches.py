@@ -180,7 +180,11 @@ class BatchBuilder:
         return np.concatenate(parts), table_starts
 
     def _shared_tokens(self, pages: Ints, table_starts: list[Ints], cached: Ints) -> Ints:
-        """Return `Spans.shared`, given each chunk's earlier tokens that may count."""
+        """Return `Spans.shared`: how many first tokens each chunk has in the previous one's pages.
+
+        With it, attention can read a common prefix once for several decode rows. `cached` is each
+        decode row's number of earlier tokens, and 0 for a prefill chunk, which shares none.
+        """
         layout = self._config.layout
         shared_blocks = np.zeros_like(cached)
         whole = _first_whole_group(layout.groups)

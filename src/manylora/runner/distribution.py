@@ -73,7 +73,11 @@ def _lowest_kept(x: Tensor, settings: Tensor, width: int) -> Tensor:
 
 
 def _mass(x: Tensor) -> Tensor:
-    """Return `exp(x)` as integers. Torch orders a sum by its shape, which cannot change theirs."""
+    """Return `exp(x)` scaled to integers, whose sum is the same in any order.
+
+    Torch chooses the order of a sum by the tensor's shape. With floats, the edge of a row's top-p
+    could therefore depend on the other rows of its batch.
+    """
     return (x.exp() * _MASS_SCALE).long()
 
 

@@ -68,7 +68,8 @@ def draft_costs(
 def _sums_follow_rows(model: ModelSpec, layout: PageLayout, device: torch.device) -> bool:
     """Whether a small step on a GPU runs kernels of torch's, which it chooses by the row count.
 
-    A lone request then keeps its bits only if all its steps have the same size.
+    Those round differently, so adding drafts to a step would change even a lone request's logits.
+    To prevent that, every decode step is then padded to the rows of a sequence with all its drafts.
     """
     if device.type != "cuda":
         return False

@@ -89,9 +89,10 @@ class HostCache:
         return digests + self.prefixes.arrived()
 
     def _grow_ahead(self, first_page: int, count: int) -> None:
-        """Take the memory for a next adapter of the same size, as pinning outlasts the write.
+        """Allocate and pin these pages now, so that the next adapter's write need not wait for it.
 
-        If this fails, the write that needs the memory tries again, and reports it.
+        Pinning memory takes longer than writing an adapter into it. If it fails here, the write
+        that needs the memory tries again, and reports it.
         """
         count = min(count, _MAX_BYTES_AHEAD // self._page_bytes)
         for page in range(first_page, min(first_page + count, self.size)):

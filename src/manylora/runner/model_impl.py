@@ -77,7 +77,10 @@ def load_transformers_model(
 
 
 def _test_prompts(vocab: int, limits: Limits) -> list[list[int]]:
-    """Two prompts, or one if only one sequence can run. Special tokens lie outside their range."""
+    """Two random prompts for the self-check, or one if only one sequence can run.
+
+    Their ids come from the vocabulary's second quarter, to keep clear of special tokens.
+    """
     rng = random.Random(0)
     ordinary = range(vocab // 4, vocab // 2 + 1)
     lengths = _PROMPT_LENGTHS[-limits.sequences :]

@@ -3,6 +3,9 @@
 The *pool* is the paged memory for the KV cache and adapters. Its content is lost in a sleep, and
 the scheduler has emptied it before. The pool and the weights come back at other addresses, so each
 CUDA graph is captured again when a step first needs it. The kernels stay compiled.
+
+A sleep of *level* 0 only stops the steps. Level 1 also gives up the pool, and moves the weights to
+host memory. Level 2 drops the weights instead, so waking reads the checkpoint again.
 """
 
 import gc

@@ -93,7 +93,10 @@ def _write_empty_adapter(runner: Runner) -> None:
 
 
 def _pool_once(runner: Runner) -> None:
-    """Pool a whole step in each way. A CPU has no memory to measure, and takes a single token."""
+    """Run the pooler, which makes embeddings and class scores, on a full step in each way.
+
+    A full step shows its peak memory. That is not measured on a CPU, where one token will do.
+    """
     config = runner.ops.config
     count = config.limits.tokens if runner.on_gpu else 1
     # The address 0 leads to a list whose first entry is 0 too, so the directory serves as a matrix.

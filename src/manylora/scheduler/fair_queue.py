@@ -76,7 +76,8 @@ class FairQueue:
 
     def start(self, sequence: Sequence) -> None:
         """Take out a request that starts to run."""
-        # It may start out of turn, and its tenant's lead must not become every newcomer's debt.
+        # Newcomers start from this count, so it is the lowest of any waiting tenant. A request may
+        # start out of turn, and its own tenant's count would put them behind others' backlogs.
         served = min(tenant.served for tenant in self._tenants.values() if tenant.queue)
         self.remove(sequence)
         self._served_at_last_start = max(self._served_at_last_start, served)

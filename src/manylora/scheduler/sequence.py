@@ -152,7 +152,11 @@ class Sequence:
         return None
 
     def count_mask(self, sampling_mask: bytes | None) -> bool:
-        """Add a token's sampling mask to the total, and return whether that is within the limit."""
+        """Add a token's sampling mask to the total, and return whether that is within the limit.
+
+        The mask lists, as int32, the ids that top-k, top-p and min-p have kept. The limit is for
+        all `n` answers to a prompt, so each sequence gets an equal part of it.
+        """
         if sampling_mask is None:
             return True
         self._mask_ids += len(sampling_mask) // 4

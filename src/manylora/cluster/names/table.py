@@ -38,6 +38,11 @@ class NameChange(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
     @classmethod
     def of(cls, update: Update, id: str) -> "NameChange":
+        """Make the log's entry for an update.
+
+        Only a load, whose present version has the blob `id`, fills in the fields of release 0.1.0.
+        That release takes any other change for a removal, since it has no `checksum`.
+        """
         if isinstance(update, Tenant):
             return cls(f",{update.id}", id, masks=True, tenant=update)
         name, record = update

@@ -188,7 +188,11 @@ class EngineClient:
         self._send(messages.Pause(paused))
 
     async def sleep(self, level: int) -> None:
-        """Give up the device's memory. Running requests are preempted, and all wait for `wake`."""
+        """Stop computing until `wake`. Requests wait meanwhile.
+
+        Level 0 does no more. Level 1 also preempts the running requests, frees the KV cache and
+        moves the weights to host memory. Level 2 drops the weights instead of moving them.
+        """
         self.is_asleep = True
         await self._ask(messages.Sleep(level))
 

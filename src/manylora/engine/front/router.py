@@ -123,7 +123,7 @@ def _cheapest(
 
 
 def _prefix_hashes(request: Request) -> list[tuple[int, int]]:
-    """The length and hash of the prompt's first page, first two pages, first four, and so on.
+    """The length and hash of the prompt's first block, first two blocks, first four, and so on.
 
     These few are enough to see at least half of any prefix that two prompts share.
     """

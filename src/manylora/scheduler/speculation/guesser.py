@@ -147,7 +147,7 @@ def _positions_after(text: str, pattern: str) -> list[int]:
 
 
 def _vote(source: str, matched: int, candidates: list[str]) -> list[Guess]:
-    """One guess at the commonest candidate, or the first of those. None without candidates."""
+    """A list of one guess, the commonest candidate (in a tie, the first). Empty without any."""
     if not candidates:
         return []
     winner = max(candidates, key=candidates.count)
