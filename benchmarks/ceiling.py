@@ -6,7 +6,10 @@ count. A *site* is one linear layer, and its *slices* are the checkpoint's modul
 """
 
 import math
+import multiprocessing
 import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
 
 import torch
 
@@ -21,9 +24,18 @@ _COPY_BYTES = {"cuda": 2**30, "cpu": 2**26}  # several times the largest cache
 _COPIES = 20
 
 
-def copy_speed(device_name: str) -> float:
-    """The bytes a second that a large copy moves, counting both its reads and its writes."""
-    device = torch.device(device_name)
+@cache
+def copy_speed(device_kind: str) -> float:
+    """The bytes a second that a large copy moves, counting both its reads and its writes.
+
+    Call it first before any engine starts, since that takes all of a GPU's memory. It is measured
+    in a process of its own, which leaves nothing on the device.
+    """
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_time_copies, torch.device(device_kind)).result()
+
+
+def _time_copies(device: torch.device) -> float:
     source = torch.zeros(_COPY_BYTES[device.type], dtype=torch.uint8, device=device)
     target = source.clone()
     target[0].item()  # waits for the device

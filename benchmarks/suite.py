@@ -27,13 +27,14 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import torch
 
 # The checkout's root replaces this folder on the path. Otherwise transformers would take the
 # kernels.py here for the package of that name.
 sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from benchmarks import through_http
-from benchmarks.suite_methods import Figure
+from benchmarks import ceiling, through_http
+from benchmarks.suite_methods import Figure, beside_ceiling
 from benchmarks.suite_rows import RESIDENT, ROWS, STREAM, STREAM_R16, Row, scaled_down
 from manylora.bench.in_process_client import InProcessClient
 from manylora.bench.report import Report
@@ -189,6 +190,8 @@ def main() -> None:
         return
     results = Results(args.json)
     results.save()  # so that a bad path shows before any engine starts
+    if any(row.measure is beside_ceiling for row in rows):
+        ceiling.copy_speed("cuda" if torch.cuda.is_available() else "cpu")
     run(run_all(rows, results, args.tiny, args.timeout))
     if any("error" in record for record in results.rows.values()):
         sys.exit(1)

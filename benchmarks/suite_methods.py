@@ -4,6 +4,7 @@ Each method takes a client of a running engine, a workload, and the adapter of e
 returns one figure, or raises if the run was not what the figure claims to measure.
 """
 
+import subprocess
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
@@ -47,7 +48,7 @@ async def beside_ceiling(
 ) -> Figure:
     """One stream's throughput, with a note of how near it comes to what memory allows."""
     figure = await warm_throughput(client, workload, adapters)
-    speed = ceiling.copy_speed(client.frontend.engine.info.device)
+    speed = ceiling.copy_speed(torch.device(client.frontend.engine.info.device).type)
     size = ceiling.bytes_per_token(client.frontend.base.spec, workload)
     share = figure.value * size / speed
     note = f"{share:.1%} of the ceiling ({size / 1e9:.2f} GB a token at {speed / 1e9:,.0f} GB/s)"
@@ -169,10 +170,9 @@ async def wake_time(client: InProcessClient, workload: Workload, adapters: list[
     await engine.sleep(1)
     notes = [f"falling asleep {time.perf_counter() - began:.2f} s"]
     if engine.info.device != "cpu":
-        # This process has a CUDA context of its own, which counts too.
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info(engine.info.device)
-        notes.append(f"all processes then hold {(total - free) / 2**30:.2f} GiB")
+        query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+        mebibytes = max(map(int, subprocess.check_output(query).split()))
+        notes.append(f"{mebibytes / 2**10:.2f} GiB of the GPU are then in use")
     began = time.perf_counter()
     await engine.wake()
     seconds = time.perf_counter() - began

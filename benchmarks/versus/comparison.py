@@ -92,7 +92,6 @@ class Comparison:
         self._runs = results.read_runs(path)
         results.write_runs(path, self._runs)  # so that a bad path shows before any server starts
         self._copy_speed = ceiling.copy_speed(device.kind)
-        torch.cuda.empty_cache()
 
     async def measure(self, group: list[PlannedServer]) -> None:
         with ExitStack() as stack:

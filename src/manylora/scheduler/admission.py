@@ -25,7 +25,7 @@ _PREFETCH_REQUESTS = 8  # so many waiting requests have their adapters loaded ah
 _OVERTAKE_REQUESTS = 32  # a short prompt is looked for among so many waiting requests
 _GROWTH_TOKENS = 64  # admission leaves each running sequence the pages for so many more tokens
 _DECODE_WEIGHT = 256  # in choosing a DP group, a running sequence counts as so many prompt tokens
-_PATIENCE_STEPS = 16  # the least that an adapter with no running request waits before it preempts
+_PATIENCE_STEPS = 8  # the least that an adapter with no running request waits before it preempts
 
 
 class BatchLoad:

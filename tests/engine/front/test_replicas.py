@@ -142,6 +142,22 @@ def test_a_pause_holds_every_replica_even_one_that_is_started_again(tiny, remote
         assert_matches(answer, tiny.oracles["a"], tiny.oracles[None])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("level", [0, 1])
+def test_a_restarted_replica_sleeps_as_the_others_do(remote, level):
+    client, first = remote.client, remote.client.engines[0]
+    remote.wait(client.sleep(level))
+    if level:
+        remote.wait(client.wake(weights=False, pool=True))
+        remote.wait(client.sleep(1))
+        remote.wait(client.wake(weights=True, pool=False))
+    psutil.Process(first.pid).kill()
+    remote.until(lambda: client.engines.get(0, first) is not first)
+    assert client.engines[0].is_asleep
+    remote.wait(client.wake(weights=not level, pool=True))
+    assert not client.is_asleep
+
+
 def test_a_restarted_replica_gets_no_request_until_it_has_its_tokenizer(remote, tmp_path):
     client, first, path = remote.client, remote.client.engines[0], tmp_path / "tokenizer.json"
     remote.wait(client.prepare(str(path), 300))  # there is none yet, which is no error

@@ -10,6 +10,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
@@ -45,6 +46,15 @@ _CUMULATIVE = (
 )
 
 
+@dataclass
+class _Sleep:
+    """The replicas' sleep and the parts that have woken, which one that starts again repeats."""
+
+    level: int
+    has_weights: bool = False
+    has_pool: bool = False
+
+
 class Replicas:
     """Routes each request to one replica, and stages each adapter on all of them.
 
@@ -70,7 +80,7 @@ class Replicas:
         self._pinned_digests: set[str] = set()
         self._prepared: list[tuple[str, int]] = []  # the arguments of each `prepare`
         self._paused = False
-        self._sleep_level = 0
+        self._sleep: _Sleep | None = None  # None while the replicas are awake
         # Dead replicas' counts stay in the sum, so that counters never fall.
         self._latest_stats: dict[EngineClient, Stats] = {}
         self._stats_of_dead = _sum_stats([])
@@ -195,14 +205,18 @@ class Replicas:
         return any(engine.is_asleep for engine in self.engines.values())
 
     async def sleep(self, level: int) -> None:
-        self._sleep_level = level
+        if level > 0 or self._sleep is None:  # level 0 gives up nothing, so it changes no sleep
+            self._sleep = _Sleep(level)
         await _call_each(self._alive(), lambda engine: engine.sleep(level))
 
     async def wake(self, weights: bool = True, pool: bool = True) -> None:
         """Replicas that can wake do so, even if another cannot."""
         await _call_each(self._alive(), lambda engine: engine.wake(weights, pool))
         if not self.is_asleep:
-            self._sleep_level = 0
+            self._sleep = None
+        elif self._sleep is not None:
+            self._sleep.has_weights |= weights
+            self._sleep.has_pool |= pool
 
     def _alive(self) -> dict[int, EngineClient]:
         """The replicas that have not ended, by index. Raises `EngineError` if there is none."""
@@ -241,9 +255,11 @@ class Replicas:
         try:
             for tokenizer, vocab in self._prepared:
                 await engine.prepare(tokenizer, vocab)
-            if self._sleep_level:
-                await engine.sleep(self._sleep_level)
-            if engine.is_asleep and not self._sleep_level:  # the others have woken meanwhile
+            if (sleep := self._sleep) is not None:
+                await engine.sleep(sleep.level)
+                if sleep.has_weights or sleep.has_pool:
+                    await engine.wake(sleep.has_weights, sleep.has_pool)
+            if engine.is_asleep and self._sleep is None:  # the others have woken meanwhile
                 await engine.wake()
             engine.set_paused(self._paused)
         except BaseException:

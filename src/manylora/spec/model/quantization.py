@@ -48,14 +48,18 @@ class Quantization(msgspec.Struct, frozen=True):
 
     @property
     def has_scale_groups(self) -> bool:
-        """Whether scales belong to runs of a matrix's inputs or outputs, not only to whole rows."""
+        """Whether tensor parallelism must cut matrices at large units, so as to split no group.
+
+        A group is neighbouring weights that share a scale. All packed formats count, whatever their
+        group size, and FP8 does unless each scale covers whole rows.
+        """
         return any(
             scheme.layout != "fp8" or max(scheme.block) > 1 or scheme.input_group > 0
             for _, scheme in self.schemes
         )
 
     def scheme(self, module: str) -> Scheme | None:
-        """The scheme of a module, if its matrix is quantized."""
+        """The scheme that a module has if it is quantized. Whether it is, the caller must know."""
         return next((each for pattern, each in self.schemes if re.match(pattern, module)), None)
 
     def covers(self, module: str) -> bool:

@@ -19,7 +19,7 @@ _UNSTATED = "unstated"
 
 
 class _Parameter(msgspec.Struct):
-    layout: str = msgspec.field(name="lora_B_layout", default=_UNSTATED)
+    layout: str | None = msgspec.field(name="lora_B_layout", default=None)
 
 
 class _Detail(msgspec.Struct):
@@ -44,7 +44,8 @@ def expert_b_layouts(fields: Mapping[str, Any]) -> dict[str, str]:
         raise AdapterError(f"the config holds a wrong value: {error}.") from error
     for marker in (top, nested):
         if marker.detail and marker.detail.parameters:
-            return {name: each.layout for name, each in marker.detail.parameters.items()}
+            usual = top.layout or marker.layout or _UNSTATED
+            return {name: each.layout or usual for name, each in marker.detail.parameters.items()}
         if marker.layout:
             return dict.fromkeys(STACKS, marker.layout)
     return dict.fromkeys(STACKS, _UNSTATED) if nested.unsloth_fixed else {}
