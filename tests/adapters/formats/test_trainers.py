@@ -153,6 +153,7 @@ def test_unsloths_older_order_of_stacked_experts(qwen, edit, tmp_path):
     for folder in (
         edit(grouped, peft, auto_mapping=stamp, lora_B_layout="grouped_by_expert"),
         edit(source=peft, auto_mapping=stamp, lora_B_layout="rank_major"),
+        edit(source=peft, lora_B_layout="rank_major", **detail(gate_up_proj=None, down_proj=None)),
         edit(lambda t: grouped(t, "base_layer.lora_B"), peft, auto_mapping=stamp | each_its_own),
     ):
         assert qwen.read(folder).digest == qwen.read(peft).digest

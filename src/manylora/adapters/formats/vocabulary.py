@@ -90,7 +90,7 @@ def whole_matrix(saved: SavedAdapter, path: str, tied: bool) -> str | None:
     if len(keys) == 2 and not same(saved.matrix(keys[0]), saved.matrix(keys[1])):
         advice = _UNTIE
         if all(key.removesuffix(".weight").endswith(("embed_tokens", HEAD)) for key in keys):
-            # `modules_to_save` has no effect on a matrix that PEFT saved inside a wrapper.
+            # Both were saved outside PEFT's wrappers, and only there does `modules_to_save` help.
             advice = "If they were trained apart, list both in modules_to_save."
         raise AdapterError(
             f"{keys[0]!r} and {keys[1]!r} differ, but they are one matrix in this model. "

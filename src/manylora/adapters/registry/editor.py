@@ -1,7 +1,8 @@
 """The changes that one caller may make to adapters, under its own names and within its limits.
 
 The caller's `AdapterView` says which names are its own. A tenant may only upload: a source would be
-read with the server's paths and credentials. It can neither pin nor share.
+read with the server's paths and credentials. It can neither pin nor share. Of the callers that are no
+tenant, the *operator* may change every name, and an ordinary API key only those of no tenant.
 """
 
 import math
@@ -47,6 +48,7 @@ class AdapterEditor:
         shared: bool | None = None,
         fetched: bool = False,
     ) -> Entry:
+        """`fetched` marks a name that `--fetch-adapters` adds on demand, and may drop again."""
         if isinstance(source, str):
             self.check_may_read_sources()
         self.check_may_load(name)
@@ -155,7 +157,7 @@ class AdapterEditor:
         owner = catalog.owner(name)
         if record.shared and owner is not None:
             raise NotAllowedError("it is a tenant's, and so cannot be shared.")
-        if self._view.is_operator:
+        if self._view.is_operator:  # who may change a tenant's names too, even beyond its limits
             return
         if (owner and owner.uid) != (self._tenant and self._tenant.uid):
             raise NotAllowedError("its tenant was deleted or created during this request.")

@@ -119,7 +119,7 @@ class AdapterResidency:
         return True
 
     def unplace_pins(self) -> None:
-        """Let pinned adapters leave the pool. `place_pins` brings them back."""
+        """Let pinned adapters leave the pool before a sleep. `place_pins` brings them back."""
         for digest, block in self.pins.items():
             if block is not None:
                 self.pool.release(block)
@@ -219,6 +219,8 @@ class AdapterResidency:
         self.host.hold(source)
         self._release_fetched(digest)
         self._loading[digest] = (source, block)
+        # With data-parallel attention each group of ranks has a pool, and `copies` are the
+        # blocks of this adapter in the other groups' pools. The load lists the pages of all.
         pages = [page for copy in (block, *block.copies) for page in copy.pages]
         self._new_loads.append(Load(digest, list(source.pages), pages))
         self.loads += 1
