@@ -122,6 +122,7 @@ class Query(msgspec.Struct, frozen=True):
     sampling: Sampling
     adapter: str | dict[str, float] | None = None  # a name, a mix, or None for the base model
     cache_salt: str | None = None
+    extra_key: str | None = None  # SGLang's, which divides the prefix cache as the salt does
     add_special_tokens: bool | None = None  # None: yes for text, no for a chat
     priority: int = 0  # lower values start first
     truncate: int | None = None  # keep this many of the prompt's tokens; -1: what fits
@@ -137,6 +138,8 @@ class Query(msgspec.Struct, frozen=True):
                 "truncate_prompt_tokens",
             )
         salt = self.cache_salt
+        if self.extra_key:  # the two share one limit
+            salt = (salt or "") + self.extra_key
         if salt is not None:
             if not isinstance(salt, str) or not 0 < len(salt) <= MAX_SALT_CHARS:
                 raise RequestError(
@@ -144,6 +147,16 @@ class Query(msgspec.Struct, frozen=True):
                     "cache_salt",
                 )
             check_unicode(salt, "cache_salt")
+
+    @property
+    def joint_salt(self) -> str | None:
+        """`cache_salt` and `extra_key` as one string, which no other pair of them gives."""
+        if not self.cache_salt and not self.extra_key:
+            return None
+        salt = self.cache_salt or ""
+        # The length keeps ("ab", "c") apart from ("a", "bc"). A salt alone gets it too, or it
+        # could spell what a pair gives.
+        return f"{len(salt)}:{salt}{self.extra_key or ''}"
 
     @property
     def names(self) -> list[str]:
@@ -176,15 +189,6 @@ def for_each(value: Any, count: int, name: str) -> Sequence[Any]:
     if len(value) != count:
         raise RequestError(f"{name} has {len(value)} entries, but there are {count} prompts.", name)
     return value
-
-
-def joint_salt(salt: str | None, extra_key: str | None) -> str | None:
-    """Join a request's `cache_salt` and `extra_key`, which both divide the prefix cache."""
-    if not extra_key:
-        return salt
-    salt = salt or ""
-    # The length keeps ("ab", "c") apart from ("a", "bc").
-    return f"{len(salt)}:{salt}{extra_key}"
 
 
 def check_unicode(text: str, param: str) -> None:

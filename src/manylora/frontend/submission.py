@@ -128,7 +128,7 @@ class Submission:
         digest = selection.digest
         tenant = self._tenant
         # The salt keeps a tenant's cached prefixes and remembered answers from all others.
-        salt = f"{tenant.uid}:{query.cache_salt or ''}" if tenant else query.cache_salt
+        salt = f"{tenant.uid}:{query.joint_salt or ''}" if tenant else query.joint_salt
         for sample in range(sampling.n):
             request = Request(
                 id=next(self._request_ids),

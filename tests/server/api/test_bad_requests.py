@@ -70,6 +70,7 @@ def test_ids_outside_the_vocabulary(tiny, field, token):
         ({"stop": ["x" * 1025]}, "stop"),
         ({"logit_bias": {"the": 1}}, "logit_bias"),
         ({"cache_salt": ""}, "cache_salt"),
+        ({"cache_salt": "x", "extra_key": "y" * 1024}, "cache_salt"),
         ({"lora_path": ["a", "a"]}, "2 entries"),
         ({"model": "a", "lora_path": "head"}, "give only one"),
         ({"best_of": 3, "stream": True}, "cannot be streamed"),

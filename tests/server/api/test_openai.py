@@ -99,7 +99,8 @@ def test_the_prefix_cache_knows_salts_and_adapters(tiny):
 
     asks = [{"cache_salt": "x"}, {"cache_salt": "y"}, {"cache_salt": "x", "extra_key": "y"}]
     asks.append({"cache_salt": "x", "model": "a"})
-    assert [cached(**fields) for fields in asks * 2] == [0] * 4 + [32] * 4
+    asks += [{"cache_salt": "xy"}, {"cache_salt": "1:xy"}, {"extra_key": "xy"}]
+    assert [cached(**fields) for fields in asks * 2] == [0] * 7 + [32] * 7
 
 
 def test_joined_chunks_equal_the_whole_reply_on_random_bytes(tiny):

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from manylora.frontend.frontend import Frontend
-from manylora.frontend.query import Chat, Query, check_unicode, for_each, joint_salt, read_mix
+from manylora.frontend.query import Chat, Query, check_unicode, for_each, read_mix
 from manylora.server.api.fields import read_struct
 from manylora.server.api.openai.chat import read_chat
 from manylora.server.api.openai.constraints import read_constraint
@@ -69,7 +69,8 @@ def read_call(
             prompt,
             sampling,
             adapter=select_adapter(body, lora_paths[index], frontend),
-            cache_salt=joint_salt(salts[index], extra_keys[index]),
+            cache_salt=salts[index],
+            extra_key=extra_keys[index],
             add_special_tokens=body.add_special_tokens,
             priority=body.priority,
             truncate=body.truncate_prompt_tokens,

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import msgspec
 
 from manylora.frontend.frontend import Frontend
-from manylora.frontend.query import Query, for_each, joint_salt
+from manylora.frontend.query import Query, for_each
 from manylora.frontend.text.chat_messages import Visual
 from manylora.server.api.fields import read_struct
 from manylora.server.model_names import one_model_name, resolve
@@ -122,7 +122,8 @@ def read_call(fields: dict[str, Any], frontend: Frontend) -> SGLangCall:
             prompt,
             _sampling(body, params[i], wants_logprobs[i], top_counts[i], starts[i], logprob_ids[i]),
             adapter=resolve(model, lora_paths[i], frontend.names, frontend.adapters),
-            cache_salt=joint_salt(salts[i], extra_keys[i]),
+            cache_salt=salts[i],
+            extra_key=extra_keys[i],
             priority=priorities[i],
             must_fit=True,  # as in SGLang, an answer that could overrun the context is refused
             visuals=images[i],
