@@ -96,7 +96,8 @@ def make_app(frontend: Frontend, options: ServerOptions, loopback_only: bool) ->
     app[IN_CLUSTER] = REPLICA_VARIABLE in os.environ
     # Under Ray the port is on loopback, but remote clients' requests are relayed to it.
     app[LOOPBACK_ONLY] = loopback_only and not app[IN_CLUSTER]
-    app[LORA_ROOTS] = LoraRoots(options.lora_roots, required=not app[LOOPBACK_ONLY])
+    exposure = None if app[LOOPBACK_ONLY] else "this server listens beyond loopback"
+    app[LORA_ROOTS] = LoraRoots(options.lora_roots, required_because=exposure)
     if app[IN_CLUSTER] and (options.ssl_certfile or options.root_path):
         raise ManyloraError(
             "a replica's server speaks only to the cluster. Remove the --ssl- flags and "

@@ -182,6 +182,7 @@ def test_a_folder_is_fetched_only_if_allowed_and_in_a_root(tiny, tmp_path):
     with tiny.listen(fetch_adapters=True) as other:
         status, reply = other.fetch("/", body(adapter_id=inside))
         assert (status, "--lora-root" in reply["error"]) == (403, True)
+        assert "loopback" not in reply["error"]
     with tiny.listen(fetch_adapters=True, lora_roots=(str(tmp_path),)) as other:
         for given, source, status in (
             (str(tiny.files / "a"), "local", 403),

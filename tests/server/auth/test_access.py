@@ -177,7 +177,7 @@ def test_beyond_loopback_a_path_needs_a_root(tiny, root, beyond_loopback):
 
 def test_a_hub_id_is_never_a_folder_outside_the_roots(root, monkeypatch):
     monkeypatch.chdir(root.parent)
-    roots = LoraRoots(["root"], required=False)
+    roots = LoraRoots(["root"])
     assert roots.confine("root/a") == str(root / "a")
     for source in ("root2/a", "root2/b", "root/b"):
         assert roots.confine(source) == f"{source}@main"
@@ -186,7 +186,7 @@ def test_a_hub_id_is_never_a_folder_outside_the_roots(root, monkeypatch):
         with pytest.raises(web.HTTPForbidden):
             roots.confine(source)
     with pytest.raises(ManyloraError, match="not a folder"):
-        LoraRoots(["misspelt"], required=False)
+        LoraRoots(["misspelt"])
 
 
 def test_nothing_that_is_received_can_be_unpickled():

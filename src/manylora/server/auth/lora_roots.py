@@ -17,11 +17,15 @@ _ADAPTER_FILES = (CONFIG, *WEIGHTS, *OPTIONAL_FILES)
 class LoraRoots:
     """Keeps the paths that clients load adapters from within the operator's folders."""
 
-    def __init__(self, folders: Iterable[str], required: bool) -> None:
-        """Without folders, every path is allowed, or none if folders are `required`."""
+    def __init__(self, folders: Iterable[str], required_because: str | None = None) -> None:
+        """Without folders, every path is allowed, or none if there is a reason to require them.
+
+        The client is told that reason.
+        """
         # The closing separator keeps the root "/a" from holding "/ab".
         self._roots = tuple(os.path.join(_real_path(folder), "") for folder in folders)
-        self._confined = required or bool(self._roots)
+        self._required_because = required_because
+        self._confined = bool(required_because or self._roots)
         for root in self._roots:
             if not os.path.isdir(root):
                 raise ManyloraError(f"--lora-root {root} is not a folder.")
@@ -63,7 +67,7 @@ class LoraRoots:
         if self._roots:
             text = f"{source!r:.300} is not within a folder that --lora-root names."
         else:
-            text = "this server listens beyond loopback, so loading by path needs --lora-root."
+            text = f"{self._required_because}, so loading by path needs --lora-root."
         return web.HTTPForbidden(text=text)
 
 

@@ -94,7 +94,8 @@ async def _fetch(request: web.Request, adapter_id: str, source: str | None) -> N
 
     def confine() -> str:
         # Whoever may generate gets here, so even on loopback a folder has to be in a --lora-root.
-        return LoraRoots(request.app[OPTIONS].lora_roots, required=True).confine(adapter_id)
+        reason = "--fetch-adapters lets whoever may generate load an adapter"
+        return LoraRoots(request.app[OPTIONS].lora_roots, reason).confine(adapter_id)
 
     location = await asyncio.to_thread(confine)
     try:
