@@ -108,6 +108,7 @@ def test_what_cannot_be_exact_is_refused(bases, tmp_path, model, config, message
     [
         ({"use_dora": True}, {"use_dora": False}, "has a DoRA magnitude, and use_dora is false"),
         ({}, {"use_dora": True}, "has no DoRA magnitude"),
+        ({"init_lora_weights": "pissa"}, {"lora_alpha": 0}, "PiSSA divides by lora_alpha"),
         ({"lora_bias": True}, {"lora_bias": False}, "lora_bias is false"),
         (tokens(lm_head=[4, 5]), tokens(), "0 different tokens of lm_head, but the file has 2"),
         (tokens(lm_head=[4, 5]), tokens(lm_head=[4, 4]), "1 different tokens"),

@@ -18,12 +18,18 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from manylora.adapters.canonical import Lora
+from manylora.spec.errors import AdapterError
 
 logger = logging.getLogger("manylora")
 
 
 def on_whole_base(lora: Lora, weight: Tensor, method: str) -> Lora:
     """Return plain LoRA of twice the rank, which gives on `weight` what `lora` did in training."""
+    if method == "pissa" and lora.scale == 0:
+        raise AdapterError(
+            "PiSSA divides by lora_alpha, which is 0 for a module. "
+            "Set lora_alpha and alpha_pattern to the values that the adapter was trained with."
+        )
     rank = min(len(lora.a), *weight.shape)
     a, b = _cached(weight, method, rank)
     if method == "pissa":  # OLoRA removes the scale times B₀ A₀, and PiSSA just B₀ A₀
