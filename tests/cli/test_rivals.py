@@ -204,6 +204,7 @@ def test_a_line_sets_what_it_says_and_nothing_else(launch, line):
         ("org/m --tokenizer-mode mistral", "lacks, except as auto or hf"),
         ("org/m --uds s", "put a proxy in front"),
         ("org/m --ssl-keyfile k", "needs --ssl-certfile"),
+        ("org/m --ssl-keyfile-password p", "needs --ssl-certfile"),
         ("org/m --ssl-certfile c --ssl-cert-reqs 2", "needs --ssl-ca-certs"),
         ("org/m --allowed-origins https://a.example/", "write it like"),
         ("org/m --allowed-origins [https://a.example]", "not a JSON list"),

@@ -160,7 +160,8 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
         Without a certificate the server would speak plain HTTP, although TLS was meant. Without
         authorities it would have nothing to check clients' certificates against.
         """
-        has_others = self.ssl_keyfile or self.ssl_ca_certs or self.ssl_ciphers or self.ssl_cert_reqs
+        has_key = self.ssl_keyfile or self.ssl_keyfile_password
+        has_others = has_key or self.ssl_ca_certs or self.ssl_ciphers or self.ssl_cert_reqs
         if has_others and self.ssl_certfile is None:
             raise ManyloraError("every other --ssl- flag needs --ssl-certfile.")
         if self.ssl_cert_reqs and self.ssl_ca_certs is None:
