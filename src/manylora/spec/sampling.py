@@ -185,7 +185,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def _check_reports(self) -> None:
         if self.routed_experts_prompt_start and not self.return_routed_experts:
             name = "routed_experts_prompt_start"
-            raise RequestError(f"{name} needs --return-routed-experts.", name)
+            raise RequestError(f"{name} needs return_routed_experts to be true.", name)
         if self.logprobs_mode not in (None, *LOGPROBS_MODES):
             modes = " or ".join(LOGPROBS_MODES)
             message = f"logprobs_mode must be {modes}, not {self.logprobs_mode!r:.40}."

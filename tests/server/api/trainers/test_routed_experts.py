@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from manylora import LLM, ModelError, Sampling
+from manylora import LLM, ModelError, RequestError, Sampling
 from tests.support.checks import prompt
 from tests.support.launcher import fetch, serving
 from tests.support.local import Local
@@ -65,6 +65,11 @@ def test_they_are_refused_without_the_flag_or_without_experts(tiny):
     assert status == 400 and "--return-routed-experts" in reply["message"]
     with pytest.raises(ModelError, match="routed experts"):
         Local(tiny.files / "base", return_routed_experts=True)
+
+
+def test_a_start_needs_the_requests_own_field():
+    with pytest.raises(RequestError, match="needs return_routed_experts to be true"):
+        Sampling(routed_experts_prompt_start=3, return_routed_experts=False)
 
 
 @pytest.mark.slow
