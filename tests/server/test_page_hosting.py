@@ -228,10 +228,11 @@ def test_the_admin_manages_a_tenant_and_its_keys_on_a_phone(browser, admin, fold
         assert "All its adapters" in questions[-1] and "acme/sql" not in admin.names()
 
 
-def test_splits_and_versions_need_no_key_and_are_not_polled(browser, tiny, folders):
-    local, name = Client(tiny.url, None), f"{MARKUP}/?#%&=+"
+def test_splits_and_versions_need_no_key_and_are_not_polled(browser, short, folders):
+    # On the shared server, other tests' usage could push this one's off the table's first page.
+    local, name = Client(short.url, None), f"{MARKUP}/?#%&=+"
     old, new = (local.upload("sql", folder).ok()["digest"] for folder in folders[:2])
-    with visit(browser, tiny, viewport=PHONE) as page:
+    with visit(browser, short, viewport=PHONE) as page:
         arms = page.locator("#arms tbody tr")
         follow(page, "sql")
         press(page, "Split… sql")
@@ -272,7 +273,7 @@ def test_splits_and_versions_need_no_key_and_are_not_polled(browser, tiny, folde
         assert local.digest(name) == new and page.evaluate("window.ran") is None
 
         urls = []
-        page.on("request", lambda request: urls.append(request.url.removeprefix(tiny.url)))
+        page.on("request", lambda request: urls.append(request.url.removeprefix(short.url)))
         follow(page, "Usage")
         expect(named(page, "#totals tbody tr", name)).to_be_visible()
         for _ in range(2):
