@@ -15,7 +15,7 @@ from manylora.frontend.structured.detection import (
 )
 from manylora.frontend.structured.formats import REASONING_FORMATS, TOOL_FORMATS
 from manylora.spec.options import TextOptions
-from tests.support.answers import Vocabulary, read_values
+from tests.support.answers import Vocabulary, read, read_values
 
 NOT_JSON = ["qwen3_coder", "glm", "gemma4", "lfm2"]  # olmo3 has the arguments of lfm2
 NODE = {"$ref": "#/$defs/node"}
@@ -269,6 +269,16 @@ def test_an_enforced_string_has_no_line_that_would_end_it(marked):
     for value, is_taken in values.items():
         call = TOOL_FORMATS["qwen3_coder"].write_calls([{"name": "f", "arguments": {"a": value}}])
         assert marked.takes(matcher, call) == is_taken
+
+
+@pytest.mark.parametrize("kind", ["string", "integer"])
+def test_a_repeated_argument_keeps_its_first_value(kind):
+    layout = layout_of("qwen3_coder", {"f": one_argument({"type": kind})})
+    tags = [f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in ("a1", "a2", "b3")]
+    answer = f"<tool_call>\n<function=f>\n{''.join(tags)}</function>\n</tool_call>"
+    first = '"1"' if kind == "string" else "1"
+    for pieces in ([answer], list(answer)):
+        assert read(layout, pieces) == ("", "", [("f", f'{{"a": {first}, "b": 3}}')])
 
 
 def test_an_older_mistral_call_may_have_an_id(marked):

@@ -77,12 +77,13 @@ class ArgumentTags:
     def parse(self, reader: AnswerReader, name: str, closer: str) -> Parse[None]:
         """Announce a call, and pass its arguments on as JSON, up to and including `closer`.
 
-        The JSON stays incomplete if the answer ends inside an argument.
+        The JSON stays incomplete if the answer ends inside an argument. An argument that is
+        repeated keeps its first value, since a stream has sent that one already.
         """
         sink = reader.start_call(name)
         sink("{")
         types = _ArgumentTypes(reader.format.parameters.get(name, {}))
-        separator = ""
+        keys: set[str] = set()
         while True:
             yield from reader.hold_matching(SPACE)
             if not (yield from reader.hold_word(self.key_start)):
@@ -90,9 +91,11 @@ class ArgumentTags:
             key = (yield from reader.hold_matching(_KEY_LETTERS)).strip()
             if not (yield from self._hold_start_of_value(reader)):
                 return
-            sink(f"{separator}{to_json(key)}: ")
-            separator = ", "
-            if not (yield from self._parse_value(reader, types.of(key), sink)):
+            argument_sink = _discard if key in keys else sink
+            separator = ", " if keys else ""
+            keys.add(key)
+            argument_sink(f"{separator}{to_json(key)}: ")
+            if not (yield from self._parse_value(reader, types.of(key), argument_sink)):
                 return
         yield from reader.hold_word(closer)
         sink("}")
@@ -246,6 +249,10 @@ class _ArgumentTypes:
                     if isinstance(schema.get(keyword), list):
                         pending += schema[keyword]
         return list(found.values())
+
+
+def _discard(_text: str) -> None:
+    """A sink that keeps nothing."""
 
 
 def _ends_inside_json(text: str, types: frozenset[str]) -> bool:
