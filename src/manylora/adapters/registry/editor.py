@@ -1,8 +1,8 @@
 """The changes that one caller may make to adapters, under its own names and within its limits.
 
 The caller's `AdapterView` says which names are its own. A tenant may only upload: a source would be
-read with the server's paths and credentials. It can neither pin nor share. Of the callers that are no
-tenant, the *operator* may change every name, and an ordinary API key only those of no tenant.
+read with the server's paths and credentials. It can neither pin nor share. Of other callers, the
+*operator* may change every name, and an ordinary API key only those that belong to no tenant.
 """
 
 import math
