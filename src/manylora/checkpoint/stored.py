@@ -119,11 +119,14 @@ class StoredTensors:
             self._unread.discard(name)
 
     def skip(self, module: str) -> None:
-        """Count all tensors in a module as read."""
+        """Count all tensors in a module as read, as for an expert that another rank holds."""
         self._skipped.add(module)
 
     def unread(self) -> list[str]:
-        """The tensors that the model should use, but that were neither taken nor skipped."""
+        """The tensors that the model should use, but that were neither taken nor skipped.
+
+        A checkpoint that still has any once the model is loaded is refused.
+        """
         unread = []
         for name in self._unread:
             enclosing_modules = accumulate(name.split("."), "{}.{}".format)  # "a", "a.b", ...
@@ -140,7 +143,10 @@ class StoredTensors:
         return module
 
     def is_half_of_fused(self, name: str) -> bool:
-        """Whether a tensor is the gate's or the up projection's part of a stack with both."""
+        """Whether a tensor is the gate's or the up projection's part of a stack with both.
+
+        The FP8 reader asks, since it must refuse a block of scales that spans both parts.
+        """
         if name not in self or self._locations[name].expert is None:
             return False
         return ".gate_up_proj" in self._names.canonical(self._locations[name].key)

@@ -74,6 +74,7 @@ class Engine:
     def step(self) -> bool:
         """Run one turn of the loop. Returns whether there may be more to do without a message."""
         had_step_in_flight = self._in_flight is not None
+        # With speculative decoding, the next plan may depend on the tokens of the step in flight.
         if self.scheduler.drafter.needs_results:
             self._commit()
         with self._launching():
@@ -160,6 +161,10 @@ class Engine:
             self.scheduler.copied(name)
 
     def _sleep_or_wake(self, command: messages.Sleep | messages.Wake) -> None:
+        """Carry out the command on every rank, and queue the answer for the front.
+
+        Sleep level 0 only stops the steps. Higher levels give up the pool, so it is emptied first.
+        """
         if isinstance(command, messages.Sleep):
             self._commit()
             if command.level > 0:

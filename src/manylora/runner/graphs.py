@@ -13,6 +13,7 @@ from manylora.ops.batch import Batch, GraphKey
 
 class Graphs:
     def __init__(self, forward: Callable[[Batch], None], device: torch.device) -> None:
+        """`forward` runs the layers, and leaves their output in a buffer at a fixed address."""
         self._forward = forward
         self._graphs: dict[GraphKey, torch.cuda.CUDAGraph] = {}
         self._memory = torch.cuda.graph_pool_handle()  # shared, as only one graph runs at a time

@@ -28,6 +28,7 @@ def refuse_other_forms(config: Config) -> None:
 
 
 def not_plain_error(found: str) -> AdapterError:
+    """The refusal, also for what only an adapter's tensors show. `found` starts its sentence."""
     return AdapterError(
         f"{found}, but --model-impl transformers serves only plain LoRA, on the embedding and on "
         f"linear layers that every token goes through. {MERGE}"

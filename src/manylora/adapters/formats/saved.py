@@ -159,7 +159,10 @@ class SavedAdapter:
     def _lora(
         self, path: str, rank: int, scale: float, stacked: int = 1, swapped: bool = False
     ) -> Lora:
-        """The term of a module, or of a stack of so many experts, whose sides may be swapped."""
+        """The term of a module, or of a stack of `stacked` experts.
+
+        `swapped` says that an older PEFT saved it, which took a stack's outputs for its inputs.
+        """
         a = self.matrix(self.roles.a[path])
         b = self.matrix(self.roles.b[path])
         shape = self.shape(path)
@@ -182,6 +185,7 @@ class SavedAdapter:
     def _check_factors(
         self, path: str, a: Tensor, b: Tensor, shape: tuple[int, int], rank: int, stacked: int
     ) -> None:
+        """Refuse factors that do not fit `shape`, or lack `rank` for each of `stacked` experts."""
         outputs, inputs = shape
         module = path.rpartition(".")[2]
         if a.shape[1] != inputs:

@@ -1,7 +1,8 @@
 """How a name's record changes: which versions it keeps, and what its splits forbid.
 
 These functions only look at the catalog and return the new record. A *split* is a name that divides
-its traffic between *arms*, each of which is a name or one version of a name.
+its traffic between *arms*, each of which is a name or one version of a name. A name's
+*present* version is the one that it serves. A *digest* is the hash of a version's content.
 """
 
 from msgspec.structs import replace
@@ -41,7 +42,7 @@ def with_present_version(
 
 
 def with_digests(version: Version, *digests: str) -> Version:
-    """The version with these as its latest digests."""
+    """The version with these as its latest digests. Clients may still name it by earlier ones."""
     latest_first = dict.fromkeys(reversed((*version.digests, *digests)))
     return replace(version, digests=tuple(reversed(latest_first))[-_MAX_DIGESTS:])
 
@@ -52,7 +53,10 @@ def with_changed_version(record: NameRecord, changed: Version) -> NameRecord:
 
 
 def with_sharing(record: NameRecord, shared: bool) -> NameRecord:
-    """Tenants get the present version. Earlier ones that they never had stay hidden from them."""
+    """The record after a name is shared with all tenants, or is no longer shared.
+
+    Tenants get the present version. Earlier ones that they never had stay hidden from them.
+    """
     if shared and record.present is not None:
         record = with_changed_version(record, replace(record.present, shared=True))
     return replace(record, shared=shared)

@@ -3,6 +3,9 @@
 The caller's `AdapterView` says which names are its own. A tenant may only upload: a source would be
 read with the server's paths and credentials. It can neither pin nor share. Of other callers, the
 *operator* may change every name, and an ordinary API key only those that belong to no tenant.
+
+A *full name* is the one in the catalog: a tenant's names have `ID/` before them. A *pinned* adapter
+stays on the device, and a *shared* name may be used by every tenant.
 """
 
 import math
@@ -26,6 +29,7 @@ class AdapterEditor:
         self._tenant = view.tenant
 
     def check_may_read_sources(self) -> None:
+        """Refuse a tenant. A route calls this early, before an error can tell which paths exist."""
         if self._tenant is not None:
             raise NotAllowedError(
                 "a tenant cannot load from a path, the hub or a bucket. Upload the files with "
@@ -60,6 +64,7 @@ class AdapterEditor:
     async def roll_back(
         self, name: str, digest: str, pinned: bool | None, shared: bool | None
     ) -> None:
+        """Make a stored version the present one. `digest` may also be given as `NAME@DIGEST`."""
         full_name = self._existing_name(name, pinned, shared)
         version = await self._stored_version(name, digest.removeprefix(f"{name}@"))
         with self._view.hiding_sources():
@@ -111,7 +116,7 @@ class AdapterEditor:
         """The id of the stored version of an existing name that has this digest."""
         target = self._view.find_version(name, digest)
         if target is not None and target.version is None:
-            # Reading a version from state format 1 stores its digest.
+            # Release 0.1.0 stored versions without a digest. Reading such a version stores one.
             self._view.release(await self._registry.resolve(target.name))
             target = self._view.find_version(name, digest)
         with naming_errors(name):

@@ -21,7 +21,11 @@ class Weights:
 
 
 def from_trainer(source: Any, config: Any, vocab: int) -> Weights:
-    """Take a `PeftModel`, or tensors with their config. `vocab` is the base model's."""
+    """Take a `PeftModel`, or tensors with their config.
+
+    `vocab` is the base model's vocabulary size. A `PeftModel` with another has been resized, so its
+    whole embedding and head are taken too.
+    """
     of_classifier = {}
     if hasattr(source, "peft_config"):
         if config is not None:

@@ -35,6 +35,7 @@ def detect_answer_format(
         _check_pair(reasoning, tools)
         answer_format = _with_tools(answer_format, chat, tools, bool(query.sampling.constraint))
     elif chat.tools:
+        # With `tool_choice` "none" the format is still noted, so that calls in it can be banned.
         declined = tokenizer.tool_format(chat, options.tool_format)
         answer_format = replace(answer_format, declined_format=declined)
 

@@ -28,7 +28,10 @@ _ADVICE = "Leave that file out, or ask the admin to load the adapter."
 def check_tenants_files(
     files: Mapping[str, Path | bytes], base_folder: Path, base: Tokenizer | None
 ) -> None:
-    """Raise `NotAllowedError` unless a tenant may upload these files. It blocks."""
+    """Raise `NotAllowedError` unless a tenant may upload these files. It blocks.
+
+    `base_folder` and `base` are the base model's folder and its loaded tokenizer, if it has one.
+    """
     if "tokenizer.model" in files:  # SentencePiece's, which holds a normalizer too
         base_file = base_folder / "tokenizer.model"
         if not base_file.is_file() or base_file.read_bytes() != _read(files["tokenizer.model"]):

@@ -18,6 +18,7 @@ NAMES = TensorNames(unused_layer_mark="eh_proj")
 
 
 def read_attention(config: ModelConfig, interleaved: bool) -> LatentAttentionSpec:
+    """`interleaved` says that RoPE pairs neighbouring dimensions, and not the two halves."""
     heads = config.size("num_attention_heads")
     config.one_of("num_key_value_heads", heads)
     nope_dim = config.size("qk_nope_head_dim", 128)

@@ -1,4 +1,8 @@
-"""The linear layers of a vision tower's blocks. Their roles are like "0.qkv" and "0.down"."""
+"""The linear layers of a vision tower's blocks, for the families' towers to share.
+
+A *site* is one linear layer as a tensor-parallel rank runs it, and `make` makes this rank's. Its
+*role* is the short name by which the tower looks it up, such as "0.qkv" or "0.down" in block 0.
+"""
 
 from manylora.spec.model.shards import Cut, Roles, SiteMaker
 from manylora.spec.model.vision import Vision
@@ -13,7 +17,10 @@ def head_dimensions(vision: Vision, make: SiteMaker) -> Cut:
 def gated_block_sites(
     vision: Vision, make: SiteMaker, blocks: str, qkv_bias: bool, bias: bool
 ) -> Roles:
-    """For blocks with `attn.qkv`, `attn.proj` and a gated MLP, in the module list `blocks`."""
+    """The sites of blocks with `attn.qkv`, `attn.proj` and a gated MLP, by role.
+
+    `blocks` is the name of their module list. `bias` applies to all linear layers but `attn.qkv`.
+    """
     heads = head_dimensions(vision, make)
     width = make.mlp_width(vision.intermediate)
     hidden = vision.hidden

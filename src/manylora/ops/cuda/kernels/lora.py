@@ -151,7 +151,10 @@ def _sum_partials(
 
 @triton.jit
 def slice_rank(pool: PoolPointers, tile: Value, site: Value, slice_index: Value) -> Value:
-    """Return the rank that a tile's adapter has in one slice of a site."""
+    """Return the rank that a tile's adapter has in one slice of a site.
+
+    The gated activation's kernel uses it to see whether `load_expand_operands` can hold the rank.
+    """
     entry = directory_entry(pool, tl.load(tile + TILE_ADAPTER), site)
     rank_end = load_rank(entry, RANK_BOUNDS + slice_index + 1)
     return rank_end - load_rank(entry, RANK_BOUNDS + slice_index)
@@ -247,7 +250,11 @@ def expand_tile(
     column_mask: Value,
     BLOCK_R: tl.constexpr,
 ) -> Value:
-    """Add one tile's `shrunk @ B.T` for one slice to those of `rows` that the tile holds."""
+    """Add one tile's `shrunk @ B.T` for one slice to those of `rows` that the tile holds.
+
+    Prompts' rows are expanded this way, inside the kernel that reads the layer's output (see
+    `pending.py`). `expand` uses it for the further members of a mix.
+    """
     shrunk_rows, in_tile, b_addresses, rank_start, rank_end = _locate_operands(
         pool, shrunk, tile, site, slice_index, piece, rows
     )
@@ -279,7 +286,7 @@ def expand(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     HAS_MIXES: tl.constexpr,  # whether a row may have several adapters
-    PDL: tl.constexpr,
+    PDL: tl.constexpr,  # programmatic dependent launch: it may start before the shrink has ended
 ) -> None:
     """Compute `shrunk @ B.T` for the decode rows. A job is one tile and one block of columns."""
     first_blocks: tl.constexpr = (FIRST_WIDTH + BLOCK_N - 1) // BLOCK_N

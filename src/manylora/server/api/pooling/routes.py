@@ -61,6 +61,10 @@ async def _any_task(request: web.Request) -> web.StreamResponse:
 async def _pool(
     call: PoolingCall[Any], task: Task | None, dimensions: int | None = None
 ) -> list[PooledChoice]:
+    """Run all inputs of a request. With `task` None, the task is the one that the adapter is for.
+
+    `dimensions` is how many of an embedding's first values are kept.
+    """
     body: ClassifyBody = call.body
     if (body.input is None) == (body.messages is None):
         raise RequestError("give either input or messages.", "input")

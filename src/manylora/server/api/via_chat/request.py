@@ -61,6 +61,7 @@ def read_as_chat(
     """
     shared = {name: fields[name] for name in SHARED_FIELDS & fields.keys()}
     given = {name: value for name, value in translated.items() if value is not None}
+    # These APIs' replies have no place for routed experts, even with --return-routed-experts.
     defaults = {"request_id": reply_id, "return_routed_experts": False}
     return read_call(defaults | shared | given, ChatBody, frontend, options)
 
