@@ -115,7 +115,10 @@ def size(text: str) -> int:
 
 
 def with_json_lists(values: list[str] | None) -> list[str]:
-    """The values of a repeatable flag, each of which may be a JSON list of several."""
+    """The values of a repeatable flag, each of which may be a JSON list of several.
+
+    This is the `callback` of such a flag's typer `Option`.
+    """
     flat = []
     for text in values or ():
         try:

@@ -8,6 +8,9 @@ An adapter is named by its *digest*, the hash of its content, and a *mix* is sev
 request. The *pool* is the device's pages, for KV and adapters. An adapter is *cached* if it is
 there or in the host cache, and is otherwise *fetched* from its source. With data-parallel
 attention, each *DP group* of ranks has its own pool and sequences.
+
+`limits.tokens` is a step's token budget in each DP group. `limits.rank_tokens` bounds the sum of
+the LoRA ranks of a step's tokens, since the LoRA kernels' scratch has that size.
 """
 
 from collections.abc import Iterator
@@ -96,7 +99,10 @@ class Admission:
     # Whether a request can ever run
 
     def longest_sequence(self, sequence: Sequence) -> int:
-        """The tokens whose KV fits the pool if this request runs alone, beside its adapters."""
+        """The tokens whose KV fits the pool if this request runs alone, beside its adapters.
+
+        The scheduler shortens the request's answer to this, so that it can always finish.
+        """
         pages = self._adapters.pages_left_for_kv(sequence.digests)
         return self._kv_cache.longest_sequence(pages, step_tokens=sequence.needed_step_tokens)
 
@@ -118,7 +124,11 @@ class Admission:
         return self._image_refusal(sequence, rank)
 
     def _image_refusal(self, sequence: Sequence, rank: int) -> str | None:
-        """Why no step can hold one of the request's images that must be computed whole, or None."""
+        """Why no step can hold one of the request's images that must be computed whole, or None.
+
+        An image must be if its tokens attend to each other in both directions. An activated LoRA
+        applies only from `adapters_from` on, so its `rank` does not count for earlier images.
+        """
         limits = self._limits
         invocation = sequence.request.adapters_from
         for image in sequence.whole_images:

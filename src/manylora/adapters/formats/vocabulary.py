@@ -6,7 +6,8 @@ a matrix that was saved whole, the rows of `new_embeddings.safetensors`, and the
 
 `saved.roles` has the file's keys for these. A whole matrix is `copied` if PEFT loads it into a copy
 of the module (`modules_to_save`), and `overwritten` if PEFT loads it into the model's own matrix,
-which changes a tied end too.
+which changes a tied end too. The other two kinds of rows are under `added` and `tokens`.
+`saved.vocab` is the size of the adapter's vocabulary, and `saved.model.vocab` that of the base's.
 """
 
 import torch
@@ -33,7 +34,8 @@ def changed_rows(
     """The rows that differ from the base's, for each end that has any.
 
     Without base weights to compare with, a saved matrix counts as changed only if it is in
-    `modules_to_save`, or if `assume_trained` is set.
+    `modules_to_save`, or if `assume_trained` is set. The report on an adapter sets it to find the
+    most that the adapter could cost.
     """
     roles = saved.roles
     tied = is_tied(saved, base_weight)
@@ -100,7 +102,10 @@ def whole_matrix(saved: SavedAdapter, path: str, tied: bool) -> str | None:
 
 
 def _matrix_rows(saved: SavedAdapter, key: str, base: Tensor | None, trained: bool) -> Rows:
-    """The rows of a saved matrix that differ from the base's, and those past the base's end."""
+    """The rows of a saved matrix that differ from the base's, and those past the base's end.
+
+    Without a `base` to compare with, `trained` says whether all of the base's rows differ or none.
+    """
     matrix = saved.tensor(key, saved.vocab, saved.model.hidden)
     common = min(saved.vocab, saved.model.vocab)
     is_kept = torch.ones(saved.vocab, dtype=torch.bool)

@@ -15,6 +15,7 @@ class NameLocks:
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def lock(self, name: str) -> asyncio.Lock:
+        """The lock alone, for removing a name, which need not pass the checks of `changing`."""
         return self._locks.setdefault(name, asyncio.Lock())
 
     @asynccontextmanager

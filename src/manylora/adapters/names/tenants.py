@@ -45,7 +45,10 @@ class Tenants:
         launch_names: Callable[[], Iterable[str]],
         remove_name: Callable[[str], Awaitable[None]],
     ) -> None:
-        """`launch_names` gives those from `--lora` that are loaded. They need not be stored."""
+        """`launch_names` gives the loaded adapter names from `--lora`, which need not be stored.
+
+        `remove_name` deletes one adapter, and is called for each when its tenant is removed.
+        """
         self._store = store
         self._launch_names = launch_names
         self._remove_name = remove_name
@@ -71,7 +74,10 @@ class Tenants:
         return [tenant for tenant in self._store.catalog.tenants.values() if not tenant.deleted]
 
     async def put(self, id: str, limits: TenantLimits | None, weight: float | None) -> Tenant:
-        """Create or change a tenant. None leaves a setting as it is."""
+        """Create or change a tenant. None leaves a setting as it is.
+
+        `weight` is the tenant's share of a busy engine, relative to other tenants' weights.
+        """
         if not re.fullmatch(_ID, id):
             raise RequestError(
                 f"a tenant's id is 1 to 64 ASCII letters, digits, '_', '.' and '-', and starts "
@@ -141,7 +147,8 @@ class Tenants:
                 return None
             return NameUpdate(name, replace(record, split=None) if record.versions else None)
 
-        # Splits go first, since they keep their arms from being deleted.
+        # A split divides a name's traffic between other names or versions, and keeps those from
+        # being deleted. So splits go first.
         for name in filter(catalog.splits.__contains__, names):
             await self._store.update(partial(without_split, name=name))
         for name in names:

@@ -65,7 +65,10 @@ class MergeCache:
             self._evict_idle()
 
     async def reader(self, recipe: Recipe) -> ReadAdapter:
-        """Read the members, and return a blocking function that merges them."""
+        """Read the members, and return a blocking function that merges them.
+
+        `Stager.read_again` calls this too, when the engine needs an evicted merge again.
+        """
         members = [await self._fetch(digest) for digest in recipe.digests]
         return partial(merge, recipe, members)
 

@@ -1,6 +1,7 @@
 """The changes to a stored name that bring no new files: rollbacks, splits, sharing and pruning.
 
 A *split* divides a name's traffic between *arms*, each of which is a name or one version of a name.
+A *shared* name may be used by every tenant, and a *pinned* one stays on the device.
 """
 
 import time
@@ -84,6 +85,8 @@ class Versions:
     async def _change(
         self, name: str, new_record: Callable[[Catalog], NameRecord], guard: Guard
     ) -> None:
+        """Store a name's new record, and unload the versions that the record no longer has."""
+
         def decide(catalog: Catalog) -> NameUpdate:
             update = NameUpdate(name, new_record(catalog))
             guard(catalog, update)

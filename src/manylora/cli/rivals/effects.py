@@ -59,7 +59,8 @@ def to_variable(name: str) -> Effect:
 def choice(table: dict[str, str]) -> Effect:
     """Add the flag that `table` has for the value, and refuse any other value.
 
-    A key lists the values that mean the same, with spaces between them. A flag may be empty.
+    A key lists the values that mean the same, with spaces between them. An empty flag accepts its
+    values and adds nothing.
     """
     flags = {value: flag for values, flag in table.items() for value in values.split()}
 
@@ -145,7 +146,10 @@ def adapter(line: LaunchLine, _: str, text: str) -> None:
 
 
 def adapter_id(line: LaunchLine, flag: str, text: str) -> None:
-    """Load one of LoRAX's adapters, whose name is its source even if that holds a `=`."""
+    """Load one of LoRAX's adapters, whose name is its source even if that holds a `=`.
+
+    `--preloaded-adapter-ids` only loads it, and `--adapter-id` makes it the default adapter too.
+    """
     if text:
         line.add("--lora", _json(LoraFlag(text, text)))
         if flag == "--adapter-id":

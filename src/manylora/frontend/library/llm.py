@@ -243,6 +243,7 @@ class LLM:
 
         Without `use_activation`, the results hold logits, which is what a reward model gives.
         """
+        # The task accepts both kinds of classifier: of a whole text, and of each token.
         options = PoolingOptions("any_classify", use_activation=use_activation)
         queries = pooling_queries(inputs, options, adapter, truncate_prompt_tokens, cache_salt)
         return [classification(choice) for choice in self._pool(queries, "Classifying")]
@@ -253,7 +254,8 @@ class LLM:
         """Add an adapter or replace the one of this name, and return its digest.
 
         `source` is a folder, a hub id, a `PeftModel`, or tensors named as PEFT saves them, which
-        need `config`: a `LoraConfig` or its dict. Running calls keep their version.
+        need `config`: a `LoraConfig` or its dict. Running calls keep their version. A `pinned`
+        adapter stays on the device.
         """
         self._frontend.check_health()
         _check_name(name)
@@ -270,9 +272,10 @@ class LLM:
         self._background.run(self._frontend.unload(name))
 
     def sleep(self, level: int = 1) -> None:
-        """Give up the device's memory until `wake_up`. Calls that run meanwhile stand still.
+        """Give up the device's memory until `wake_up`. Calls already under way stand still.
 
-        Level 1 keeps the base weights in host memory. Level 2 reads the checkpoint again.
+        Level 1 keeps the base weights in host memory. Level 2 reads the checkpoint again. New calls
+        to generate, embed or classify raise `RequestError` until the model is awake.
         """
         if level not in (1, 2):
             raise RequestError(f"level is {level!r}; it must be 1 or 2.", "level")

@@ -11,7 +11,8 @@ refuses a tag, although it reads the real text. So a text is only lost if the re
 same when that one text is changed.
 
 `render` runs the template in the calling thread, and `work` in a `Sandbox` process. Jinja's own
-sandbox keeps a template from reaching Python, but not from looping or allocating without end.
+sandbox keeps a template from reaching Python, but not from looping or allocating without end. So
+adapters' templates, and large chats on any template, go through `work`.
 """
 
 import json
@@ -60,7 +61,11 @@ def render(job: RenderJob) -> str:
 
 
 def work(fields: dict[str, Any], bounds: Bounds) -> str:
-    """Do what `render` does, within a sandbox's bounds. `fields` are those of a `RenderJob`."""
+    """Do what `render` does, within a sandbox's bounds. `fields` are those of a `RenderJob`.
+
+    A `broken` error says that the template is invalid or overran a bound, as opposed to refusing
+    this one chat.
+    """
     from jinja2 import TemplateSyntaxError
 
     run_jinja("", {"conversations": [[]]})  # so that imports do not count as the template's time

@@ -38,7 +38,8 @@ class CpuNorms(ReferenceNorms):
         `entry` is the norm's index among the weights that an adapter may replace. `quant` is
         ignored: it only lets a back end quantize the next GEMM's input early.
         """
-        # In such a step an adapter may replace the weight, but the kernel takes one for all rows.
+        # An adapter with *extras* (more than plain LoRA) may replace the weight for its rows, but
+        # the kernel takes one weight for all rows. So steps with extras or mixes use plain torch.
         # The two ways round differently, so a deterministic engine never changes between them.
         if pending.batch.key.has_mixes_or_extras or self._deterministic:
             return super().add_norm(pending, residual, weight, eps, entry)

@@ -44,6 +44,11 @@ class ReferenceNorms(NormOps):
         squares: Tensor | None = None,
         quant: ActivationQuant | None = None,
     ) -> Activation:
+        """Normalize each group of this rank's `norm.columns`. Further columns of x are padding.
+
+        If other ranks have parts of the group, `squares` is the whole group's sum of squares for
+        each row. `quant` is ignored, as in `add_norm`.
+        """
         groups = x.float().unflatten(1, (-1, norm.columns_per_group))  # [rows, groups, columns]
         sums = groups.square().sum(2, keepdim=True) if squares is None else squares[:, None, None]
         normed = (groups * torch.rsqrt(sums / norm.group_size + norm.eps)).flatten(1)

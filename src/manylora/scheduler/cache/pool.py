@@ -62,6 +62,7 @@ class Pool:
         return len(self._free) + self.size - self._first_untouched
 
     def idle(self) -> Iterator[Block]:
+        """All idle blocks, for the statistics and for emptying the pool."""
         for blocks in self._idle.values():
             yield from blocks
 
@@ -109,7 +110,10 @@ class Pool:
             block.key = key
 
     def withdraw(self, block: Block) -> None:
-        """Undo `publish`: nobody finds the block any more, and it is freed once it has no users."""
+        """Undo `publish`: nobody finds the block any more, and it is freed once it has no users.
+
+        This is for content that is of no more use, such as an unloaded adapter or KV with NaN.
+        """
         if block.key is None:
             return
         del self._published[block.key]
@@ -125,7 +129,10 @@ class Pool:
                 self.withdraw(block)
 
     def next_to_evict(self, pages: int) -> list[Block]:
-        """The idle blocks whose eviction would free so many pages, or all if they have fewer."""
+        """The idle blocks whose eviction would free so many pages, or all if they have fewer.
+
+        It evicts nothing, so that the caller can first save their prefixes to the host cache.
+        """
         blocks = []
         for block in heapq.merge(*self._idle.values(), key=self._weighted_age, reverse=True):
             if pages <= 0:

@@ -2,6 +2,8 @@
 
 Nothing is done for each token. A call's `Meter` reads its *choices*, which are its sequences, when
 the call ends and before each write. So a long stream is counted while it runs.
+
+A *split* is a name that divides its traffic between *arms*, and each arm is counted apart.
 """
 
 import asyncio
@@ -39,7 +41,11 @@ class Meter:
         view: AdapterView,
         rates: TenantRates | None,
     ) -> None:
-        """`names` has the full names of each prompt's adapters. Tokens are spent from `rates`."""
+        """`names` has the full names of each prompt's adapters. Tokens are spent from `rates`.
+
+        `view` is the caller's view of the adapters. It knows the tenant, and the arm that was
+        chosen for each split.
+        """
         self._tenant = (view.tenant.id, view.tenant.uid) if view.tenant else ("", "")
         self._rates = rates
         # For each adapter and arm, the samples of each of its prompts.

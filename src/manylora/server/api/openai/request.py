@@ -85,7 +85,10 @@ def read_call(
 def select_adapter(
     choice: AdapterChoice, lora_path: str | None, frontend: Frontend
 ) -> str | dict[str, float] | None:
-    """One prompt's adapter: a name, a mix, or None for the base model."""
+    """One prompt's adapter: a name, a mix, or None for the base model.
+
+    `lora_path` is SGLang's field, and holds an adapter's name despite its spelling.
+    """
     model = one_model_name(choice.model, choice.adapter_id, frontend.names)
     name = resolve(model, lora_path, frontend.names, frontend.adapters)
     if not choice.adapters:
