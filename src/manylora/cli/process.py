@@ -32,7 +32,7 @@ def run(
 
     If `work` starts a `model`, the log says so at once. A `ManyloraError` or a signal ends the
     process, once `work` has cleaned up: the signal cancels `work`, and is the argument of that
-    `CancelledError`.
+    `CancelledError`. A server passes 0 as `status_on_sigterm`, since SIGTERM is its normal end.
     """
     log_to_stderr(log_format)
     # A thread that reads an adapter can hold the GIL against the event loop for this long.

@@ -27,7 +27,8 @@ class RelayedRequest(msgspec.Struct, frozen=True):
     body: bytes = b""
     #: For a body that is too large to pass through Ray: the blob in the shared storage that has it.
     body_blob: str | None = None
-    #: It goes on even if its client leaves, and its response comes in one piece.
+    #: For an admin request, such as a load: it goes on even if its client leaves, and its response
+    #: comes in one piece.
     uninterrupted: bool = False
 
 

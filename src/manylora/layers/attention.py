@@ -40,6 +40,7 @@ class Attention:
         attention = self.ops.attention
         q = attention.rotate_store(qkv, self.rotation, self.index)  # [rows, heads, dim]
         spec = self.spec
+        # A token of an image also sees the later tokens of that image. This counts them by row.
         lookahead = batch.lookahead if spec.bidirectional_images else None
         context = attention.attend(
             q, self.index, spec.window, batch, spec.scale, spec.soft_cap, self.sinks, lookahead

@@ -42,6 +42,7 @@ class Backend:
     def compiled_kernels(self) -> int:
         """Return how many kernels have been compiled, or loaded from a cache on disk, so far.
 
-        A back end in plain torch compiles none. The others override this.
+        The engine's stats report its growth since the start as `late_compiles`. A back end in plain
+        torch compiles none. The others override this.
         """
         return 0

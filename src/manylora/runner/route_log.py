@@ -24,7 +24,7 @@ class PendingRoutes:
     placed: list[tuple[Chunk, int]]  # the chunks that report theirs, each with its first row
 
     def read(self) -> dict[int, bytes]:
-        """Each chunk's rows, by slot."""
+        """Each chunk's rows, by slot. Call it only once the step has ended on the device."""
         experts = self.experts.numpy()
         return {
             chunk.slot: experts[row : row + chunk.count].tobytes() for chunk, row in self.placed
@@ -41,7 +41,10 @@ class RouteLog:
         self.experts = torch.zeros(shape, dtype=torch.int16, device=config.device)
 
     def launch(self, placed: Sequence[tuple[Chunk, int]]) -> PendingRoutes | None:
-        """Start the copy for the step that was just launched. Its chunks are in row order."""
+        """Start copying to the host the routes of the step that was just launched.
+
+        `placed` has the step's chunks in row order, each with its first row.
+        """
         reporting = [(chunk, row) for chunk, row in placed if chunk.reports_routes]
         if not reporting:
             return None

@@ -35,6 +35,7 @@ Masks = Mapping[int, Sequence[bytes]]
 
 class Sampler:
     def __init__(self, ops: Backend, group: Group | None) -> None:
+        """If there is a `group` of ranks, all of them go on with the tokens that rank 0 draws."""
         slots = ops.config.limits.sequences
         self._ops = ops
         self._group = group

@@ -52,7 +52,9 @@ class Scheduler:
         """With data-parallel attention, each of the `dp_groups` has a pool of `pool_pages`.
 
         A sequence of more than `long_rope_after` tokens uses LongRoPE's second frequencies.
-        `state_pages` is the size of a sequence's state in recurrent layers, or 0.
+        `state_pages` is the size of a sequence's state in recurrent layers, or 0. `host_pages` is
+        the size of the host cache, which holds adapters, and with `host_prefixes` also the prefixes
+        that the pool evicts. `seed` determines the seeds of requests that bring none.
         """
         self.limits = limits
         self.pools = [Pool(pool_pages) for _ in range(dp_groups)]
@@ -93,7 +95,7 @@ class Scheduler:
         self._end(sequence)
 
     def fetch_failed(self, digest: str, message: str) -> None:
-        """An adapter could not be read again, so the requests that wait for it fail."""
+        """Fail the requests that wait for an evicted adapter whose files cannot be read again."""
         self.adapters.fetch_failed(digest)
         if self.adapters.is_cached(digest):
             return
@@ -128,18 +130,24 @@ class Scheduler:
         return plan
 
     def copied(self, name: str) -> None:
-        """A copy has ended on every rank. An adapter's is named by its digest."""
+        """Note that a copy between the host cache and the pool has ended on every rank.
+
+        The copy of an adapter is named by its digest, and that of a prefix by `HostPrefixes`.
+        """
         if self.host_prefixes is None or not self.host_prefixes.copied(name):
             self.adapters.loaded(name)
 
     def flush(self) -> None:
-        """Drop what finished requests have left: their prefixes, and their answers for drafts."""
+        """Drop what finished requests have left: their prefixes, and their answers for drafts.
+
+        A client asks for this, for example by resetting the prefix cache.
+        """
         for pool in (*self.pools, self.adapters.host):
             pool.drop_prefixes()
         self.drafter.histories.clear()
 
     def empty_pools(self) -> None:
-        """Give up all that is on the device. No step and no copy may be under way.
+        """Give up all pages before the engine sleeps. No step and no copy may be under way.
 
         Running requests are preempted. They and the pinned adapters come back with later plans.
         """
@@ -254,6 +262,7 @@ class Scheduler:
         return refusal is None
 
     def _preempt_if_starving(self, blocked: Sequence) -> None:
+        """Make room for a request that another tenant or adapter has shut out for too long."""
         victim = self._admission.choose_victim(blocked)
         if victim is not None:
             self.preemptions += 1

@@ -92,7 +92,8 @@ def _read_environment(line: LaunchLine) -> None:
 def _note_differences(uses: list[FlagUse], ours: Collection[str], line: LaunchLine) -> None:
     """Note how we differ from the rival that the line was written for.
 
-    That is each rival that has all of the line's foreign flags, or else each that has one.
+    That is each rival that has all of the line's foreign flags, or else each that has one. A note
+    is left out if the line has one of the flags in its `unless`.
     """
     owners = [use.rule.names().get(use.flag, set()) for use in uses if use.flag not in ours]
     owners = [rivals for rivals in owners if rivals]

@@ -104,6 +104,7 @@ class NameTable:
         self.records: dict[str, NameChange] = {}  # each name's last change
 
     def blobs(self, name: str) -> set[str]:
+        """The blobs that a name uses now. The coordinator deletes those that a change drops."""
         return self.records[name].blobs if name in self.records else set()
 
     def apply(self, batch: ChangeBatch) -> None:
@@ -117,6 +118,7 @@ class NameTable:
         self.head = batch.head
 
     def snapshot(self) -> ChangeBatch:
+        """The whole table, to compact the stored log or to update a server that is far behind."""
         return ChangeBatch(self.head, list(self.records.values()), whole=True)
 
 
@@ -126,7 +128,10 @@ def new_id() -> str:
 
 
 def age_seconds(id: str) -> float:
-    """How old an id is. One that `new_id` did not make has the age 0, and so is never swept."""
+    """How old an id is. The coordinator deletes old blobs that no name uses.
+
+    An id that `new_id` did not make has the age 0, so that this sweep spares it.
+    """
     made, _, rest = id.partition("-")
     if made.isdecimal() and len(rest) == 32:
         return time.time() - int(made)

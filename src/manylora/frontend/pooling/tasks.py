@@ -52,6 +52,7 @@ def find_head(query: Query, own: TaskHead | None, base: BaseHead) -> TaskHead | 
         if kind not in able_kinds:
             raise _wrong_task_error(query, kind, wanted)
 
+    # An embedding adapter that lacks sentence-transformers' files is pooled as the base model is.
     if own is None or (own.kind == "embed" and not own.from_files):
         if base.head is None:
             raise RequestError(f"the base model cannot embed: {base.refusal}", "model")
@@ -86,5 +87,6 @@ def _wrong_task_error(query: Query, kind: Kind | None, wanted: str) -> RequestEr
     if isinstance(query.adapter, str):
         subject = f'adapter "{query.adapter}"'
     else:
+        # A mix is several adapters with weights, applied together.
         subject = "this mix" if query.adapter else "the base model"
     return RequestError(f"{subject} cannot {wanted}: it {_ADVICE[kind]}.", "model")

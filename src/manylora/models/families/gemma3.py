@@ -133,7 +133,10 @@ class Gemma3Vision(Vision):
         return siglip_sites(self, make, TOWER)
 
     def largest_run(self, max_tokens: int) -> RunShape:
-        """Every picture gets the same size, so `max_tokens` makes no difference."""
+        """Return the frames, height and width of the tower's largest input, to measure memory.
+
+        Every picture gets the same size, so `max_tokens` makes no difference.
+        """
         return (1, self.side, self.side)
 
     def tile_picture(self, size: Size, picture_mark: str) -> Tiling:
@@ -207,6 +210,10 @@ class Gemma3Tower(SiglipTower):
         self.projection = self.weights.tensor(f"{PROJECTOR}.mm_input_projection_weight", shape)
 
     def forward(self, patches: Tensor, rows: int, columns: int, project: Project) -> Tensor:
+        """Turn a picture's patches into its tokens' features. Their grid is always the same.
+
+        `project` runs one of the encoder's linear layers with the request's adapters.
+        """
         pooled = self.pool_patches(self.encode(patches, project))  # [tokens, hidden]
         vision = self.vision
         normed = F.rms_norm(pooled.float(), [vision.hidden], self.norm_weight, vision.norm_eps)

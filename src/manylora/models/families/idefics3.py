@@ -148,6 +148,7 @@ class IdeficsTower(SiglipTower):
         return project("projector", self.merge_patches(self.encode(patches, project)))
 
     def position_grid(self, table: Tensor) -> Tensor:
+        """Pick each patch's position embedding from the stored [rows, columns, hidden] table."""
         side = len(table)
         # transformers bins coordinates in float32, which at some sizes moves a few by one.
         edges = torch.arange(1 / side, 1, 1 / side)

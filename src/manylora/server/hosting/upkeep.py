@@ -1,4 +1,8 @@
-"""The server's periodic work for tenants: writing usage, and exchanging rates in a cluster."""
+"""The server's periodic work for tenants: writing usage, and exchanging rates in a cluster.
+
+To *exchange rates* is to tell the other servers how many requests and tokens each tenant has used
+here, and to hear the same from them, so that a tenant's rate limits hold across the cluster.
+"""
 
 import asyncio
 import logging

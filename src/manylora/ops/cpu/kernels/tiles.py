@@ -158,6 +158,7 @@ def _make_matmul_tile(max_rows: int, columns: int) -> Any:
     return tile
 
 
+# The base model's GEMMs in `matmul.py` use the first tile, and `add_weighted_rows` the other two.
 panel_tile = _make_matmul_tile(TILE_ROWS, PANEL)
 _tall_tile = _make_matmul_tile(TILE_ROWS, 2 * LANES)
 _wide_tile = _make_matmul_tile(_SHORT_TILE_ROWS, 4 * LANES)
@@ -246,7 +247,10 @@ def dot_rows(
     width: int,
     prefetch_distance: int,
 ) -> None:
-    """Compute `out[:rows, :num_listed] = x[:rows, :width] @ listed rows.T`."""
+    """Compute `out[:rows, :num_listed] = x[:rows, :width] @ listed rows.T`.
+
+    The listed rows are attention's keys, the rows of an adapter's A, or a row-major weight's.
+    """
     for n in range(0, num_listed, DOT_ROWS):
         for m in range(0, rows, _SHORT_TILE_ROWS):
             tile_out = out + (m * out_stride + n)
@@ -272,6 +276,7 @@ def add_weighted_rows(
 ) -> None:
     """Compute `out[:rows, :width] += x[:rows, :num_listed] @ listed rows`.
 
+    The listed rows are attention's values, or an adapter's B with one row for each of its ranks.
     It takes the columns with the widest tile that fits: four vectors, then two, then one.
     """
     n = 0

@@ -93,9 +93,9 @@ def rotate_store(
     BLOCK_M: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
     BLOCK_REST: tl.constexpr,  # 0 if RoPE turns the whole head
-    BLOCK_R: tl.constexpr,
+    BLOCK_R: tl.constexpr,  # a tile's size along the LoRA rank, for the product with B in `finish`
     EARLY: tl.constexpr,  # whether attention starts meanwhile
-    PDL: tl.constexpr,
+    PDL: tl.constexpr,  # programmatic dependent launch: it starts before the previous kernel ends
 ) -> None:
     """One program takes one head of q, k or v, for a block of rows."""
     let_next_kernel_start(EARLY)

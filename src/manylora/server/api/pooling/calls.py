@@ -45,6 +45,7 @@ class PoolingCall(Generic[BodyT]):
     async def read(
         cls, request: web.Request, kind: type[BodyT], id_prefix: str
     ) -> "PoolingCall[BodyT]":
+        """Read the body as the struct `kind`. The reply's id will start with `id_prefix`."""
         frontend = request[FRONTEND]
         fields = await read_fields_and_headers(request)
         for name in INPUT_FIELDS:  # they have the limits of a completion's `prompt`
