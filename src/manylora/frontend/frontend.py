@@ -2,7 +2,8 @@
 
 A `Query` is one prompt with its sampling parameters and its adapter. The *registry* maps adapters'
 names to *entries*, each of which is one version of a name. The engine knows no names, only
-*digests*, which are hashes of adapters' content.
+*digests*, which are hashes of adapters' content. A *tenant* is a customer of the server, with its
+own keys and adapters.
 """
 
 import asyncio
@@ -80,6 +81,10 @@ class Frontend:
 
         `names` are what requests call the base model; by default, its folder or hub id. With
         `first_name_is_free`, an adapter may take the first of them, as prime-rl's does.
+
+        The subfolders of `lora_dirs` are further adapters, which are read at their first use.
+        `state_dir` keeps loaded names across restarts. Replacing an adapter keeps `keep_versions`
+        earlier versions of its name.
         """
         self.settings = settings
         self.quotas = quotas
@@ -177,7 +182,10 @@ class Frontend:
         add_special_tokens: bool | None = None,
         detail: bool = False,
     ) -> Tokens:
-        """Tokenize as for a query, but also beyond the context. `detail` adds spans and names."""
+        """Tokenize as for a query, but also beyond the context.
+
+        `detail` adds each token's span of characters, and its spelling in the vocabulary.
+        """
         tokenizer_info = await self.tokenizer_info(adapter)
         return await self.prompts.tokenize(prompt, tokenizer_info, add_special_tokens, detail)
 

@@ -38,6 +38,7 @@ class SandboxError(Exception):
         self.broken = broken
         #: The same job would fail again, so the failure may be cached.
         self.repeats = repeats
+        #: It ran out of processor time. A grammar is then tried again with a longer limit.
         self.timed_out = timed_out
 
 
@@ -174,6 +175,7 @@ class Bounds:
         """Call `work` within the bounds, in a copy of this process with a stack of this size.
 
         An overrun then ends only the copy, and what this process has loaded serves the next job.
+        The grammar compiler runs its jobs this way, so that it keeps its tokenizers.
         """
         read_end, write_end = os.pipe()
 
@@ -210,6 +212,7 @@ def _serve(module: str, seconds: str) -> None:
 
 
 def _run_job(work: Callable[[Any, Bounds], str], line: bytes, bounds: Bounds) -> str:
+    """Parse and run a job. Under `_encode_reply`, a failure to parse becomes a reply too."""
     return work(json.loads(line), bounds)
 
 

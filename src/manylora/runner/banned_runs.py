@@ -4,7 +4,8 @@ A run's last token is banned whenever the output ends with the rest of it. The l
 only on the device, so the comparison is made there.
 
 A *slot* is a running sequence's row in the sampler's state, and a *chunk* is its tokens in one
-step. A chunk's `assumed` tokens are guesses, which count as the end of its output.
+step. A chunk's `assumed` tokens are the guesses of speculative decoding, which count as the end of
+its output.
 """
 
 from collections.abc import Mapping
@@ -35,6 +36,7 @@ class BannedRuns:
         self._by_slot: dict[int, _Bans] = {}
 
     def start(self, start: Start) -> None:
+        """Set up a slot for the sequence that takes it. After a preemption it has output too."""
         runs = start.request.banned
         if not runs:
             self._by_slot.pop(start.slot, None)
@@ -52,7 +54,10 @@ class BannedRuns:
         )
 
     def apply(self, logits: Tensor, chunks: Mapping[int, Chunk], bias: float) -> None:
-        """Add `bias` to the logits of the banned tokens, in place. `chunks` are by row."""
+        """Add `bias` to the logits of the banned tokens, in place. `chunks` are by row.
+
+        The bias is hugely negative but finite, since a grammar may allow no other token.
+        """
         for row, chunk in chunks.items():
             bans = self._by_slot.get(chunk.slot)
             if bans is None:

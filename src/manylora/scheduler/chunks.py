@@ -32,6 +32,8 @@ def plan_chunks(
             prompts.append(sequence)
         else:
             decoding.append(sequence)
+    # An image whose tokens all see each other cannot be split between chunks. If the oldest prompt
+    # has come to one, it gets room before the decoding sequences do. No chunk ends inside one.
     if prompts:
         budget.set_aside_image(prompts[0])
     chunks = []
@@ -55,7 +57,7 @@ def _plan_chunk(kv_cache: KVCacheManager, sequence: Sequence, end: int) -> Chunk
     samples = end == sequence.num_tokens and end < sequence.max_length
     sequence.num_computed = end
     if samples:
-        sequence.num_tokens += 1
+        sequence.num_tokens += 1  # the next step may be planned before this token is known
     sequence.steps_in_flight += 1
     is_scored = sequence.prompt_logprobs is not None
     block_tables, state_pages = kv_cache.plan_chunk(sequence, start, end, samples)

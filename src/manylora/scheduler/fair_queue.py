@@ -102,7 +102,10 @@ class FairQueue:
         tenant.queue.charge(sequence, tokens)
 
     def is_shut_out(self, waiting: Sequence) -> bool:
-        """Whether nothing of its tenant runs on this request's adapter."""
+        """Whether nothing of its tenant runs on this request's adapter.
+
+        If such a request waits too long, the scheduler may preempt the one that `flood` names.
+        """
         return self._tenant(waiting).queue.num_running_like(waiting) == 0
 
     def flood(
@@ -112,6 +115,7 @@ class FairQueue:
 
         If its tenant has nothing running, those are the requests of the tenant with the most for
         its weight. Otherwise they are those of its own tenant's busiest adapter.
+        The youngest is the one to preempt, and the more they are, the sooner the scheduler does so.
         """
         tenant = self._tenant(shut_out)
         is_tenant_shut_out = tenant.running == 0

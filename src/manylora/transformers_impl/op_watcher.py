@@ -40,7 +40,8 @@ class OpWatcher(TorchDispatchMode):
       the sequence's length, and then earlier tokens' cached keys would be out of date.
     - Positions that the model counts for itself, with an `arange` of the sequence's length. In a
       step of ours those would all be 0, since the model gets each token as a sequence of length 1.
-    - The LM head's output. What is done to that becomes `logit_steps`.
+    - The LM head's output. What is done to that becomes `logit_steps`, which
+      `TransformersDecoder` repeats on the output of our own LM head.
     """
 
     def __init__(self, position_ids: Tensor) -> None:
@@ -57,9 +58,11 @@ class OpWatcher(TorchDispatchMode):
             raise refusal("it counts positions for itself, and does not go by position_ids")
 
     def follow_logits(self, logits: Tensor) -> None:
+        """Record the ops on this tensor from now on. The tracer passes the LM head's output."""
         self._logits = _TensorSet(logits)
 
     def is_logits(self, tensor: Tensor) -> bool:
+        """Whether this is the LM head's output after all `logit_steps`, as a model must return."""
         return self._logits.has_any([tensor])
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -45,7 +45,7 @@ class SharedStorage:
     # The log of changes
 
     def read(self, since: int) -> list[ChangeBatch]:
-        """What brings a table up to date from the change numbered `since`."""
+        """The batches that update a `NameTable` whose last change has the number `since`."""
         with _storage_errors("read"):
             # Two reads are cheaper than a listing. The second shows that the next change is
             # missing because it has not been made, and not because `compact` has deleted it.
@@ -121,6 +121,7 @@ class SharedStorage:
         return checksum(hashes)
 
     def blobs(self) -> list[str]:
+        """The ids of all blobs. The coordinator's sweep deletes the old ones that no name uses."""
         with _storage_errors("read"):
             return self._list(self._blobs)
 

@@ -125,6 +125,10 @@ class CudaRecurrent(RecurrentOps):
         return out
 
     def short_conv(self, pending: Pending, conv: Tensor, layer: int) -> Tensor:
+        """Run a gated short convolution, a block whose only state is a tail.
+
+        `conv` has one row for each tap, and then one for the bias.
+        """
         batch = pending.batch
         [tails] = self._layout.states[layer]
         taps = len(conv) - 1
@@ -204,12 +208,16 @@ class CudaRecurrent(RecurrentOps):
     def _prepare_tiles(
         self, layer: _Layer, qkv: Tensor, gates: Tensor, batch: Batch
     ) -> FactorPointers:
+        """Cut the prompts into *tiles* of tokens, and compute the *factors* of all tiles at once.
+
+        Those are the terms that do not depend on the matrix. `kernels/delta_prefill.py` has them.
+        """
         context = self._context
         sizes = layer.sizes
         rows = len(qkv)
         tiling = context.tuning.delta_prefill()
         read_keys = None
-        if layer.weights.skip is None:
+        if layer.weights.skip is None:  # a delta net; Mamba-2's updates do not read the matrix
             read_keys = context.empty(rows, sizes.heads, sizes.block_k)
         factors = FactorPointers(
             queries=context.empty(rows, sizes.heads, sizes.block_k),
@@ -248,6 +256,7 @@ class CudaRecurrent(RecurrentOps):
     def _scan_tiles(
         self, layer: _Layer, qkv: Tensor, factors: FactorPointers, out: Tensor, batch: Batch
     ) -> None:
+        """Carry each prompt's state through its tiles in order, and fill its rows of `out`."""
         sizes = layer.sizes
         tiling = self._context.tuning.delta_prefill()
         block_n = min(tiling.block_n, sizes.block_v)
@@ -274,6 +283,7 @@ class CudaRecurrent(RecurrentOps):
         )
 
     def _gated_norm(self, layer: _Layer, z_source: Tensor, out: Tensor, batch: Batch) -> None:
+        """Apply the norm and the gate z to `out`, in place. Mamba-2 gets only the gate here."""
         gated_norm[layer.sizes.heads, ceil_div(len(out), _NORM_ROWS)](
             out=out,
             z_source=z_source,
@@ -294,6 +304,7 @@ class CudaRecurrent(RecurrentOps):
 
 
 def _extras_adapters(batch: Batch) -> Tensor | None:
+    """For each row, the adapter that may replace the norm's weight. None if no row has one."""
     return batch.extras_adapters if batch.key.has_mixes_or_extras else None
 
 

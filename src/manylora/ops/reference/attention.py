@@ -76,6 +76,11 @@ class ReferenceAttention(AttentionOps):
         sinks: Tensor | None = None,
         lookahead: Tensor | None = None,
     ) -> Tensor:
+        """Attend to each sequence's cached keys. `AttentionOps.attend` describes all the options.
+
+        `lookahead` says how many later rows each row sees too. `sinks` adds one score, without a
+        value, to each head's softmax.
+        """
         out = torch.zeros_like(q)
         table_starts = batch.table_starts[self._config.layout.layers[layer].table].tolist()
         for row, size, start, sequence in batch.spans.runs().tolist():

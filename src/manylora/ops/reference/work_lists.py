@@ -1,4 +1,7 @@
-"""The reference ops need no work lists: they loop over `Batch.spans` on the host."""
+"""The reference ops need no work lists: they loop over `Batch.spans` on the host.
+
+A *work list* is a plan of a step in int32 words, which the host builds for CUDA kernels to read.
+"""
 
 from manylora.ops.batch import GraphKey, Ints, Spans
 from manylora.ops.interfaces import WorkLists

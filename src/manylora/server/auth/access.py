@@ -8,8 +8,9 @@
 - "owner": as "admin", but a tenant's key may call it too, for that tenant's own adapters.
 - "tenants": the admin key, always.
 
-Once a tenant has existed, nothing above "open" works without a key, a tenant's key also passes for
-"api", and "control" and "admin" need the admin key.
+A *tenant* is a customer of the server, with its own keys and adapters. Once a tenant has existed,
+nothing above "open" works without a key, a tenant's key also passes for "api", and "control" and
+"admin" need the admin key.
 
 Web pages of other origins may call only "open" and "api" routes, whatever key they have.
 """
@@ -79,6 +80,7 @@ def identify(request: web.Request, access: Access) -> Caller:
 
 
 def _identify_beside_tenants(request: web.Request, access: Access, keys: list[str]) -> Caller:
+    """`identify` on a server that has, or once had, a tenant. `keys` are the request's."""
     options = request.app[OPTIONS]
     admin_keys = _admin_keys(options)
     for key in keys:
@@ -104,6 +106,10 @@ def _admin_keys(options: ServerOptions) -> tuple[str, ...]:
 
 
 def _require_key(given: Sequence[str], accepted: Sequence[str], what: str) -> Owner:
+    """Return the hash of the first given key that is accepted, as the caller's `Owner`.
+
+    If there is none, raise a 401 that asks for `what`.
+    """
     for key in given:
         if _is_one_of(key, accepted):
             return _digest(key).hex()

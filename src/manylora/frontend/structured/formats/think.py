@@ -5,6 +5,7 @@ from manylora.frontend.structured.format_base import ReasoningFormat
 
 class ThinkTags(ReasoningFormat):
     name = "think"
+    # These are vLLM's and SGLang's names for their parsers of this format.
     rival_names = (
         *("deepseek-r1", "deepseek_r1", "deepseek-v3", "deepseek_v3", "qwen3", "qwen3-thinking"),
         *("glm45", "nemotron_3", "nemotron_v3", "olmo3"),
@@ -12,7 +13,7 @@ class ThinkTags(ReasoningFormat):
     opener = "<think>"
     closer = "</think>"
     markers = (opener, closer)
-    is_generic = True
+    is_generic = True  # other formats use these markers too, so it is tried after them
 
     def recognizes(self, template: str) -> bool:
         return "think>" in template

@@ -117,7 +117,8 @@ def read_attentions(config: ModelConfig) -> list[AttentionSpec]:
 def changed_fields(config: ModelConfig, kinds: list[str]) -> list[dict[str, Any]]:
     """For each layer, the fields in which its heads depart from the config's.
 
-    transformers now saves them as `per_layer_config`. The published configs have two other fields.
+    transformers now saves them as `per_layer_config`. The published configs instead give the full
+    layers' values as `global_head_dim` and `num_global_key_value_heads`.
     """
     if "per_layer_config" not in config:
         full = {"head_dim": config["global_head_dim"]}
@@ -185,6 +186,7 @@ class ExpertsBesideMLP:
     def __call__(self, normed: Activation, hidden: Tensor, batch: Batch) -> Pending:
         """The MLP reads `normed`. The router and the experts read the residual stream, `hidden`."""
         experts = self.experts
+        # A `Pending` must name a linear layer, its *site*. The finished tensors below borrow one.
         site = experts.down.site
         router_input = self.router_norm.of_replicated(Pending(hidden, site, batch))
         logits = self.ops.lora.resolve(experts.router(router_input, batch)) * self.logit_scale

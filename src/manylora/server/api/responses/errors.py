@@ -16,7 +16,7 @@ _CODES = {401: "invalid_api_key", 404: "not_found", 429: "rate_limit_exceeded"}
 def responses_error(info: ErrorInfo) -> tuple[int, Json]:
     if info.status == 429:
         kind = "rate_limit_error"
-    elif info.status == 424 or info.status >= 500:
+    elif info.status == 424 or info.status >= 500:  # 424: it failed after it was accepted
         kind = "server_error"
     else:
         kind = "invalid_request_error"
