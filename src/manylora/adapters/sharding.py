@@ -24,6 +24,9 @@ def share(adapter: Adapter, sites: Sites, pause: Pause = never_pause) -> Adapter
     Packing the result with `within_share(sites)` gives the same pages as packing the whole adapter
     with `sites`, except that `task_matrix` is left out. Only rank 0 uses that classifier's or
     embedding's layer, and rank 0 has the whole adapter.
+
+    `pause` is called before each site, so that the engine can hold this work back while it
+    launches a step.
     """
     rows_among = cache(_rows_among)  # a tied head and embedding have one `Rows`, and keep one
     part = Adapter(adapter.digest, {}, norms=adapter.norms, vocab=adapter.vocab)

@@ -46,6 +46,8 @@ def find_folder(source: str, required: str, weights: bool = False) -> Path:
     """The folder `source`, or else the download of that hub id, which may end in `@revision`.
 
     A repository without the file `required` is refused before anything else is downloaded.
+    That is the config of a model, or of a tokenizer that comes from a repository of its own.
+    The safetensors files are downloaded only with `weights`.
     """
     folder = Path(source).expanduser()
     if folder.is_dir():

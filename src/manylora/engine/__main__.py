@@ -50,7 +50,11 @@ class _FrontConnection:
         self._lock = threading.Lock()
 
     def open_inputs(self, launch: EngineLaunch) -> None:
-        """Open the sockets on which the front sends. Only rank 0 does."""
+        """Open the sockets on which the front sends. Only rank 0 does.
+
+        `descriptors` brings the file descriptors of adapters that lie in shared memory. `receipts`
+        tells how many outputs the front has read, so that the engine does not run far ahead of it.
+        """
         self.commands = open_socket(self._context, self._directory, "commands", front=False)
         self.adapters = open_socket(self._context, self._directory, "adapters", front=False)
         self.descriptors = socket.socket(fileno=launch.descriptors)
@@ -62,6 +66,7 @@ class _FrontConnection:
             self._events.send(msgspec.msgpack.encode(message))
 
     def send_heartbeats(self) -> NoReturn:
+        """Show that this process is not frozen. The front ends an engine that stays silent."""
         while True:
             time.sleep(BEAT_SECONDS)
             self.send(messages.Beat())
@@ -149,6 +154,7 @@ def _serve(engine: Engine, front: _FrontConnection) -> NoReturn:
     busy = False
     while True:
         if not busy:
+            # With no step to launch, the threads that pack adapters may keep the GIL for longer.
             with engine.loader.pacer.sleeping():
                 poller.poll()
         while ready := dict(poller.poll(0)):

@@ -161,12 +161,16 @@ async def serve(frontend: Frontend, options: ServerOptions) -> None:
 
 
 async def drain(app: web.Application) -> None:
-    """Refuse new requests, and wait for the open ones, for `--drain-seconds` at most."""
+    """Refuse new requests, and wait for the open ones, for `--drain-seconds` at most.
+
+    A trainer may have stopped the engine. Requests that its `/pause` keeps waiting are resumed.
+    After its `/sleep` they are aborted, since the trainer may be using the GPU's memory by now.
+    """
     open_requests = app[OPEN_REQUESTS]
     open_requests.draining = True
-    if open_requests.pause_mode == "keep":  # or its requests would stand still until the deadline
+    if open_requests.pause_mode == "keep":
         resume(app)
-    if app[WHOLE_FRONTEND].engine.is_asleep:  # waking could take a trainer's memory
+    if app[WHOLE_FRONTEND].engine.is_asleep:
         for tracker in open_requests.trackers:
             tracker.abort(None)
     seconds = app[OPTIONS].drain_seconds

@@ -49,6 +49,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 
 def wrong_type(key: str, kind: str) -> AdapterError:
+    """The error for a tensor whose dtype is not in `FLOATS`, be it from a file or pushed."""
     return AdapterError(
         f"{key!r:.200} has the type {kind}. Save the adapter in float32, bfloat16 or float16."
     )
@@ -145,7 +146,11 @@ def _version(path: Path) -> tuple[int, int, int]:
 
 
 def same(one: Tensor, other: Tensor) -> bool:
-    """Whether two tensors have one type, shape and content, on whatever devices they are."""
+    """Whether two tensors have one type, shape and content, on whatever devices they are.
+
+    An adapter may hold one weight under two keys, as with a tied embedding and head. This tells
+    whether the two agree.
+    """
     return one.dtype == other.dtype and torch.equal(one, other.to(one.device))
 
 

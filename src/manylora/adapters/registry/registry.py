@@ -8,7 +8,7 @@ A name is looked up in three places, in this order:
 
 Stored names and subfolders are read at their first use. An `Entry` is one version of a name,
 without its tensors. The engine knows the weights only by their *digest*, a hash of their content. A
-*pinned* adapter stays on the device.
+*pinned* adapter stays on the device. A *split* divides one name's requests among several adapters.
 """
 
 import asyncio
@@ -139,6 +139,7 @@ class Registry:
         return isinstance(name, str) and self.get(name) is not None
 
     def get(self, name: str) -> Entry | Unread | None:
+        """What a name stands for, without reading any adapter. A split is always `Unread`."""
         self.check_refreshed()
         record = self.catalog.stored(name)
         if record is not None and record.split is not None:
@@ -216,7 +217,11 @@ class Registry:
     async def merged(
         self, names: Iterable[str], method: Method, resolve_member: ResolveName | None = None
     ) -> AsyncIterator[str]:
-        """Merge these adapters, and yield an unlisted name that `resolve` takes in the block."""
+        """Merge these adapters, and yield an unlisted name that `resolve` takes in the block.
+
+        A view passes its own `resolve` as `resolve_member`, so that the names mean what they mean
+        to its client, and a tenant can merge only the adapters that it may use.
+        """
         with ExitStack() as stack:
             members = []
             for name in names:
@@ -284,7 +289,10 @@ class Registry:
         return self.store.blobs.draft()
 
     def unload(self, name: str) -> None:
-        """Drop what was read, at once. Stored names and subfolders are read again when used."""
+        """Drop what was read, at once. Stored names and subfolders are read again when used.
+
+        Only tests call this. `Frontend.unload` calls `remove`, which drops the stored name too.
+        """
         if name not in self._loaded.entries:
             raise unknown_name(name)
         self._loaded.drop(EntryKey(name))

@@ -41,6 +41,7 @@ class DeferredWriter:
             await asyncio.shield(asyncio.wrap_future(oldest))
 
     def write_later(self, adapter: Adapter) -> "DeferredCopy":
+        """Queue the write. The registry calls the result to get the adapter after an eviction."""
         copy = DeferredCopy(adapter, self._blobs, self._thread)
         self._writes.append(self._thread.submit(copy.write))
         return copy
@@ -94,7 +95,7 @@ class DeferredCopy:
             logger.error("Adapter %s stays in memory: %s", adapter.digest, error)
 
     def discard(self) -> None:
-        """Free the memory and the blob."""
+        """Free the memory and the blob, once no name and no request uses this version any more."""
         self._adapter = None
         # The writer's thread releases the blob, because a write may be making it right now.
         # A closed writer refuses the work, and then the whole directory is deleted anyway.

@@ -111,6 +111,7 @@ class Qwen3Vision(Vision):
         return roles
 
     def largest_run(self, max_tokens: int) -> RunShape:
+        """The worst case, for measuring memory: a picture, or a video that is a single run."""
         assert self.videos
         most_pixels = max(self.pictures.most, self.videos.most // self.frames)
         return square_run(self, most_pixels, max_tokens)
@@ -156,6 +157,7 @@ class Qwen3Vision(Vision):
 
 
 def read_vision(config: ModelConfig, defaults: Fields, has_deepstack: bool) -> Qwen3Vision:
+    """Read the tower's config. Qwen3.5 has this tower too, with its own ids and no DeepStack."""
     tower = VisionConfig(config.whole, defaults, qwen2_5_vl.PICTURE_DEFAULTS, VIDEO_DEFAULTS)
     videos = tower.videos
     assert videos is not None

@@ -34,6 +34,8 @@ T = TypeVar("T")
 
 
 class CudaExperts(ExpertOps):
+    """The Triton implementation of `ExpertOps`, which documents each method and its shapes."""
+
     def __init__(self, context: LaunchContext, linear: CudaLinear, lora: CudaLora) -> None:
         self._context = context
         self._linear = linear
@@ -106,7 +108,10 @@ class CudaExperts(ExpertOps):
     def pack(
         self, matrices: Sequence[Tensor | Quantized]
     ) -> tuple[CudaWeight, ActivationQuant | None]:
-        """Stack the experts into one tall matrix."""
+        """Stack the experts into one tall matrix.
+
+        The second result says how the op before may quantize this matrix's input, if at all.
+        """
         dense = [matrix for matrix in matrices if isinstance(matrix, Tensor)]
         quantized = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
         if not quantized:

@@ -1,4 +1,8 @@
-"""Helpers with which the host fills the kernels' work lists. A *word* is an int32."""
+"""Helpers with which the host fills the kernels' work lists.
+
+A *work list* is a table that tells the programs of a kernel's fixed grid what to do in this step.
+Each row is a *record*, such as one tile of tokens, with a fixed number of int32 *words*.
+"""
 
 import numpy as np
 
@@ -13,4 +17,5 @@ def as_records(words: int, *fields: Ints) -> Ints:
 
 
 def ceil_divide(counts: Ints, per: int) -> Ints:
+    """How many tiles of size `per` each count needs. It is `ceil_div`, typed for arrays."""
     return -(-counts // per)

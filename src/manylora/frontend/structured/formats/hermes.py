@@ -19,6 +19,8 @@ END_CALL = "</tool_call>"
 
 
 class HermesCalls(ToolFormat):
+    """`ToolFormat` explains the fields and methods. A *block* is what follows one `CALL`."""
+
     name = "hermes"
     rival_names = ("hermes", "qwen", "qwen25", "granite4")
     openers = (CALL,)
@@ -36,6 +38,7 @@ class HermesCalls(ToolFormat):
         return parse_json_calls(reader, END_CALL)
 
     def calls_grammar(self, writer: GrammarWriter, tools: Schemas, first: str, single: bool) -> str:
+        """One call, or more unless `single`. `first` is the expression for the first `CALL`."""
         call = json_call_grammar(writer, tools, "arguments")
         block = rf'"\n" {call} "\n" {writer.literal(END_CALL)}'
         further = "" if single else rf'("\n" {writer.literal(CALL)} {block})*'

@@ -22,6 +22,8 @@ PYTHON_TAG = "<|python_tag|>"
 
 
 class Llama3Calls(ToolFormat):
+    """`ToolFormat` explains the fields and methods. `single` asks for no more than one call."""
+
     name = "llama3"
     rival_names = ("llama3", "llama3_json")
     openers = (PYTHON_TAG,)
@@ -51,6 +53,7 @@ class Llama3Calls(ToolFormat):
     def calls_beside_constraint(self, writer: GrammarWriter, tools: Schemas, single: bool) -> str:
         """One call, whatever `single` says, in an answer that may follow a constraint instead.
 
+        The *constraint* is what the request demands of its text, such as a JSON schema.
         The whole call is JSON of a schema here. Its usual fixed start, `{"name": ...`, would be one
         terminal, which llguidance matches greedily, so a constraint's object could never begin.
         """

@@ -31,7 +31,7 @@ _BARE_NAME = re.compile(r"[^\[{]*")  # a name without quotes, up to a marker or 
 
 
 class MistralCalls(ToolFormat):
-    """The older form, a JSON list."""
+    """The older form, a JSON list. `ToolFormat` explains the fields and methods."""
 
     name = "mistral"
     rival_names: tuple[str, ...] = ("mistral",)
@@ -42,6 +42,7 @@ class MistralCalls(ToolFormat):
         return CALLS in template
 
     def variant(self, template: str, is_token: Callable[[str], bool]) -> str:
+        """Choose between the two forms, which `recognizes` cannot tell apart, by `[ARGS]`."""
         is_newer = is_token(ARGS) or ARGS in template
         return MistralArgsCalls.name if is_newer else self.name
 
@@ -60,6 +61,7 @@ class MistralCalls(ToolFormat):
         return (yield from _parse_bare_call(reader))
 
     def calls_grammar(self, writer: GrammarWriter, tools: Schemas, first: str, single: bool) -> str:
+        """One call, or more unless `single`. `first` is the expression for the first `CALLS`."""
         # The templates write an id after the arguments, and so the models may.
         call = json_call_grammar(writer, tools, "arguments", rf'(", \"id\": \"" {_ID} "\"")?')
         further = "" if single else f'("," " "? {call})*'

@@ -28,6 +28,7 @@ async def _messages(request: web.Request) -> web.StreamResponse:
         await generation.started()  # whatever refuses the call is raised here, before a 200
         reply = MessageReply(call, generation, frontend)
         if call.body.stream:
+            # Anthropic's stream has an `event:` line before each event, and no `[DONE]` at its end.
             return await send_events(request, reply.events(), done=False, named=True)
         whole = await reply.whole()
     return await send_json(request, whole)

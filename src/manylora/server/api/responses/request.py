@@ -43,6 +43,7 @@ class ResponsesCall(msgspec.Struct, frozen=True):
 def read_responses_call(
     fields: Json, find_response: FindResponse, frontend: Frontend, options: ServerOptions
 ) -> ResponsesCall:
+    """Check a request's JSON body, `fields`, and read it as the chat completion that it means."""
     body = read_struct(fields, ResponsesBody, frontend, BODY_FIELDS)
     if body.summary == "concise":
         raise RequestError(
@@ -110,7 +111,10 @@ def _labelled_items(
 
 
 def _is_reference(item: object) -> bool:
-    """Both a reference and a message may come without a type."""
+    """Whether an item of the input only points to a stored output item, by its id.
+
+    Both a reference and a message may come without a type, so an id alone counts as a reference.
+    """
     match item:
         case {"id": str(), **rest}:
             has_only_id = all(value is None for value in rest.values())
