@@ -44,7 +44,10 @@ class Lora:
         return max(self.ranks, default=len(self.a))
 
     def of_experts(self, first: int, end: int) -> "Lora":
-        """The part that belongs to the experts from `first` up to but not including `end`."""
+        """The part that belongs to the experts from `first` up to but not including `end`.
+
+        Sharding and packing use it to take only the experts that one device holds.
+        """
         rows = slice(sum(self.ranks[:first]), sum(self.ranks[:end]))
         return Lora(self.a[rows], self.b[rows], self.scale, self.ranks[first:end])
 
@@ -137,7 +140,7 @@ def encode(adapter: Adapter) -> list[memoryview]:
 def decode(frames: Sequence[memoryview], pause: Pause = never_pause) -> Adapter:
     """The reverse of `encode`. The tensors are views of the second frame."""
     header = msgspec.msgpack.decode(frames[0], type=_Header)
-    # A tensor that was used twice is one object again, so that packing stores it once.
+    # A tensor that was used twice is one object again, so the device's pages hold it only once.
     views = {}
     for description in dict.fromkeys(header.tensors):
         pause()

@@ -61,7 +61,10 @@ class ReplicaActor(Replica):
             raise EngineError("the replica's server is not healthy.")
 
     async def send_whole(self, request: RelayedRequest) -> tuple[str, RelayedResponse]:
-        """Answer a broadcast with this replica's id and its server's response."""
+        """Answer a request that the ingress sends to every replica, such as /pause or /metrics.
+
+        It returns this replica's id and its server's whole response, so the ingress can join them.
+        """
         replica = serve.get_replica_context().replica_id.unique_id
         return replica, await self.server.send(request)
 
@@ -85,6 +88,7 @@ class _RemoteCoordinator:
         return await _across_restarts(lambda: self._handle.changes.remote(since))
 
     async def commit(self, change: NameChange, head: int | None) -> bool:
+        """Make a change, or return False if another has come after the one numbered `head`."""
         # A commit is sent only once, since a lost answer does not tell whether it was made.
         # So the wait for an actor that is known to be down comes before it.
         await _across_restarts(self._handle.ping.remote)

@@ -47,6 +47,7 @@ class MixtureOfExperts:
     down: GroupedLinear
     shared: MLP | None  # the shared experts, as one MLP
     shared_gate: Linear | None  # its sigmoid multiplies their result
+    # With `--return-routed-experts`, the runner reads this after a step for the requests that ask.
     route_log: Tensor | None  # [most rows, top-k], to which each row's experts are written
 
     @property
@@ -87,7 +88,10 @@ class MixtureOfExperts:
         return out, self.shared_gate(unquantized, batch) if self.shared_gate else None
 
     def routed(self, x: Activation, routes: Routes, batch: Batch) -> Tensor:
-        """This rank's part of the routed experts' weighted sum: [rows, hidden]."""
+        """This rank's part of the routed experts' weighted sum: [rows, hidden].
+
+        A layer that computes the routes in its own way, as Gemma 4's does, calls this directly.
+        """
         if self.group and self.group.shard.dp_groups > 1:
             return self._routed_for_all_dp_groups(self.group, x, routes, batch)
         return self._routed(x, routes, batch)

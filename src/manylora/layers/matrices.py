@@ -1,4 +1,8 @@
-"""A linear layer's base weight, as an object that multiplies, however it is stored."""
+"""A linear layer's base weight, as an object that multiplies, however it is stored.
+
+`packed` is a weight in the layout that the back end's kernels read. `ModelWeights` takes ownership
+of its tensors, so that it can count their memory, give it up and take it back.
+"""
 
 from collections.abc import Sequence
 from typing import Protocol

@@ -1,4 +1,8 @@
-"""The MLP: gated as in SwiGLU, or with a squared ReLU and no gate."""
+"""The MLP: gated as in SwiGLU, or with a squared ReLU and no gate.
+
+An `Activation` is a linear layer's input. A `Pending` is its output, which the next op finishes by
+adding what is still missing, such as the LoRA term.
+"""
 
 from dataclasses import dataclass
 
@@ -19,6 +23,7 @@ class MLP:
 
     @property
     def input_quant(self) -> ActivationQuant | None:
+        """How its input is quantized, if at all, so that the norm before it can do that."""
         return self.gate_up.input_quant
 
     def __call__(self, x: Activation, batch: Batch) -> Pending:

@@ -82,9 +82,10 @@ def _mass(x: Tensor) -> Tensor:
 
 
 class PendingMasks:
-    """Making one launches the work. `read` may be called once the step has ended.
+    """The sampling masks of the rows that `processed_logits` returned, on their way to the host.
 
-    The host does not know yet how many tokens a mask has, so it gets a bit for each token.
+    Making one launches the work, and `read` may be called once the step has ended. The host does
+    not know yet how many tokens a mask has, so it gets a bit for each token.
     """
 
     def __init__(self, processed: Tensor) -> None:

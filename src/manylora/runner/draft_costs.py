@@ -35,7 +35,10 @@ _HOST_SECONDS = 4e-5  # to guess one draft, and to plan and sample its row
 def draft_costs(
     model: ModelSpec, sites: Sites, layout: PageLayout, device: torch.device, step_tokens: int
 ) -> DraftCosts:
-    """`sites` are this rank's linear layers, and `step_tokens` is the most rows in any step."""
+    """The seconds by which the scheduler judges whether a draft pays for its row.
+
+    `sites` are this rank's linear layers, and `step_tokens` is the most rows in any step.
+    """
     speeds = _GPU if device.type == "cuda" else _CPU
     shared_weights = len(sites.head.inputs) * sites.head.bounds[-1]  # that all rows read together
     routed_weights = 0.0  # of the experts that one row takes

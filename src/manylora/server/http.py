@@ -52,7 +52,10 @@ _EVENT_HEADERS = {
 async def read_fields(
     request: web.Request, upload: bool = False, may_be_empty: bool = False
 ) -> dict[str, Any]:
-    """The fields of a request's JSON body. An `upload` carries weights, and has their limit."""
+    """The fields of a request's JSON body. An `upload` carries weights, and has their limit.
+
+    It also notes the fields for the request log, and the end user for the choice of an adapter.
+    """
     quotas = request[FRONTEND].quotas
     data = await _read_body(request, upload)
     if may_be_empty and not data:
@@ -107,7 +110,10 @@ async def _read_body(request: web.Request, upload: bool) -> bytearray:
 
 
 def printable(path: str) -> str:
-    """A path as text that JSON can hold: bytes that are not UTF-8 become escapes."""
+    """Escape the bytes that are not UTF-8 in a path or other text from outside.
+
+    Replies, metrics and traces show such text, such as an adapter's source, and must be UTF-8.
+    """
     return path.encode(errors="backslashreplace").decode()
 
 

@@ -74,7 +74,8 @@ class KeysByRole:
     # copy of the module. The others overwrite the model's, and so also whatever is tied to it.
     copied: dict[tuple[str, str], str] = field(default_factory=dict)
     overwritten: dict[tuple[str, str], str] = field(default_factory=dict)
-    #: By key, the name of each other parameter of the base. Only its checkpoint can confirm these.
+    #: By key, the name of each saved parameter that adapters cannot replace.
+    #: `check_fixed_parameters` refuses those that the base's checkpoint lacks or differs from.
     fixed: dict[str, str] = field(default_factory=dict)
     #: For each path with LoRA, the name that `rank_pattern` and `alpha_pattern` are matched with.
     pattern_names: dict[str, str] = field(default_factory=dict)
@@ -93,7 +94,10 @@ def assign_roles(
     config: Config,
     advice: BaseAdvice,
 ) -> KeysByRole:
-    """Give every key its role, and check that the roles agree with each other and the config."""
+    """Give every key its role, and check that the roles agree with each other and the config.
+
+    `advice` words what an error says about the base model, if the adapter may be for another one.
+    """
     sorter = _KeySorter(tensors, sites, model, config, advice)
     for key in sorted(tensors):
         sorter.add(key)
@@ -197,7 +201,10 @@ class _KeySorter:
         return not (is_listed or self._has_parameter(path, parameter))
 
     def _add_factor(self, key: str, found: re.Match[str], module_as_saved: str) -> None:
-        """Add an A or a B."""
+        """Add an A or a B. `found` is the match of `_FACTOR` on its canonical name.
+
+        `module_as_saved` is the trainer's name for the module, as the config's patterns spell it.
+        """
         path, linear_side, embedding_side = found.groups()
         # 3-D factors name a projection of all routed experts, such as `experts.up_proj`.
         # `_find_module` would refuse that, since it is neither one expert's module nor a stack.

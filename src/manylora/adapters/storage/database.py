@@ -1,4 +1,8 @@
-"""The SQLite tables of one server: its adapters' names, its tenants and its usage."""
+"""The SQLite tables of one server: its adapters' names, its tenants and its usage.
+
+A *split* divides a name's traffic between adapters, which are its *arms*. `tenant_uid` tells a
+tenant from an earlier one that had the same id.
+"""
 
 import json
 import sqlite3
@@ -47,12 +51,14 @@ class Database:
     def __init__(self, path: Path | None, label: str) -> None:
         """Without a `path` it lies in a temporary file. Errors call it by its `label`."""
         self._label = label
+        # It is public so that the state directory can check and migrate the database's format.
         self.connection = sqlite3.connect(path or "", isolation_level=None, check_same_thread=False)
 
     def close(self) -> None:
         self.connection.close()
 
     def create_tables(self) -> None:
+        """Call it once on a new database, or on one of an older format before migrating that."""
         for statement in _TABLES:
             self.connection.execute(statement)
 

@@ -7,6 +7,7 @@ runs in the server's process and does not need Ray.
 A `NameStore` saves which files each adapter name points to. The *replica* is the Ray actor that
 started this server, and reaches the cluster's shared storage for it. A *blob* is a folder with one
 adapter's files, there or on this machine, and a *draft* is a blob that is still being written.
+The *coordinator* is the actor that puts all replicas' changes to the names in one order.
 """
 
 import asyncio
@@ -64,6 +65,8 @@ class ClusterNameStore:
         self._updating = asyncio.Lock()
         self._server = new_id()  # tells this run's usage and rates from all others'
         self._usage: dict[int, UsageRows] = {}  # this run's totals of the last hours
+        # How often each hour's totals have been dropped from `_usage`. The count is in the name of
+        # the hour's file, so totals that start again from zero do not overwrite the earlier ones.
         self._hour_runs: Counter[int] = Counter()
         self._on_change: Callable[[str], None] = lambda name: None
         self._polling: asyncio.Task[None] | None = None
@@ -148,6 +151,7 @@ class ClusterNameStore:
         return dict(await wire.call_replica(self._folder, read, list[UsageRow]))
 
     async def exchange_rates(self, report: bytes) -> dict[str, bytes]:
+        """Trade reports of what tenants have spent, so rate limits hold across all servers."""
         exchange = wire.ExchangeRates(self._server, report)
         return await wire.call_replica(self._folder, exchange, dict[str, bytes])
 

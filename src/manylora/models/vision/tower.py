@@ -161,6 +161,7 @@ class Tower(ABC):
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
+    """The activation for towers that fuse gate and up: [rows, 2 * width] to [rows, width]."""
     gate, up = gate_up.chunk(2, 1)
     return F.silu(gate) * up
 

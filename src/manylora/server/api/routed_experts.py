@@ -1,4 +1,7 @@
-"""The experts that a sequence's tokens were routed to, as vLLM and SGLang write them in JSON."""
+"""The experts that a sequence's tokens were routed to, as vLLM and SGLang write them in JSON.
+
+`experts` is [tokens, layers, top-k]. Replies carry it as `routed_experts` if the request asks.
+"""
 
 import base64
 import io

@@ -9,6 +9,11 @@ from manylora.spec.model import ModelSpec
 
 
 def read_multimodal_config(config: ModelConfig) -> ModelSpec:
+    """The text model, with the vision tower if config.json has one.
+
+    The text model lists the tower's modules as `unused`, which means that their tensors are skipped
+    in checkpoints and adapters. Here they are run, so they leave that list.
+    """
     model = text.read_config(config)
     if config.whole.get("vision_config") is None:
         return model

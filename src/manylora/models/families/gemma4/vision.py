@@ -101,6 +101,7 @@ class Gemma4Vision(Vision):
         return roles
 
     def largest_run(self, max_tokens: int) -> RunShape:
+        """A shape with as many pixels as any run, on which the tower's memory is measured."""
         return square_run(self, self.most_pixels, max_tokens)
 
     def tile_picture(self, size: Size, picture_mark: str) -> Tiling:
@@ -109,7 +110,10 @@ class Gemma4Vision(Vision):
     def tile_video(
         self, size: Size, frames: int, fps: float, video_mark: str, picture_mark: str
     ) -> Tiling:
-        """Each frame is spelt as a picture is, after its time in minutes and seconds."""
+        """Each frame is spelt as a picture is, after its time in minutes and seconds.
+
+        `times` are positions on M-RoPE's time axis. Gemma 4 has no M-RoPE, so they are all 0.
+        """
         assert self.videos
         frame = self._one_run(self.videos, size, video_mark)
         spelt = []
@@ -119,6 +123,7 @@ class Gemma4Vision(Vision):
         return replace(frame, text=" ".join(spelt), times=[0] * frames)
 
     def _one_run(self, limits: Resizing, size: Size, mark: str) -> Tiling:
+        """Size a picture or frame to whole tokens, each `unit` pixels wide, and spell those."""
         across, down = self._token_grid(limits.most, size)
         resized = (across * self.unit, down * self.unit)
         return Tiling(

@@ -36,7 +36,11 @@ def add_norm(
     add: int,  # a boolean
     eps: float,
 ) -> None:
-    """For NORM_TASK_ROWS rows: if `add`, do `residual += x`; then `out = RMSNorm(residual)`."""
+    """For NORM_TASK_ROWS rows: if `add`, do `residual += x`; then `out = RMSNorm(residual)`.
+
+    `task` selects the rows, like a program id in Triton. Where there is no residual yet, the caller
+    passes x as `residual`, with `add` false.
+    """
     first_row = task * NORM_TASK_ROWS
     for row in range(first_row, min(first_row + NORM_TASK_ROWS, rows)):
         total = residual + row * width

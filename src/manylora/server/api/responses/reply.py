@@ -110,6 +110,7 @@ class ResponseReply:
             # Logprobs are not stored: they would take a hundred times the space of their text.
             items = [self._item(block, with_logprobs=False) for block in blocks]
             body = msgspec.json.encode(response | {"output": items})
+            # A later request that names this as its `previous_response_id` starts with these items.
             output = tuple(map(msgspec.json.encode, items))
             stored = StoredResponse(body, self._call.conversation, output)
             response["store"] = self._save(self._call.id, stored)
@@ -156,6 +157,10 @@ class ResponseReply:
         return self._call.item_id(_ID_PREFIXES[block.kind], block.index)
 
     def _item(self, block: Block, is_done: bool = True, with_logprobs: bool = True) -> Json:
+        """A block as an item. Unless `is_done`, it has no parts: a stream announces it that way.
+
+        If the request asks for a summary of the reasoning, the whole reasoning is given as that.
+        """
         status = "incomplete" if block.is_cut_off else "completed"
         item = {"id": self._item_id(block), "status": status if is_done else "in_progress"}
         if block.kind == "call":
