@@ -25,7 +25,10 @@ class JsonLines(logging.Formatter):
 
 
 def log_to_stderr(log_format: LogFormat = "text", prefix: str = "") -> None:
-    """Write manylora's log to standard error, from level INFO up."""
+    """Write manylora's log to standard error, from level INFO up.
+
+    In the text format, `prefix` starts each message. Under torchrun it names the rank.
+    """
     handler = logging.StreamHandler()
     if log_format == "json":
         handler.setFormatter(JsonLines())

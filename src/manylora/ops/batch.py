@@ -65,12 +65,15 @@ class Spans(NamedTuple):
     start: Ints  # the first row's position: how many tokens the sequence already has in the cache
     sequence: Ints  # its index in each of `Batch.table_starts`, and in `Batch.state_pages`
     draft: Ints  # 1 for a sequence's first draft, 2 for its second and so on; otherwise 0
-    shared: Ints  # for a decode row, its first tokens that lie in the same pages as the last row's
+    shared: Ints  # for a decode row, how many first tokens lie in the previous sequence's pages
     mix: Ints  # a number for its list of adapters, or -1
     members: Ints  # [members, (mix, address, rank, bits of the float32 weight)], sorted by mix
 
     def runs(self) -> Ints:
-        """Return the first four fields as [sequences, (row, size, start, sequence)]."""
+        """Return the first four fields as [sequences, (row, size, start, sequence)].
+
+        Attention and recurrent ops loop over these, or cut them into their kernels' tiles.
+        """
         return np.stack((self.row, self.size, self.start, self.sequence), 1)
 
     def segments(self) -> Segments:

@@ -65,7 +65,10 @@ class Step:
 
 class Runner:
     def __init__(self, read_model: Callable[[], LoadedModel], routes: RouteLog | None) -> None:
-        """`read_model` reads the weights, now and after a sleep that has dropped them."""
+        """`read_model` reads the weights, now and after a sleep that has dropped them.
+
+        `routes` records each token's experts for `--return-routed-experts`. Only rank 0 uses it.
+        """
         self._read_model = read_model
         model, images, use_graphs = read_model()
         config = model.ops.config
@@ -104,7 +107,10 @@ class Runner:
         self.graphs.capture(empty_batch)
 
     def drop_graphs_and_features(self) -> None:
-        """Free the CUDA graphs, which steps then capture again, and the cached image features."""
+        """Free the CUDA graphs and the cached image features when the engine goes to sleep.
+
+        After it wakes, each graph is captured again by the first step that needs it.
+        """
         if self.graphs is not None:
             self.graphs = Graphs(self._run_layers, self._device)
         if self.images is not None:
@@ -163,6 +169,7 @@ class Runner:
             step.done = torch.cuda.current_stream().record_event()
 
     def result(self, step: Step) -> StepResult:
+        """Wait for the step and read it. Slots whose numbers are not finite go into `broken`."""
         if step.done is not None:
             step.done.synchronize()
         result = StepResult()
@@ -171,7 +178,7 @@ class Runner:
             for slot, samples in result.samples.items():
                 if samples[0].token < 0:  # the sampler's sign that the logits are not finite
                     result.broken.add(slot)
-                elif len(samples) > 1:
+                elif len(samples) > 1:  # drafts were accepted, and penalties must count them too
                     self._sampler.count(slot, [sample.token for sample in samples[1:]])
         if step.row_sums is not None:
             is_finite = np.isfinite(step.row_sums.numpy())
@@ -189,7 +196,10 @@ class Runner:
         return result
 
     def pool(self, placed: Sequence[PlacedChunk]) -> list[PendingVectors]:
-        """Launch the vectors that chunks of the last step ask for. Only rank 0 has any to give."""
+        """Launch the pooling of the last step's hidden states, for embeddings and classifiers.
+
+        Only rank 0 returns any vectors. Warm-up calls this too, without a step.
+        """
         return self._pooler.launch(placed, self._hidden) if self._pooler else []
 
     def logits(self, rows: Sequence[int], adapters: Sequence[Adapters]) -> Tensor:

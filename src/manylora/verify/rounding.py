@@ -45,7 +45,10 @@ def round_projections(model: nn.Module, spec: ModelSpec, rounds_inputs: bool) ->
 
 
 def _round_weight(module: nn.Module, attribute: str, transposed: bool) -> None:
-    """Give each output of a matrix, or of each matrix in a stack, its own scale."""
+    """Round a matrix, or each matrix in a stack, to FP8 in place, with a scale for each output.
+
+    `transposed` says that the matrices are stored as [inputs, outputs].
+    """
     weight = getattr(module, attribute).data
     if weight.is_meta:  # the weights that do not fit on the GPUs are kept by accelerate's hook
         hook: Any = module._hf_hook

@@ -82,6 +82,7 @@ def check_size(what: str, size: int) -> None:
 
 
 def no_weights_error(source: str, advice: str = "") -> AdapterError:
+    """The error that folders, the hub and S3 share. `source` names the place for the user."""
     message = f"{source} has {CONFIG} but neither {' nor '.join(WEIGHTS)}. {advice}"
     return AdapterError(message.strip())
 

@@ -2,6 +2,9 @@
 
 A string has no quotes and no escapes there, and any other value is JSON. So only the tool's schema
 tells whether `42` is a number or a string. Some templates print Python's `True` and `None`.
+
+The parser *holds* markup: it takes it from the answer without passing it on. The grammar is written
+from a schema's *cases*, its alternatives of one type each.
 """
 
 import ast
@@ -101,6 +104,7 @@ class ArgumentTags:
         sink("}")
 
     def _hold_start_of_value(self, reader: AnswerReader) -> Parse[bool]:
+        """Hold the tags between a key and its value, and return whether they all came."""
         if not (yield from reader.hold_word(self.key_end)):
             return False
         if self.value_start:
@@ -144,7 +148,10 @@ class ArgumentTags:
             reader.drop_held()
 
     def grammar(self, writer: GrammarWriter, schema: Schema, line_break: str) -> str:
-        """A rule for one call's arguments, in the schema's order, with `line_break` after each."""
+        """A rule for one call's arguments, in the schema's order, with `line_break` after each.
+
+        `line_break` is an expression of the grammar, not plain text.
+        """
         writer.check(schema)
         document = SchemaDocument(schema)
         types = _ArgumentTypes(schema)

@@ -22,6 +22,7 @@ def inline_tools(conversation: Conversation, tool_format: str, role: str) -> Con
 
     The text joins the first message if that is a system message or has `role`. Otherwise it becomes
     a new first message of `role`. The result has no `tools`, since the text now holds them.
+    `role` is "system", or "user" for a template that takes no system message.
     """
     listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in conversation.tools)
     example = {"function": {"name": "NAME", "arguments": {"ARGUMENT": "VALUE"}}}

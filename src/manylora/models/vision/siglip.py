@@ -50,7 +50,10 @@ class SiglipTower(Tower):
         self.final_norm = self.layer_norm(f"{path}.post_layernorm")
 
     def position_grid(self, table: Tensor) -> Tensor:
-        """From the stored positions to each patch's. Both are [rows, columns, hidden]."""
+        """From the stored positions to each patch's. Both are [rows, columns, hidden].
+
+        Idefics3 overrides this, since at some sizes transformers gives a patch its neighbour's.
+        """
         return table
 
     def encode(self, patches: Tensor, project: Project) -> Tensor:

@@ -66,6 +66,11 @@ class ReferenceLora(LoraOps):
     def add_head_terms(
         self, x: Tensor, out: Tensor, site: Site, start: int, transposed: bool, batch: Batch
     ) -> None:
+        """Add the LoRA term of MLA's absorbed `kv_b_proj` to `out`, for each attention head.
+
+        A head uses its share of B's outputs from `start` on. `transposed` is for the queries, whose
+        term is `x @ B @ A`. `LoraOps` gives the shapes.
+        """
         heads = x.shape[1]
         width = x.shape[2] if transposed else out.shape[2]
         for adapter, rows, weights in rows_by_adapter(batch.row_adapters.cpu().numpy()):

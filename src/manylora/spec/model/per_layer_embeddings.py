@@ -32,6 +32,9 @@ class PerLayerEmbeddingsSpec:
         return roles
 
     def norm_sizes(self, layers: int, hidden: int) -> dict[str, int]:
-        """By canonical name, for the whole model."""
+        """The widths of the RMSNorms that these embeddings add to the model, by canonical name.
+
+        Each is registered as a `Norm`, so that an adapter can replace its weight.
+        """
         sizes = {f"{LAYERS}{index}.{LAYER_NORM}": hidden for index in range(layers)}
         return sizes | {MODEL_NORM: self.width}

@@ -19,7 +19,10 @@ class Olmo3Calls(PythonCalls):
     separator = "\n"
 
     def recognizes(self, template: str) -> bool:
-        """The Think models' templates have the tags too, but take neither tools nor calls."""
+        """Whether the source of a chat template shows this format.
+
+        The tags alone do not tell: Olmo 3 Think's templates have them, but take no tools or calls.
+        """
         return CALLS in template and "<functions>" in template and "tool_calls" in template
 
 

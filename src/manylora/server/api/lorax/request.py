@@ -88,7 +88,8 @@ def read_body(fields: dict[str, Any], frontend: Frontend) -> LoraxBody:
 def make_query(body: LoraxBody, stream: bool) -> Query:
     """The query, still without its adapter.
 
-    That way every parameter is checked before an adapter is fetched or merged.
+    That way every parameter is checked before an adapter is fetched or merged. `stream` comes from
+    the route, since only `/` goes by `body.stream`.
     """
     parameters = body.parameters
     _check_combinations(parameters, stream)

@@ -65,7 +65,11 @@ def _texts(body: ScoreBody | RerankBody, names: Sequence[str]) -> tuple[list[str
 async def _scores(
     call: PoolingCall[Any], queries: list[str], documents: list[str], field: str
 ) -> tuple[list[float], list[PooledChoice]]:
-    """Each document's score for its own query, or for the only one."""
+    """Each document's score for its own query, or for the only one.
+
+    The engine's results come with the scores, for the reply's token counts and adapter digest.
+    `field` is the body's field that an error about an input names.
+    """
     head = await _task_head(call)
     if head is not None and head.kind == "classify":
         return await _cross_encode(call, queries, documents, field)
