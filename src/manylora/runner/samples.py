@@ -1,4 +1,9 @@
-"""Carries a step's new tokens to the host, each with what its request wants to know about it."""
+"""Carries a step's new tokens to the host, each with what its request wants to know about it.
+
+*Processed* logits have had the temperature, top-k, top-p and min-p applied, and a *sampling mask*
+is the tokens that those filters kept. A row whose logits are broken, as by a NaN, has the token -1,
+which is clamped to 0 before it is used as an index.
+"""
 
 from collections.abc import Sequence
 

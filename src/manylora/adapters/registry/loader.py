@@ -133,7 +133,8 @@ class SourceReader:
     async def reader(self, kept: StoredFiles | ReadAdapter, verify: bool = False) -> ReadAdapter:
         """A function that reads an adapter again from what `ReceivedSource.keep` returned.
 
-        With `verify`, it fails unless the files are byte for byte the recorded ones.
+        With `verify`, it fails unless the files are byte for byte the recorded ones. That is for
+        staging a stored version of a saved name, whose files may have changed since its load.
         """
         if callable(kept):
             return kept

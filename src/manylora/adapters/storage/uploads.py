@@ -62,7 +62,7 @@ def write_upload(upload: Upload, folder: Path) -> None:
     with writing():
         for name, content in files.items():
             target = folder / name
-            if target.parent != folder:
+            if target.parent != folder:  # a few files, such as tool_use.jinja, are in a subfolder
                 target.parent.mkdir(exist_ok=True)
             if isinstance(content, Path):
                 content.rename(target)

@@ -30,7 +30,10 @@ class OutputQueue:
     """It is true while some request waits for its turn."""
 
     def __init__(self, confirm: Callable[[int], None]) -> None:
-        """`confirm` is told how many outputs have been delivered or dropped."""
+        """`confirm` is told how many outputs have been delivered or dropped.
+
+        The engine gets that count, and waits while too many of its outputs are unconfirmed.
+        """
         self._confirm = confirm
         self._open: dict[int, _OpenRequest] = {}  # by request id
         self._turns: RoundRobin[_OpenRequest] = RoundRobin()  # those that have outputs
@@ -39,6 +42,7 @@ class OutputQueue:
         return bool(self._turns)
 
     def open(self, request: Request, listener: Listener) -> None:
+        # A lane is one tenant's requests, or else those of one set of adapters. Lanes take turns.
         lane = lane_of(request.tenant, (digest for digest, _ in request.adapters))
         self._open[request.id] = _OpenRequest(listener, lane)
 
@@ -69,6 +73,7 @@ class OutputQueue:
             self._deliver(request)
 
     def deliver_all(self) -> None:
+        """Deliver all now, so that a reply from the engine or its end overtakes no output."""
         while self._turns:
             self._deliver(self._turns.pop())
 

@@ -249,7 +249,9 @@ class Replicas:
         if is_restart:  # requests are checked against the first start's length, so it must stay
             settings = msgspec.structs.replace(settings, max_model_len=self.info.max_model_len)
         engine = EngineClient(settings, self._folder, self._fetch, index)
-        engine.staged_digests = self._staged_digests  # one set, shared by all replicas
+        # All replicas share one set. A restarted one would otherwise take each adapter that it
+        # fetches for one that was unloaded meanwhile, and forget it at once.
+        engine.staged_digests = self._staged_digests
         engine.on_eviction = partial(self._router.evicted, index)
         await engine.start()
         try:
@@ -308,7 +310,8 @@ class Replicas:
 def connect(settings: Settings, folder: Path, fetch: FetchAdapter) -> EngineClient | Replicas:
     """The engine or engines for these settings, not yet started.
 
-    A lone engine is not started again if it dies: its end is the server's.
+    `folder` holds the base model. A lone engine is not started again if it dies: its end is the
+    server's.
     """
     if settings.replicas > 1:
         return Replicas(settings, folder, fetch)

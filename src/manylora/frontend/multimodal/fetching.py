@@ -1,4 +1,4 @@
-"""Downloads a prompt's images, from the hosts that the operator allows and no others."""
+"""Downloads a prompt's images, from the hosts that `--image-host` allows and no others."""
 
 import asyncio
 from collections.abc import Sequence

@@ -19,6 +19,7 @@ _CALL_KEYS = ("name", *_ARGUMENT_KEYS, "id", "type")
 
 
 def write_json_call(function: dict[str, Any], arguments_key: str) -> str:
+    """Spell an earlier call in a chat as the model would, for a template that writes no calls."""
     fields = {"name": function["name"], arguments_key: arguments_as_object(function["arguments"])}
     return json.dumps(fields, ensure_ascii=False)
 
@@ -26,7 +27,10 @@ def write_json_call(function: dict[str, Any], arguments_key: str) -> str:
 def json_call_grammar(
     writer: GrammarWriter, tools: dict[str, Any], arguments_key: str, last_fields: str = ""
 ) -> str:
-    """Return a rule for one call of any of the tools. `last_fields` follows its arguments."""
+    """Return a rule for one call of any of the tools.
+
+    `last_fields` is a grammar expression for what follows the arguments, such as a call's id.
+    """
     alternatives = []
     for name, schema in tools.items():
         head = f'{{"name": {quoted(name)}, "{arguments_key}": '
@@ -42,7 +46,7 @@ def parse_json_calls(reader: AnswerReader, closer: str) -> Parse[bool]:
     calls_before = reader.call_count
     while (yield from _parse_json_call(reader)):
         reader.end_call()
-        if reader.done:
+        if reader.done:  # the answer may make only one call
             return True
         yield from reader.hold_matching(SEPARATORS)
         reader.drop_held()

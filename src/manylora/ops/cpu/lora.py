@@ -1,6 +1,6 @@
 """LoRA on a CPU. Nothing can run beside the base GEMM here, so `project` finishes its output.
 
-An adapter's extras (replaced rows, gains and biases) and LoRA on MLA go through plain torch.
+An adapter's extras (replaced rows, DoRA's gains, biases) and LoRA on MLA go through plain torch.
 
 A *site* is a linear layer, and its *slices* are the modules fused in it, such as q, k and v. A
 *tile* is a few neighbouring rows with one adapter. A sequence may use a weighted *mix* of adapters,

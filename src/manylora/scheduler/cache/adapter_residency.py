@@ -10,7 +10,7 @@ is *cached*. This class only keeps the books: the loop takes the fetches and loa
 
 The *pool* is the device's pages, which adapters share with the KV cache. In either cache an adapter
 is one *block*, which is not evicted while anyone *holds* it. A *mix* is several adapters, its
-*members*, on one request.
+*members*, on one request. An adapter's *footprint* gives its size in pages and what it changes.
 """
 
 from collections import Counter
@@ -141,6 +141,7 @@ class AdapterResidency:
 
         A single adapter is held in the host cache from its arrival until its load starts. The
         members of a mix are not: while the last one is awaited, they could keep out all others.
+        Once `_MAX_FETCHES` is reached, the rest are only asked for by a later call.
         """
         is_mix = len(digests) > 1
         for digest in digests:
@@ -187,6 +188,7 @@ class AdapterResidency:
             self.host.release(block)
 
     def _may_fetch(self) -> bool:
+        """A fetch counts until its hold on the host cache ends, unless nobody needs it now."""
         awaited = sum(digest in self._demand for digest in self._fetching)
         return awaited + len(self._fetched) < _MAX_FETCHES
 
@@ -245,7 +247,10 @@ class AdapterResidency:
             self.forget(digest)
 
     def take_evictions(self) -> list[str]:
-        """The adapters that have had to leave the pool since the last call."""
+        """The adapters that have had to leave the pool since the last call.
+
+        The API's process is told of them, so that its router knows which replica has which adapter.
+        """
         evictions = self._new_evictions
         self._new_evictions = []
         return evictions

@@ -40,8 +40,9 @@ def initial_positions(request: Request, start: int, shared_end: int) -> set[int]
 def add_position(wanted: set[int], position: int, computed: int) -> int:
     """Add a snapshot at or shortly before a position to a running prompt's, and return where.
 
-    If the prompt has passed that position, its KV will at least be cached up to there. The request
-    that needs the snapshot then takes it itself.
+    A waiting request that shares the prompt up to `position` asks for this. If the prompt's
+    `computed` tokens are past that position, or `wanted` is full, none is added, but its KV will at
+    least be cached up to there. The waiting request then takes the snapshot itself.
     """
     near = [each for each in wanted if position - _NEAR_ENOUGH <= each <= position]
     if near:

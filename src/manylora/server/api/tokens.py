@@ -91,6 +91,7 @@ async def _tokenize(request: web.Request) -> web.Response:
 
 
 async def _tokenize_as_lorax(request: web.Request, body: TokenizeBody, text: str) -> web.Response:
+    """Reply with each token's span in the text. `--default-adapter` applies if none is named."""
     frontend = request[FRONTEND]
     if not (body.model or body.adapter_id or body.lora_path or body.adapters):
         body.adapter_id = default_adapter(request)

@@ -56,7 +56,7 @@ class Sites:
 
     @cached_property
     def modules(self) -> dict[str, tuple[int, int]]:
-        """The outputs and inputs of every module that an adapter may change.
+        """The shape, as (outputs, inputs), of every module that an adapter may change.
 
         Routed experts appear once, without a number, with the shape of one expert's matrix.
         """

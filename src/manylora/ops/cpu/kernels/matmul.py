@@ -63,7 +63,11 @@ def matmul_row_major(
     inputs: int,
     outputs: int,
 ) -> None:
-    """Compute ROW_MAJOR_TASK_OUTPUTS columns of the result."""
+    """Compute ROW_MAJOR_TASK_OUTPUTS columns of the result.
+
+    A weight stays row-major so that torch can multiply large batches by it with bfloat16
+    instructions. This kernel serves the small batches from that same copy.
+    """
     offsets = stack_array(int64, ROW_MAJOR_TASK_OUTPUTS)  # of this task's rows in `matrix`
     left = task * ROW_MAJOR_TASK_OUTPUTS
     for n in range(ROW_MAJOR_TASK_OUTPUTS):

@@ -109,6 +109,11 @@ def _add_block(chat: list[Json], role: str, block: Any, where: str) -> None:
 
 
 def _thoughts_in_signature(block: Json, where: str) -> str:
+    """Recover the thoughts of a thinking block whose text is empty.
+
+    When this server omits thoughts from an answer, it puts them into the block's signature, which
+    the client sends back. Another server's signature cannot be read.
+    """
     thoughts = omitted_thoughts(block.get("signature"))
     if thoughts is None and block.get("signature"):
         raise RequestError(
