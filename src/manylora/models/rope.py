@@ -29,7 +29,11 @@ def rope_fields(config: Fields) -> dict[str, Any]:
 def read_rope(
     config: Fields, head_dim: int, partial: bool = False, interleaved: bool = False
 ) -> Rope:
-    """`partial` says that the family honours a `partial_rotary_factor`, which is else refused."""
+    """`partial` says that the family honours a `partial_rotary_factor`, which is else refused.
+
+    `interleaved` says that a pair is neighbouring dimensions, as in GPT-J, and not one dimension
+    from each half of those that rotate.
+    """
     given = rope_fields(config)
     given.setdefault("rope_theta", config.get("rope_theta", 10000.0))
     given.setdefault("partial_rotary_factor", config.get("partial_rotary_factor") or 1.0)

@@ -91,7 +91,10 @@ def _keys_as_costly_as_weights(model: ModelSpec) -> int:
 
 
 def requested_pool_bytes(settings: Settings, layout: PageLayout) -> int | None:
-    """The pool's size if the user has given it, in bytes or in tokens."""
+    """The pool's size in bytes if the user has given it, in bytes or in tokens.
+
+    A size in tokens also gets room for the recurrent states that one sequence may need at once.
+    """
     if settings.pool_size is None and settings.pool_tokens is not None:
         kv_pages = blocks_for(settings.pool_tokens) * layout.tables
         return (kv_pages + MOST_STATES * layout.state_pages) * layout.page_bytes
@@ -123,7 +126,10 @@ def choose_pool_bytes(settings: Settings, runner: Runner, local_world_size: int)
 def choose_max_model_len(
     settings: Settings, model: ModelSpec, layout: PageLayout, pages: int
 ) -> int:
-    """The longest sequence: the model's context, unless the pool holds less than that."""
+    """The longest sequence: `max_model_len` if it is set, and otherwise the model's context.
+
+    If the pool is too small for it, the former is refused, and the latter is shortened.
+    """
     wanted = settings.max_model_len or model.context
     longest = longest_sequence(layout.groups, pages, layout.state_pages)
     if wanted <= longest:

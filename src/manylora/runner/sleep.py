@@ -47,6 +47,7 @@ class Sleeper:
             torch.cuda.synchronize(self._config.device)
         runner.drop_graphs_and_features()
         if not self._pool_pages:
+            # A placeholder of one page replaces the pool and all views of it, which frees it.
             self._pool_pages = len(runner.ops.pool.pages)
             runner.ops.pool.attach(self._new_pool(1))
         if level > self._weights_level:
@@ -55,7 +56,10 @@ class Sleeper:
         self._return_memory()
 
     def _wake(self, command: Wake) -> str | None:
-        """Returns why not, if it cannot. Then it holds no more memory than before."""
+        """Take back the weights, the pool or both, as the command asks.
+
+        Return the reason if any rank cannot. This rank then holds no more memory than before.
+        """
         runner = self._runner
         wakes_weights = command.weights and self._weights_level > 0
         wakes_pool = command.pool and self._pool_pages > 0

@@ -50,7 +50,11 @@ class Stager:
         created: int,
         version: str = "",
     ) -> Entry:
-        """Read and stage an adapter. The caller has the one reference to the new entry."""
+        """Read and stage an adapter. The caller has the one reference to the new entry.
+
+        `source` (a label), `created` (Unix time) and `version` (its id in the store) are recorded
+        in the entry. So is `pinned`, but it is the caller that pins the weights on the device.
+        """
 
         def read_with_entry() -> tuple[Adapter, Entry]:
             adapter = read()

@@ -38,7 +38,9 @@ def download(url: str, folder: Path) -> None:
         sizes = _list_sizes(filesystem, prefix)
         for name in _choose_files(url, sizes):
             _copy(filesystem, prefix, name, folder)
-        of_head = [name for name in head_files(folder) if name in sizes]  # as its config says
+        # A classifier or an embedding has further files for its head. The config that was just
+        # copied says whether this adapter is one.
+        of_head = [name for name in head_files(folder) if name in sizes]
         check_size(url, sum(sizes[name] for name in of_head))
         for name in of_head:
             _copy(filesystem, prefix, name, folder)
@@ -61,6 +63,10 @@ def _list_sizes(filesystem: Any, prefix: str) -> dict[str, int]:
 
 
 def _choose_files(url: str, sizes: dict[str, int]) -> list[str]:
+    """Return the files to copy: the config, one file of weights, and the optional ones that exist.
+
+    An adapter that comes with a fully trained vision tower is refused, as it cannot be served.
+    """
     if CONFIG not in sizes:
         raise AdapterNotFoundError(f"{url} has no {CONFIG}.")
     if TRAINED_TOWER in sizes:

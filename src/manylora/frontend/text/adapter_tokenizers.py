@@ -104,7 +104,11 @@ class AdapterTokenizers:
                 raise AdapterError(f"its chat template is broken: {fault}")
 
     async def check_tenants_files(self, files: Mapping[str, Path | bytes]) -> None:
-        """Raise `NotAllowedError` for an upload's files that only the operator may bring."""
+        """Raise `NotAllowedError` if a tenant's uploaded tokenizer files could stall the server.
+
+        Tokenizers have no sandbox, so a tenant must keep the base model's normalizer, pre-tokenizer
+        and the like. Only uploads that are not a tenant's may change those.
+        """
         check = tenant_tokenizers.check_tenants_files
         await asyncio.get_running_loop().run_in_executor(
             self._threads, check, files, self._base_folder, self.base.tokenizer

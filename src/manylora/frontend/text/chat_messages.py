@@ -70,7 +70,10 @@ def arguments_as_object(arguments: Any) -> Any:
 
 
 def with_text_as_reasoning(message: Message) -> Message:
-    """Return a copy of a normalized message whose text has moved to the end of its reasoning."""
+    """Return a copy of a normalized message whose text has moved to the end of its reasoning.
+
+    This is for templates that refuse or misplace text beside tool calls (gpt-oss, Gemma 4).
+    """
     text = text_of(message)
     if not text:
         return message

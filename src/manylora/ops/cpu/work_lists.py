@@ -59,7 +59,10 @@ def largest_mix(spans: Spans) -> int:
 
 
 def max_tiles(batch: Batch, tile_rows: int) -> int:
-    """Return a bound on the records in use in a list of tiles of at most `tile_rows` rows."""
+    """Return a bound on the records in use in a list of tiles of at most `tile_rows` rows.
+
+    The attention and LoRA launches make tasks for only so many records, and not for the padding.
+    """
     # Each sequence's first row starts a tile, and so does at most one in `tile_rows` of the rest.
     sequences = len(batch.spans.row)
     return sequences + (batch.key.rows - sequences) // tile_rows

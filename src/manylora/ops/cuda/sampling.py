@@ -14,6 +14,7 @@ class CudaSampling(SamplingOps):
         self._context = context
 
     def sample(self, logits: Tensor, params: Tensor) -> Tensor:
+        """Choose a token for each row. `ops/sampling_params.py` defines a row of `params`."""
         rows, vocab = logits.shape
         out = self._context.empty(rows, dtype=torch.int32)
         block_n = min(next_power_of_2(vocab), 8192)

@@ -1,4 +1,8 @@
-"""The activation of an MLP, and sigmoid gates, in plain torch."""
+"""The activation of an MLP, and sigmoid gates, in plain torch.
+
+A `Pending` is a linear layer's output that may still lack its LoRA term and its bias, which
+`resolve` adds. `ActivationOps` gives each method's formula and shapes.
+"""
 
 import torch.nn.functional as F
 from torch import Tensor

@@ -5,7 +5,8 @@ one head's matrix, which `spec/pages.py` places in the pool. As in `blocks.py`, 
 block's sizes and names its matrices and norms.
 
 A *site* describes one linear layer, and its *slices* are the modules fused in it. A `Cut` is one
-dimension of a matrix, with this rank's range of it.
+dimension of a matrix, with this rank's range of it. That range is a `Run`, which is padded to the
+same length on all ranks. `sites` returns a block's sites by the short names that its layer uses.
 """
 
 from abc import ABC, abstractmethod
@@ -89,7 +90,8 @@ class LinearAttentionSpec(ABC):
 
     @property
     @abstractmethod
-    def gate_in_qkv(self) -> bool: ...
+    def gate_in_qkv(self) -> bool:
+        """Whether z, the output's gate, comes from the site "in_qkv" and not from "in_gates"."""
 
     @abstractmethod
     def my_heads(self, shard: Shard) -> tuple[Run, Run]:
@@ -184,7 +186,7 @@ class DeltaNetSpec(LinearAttentionSpec):
         )
 
     def norm_sizes(self) -> dict[str, int]:
-        """By name within the block."""
+        """The length of each RMSNorm's weight, by the norm's name within the block."""
         return {"norm": self.value_dim}
 
     @property

@@ -8,6 +8,9 @@ message is a call. The channel "analysis" holds reasoning, "final" the answer's 
 "commentary" calls and the text that announces them. The prompt ends with the first
 `<|start|>assistant`. The answer ends with `<|return|>` after its text, or with `<|call|>` after its
 one call.
+
+The parsers are generators that yield to wait for more text. They *hold* text that may be markup,
+until they know whether to drop it or to release it as the answer's text.
 """
 
 import json
@@ -62,6 +65,10 @@ class HarmonyMessages(ReasoningFormat):
         return _is_harmony(template)
 
     def detect_thinking(self, chat: Chat, prompt_tail: str) -> Thinking | None:
+        """Return "open" if the prompt ends inside reasoning, or None if inside the answer's text.
+
+        Otherwise reasoning is "optional". This also refuses an unknown `reasoning_effort`.
+        """
         effort = chat.variables.get("reasoning_effort", "medium")
         if effort not in _EFFORTS:  # the template would write any word into the prompt
             raise RequestError(
@@ -102,8 +109,9 @@ class HarmonyMessages(ReasoningFormat):
         tool_format: ToolFormat | None,
         tools: Schemas,
     ) -> str:
-        """The end token is no part of it: the engine allows that once the grammar is complete.
+        """A whole answer. `constraint` is the expression that its text must match, if any.
 
+        The end token is no part of it: the engine allows that once the grammar is complete.
         `tool_format` is not needed, as it can only be Harmony's. Nor is `single_call`, as the first
         call ends the answer.
         """
@@ -146,7 +154,10 @@ class HarmonyCalls(ToolFormat):
 
     @property
     def call_starts(self) -> tuple[str, ...]:
-        """No token opens a call. A recipient does, at any of these places in a header."""
+        """The texts that are banned if no tool may be called.
+
+        No token opens a call. A recipient does, at any of these places in a header.
+        """
         places = (_NEXT_MESSAGE, f"{CHANNEL}commentary", f"{CHANNEL}analysis")
         return tuple(f"{place} to" for place in places)
 
@@ -162,6 +173,7 @@ class HarmonyCalls(ToolFormat):
         return Conversation([each for turn in turns for each in _one_call_at_a_time(turn)], tools)
 
     def write_calls(self, functions: list[Function]) -> str:
+        """Spell calls as the model would, for the prompt of a template that writes none."""
         calls = []
         for function in functions:
             header = f"{_NEXT_MESSAGE} to=functions.{function['name']}{CHANNEL}commentary json"

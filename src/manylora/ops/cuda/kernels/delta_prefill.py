@@ -86,8 +86,8 @@ def _load_tail(
 def _convolve_tile(
     qkv: Value,
     head_conv: Value,  # [taps + 1, channels]
-    tail: Value,  # the source's
-    reads_tail: Value,
+    tail: Value,  # the convolution's inputs of the last tokens before this step
+    reads_tail: Value,  # whether `tail` exists and the tile's first rows reach back into it
     rows: Value,
     row_mask: Value,
     tokens: Value,  # each row's place among its sequence's rows in this step
@@ -143,7 +143,7 @@ def prepare_tiles(
     conv: Value,  # [heads, taps + 1, channels]
     decay_rates: Value,  # [heads]
     dt_bias: Value,  # [heads]
-    skip: Value,  # [heads] in Mamba-2, and None in a delta net
+    skip: Value,  # [heads], Mamba-2's D, which adds D * v to the output; None in a delta net
     floats: Value,  # the pool
     state_pages: Value,  # [sequences, source or destination, pages]
     first_tail: Value,  # the number of head 0's tail in this layer
@@ -276,7 +276,10 @@ def scan_tiles(
     BLOCK_N: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """One program takes BLOCK_N columns of one head's matrix, and strides over the prompts."""
+    """Compute the outputs tile by tile, and store each prompt's new matrices and tails.
+
+    One program takes BLOCK_N columns of one head's matrix, and strides over the prompts.
+    """
     dtype: tl.constexpr = qkv.dtype.element_ty
     head = tl.program_id(1)
     m = tl.arange(0, BLOCK_M)

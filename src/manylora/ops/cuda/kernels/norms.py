@@ -33,7 +33,7 @@ def add_norm(
     norm_entry: Value,  # the norm's index in adapters' directories
     out: Value,  # [rows, N]
     quantized_out: QuantizedPointers,  # takes a copy of `out` in FP8; or None
-    QUANT_GROUP: tl.constexpr,
+    QUANT_GROUP: tl.constexpr,  # columns that share an FP8 scale; 0 for the whole row
     N: tl.constexpr,
     BLOCK_N: tl.constexpr,
     PDL: tl.constexpr,
@@ -73,7 +73,7 @@ def group_norm(
     norm_entry: Value,  # the norm's index in adapters' directories
     out: Value,  # [rows, WIDTH]
     quantized_out: QuantizedPointers,  # takes a copy of `out` in FP8 if N is WIDTH; or None
-    QUANT_GROUP: tl.constexpr,
+    QUANT_GROUP: tl.constexpr,  # columns that share an FP8 scale; 0 for the whole row
     START: tl.constexpr,  # this rank's range of `weight`; any further columns of x are padding
     STOP: tl.constexpr,
     GROUP_SIZE: tl.constexpr,

@@ -40,7 +40,10 @@ _PART_EXAMPLES = {
 
 
 def read_items(instructions: str | None, items: Iterable[tuple[str, object]]) -> list[Json]:
-    """The chat for these items, each of which comes after the name that errors give it."""
+    """Return the chat messages for `items`, which are pairs of a name for errors and an item.
+
+    The caller has already replaced each valid `item_reference` with the stored item.
+    """
     chat: list[Json] = []
     if instructions:
         chat.append({"role": "system", "content": [text_part(instructions)]})
