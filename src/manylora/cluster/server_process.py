@@ -1,4 +1,7 @@
-"""`manylora serve` as a replica's child process on loopback, and HTTP to it."""
+"""`manylora serve` as a replica's child process on loopback, and HTTP to it.
+
+The *ingress* is the cluster's HTTP entry, which passes clients' requests on to the replicas.
+"""
 
 import asyncio
 import os
@@ -35,7 +38,11 @@ class ServerProcess:
         self._arguments = arguments
 
     async def start(self, folder: Path, environment: Mapping[str, str]) -> None:
-        """Start the server and wait until it is healthy. `folder` is removed when it ends."""
+        """Start the server and wait until it is healthy.
+
+        `folder` is the replica's temporary folder, with its socket and the server's copies of
+        adapters' files. It is removed when the server ends.
+        """
         with socket.create_server(("127.0.0.1", 0)) as unused:
             self._port = unused.getsockname()[1]
         # The supervisor runs the server, and ends it when its standard input closes.
@@ -81,7 +88,10 @@ class ServerProcess:
         return response.status == 200
 
     async def send(self, request: RelayedRequest, body: IO[bytes] | None = None) -> RelayedResponse:
-        """Return the whole response. `body`, if given, is sent in place of the request's."""
+        """Return the whole response. `body`, if given, is sent in place of the request's.
+
+        That is for a body too large to pass through Ray, which comes as a file in shared storage.
+        """
         async with self._open(request, body) as response:
             headers = relayed_headers(response.headers.items())
             return RelayedResponse(response.status, headers, await response.read())

@@ -183,6 +183,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
                 )
 
     def _check_reports(self) -> None:
+        """Check the fields that ask for data beside the tokens: experts, logprobs and masks."""
         if self.routed_experts_prompt_start and not self.return_routed_experts:
             name = "routed_experts_prompt_start"
             raise RequestError(f"{name} needs return_routed_experts to be true.", name)

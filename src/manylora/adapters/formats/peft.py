@@ -101,7 +101,8 @@ def convert(
 ) -> Adapter:
     """Make an adapter of tensors that are named as in a trainer's file or in its live model.
 
-    `base_name` is the served model's folder or hub id, which only refusals use.
+    `base_name` is the served model's folder or hub id, which only refusals use. `text` has the
+    adapter's tokenizer and template files by name, as `read_files` returns them.
     """
     saved = SavedAdapter(config, tensors, model, base_name)
     return with_head(_convert_lora(saved, dtype, base_weight, text), *saved.task_head())
@@ -132,6 +133,7 @@ def outline(saved: SavedAdapter, dtype: str, assume_trained: bool = False) -> Ad
 
     It is for `manylora check`, which has only the base's config. The result must not be served.
     A saved matrix that PEFT does not train counts as the base's, unless `assume_trained` is set.
+    The report uses that to say what the adapter costs if its saved embedding or head was trained.
     """
 
     def no_weight(path: str, parameter: str) -> None:
@@ -174,7 +176,11 @@ def _draft(saved: SavedAdapter, base_weight: BaseWeight, assume_trained: bool) -
 def _derive_from_base(
     adapter: Adapter, config: Config, residual_paths: list[str], base_weight: BaseWeight
 ) -> Adapter:
-    """Add PiSSA's or OLoRA's missing factors, and turn DoRA's magnitudes into gains."""
+    """Add PiSSA's or OLoRA's missing factors, and turn DoRA's magnitudes into gains.
+
+    The factors come from the "original" matrix, before any quantization at load. The gains come
+    from the "weight", which is the matrix as it is served.
+    """
 
     def real_weight(path: str, parameter: str) -> Tensor:
         weight = base_weight(path, parameter)

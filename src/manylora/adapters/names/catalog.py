@@ -1,4 +1,9 @@
-"""A store's names and tenants in memory, with the indexes that keep a request's lookups quick."""
+"""A store's names and tenants in memory, with the indexes that keep a request's lookups quick.
+
+A *tenant* is a customer, who owns the names that start with its id and a slash. All other names
+belong to the *operator*, who runs the server. A *split* is a name that divides its traffic between
+*arms*, each of which points at an adapter's name.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -47,7 +52,11 @@ class Catalog:
         return self.records.get(name, NameRecord())
 
     def stored(self, name: str) -> NameRecord | None:
-        """The record of a name that has an adapter or a split."""
+        """The record of a name that has an adapter or a split.
+
+        A record with neither only marks a deletion, in a cluster whose servers get the name from
+        their flags.
+        """
         record = self.records.get(name)
         if record is None or record.is_removal:
             return None
@@ -69,11 +78,18 @@ class Catalog:
         return self._by_prefix.get(prefix, ())
 
     def bytes_under(self, prefix: str) -> int:
-        """The size of the server's copies of all versions of those names."""
+        """The size of the server's copies of all versions of those names.
+
+        With a tenant's id as the prefix, this is what counts towards the tenant's `max_bytes`.
+        """
         return sum(self.records[name].size for name in self.names_under(prefix))
 
     def splits_using(self, name: str) -> dict[str, set[str | None]]:
-        """Each split that has arms on this name, and those arms' versions."""
+        """Each split that has arms on this name, and those arms' versions.
+
+        None stands for the present version. A name or version that another split uses cannot be
+        deleted.
+        """
         found: dict[str, set[str | None]] = {}
         for split_name in self.splits:
             split = self.records[split_name].split

@@ -33,6 +33,7 @@ class GrammarProgress:
 
     def __init__(self, request: Request, compiled: Future[CompiledGrammar]) -> None:
         assert request.grammar
+        #: False once `look_ahead` has broken the matcher. The sequence then gets no more drafts.
         self.can_look_ahead = True
         self._vocab = request.grammar.vocab
         self._end_tokens = list(request.end_tokens)

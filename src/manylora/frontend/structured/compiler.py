@@ -26,7 +26,11 @@ from manylora.frontend.structured.grammar_writer import GrammarWriter, parse_jso
 
 
 def work(job: dict[str, Any], bounds: Bounds) -> str:
-    """Return the text of the grammar for a job that `Grammars.find` made."""
+    """Return the text of the grammar for a job that `Grammars.find` made.
+
+    The sandbox calls this function by its name. It compiles in a fork, so that a grammar which
+    overruns the bounds ends only the fork, and the loaded tokenizers serve the next job.
+    """
     tokenizer, special_ids = _load_tokenizer(job["tokenizer"], job["vocab"])
 
     def write_and_compile() -> str:

@@ -52,7 +52,8 @@ class Prompts:
         self._max_model_len = max_model_len
         self._max_prompt_len = quotas.max_prompt_len or max_model_len
         self._max_tokenized = max(max_model_len, MAX_TOKENS)
-        #: The most tokens of a prompt that needs no answer.
+        #: The most tokens of a prompt that needs no answer. `PoolingInput` reads this and
+        #: `truncates`, to cut the inputs of embeddings and classifiers.
         self.longest_prompt = min(max_model_len, self._max_prompt_len)
         self.truncates = options.truncate_prompts
         # The event loop's default threads are not used, because slow downloads may fill them.
@@ -127,7 +128,7 @@ class Prompts:
         tokenizer_info: TokenizerInfo,
         add_special_tokens: bool | None,
     ) -> list[int]:
-        """Tokenize two texts as one input, whatever the context's length."""
+        """Tokenize a reranker's query and document as one input, whatever the context's length."""
         encode = _require_tokenizer(tokenizer_info, "prompt").encode_pair
         add_special_tokens = _adds_special_tokens(first, add_special_tokens)
         limit = self._max_tokenized
@@ -176,7 +177,7 @@ class Prompts:
         default_variables = self._options.chat_template_kwargs
         if default_variables:
             chat = replace(chat, variables={**default_variables, **chat.variables})
-        sandbox = tokenizer.sandbox
+        sandbox = tokenizer.sandbox  # set only if the template is an adapter's, and so not trusted
         if sandbox is None and _is_large(chat):
             # Even an honest template loops over messages within loops, and a thread cannot be
             # stopped when that takes too long.
@@ -186,8 +187,8 @@ class Prompts:
         loop = asyncio.get_running_loop()
         if sandbox is None or self._tenant is None:
             return await loop.run_in_executor(threads, render)
-        # A tenant has one process at a time, so its slow template leaves the other one free. It
-        # keeps its turn until the job has ended, even if its client leaves.
+        # A sandbox has two processes. A tenant uses one at a time, so its slow template leaves the
+        # other one free. It keeps its turn until the job has ended, even if its client leaves.
         async with self._sandbox_turns.setdefault(self._tenant, asyncio.Lock()):
             return await uninterrupted(loop.run_in_executor(threads, render))
 
@@ -262,7 +263,11 @@ class Prompts:
         return ids, images
 
     def _check_length(self, count: int, query: Query, param: str) -> None:
-        """Refuse a prompt of `count` tokens that is empty or does not fit."""
+        """Refuse a prompt of `count` tokens that is empty or does not fit.
+
+        A `max_tokens` that overruns the context is refused only with `query.must_fit`, which the
+        LoRAX and SGLang APIs set. Otherwise the answer is shortened.
+        """
         max_tokens = query.sampling.max_tokens
         if not count:
             raise RequestError("the prompt is empty; it needs at least one token.", param)

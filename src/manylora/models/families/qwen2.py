@@ -14,7 +14,10 @@ DEFAULTS = {
 
 
 def read_layers(config: ModelConfig, attention: AttentionSpec) -> list[LayerSpec]:
-    """With `use_sliding_window`, the layers from `max_window_layers` on have the window."""
+    """With `use_sliding_window`, the layers from `max_window_layers` on have the window.
+
+    Qwen3 and Qwen2.5-VL call this too, each with its own `attention`.
+    """
     attentions = [attention] * config.num_layers
     if config.flag("use_sliding_window"):
         first_sliding = config["max_window_layers"]

@@ -34,6 +34,7 @@ class CudaLinear(LinearOps):
     def pack_quantized(
         self, matrix: Quantized, logits: bool = False
     ) -> tuple[CudaWeight, ActivationQuant | None]:
+        """Return the packed weight, and how its inputs are quantized, or None if they are not."""
         config = self._context.config
         if matrix.input_quant and self._tuning.has_fp8:
             return pack_fp8(matrix, config.device), matrix.input_quant
@@ -53,6 +54,7 @@ class CudaLinear(LinearOps):
         quant: ActivationQuant | None,
         quantized_x: QuantizedInput | None,
     ) -> Tensor:
+        """`quant` is from `pack_quantized`. `quantized_x` is x in FP8, if the last op made that."""
         if quant is None:
             return self._matmul_codes(x, weight)
         return self._matmul_fp8(quantized_x or self.quantize(x, quant), weight, x.dtype)
@@ -73,7 +75,11 @@ class CudaLinear(LinearOps):
         return out
 
     def permute_inputs(self, x: Tensor, weight: CudaWeight) -> Tensor:
-        """Return x with its columns in the order in which the weight's inputs were packed."""
+        """Return x with its columns in the order in which the weight's inputs were packed.
+
+        Packing may reorder and pad the inputs, so that those which share a scale are neighbours.
+        The experts' GEMMs call this too.
+        """
         if weight.input_order is None:
             return x
         out = x.new_empty(len(x), weight.inputs)

@@ -1,6 +1,8 @@
 """`/v1/adapters`: list, describe, create, replace, roll back, split and delete adapters.
 
-The *pool* is the device memory that adapters share with the KV cache.
+The *pool* is the device memory that adapters share with the KV cache. A *split* is a name that
+divides its traffic between *arms*, which are adapters. The *view* has the adapters that the caller
+may see, and an adapter's *place* says whether it is on the device, in host memory or at its source.
 """
 
 import asyncio
@@ -40,8 +42,10 @@ class _Put(msgspec.Struct, forbid_unknown_fields=True):
     source: Name | None = None
     version: Name | None = None  # the digest to roll back to
     split: dict[str, float] | None = None  # the weight of each arm, by its model name
-    pinned: bool | None = None  # None: a load is not pinned, and a rollback stays as it is
-    shared: bool | None = None  # None: as it is
+    # Whether the adapter stays on the device. None: a load is not pinned, and a rollback stays as
+    # it is.
+    pinned: bool | None = None
+    shared: bool | None = None  # whether every tenant may use the name; None: as it is
 
 
 async def _list(request: web.Request) -> web.Response:
@@ -94,6 +98,7 @@ async def _put(request: web.Request) -> web.Response:
 
 
 async def _upload(request: web.Request, name: str) -> Entry:
+    """Load the files of a multipart body, replacing any adapter that has this name."""
     editor(request).check_may_load(name)
     with (
         request.app[RATE_LIMITER].uploading(request[FRONTEND].adapters.tenant),
@@ -127,6 +132,7 @@ async def _change(request: web.Request, name: str, body: _Put) -> Entry | None:
 
 
 async def _delete(request: web.Request) -> web.Response:
+    """Delete a name with all its versions, or with `NAME@DIGEST` one earlier version."""
     name = request.match_info["name"]
     await unload_adapter(request, name)
     # A subfolder of --lora-dir keeps its name for as long as it exists.

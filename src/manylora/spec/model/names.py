@@ -97,6 +97,7 @@ class TensorNames:
         return _is_within(name, self.tower)
 
     def is_unused(self, name: str) -> bool:
+        """Whether a canonical name is in a module that is not run, whose tensors are skipped."""
         return _is_within(name, self.unused)
 
 

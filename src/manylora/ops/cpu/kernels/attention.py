@@ -106,7 +106,7 @@ def attend(
     row = tile[0]
     size = tile[1]
     start = tile[2]
-    if not size:
+    if not size:  # The list of tiles is padded with empty ones.
         return
     block_table = block_tables + table_starts[tile[3]]
     keys = pool + (layer_offset + kv_head * planes * BLOCK_TOKENS * dim)

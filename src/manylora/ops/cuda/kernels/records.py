@@ -33,7 +33,8 @@ TILE_MEMBERS = tl.constexpr(5)
 
 PREFILL_TILE_ROWS = tl.constexpr(64)  # no tile of a prompt crosses a multiple of so many rows
 
-# A shrink item is one block of ranks of one tile. Its other fields are those of the tile.
+# The shrink is LoRA's first product, x @ A.T. A shrink item is one block of ranks of one tile. Its
+# other fields are those of the tile.
 ITEM_WORDS = tl.constexpr(6)
 ITEM_RANK_BLOCK = tl.constexpr(5)
 
@@ -84,7 +85,11 @@ def directory_entry(pool: PoolPointers, adapter: Value, index: Value) -> Value:
 
 @triton.jit
 def load_rank(entry: Value, field: Value) -> Value:
-    """Load a rank bound of a directory entry. Knowing its alignment lets Triton use wide loads."""
+    """Load a rank bound of a directory entry. Knowing its alignment lets Triton use wide loads.
+
+    A site may fuse several modules, its *slices*, such as q, k and v. The bounds say where each
+    slice's ranks start and end among the site's.
+    """
     return tl.multiple_of(tl.load(entry + field), RANK_STEP)
 
 

@@ -53,7 +53,10 @@ async def _pause(request: web.Request) -> web.Response:
 
 
 async def wait_for_open_requests(open_requests: OpenRequests) -> None:
-    """Return once nothing generates. Raises a 409 if new requests are let in before that."""
+    """Return once nothing generates. Raises a 409 if new requests are let in before that.
+
+    `/pause` and `/sleep` call it in the modes `abort` and `wait`, once they keep new requests out.
+    """
     while open_requests.refuses_new:
         if not any(tracker.is_generating for tracker in open_requests.trackers):
             return
