@@ -101,7 +101,11 @@ class Ingress:
         return _to_client(first)
 
     async def _send_to_all(self, request: RelayedRequest, dispatch: Dispatch) -> Response:
-        """Answer with the highest status of the replicas that are alive."""
+        """Send a request that concerns every replica, such as a pause or a read of the metrics.
+
+        The answer has the highest status of the replicas that are alive. If that is 200 and the
+        route has a `join_replies`, this makes one body of all theirs.
+        """
         broadcast = self._replicas.broadcast("send_whole", request)
         results = await broadcast.results_async(return_exceptions=True)
         responses: dict[str, RelayedResponse] = dict(  # by replica
@@ -123,7 +127,10 @@ class Ingress:
         start: bytearray,
         rest: AsyncIterator[bytes],
     ) -> Response:
-        """Send a large upload as a blob, since Ray would hold an argument whole in memory."""
+        """Send a large upload as a blob, since Ray would hold an argument whole in memory.
+
+        `start` is the part of the body that has been read already, and `rest` is still to come.
+        """
         if not dispatch.is_admin or dispatch.broadcast:
             return _too_large(dispatch, self._config.max_body_size)
         # A caller without the key must not get to fill the disk and the storage. With this
@@ -164,7 +171,10 @@ def _without_body(incoming: Request) -> RelayedRequest:
 
 
 async def _events(parts: Any, last_events: bytes) -> AsyncIterator[bytes]:
-    """The rest of `Replica.relay`. If the server or its replica dies, `last_events` end it."""
+    """Yield a stream's server-sent events, which `Replica.relay` sends after the response's head.
+
+    If the server or its replica dies, `last_events` end the stream with an error.
+    """
     try:
         async for part in parts:
             yield last_events if isinstance(part, ErrorInfo) else part

@@ -17,7 +17,11 @@ MAX_BYTES = 2 * 2**30  # no further adapter is read once those before it take th
 
 
 async def read_ahead(base: Base, sources: Mapping[str, str]) -> dict[str, AlreadyRead]:
-    """Return the adapters that were read, by name. Raises `AdapterError`."""
+    """Return the adapters that were read, by name. Raises `AdapterError`.
+
+    `sources` gives each name's folder, hub id or `s3://` prefix. Once the engine runs, the registry
+    loads an `AlreadyRead` in place of that source, without reading its files again.
+    """
     locations = {}
     for name, source in sources.items():
         if source.startswith(S3):  # the registry downloads it to a place where it is kept

@@ -20,7 +20,8 @@ from transformers import (
 )
 from transformers.pytorch_utils import Conv1D
 
-#: Our names for an attention implementation. transformers makes no masks for the first.
+#: Our names for an attention implementation. The first serves requests, and transformers makes no
+#: masks for it. The second is for the one pass in which `tracing.py` finds a model's structure.
 SERVING = "manylora"
 TRACING = "manylora_tracing"
 
@@ -45,6 +46,7 @@ AttentionMaskInterface.register(TRACING, _mask_function)
 
 
 def set_attention(model: nn.Module, implementation: str) -> None:
+    """Make all of a model's attention layers call `implementation`: `SERVING` or `TRACING`."""
     for module in model.modules():  # some hold a copy of the model's config
         config = getattr(module, "config", None)
         if isinstance(config, PreTrainedConfig):
@@ -91,7 +93,10 @@ class StandIn(nn.Module):
 
 
 def is_linear(module: nn.Module) -> bool:
-    """Whether a module is a linear layer and nothing more. `Conv1D` is GPT-2's."""
+    """Whether a module is a linear layer and nothing more. `Conv1D` is GPT-2's.
+
+    Only such a layer can be replaced by a `StandIn`, and so take LoRA.
+    """
     if type(module) in (nn.Linear, Conv1D):
         return True
     if not isinstance(module, nn.Linear):

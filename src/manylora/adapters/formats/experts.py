@@ -1,8 +1,9 @@
 """Turns LoRA on routed experts into one `Lora` for each projection of a layer.
 
 A `Lora`, or *term*, holds A and the transpose of B, so both have one *rank row* for each unit of
-rank. The experts' rank rows follow each other. A *stack* is one parameter of the base model with a
-matrix for each expert. Trainers save LoRA on experts in three ways:
+rank. The experts' rank rows follow each other, and `ranks` says how many each expert has. A *stack*
+is one parameter of the base model with a matrix for each expert. Trainers save LoRA on experts in
+three ways:
 
 - *apart*: a module for each expert, as `experts.3.up_proj` or `experts.3.gate_up_proj`
 - *batched*: 3-D factors, with one matrix for each expert, as Tinker and MLX do
@@ -114,7 +115,10 @@ def from_apart(loras: Mapping[str, Lora], experts: int) -> Iterator[tuple[str, L
 
 
 def without_zero_rows(modules: Mapping[str, Lora]) -> dict[str, Lora]:
-    """Drop the rank rows whose B is zero, such as those of an expert that no token reached."""
+    """Drop the rank rows whose B is zero, such as those of an expert that no token reached.
+
+    They add nothing to the output, but would take memory. A term with no other rows is left out.
+    """
     kept = {}
     # By the identity of A and the rows kept, so that gate_proj and up_proj can still share one A.
     reduced_a: dict[tuple[int, ...], Tensor] = {}

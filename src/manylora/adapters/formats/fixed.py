@@ -28,6 +28,7 @@ def check_fixed_parameters(saved: SavedAdapter, base_weight: BaseWeight) -> None
     for key, name in saved.roles.fixed.items():
         for path, parameter, tensor in _parts(name, saved.unchecked(key), saved.model):
             try:
+                # "original" asks for the weight as it was before any quantization at load.
                 base = base_weight(path, "original" if parameter == "weight" else parameter)
             except MissingTensorError:
                 raise saved.advice.unknown_tensor_error(key) from None

@@ -70,6 +70,7 @@ class LocalNameStore:
         return files, 0  # no bytes were copied
 
     async def update(self, decide: Decide, checked_in: StoredFiles | None = None) -> None:
+        """`checked_in` is unused, as `checkin` made no copy that a refusal would have to delete."""
         async with self._updating:
             update = decide(self.catalog)
             if isinstance(update, Tenant):
@@ -116,4 +117,5 @@ class LocalNameStore:
             self.blobs.release(blob)
 
     async def _in_thread(self, call: Callable[..., T], *arguments: Any) -> T:
+        """Run a database call on the store's one thread: calls block, and must not overlap."""
         return await asyncio.wrap_future(self._thread.submit(call, *arguments))

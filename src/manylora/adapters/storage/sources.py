@@ -51,7 +51,9 @@ def locate(source: str) -> AdapterPaths:
 def pin(source: str) -> str:
     """Return a source for the same files, even if a branch, a link or the working directory moves.
 
-    A hub id's files are downloaded. What is no source at all is left for `locate` to refuse.
+    The registry keeps the result, so that it can read the adapter again later. A hub id's files
+    are downloaded. An `s3://` prefix comes back unchanged, and so does what is no source at all,
+    which `locate` refuses.
     """
     path = os.path.expanduser(source)
     if os.path.exists(path):

@@ -1,4 +1,8 @@
-"""Starts the front's helper processes so that only the front decides when they end."""
+"""Starts the front's helper processes so that only the front decides when they end.
+
+The *front* is the process that takes requests: the HTTP server, or a program that uses `LLM`. Its
+helpers are the engine's processes and those of the sandbox.
+"""
 
 import signal
 import subprocess

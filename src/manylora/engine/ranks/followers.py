@@ -62,19 +62,22 @@ class Followers:
         self, connections: RankConnections | None = None, model: ModelSpec | None = None
     ) -> None:
         self._connections = connections
-        # Plans go out on these, and the digests of adapters that have reached a pool come back.
+        # Plans go out on these, and the names of the copies that have ended come back.
         self._plan_connections: list[Connection] = []
         self._sites = []  # for each follower, its shards of the model's linear layers
         if connections and model:
             self._plan_connections = connections.connect("plans")
             for rank in range(1, connections.shard.size):
                 self._sites.append(model_sites(model, replace(connections.shard, rank=rank)))
-        # For each adapter that is in the pools of some ranks but not all: how many have it.
+        # For each copy that has ended on some ranks but not all: on how many it has.
         self._arrivals: Counter[str] = Counter()
 
     @property
     def copying(self) -> bool:
-        """Whether some rank is still copying an adapter that rank 0 has in its pool."""
+        """Whether a copy is known to have ended on some ranks, but not yet on all.
+
+        The engine counts as busy meanwhile, so that it keeps calling `arrived`.
+        """
         return bool(self._arrivals)
 
     def send(self, plan: StepPlan) -> None:
@@ -87,7 +90,8 @@ class Followers:
     def arrived(self, on_rank_0: list[str]) -> list[str]:
         """Take the copies that have just ended on rank 0; return those now ended on every rank.
 
-        An adapter's copy is named by its digest.
+        The scheduler may use an adapter or a cached prefix only after that. Both are copied between
+        the host cache and the pool, and an adapter's copy is named by its digest.
         """
         self._arrivals.update(on_rank_0)
         if not self._arrivals:  # the followers' reports can wait until rank 0 has a copy too

@@ -86,6 +86,10 @@ class QwenVision(Vision):
         return roles
 
     def largest_run(self, max_tokens: int) -> RunShape:
+        """The shape of the largest run within `max_tokens`, by which the tower's memory is sized.
+
+        `most` is the processor's limit on pixels, which differs between pictures and videos.
+        """
         assert self.videos
         return square_run(self, max(self.pictures.most, self.videos.most), max_tokens)
 

@@ -45,10 +45,15 @@ class LaunchContext:
         return torch.zeros(count, dtype=torch.int32, device=self.config.device)
 
     def pool_pointers(self) -> PoolPointers:
+        """Return the pool in the model's dtype and as int32, for a kernel that reads adapters."""
         return PoolPointers(self.pool.weights, self.pool.words)
 
     def pending_pointers(self, pending: Pending) -> PendingPointers:
-        """Gather what a kernel needs to finish `pending`, with None for all that it does not."""
+        """Gather what a kernel needs to finish `pending`, with None for all that it does not.
+
+        The *work lists* tell which rows have which adapter. `extras_adapters` names, for each row,
+        the adapter whose DoRA gains and biases are still to be applied.
+        """
         work_lists = pending.batch.work_lists
         has_delta = pending.delta is not None
         has_shrunk = pending.shrunk is not None

@@ -1,5 +1,8 @@
 """The work lists of recurrent layers. `kernels/states.py` gives the fields of their records.
 
+A *work list* is an array of int32 words that the host builds for each step, and that tells a kernel
+which rows to work on.
+
 state_prompts   a header, then each prefill sequence's rows as one run
 state_tiles     a header, then those runs cut into tiles
 
@@ -23,6 +26,7 @@ class StateLists:
         self._tile_rows = tile_rows
 
     def capacity(self, key: GraphKey) -> dict[str, int]:
+        """Return the most words in each list of a step with this key, to size the lists' buffer."""
         if key.has_drafts:
             return {"state_prompts": (1 + key.rows) * _RUN_WORDS}
         if not key.has_prefill:
@@ -36,6 +40,7 @@ class StateLists:
         }
 
     def build(self, key: GraphKey, spans: Spans) -> dict[str, Ints]:
+        """Return a step's lists by name. `spans` gives each sequence's rows, decode rows first."""
         is_prefill = spans.size > 1
         decode_rows = len(is_prefill) - int(is_prefill.sum())
         if key.has_drafts:

@@ -5,6 +5,9 @@ thread block, and `stages` is the depth of a loop's software pipeline.
 
 The kernel that reads a linear layer's output also *finishes* it, by adding the LoRA term and the
 bias; `resolve` does only that. *Packed codes* are weights of 4 or 8 bits.
+
+A `GraphKey` describes an engine step. Its rows may include *drafts*, the guessed tokens of
+speculative decoding. In a GEMM, `steps` counts the iterations of the loop over K.
 """
 
 import math
@@ -275,7 +278,10 @@ class Tuning:
     # do the LoRA expand, a GEMM, for which they need blocks of many rows.
 
     def gate_mul(self, key: GraphKey) -> TileSizes:
+        """For an MLP's activation, `act(gate) * up` or `relu(up) ** 2`."""
         if key.has_adapters and key.has_prefill:
+            # Several blocks of columns enable the kernel's fast path. That is for rows with one
+            # adapter each (no *mix*), which has only A and B (no *extras*, such as DoRA's gains).
             if key.rows >= 512 and self._deep_pipelines and not key.has_mixes_or_extras:
                 return TileSizes(64, 64, warps=8, stages=3, block_r=32, column_blocks=8)
             return TileSizes(32, 64, warps=4, block_r=32)
@@ -289,7 +295,10 @@ class Tuning:
         return TileSizes(1, 1024, warps=4)
 
     def rotate_store(self, key: GraphKey) -> TileSizes:
-        """A program's columns are one head, so `block_n` is not used."""
+        """For the kernel that applies RoPE and writes keys and values to the cache.
+
+        A program's columns are one head, so `block_n` is not used.
+        """
         if key.has_adapters and key.has_prefill:
             return TileSizes(32, 0, warps=4, block_r=32)
         if key.rows > 16:
@@ -307,6 +316,10 @@ class Tuning:
     def decode_attention(
         self, group_size: int, dim: int, programs: int, kv_bytes: int
     ) -> TileSizes:
+        """`kv_bytes` is the size of one number in the KV cache, which is 1 for FP8.
+
+        `programs` is the grid's size. A step with drafts passes 0, as much of its grid is idle.
+        """
         if dim > 256:
             return self._wide_attention(16, group_size)
         fills_gpu = programs >= 8 * self.multiprocessors
@@ -325,7 +338,10 @@ class Tuning:
         return TileSizes(block_m, block_n, warps=4, stages=3)
 
     def extra_decode_tiles(self, head_groups: int) -> int:
-        """Return how many tiles the splitting of long contexts may add: enough to fill the GPU."""
+        """Return how many tiles the splitting of long contexts may add: enough to fill the GPU.
+
+        A tile takes one program for each of the `head_groups` groups of query heads.
+        """
         return max(2 * self.multiprocessors // head_groups, 2)
 
     def _wide_attention(self, block_m: int, group_size: int) -> TileSizes:
@@ -335,13 +351,17 @@ class Tuning:
         return TileSizes(block_m, block_n, warps=8, stages=2 if self.item_bytes == 2 else 1)
 
     def _key_block(self, dim: int, stages: int, queries: int) -> int:
-        """Return the longest block of keys, from 16 to 64, whose pipeline fits in shared memory."""
+        """Return the longest block of keys, from 16 to 64, whose pipeline fits in shared memory.
+
+        The program keeps `queries` query vectors there too.
+        """
         vectors = self.shared_bytes // (next_power_of_2(dim) * self.item_bytes) - queries
         keys = vectors // (2 * stages)  # each stage holds keys and values
         rounded_down = next_power_of_2(keys + 1) // 2
         return max(min(rounded_down, 64), 16)
 
     # Recurrent layers. These sizes follow from registers and shared memory, not from measurements.
+    # The `delta` kernels run gated delta nets and Mamba-2, whose state is a matrix for each head.
 
     def delta_head_block(self, dim: int) -> int:
         """Round a head's key or value dimensions up to the size of a block.

@@ -92,7 +92,7 @@ def gate_mul(
     num_rows: Value,
     out: Value,  # [rows, N]
     quantized_out: QuantizedPointers,  # takes a copy in FP8 if a program has a whole row; or None
-    QUANT_GROUP: tl.constexpr,
+    QUANT_GROUP: tl.constexpr,  # the columns of that copy that share a scale; 0 for the whole row
     N: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -157,7 +157,7 @@ def relu_squared(
     num_rows: Value,
     out: Value,  # [rows, N]
     quantized_out: QuantizedPointers,  # takes a copy in FP8 if a program has a whole row; or None
-    QUANT_GROUP: tl.constexpr,
+    QUANT_GROUP: tl.constexpr,  # the columns of that copy that share a scale; 0 for the whole row
     N: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,

@@ -140,7 +140,7 @@ def grouped_matmul(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SPLIT_K: tl.constexpr,
-    WARP_SPLITS: tl.constexpr,
+    WARP_SPLITS: tl.constexpr,  # 1, or the number of warps if each takes its own part of BLOCK_K
     STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:

@@ -160,6 +160,8 @@ class OpenAIReply:
         if self._body.return_token_ids:
             choice["token_ids"] = delta.token_ids  # vLLM's name
             choice["response_token_ids"] = delta.token_ids  # SGLang's name
+        # These two are there only on request: the ids that each token was drawn from after top-k,
+        # top-p and min-p, and the experts that each token went to in each layer.
         if delta.sampling_mask is not None:
             choice["sampling_mask"] = iter(delta.sampling_mask)
         if delta.routed_experts is not None:
