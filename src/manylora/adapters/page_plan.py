@@ -90,7 +90,10 @@ class PagePlan:
         return address
 
     def point(self, word: int, address: int) -> None:
-        """Make a pointer of a word that is already placed, counted from the first page's start."""
+        """Make a pointer of a word that is already placed, counted from the first page's start.
+
+        It is for a table that is placed before the data that some of its words point to.
+        """
         self._run_starts.append(word)
         self._run_lengths.append(1)
         self._pointer_values.append(address)

@@ -38,7 +38,7 @@ class Generation:
     def __init__(self, choices: dict[int, Choice], cancel: Callable[[int], None]) -> None:
         """`choices` are by the id of their engine request. `cancel` ends the request with an id."""
         self.choices = list(choices.values())
-        #: Called with each output, once its choice has taken it in.
+        #: Called with each output, once its choice has taken it in. The server's metrics use it.
         self.on_output: Callable[[Choice, Output], None] | None = None
         self.failed = False  # whether the engine has failed a sequence; cancelling does not count
         self._unfinished = choices  # by request id
@@ -50,7 +50,7 @@ class Generation:
 
     @property
     def finished(self) -> int:
-        """How many sequences have ended."""
+        """How many sequences have ended, for `LLM`'s progress bar."""
         return len(self.choices) - len(self._unfinished)
 
     def receive(self, output: Output) -> None:
@@ -70,7 +70,10 @@ class Generation:
         self._mark_unread(output.id, choice)
 
     def abort(self, indices: Container[int]) -> None:
-        """Finish these choices with the reason "abort", if they still run."""
+        """Finish these choices with the reason "abort", if they still run.
+
+        Unlike after `cancel`, the reader gets their text so far and no error.
+        """
         for request_id, choice in list(self._unfinished.items()):
             if choice.index in indices:
                 choice.abort()

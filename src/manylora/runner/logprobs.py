@@ -64,6 +64,7 @@ class PendingLogprobs:
 
     @property
     def has_nan(self) -> bool:
+        """Whether some logits were broken, in which case the runner has the request fail."""
         return bool(self._values.isnan().any())
 
     def read(self) -> list[Logprob]:

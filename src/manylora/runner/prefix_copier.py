@@ -27,6 +27,7 @@ class PrefixCopier:
 
     @property
     def copying(self) -> bool:
+        """Whether `arrived` has copies yet to report, so that the loop must go on asking."""
         return bool(self._under_way)
 
     def start(self, copy: PrefixCopy, pool: Tensor) -> None:

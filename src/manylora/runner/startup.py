@@ -51,7 +51,11 @@ def start_runner(
     placement: Placement | None = None,
     store: Store | None = None,
 ) -> tuple[Runner, EngineInfo]:
-    """With several ranks, all make this call together, and find each other through `store`."""
+    """Return this rank's runner, ready for steps, and the sizes and limits that it ended up with.
+
+    `placement` gives this rank's device and shard of the model. With several ranks, all make this
+    call together, and find each other through `store`.
+    """
     placement = placement or Placement.of(settings)
     placement.claim()
     device = placement.device
@@ -162,6 +166,10 @@ def _read_model(
     routes: RouteLog | None,
     use_graphs: bool,
 ) -> LoadedModel:
+    """Read the weights. The runner calls this again after a sleep that has dropped them.
+
+    `routes` records each token's experts, for `--return-routed-experts`.
+    """
     if model.traced:  # It runs transformers' own code.
         traced, use_graphs = load_transformers_model(settings, model, folder, ops)
         return LoadedModel(traced, None, use_graphs)

@@ -118,7 +118,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
 
     def saves_whole(self, path: str, names: TensorNames) -> bool:
         """Whether `modules_to_save` names this module, or one that contains it."""
-        # Before 0.22, PEFT matched any ending: "norm" also named "input_layernorm".
+        # Any ending matches, as in PEFT before 0.22: "norm" also names "input_layernorm".
         return any(f"{names.canonical(name)}." in f"{path}." for name in self.modules_to_save or ())
 
     def token_indices(self, path: str, names: TensorNames) -> list[int]:

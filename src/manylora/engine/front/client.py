@@ -3,6 +3,7 @@
 To *stage* an adapter is to send its weights to the engine's host cache, from where the engine
 copies them to the device when a request needs them. The engine knows an adapter only by its
 *digest*, a hash of its content. The *front* is this process, that of the HTTP server or of `LLM`.
+The *pool* is the device memory that the KV cache and adapters share.
 """
 
 import asyncio
@@ -66,9 +67,10 @@ class EngineClient:
         self.staged_digests: set[str] = set()
         #: From a call to `sleep` until both the weights and the pool are back.
         self.is_asleep = False
-        #: Seconds since the engine was last heard.
+        #: Seconds since the engine was last heard. Requests avoid a replica that is long silent.
         self.silent = 0.0
-        #: Is called with the digests of adapters that had to leave the device's pool.
+        #: Is called with the digests of adapters that had to leave the device's pool, so that the
+        #: router between replicas knows which replica has which.
         self.on_eviction: Callable[[list[str]], None] = lambda digests: None
 
         self._fetch = fetch
@@ -79,6 +81,7 @@ class EngineClient:
         plain_context = zmq.Context(self._context)  # sends never block, so they need no `await`
         self._commands = open_socket(plain_context, self._sockets, "commands", front=True)
         self._adapters = open_socket(plain_context, self._sockets, "adapters", front=True)
+        # Weights in shared memory are sent as a file descriptor, which ZeroMQ cannot carry.
         self._descriptors, self._engines_descriptors = socket.socketpair()
         self._receipts = open_socket(plain_context, self._sockets, "receipts", front=True)
         self._events = open_socket(self._context, self._sockets, "events", front=True)
@@ -139,7 +142,10 @@ class EngineClient:
         await self._transfer(adapter)
 
     async def restage(self, digest: str) -> None:
-        """Read an adapter again and stage it. If that fails, so do the requests for it."""
+        """Read an adapter again and stage it. If that fails, so do the requests for it.
+
+        An engine needs this if it has dropped the adapter, or was started after it was staged.
+        """
         try:
             await self._transfer(await self._fetch(digest))
             # If it was forgotten meanwhile, that command may have arrived before the weights.
@@ -175,7 +181,10 @@ class EngineClient:
         return await self._ask(messages.GetStats())
 
     async def prepare(self, tokenizer: str, vocab: int) -> None:
-        """Load a tokenizer for grammars now, or it would hold up the step that first needs it."""
+        """Load a tokenizer for grammars now, or it would hold up the step that first needs it.
+
+        `tokenizer` is the path of a tokenizer.json, and `vocab` is the model's vocabulary size.
+        """
         self._send(messages.Prepare(tokenizer, vocab))
         await self.stats()  # commands are handled in order, so this waits for the loading
 

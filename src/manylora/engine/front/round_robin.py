@@ -13,7 +13,11 @@ Lane = str | frozenset[str]
 
 
 def lane_of(tenant: str | None, adapters: Iterable[str]) -> Lane:
-    """Neither many adapters of one tenant nor many weights in one mix buy further lanes."""
+    """A request's lane: its tenant's id, or else the names of the adapters that it uses.
+
+    A tenant gets no further lanes by using many adapters, and nobody does by combining the same
+    adapters with other weights.
+    """
     return tenant or frozenset(adapters)
 
 

@@ -122,6 +122,10 @@ class PoolingInput:
         return tokens.ids
 
     async def _pooling(self, ids: list[int], given: _Input) -> Pooling:
+        """Say which positions' hidden states the engine is to read, and how to reduce them.
+
+        Unless the head `pools_prompt`, the instruction before a plain text is left out.
+        """
         head = self._head
         end = len(ids)
         if is_by_token(self._options, head):

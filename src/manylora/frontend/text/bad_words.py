@@ -19,6 +19,7 @@ def banned_runs(words: Sequence[str], tokenizer: Tokenizer | None) -> tuple[tupl
     for word in words:
         check_unicode(word, "bad_words")
         for text in (word.lstrip(), f" {word.lstrip()}"):
+            # No special tokens are added. None comes back for a text far over the limit.
             tokens = tokenizer.encode(text, False, MAX_BAD_WORD_TOKENS)
             if tokens is None or len(tokens) > MAX_BAD_WORD_TOKENS:
                 message = f"a bad word has more than {MAX_BAD_WORD_TOKENS} tokens."

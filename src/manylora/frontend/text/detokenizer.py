@@ -86,7 +86,10 @@ class Detokenizer:
     def __init__(
         self, token_bytes: TokenBytes, skip_special_tokens: bool, keep: Sequence[str] = ()
     ) -> None:
-        """`keep` names special tokens that stay in the text even if the others are skipped."""
+        """`keep` names special tokens that stay in the text even if the others are skipped.
+
+        They are the markers that the parser of reasoning and tool calls has to see.
+        """
         self._token_bytes = token_bytes
         self._skipped = token_bytes.special_ids if skip_special_tokens else frozenset()
         if keep:

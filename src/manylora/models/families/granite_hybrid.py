@@ -28,6 +28,10 @@ def read_attention(config: ModelConfig) -> AttentionSpec:
 
 
 def read_mamba(config: ModelConfig) -> Mamba2Spec:
+    """Describe Mamba-2 as linear attention: B is the key, x the value, and a group a key head.
+
+    `one_of` refuses any value but those listed, so some calls of it are only checks.
+    """
     heads = config.size("mamba_n_heads")
     head_dim, left_over = divmod(config.size("mamba_expand") * config.size("hidden_size"), heads)
     if left_over:

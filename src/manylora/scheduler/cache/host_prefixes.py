@@ -41,7 +41,7 @@ class _Copy:
 
 class HostPrefixes:
     def __init__(self, limits: Limits, kv_cache: KVCacheManager, host: HostPool) -> None:
-        self.restored_tokens = 0
+        self.restored_tokens = 0  # a running total, for the engine's metrics
         self._limits = limits
         self._kv_cache = kv_cache
         self._pools = kv_cache.pools
@@ -54,6 +54,7 @@ class HostPrefixes:
 
     @property
     def is_restoring(self) -> bool:
+        """Whether a restore holds pages. The scheduler then waits for them and does not preempt."""
         return self._restoring is not None
 
     def prepare(self, sequence: Sequence, prefix: CachedPrefix) -> bool:
@@ -84,10 +85,12 @@ class HostPrefixes:
         return has_room
 
     def keep_pages_free(self) -> None:
+        """Save idle blocks early, at every step. Running sequences would evict them unsaved."""
         for dp_group, pool in enumerate(self._pools):
             self._make_room(dp_group, pool.size // _FREE_SHARE)
 
     def take_copies(self) -> list[PrefixCopy]:
+        """Hand over the copies planned since the last call, for the runner to start."""
         copies = self._new_copies
         self._new_copies = []
         return copies

@@ -3,6 +3,8 @@
 An adapter is an `Entry` once this server has read its files, and `Unread` before. Its *digest* is
 the hash of its content, and its *place* is the nearest of device, host and source that has it. A
 *split* is a name that divides its traffic between *arms*.
+
+A *full name* includes the prefix `ID/` of the tenant that owns it, which that tenant does not see.
 """
 
 from dataclasses import dataclass
@@ -95,6 +97,10 @@ class Cards:
         return [self._version(version, record) for version in self.view.versions(full_name)]
 
     def _version(self, version: Version, record: NameRecord) -> Json:
+        """Describe one load of a name. It is `present` if it is the one that the name serves now.
+
+        It has a digest for each dtype and base model that has served it, with the latest last.
+        """
         return {
             "digest": version.digests[-1] if version.digests else None,
             "digests": version.digests,
@@ -120,6 +126,6 @@ class Cards:
 
 
 def usage_counts(usage: Usage | None) -> dict[str, int]:
-    """None stands for an adapter that has had no request yet."""
+    """The `traffic` counts of an adapter or the base model. None means no request so far."""
     fields = ("requests", "prompt_tokens", "generated_tokens")
     return {field: getattr(usage, field) if usage else 0 for field in fields}

@@ -15,7 +15,10 @@ from triton.runtime import KernelInterface
 
 @cache
 def jit_functions() -> tuple[Any, ...]:
-    """Return every Triton function of this package: the kernels, and the helpers that they call."""
+    """Return every Triton function of this package: the kernels, and the helpers that they call.
+
+    The backend counts their compiled variants, to report kernels that compile after the warm-up.
+    """
     found = []
     for info in pkgutil.iter_modules(__path__):
         module = importlib.import_module(f"{__name__}.{info.name}")

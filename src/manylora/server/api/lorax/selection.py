@@ -88,7 +88,11 @@ async def _resolve_or_fetch(
 
 
 async def _fetch(request: web.Request, adapter_id: str, source: str | None) -> None:
-    """Load an adapter from the place that its id names, with that id as its name."""
+    """Load an adapter from the place that its id names, with that id as its name.
+
+    `source` is LoRAX's `adapter_source`. It serves only to refuse what cannot be fetched here:
+    Predibase's store ("pbase"), and an S3 key without its bucket.
+    """
     if source == "pbase" or (source == "s3" and not adapter_id.startswith(S3)):
         raise RequestError("an adapter is fetched from a folder, the hub or a whole s3:// address.")
 

@@ -165,7 +165,10 @@ def _logprob_ids(body: SGLangBody, count: int) -> list[Any]:
 
 
 def _check_batch_entries(params: Sequence[SamplingParams], logprob_ids: list[Any]) -> None:
-    """Each prompt's `Sampling` checks its lists anew, even if all prompts share them."""
+    """Refuse a batch whose lists, summed over its prompts, would take too long to check.
+
+    Each prompt's `Sampling` checks its lists anew, even if all prompts share them.
+    """
     total = sum(len(ids) for ids in logprob_ids if isinstance(ids, list))
     for each in params:
         total += len(each.logit_bias) + len(each.stop_token_ids) + len(each.choice or ())
