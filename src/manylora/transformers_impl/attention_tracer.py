@@ -25,7 +25,12 @@ _HARMLESS_ARGUMENTS |= {"return_dict", "logits_to_keep"}
 
 class AttentionTracer:
     def __init__(self, watcher: OpWatcher, shape: tuple[int, int], context: int) -> None:
-        """`shape` is the traced pass's sequences and their length."""
+        """`shape` is the traced pass's sequences and their length.
+
+        `context` is the model's `max_position_embeddings`. `watcher` follows the pass's torch ops,
+        and so knows which tensors depend on positions that the model has counted for itself.
+        """
+        #: One for each call of `attend`. They become the layers of the `ModelSpec`.
         self.specs: list[AttentionSpec] = []
         self._watcher = watcher
         self._shape = shape

@@ -16,6 +16,7 @@ class Subfolders:
     """
 
     def __init__(self, directories: Iterable[Directory], reserved: Collection[str] = ()) -> None:
+        """`reserved` are the base model's names. A subfolder with one of them is ignored."""
         self._reserved = reserved
         self._roots = [os.path.realpath(os.path.expanduser(each)) for each in directories]
         for root in self._roots:

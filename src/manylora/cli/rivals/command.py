@@ -18,6 +18,10 @@ class TranslatingCommand(TyperCommand):
     """A command that also takes the rivals' flags. Its context's `obj` is the `LaunchLine`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Translate the flags, and set the environment variables that some of them stand for.
+
+        The translation is kept in `ctx.obj`, from which `serve` logs its notes and warnings.
+        """
         if {"-h", "--help"} & set(args):
             return super().parse_args(ctx, ["--help"])
         try:

@@ -130,7 +130,11 @@ class GrammarManager:
     def _collect(
         self, sequence: Sequence, chunk: Chunk, after_drafts: Future[list[Allowed]] | None
     ) -> list[bytes]:
-        """Return a chunk's masks, and tell its sequence which tokens the grammar forces."""
+        """Return a chunk's masks, and tell its sequence which tokens the grammar forces.
+
+        The drafter proposes forced tokens as the next drafts. The step has not been sampled yet, so
+        `ways` has, for each number of accepted drafts, those drafts and the tokens then forced.
+        """
         state = self._states[sequence]
         rows = [state.next_token.result()]
         if after_drafts is not None and after_drafts.done() and not after_drafts.exception():

@@ -11,7 +11,11 @@ from manylora.spec.pooling import NO_PAD_TOKEN, TaskHead
 
 
 def read_base_head(folder: Path, model: ModelSpec) -> BaseHead:
-    """A model that cannot embed can still generate, so its refusal waits for a request."""
+    """Read the pooling from the model's sentence-transformers files, and the pad token.
+
+    A model that cannot embed can still generate, so this does not raise. The result then holds the
+    reason in place of a head, and a request for an embedding is refused with it.
+    """
     if model.traced and not model.traced.head_takes_final_states:
         return BaseHead(None, CHANGED_STATES)
     pad_token = NO_PAD_TOKEN

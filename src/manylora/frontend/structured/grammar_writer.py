@@ -59,6 +59,7 @@ class GrammarWriter:
         return name
 
     def subgrammar(self, grammar: dict[str, Any]) -> str:
+        """Add a grammar in llguidance's form, such as `{"lark_grammar": ...}`, and refer to it."""
         name = f"inner{len(self._subgrammars)}"
         self._subgrammars.append(grammar | {"name": name})
         return f"@{name}"
@@ -79,7 +80,11 @@ class GrammarWriter:
         return self._json_by_schema[key]
 
     def check(self, schema: dict[str, Any]) -> None:
-        """Refuse what `json` would refuse, for a schema whose values are not written as JSON."""
+        """Refuse what `json` would refuse, without adding anything to the grammar.
+
+        It is for a tool's schema that is not passed to `json` as it is, for example because the
+        model writes its arguments in tags or as a Python call.
+        """
         check_schema(schema, self._allows_property)
         grammar = {"grammars": [{"json_schema": schema | {"x-guidance": _JSON_OPTIONS}}]}
         _, problems = LLMatcher.validate_grammar_with_warnings(json.dumps(grammar))

@@ -82,6 +82,7 @@ class CudaAttention(AttentionOps):
         self._counters = context.new_counters(most_programs)
 
     def rotate_store(self, pending: Pending, rotation: Rotation, layer: int) -> Tensor:
+        """Apply QK norm and RoPE, write keys and values to the cache, and return the queries."""
         batch = pending.batch
         cache = self._layout.layers[layer]
         heads = cache.heads
@@ -142,6 +143,10 @@ class CudaAttention(AttentionOps):
         sinks: Tensor | None = None,
         lookahead: Tensor | None = None,
     ) -> Tensor:
+        """Launch attention for the shared prefixes, then the decode rows, then the prefill rows.
+
+        `lookahead` has, for each row, how many later tokens it also sees, as within an image.
+        """
         heads = self._groupings[layer]
         constants = AttentionConstants(
             dim=heads.dim,

@@ -19,6 +19,7 @@ _ENOUGH_WAVES = 0.7  # programs for each multiprocessor, below which a smaller t
 
 class DeterministicTuning(Tuning):
     def matmul(self, rows: int, outputs: int, inputs: int) -> MatmulSizes:
+        """Never return None, which in `Tuning` leaves the product to cuBLAS."""
         if not self._deep_pipelines:
             return MatmulSizes(64, block_k=128 // self.item_bytes, warps=4, stages=3, split_k=1)
         if rows > 64:
@@ -37,6 +38,7 @@ class DeterministicTuning(Tuning):
         return MatmulSizes(block_n, 64, warps, 4, 1, min_block_m=block_m, max_block_m=block_m)
 
     def matmul_codes(self, rows: int, outputs: int, inputs: int, block_k: int) -> MatmulSizes:
+        """For packed quantized weights. Unlike in `Tuning`, many rows do not go to cuBLAS."""
         max_block_m = 128 if self._deep_pipelines else 32
         return MatmulSizes(64, block_k, 4, 3, split_k=1, min_block_m=16, max_block_m=max_block_m)
 
@@ -50,6 +52,7 @@ class DeterministicTuning(Tuning):
         return self._unsplit_grouped_matmul(rows, shape)
 
     def shrink(self, key: GraphKey, kind: TileKind) -> ShrinkSizes:
+        """For the product with LoRA's A, whose sum `Tuning` would split over several programs."""
         return super().shrink(key, kind)._replace(max_splits=1, warps=4, stages=5)
 
     def gate_mul(self, key: GraphKey) -> TileSizes:

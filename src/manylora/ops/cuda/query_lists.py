@@ -53,10 +53,14 @@ class QueryTiling:
         return key.rows > self.parallel_tiles and not key.has_drafts
 
     def list_name(self, kind: str) -> str:
+        """Return the key in `Batch.work_lists` of the "prefill", "prefix" or "decode" list."""
         return f"{kind}_queries_{self.tile_rows}_{self.extra_decode_tiles}_{self.parallel_tiles}"
 
     def capacity(self, key: GraphKey, decode_rows: int, prefill_tiles: int) -> dict[str, int]:
-        """Return the most words in each list, given the step's most rows and tiles."""
+        """Return the most words in each list, given the step's most rows and tiles.
+
+        The lists are padded to these sizes, so all steps of one CUDA graph (`key`) have one grid.
+        """
         tiles = {"decode": decode_rows + self.most_extra_tiles(key)}
         if key.has_prefill:
             tiles["prefill"] = prefill_tiles

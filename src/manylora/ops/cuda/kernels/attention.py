@@ -64,7 +64,7 @@ def query_indices(
     GROUP_SIZE: tl.constexpr,
     BLOCK_M: tl.constexpr,
 ) -> tuple[Value, Value]:
-    """Number a program's queries through all rows and heads. Also return each one's token."""
+    """Return each query's index in the flattened [rows, heads], and its token within the tile."""
     m = tl.arange(0, BLOCK_M)
     token = m // GROUP_SIZE
     return ((row + token) * HEAD_GROUPS + group) * GROUP_SIZE + m % GROUP_SIZE, token
@@ -105,7 +105,11 @@ def initial_state(
     BLOCK_M: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> tuple[Value, Value, Value]:
-    """Return the maximum, the sum and the accumulator of a softmax that has seen at most a sink."""
+    """Return the maximum, the sum and the accumulator of a softmax that has seen at most a sink.
+
+    A sink is one more score for each head, with no value. It must enter the sum only once, so
+    `counts_sinks` is true only for the first split of a context.
+    """
     row_max = tl.full((BLOCK_M,), INITIAL_MAX, tl.float32)
     row_sum = tl.zeros((BLOCK_M,), tl.float32)
     if sinks is not None:

@@ -206,7 +206,10 @@ def dequantize(
     FORMAT: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """Write out a packed matrix in full, with the very values that `matmul` would multiply by."""
+    """Write out a packed matrix in full, with the very values that `matmul` would multiply by.
+
+    A step with many rows does this and then calls cuBLAS, which is faster than the fused GEMM.
+    """
     step = tl.program_id(0)
     n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     clamped_n = tl.minimum(n, FORMAT.outputs - 1)
