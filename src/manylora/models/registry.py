@@ -47,6 +47,7 @@ def read_model(folder: Path, quantization: str | None = None) -> ModelSpec:
         if not config.get("quantization_config") and (folder / name).is_file():
             config["quantization_config"] = read_json(folder / name)
     if "vision_config" in config:
+        # `models/vision/config.py` reads from these files how pictures and videos are resized.
         present = [name for name in PROCESSOR_FILES if (folder / name).is_file()]
         config["processors"] = {name: read_json(folder / name) for name in present}
     model = parse_config(config)

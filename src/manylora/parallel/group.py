@@ -93,13 +93,20 @@ class Group:
         return x
 
     def join_columns(self, x: Tensor) -> Tensor:
-        """All-gather [rows, columns] within this attention group, to [rows, ranks * columns]."""
+        """All-gather [rows, columns] within this attention group, to [rows, ranks * columns].
+
+        This joins the logits, since each rank computes only a part of the vocabulary.
+        """
         ranks = self.shard.in_dp_group.size
         gathered = self._all_gather(x, ranks, self._within_group)  # [ranks * rows, columns]
         return gathered.view(ranks, *x.shape).transpose(0, 1).flatten(1)
 
     def gather_rows(self, x: Tensor) -> Tensor:
-        """All-gather [rows, ...] across the attention groups, to [groups * rows, ...]."""
+        """All-gather [rows, ...] across the attention groups, to [groups * rows, ...].
+
+        Every rank's experts serve the rows of all groups, and `scatter_rows` takes their results
+        back. The final hidden states are gathered too.
+        """
         if self.shard.dp_groups == 1:
             return x
         return self._all_gather(x, self.shard.dp_groups, self._across_groups)
@@ -117,7 +124,10 @@ class Group:
         return mine
 
     def broadcast(self, x: Tensor) -> Tensor:
-        """Overwrite x with rank 0's, on every rank of the engine."""
+        """Overwrite x with rank 0's, on every rank of the engine.
+
+        The ranks get the sampled tokens this way, since only rank 0 has the allowed tokens' masks.
+        """
         with self.waiting():
             dist.broadcast(x, 0)
         return x

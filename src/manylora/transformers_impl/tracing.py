@@ -88,6 +88,7 @@ class _ModelTracer:
         sequences, length = _SHAPE
         # The last positions, so that a table that is shorter than the context fails here.
         self._positions = torch.arange(context - length, context).repeat(sequences, 1)
+        # It refuses uses of positions that we cannot serve, and records what is done to the logits.
         self._watcher = OpWatcher(self._positions)
         self.attention = AttentionTracer(self._watcher, _SHAPE, context)
         self._row_shapes: dict[str, list[tuple[int, ...]]] = defaultdict(list)  # by path, each call
@@ -168,6 +169,10 @@ class _ModelTracer:
         self._final_states = getattr(output, "last_hidden_state", None)
 
     def _run_head(self, x: Tensor) -> Tensor:
+        """Stand in for the LM head, and note whether x is the decoder's output, unchanged.
+
+        Only then can the model serve embeddings and classifiers, which read the head's input.
+        """
         states = self._final_states
         self._head_takes_final_states = states is not None and states.data_ptr() == x.data_ptr()
         self._watcher.refuse_counted_positions(x)

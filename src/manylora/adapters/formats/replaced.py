@@ -49,6 +49,7 @@ def check_projections(saved: SavedAdapter, base_weight: BaseWeight) -> None:
             base = base_weight(path, "original")
             if base is not None and differing_rows(matrix, base).any():
                 raise _replaced_error(saved, path, key)
+    # Some routers also have a bias that is added to the scores only to choose the experts.
     for path, key in saved.roles.whole(CHOICE_BIAS).items():
         bias = saved.tensor(key, saved.shape(path)[0])
         base = base_weight(path, CHOICE_BIAS)

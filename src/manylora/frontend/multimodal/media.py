@@ -1,8 +1,9 @@
 """A prompt's pictures and videos (its *visuals*), from their sources to what the engine takes.
 
 A prompt's text has one *placeholder* token for each visual. That is expanded to *runs*: stretches
-of placeholders whose features the vision tower makes in one call (see `spec.vision`). A prompt goes
-through `Media.check`, `expand`, the tokenizer, `locate`, perhaps `cut`, and then `decode`.
+of placeholders whose features the vision tower makes in one call (see `spec.model.vision`). A
+prompt goes through `Media.check`, `expand`, the tokenizer, `locate`, perhaps `cut`, then `hold` to
+reserve memory for the pixels, and `decode`.
 
 The files' headers alone say which tokens they become. So a prompt that is too long is cut or
 refused before any pixel is decoded. A visual's `Tiling` is the model's plan for it: how to resize
@@ -282,7 +283,10 @@ def _replace_placeholder(pieces: list[str], index: int, tiling: Tiling) -> None:
 
 
 def _decode_frame(frame: Picture, tiling: Tiling) -> list[bytes]:
-    """The RGB pixels of one frame, or of a picture's tiles (row by row) and its overview."""
+    """The RGB pixels of one frame, or of a picture's tiles (row by row) and its overview.
+
+    The *overview* is the whole picture, resized to the size of one tile.
+    """
     _, height, width = tiling.shape
     image = frame.decode()
     # Some families' processors resize in stages, and only the same stages give the same pixels.
@@ -298,7 +302,11 @@ def _decode_frame(frame: Picture, tiling: Tiling) -> list[bytes]:
 
 
 def _join_runs(visual: PlacedVisual, planes: list[bytes], bidirectional: bool) -> list[Image]:
-    """Group the planes (each a frame's or a tile's pixels) into runs, and hash each run."""
+    """Group the planes (each a frame's or a tile's pixels) into runs, and hash each run.
+
+    The engine keys its cached image features and prefixes by that hash. `bidirectional` says that a
+    run's tokens also attend to the later ones among them.
+    """
     shape = visual.tiling.shape
     planes_per_run = shape[0]
     missing = -len(planes) % planes_per_run

@@ -3,6 +3,9 @@
 Its input is a `Pending`: the gate_up projection's output, to which the kernel still adds the LoRA
 term and the bias. A *site* is a linear layer. The sigmoid gates use the block sizes of `resolve`,
 the kernel that does nothing but finish a `Pending`.
+
+`quant` says how the next linear layer quantizes its input. An activation may then return an FP8
+copy beside its result; where it returns none, that layer's GEMM quantizes the result itself.
 """
 
 from torch import Tensor

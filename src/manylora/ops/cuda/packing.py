@@ -120,7 +120,11 @@ def pack_codes(matrix: Quantized, device: torch.device, dtype: torch.dtype) -> C
 def _pack_scales(
     matrix: Quantized, groups: list[int], device: torch.device, dtype: torch.dtype
 ) -> Tensor:
-    """Return the scales of these groups as `WeightPointers.scales`: [groups, outputs]."""
+    """Return the scales of these groups as `WeightPointers.scales`: [groups, outputs].
+
+    For integer codes, each element is one integer that holds a scale and a zero point in `dtype`,
+    because Triton does not prefetch loads of 16 bits.
+    """
     scales = matrix.scales.to(device)[:, groups].T
     if matrix.table is not None or matrix.codes.dtype == FP8:
         return scales.contiguous()  # in float32, since these may be too small for float16

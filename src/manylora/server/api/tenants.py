@@ -21,6 +21,7 @@ class TenantBody(msgspec.Struct, forbid_unknown_fields=True):
     """A field that is left out stays as it is."""
 
     limits: TenantLimits | None = None
+    # The tenant's share of a busy engine, relative to other tenants'.
     weight: Annotated[float, msgspec.Meta(ge=0.001, le=1000)] | None = None
 
 
@@ -69,7 +70,7 @@ async def _delete_key(request: web.Request) -> web.Response:
 
 
 def tenant_summary(tenant: Tenant, catalog: Catalog) -> dict[str, Any]:
-    """What a tenant may know of itself."""
+    """What a tenant may know of itself. It gets this with the listing of its adapters."""
     return {
         "id": tenant.id,
         "limits": msgspec.structs.asdict(tenant.limits),

@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 
 
 def join_pages(pages: Mapping[str, bytes]) -> bytes:
-    """Make one page of each replica's, by its id. Every series gets the label `replica`."""
+    """Merge the pages, which are keyed by replica id. Each series gets that id as `replica`."""
     return generate_latest(_JoinedPages(pages))
 
 

@@ -7,7 +7,9 @@ tensor parallelism, quantization and adapters need to know of it. `layers/` has 
 finds each. `path` is the block's module in the checkpoint, such as "model.layers.0.mlp".
 
 A *site* describes one linear layer: the modules that it fuses, and this rank's part of them. A
-`Cut` is one dimension of a matrix, with this rank's range of it.
+`Cut` is one dimension of a matrix, with this rank's range of it. `make.world` is this rank among
+all ranks, which divide the routed experts. `make.shard` is this rank in its data-parallel group,
+which divides the rest.
 """
 
 from dataclasses import dataclass, replace

@@ -37,6 +37,7 @@ class GlmCalls(ToolFormat):
         )
 
     def parse_block(self, reader: AnswerReader) -> Parse[bool]:
+        """Read one call from just after `CALL`. Return whether it calls a listed tool."""
         yield from reader.hold_matching(SPACE)
         name = (yield from reader.hold_matching(_NAME)).strip()
         if name not in reader.format.tool_names:
@@ -50,6 +51,7 @@ class GlmCalls(ToolFormat):
         return True
 
     def calls_grammar(self, writer: GrammarWriter, tools: Schemas, first: str, single: bool) -> str:
+        """Allow one call, or more unless `single`. `first` stands in place of the first `CALL`."""
         alternatives = [
             f"{quoted(name)} {_LINE_BREAK} {_ARGUMENTS.grammar(writer, schema, _LINE_BREAK)}"
             for name, schema in tools.items()

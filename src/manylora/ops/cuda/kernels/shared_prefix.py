@@ -59,6 +59,7 @@ def attend_to_prefixes(
         q_index, token = query_indices(row, group, HEAD_GROUPS, GROUP_SIZE, BLOCK_M)
         in_tile = token < tl.load(tile + QUERY_SIZE)
         q, q_rope = load_queries(queries, q_index, in_tile, kv, LAYER, BLOCK_D)
+        # Only MLA has a `rope_dim`, and there all head groups read the one KV head.
         kv_head = kv if LAYER.rope_dim else kv + group * (2 * BLOCK_TOKENS * LAYER.dim)
 
         row_max, row_sum, acc = initial_state(sinks, True, group, GROUP_SIZE, BLOCK_M, BLOCK_D)

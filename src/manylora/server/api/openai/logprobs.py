@@ -51,7 +51,7 @@ class TextOffsets:
             self._detokenizer = Detokenizer(token_bytes, skip_special_tokens)
 
     def add(self, token_id: int) -> int:
-        """The offset of the next token."""
+        """Take the choice's next token, and return the offset at which that token starts."""
         offset = self._next_offset
         if self._detokenizer is not None:
             self._next_offset += len(self._detokenizer.add(token_id))
@@ -119,5 +119,8 @@ def prompt_logprobs(
 
 
 def _alternatives(position: TokenLogprob, count: int | None = None) -> dict[int, float]:
-    """The `count` likeliest tokens, and then those of `logprob_token_ids`."""
+    """The `count` likeliest tokens, and then those that the request's `logprob_token_ids` lists.
+
+    Without `count`, it takes all the likeliest tokens that the engine sent.
+    """
     return dict(islice(position.top.items(), count)) | position.listed
