@@ -30,7 +30,10 @@ class Selection:
 
     @property
     def digest(self) -> str | None:
-        """The adapter's digest, or a digest of the whole mix. None for the base model."""
+        """The adapter's digest, or a digest of the whole mix. None for the base model.
+
+        Replies report it as `adapter_digest`, so that a caller knows which weights answered.
+        """
         match self.adapters:
             case ():
                 return None

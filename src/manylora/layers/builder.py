@@ -65,7 +65,10 @@ class LayerBuilder:
         group: Group | None = None,
         route_log: Tensor | None = None,
     ) -> None:
-        """Layers with experts write their choices to `route_log`, [rows, layers, top-k]."""
+        """Layers with experts write their choices to `route_log`, [rows, layers, top-k].
+
+        The runner reads them from there for `--return-routed-experts`.
+        """
         self._route_log = route_log
         self.model = model
         self.weights = ModelWeights(model, tensors, ops)
@@ -121,6 +124,7 @@ class LayerBuilder:
         )
 
     def _norm_weight(self, path: str) -> Tensor:
+        """Read a norm's weight, adding 1 where the norm multiplies by 1 + weight, as in Gemma."""
         weight = self.weights.reader.float32(f"{path}.weight", self._sites.norms[path].size)
         offset = self.model.norm_offset_of(path)
         if offset:
@@ -181,9 +185,10 @@ class LayerBuilder:
     def _projection_norms(
         self, path: str, spec: AttentionSpec
     ) -> tuple[ProjectionNorm, ProjectionNorm]:
+        """The RMSNorm over all query heads at once, and the one over all key heads."""
         shard = self._sites.shard.in_dp_group
         my_heads, my_kv_heads = shard.heads(spec.heads, spec.kv_heads)
-        # Several ranks may hold the same KV head, and only one of them may add it to the sum.
+        # An all-reduce gathers the heads, so of several ranks with one KV head only one may add it.
         is_first_copy = shard.rank % shard.kv_copies(spec.kv_heads) == 0
         return (
             ProjectionNorm(self.norm(f"{path}.q_norm"), my_heads.times(spec.head_dim), True),

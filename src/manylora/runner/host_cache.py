@@ -31,7 +31,8 @@ _OS_PAGE_BYTES = 4096
 
 class HostCache:
     def __init__(self, page_bytes: int, device: torch.device) -> None:
-        #: The pages that it may grow to. They are first used in ascending order.
+        #: The pages that it may grow to, which start-up sets from `--host-cache`. They are first
+        #: used in ascending order.
         self.size = 0
         self._page_bytes = page_bytes
         self._device = device
@@ -75,6 +76,7 @@ class HostCache:
 
     @property
     def copying(self) -> bool:
+        """Whether `arrived` has yet to report a copy. If so, the engine must keep polling it."""
         return bool(self._copies) or self.prefixes.copying
 
     def arrived(self) -> list[str]:

@@ -38,7 +38,10 @@ def raising_as(kind: type[ManyloraError], what: str) -> Iterator[None]:
 def load_base(
     folder: Path, spec: ModelSpec, dtype: torch.dtype, memory: Memory, needs_tower: bool
 ) -> Any:
-    """Load a model, dequantizing its weights. `needs_tower` prefers its multimodal class."""
+    """Load a model, dequantizing its weights. `needs_tower` prefers its multimodal class.
+
+    A `converted` model, which the engine quantizes as it loads, is read from its 16-bit files.
+    """
     with raising_as(ModelError, "transformers cannot read its config"):
         config: Any = transformers.AutoConfig.from_pretrained(folder)
         classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING

@@ -47,7 +47,11 @@ class Reference:
 
     @quiet_libraries()
     def compare(self, samples: Sequence[Sample], source: str | None) -> Comparison:
-        """Judge the samples of the adapter from `source`, or with None those of the base model."""
+        """Judge the samples of the adapter from `source`, or with None those of the base model.
+
+        The float32 scores count as exact. A second run, rounded as the engine rounds, shows how
+        much error rounding alone explains.
+        """
         exact, without_adapter = self._run(samples, source, as_engine=False)
         rounded = exact
         if self._dtype != torch.float32 or self._has_fp8_cache or self._base.spec.quantization:
@@ -59,7 +63,7 @@ class Reference:
     def _run(
         self, samples: Sequence[Sample], source: str | None, as_engine: bool
     ) -> tuple[Tensor, Tensor | None]:
-        """Score in float32, or else in the engine's dtype and with its FP8 rounding.
+        """Score in float32, or if `as_engine` in the engine's dtype and with its FP8 rounding.
 
         The second result is the score without the adapter, if there is one and the run is exact.
         """

@@ -35,7 +35,10 @@ class Entry:
 
 @dataclass(frozen=True, slots=True)
 class Unread:
-    """A split, or a stored name or subfolder whose adapter this server has not read."""
+    """A split, or a stored name or subfolder whose adapter this server has not read.
+
+    A *split* is a name that divides its traffic between adapters, and so has no content to read.
+    """
 
     name: str
     source: str

@@ -30,7 +30,11 @@ def in_daemon_thread(work: Callable[..., T], *arguments: Any) -> asyncio.Future[
 
 
 async def uninterrupted(work: Awaitable[T]) -> T:
-    """Await `work`. If the caller is cancelled meanwhile, raise that only once `work` has ended."""
+    """Await `work`. If the caller is cancelled meanwhile, raise that only once `work` has ended.
+
+    This is for work that must not stop halfway, such as a write to the store, and for a thread that
+    still needs the caller's lock or files.
+    """
     running = asyncio.ensure_future(work)
     cancellation = None
     while not running.done():

@@ -19,7 +19,10 @@ class LaunchLine:
         self.flags.append(f"{flag}={value}")
 
     def values(self, flag: str) -> list[str]:
-        """The values that have been added for one of our flags, in order."""
+        """The values that have been added for one of our flags, in order.
+
+        Some translations depend on them: a rival's expert-parallel size must be 1 or equal `--tp`.
+        """
         return [each.partition("=")[2] for each in self.flags if each.startswith(f"{flag}=")]
 
     def switch(self, flag: str, on: bool) -> None:

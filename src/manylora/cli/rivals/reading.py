@@ -104,7 +104,10 @@ def _value_count(use: FlagUse, model_is_known: bool) -> int:
 
 
 def _with_values(use: FlagUse, values: Sequence[str]) -> FlagUse:
-    """Give a flag its values, if they are what its rule takes."""
+    """Give a flag its values, if they are what its rule takes.
+
+    A flag whose rule `repeats` takes one value at a time on a line, but a list in a config file.
+    """
     takes = use.rule.takes
     if takes == "switch" and not all(value.lower() in BOOLEANS for value in values):
         raise BadParameter("it is true or false.", param_hint=use.flag)
@@ -167,6 +170,7 @@ def _spellings(rules: Mapping[str, Rule]) -> dict[str, FlagUse]:
 
 
 def _by_wildcard(name: str, rules: Mapping[str, Rule]) -> FlagUse | None:
+    """Find a rule that covers all flags with one prefix, as `--speculative-*` does."""
     for pattern, rule in rules.items():
         if pattern.endswith("*") and name.startswith(pattern[:-1]):
             return FlagUse(name, rule)

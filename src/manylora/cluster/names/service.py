@@ -103,6 +103,10 @@ class NameService:
             return None
 
     def _publish(self, call: wire.PublishBlob) -> str:
+        """Copy a load's files into a new blob, and return the blob's checksum.
+
+        The call has a `checksum` if others could have changed the files since the server read them.
+        """
         try:
             copied = self._storage.publish(call.blob, Path(os.fsdecode(call.folder)), call.names)
             if call.checksum is not None and copied != call.checksum:

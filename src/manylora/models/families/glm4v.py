@@ -87,6 +87,7 @@ class GlmVision(Vision):
         return roles
 
     def largest_run(self, max_tokens: int) -> RunShape:
+        """The run with the most pixels within `max_tokens`, by which start-up measures memory."""
         assert self.videos
         most_pixels = max(self.pictures.most, self.videos.most)
         return square_run(self, most_pixels // self.frames, max_tokens)

@@ -87,6 +87,7 @@ class CpuAttention(ReferenceAttention):
         sinks: Tensor | None = None,
         lookahead: Tensor | None = None,
     ) -> Tensor:
+        """Run causal attention, but let each row also see its `lookahead` following rows."""
         if self._is_fp8_cache:
             return super().attend(q, layer, window, batch, scale, soft_cap, sinks, lookahead)
         rows, heads, dim = q.shape

@@ -62,6 +62,7 @@ class CudaLora(LoraOps):
         batch: Batch,
     ) -> Pending:
         key = batch.key
+        # Most adapters leave routers and routed experts alone, so those have a flag of their own.
         is_adapted = key.has_expert_adapters if site.index in self._routers else key.has_adapters
         if not is_adapted:
             return Pending(base(x), site, batch, bias)
@@ -138,6 +139,10 @@ class CudaLora(LoraOps):
     def add_head_terms(
         self, x: Tensor, out: Tensor, site: Site, start: int, transposed: bool, batch: Batch
     ) -> None:
+        """Add the LoRA term of MLA's absorbed `kv_b_proj` to `out`, head by head.
+
+        Each head uses its share of B's outputs from `start` on. `transposed` is for the queries.
+        """
         heads = x.shape[1]
         self.bgmv(
             x.flatten(0, 1),
@@ -197,6 +202,10 @@ class CudaLora(LoraOps):
     def _shrink(
         self, x: Tensor, site: Site, batch: Batch, kind: TileKind, shrunk: Tensor, partials: Tensor
     ) -> None:
+        """Write the scaled `x @ A.T` of the decode or the prefill rows to `shrunk`.
+
+        The kernel may split the sum over the inputs (split-K), with `partials` as its scratch.
+        """
         sizes = self._tuning.shrink(batch.key, kind)
         is_embedding = site is self._config.sites.embedding
         max_splits = 1 if is_embedding else sizes.max_splits  # a look-up has no sum to split

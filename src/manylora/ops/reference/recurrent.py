@@ -89,6 +89,7 @@ class ReferenceRecurrent(RecurrentOps):
         return (out * F.silu(z)).transpose(0, 1).flatten(1).to(dtype).contiguous()
 
     def short_conv(self, pending: Pending, conv: Tensor, layer: int) -> Tensor:
+        """Run a gated short convolution, `c * convolution(b * x)`. Its only state is the tail."""
         batch = pending.batch
         [tails] = self._layout.states[layer]
         b, c, x = self._lora.resolve(pending).float().chunk(3, 1)

@@ -36,7 +36,10 @@ class UsageQuery(msgspec.Struct, forbid_unknown_fields=True):
 
 
 async def read_usage(request: web.Request, wanted: UsageFilter) -> UsageRows:
-    """The stored rows, with all that this server has counted up to now."""
+    """The stored rows, with all that this server has counted up to now.
+
+    An adapter's card uses this too, to count the traffic of a name that is split between adapters.
+    """
     store = request.app[WHOLE_FRONTEND].registry.store
     await request.app[LEDGER].write(store)
     rows = await store.read_usage(wanted, MAX_ROWS + 1)
@@ -46,6 +49,7 @@ async def read_usage(request: web.Request, wanted: UsageFilter) -> UsageRows:
 
 
 async def _usage(request: web.Request) -> web.StreamResponse:
+    """The *operator*, who has the admin key, sees all tenants' usage, and others only their own."""
     frontend = request[FRONTEND]
     view = frontend.adapters
     query = convert(dict(request.query), UsageQuery)
@@ -64,7 +68,11 @@ async def _usage(request: web.Request) -> web.StreamResponse:
 
 
 def _as_listed(rows: UsageRows, view: AdapterView, adapter: str | None) -> list[dict[str, Any]]:
-    """The rows that the caller may see, under its names. An `adapter` of "" is the base model."""
+    """The rows that the caller may see, under its names. An `adapter` of "" is the base model.
+
+    A tenant's adapters are stored as `TENANT/NAME`, and it sees them without that prefix. A mix of
+    adapters is counted under its members' names, with commas between them.
+    """
     sums: UsageRows = {}
     for key, counts in rows.items():
         full_names = key.adapter.split(",")
