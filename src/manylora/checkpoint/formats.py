@@ -3,6 +3,9 @@
 A *code* is one quantized weight, and a *word* a stored integer that packs several. The inputs of a
 *group* share a scale. `rows` and `columns` are the outputs and inputs that this rank holds, and
 `kept` is the range of groups that those columns use.
+
+`present` says whether a module is stored in the reader's format. `shape` is the whole matrix's
+according to its tensors, for callers that do not know it. `read` refuses any but the given shape.
 """
 
 import json

@@ -43,6 +43,7 @@ class Choice:
         self.index = index
         self.query = query
         self.prompt = prompt
+        # The APIs' replies use these two to echo the prompt and to name the tokens in logprobs.
         self.tokenizer = tokenizer
         self.token_bytes = tokenizer.token_bytes if tokenizer else None
         self.adapter_digest = adapter_digest
@@ -175,6 +176,7 @@ class Choice:
         )
 
     def _routed_experts(self) -> NDArray[np.int16] | None:
+        """The experts that the routers chose, if asked for: [tokens, layers, experts per token]."""
         if self._route_shape is None:
             return None
         return np.frombuffer(bytearray().join(self._routes), np.int16).reshape(

@@ -36,7 +36,11 @@ class Decoder:
     def hidden_states(
         self, tokens: Tensor, batch: Batch, insert_images: InsertImages | None = None
     ) -> Tensor:
-        """From token ids to the hidden states that `logits` takes: [rows, hidden]."""
+        """From token ids to the hidden states that `logits` takes: [rows, hidden].
+
+        `insert_images` puts pictures' features among the embeddings. It may also give the batch
+        `deepstack_features`, which are added to the residual stream after each of the first layers.
+        """
         if self._looked_up_tokens is not None:
             tokens = self._looked_up_tokens.index_select(0, tokens)
         x = self._outputs.scaled(self.embedding(tokens, batch), self.spec.embedding_scale)

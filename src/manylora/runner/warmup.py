@@ -99,7 +99,8 @@ def _pool_once(runner: Runner) -> None:
     """
     config = runner.ops.config
     count = config.limits.tokens if runner.on_gpu else 1
-    # The address 0 leads to a list whose first entry is 0 too, so the directory serves as a matrix.
+    # TASK_ROWS points at a list of the addresses of a classifier's rows. The word at address 0 is
+    # 0 too, so the directory's own bytes serve as the one row of a dummy classifier.
     runner.ops.pool.words[config.sites.head.index * ENTRY_WORDS + TASK_ROWS] = 0
     classifier = Resident(0, Footprint(1, RANK_STEP, head=False, task_outputs=1))
     for pooling in (Pooling(0, count), Pooling(0, count, "max"), Pooling(0, count, "none")):
@@ -108,6 +109,7 @@ def _pool_once(runner: Runner) -> None:
 
 
 def _sample_once(runner: Runner, rows: int, sampling: Sampling, adapters: Adapters) -> None:
+    """Run the LM head on `rows` dummy rows and sample. `_ALL_OPTIONS` adds a grammar mask too."""
     slots = range(min(rows, runner.ops.config.limits.sequences))
     request = Request(id=0, prompt=[0], sampling=sampling)
     plan = StepPlan(starts=[Start(slot, request, seed=0, output=[]) for slot in slots])

@@ -77,7 +77,10 @@ async def generating(
 def _full_names(
     queries: Sequence[Query], members: Sequence[str], view: AdapterView
 ) -> list[list[str]]:
-    """The adapters under which each query is counted. A mix's members of weight 0 are not."""
+    """The adapters under which each query is counted. A mix's members of weight 0 are not.
+
+    A *full* name includes its tenant's prefix `ID/`, which the tenant itself does not see.
+    """
     used = [members or _names_in_use(query) for query in queries]
     full = {name: view.counted_name(name) for name in set().union(*used)}
     return [list(dict.fromkeys(full[name] for name in names)) for names in used]
@@ -96,7 +99,7 @@ def abort(request: web.Request, id: str | None) -> None:
 
 
 def resume(app: web.Application) -> None:
-    """End a pause, if there is one."""
+    """End a trainer's `/pause`, if there is one. `/resume` and a shutdown both do this."""
     app[WHOLE_FRONTEND].engine.set_paused(False)
     app[OPEN_REQUESTS].pause_mode = None
 
@@ -117,6 +120,7 @@ async def load_adapter(
 ) -> Entry:
     """Load an adapter for a client. A path outside `--lora-root` raises `web.HTTPForbidden`.
 
+    Every tenant may use a `shared` name; None leaves the name's sharing as it is.
     `fetched` marks a name that `--fetch-adapters` adds, and that may be dropped again.
     """
     if request.app[OPTIONS].load_inplace and not fetched:

@@ -64,6 +64,7 @@ class EntryReferences:
         return {entry: state.backing for entry, state in states.items() if state.backing}
 
     def count(self, entry: Entry) -> int:
+        """The entry's references. More than the name's one means it is in use, so not evictable."""
         return self._state(entry).references
 
     async def stage(self, entry: Entry, adapter: Adapter) -> None:
@@ -97,7 +98,7 @@ class EntryReferences:
         backing = states.pop(entry).backing
         if isinstance(backing, StoredFiles):
             self._blobs.release(backing.blob)
-        elif isinstance(backing, DeferredCopy):
+        elif isinstance(backing, DeferredCopy):  # a `ReadAdapter` that may own a blob
             backing.discard()
         if not states:
             del self._by_digest[entry.digest]
@@ -130,7 +131,10 @@ class EntryReferences:
             raise PinError(str(error)) from error
 
     def as_unpinned(self, entry: Entry) -> Entry:
-        """Exchange an entry that only the caller holds for a copy that says it is not pinned."""
+        """Exchange an entry that only the caller holds for a copy that says it is not pinned.
+
+        A stored name whose pin does not fit the pool is served with this copy.
+        """
         states = self._by_digest[entry.digest]
         unpinned = replace(entry, pinned=False)
         states[unpinned] = states.pop(entry)

@@ -72,7 +72,7 @@ class AnswerReader:
         self._held.clear()
 
     def unread_held(self) -> None:
-        """Put what is held back, for the next step to read."""
+        """Make the held text unread again, when a step has read what belongs to the next one."""
         self._unread = self.held + self._unread
         self._held.clear()
 
@@ -130,7 +130,10 @@ class AnswerReader:
         return earliest, ""
 
     def pass_as_json_string(self, markers: Sequence[str], sink: Sink) -> Parse[bool]:
-        """Pass text on up to a marker, quoted as JSON. Return whether a marker came."""
+        """Pass text on up to a marker, quoted as JSON. Return whether a marker came.
+
+        This streams a tool call's string argument in formats that do not write it as JSON.
+        """
         sink('"')
         marker = yield from self.pass_until(markers, lambda text: sink(to_json(text)[1:-1]))
         if marker:
@@ -144,7 +147,7 @@ class AnswerReader:
         return "".join(self._held[held_before:])
 
     def pass_value(self, sink: Sink) -> Parse[None]:
-        """Pass one JSON value on as it comes. A tag ends one whose brackets do not close."""
+        """Pass one JSON value on as it comes. A `<` outside a string ends it, even if unclosed."""
         depth = 0
         in_string = False
         position = 0  # in the unread text

@@ -46,6 +46,7 @@ class VisionConfig(dict[str, Any]):
 
         files = whole.get("processors", {})
         saved = _processor(files, "image_processor", ["preprocessor_config.json"])
+        # Without saved settings the model still loads, but requests with pictures are refused.
         self._has_processor = bool(saved)
         self.pictures = _with_defaults(saved, picture_defaults)
         self.videos = None
@@ -156,7 +157,10 @@ def _by_channel(given: Any) -> list[float]:
 
 
 def _resizing(given: Fields, unit: int) -> Resizing:
-    """Read a processor's limits, under any of the names that transformers has had for them."""
+    """Read a processor's limits, under any of the names that transformers has had for them.
+
+    `unit` is the number of pixels along the side of one token's square.
+    """
     if "max_soft_tokens" in given:  # Gemma 4 limits the tokens, and ignores any size.
         tokens = given["max_soft_tokens"]
         if type(tokens) is not int or tokens < 1:
@@ -169,7 +173,7 @@ def _resizing(given: Fields, unit: int) -> Resizing:
         raise ModelError(f"the preprocessor's size is {size}, which has no longest_edge.")
     shared = None
     if given.get("cap_pixels_per_frame"):
-        # This bounds the pixels of a whole video. `unit` is the pixels along a token's side.
+        # This bounds the pixels of a whole video.
         # As in transformers, the budget is 90% of `max_video_tokens`.
         shared = int(given.get("max_video_tokens", 128000) * unit * unit * 0.9)
     return Resizing(int(least), int(most), int(given["resample"]), shared)

@@ -62,11 +62,17 @@ class CudaWorkLists(WorkLists):
     def __init__(
         self, limits: Limits, tilings: Iterable[QueryTiling], state_lists: StateLists | None
     ) -> None:
+        """`tilings` say how attention cuts a step into query tiles, one for each shape of heads.
+
+        `state_lists` is None unless the model has recurrent layers.
+        """
         self._state_lists = state_lists
         self._limits = limits
         self._tilings = sorted(set(tilings))
 
     def max_decode_rows(self, key: GraphKey) -> int:
+        """Return the most decode rows in a step that runs the CUDA graph with this key."""
+        # `limits.chunks` is the most spans in a step, where each draft token is a span of its own.
         # Without prefill, the rows may outnumber the sequences: the LM head scores whole prompts.
         return min(key.rows, self._limits.chunks) if key.has_prefill else key.rows
 

@@ -55,7 +55,11 @@ class DirectoryReader:
     def rank_rows(
         self, list_address: int, total_rank: int, ranks: slice, width: int, in_pieces: bool
     ) -> Tensor:
-        """Copy some rows of A or B.T, [ranks, width], given their list, [pieces, total_rank]."""
+        """Copy some rows of A or B.T, [ranks, width], given their list, [pieces, total_rank].
+
+        `total_rank` is the sum of the ranks of the site's slices. `in_pieces` is for rows as long
+        as the vocabulary: the embedding's A and the LM head's B.T.
+        """
         piece = self._piece if in_pieces else width
         pieces = []
         for index, start in enumerate(range(0, width, piece)):

@@ -20,7 +20,7 @@ class LoraRoots:
     def __init__(self, folders: Iterable[str], required_because: str | None = None) -> None:
         """Without folders, every path is allowed, or none if there is a reason to require them.
 
-        The client is told that reason.
+        The client is told that reason, such as "this server listens beyond loopback".
         """
         # The closing separator keeps the root "/a" from holding "/ab".
         self._roots = tuple(os.path.join(_real_path(folder), "") for folder in folders)

@@ -42,7 +42,8 @@ class ServerCounters:
     def __init__(self) -> None:
         self.total = Usage()
         self.base = Usage()  # of the requests without an adapter
-        self.adapters: OrderedDict[str, Usage] = OrderedDict()  # by name; the latest used is last
+        # By name. The latest used is last, since `/metrics` shows only the most recently used.
+        self.adapters: OrderedDict[str, Usage] = OrderedDict()
         self.queue_time = LatencyHistogram()
         self.inter_token_latency = LatencyHistogram()
         self.finish_reasons: Counter[str] = Counter(stop=0, length=0, abort=0, error=0)
@@ -61,7 +62,7 @@ class ServerCounters:
         return usages
 
     def keep_only(self, names: Iterable[str]) -> None:
-        """Drop the usage of every adapter but these."""
+        """Drop the usage of every adapter but these. `/metrics` passes those that still exist."""
         for name in self.adapters.keys() - names:
             del self.adapters[name]
 
