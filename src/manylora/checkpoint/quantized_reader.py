@@ -69,7 +69,7 @@ class QuantizedReader(ABC):
         return self.stored.dtype(f"{self.module}.{name}")
 
     def take(self, name: str, dtypes: Collection[str], *shapes: tuple[int, ...]) -> Tensor:
-        """Map a tensor, which must have one of the `dtypes`, and of the `shapes` if any."""
+        """Memory-map a tensor. It must have one of the `dtypes`, and of the `shapes` if any."""
         return self.stored.take(f"{self.module}.{name}", dtypes, *shapes)
 
     def require(self, holds: object, name: str, problem: str) -> None:
@@ -125,7 +125,10 @@ class QuantizedReader(ABC):
     def read_per_row(
         self, name: str, dtypes: Collection[str], shape: Shape, rows: slice, kept: slice
     ) -> Tensor:
-        """Read scales or zero points, stored once a block, as [rows, kept groups] in float32."""
+        """Read scales or zero points, stored once a block, as [rows, kept groups] in float32.
+
+        `kept` is the range of groups that `column_groups` returns.
+        """
         row_blocks, group_count = self.block_counts(shape)
         shapes: list[tuple[int, ...]] = [(row_blocks, group_count)]
         if group_count == 1:  # then a vector will do, or one number for the whole matrix

@@ -42,6 +42,7 @@ class Replica:
         self._cache_size = cache_size
 
     async def start(self) -> None:
+        """Start the server, after opening the Unix socket on which it asks for names and files."""
         self.folder = Path(tempfile.mkdtemp(prefix="manylora-replica-"))
         self._listener = await self._names.listen(self.folder)
         settings = msgspec.json.encode(ReplicaSettings(str(self.folder), self._cache_size))

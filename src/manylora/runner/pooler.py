@@ -110,12 +110,17 @@ class Pooler:
         self._device = config.device
         self._hidden_size = hidden_size
         self._page_words = config.layout.page_bytes // 4
+        # The word of an adapter's first page that has the address of its task matrix's row list.
         self._task_rows_word = config.sites.head.index * ENTRY_WORDS + TASK_ROWS
         # By slot, the sum or the maximum of the spans so far: [slots, hidden].
         self._so_far = torch.zeros(config.limits.sequences, hidden_size, device=config.device)
 
     def launch(self, placed: Sequence[tuple[Chunk, int]], hidden: Tensor) -> list[PendingVectors]:
-        """`placed` has the step's chunks, each with its first row in `hidden`."""
+        """Start computing the vectors that this step completes, and their copy to the host.
+
+        `placed` has the step's chunks, each with its first row in `hidden`. The reduction "none"
+        gives a vector for each token, and the others give one vector after the request's last span.
+        """
         spans = list(_spans(placed))
         if not spans:
             return []
@@ -202,7 +207,8 @@ def _spans(placed: Sequence[tuple[Chunk, int]]) -> Iterator[_Span]:
         end = min(chunk.start + chunk.count, chunk.pooling.end)
         if start < end:
             with_matrix = [each for each in chunk.adapters if each.footprint.task_outputs]
-            adapter = with_matrix[0] if with_matrix else None  # it is never in a mix
+            # An adapter with a task matrix is never combined with others in one request.
+            adapter = with_matrix[0] if with_matrix else None
             first_row = row + start - chunk.start
             yield _Span(chunk.slot, chunk.pooling, start, end - start, first_row, adapter)
 

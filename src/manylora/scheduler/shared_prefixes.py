@@ -20,7 +20,11 @@ _WORTH_WAITING = 64  # tokens that a request must be spared
 def waits_for_prefix(
     sequence: Sequence, running: Iterable[Sequence], kv_cache: KVCacheManager
 ) -> bool:
-    """Whether a waiting request should be passed over for now. It may ask for a snapshot."""
+    """Whether a waiting request should be passed over for now. It may ask for a snapshot.
+
+    `sequence.prefix_source` keeps, for later calls, the running sequence that it waits for and
+    the number of tokens that one must commit.
+    """
     if not kv_cache.caches_prefixes or sequence.skippable_tokens < _WORTH_WAITING:
         return False
     if sequence.prefix_source is not None:

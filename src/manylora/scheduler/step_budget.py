@@ -49,6 +49,10 @@ class StepBudget:
     def __init__(
         self, limits: Limits, groups: tuple[CacheGroup, ...], dp_groups: int, num_running: int
     ) -> None:
+        """`groups` are the KV cache's groups of layers, whose windows bound a token's keys.
+
+        `dp_groups` is the number of data-parallel attention groups. Each has `limits.tokens`.
+        """
         self._groups = groups
         attended_keys = limits.attended_keys
         if num_running == 1:
@@ -101,6 +105,7 @@ class StepBudget:
         if rank > 0:
             count = min(count, left.rank_tokens // rank)
         start = sequence.num_computed + taken
+        # A chunk may not end inside an image that attends in both directions.
         count = sequence.cut_at_or_before(start + count) - start
         self._spend(left, sequence, count)
         return count

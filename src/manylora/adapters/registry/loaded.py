@@ -72,7 +72,10 @@ class LoadedNames:
         self._references.retire(entry)
 
     def drop_versions(self, name: str, but: Container[str]) -> None:
-        """Forget the versions of a name that were asked for by id, except those with these ids."""
+        """Forget the versions of a name that were asked for by id, except those with these ids.
+
+        When a name is changed or removed, callers pass the ids that the store still has for it.
+        """
         for version in list(self._versions.get(name, ())):
             if version not in but:
                 self.drop(EntryKey(name, version))

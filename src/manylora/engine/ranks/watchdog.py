@@ -47,7 +47,8 @@ def watch_followers(connections: RankConnections, end: EndEngine) -> None:
 def watch_steps(waiting_since: Callable[[], float | None], end: EndEngine) -> None:
     """Call `end` if a step hangs although every process is alive.
 
-    `waiting_since` returns the time at which the present wait began, or None between waits.
+    `waiting_since` returns the time at which the present wait began, or None between waits. On a
+    GPU a wait is a whole step. On a CPU, where a sound step may be long, it is one for other ranks.
     """
 
     def watch() -> None:

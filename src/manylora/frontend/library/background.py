@@ -33,7 +33,10 @@ class Background:
         self._thread.start()
 
     def run(self, work: Coroutine[Any, Any, T], tick: Callable[[], None] | None = None) -> T:
-        """Run `work` and return its result, calling `tick` now and then. Ctrl-C cancels it."""
+        """Run `work` and return its result, calling `tick` now and then. Ctrl-C cancels it.
+
+        `tick` runs on the caller's thread. `LLM` updates its progress display with it.
+        """
         try:
             future = asyncio.run_coroutine_threadsafe(work, self._loop)
         except RuntimeError:

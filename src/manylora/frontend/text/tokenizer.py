@@ -83,6 +83,7 @@ class Tokenizer:
         """Whether both give the same tokens for every text and chat, and end on the same token.
 
         A special token that no template names, such as a trainer's pad token, makes no difference.
+        An adapter whose tokenizer acts like the base model's is given the base model's instead.
         """
         if self._backend is not other._backend:
             return False
@@ -93,6 +94,7 @@ class Tokenizer:
         return all(self.special_tokens.get(name) == other.special_tokens.get(name) for name in used)
 
     def to_json(self) -> str:
+        """Return the tokenizer as a tokenizer.json, for grammar compilers and for comparisons."""
         return self._backend.to_str()
 
     def encode(self, text: str, add_special_tokens: bool, limit: int) -> list[int] | None:
@@ -108,7 +110,7 @@ class Tokenizer:
     def encode_pair(
         self, first: str, second: str, add_special_tokens: bool, limit: int
     ) -> list[int] | None:
-        """Like `encode`, for two texts that are joined as the tokenizer's own template says."""
+        """Like `encode`, for a reranker's query and document, joined by the template for pairs."""
         for text in (first, second):
             check_unicode(text, "prompt")
             if self._is_far_over(text, limit):
@@ -166,7 +168,10 @@ class Tokenizer:
         return self._backend.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0]
 
     def token_starts(self, text: str, add_special_tokens: bool) -> list[int]:
-        """Return the character at which each of the text's tokens starts."""
+        """Return the character at which each of the text's tokens starts.
+
+        These are the `text_offset` values in the logprobs of a prompt that a completion echoes.
+        """
         [encoding] = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
         starts = []
         previous_end = 0
@@ -178,7 +183,10 @@ class Tokenizer:
         return starts
 
     def decode_with_starts(self, ids: list[int]) -> tuple[str, list[int]]:
-        """Return the tokens' text, and the character at which each token starts in it."""
+        """Return the tokens' text, and the character at which each token starts in it.
+
+        It replaces `token_starts` for an echoed prompt that was truncated or was not sent as text.
+        """
         detokenizer = Detokenizer(self.token_bytes, skip_special_tokens=False)
         texts = []
         starts = []
@@ -211,7 +219,11 @@ class Tokenizer:
         return found.variant(template, lambda word: bool(self.token_bytes.ids_of([word])))
 
     def render(self, chat: Chat, sandbox: Sandbox | None = None, tool_format: str = "auto") -> str:
-        """Return a chat's prompt, made in a sandbox if one is given or the template needs one."""
+        """Return a chat's prompt, made in a sandbox if one is given or the template needs one.
+
+        The caller gives a `sandbox` for a large chat, on which even a trusted template may take too
+        long. `tool_format` is the value of `--tool-format`.
+        """
         # One of these names would let a request bring a template of its choice.
         reserved = self._reserved_variables.intersection(chat.variables)
         if reserved:
@@ -228,7 +240,10 @@ class Tokenizer:
             raise RequestError(f"the chat template failed: {error!s:.500}", "messages") from error
 
     def find_template_fault(self, sandbox: Sandbox) -> str | None:
-        """Try each template on a short chat, and return the error of one that can serve nothing."""
+        """Try each template on a short chat, and return the error of one that can serve nothing.
+
+        An adapter with such a template is refused when it is loaded.
+        """
         hello = Chat([{"role": "user", "content": "Hello"}])
         for template in self.templates.values():
             try:

@@ -31,7 +31,10 @@ class DraftCounts:
 
 class Drafter:
     def __init__(self, limits: Limits, kv_cache: KVCacheManager, long_rope_after: int) -> None:
-        """A sequence of more than `long_rope_after` tokens starts over with other frequencies."""
+        """Drafts stop at `long_rope_after` tokens.
+
+        A sequence that grows past that length is computed again with LongRoPE's second frequencies.
+        """
         self.histories = Histories()
         self.counts = DraftCounts()
         self._limits = limits
@@ -64,6 +67,10 @@ class Drafter:
             self._has_drafts |= bool(chunk.drafts)
 
     def count(self, chunk: Chunk, accepted: int) -> None:
+        """Record how many of a committed chunk's drafts were accepted.
+
+        The counts go into the engine's stats, and an accepted draft keeps `needs_results` true.
+        """
         self.counts.chunks += 1
         self.counts.drafts += len(chunk.drafts)
         for position in range(accepted):
@@ -72,7 +79,10 @@ class Drafter:
             self._warm_steps = _WARM_STEPS
 
     def close(self, sequence: Sequence) -> None:
-        """A sequence has ended. If it ever ran in a small batch, remember its answer."""
+        """A sequence has ended. If it ever ran in a small batch, remember its answer.
+
+        Drafts for later requests to the same adapters are guessed from such answers.
+        """
         guesser = self._guessers.pop(sequence, None)
         if guesser is not None:
             request = sequence.request
@@ -82,6 +92,11 @@ class Drafter:
     def _choose(
         self, chunks: list[Chunk], running: dict[int, Sequence], costs: DraftCosts
     ) -> list[tuple[Chunk, list[int]]]:
+        """Return the chunks with drafts that pay for their rows, or none if the step gains nothing.
+
+        Drafts also cost `costs.wait`, since the next plan must wait for this step's results. That
+        is not charged just after an accepted draft, when the plan waits anyway.
+        """
         ranks = sum(running[chunk.slot].rank for chunk in chunks)
         rows_each = min(costs.most_rows // len(chunks), self._limits.rank_tokens // max(ranks, 1))
         row_seconds = [costs.row + costs.key * chunk.start for chunk in chunks]

@@ -75,6 +75,7 @@ async def _metrics(request: web.Request) -> web.Response:
     base_name = printable(frontend.names[0])
     registry = request.app[WHOLE_FRONTEND].registry
     digests = {entry.name: entry.digest for entry in registry.entries()}
+    # A split is a name that divides its traffic among adapters, so it has no digest of its own.
     names = digests.keys() | registry.catalog.splits
     # Once there are tenants, only the admin key shows an adapter that is not shared with them all.
     is_operator = frontend.adapters.is_operator
@@ -135,7 +136,8 @@ def _engine_metrics(stats: Stats, info: EngineInfo, labels: Labels) -> Iterator[
     config = {
         "block_size": str(BLOCK_TOKENS),
         "num_gpu_blocks": str(stats.pool_pages),
-        # TRL sizes its concurrency by this. `info` describes one pool, and `stats` all of them.
+        # TRL sizes its concurrency by this. Each data-parallel group or engine has its own pool:
+        # `info` describes one pool, and `stats` all of them.
         "kv_cache_size_tokens": str(info.pool_tokens * stats.pool_pages // info.pool_pages),
     }
     yield _gauge("vllm:cache_config_info", "The pool's pages", [(config, 1)])

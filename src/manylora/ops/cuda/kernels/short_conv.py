@@ -1,7 +1,8 @@
 """A gated short convolution, `C * convolution(B * x)`, on a finished projection.
 
 The state is a *tail*: `B * x` of the last TAPS - 1 tokens, oldest first. It is stored in pieces of
-[TAPS - 1, BLOCK_N channels] (see `states.py`).
+[TAPS - 1, BLOCK_N channels] (see `states.py`). A sequence reads its tail from its *source* pages
+and writes the new one to its *destination* pages. A *run* is one prompt's rows in the step.
 """
 
 import triton
@@ -104,4 +105,4 @@ def short_conv(
         pointers = tile_pointers(new_tail, places, tl.arange(0, BLOCK_N), BLOCK_N)
         tl.store(pointers, kept, is_kept[:, None])
         if HAS_DRAFTS:
-            tl.debug_barrier()
+            tl.debug_barrier()  # the next row, a guessed token, reads the tail that was just stored

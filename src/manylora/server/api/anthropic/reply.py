@@ -92,6 +92,8 @@ class MessageReply:
         if block.kind == "call":
             call_id = f"toolu_{uuid.uuid4().hex[:24]}"
             return {"type": "tool_use", "id": call_id, "name": block.name, "input": _input(block)}
+        # Thoughts that are not displayed travel in the signature. The client sends that back with
+        # its next request, so the model sees them again.
         if self._omits_thoughts:
             return {"type": "thinking", "thinking": "", "signature": make_signature(block.text)}
         return {"type": "thinking", "thinking": block.text, "signature": make_signature("")}

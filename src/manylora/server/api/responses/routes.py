@@ -64,6 +64,7 @@ async def _delete(request: web.Request) -> web.Response:
 async def _read_call(request: web.Request) -> ResponsesCall:
     app = request.app
     fields = await read_fields_and_headers(request)
+    # The input may refer to the caller's stored responses, by `previous_response_id` or an item id.
     find_response = partial(app[RESPONSE_STORE].find, request[OWNER])
     return read_responses_call(fields, find_response, request[FRONTEND], app[OPTIONS])
 

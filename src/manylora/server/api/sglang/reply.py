@@ -137,7 +137,10 @@ class _SGLangReply:
         return {"type": "abort", "message": "Aborted", "status_code": None, "err_type": None}
 
     def _logprobs(self, delta: Delta, logprobs: PackedLogprobs) -> dict[str, Iterator[Any]]:
-        """The lists of logprobs and masks in `meta_info`, given a delta and its logprobs."""
+        """The lists of logprobs and masks in `meta_info`, given a delta and its logprobs.
+
+        A token's *sampling mask* lists the ids that the filters, such as top-k, left to draw from.
+        """
         prompt_ids: list[int] = []
         of_prompt = logprobs[:0]
         if self._start >= 0 and not self._reported_prompt:
