@@ -61,7 +61,10 @@ def page_aligned(size: int) -> NDArray[np.uint8]:
 
 
 def shared_descriptor(content: memoryview) -> int | None:
-    """The descriptor of the shared buffer that starts with these very bytes, if there is one."""
+    """The descriptor of the shared buffer that starts with these very bytes, if there is one.
+
+    It is sent to an engine's process in place of the bytes, and passed to `map_shared` there.
+    """
     memory = _in_use.get(_address(content))
     return memory.descriptor if memory else None
 

@@ -36,7 +36,8 @@ class Tensors(Protocol):
     def read(self, name: str, shape: tuple[int, ...], *part: Run) -> Tensor:
         """Read a part of a tensor: a `Run` for each leading dimension, and all of the others.
 
-        The result has none of the runs' padding. It may be a view of a file.
+        A run may ask for padding, so that all ranks' parts have one size. The result has none of
+        that padding. It may be a view of a file.
         """
 
     def matrix(self, module: str, shape: Shape, rows: Run, columns: Run) -> Tensor | Quantized:
@@ -103,7 +104,7 @@ class Checkpoint:
         """Read a module's whole weight or bias as floats, for adapters that depend on its values.
 
         `kind` is "bias", "weight" for the values that are served, or "original" for the weight
-        before any quantization at load. A tied head's weight is the embedding's.
+        before any quantization at load. Only "weight" gives a tied head the embedding's matrix.
         """
         rounds_to_fp8 = kind == "weight" and self._quantizes_at_load(path)
         parameter = "weight" if kind == "original" else kind

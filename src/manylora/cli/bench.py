@@ -173,6 +173,7 @@ def _remote_names(given: list[str], count: int) -> list[str]:
 
 
 def _check_url(url: str, engine: EngineArgs) -> None:
+    """Refuse a URL that is not HTTP, and flags that only an engine in this process could obey."""
     if not url.startswith(("http://", "https://")):
         raise BadParameter("it must start with http:// or https://.", param_hint="--url")
     if engine.adapters or engine.settings != Settings(model=engine.settings.model):

@@ -1,7 +1,8 @@
 """Turns the scheduler's chunks into the `Batch` that a step's layers read.
 
 A *chunk* is the tokens of one sequence in one step, and a *row* is one token. `ops/batch.py`
-defines the fields of a batch and the order of its rows.
+defines the fields of a batch and the order of its rows. A *draft* is a guessed token, which follows
+a decode row as a chunk of its own. A *graph key* is a step's padded size and its kind.
 
 A *mix* is the weighted adapters, or *members*, that one sequence uses. An adapter's *extras* are
 all that it has besides A and B, such as DoRA's gains. Kernels find an adapter by its *address* in
@@ -90,6 +91,7 @@ class BatchBuilder:
         self._tables = range(ops.config.layout.tables)
         pages_per_sequence = pages_held(ops.config.layout.groups, limits.length, limits.tokens)
         self._lists_start = _aligned(limits.chunks * pages_per_sequence)
+        # The lists get room for the largest step of each kind. No step has both prefill and drafts.
         list_words = 0
         for has_prefill, has_drafts in ((False, False), (True, False), (False, True)):
             largest = GraphKey(limits.tokens, True, has_prefill, True, has_drafts)
@@ -200,7 +202,10 @@ class BatchBuilder:
         return shared_blocks * BLOCK_TOKENS
 
     def _extras_adapters(self, key: GraphKey, adapters: Sequence[Adapters], size: Ints) -> Ints:
-        """Return `Batch.extras_adapters`, given each chunk's adapters and size."""
+        """Return `Batch.extras_adapters`, given each chunk's adapters and size.
+
+        Only an adapter that is used alone can have extras, so the first member decides.
+        """
         page_units = self._config.layout.page_units
         addresses = [
             mix[0].page * page_units if mix and mix[0].footprint.has_extras else -1

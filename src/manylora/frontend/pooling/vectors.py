@@ -48,7 +48,7 @@ class PooledChoice(Choice):
 
     @property
     def num_values(self) -> int:
-        """How many numbers the engine will send."""
+        """How many numbers the engine will send. The server refuses a request with too many."""
         return self._width * (len(self.prompt) if self.by_token else 1)
 
     def add(self, output: Output) -> None:
@@ -71,7 +71,8 @@ class PooledChoice(Choice):
     def _embedding(self, values: Floats) -> Floats:
         """A request's `dimensions` are cut before normalizing, as in OpenAI's API.
 
-        A folder's are cut afterwards, as in sentence-transformers.
+        The head's, which are the `truncate_dim` of a sentence-transformers folder, are cut
+        afterwards, as in that library.
         """
         options = self._options
         values = values[:, : options.dimensions]

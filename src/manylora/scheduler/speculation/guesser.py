@@ -42,6 +42,7 @@ class Kind(NamedTuple):
 
     @property
     def expected_rate(self) -> float:
+        """The hit rate to assume until one is measured. It is higher where the matches agree."""
         rate = _EXPECTED[self.source][self.matched]
         if self.votes == "all":
             return rate + rate * (1 - rate)
@@ -55,6 +56,7 @@ class Guess(NamedTuple):
 
 class Guesser:
     def __init__(self, sequence: Sequence, history: History) -> None:
+        # When the sequence ends, the drafter adds its answer to `history`, along with `prompt`.
         self.history = history
         self.prompt = as_text(sequence.request.prompt[-_CONTEXT_TOKENS:])
         self._context = self.prompt
@@ -133,6 +135,7 @@ def _continue_match(source: str, text: str, context: str) -> list[Guess]:
     if matched == 0:
         return []
     positions = _positions_after(text, context[-matched:])
+    # In a history, NO_TOKEN ends each answer. A match just before it has nothing to offer.
     return _vote(source, matched, [text[at] for at in positions if text[at] != NO_TOKEN])
 
 

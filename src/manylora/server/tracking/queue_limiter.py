@@ -5,7 +5,7 @@ first come, first served. Beyond that lies a *reserve* of the same size, which i
 that have few sequences waiting: each may hold up to half of what is still free of it. So a lone
 adapter gets `--max-queued`, and all together get twice that at most.
 
-A tenant's sequences count together, as if they were one adapter's.
+A *tenant* is a customer of the server. Its sequences count together, as if they were one adapter's.
 """
 
 from collections import Counter
@@ -25,7 +25,7 @@ class QueueLimiter:
 
     def __init__(self) -> None:
         self.waiting = 0
-        self.waiting_by_name: Counter[str] = Counter()
+        self.waiting_by_name: Counter[str] = Counter()  # also shown in metrics and adapters' cards
         self._waiting_by_tenant: Counter[str] = Counter()
 
     def admit(
@@ -48,7 +48,7 @@ class QueueLimiter:
             self.waiting_by_name.update(names or [BASE])
 
     def release(self, names: Sequence[str], tenant: str | None = None) -> None:
-        """Count one sequence with these adapters as waiting no longer."""
+        """Count one sequence with these adapters as waiting no longer: it has started or ended."""
         self.waiting -= 1
         count_down(self.waiting_by_name, names or [BASE])
         if tenant is not None:

@@ -16,7 +16,10 @@ F = TypeVar("F", bound=Format)
 
 
 def _collect(kind: type[F]) -> dict[str, F]:
-    """Return all formats of one kind by name, with the generic ones last."""
+    """Return all formats of one kind by name, with the generic ones last.
+
+    Other formats use a generic one's markers too, so `choose` must try those first.
+    """
     found: list[F] = []
     for module in pkgutil.iter_modules(__path__):
         formats = importlib.import_module(f"{__name__}.{module.name}").FORMATS
@@ -33,7 +36,7 @@ REASONING_OPTIONS = ("auto", *sorted(REASONING_FORMATS), "none")
 
 
 def choose(formats: dict[str, F], option: str, template: str) -> F | None:
-    """Return the format that a flag names, or with "auto" the one that the template shows.
+    """Return the format that a flag names, or with "auto" the one that the chat template shows.
 
     Return None if the template shows none, and for the option "none", which is no format's name.
     """

@@ -22,7 +22,7 @@ _UNIT_WORDS = UNIT // 4
 
 @jit
 def add_lora(
-    task: int,
+    task: int,  # which tile and slice this call takes: tile * slices + slice
     out: Floats,  # [rows, outputs], added to
     x: Floats,  # [rows, inputs]; not used at the embedding
     tokens: Words,  # [rows]; used only at the embedding

@@ -10,6 +10,7 @@ to sequence i. Of the other inputs, z (GATE) gates the output, b (BETA) sets the
 update, and a (DECAY) sets how fast the matrix decays.
 
 SIZES is a `HeadSizes`, and QUERY, KEY and the like are `InputColumns` (`cuda/recurrent.py`).
+MATRICES and TAILS are each a `PieceGeometry`, which says how those pieces lie in the pages.
 """
 
 import triton
@@ -82,7 +83,10 @@ def norm_and_gate(x: Value, weight: Value, z: Value, eps: Value, DIM: tl.constex
 def _load_input(
     pending: PendingPointers, site: Value, row: Value, head: Value, INPUT: tl.constexpr
 ) -> Value:
-    """Finish one row of a head's part of an input: [1, INPUT.block] in float32."""
+    """Load one row of a head's part of an input: [1, INPUT.block] in float32.
+
+    The linear layer has left its LoRA term and its bias pending, so `finish` adds them here.
+    """
     rows = row + tl.arange(0, 1)  # the helpers take blocks of rows
     dims = tl.arange(0, INPUT.block)
     columns = head_column(head, INPUT) + dims
@@ -98,7 +102,10 @@ def _load_input(
 def _convolve_tail(
     tail: Value, exists: Value, head_conv: Value, channels: Value, mask: Value, SIZES: tl.constexpr
 ) -> tuple[Value, Value]:
-    """Return the earlier tokens' part of these channels' convolution, and this token's weight."""
+    """Return the earlier tokens' part of these channels' convolution, and this token's weight.
+
+    `exists` is false for a new sequence, whose tail counts as zeros.
+    """
     earlier_taps: tl.constexpr = SIZES.taps - 1
     total = tl.load(head_conv + SIZES.taps * SIZES.channels + channels, mask, 0.0)  # the bias
     for tap in tl.static_range(earlier_taps):
@@ -220,7 +227,7 @@ def delta_step(
             y = (y + tl.load(skip + head) * v) * silu(z)
         columns = head * SIZES.value_dim + value_dims
         tl.store(tile_pointers(out, rows, columns, SIZES.heads * SIZES.value_dim), y, in_value)
-        if HAS_DRAFTS:
+        if HAS_DRAFTS:  # The next row reads the state that this one has just stored.
             tl.debug_barrier()
 
     # The next kernel waits only for this one. Unless this waits even when it had no rows, the next

@@ -10,7 +10,8 @@ the shrink is done, and `finish` does the expand. A *tile* is a few neighbouring
 adapter, and a *slice* is one of the modules fused in the layer, such as q, k or v.
 
 An adapter's *directory* is its table of contents in device memory, with an entry for each linear
-layer and each norm.
+layer and each norm. A vector as long as the vocabulary would not fit in a page of that memory, so
+it is stored in numbered *pieces*. Any other vector is all in piece 0.
 """
 
 from typing import NamedTuple

@@ -19,7 +19,7 @@ from manylora.spec.options import ServerOptions
 
 
 class MessagesCall(msgspec.Struct, frozen=True):
-    """A request that has been read and checked."""
+    """A request that has been read and checked. Its two lists are what `generating` takes."""
 
     body: CountTokensBody
     queries: list[Query]  # exactly one
@@ -30,7 +30,10 @@ class MessagesCall(msgspec.Struct, frozen=True):
 def read_messages_call(
     fields: Json, kind: type[CountTokensBody], frontend: Frontend, options: ServerOptions
 ) -> MessagesCall:
-    """Read the fields as a `MessagesBody`, or only as a `CountTokensBody`."""
+    """Read the fields as a `MessagesBody`, or only as a `CountTokensBody`.
+
+    `kind` says which. The first is for generating, and the second for counting a prompt's tokens.
+    """
     body = read_struct(fields, kind, frontend, BODY_FIELDS)
     messages = read_messages(body.system, body.messages)
     translated = {

@@ -24,7 +24,8 @@ Json = dict[str, Any]
 def whole(body: LoraxBody, choices: Sequence[Choice]) -> tuple[Json, Choice]:
     """The reply for finished choices, and the one that it presents as the answer.
 
-    With `best_of`, that is the choice whose tokens are likeliest on average.
+    With `best_of`, that is the choice whose tokens are likeliest on average. The route reports its
+    token counts in the headers.
     """
     for choice in choices:
         _check_not_aborted(choice.finish_reason)
@@ -123,7 +124,10 @@ class _LoraxReply:
             yield from map(self._single_token, self._choice.prompt, logprobs)
 
     def _tokens(self, delta: Delta) -> Iterator[Json]:
-        """A delta's tokens. Their texts join up: a character goes with the token that ends it."""
+        """A delta's tokens. Their texts join up: a character goes with the token that ends it.
+
+        They are read from the logprobs, which every request asks for if its reply lists tokens.
+        """
         for count, position in enumerate(delta.logprobs or (), 1):
             text = self._detokenizer.add(position.token_id)
             if delta.finish_reason and count == len(delta.token_ids):

@@ -109,7 +109,8 @@ async def _server_info(request: web.Request) -> web.Response:
     flat |= {name: "***" if value else None for name, value in flat.items() if "key" in name}
     flat["vllm_config"] = vllm_config(frontend, options)
     if frontend.adapters.tenant is not None:
-        # The server's paths, addresses and traffic are the operator's business.
+        # The caller is a tenant: a customer with its own key. The server's paths, addresses and
+        # traffic are only for those who run it.
         hidden = {"model", "tokenizer", "image_hosts", *ServerOptions.__struct_fields__}
         return web.json_response({key: value for key, value in flat.items() if key not in hidden})
     stats = msgspec.structs.asdict(await frontend.engine.stats())
