@@ -79,7 +79,8 @@ class AdapterMaker:
 def trained_versions(model: ModelSpec, rank: int, count: int) -> list[Weights]:
     """Make `count` versions of one adapter as a trainer holds them: float32, under PEFT's names.
 
-    Every tensor differs from one version to the next.
+    They are for the benchmark that replaces an adapter while requests stream from it. Every tensor
+    differs from one version to the next.
     """
     shapes = {}
     for path, (outputs, inputs) in _projections(model).items():

@@ -22,7 +22,9 @@ class ClusterConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     serve: Annotated[list[str], msgspec.Meta(min_length=1)]  # what follows `manylora serve`
     store: Annotated[str, msgspec.Meta(min_length=1)]  # the shared storage's URL or folder
     cache_size: int = 50 * 2**30  # of adapters' files on each replica's disk
-    max_body_size: int = 16 * 2**20  # that the ingress holds; a larger load goes by the store
+    # The ingress holds a request's body in memory up to `max_body_size`. A larger one, such as an
+    # adapter's upload, reaches a replica through the store, and may have up to `max_upload_size`.
+    max_body_size: int = 16 * 2**20
     max_upload_size: int = 16 * 2**30
 
 

@@ -54,7 +54,7 @@ class Sequence:
         self.paused = False  # it waits for its grammar's mask
         self.takes_drafts = True  # whether a step may check guessed tokens after its own
         #: A position, and some runs of tokens from there on. Each ends in tokens that its grammar
-        #: forces after the earlier ones.
+        #: forces after the earlier ones. Speculative decoding takes its guesses from them.
         self.forced: tuple[int, list[list[int]]] = (0, [])
         self.long_rope = False  # it has grown long enough for LongRoPE's second frequencies
 
@@ -125,7 +125,9 @@ class Sequence:
         ends = [self.num_tokens, self.request.adapters_from]
         if self.state is not None:
             ends += self.state.wanted_snapshots  # where the recurrent state is to be cached
-            if self.may_pause:  # a pause takes back one token, and a state only a whole chunk
+            # After a pause for a late grammar mask, the last token is computed again. A recurrent
+            # state can only be rolled back by a whole chunk, so that token gets its own.
+            if self.may_pause:
                 ends.append(self.num_tokens - 1)
         return min(end for end in ends if end > self.num_computed) - self.num_computed
 
@@ -163,12 +165,19 @@ class Sequence:
         return self._mask_ids * self.request.sampling.n <= MAX_MASK_IDS
 
     def switch_to_long_rope(self) -> None:
-        """Use LongRoPE's second frequencies, at all positions. No earlier KV is valid for those."""
+        """Use LongRoPE's second frequencies, at all positions. No earlier KV is valid for those.
+
+        The scheduler calls it on starting a sequence that is too long for the first frequencies.
+        One that grows so long while it runs is preempted, and so starts again.
+        """
         self.long_rope = True
         self.block_hashes = BlockHashes(self.request, self.tokens, long_rope=True)
 
     def add_routes(self, start: int, count: int, routes: bytes) -> None:
-        """Take the experts of some tokens. Those that were computed once before are skipped."""
+        """Keep the *routes* of `count` tokens from `start` on: the experts that each was sent to.
+
+        Tokens that were computed once before are skipped.
+        """
         assert self.routed_until is not None
         known = self.routed_until - start
         if known < count:
@@ -176,6 +185,7 @@ class Sequence:
             self.routed_until = start + count
 
     def take_routes(self) -> bytes:
+        """Return the routes added since the last call, for the request's next output."""
         routes = b"".join(self._routes)
         self._routes = []
         return routes

@@ -59,7 +59,7 @@ def read_config(folder: Path) -> Any:
 
 
 def build_without_weights(config: Any) -> Any:
-    """The model on the meta device, in float32."""
+    """The model on the meta device, in float32, which `tracing.py` runs to find its spec."""
     with refusing_errors("building it"), torch.device("meta"):
         model = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
             config,
@@ -75,7 +75,10 @@ def build_without_weights(config: Any) -> Any:
 def load_untouched(
     spec: ModelSpec, folder: Path, device: torch.device, dtype: torch.dtype, dummy: bool
 ) -> Any:
-    """The model as transformers runs it. `dummy` gives it random weights, the same on every run."""
+    """The model as transformers runs it, before `TransformersDecoder` replaces its layers.
+
+    `dummy` gives it random weights, the same on every run.
+    """
     config = read_config(folder)
     options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": False}
     attentions = [each for each in spec.attentions.values() if isinstance(each, AttentionSpec)]

@@ -35,13 +35,20 @@ class NameStore(Protocol):
     cache_size: int
 
     async def follow(self, on_change: Callable[[str], None]) -> None:
-        """From now on, call `on_change` for each name whose record comes from outside."""
+        """From now on, call `on_change` for each name whose record comes from outside.
+
+        That is any new record that arrives from a cluster's shared store. The registry then drops
+        the outdated weights that it has read under the name.
+        """
 
     async def refresh(self) -> None:
         """Take in every change that was acknowledged before this call, or raise `EngineError`."""
 
     async def checkin(self, files: StoredFiles) -> StoredFiles:
-        """Files on this machine as a stored version refers to them. Pass them on to `update`."""
+        """Put an adapter's local files where every server can get them, copying them if need be.
+
+        The result is what a stored version records. Pass it to `update` as `checked_in` too.
+        """
 
     async def checkout(self, files: StoredFiles) -> tuple[StoredFiles, int]:
         """A stored version's files on this machine, and how many bytes were copied to get them.

@@ -19,7 +19,10 @@ def pooling_queries(
     truncate: int | None,
     cache_salt: str | None,
 ) -> list[Query]:
-    """Make a query of one input, or of each in a list."""
+    """Make a query of one input, or of each in a list.
+
+    An input is a text, token ids, a conversation, or two texts for a classifier that reads a pair.
+    """
     if truncate is not None and type(truncate) is not int:
         raise RequestError("truncate_prompt_tokens must be a whole number.")
     given = as_list(inputs, "inputs")
@@ -53,6 +56,7 @@ def embedding(choice: PooledChoice) -> Embedding:
 
 
 def classification(choice: PooledChoice) -> Classification:
+    """The likeliest label with all scores. A token classifier gives these for each token."""
     values = choice.values()
     labels = choice.head.labels
     best = values.argmax(-1).tolist()

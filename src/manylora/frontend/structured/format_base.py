@@ -52,7 +52,10 @@ class ToolFormat(Format):
         return self.openers
 
     def variant(self, template: str, is_token: Callable[[str], bool]) -> str:
-        """Return the name of the format for a model with this template and these tokens."""
+        """Return the name of the format for a model with this template and these tokens.
+
+        A family with two forms that `recognizes` cannot tell apart, such as Mistral, overrides it.
+        """
         return self.name
 
     def adapt_history(self, conversation: Conversation) -> Conversation:
@@ -94,10 +97,15 @@ class ToolFormat(Format):
         raise NotImplementedError
 
     def only_calls_grammar(self, writer: GrammarWriter, tools: Schemas, single: bool) -> str:
+        """Calls with no text before them, for a request that requires a call."""
         return self.calls_grammar(writer, tools, writer.literal(self.openers[0]), single)
 
     def calls_beside_constraint(self, writer: GrammarWriter, tools: Schemas, single: bool) -> str:
-        """Calls, in an answer that may follow the request's constraint instead."""
+        """Calls, in an answer that may follow the request's constraint instead.
+
+        The *constraint* is what the request demands of its text, such as a JSON schema. A format
+        overrides this if its calls can start like such text, as Llama 3's bare JSON does.
+        """
         return self.only_calls_grammar(writer, tools, single)
 
     def text_or_calls_grammar(self, writer: GrammarWriter, tools: Schemas, single: bool) -> str:

@@ -55,7 +55,10 @@ def fit_frames(vision: Vision, limits: Resizing, size: Size, frames: int) -> Siz
 
 
 def single_tile(vision: Vision, resized: Size, picture_mark: str) -> Tiling:
-    """A picture that goes through the tower in one piece, at the size `resized`."""
+    """A picture that goes through the tower in one piece, at the size `resized`.
+
+    `picture_mark` is the text of the image token, which the prompt repeats for each of its tokens.
+    """
     width, height = resized
     shape = (1, height, width)
     return Tiling(

@@ -52,4 +52,5 @@ class CpuBackend(Backend):
         self._kernels = kernels
 
     def compiled_kernels(self) -> int:
+        """Count the kernels so far. The engine's stats report the growth as `late_compiles`."""
         return len(self._kernels)

@@ -38,6 +38,7 @@ class OpenRequests:
         self.queue = QueueLimiter()
         self.starts = StartQueue()
         # The engine knows adapters only by their content, so their names are counted here.
+        # The metrics and the adapters' cards show these counts of running sequences.
         self.running_by_name: Counter[str] = Counter()
 
     @property
@@ -86,11 +87,18 @@ class RequestTracker:
 
     @property
     def is_generating(self) -> bool:
-        """Whether some sequence has yet to finish. The reply may still be on its way afterwards."""
+        """Whether some sequence has yet to finish. The reply may still be on its way afterwards.
+
+        `/pause` and `/sleep` wait until this is false for all requests, except in the mode "keep".
+        """
         return bool(self._waiting or self._running)
 
     def admit(self, max_queued: int, tenant: str | None) -> None:
-        """Join the queue, or raise a 429 or a 503. After joining, `close` must follow."""
+        """Join the queue, or raise a 429 or a 503. After joining, `close` must follow.
+
+        `max_queued` is the limit on waiting sequences. `tenant` is the id of the customer who sent
+        the request, if any, whose sequences count together for their share of the queue.
+        """
         if self._open_requests.refuses_new:
             is_asleep = self._open_requests.sleep_mode is not None
             state = "asleep, until POST /wake_up" if is_asleep else "paused, until POST /resume"

@@ -127,7 +127,10 @@ class _TokensReply:
 
 
 def _position(position: TokenLogprob) -> Json:
-    """A sampled token's entry. Its `top_logprobs` are itself, the likeliest, and those listed."""
+    """A sampled token's entry. Its `top_logprobs` are itself, the likeliest, and those listed.
+
+    The *listed* tokens are those that the request names in `logprob_token_ids`.
+    """
     sampled = _candidate(position.token_id, position.logprob, position.rank)
     candidates = {position.token_id: sampled}
     for rank, (token_id, logprob) in enumerate(position.top.items(), 1):
