@@ -73,7 +73,7 @@ class Base:
                 self._has_weights = True
 
     def engine_dtype(self) -> str:
-        """The dtype that the engine will choose."""
+        """The dtype that the engine will choose, for reading adapters while it still starts."""
         if self._settings.dtype != "auto":
             return self._settings.dtype
         return str(choose_dtype("auto", self.spec, self._device)).removeprefix("torch.")

@@ -41,7 +41,10 @@ class LatentAttention:
 
     @property
     def input_quant(self) -> ActivationQuant | None:
-        """Two linear layers read the input, and can share one quantized copy only if they agree."""
+        """How the norm before this layer may quantize its output on the way, if at all.
+
+        Two linear layers read that output, and can share one quantized copy only if they agree.
+        """
         first_of_q = self.q_a or self.q
         if first_of_q.input_quant == self.kv_a.input_quant:
             return self.kv_a.input_quant

@@ -15,5 +15,8 @@ def upload(values: NDArray[np.generic], device: torch.device) -> Tensor:
 
 
 def download(tensor: Tensor) -> Tensor:
-    """Start a copy to the host. On a GPU, the result is valid once the step's event has passed."""
+    """Start a copy to the host.
+
+    On a GPU, the result is valid only after `Runner.result` has waited for the step's CUDA event.
+    """
     return tensor.to("cpu", non_blocking=tensor.is_cuda)

@@ -41,7 +41,7 @@ async def enter(route: Route, request: web.Request) -> web.StreamResponse:
         # In a cluster, the request must see other replicas' changes to keys and adapters.
         await frontend.registry.refresh()
     caller = identify(request, route.access)
-    request[OWNER] = caller.owner
+    request[OWNER] = caller.owner  # decides whose stored responses /v1/responses can find
     request[FRONTEND] = frontend
     if frontend.has_started:
         view = AdapterView(frontend.registry, caller.tenant, caller.is_operator)
@@ -66,7 +66,7 @@ async def record(request: web.Request, handler: Handler) -> web.StreamResponse:
     request[LOG_ENTRY] = LogEntry(id=request.headers.get("X-Request-Id") or None)
     start = time.monotonic()
     status = _CLIENT_LEFT  # aiohttp cancels the handler then, so no other status is set
-    open_requests.handlers += 1
+    open_requests.handlers += 1  # a draining server waits for this count to reach 0
     try:
         response = await _answer(request, handler)
         status = response.status

@@ -111,7 +111,9 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
     admin_api_key: str | None = None
     open_admin: bool = False  # without an admin key, whoever may generate may change adapters
     lora_roots: tuple[str, ...] = ()  # the folders from which a request may load by path
-    load_inplace: bool = False  # every load replaces a name in use, even the base model's first
+    # Every load replaces an adapter of the same name. An adapter may then also take the first of
+    # the base model's served names, as prime-rl's does.
+    load_inplace: bool = False
     fetch_adapters: bool = False  # LoRAX's routes load an unknown `adapter_id` on first use
     default_adapter: str | None = None  # for LoRAX's routes, when a request names none
     model_sampling: bool = True  # OpenAI's routes start from generation_config.json

@@ -137,6 +137,7 @@ def read_json(path: Path) -> Any:
 
 
 def read_object(path: Path) -> dict[str, Any]:
+    """The JSON object in a config file, empty if there is no such file. Other JSON is refused."""
     return _read(path, dict[str, Any])
 
 
@@ -257,6 +258,7 @@ def _with_dense(head: TaskHead, folder: Path) -> tuple[TaskHead, dict[str, Tenso
 
 
 def _check_features(settings: _Features, module: str) -> None:
+    """Refuse a module that reads or writes anything but the pooled vector."""
     for feature in (settings.module_input_name, settings.module_output_name or _SENTENCE):
         if feature != _SENTENCE:
             raise AdapterError(

@@ -1,4 +1,7 @@
-"""Chooses the arm of a split that answers a request."""
+"""Chooses the arm of a split that answers a request.
+
+A *split* is a name that divides its traffic between adapters, its *arms*, as in an A/B test.
+"""
 
 import hashlib
 import math
@@ -20,6 +23,10 @@ def choose_arm(name: str, split: Split, user: str | None) -> Arm:
         return random.choices(arms, [arm.weight for arm in arms])[0]
 
     def waiting_time(arm: Arm) -> float:
+        """An exponential variate whose rate is the arm's weight, drawn from a hash.
+
+        Each arm has the smallest one with a probability in proportion to its weight.
+        """
         text = f"{name},{arm.name},{arm.version or ''},{user}".encode(errors="surrogatepass")
         uniform = (int.from_bytes(hashlib.sha256(text).digest()[:6]) + 1) / 2**48
         return -math.log(uniform) / arm.weight

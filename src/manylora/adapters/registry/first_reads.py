@@ -61,6 +61,7 @@ class FirstReads:
         self._joinable.pop(key, None)
 
     def cancel(self) -> None:
+        """Cancel every read that is under way, when the registry closes."""
         for task in self.tasks:
             task.cancel()
 

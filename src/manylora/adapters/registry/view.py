@@ -4,6 +4,8 @@
     an API key     sees the names that belong to no tenant
     a tenant       sees its own names without their prefix `ID/`, and the shared ones
 
+A *tenant* is a customer with its own keys and adapters. The *operator* has the admin key, or is any
+caller of a server that has never had a tenant. A *shared* name is one that every tenant may use.
 Whatever a caller does not see is treated exactly as a name that does not exist.
 
 A *model name* is an adapter's name, or `NAME@DIGEST` for one of its versions. A *digest* is the
@@ -49,6 +51,7 @@ class AdapterView:
         #: The end user for whom the caller asks. A split gives each user the same arm every time.
         self.user: str | None = None
         #: The key of the arm that `resolve` has chosen for each split, by the caller's name for it.
+        #: The usage ledger reads it, to count each arm's traffic separately.
         self.arms: dict[str, str] = {}
         self._registry = registry
         self._catalog = registry.catalog
@@ -91,7 +94,10 @@ class AdapterView:
         return [version for version in versions if version.shared or self.owns(full_name)]
 
     def owns(self, full_name: str) -> bool:
-        """Whether a name is on the caller's side, whether or not it has an adapter."""
+        """Whether a name is in the caller's own namespace, whether or not it has an adapter.
+
+        A tenant may run a shared name without owning it, but cannot change it or see its traffic.
+        """
         if self.is_operator:
             return True
         if self.tenant is None:
@@ -122,6 +128,7 @@ class AdapterView:
         return full_name.removeprefix(f"{self.tenant.id}/") if self.tenant else full_name
 
     def shown_source(self, source: str) -> str:
+        """An adapter's source as the caller may see it. Tenants get no path or address."""
         return source if self.tenant is None or source in (UPLOADED, SPLIT) else _HIDDEN_SOURCE
 
     def get(self, name: str) -> Entry | Unread | None:

@@ -48,7 +48,10 @@ class NameCoordinator:
         self._rate_reports: dict[str, tuple[float, bytes]] = {}  # by server, with their times
 
     async def changes(self, since: int) -> ChangeBatch:
-        """Everything that has been acknowledged after the change numbered `since`."""
+        """Everything that has been acknowledged after the change numbered `since`.
+
+        If those changes are not all in memory, the result is a snapshot of the whole table.
+        """
         if since > self._table.head:  # the caller has heard of changes that we have not
             await self.follow()
         missed = self._table.head - since
@@ -66,7 +69,10 @@ class NameCoordinator:
         return await asyncio.shield(self._commit(change, head))
 
     async def exchange_rates(self, server: str, report: bytes) -> dict[str, bytes]:
-        """Take a server's report of what tenants have spent, and return the other servers'."""
+        """Take a server's report of what tenants have spent, and return the other servers'.
+
+        Servers call it every second, so that a tenant's rate limits hold for the whole cluster.
+        """
         now = time.monotonic()
         self._rate_reports[server] = now, report
         for other, (received, _) in list(self._rate_reports.items()):

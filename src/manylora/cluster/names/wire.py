@@ -61,7 +61,7 @@ class FetchBlob(msgspec.Struct, tag=True):
 
 
 class DiscardBlob(msgspec.Struct, tag=True):
-    """Deletes a blob that no change has named."""
+    """Deletes a published blob whose load has failed before any change named it."""
 
     blob: str
 
@@ -106,10 +106,12 @@ class _NameReply(msgspec.Struct):
 
 
 def encode_result(result: Any) -> bytes:
+    """The reply that the replica writes when a call succeeds. `call_replica` reads it."""
     return msgspec.msgpack.encode({"result": result})
 
 
 def encode_error(error: ManyloraError) -> bytes:
+    """The reply that the replica writes when a call fails. `call_replica` raises it again."""
     index = next(index for index, kind in enumerate(_ERRORS) if isinstance(error, kind))
     message = str(error).encode(errors="backslashreplace").decode()
     return msgspec.msgpack.encode({"result": message, "error": index})

@@ -31,11 +31,14 @@ class AnswerParser:
 
     @property
     def done(self) -> bool:
-        """Whether the answer may make only one call, and that is complete."""
+        """Whether generation should stop, as the only tool call that is allowed is complete."""
         return self._reader.done
 
     def add(self, text: str, last: bool) -> str:
-        """Take more of the answer, and return what is now known to be text."""
+        """Take more of the answer, and return what is now known to be text.
+
+        `last` says that the answer ends here, so nothing is held back as the start of a marker.
+        """
         self._reader.feed(text, last)
         next(self._steps, None)
         known = "".join(self._reader.text)

@@ -16,7 +16,10 @@ class CpuExperts(ReferenceExperts):
 
 
 class DeterministicCpuExperts(CpuExperts):
-    """Does what runs in plain torch for each row alone; `by_row.py` says why."""
+    """For `--deterministic`: routes each row, and adds its LoRA terms, apart from the other rows.
+
+    Those two run in plain torch, whose rounding of a row depends on the batch; see `by_row.py`.
+    """
 
     def route(self, logits: Tensor, bias: Tensor | None, spec: ExpertsSpec, batch: Batch) -> Routes:
         chosen = [choose_experts(row.clone(), bias, spec) for row in logits.split(1)]

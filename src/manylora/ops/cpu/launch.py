@@ -48,7 +48,11 @@ class CpuKernel:
     def __init__(
         self, function: Callable[..., None], item_dtype: torch.dtype, threaded: bool = True
     ) -> None:
-        """`item_dtype` is the dtype of the arguments that are annotated as `Items`."""
+        """`item_dtype` is the dtype of the arguments that are annotated as `Items`.
+
+        Without `threaded`, the calling thread runs all tasks. That suits a model so small that its
+        kernels end before a second thread has woken.
+        """
         _, *parameters = inspect.signature(function).parameters.values()  # all but the task
         self._pointer_dtypes: dict[int, torch.dtype] = {}  # by the argument's position
         numba_types = []

@@ -29,6 +29,7 @@ class ReferenceExperts(ExpertOps):
 
     def route(self, logits: Tensor, bias: Tensor | None, spec: ExpertsSpec, batch: Batch) -> Routes:
         experts, weights = choose_experts(logits, bias, spec)
+        # A padding row has no KV slot. It gets the expert -1, so that no expert computes it.
         is_token = batch.slot_mappings[0][:, None] >= 0
         return Routes(experts.where(is_token, -1), weights, spec.count)
 
@@ -67,6 +68,7 @@ class ReferenceExperts(ExpertOps):
     ) -> Tensor:
         rows, top_k = routes.experts.shape
         out = x.value.new_zeros(rows * top_k, site.bounds[-1])
+        # x has either one input for each row, which its top-k pairs share, or one for each pair.
         pairs_per_input = len(out) // len(x.value)
         row_adapters = batch.gathered_row_adapters.cpu().numpy()
         for expert, pairs in routes.pairs_by_expert:
