@@ -65,6 +65,10 @@ class ModelWeights:
     def expert_matrices(
         self, site: Site, count: int
     ) -> tuple[PackedWeight, ActivationQuant | None]:
+        """Pack one projection of this rank's experts, out of `count` experts on all ranks.
+
+        The second result is the quantization that the op before may apply to its inputs.
+        """
         packed, input_quant = self._ops.experts.pack(self.reader.expert_matrices(site, count))
         return self.keep(packed), input_quant
 
@@ -105,7 +109,7 @@ class ModelWeights:
         return sum(storage.nbytes() for storage in self._storages.values())
 
     def release(self) -> None:
-        """Move a GPU's weights to host memory. No layer may run until `restore`.
+        """Move a GPU's weights to host memory for a sleep. No layer may run until `restore`.
 
         The copies are pinned and kept, so `restore` is quick and a later release copies nothing.
         """

@@ -185,7 +185,8 @@ class ActivationOps(ABC):
     def add_gated(self, total: Tensor, x: Pending, gate: Pending) -> Tensor:
         """Return `total + x * sigmoid(gate)`, [rows, width]. `total` may be overwritten.
 
-        A row's gate is its first column of `gate`, which is padded to 16.
+        This adds a gated shared expert's output, x, to the routed experts' `total`. A row's gate is
+        its first column of `gate`, which is padded to 16.
         """
 
 
@@ -225,7 +226,8 @@ class AttentionOps(ABC):
         float32 [heads]: one more score in each head's softmax, whose value is zero.
 
         `lookahead` is int32 [rows]: each row also sees so many of the rows that follow it, all of
-        which are in its own chunk. The window bounds only how far back it sees.
+        which are in its own chunk. The window bounds only how far back it sees. This is for models
+        in which an image's tokens attend to each other in both directions.
         """
 
 
@@ -251,7 +253,8 @@ class RecurrentOps(ABC):
     def short_conv(self, pending: Pending, conv: Tensor, layer: int) -> Tensor:
         """Return `C * convolution(B * x)`: [rows, (B, C or x) * channels] to [rows, channels].
 
-        `conv` is float32 [taps + 1, channels]: the taps, oldest first, and then the bias.
+        This is LFM2's gated convolution, whose input projection gives B, C and x. `conv` is float32
+        [taps + 1, channels]: the taps, oldest first, and then the bias.
         """
 
 
@@ -267,7 +270,8 @@ class ExpertOps(ABC):
     ) -> tuple[Tensor, T]:
         """Run the routed experts and the shared ones, which a GPU may do side by side.
 
-        `routed` may call no linear layer and start no collective.
+        `routed` may run in a second CUDA stream. So it must call no linear layer, whose scratch
+        memory `shared` is using, and start no collective.
         """
         return routed(), shared()
 

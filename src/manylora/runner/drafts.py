@@ -44,7 +44,9 @@ def _draft_row(chunk: Chunk, index: int, groups: Sequence[CacheGroup]) -> Chunk:
 def accepted_samples(rows: Sequence[Chunk], samples: Sequence[Sample]) -> dict[int, list[Sample]]:
     """By slot, the samples of a chunk's own row and of its accepted drafts' rows.
 
-    `rows` are in the order of `with_draft_rows`, as far as each slot is concerned.
+    A *slot* identifies a running sequence. Each slot's `rows` are in the order of
+    `with_draft_rows`. A draft's row lists in `assumed` the drafts up to and including its own, and
+    is accepted if each of them is the token that the row before it sampled.
     """
     accepted: dict[int, list[Sample]] = {}
     drafts: dict[int, tuple[int, ...]] = {}  # a grammar may have cut them short since the launch

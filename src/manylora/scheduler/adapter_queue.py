@@ -116,7 +116,10 @@ class AdapterQueue:
             self._even_share += tokens / len(self._accounts)
 
     def num_running_like(self, sequence: Sequence) -> int:
-        """How many requests run on this one's adapter, or on the busiest member of its mix."""
+        """How many requests run on this one's adapter, or on the busiest member of its mix.
+
+        `fair_queue.py` uses this to see that an adapter is shut out, and to choose whom to preempt.
+        """
         accounts = self._lanes[sequence.digests].accounts
         return max(account.open - account.waiting for account in accounts)
 

@@ -8,7 +8,8 @@ from collections.abc import Container, Sequence
 
 from manylora.spec.errors import AdapterNotFoundError, RequestError
 
-MAX_FETCHED = 1024  # names that `--fetch-adapters` has added and that are kept
+# `--fetch-adapters` loads unknown names on demand. A server or a cluster keeps at most so many.
+MAX_FETCHED = 1024
 
 
 def resolve(

@@ -69,6 +69,7 @@ class LayerCache:
 
     @property
     def written_kv_heads(self) -> int:
+        """The KV heads that this layer's projection yields, for `rotate_store` to cache."""
         return 0 if self.is_borrowed else self.shape[0]
 
 

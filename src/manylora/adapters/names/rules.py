@@ -9,7 +9,10 @@ MAX_NAME_CHARS = 256
 
 
 class UnknownNameError(AdapterNotFoundError):
-    """There is no such name or version, as opposed to one whose files are missing."""
+    """There is no such name or version, as opposed to one whose files are missing.
+
+    Its message reveals no path, so a tenant may see it. The message about missing files is hidden.
+    """
 
 
 def check_name(name: str, reserved: Collection[str]) -> None:

@@ -6,6 +6,7 @@ then let requests see it. So a name never points to something that is not all th
 To *stage* weights is to put them into the engine's host cache, and to *pin* them is to keep them on
 the device. An `Entry` is one version of a name. Its *backing* is what it can be read again from
 after an eviction. The *store* has one *record* for each name, with its stored versions.
+The *present* version is the one that the name serves. A *digest* is the hash of its content.
 """
 
 import logging
@@ -37,7 +38,7 @@ Guard = Callable[[Catalog, NameUpdate], None]
 
 
 def allow_all(catalog: Catalog, update: NameUpdate) -> None:
-    """The guard of the operator."""
+    """The default guard, which refuses nothing. `editor.py` has the one for API callers."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,9 @@ class LoadOptions:
     replace: bool = True  # whether the name may be in use
     pinned: bool = False
     shared: bool | None = None  # with every tenant; None leaves that as it is
-    fetched: bool = False  # `--fetch-adapters` adds the name, and it may be dropped again
+    # Whether `--fetch-adapters` loads the name because a request asked for it. The record says so,
+    # since a cluster drops the oldest such name when it has too many.
+    fetched: bool = False
     guard: Guard = allow_all
 
 
@@ -65,8 +68,8 @@ class Installer:
     ) -> Entry:
         """Make a new version of a name. With `save`, it goes into the store.
 
-        `options.replace` only concerns the store. The caller must have checked that a loaded name
-        may be replaced.
+        Names given at launch or found in `--lora-dir` are not saved. `options.replace` only
+        concerns the store. The caller must have checked that a loaded name may be replaced.
         """
         record_before = self.store.catalog.records.get(name)
 
@@ -100,6 +103,9 @@ class Installer:
 
     async def restore(self, key: EntryKey, version: Version, pinned: bool) -> Entry | None:
         """Read a stored version, and give the caller a reference to its entry.
+
+        This runs when a stored version is needed but not loaded, as after a restart. `key.version`
+        is None for the name's present version, and otherwise the id that was asked for.
 
         Returns None if the version has been dropped meanwhile, which deletes its files.
         """
@@ -142,7 +148,10 @@ class Installer:
         return entry
 
     async def _read_version(self, name: str, version: Version, pinned: bool) -> tuple[Entry, int]:
-        """Stage a stored version. Returns its entry, and the bytes copied to this machine."""
+        """Stage a stored version. Returns its entry, and the bytes copied to this machine.
+
+        Only a cluster's store copies files. `LoadedNames` counts them against its disk cache.
+        """
         files, copied_bytes = await self.store.checkout(version.files)
         try:
             read = await self.sources.reader(files, verify=True)
@@ -258,6 +267,7 @@ def _described_by(entry: Entry, version: Version) -> Version:
 
 
 def _deletion(catalog: Catalog, name: str) -> NameUpdate | None:
+    """The update that deletes a name's record. Raises if another name splits its traffic to it."""
     if name not in catalog.records:
         return None
     history.check_no_split_uses(catalog, name)

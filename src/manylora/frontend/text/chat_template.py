@@ -83,6 +83,7 @@ class ChatTemplate:
 
     @cached_property
     def takes_system_role(self) -> bool:
+        """Whether it writes system messages. If not, inlined tool definitions go in a user turn."""
         return _PROBE_TEXT in self._probe_first_role("system")
 
     @cached_property
@@ -97,6 +98,7 @@ class ChatTemplate:
 
     @cached_property
     def takes_tool_role(self) -> bool:
+        """Whether it writes a tool's result. If not, calls and results may have to be inlined."""
         return _PROBE_TEXT in self._probe_tool_round(self._call_form)
 
     @cached_property

@@ -20,6 +20,7 @@ class MirroredPools:
     """
 
     def __init__(self, pools: list[Pool], on_eviction: Callable[[str], None]) -> None:
+        """`on_eviction` gets the digest of each evicted adapter, once for all pools."""
         self._pools = pools
         self._on_eviction = on_eviction
         self.size = pools[0].size

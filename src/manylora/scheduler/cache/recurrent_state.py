@@ -64,6 +64,10 @@ class RecurrentState:
 
     @property
     def releases_on_commit(self) -> bool:
+        """Whether a chunk in flight reads a snapshot, which its commit will release.
+
+        A scheduler that is short of pages then waits for that, and preempts nothing yet.
+        """
         return bool(self._being_read)
 
     def blocks(self) -> list[Block]:
@@ -124,7 +128,10 @@ class RecurrentState:
             self._pool.release(block)
 
     def roll_back(self) -> None:
-        """Take back the latest chunk, which kept its source, so that it can run again."""
+        """Take back the latest chunk, which kept its source, so that it can run again.
+
+        This happens when the chunk cannot sample because its grammar's mask is late.
+        """
         source = self._previous
         assert self._current.block is not None and self._current.block is not source.block
         self._spares.append(self._current.block)

@@ -44,7 +44,10 @@ class History:
         self.cues = (self.cues + cues + NO_TOKEN)[-_HISTORY_TOKENS:]
 
     def hit_rate(self, kind: Hashable, expected: float) -> float:
-        """How often guesses of this kind have been right. `expected` holds until one is scored."""
+        """How often guesses of this kind have been right. `expected` holds until one is scored.
+
+        A `kind` is a `guesser.Kind`: a guess's source, its match's length and how many agreed.
+        """
         known = self._hit_rates.get(kind)
         return expected if known is None else known[0]
 
@@ -86,6 +89,7 @@ class Histories:
                 self.tokens -= len(self._by_key.pop((adapters, salt)).answers)
 
     def clear(self) -> None:
+        """Drop all histories, as when a client resets the prefix cache."""
         self._by_key.clear()
         self.tokens = 0
 

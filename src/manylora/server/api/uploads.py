@@ -48,7 +48,11 @@ class _SizeLimit:
 
 
 async def receive_upload(request: web.Request, folder: Path) -> tuple[Upload, dict[str, bool]]:
-    """Return the upload, whose files are written to `folder`, and its `pinned` and `shared`."""
+    """Return the upload, whose files are written to `folder`, and its `pinned` and `shared`.
+
+    These ask to keep the adapter on the device, and to let every tenant use it. The dict has only
+    those that the client sent.
+    """
     tenant = request[FRONTEND].adapters.tenant
     max_bytes = tenant.limits.max_bytes if tenant else None
     received = 0

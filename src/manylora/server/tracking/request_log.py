@@ -33,7 +33,7 @@ class RequestUsage:
     """What a request that generated has used."""
 
     adapters: list[str]
-    digests: list[str]  # of the versions that answered; several adapters at once have one
+    digests: list[str]  # content hashes of the versions that answered; a mix has a single one
     prompt_tokens: int
     cached_tokens: int
     generated_tokens: int
