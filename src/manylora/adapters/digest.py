@@ -76,6 +76,7 @@ def _a_owners(modules: dict[str, Lora]) -> dict[str, str]:
     """For each module, the first one with the same A, which is the only one to store it.
 
     That is the module itself, except where routed experts' gate_proj and up_proj share one A.
+    Only a LoRA of routed experts has `ranks`, one for each expert.
     """
     first_users: dict[int, str] = {}
     owners = {}

@@ -5,7 +5,8 @@ whole differs from the base's, and states bounds and conditions instead.
 
 `roles` sorts the adapter's tensors by what they are for. A whole parameter is either `copied`
 (PEFT's `modules_to_save`) or `overwritten` (saved beside the LoRA, and taken to be the base's
-here); `roles.whole` gives both. `ENDS` are the embedding and the LM head.
+here); `roles.whole` gives both. `roles.fixed` are saved parameters that no adapter can replace,
+such as `A_log`. `ENDS` are the embedding and the LM head.
 """
 
 from collections import Counter

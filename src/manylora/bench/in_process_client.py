@@ -64,7 +64,11 @@ class InProcessClient:
         return [names[i] for i in draws]
 
     async def measure(self, workload: Workload, adapters: Sequence[str]) -> Report:
-        """Run the workload. `adapters` names each request's adapter, or is empty for the base."""
+        """Run the workload. `adapters` names each request's adapter, or is empty for the base.
+
+        With `workload.replacements`, all requests instead run on one adapter, which is replaced
+        that many times while they stream.
+        """
         engine = self.frontend.engine
         before = await engine.stats()
         # Names with equal weights have one digest, and share one copy in the host cache.
@@ -85,6 +89,7 @@ class InProcessClient:
         return report
 
     async def send(self, prompt: list[int], sampling: Sampling, trace: Trace) -> None:
+        """Run one request on `trace.adapter`, and fill in the trace. `drive` calls this."""
         async with self.frontend.stream([Query(prompt, sampling, trace.adapter)]) as generation:
             async for delta in generation:
                 trace.deliveries.append(time.perf_counter())

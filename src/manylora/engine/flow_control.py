@@ -4,7 +4,8 @@ The *backlog* is the outputs that the engine has sent and the front has not yet 
 request's first token waits behind all of it, so it must stay short. The front sends a *receipt* now
 and then, and the engine waits for one when the backlog is over its limit.
 
-The *front* is the process of the HTTP server or of `LLM`, which sends the engine its requests.
+The *front* is the process of the HTTP server or of `LLM`, which sends the engine its requests. An
+*output* is what one step gave one request, usually a token.
 """
 
 from typing import Any

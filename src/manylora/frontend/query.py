@@ -76,12 +76,15 @@ class Chat(msgspec.Struct, frozen=True):
         return visuals
 
     def last_text(self) -> str:
-        """Return the text of the last message."""
+        """Return the text of the last message, for an answer that continues that message."""
         parts = read_content(self.messages[-1], "the last message")
         return "\n".join(part for part in parts if isinstance(part, str))
 
     def checked_messages(self) -> list[Any]:
-        """Return the messages as they were given, if they are a list of the right length."""
+        """Return the messages as they were given, if they are a list of the right length.
+
+        An embedding's or a classifier's instruction is put before them as a system message.
+        """
         return [message for _, message in self._labelled_messages()]
 
     def _labelled_messages(self) -> list[tuple[str, object]]:

@@ -24,6 +24,7 @@ class RecurrentBlock:
 
     @property
     def input_quant(self) -> ActivationQuant | None:
+        """How its input is quantized, if at all, so that the norm before it can do that."""
         return self.first.input_quant
 
 

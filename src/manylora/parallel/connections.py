@@ -53,6 +53,7 @@ class RankConnections:
             store, *_ = next(dist.rendezvous("env://", timeout=START_TIMEOUT))
         # torchrun keeps its store when it restarts the ranks, with the old addresses in it.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+        #: The ranks also set up their process group for collectives through this store.
         self.store = dist.PrefixStore(f"manylora{attempt}", store)
 
     def listen(self, handlers: Handlers) -> None:

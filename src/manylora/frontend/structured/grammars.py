@@ -60,7 +60,10 @@ class _CompileLane:
         self._outcomes: LRUCache[_Outcome] = LRUCache(MAX_CACHED)
 
     async def compile(self, key: str, job: dict[str, Any], size: int) -> _Outcome:
-        """`key` identifies the job. A caller that is cancelled leaves the queue."""
+        """`key` identifies the job, and `size`, its constraint's characters, orders the queue.
+
+        A caller that is cancelled leaves the queue.
+        """
         cached = self._outcomes.find(key)
         if cached:
             return cached
@@ -78,7 +81,7 @@ class _CompileLane:
             outcome = _Outcome(text=self.sandbox.run(job))
         except SandboxError as error:
             outcome = _Outcome(refusal=str(error), timed_out=error.timed_out)
-            if not error.repeats:
+            if not error.repeats:  # The job may succeed next time, so the failure is not cached.
                 return outcome
         return self._outcomes.put(key, outcome)
 
@@ -207,7 +210,10 @@ class _TokenizerFiles:
 
 
 def _enforced_tools(query: Query, answer_format: AnswerFormat) -> dict[str, Any]:
-    """The schema of each tool's arguments, or nothing if calls need not go through a grammar."""
+    """The schema of each tool's arguments, or nothing if calls need not go through a grammar.
+
+    With a constraint on the text they always must, or its grammar would rule out every call.
+    """
     if not answer_format.tool_format or not isinstance(query.prompt, Chat):
         return {}
     functions = query.prompt.functions()

@@ -52,6 +52,7 @@ class CudaBackend(Backend):
         )
 
     def compiled_kernels(self) -> int:
+        """Count Triton's kernel variants so far, so that stats can report those after start-up."""
         count = 0
         for function in jit_functions():
             # In Triton's interpreter a function has no cache.

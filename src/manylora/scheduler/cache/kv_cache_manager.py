@@ -51,7 +51,10 @@ class KVCacheManager:
     def find_prefix(
         self, sequence: Sequence, dp_group: int, find: Find | None = None
     ) -> CachedPrefix:
-        """Find the longest cached prefix in a DP group's pool, or wherever `find` looks."""
+        """Find the longest cached prefix in a DP group's pool, or wherever `find` looks.
+
+        `host_prefixes.py` passes a `find` that also sees the blocks in host memory.
+        """
         length = sequence.skippable_tokens // BLOCK_TOKENS if self.caches_prefixes else 0
         lookup = PrefixLookup(sequence, self.groups, find or self.pools[dp_group].find)
         return lookup.longest(dp_group, length, needs_snapshot=self.state_pages > 0)
@@ -99,7 +102,11 @@ class KVCacheManager:
     # While it runs
 
     def pages_to_reach(self, sequence: Sequence, length: int, step_tokens: int) -> int:
-        """How many more pages a running sequence will hold on its way to `length` tokens."""
+        """How many more pages a running sequence will hold on its way to `length` tokens.
+
+        Admission reserves them before it starts another sequence. `step_tokens` is how many tokens
+        are computed together, which a sliding window must hold besides its own.
+        """
         pages = 0
         for table in sequence.block_tables:
             missing = table.group.blocks_held(length, step_tokens) - len(table.blocks)
@@ -160,12 +167,18 @@ class KVCacheManager:
         sequence.state.keep_drafts(accepted)
 
     def ask_for_snapshot(self, sequence: Sequence, position: int) -> int:
-        """Have a running sequence take a snapshot at a position or just before. Returns where."""
+        """Have a running sequence take a snapshot at a position or just before. Returns where.
+
+        It is for a waiting sequence that shares the prompt up to there, and will start from it.
+        """
         assert sequence.state is not None
         return add_position(sequence.state.wanted_snapshots, position, sequence.num_computed)
 
     def roll_back(self, sequence: Sequence) -> None:
-        """Prepare to compute the last planned token again. Its KV is simply overwritten."""
+        """Prepare to compute the last planned token again. Its KV is simply overwritten.
+
+        The scheduler calls this when it pauses a sequence whose grammar mask is late.
+        """
         if sequence.state is not None:
             sequence.state.roll_back()
 
@@ -190,7 +203,10 @@ class KVCacheManager:
                         pool.release(block)
 
     def releases_on_commit(self, sequence: Sequence) -> bool:
-        """Whether the sequence will release blocks when its steps in flight are committed."""
+        """Whether the sequence will release blocks when its steps in flight are committed.
+
+        If so, a scheduler that is short of pages waits for them instead of preempting.
+        """
         if sequence.state is not None and sequence.state.releases_on_commit:
             return True
         return any(

@@ -33,7 +33,11 @@ def matmul_tile(
     WARP_SPLITS: tl.constexpr,  # the parts of a step's inputs; above 1 only for a W in 16 bits
     STAGES: tl.constexpr,
 ) -> Value:
-    """Return one tile of the product, transposed: [BLOCK_N, BLOCK_M] in float32."""
+    """Return one tile of the product, transposed: [BLOCK_N, BLOCK_M] in float32.
+
+    A *step* is the BLOCK_K inputs that one iteration of the loop takes. The routed experts' GEMM in
+    `experts.py` uses this function too.
+    """
     K: tl.constexpr = FORMAT.inputs
     steps: tl.constexpr = (K + BLOCK_K * SPLIT_K - 1) // (BLOCK_K * SPLIT_K)
     if WARP_SPLITS == 1:
