@@ -75,6 +75,10 @@ class HttpClient:
         return summarize(workload, await drive(self, workload, adapters))
 
     async def send(self, prompt: list[int] | str, sampling: Sampling, trace: Trace) -> None:
+        """Stream one completion from `trace.adapter`, and record the answer in `trace`.
+
+        `drive` calls it for each request, and counts a `GenerationError` as a failed request.
+        """
         body = {
             "model": trace.adapter or self._model,
             "prompt": prompt,

@@ -19,7 +19,7 @@ async def in_process(
     """Start an engine and measure the workload on it.
 
     Requests draw from the adapters in `sources`, which maps names to folders or hub ids. If it is
-    empty, they draw from generated adapters.
+    empty, they draw from generated adapters. Those named in `pinned` stay on the device.
     """
     # Imported here because these load torch, which measuring a URL can do without.
     from manylora.bench.in_process_client import InProcessClient
@@ -65,7 +65,11 @@ def check_warm_up(report: Report) -> None:
 
 
 def _check_length(workload: Workload, context: int) -> None:
-    """Refuse requests longer than the context, unless they are cut off after replacements."""
+    """Refuse requests longer than the context.
+
+    A workload with `replacements` is exempt. It replaces an adapter while requests stream from it,
+    and cancels them after the last replacement, so they need not reach their full length.
+    """
     length = workload.input_len + workload.output_len
     if length > context and not workload.replacements:
         raise RequestError(

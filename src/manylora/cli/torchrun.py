@@ -21,6 +21,7 @@ def join_torchrun(settings: Settings) -> Settings:
         raise ModelError(
             f"torchrun has started {world_size} ranks; give --tp {world_size}, and no --dp."
         )
+    # This tells the engine that torchrun has started the other ranks, so that it starts none.
     settings = msgspec.structs.replace(settings, torchrun=True)
     rank = int(os.environ["RANK"])
     if rank == 0:

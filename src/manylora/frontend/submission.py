@@ -127,7 +127,8 @@ class Submission:
         end_tokens = tuple(ends)
         digest = selection.digest
         tenant = self._tenant
-        # The salt keeps a tenant's cached prefixes and remembered answers from all others.
+        # Only requests with the same salt share cached prefixes, and the earlier answers that
+        # speculative decoding guesses from. So the tenant's id in it keeps tenants apart.
         salt = f"{tenant.uid}:{query.joint_salt or ''}" if tenant else query.joint_salt
         for sample in range(sampling.n):
             request = Request(

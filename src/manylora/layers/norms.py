@@ -45,7 +45,10 @@ class AddNorm:
         return normed
 
     def of_output(self, x: Pending) -> Pending:
-        """The norm alone, of a block's output that is yet to join the residual stream."""
+        """The norm alone, of a block's output that is yet to join the residual stream.
+
+        Gemma 3 and OLMo 3, for example, have such a norm after attention and after the MLP.
+        """
         normed, _ = self(x, None)
         return Pending(normed.value, x.site, x.batch, replicated=True)
 

@@ -16,7 +16,10 @@ Adapters = tuple[Resident, ...]  # one sequence's: none, one, or a mix
 
 class GraphKeys:
     def __init__(self, limits: Limits, padded: bool, has_experts: bool = False) -> None:
-        """Unless steps are `padded`, each keeps its own row count and there are no keys to list."""
+        """Unless steps are `padded`, each keeps its own row count and there are no keys to list.
+
+        A model that `has_experts` gets further keys, for steps with LoRA on its routers or experts.
+        """
         self._has_experts = has_experts
         self._sequences = limits.sequences
         self._draft_rows = limits.drafts.most_rows if limits.drafts else 0
@@ -49,6 +52,7 @@ class GraphKeys:
         with_adapters = [key._replace(has_adapters=True) for key in keys]
         with_experts = [key._replace(has_expert_adapters=True) for key in with_adapters]
         keys += with_adapters
+        # A key with mixes or extras always has `has_expert_adapters`, even in a dense model.
         keys += [key._replace(has_mixes_or_extras=True) for key in with_experts]
         if self._has_experts:
             keys += with_experts

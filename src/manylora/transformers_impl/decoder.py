@@ -4,6 +4,9 @@ The model's code sees a step's rows as so many sequences of one token, each with
 it cannot mix tokens, and only our attention, which has the cache, does. Its norms, activations,
 rotary embedding and routed experts run as transformers wrote them.
 
+The model has been *traced* before: one forward pass without weights (`tracing.py`) has found its
+linear layers, its attention, and what it does to the logits.
+
 Our linear layers return a `Pending`, an output that may still lack its LoRA term and its bias.
 `ops.lora.resolve` adds those, and gives the plain tensor that the model's code expects.
 """
@@ -62,6 +65,7 @@ class TransformersDecoder:
         patching.skip_padding_warning(model)
         if ops.activation_dtype != ops.config.dtype:  # a CPU computes in float32 with any weights
             model.to(ops.activation_dtype)
+        # What the model still holds must also count as weights, and leave the GPU for a sleep.
         self.weights.keep([*model.parameters(), *model.buffers()])
 
     @torch.no_grad()
@@ -83,6 +87,7 @@ class TransformersDecoder:
         raise AssertionError("the traced pass has called the LM head, but this one has not")
 
     def logits(self, hidden: Tensor, batch: Batch) -> Tensor:
+        """Run the LM head, and then any scaling or soft cap that the model's code would apply."""
         logits = self.ops.lora.resolve(self._head(Activation(hidden), batch))
         for step in self._traced.logit_steps:
             logits = logits.tanh_() if step == "tanh" else logits.mul_(step)
@@ -91,6 +96,7 @@ class TransformersDecoder:
     def _replace_modules(self, build: LayerBuilder) -> None:
         """One at a time, so that each one's old weight is freed before the next is copied."""
         model = self.model
+        # The stand-ins report this dtype and device to model code that looks at their `weight`.
         like = torch.empty(0, dtype=self.ops.activation_dtype, device=self.ops.config.device)
         # A traced model lists all its linear layers as those of one layer, by module path.
         [sites] = self.ops.config.sites.layers

@@ -26,7 +26,10 @@ _APPLICATION_ID = 0x4D4C5241  # "MLRA", which marks an SQLite file as ours
 
 
 class StateDirectory:
-    """Locks the directory, and opens its `database` in the present format. It blocks."""
+    """Locks the directory, and opens its `database` in the present format.
+
+    Making one blocks on the disk, but does not wait for the lock: a directory in use is refused.
+    """
 
     def __init__(self, directory: Directory) -> None:
         self.root = Path(os.path.realpath(os.path.expanduser(directory)))

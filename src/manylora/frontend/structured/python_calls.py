@@ -48,11 +48,13 @@ class PythonCalls(ToolFormat):
     separator: str
 
     def write_calls(self, functions: list[Function]) -> str:
+        """Spell calls as the model would, for a prompt whose chat template writes none."""
         calls = self.separator.join(map(_write_call, functions))
         before, after = self.brackets
         return f"{self.openers[0]}{before}{calls}{after}{self.closer}"
 
     def parse_block(self, reader: AnswerReader) -> Parse[bool]:
+        """Read a block from just after its opener. Return whether it was calls of listed tools."""
         yield from reader.hold_matching(SPACE)
         yield from reader.hold_word("[")
         while True:
@@ -70,6 +72,7 @@ class PythonCalls(ToolFormat):
                 return True
 
     def calls_grammar(self, writer: GrammarWriter, tools: Schemas, first: str, single: bool) -> str:
+        """A block of one call, or more unless `single`. `first` stands in place of the opener."""
         alternatives = [
             f'{quoted(name + "(")} {_arguments_grammar(writer, schema)} ")"'
             for name, schema in tools.items()

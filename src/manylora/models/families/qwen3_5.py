@@ -91,6 +91,7 @@ def read_layer_types(config: ModelConfig) -> list[str]:
 def read_hybrid(
     config: ModelConfig, mlps: list[MLPSpec | ExpertsSpec], grouped: bool = False
 ) -> ModelSpec:
+    """Read the model, given each layer's MLP or experts. `grouped` is as in `read_delta_net`."""
     config.one_of("attn_output_gate", True)
     attention = config.attention(
         rope=read_rope(config, config.head_dim, partial=True),
@@ -109,6 +110,7 @@ def read_hybrid(
 
 
 def read_experts(config: ModelConfig, normalized: bool) -> ExpertsSpec:
+    """If `normalized`, the router's scores of the chosen experts are divided by their sum."""
     return config.experts(
         "num_experts",
         "moe_intermediate_size",

@@ -43,5 +43,9 @@ class CpuActivations(ReferenceActivations):
         return Activation(out)
 
     def _sigmoid(self, x: Tensor) -> Tensor:
-        """In torch's sigmoid, an element's last bit can depend on its place in the tensor."""
+        """The sigmoid that the inherited activations call.
+
+        In torch's, an element's last bit can depend on its place in the tensor. So with
+        `--deterministic` each row is computed alone.
+        """
         return by_row(Tensor.sigmoid, x) if self._deterministic else x.sigmoid()

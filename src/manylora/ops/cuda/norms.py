@@ -30,13 +30,17 @@ class CudaNorms(NormOps):
         entry: int = 0,
         quant: ActivationQuant | None = None,
     ) -> tuple[Activation, Tensor]:
+        """Add the output to `residual` in place, and return the sum's norm and the sum.
+
+        With `quant`, the norm is also quantized, as the next linear layer needs its input.
+        """
         batch = pending.batch
         rows = len(pending.base)
         width = len(weight)
         quantized = self._context.empty_quantized(rows, width, quant) if quant else None
         total = pending.base if residual is None else residual  # the sum is written in place
         residual_out: Tensor | None = total
-        if pending.shrunk is not None:
+        if pending.shrunk is not None:  # prefill rows have x @ A.T, still to be multiplied by B
             # The LoRA expand of prefill rows needs blocks of many rows, and a norm whole rows.
             # So one launch makes the sum, and leaves only the norm to the next.
             pending = Pending(self._lora.resolve_into(pending, residual), pending.site, batch)
@@ -72,6 +76,7 @@ class CudaNorms(NormOps):
         squares: Tensor | None = None,
         quant: ActivationQuant | None = None,
     ) -> Activation:
+        """If x is only a part of a group, `squares` is the group's sum of squares by row."""
         rows, width = x.shape
         groups = width // norm.columns_per_group
         # To quantize its result, a program must hold a whole row. Otherwise the next GEMM does it.

@@ -66,6 +66,7 @@ class TenantRates:
         self.tokens = _drained(self.tokens, self.limits.tokens_per_minute, minutes)
 
     def spend_tokens(self, tokens: int) -> None:
+        """The usage ledger charges a call's prompts at its start, and its answers as they grow."""
         self.drain()
         self.tokens += tokens
         self.total_tokens += tokens

@@ -29,6 +29,7 @@ elif "+avx" in _FEATURES:
 else:
     LANES = 4
 REGISTERS = 16 if _IS_X86 and LANES < 16 else 32
+#: Whether the processor has instructions to convert float16. If not, that dtype is refused.
 CONVERTS_FLOAT16 = not _IS_X86 or "+f16c" in _FEATURES
 CACHE_LINE_BYTES = 64
 
@@ -71,6 +72,7 @@ def constant(vector_type: Value, value: float) -> Value:
 
 
 def emit_call(b: IRBuilder, name: str, result_type: Value, *args: Value) -> Value:
+    """Call the LLVM intrinsic `name`, and declare it in the module if that is its first use."""
     function_type = ir.FunctionType(result_type, [arg.type for arg in args])
     return b.call(cgutils.get_or_insert_function(b.module, function_type, name), args)
 
@@ -196,7 +198,10 @@ def maximum(_: Any, x: Value, y: Value) -> Any:
 
 @intrinsic
 def where_above(_: Any, x: Value, y: Value, values: Value) -> Any:
-    """Return `values` in the lanes where x > y, and zero elsewhere."""
+    """Return `values` in the lanes where x > y, and zero elsewhere.
+
+    Sampling uses it to mask, sum or count the tokens on one side of a threshold.
+    """
 
     def emit(_: Any, b: IRBuilder, __: Any, args: list[Value]) -> Value:
         x, y, values = args
