@@ -57,6 +57,7 @@ class Packing:
     def __init__(
         self, adapter: Adapter, sites: Sites, layout: PageLayout, pause: Pause = never_pause
     ) -> None:
+        """`pause` is called between small pieces of work, and blocks while a step is launched."""
         self._adapter = adapter
         self._sites = sites
         self._layout = layout
@@ -79,6 +80,7 @@ class Packing:
         return self._plan.write(image, self._pause)
 
     def _footprint(self) -> Footprint:
+        """Sum up what the scheduler and the runner must know of the adapter, once it is placed."""
         adapter = self._adapter
         changed = {*adapter.modules, *adapter.gains, *adapter.shifts, *adapter.rows}
         changes_head = bool(adapter.vocab) or HEAD in changed

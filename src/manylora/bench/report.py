@@ -111,7 +111,11 @@ def summarize(workload: Workload, traces: Sequence[Trace]) -> Report:
 def summarize_replacing(
     traces: Sequence[Trace], spans: list[tuple[float, float]]
 ) -> ReplacementReport:
-    """Compare the gaps before and during the replacements. `spans` has each one's start and end."""
+    """Compare the gaps before and during the replacements. `spans` has each one's start and end.
+
+    Every gap that ends after the first replacement began counts as during them. The caller stops
+    the streams a few tokens after the last one.
+    """
     first_start, _ = spans[0]
     gaps = _gaps(traces)
     replacements = _latencies([end - start for start, end in spans])

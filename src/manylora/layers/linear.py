@@ -27,6 +27,7 @@ class Linear:
 
     @property
     def input_quant(self) -> ActivationQuant | None:
+        """How the weight wants its input in FP8, so that the op before it can make that copy."""
         return self.weight.input_quant
 
     def __call__(self, x: Activation, batch: Batch) -> Pending:
@@ -59,6 +60,10 @@ class OutputOps:
     group: Group | None  # the ranks, if there are several
 
     def scaled(self, x: Pending, scale: float) -> Pending:
+        """Multiply an output by a constant of the model, such as its embedding or residual scale.
+
+        The adapters' terms are added first, so they are scaled too. Ranks' parts are not summed.
+        """
         if scale == 1:
             return x
         return Pending(self.ops.lora.resolve(x) * scale, x.site, x.batch, replicated=x.replicated)

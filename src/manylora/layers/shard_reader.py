@@ -37,7 +37,7 @@ class ShardReader:
         return self._tensors.read(name, (size,)).to(self._device, torch.float32, copy=True)
 
     def number(self, name: str) -> float:
-        """The value of a tensor without dimensions."""
+        """The value of a tensor without dimensions, such as a clamp's bound in Gemma 4's tower."""
         return float(self._tensors.read(name, ()))
 
     def bias(self, site: Site, expert: int | None = None) -> Tensor:

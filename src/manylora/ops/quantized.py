@@ -21,7 +21,10 @@ class ActivationQuant:
     scale: float | None = None  # a static scale; without it, each group's maximum sets its scale
 
     def fake_quantize(self, x: Tensor) -> Tensor:
-        """Quantize x, [rows, inputs], and dequantize it: return the values that the GEMM sees."""
+        """Quantize x, [rows, inputs], and dequantize it: return the values that the GEMM sees.
+
+        The reference back end and `manylora verify` use this to imitate an FP8 GEMM in floats.
+        """
         width = x.shape[1]
         group_size = self.group_size or width
         padded = F.pad(x.float(), (0, -width % group_size))
@@ -59,7 +62,10 @@ class Quantized:
 
     @classmethod
     def as_fp8(cls, matrix: Tensor) -> "Quantized":
-        """Quantize a dense matrix to FP8, with a scale for each output and for each input token."""
+        """Quantize a dense matrix to FP8, with a scale for each output and for each input token.
+
+        This serves checkpoints that are stored as floats and quantized as they are loaded.
+        """
         scales = (matrix.abs().amax(1, keepdim=True).float() / FP8_MAX).clamp(MIN_SCALE)
         groups = matrix.new_zeros(matrix.shape[1], dtype=torch.int64)
         return cls(to_fp8(matrix / scales), 8, scales, groups, input_quant=ActivationQuant())

@@ -61,10 +61,15 @@ class ImageEncoder:
             self._lookahead = torch.zeros(rows, dtype=torch.int32, device=device)
 
     def clear_cache(self) -> None:
+        """Drop the cached features, to free their device memory when the engine goes to sleep."""
         self._cache.clear()
 
     def prepare(self, chunks: Sequence[Chunk], requests: dict[int, Request], rows: int) -> None:
-        """Fill the buffers for a step of these chunks, in row order. `requests` are by slot."""
+        """Fill the buffers for a step of these chunks, in row order. `requests` are by slot.
+
+        `rows` includes the step's padding. A request that is past its prompt is replaced in
+        `requests` by a copy without its images.
+        """
         row_info = np.zeros((rows, 1 + _AXES), np.int64)
         lookahead = np.zeros(rows, np.int32)
         row = 0
@@ -139,6 +144,11 @@ class ImageEncoder:
         return self._cache[key]
 
     def _run_tower(self, image: Image, adapters: Adapters) -> Tensor:
+        """Return an image's features.
+
+        The tower is given a function that makes a `Batch` for any number of rows, through which
+        its linear layers find the adapters.
+        """
         return self._tower(image, partial(host_only_batch, self._config, adapters))
 
 

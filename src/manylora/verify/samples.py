@@ -1,4 +1,7 @@
-"""The engine's side of the comparison: it continues a few prompts, and scores every token."""
+"""The engine's side of the comparison: it continues a few prompts, and scores every token.
+
+`manylora verify` then has transformers and PEFT score the same tokens, and compares the two.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

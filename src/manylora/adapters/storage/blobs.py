@@ -51,6 +51,7 @@ def folder_size(folder: Path) -> int:
 
 
 def hash_files(folder: Path, names: Iterable[str]) -> Hashes:
+    """Hash these files of a folder, to name a blob or to tell later whether they have changed."""
     return {name: _hash_file(folder / name) for name in sorted(names)}
 
 

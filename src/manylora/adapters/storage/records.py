@@ -37,8 +37,9 @@ class Version(msgspec.Struct, frozen=True, omit_defaults=True):
     created: int  # Unix time
     files: StoredFiles
     digests: tuple[str, ...] = ()  # every one that was given out for it, the latest last
-    rank: int = 0
-    kind: str = "generate"
+    # The next two let a server of a cluster describe the adapter without reading its files.
+    rank: int = 0  # the LoRA rank, or 0 if it is not known
+    kind: str = "generate"  # or the task of its head, such as "embed" or "classify"
     shared: bool = False  # whether tenants could use the name while this was its present version
 
 
@@ -84,6 +85,7 @@ class NameRecord(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def size(self) -> int:
+        """The bytes of all versions' copies, which count towards a tenant's `max_bytes`."""
         return sum(version.files.size for version in self.versions)
 
     def version(self, id: str) -> Version | None:

@@ -167,7 +167,11 @@ def members_of(case: Schema) -> tuple[list[Member], Any]:
 
 
 def other_names(case: Schema, pattern: str) -> str:
-    """A terminal's expression for the names that match a regex and that a case does not list."""
+    """A terminal's expression for the names that match a regex and that a case does not list.
+
+    These are the keys of additional properties. Leaving out the listed names keeps a listed
+    property from being written under the schema of the others.
+    """
     listed = [*case.get("properties", ()), *case.get("required", ())]
     if not listed:
         return f"/{pattern}/"
@@ -200,7 +204,10 @@ def _regex(pattern: str) -> str:
 
 
 def standalone(case: Schema, document: SchemaDocument) -> Schema:
-    """Return a case as a whole schema, with a copy of the document if it refers to that."""
+    """Return a case as a whole schema, with a copy of the document if it refers to that.
+
+    `GrammarWriter.json` needs this, since it is given no document in which to look up a `$ref`.
+    """
     moved = _with_moved_refs(case)
     if "$ref" not in str(case):
         return moved

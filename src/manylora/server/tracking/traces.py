@@ -54,6 +54,7 @@ class Traces:
             start_time=end - int(seconds * 1e9),
         )
         # By OpenTelemetry's conventions, a client's mistake is no error of the server's span.
+        # A 424 is no such mistake: it says that generation failed after the request was accepted.
         is_refusal = 400 <= status < 500 and status != 424
         if entry.failure is not None and not is_refusal:
             span.set_status(StatusCode.ERROR, printable(entry.failure.reason))

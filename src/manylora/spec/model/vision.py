@@ -101,7 +101,7 @@ class Vision(ABC):
 
     @abstractmethod
     def sites(self, make: SiteMaker) -> Roles:
-        """The linear layers of the tower and its projector."""
+        """The linear layers of the tower and its projector, by the names that its code uses."""
 
     @abstractmethod
     def largest_run(self, max_tokens: int) -> RunShape:
@@ -109,7 +109,10 @@ class Vision(ABC):
 
     @abstractmethod
     def tile_picture(self, size: Size, picture_mark: str) -> Tiling:
-        """`picture_mark` is the text of `image_token`."""
+        """Plan the resizing, the runs and the prompt's text for a picture of this size.
+
+        `picture_mark` is the text of `image_token`.
+        """
 
     def tile_video(
         self, size: Size, frames: int, fps: float, video_mark: str, picture_mark: str

@@ -5,6 +5,9 @@
 
 Arguments are like JSON, but keys are bare and sorted, and a string stands between two `<|"|>`
 without escapes.
+
+`format_base.py` describes the attributes and methods that the two formats override. The parsers
+are generators that yield to wait for more text, and a `Sink` takes the JSON that they produce.
 """
 
 import json
@@ -151,6 +154,7 @@ def _parse_arguments(reader: AnswerReader, sink: Sink) -> Parse[None]:
 
 
 def _parse_key(reader: AnswerReader, sink: Sink) -> Parse[bool]:
+    """Pass on a quoted or bare key as JSON, and return whether a colon followed it."""
     if not (yield from _parse_string(reader, sink)):
         key = yield from reader.hold_matching(_KEY_LETTERS)
         sink(to_json(key.strip()))
@@ -193,6 +197,7 @@ class _ValueRules:
         self._rules: dict[str, str] = {}  # by schema, which lets a schema refer to itself
 
     def value(self, schema: Any) -> str:
+        """Return the name of the rule for a schema's values, which is written at the first call."""
         key = json.dumps(schema)
         if key not in self._rules:
             self._rules[key] = self._writer.rule()
@@ -203,6 +208,7 @@ class _ValueRules:
         return self._rules[key]
 
     def _case(self, case: Schema) -> str:
+        """The expression for one case: a schema of a single type, without `$ref` at its top."""
         writer = self._writer
         kind = case["type"]
         if kind == "string":

@@ -37,9 +37,10 @@ async def _sleep(request: web.Request) -> web.Response:
     is_stopped = engine.is_asleep or open_requests.pause_mode == "keep"
     if query.mode == "wait" and is_stopped and open_requests.trackers:
         raise web.HTTPConflict(text="requests stand still, so the mode wait would never end.")
+    # From here until the engine wakes, new requests are refused, or in the mode "keep" they wait.
     open_requests.sleep_mode = query.mode
     if query.mode == "abort":
-        abort(request, None)
+        abort(request, None)  # None stands for all open requests
     if query.mode != "keep":
         await wait_for_open_requests(open_requests)
     await engine.sleep(query.level)
@@ -48,6 +49,10 @@ async def _sleep(request: web.Request) -> web.Response:
 
 
 async def _wake_up(request: web.Request) -> web.Response:
+    """Take back what `tags` names, or everything. The engine runs again once nothing is missing.
+
+    "kv_cache" is the pool. "scheduling" takes nothing back, so alone it ends only a level 0 sleep.
+    """
     tags = request.query.getall("tags", _TAGS)
     if not set(tags) <= set(_TAGS):
         raise RequestError(f"each of tags must be one of {', '.join(_TAGS)}.", "tags")
