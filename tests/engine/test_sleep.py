@@ -1,6 +1,7 @@
 """An engine that has given up its memory and taken it back answers as before."""
 
 import gc
+import shutil
 import weakref
 
 import pytest
@@ -98,5 +99,19 @@ def test_waking_fails_clearly_and_can_be_tried_again(tmp_path, monkeypatch, devi
         moved = local.folder.rename(tmp_path / "moved")
         assert "cannot be read again" in command(local, messages.Wake()).refusal
         moved.rename(local.folder)
+    assert command(local, messages.Wake()) == messages.SleepState(is_asleep=False)
+    assert local.generate(prompt(20), adapter).tokens == expected
+
+
+def test_waking_refuses_overwritten_weights_until_they_are_back(tmp_path):
+    local, (adapter, _) = start(tmp_path)
+    expected = local.generate(prompt(20), adapter).tokens
+    command(local, messages.Sleep(2))
+    weights = max(local.folder.glob("*.safetensors"))
+    original = shutil.copy2(weights, tmp_path / "original")
+    weights.write_bytes(weights.read_bytes()[:-4] + b"\x01" * 4)
+    state = command(local, messages.Wake())
+    assert state.is_asleep and f"{weights.name} has another size or" in state.refusal
+    shutil.copy2(original, weights)
     assert command(local, messages.Wake()) == messages.SleepState(is_asleep=False)
     assert local.generate(prompt(20), adapter).tokens == expected

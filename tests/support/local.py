@@ -9,6 +9,7 @@ import torch
 
 from manylora.adapters.formats.peft import read_adapter
 from manylora.checkpoint.files import Checkpoint
+from manylora.checkpoint.identity import CheckpointIdentity
 from manylora.engine.loop import Engine
 from manylora.runner.model_impl import read_spec
 from manylora.runner.startup import start_runner
@@ -61,10 +62,13 @@ class Local:
         page = page_layout(self.model, model_sites(self.model), ITEM_BYTES[dtype]).page_bytes
         sizes = {"pool_size": pages and pages * page, "host_cache": host_pages * page}
         settings = Settings(model=str(folder), device=device, dtype=dtype, **sizes, **limits)
+        checkpoint = CheckpointIdentity.of(settings, folder)
         runner, self.info = start_runner(settings, self.model, folder, store=store)
         # NaN in every float type: nothing may read what it did not write.
         runner.ops.pool.pages.fill_(255)
-        self.engine = Engine(runner, self.info, self.model.rope.long_after, settings)
+        self.engine = Engine(
+            runner, self.info, self.model.rope.long_after, settings, checkpoint=checkpoint
+        )
         self.engine.runs_ahead = True  # as on a GPU
         self.fetches = 0
         self._adapters, self._answers, self._staged = {}, {}, {}

@@ -24,6 +24,7 @@ import torch
 import zmq
 
 from manylora.adapters.canonical import decode
+from manylora.checkpoint.identity import CheckpointIdentity
 from manylora.engine.flow_control import OutputBacklog
 from manylora.engine.loop import Engine
 from manylora.engine.ranks.follower_process import follow, tune_interpreter
@@ -131,8 +132,10 @@ def _start_engine(
     logger.setLevel(logging.INFO)
     logger.addHandler(_LogToFront(front))
     model = read_spec(settings, folder)
+    checkpoint = CheckpointIdentity.of(settings, folder)
     runner, info = start_runner(settings, model, folder, placement, store)
-    engine = Engine(runner, info, model.rope.long_after, settings, Followers(connections, model))
+    followers = Followers(connections, model)
+    engine = Engine(runner, info, model.rope.long_after, settings, followers, checkpoint)
 
     # A long step on a GPU means a hang. On a CPU a sound step may be long, so there the watchdog
     # times only the waits for other ranks.

@@ -12,13 +12,14 @@ from contextlib import nullcontext, suppress
 
 import msgspec
 
+from manylora.checkpoint.identity import CheckpointIdentity
 from manylora.engine.adapter_loader import AdapterLoader
+from manylora.engine.checked_sleeper import CheckedSleeper
 from manylora.engine.doorbell import Doorbell
 from manylora.engine.grammar.manager import GrammarManager
 from manylora.engine.ranks.followers import Followers
 from manylora.engine.stats import adapter_places, collect_stats
 from manylora.runner.runner import Runner, Step
-from manylora.runner.sleep import Sleeper
 from manylora.scheduler.scheduler import Scheduler
 from manylora.spec import messages
 from manylora.spec.messages import EngineInfo, FromEngine, ToEngine
@@ -34,8 +35,12 @@ class Engine:
         long_rope_after: int | None,
         settings: Settings,
         followers: Followers | None = None,
+        checkpoint: CheckpointIdentity | None = None,
     ) -> None:
-        """A sequence of more than `long_rope_after` tokens uses LongRoPE's second frequencies."""
+        """A sequence of more than `long_rope_after` tokens uses LongRoPE's second frequencies.
+
+        With `checkpoint`, waking refuses weight files that have changed since the start.
+        """
         config = runner.ops.config
         self.runner = runner
         self.scheduler = Scheduler(
@@ -66,7 +71,7 @@ class Engine:
         self._page_bytes = config.layout.page_bytes
         self._in_flight: Step | None = None
         self._paused = False  # if so, adapters still arrive, but no token is computed
-        self._sleeper = Sleeper(runner)
+        self._sleeper = CheckedSleeper(runner, checkpoint)
         self._steps = 0
         self._compiled_at_start = runner.ops.compiled_kernels()
         self._news: list[FromEngine] = []

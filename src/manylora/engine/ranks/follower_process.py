@@ -24,7 +24,9 @@ import torch
 from manylora.adapters.canonical import decode
 from manylora.adapters.packing import Packing
 from manylora.adapters.sharding import within_share
+from manylora.checkpoint.identity import CheckpointIdentity
 from manylora.checkpoint.source import locate
+from manylora.engine.checked_sleeper import CheckedSleeper
 from manylora.engine.pacing import Pacer
 from manylora.engine.ranks.watchdog import exchange_heartbeats
 from manylora.engine.wire import SILENCE_SECONDS
@@ -73,10 +75,11 @@ def follow(
 
     # Unlike rank 0, this ignores `model_impl`: the settings refuse "transformers" with --tp.
     model = read_model(folder, settings.quantization)
+    checkpoint = CheckpointIdentity.of(settings, folder)
     runner, _ = start_runner(settings, model, folder, placement, connections.store)
     started.set_result(runner)
     tune_interpreter()
-    _run_plans(plan_connection.get(), runner)
+    _run_plans(plan_connection.get(), runner, CheckedSleeper(runner, checkpoint))
 
 
 def follow_under_torchrun(settings: Settings, rank: int) -> NoReturn:
@@ -101,11 +104,10 @@ def tune_interpreter() -> None:
     sys.setswitchinterval(0.0005)  # how long a thread that packs an adapter can keep the GIL
 
 
-def _run_plans(connection: Connection, runner: Runner) -> NoReturn:
+def _run_plans(connection: Connection, runner: Runner, sleeper: Sleeper) -> NoReturn:
     """Run each plan that comes, and report each adapter that has reached this rank's pool."""
     decoder = msgspec.msgpack.Decoder(StepPlan)
     host_cache = runner.host_cache
-    sleeper = Sleeper(runner)
     while True:
         timeout = 0 if host_cache.copying else None
         if connection.poll(timeout):
