@@ -45,7 +45,8 @@ from manylora.server.metrics import prometheus as metrics
 from manylora.server.metrics.counters import COUNTERS, ServerCounters
 from manylora.server.relayed import IN_CLUSTER, REPLICA_VARIABLE
 from manylora.server.routes import Route
-from manylora.server.serving import LORA_ROOTS, resume
+from manylora.server.serving import LORA_ROOTS
+from manylora.server.suspension import SUSPENSION, Suspension
 from manylora.server.tracking.open_requests import OPEN_REQUESTS, OpenRequests
 from manylora.spec.errors import EngineError, ManyloraError
 from manylora.spec.options import ServerOptions
@@ -85,6 +86,7 @@ def make_app(frontend: Frontend, options: ServerOptions, loopback_only: bool) ->
     app[OPTIONS] = options
     app[STARTED] = int(time.time())
     app[OPEN_REQUESTS] = OpenRequests()
+    app[SUSPENSION] = Suspension(frontend, app[OPEN_REQUESTS])
     app[COUNTERS] = ServerCounters()
     app[LEDGER] = UsageLedger()
     app[RATE_LIMITER] = RateLimiter()
@@ -161,18 +163,10 @@ async def serve(frontend: Frontend, options: ServerOptions) -> None:
 
 
 async def drain(app: web.Application) -> None:
-    """Refuse new requests, and wait for the open ones, for `--drain-seconds` at most.
-
-    A trainer may have stopped the engine. Requests that its `/pause` keeps waiting are resumed.
-    After its `/sleep` they are aborted, since the trainer may be using the GPU's memory by now.
-    """
+    """Refuse new requests, and wait for the open ones, for `--drain-seconds` at most."""
     open_requests = app[OPEN_REQUESTS]
     open_requests.draining = True
-    if open_requests.pause_mode == "keep":
-        resume(app)
-    if app[WHOLE_FRONTEND].engine.is_asleep:
-        for tracker in open_requests.trackers:
-            tracker.abort(None)
+    app[SUSPENSION].release_held_requests()
     seconds = app[OPTIONS].drain_seconds
     deadline = time.monotonic() + seconds
     logger.info("Draining %d open requests, for up to %g s", open_requests.handlers, seconds)

@@ -1,4 +1,4 @@
-"""The one way in which the routes of all APIs generate, abort, resume, load and unload.
+"""The one way in which the routes of all APIs generate, abort, load and unload.
 
 A `Query` is one prompt with its sampling parameters and its adapter. A `Generation` is a request's
 running sequences, which are its *choices*.
@@ -96,12 +96,6 @@ def abort(request: web.Request, id: str | None) -> None:
     """Finish the sequences that have this id, or all, with the reason "abort"."""
     for tracker in request.app[OPEN_REQUESTS].trackers:
         tracker.abort(id)
-
-
-def resume(app: web.Application) -> None:
-    """End a trainer's `/pause`, if there is one. `/resume` and a shutdown both do this."""
-    app[WHOLE_FRONTEND].engine.set_paused(False)
-    app[OPEN_REQUESTS].pause_mode = None
 
 
 def editor(request: web.Request) -> AdapterEditor:

@@ -8,7 +8,6 @@ A `Query` is one prompt with its adapter.
 from collections import Counter
 from collections.abc import Sequence
 from time import monotonic
-from typing import Literal
 
 from aiohttp import web
 
@@ -22,8 +21,6 @@ from manylora.server.tracking.start_queue import StartQueue
 from manylora.spec.messages import Output
 
 _MAX_LOGGED_ADAPTERS = 32  # each of a request's thousands of prompts may have another
-#: What `/pause` does with open requests: it ends them, lets them finish, or holds them still.
-PauseMode = Literal["abort", "wait", "keep"]
 
 
 class OpenRequests:
@@ -31,8 +28,8 @@ class OpenRequests:
 
     def __init__(self) -> None:
         self.draining = False  # new requests are refused, as the server is shutting down
-        self.pause_mode: PauseMode | None = None  # set from `/pause` to `/resume`
-        self.sleep_mode: PauseMode | None = None  # likewise, from `/sleep` to `/wake_up`
+        #: The pause or sleep that keeps new requests out, in words. Only `Suspension` sets it.
+        self.refusal: str | None = None
         self.handlers = 0  # HTTP requests in progress, on any route
         self.trackers: set[RequestTracker] = set()  # one for each of those that generates
         self.queue = QueueLimiter()
@@ -40,11 +37,6 @@ class OpenRequests:
         # The engine knows adapters only by their content, so their names are counted here.
         # The metrics and the adapters' cards show these counts of running sequences.
         self.running_by_name: Counter[str] = Counter()
-
-    @property
-    def refuses_new(self) -> bool:
-        """Whether a pause or a sleep keeps new requests out. In the mode "keep" they wait."""
-        return any(mode in ("abort", "wait") for mode in (self.pause_mode, self.sleep_mode))
 
 
 class RequestTracker:
@@ -99,11 +91,9 @@ class RequestTracker:
         `max_queued` is the limit on waiting sequences. `tenant` is the id of the customer who sent
         the request, if any, whose sequences count together for their share of the queue.
         """
-        if self._open_requests.refuses_new:
-            is_asleep = self._open_requests.sleep_mode is not None
-            state = "asleep, until POST /wake_up" if is_asleep else "paused, until POST /resume"
+        if self._open_requests.refusal is not None:
             raise web.HTTPServiceUnavailable(
-                text=f"the server is {state}. Try again later.",
+                text=f"the server is {self._open_requests.refusal}. Try again later.",
                 headers={"Retry-After": "1"},
             )
         sequences = [self._names[prompt] for prompt in self._prompt_of]

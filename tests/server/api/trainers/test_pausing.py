@@ -1,10 +1,13 @@
-"""`/pause` in its three modes, and `/resume`."""
+"""`/pause` in its three modes, `/resume`, and how they go together with `/sleep`."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 
 import pytest
 
 from manylora.server.app import drain
+from manylora.server.suspension import SUSPENSION
 from manylora.server.tracking.open_requests import OPEN_REQUESTS
 from tests.support.deadlines import TIMEOUT, wait_until
 from tests.support.launcher import open_url
@@ -20,6 +23,7 @@ def threads(tiny):
         try:
             yield threads
         finally:
+            tiny.fetch("/wake_up", b"")
             assert tiny.fetch("/resume", b"") == (200, {"status": "resumed"})
 
 
@@ -84,7 +88,7 @@ def test_wait_lets_requests_finish_even_after_keep(tiny, threads):
 def test_a_wait_that_is_overtaken_by_resume_does_not_claim_a_pause(tiny, threads):
     with open_url(f"{tiny.url}/v1/completions", ENDLESS):
         waiting = threads.submit(tiny.fetch, "/pause?mode=wait", b"")
-        wait_until(lambda: tiny.app[OPEN_REQUESTS].pause_mode)
+        wait_until(lambda: tiny.app[OPEN_REQUESTS].refusal)
         tiny.fetch("/resume", b"")
         assert waiting.result(TIMEOUT)[0] == 409
     assert tiny.fetch("/v1/completions", SHORT)[0] == 200
@@ -106,3 +110,68 @@ def test_draining_lets_held_requests_finish(tiny, threads):
         server.background.run(drain(server.app))
         assert tiny.stats().waiting == 0
         assert held.result(TIMEOUT) == tiny.tokens()
+
+
+def test_a_waiting_sleep_goes_on_when_its_client_leaves(tiny, threads):
+    with open_url(f"{tiny.url}/v1/completions", ENDLESS):
+        client = HTTPConnection(tiny.url.removeprefix("http://"))
+        client.request("POST", "/sleep?mode=wait")
+        wait_until(lambda: tiny.app[OPEN_REQUESTS].refusal)
+        client.close()
+        assert tiny.fetch("/v1/completions", SHORT)[0] == 503
+    wait_until(lambda: tiny.fetch("/is_sleeping")[1]["is_sleeping"])
+
+
+def test_overlapping_sleeps_and_wakes_take_effect_in_order(tiny, threads):
+    suspension = tiny.app[SUSPENSION]
+
+    async def overlap():
+        await asyncio.gather(
+            suspension.sleep("abort", 2), suspension.wake(True, True), suspension.sleep("abort", 1)
+        )
+
+    tiny.background.run(overlap())
+    assert tiny.fetch("/is_sleeping") == (200, {"is_sleeping": True})
+    assert tiny.fetch("/v1/completions", SHORT)[0] == 503
+
+
+@pytest.mark.parametrize("waits_first", [False, True])
+@pytest.mark.parametrize(
+    ("waiter", "keeper", "undo"), [("pause", "sleep", "wake_up"), ("sleep", "pause", "resume")]
+)
+def test_a_wait_for_held_requests_is_a_409(tiny, threads, waiter, keeper, undo, waits_first):
+    with open_url(f"{tiny.url}/v1/completions", ENDLESS):
+        if waits_first:
+            waiting = threads.submit(tiny.fetch, f"/{waiter}?mode=wait", b"")
+            wait_until(lambda: tiny.app[OPEN_REQUESTS].refusal)
+        assert tiny.fetch(f"/{keeper}?mode=keep", b"")[0] == 200
+        if not waits_first:
+            waiting = threads.submit(tiny.fetch, f"/{waiter}?mode=wait", b"")
+        assert waiting.result(TIMEOUT)[0] == 409
+    tiny.fetch(f"/{undo}", b"")
+    assert tiny.fetch("/v1/completions", SHORT)[0] == 200
+    wait_until(lambda: not tiny.stats().running)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/pause", {"mode": "keep"}),
+        ("/sleep", {"mode": "keep", "level": 0}),
+        ("/pause?wait_for_inflight_requests=true", b""),
+    ],
+)
+def test_other_ways_to_give_the_mode_abort_nothing(tiny, threads, path, body):
+    pause(tiny, "mode=keep")
+    held = threads.submit(tiny.complete, max_tokens=5, **LONG)
+    wait_until(lambda: tiny.stats().waiting)
+    assert tiny.fetch(path, body)[0] == 200
+    tiny.fetch("/wake_up", b"")
+    tiny.fetch("/resume", b"")
+    assert held.result(TIMEOUT)["choices"][0]["finish_reason"] == "length"
+
+
+def test_a_body_that_contradicts_the_query_pauses_nothing(tiny):
+    status, reply = tiny.fetch("/pause?mode=abort", {"mode": "keep"})
+    assert (status, reply["param"]) == (400, "mode")
+    assert tiny.fetch("/is_paused") == (200, {"is_paused": False})
