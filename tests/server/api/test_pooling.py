@@ -169,6 +169,8 @@ def test_truncating_keeps_the_tokens_that_close_a_conversation(heads):
         ("/v1/embeddings", {"messages": [HELLO * 9] * 2000}, "messages", "18000 messages in all"),
         ("/v1/embeddings", {"input": [300]}, "input", "outside the vocabulary"),
         ("/v1/embeddings", {"input": [5] * 4097}, "input", "maximum context length is 4096"),
+        ("/v1/embeddings", {"input": [5] * 4097}, "input", "set truncate_prompt_tokens"),
+        ("/v1/embeddings", {"model": "search", "input": [5] * 4097}, "input", "length is 150"),
         ("/v1/embeddings", {"input": ["a"] * 2049}, "input", "input has 2049 entries"),
         ("/v1/embeddings", {"model": "search", "input": [5] * 151}, "input", "max_seq_length"),
         ("/v1/embeddings", {"model": "search", "input": "a", "dimensions": 25}, "dimensions", "24"),

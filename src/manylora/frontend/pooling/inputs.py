@@ -12,7 +12,7 @@ from manylora.frontend.multimodal.media import PlacedVisual
 from manylora.frontend.pooling.tasks import is_by_token
 from manylora.frontend.query import Chat, PoolingOptions, Query
 from manylora.frontend.text.adapter_tokenizers import TokenizerInfo
-from manylora.frontend.text.prompts import Prompts
+from manylora.frontend.text.prompts import Prompts, PromptTooLongError
 from manylora.spec.errors import RequestError
 from manylora.spec.pooling import Pooling, TaskHead
 
@@ -49,14 +49,12 @@ class PoolingInput:
         keep = self._kept_tokens()
         prompt = await self._tokenize(given) if isinstance(given, _Pair) else given
         query = replace(self._query, prompt=prompt, truncate=keep)
-        ids, visuals = await self._prompts.encode(query, self._tokenizer_info)
-        longest = self._head.max_tokens
-        if longest is not None and len(ids) > longest:
-            raise RequestError(
-                f"the input has {len(ids)} tokens, but this model's max_seq_length is {longest}. "
-                "Shorten it, or set truncate_prompt_tokens to -1.",
-                "prompt",
-            )
+        try:
+            ids, visuals = await self._prompts.encode(query, self._tokenizer_info)
+        except PromptTooLongError as error:
+            raise self._too_long(error.count, error.param) from None
+        if self._head.max_tokens is not None and len(ids) > self._head.max_tokens:
+            raise self._too_long(str(len(ids)), "prompt")
         # Cutting on the right drops the closing tokens, so they replace the last ones kept. An
         # input of exactly `keep` tokens was not cut, and already ends with them.
         if len(ids) == keep and query.truncate_side == "right" and not isinstance(given, list):
@@ -65,6 +63,21 @@ class PoolingInput:
             if 0 < len(closing) < len(ids) - text_start:
                 ids = ids[: -len(closing)] + closing
         return ids, visuals, await self._pooling(ids, given)
+
+    def _too_long(self, count: str, param: str | None) -> RequestError:
+        """The refusal of an input of `count` tokens, which names the tightest of the limits."""
+        longest = self._prompts.longest_prompt
+        if self._head.max_tokens is not None and self._head.max_tokens <= longest:
+            limit = f"this model's max_seq_length is {self._head.max_tokens}"
+        elif self._prompts.limits_prompts:
+            limit = f"this server's limit is {longest}"
+        else:
+            limit = f"this model's maximum context length is {longest}"
+        return RequestError(
+            f"the input has {count} tokens, but {limit}. "
+            "Shorten it, or set truncate_prompt_tokens to -1.",
+            param,
+        )
 
     def _with_instruction(self) -> _Input:
         """The input as sentence-transformers hands it to the tokenizer or the chat template."""

@@ -38,6 +38,14 @@ _LARGE_CHAT = 2**19  # characters; a larger chat is rendered in a sandbox
 _CHARS_PER_VALUE = 256  # what each item of a list or an object counts towards `_LARGE_CHAT`
 
 
+class PromptTooLongError(RequestError):
+    """A prompt is over a limit. `count` is its tokens, such as "300" or "more than 512"."""
+
+    def __init__(self, message: str, param: str | None = None, count: str = "") -> None:
+        super().__init__(message, param)
+        self.count = count
+
+
 class Prompts:
     """Renders, tokenizes, truncates and checks prompts, for the base model and every adapter."""
 
@@ -55,6 +63,7 @@ class Prompts:
         #: The most tokens of a prompt that needs no answer. `PoolingInput` reads this and
         #: `truncates`, to cut the inputs of embeddings and classifiers.
         self.longest_prompt = min(max_model_len, self._max_prompt_len)
+        self.limits_prompts = self._max_prompt_len < max_model_len  # more tightly than the context
         self.truncates = options.truncate_prompts
         # The event loop's default threads are not used, because slow downloads may fill them.
         self._threads = ThreadPoolExecutor(_THREADS, "manylora-text")
@@ -275,9 +284,10 @@ class Prompts:
         if count + shortest_answer > self._max_model_len:
             raise self._too_long(str(count), param)
         if count > self._max_prompt_len:
-            raise RequestError(
+            raise PromptTooLongError(
                 f"the prompt has {count} tokens; this server's limit is {self._max_prompt_len}.",
                 param,
+                str(count),
             )
         must_fit = query.must_fit and not self._options.truncate_prompts
         if must_fit and count + (max_tokens or 0) > self._max_model_len:
@@ -287,11 +297,12 @@ class Prompts:
                 "max_tokens",
             )
 
-    def _too_long(self, count: str, param: str) -> RequestError:
-        return RequestError(
+    def _too_long(self, count: str, param: str) -> PromptTooLongError:
+        return PromptTooLongError(
             f"the prompt has {count} tokens, but this model's maximum context length is "
             f"{self._max_model_len} tokens, for prompt and answer together. Shorten the prompt.",
             param,
+            count,
         )
 
     async def _run(self, size: int, work: Callable[..., T], *args: Any) -> T:
