@@ -14,7 +14,7 @@ from manylora.spec.messages import Flush, Forget, Grammar
 from tests.support.checks import assert_matches, prompt
 from tests.support.local import Local
 from tests.support.text import ID, make_backend
-from tests.support.tiny import Oracle, save_adapter
+from tests.support.tiny import Oracle, save_adapter, save_model
 from tests.support.zoo import save_family
 
 slow = pytest.mark.slow
@@ -238,3 +238,11 @@ def greedy_tokens(oracle, given, count):
     for _ in range(count):
         tokens.append(oracle.distributions(given + tokens)[-1].argmax().item())
     return tokens
+
+
+def test_a_grammar_brings_no_drafts_to_a_request_for_routed_experts(tmp_path, following):
+    base = save_model(tmp_path / "base", "qwen3_moe")
+    local = Local(base, return_routed_experts=True, speculation="auto")
+    options = following('start: /[0-9]/ "QWZXJKVBNMPLRTYU" /[0-9]/')
+    answer = local.generate(prompt(9), return_routed_experts=True, **options)
+    assert len(answer.tokens) == 19 and local.engine.stats().drafts == 0

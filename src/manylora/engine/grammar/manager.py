@@ -142,7 +142,9 @@ class GrammarManager:
         chunk.drafts = chunk.drafts[: len(rows) - 1]
         ways = [[*chunk.drafts[:at], *row.forced] for at, row in enumerate(rows) if row.forced]
         sequence.forced = (state.length, ways)
-        sequence.takes_drafts = state.progress.can_look_ahead
+        # A grammar can only rule drafts out, since a sequence may have other reasons to take none.
+        if not state.progress.can_look_ahead:
+            sequence.takes_drafts = False
         return [row.mask for row in rows]
 
     def _submit(self, sequence: Sequence, work: Callable[[], T]) -> Future[T]:
