@@ -174,6 +174,9 @@ class RateLimiter:
         }
         try:
             replies = await store.exchange_rates(msgspec.msgpack.encode(report))
+            # The reports may be of calls under limits that are new to this server. Under the old
+            # limits, what those calls spent would drain away.
+            await store.refresh()
         finally:
             for rates in self._by_tenant.values():
                 rates.open_elsewhere = 0
