@@ -22,6 +22,7 @@ from manylora.spec.errors import ManyloraError
 _PROMPT_VOCAB = 32_000  # prompts stay below the ids that stand for images
 _LOADS_AT_ONCE = 8
 _WARM_UP_TOKENS = 4
+_WARM_UP_PROMPTS = (1, 2, 3, 5, 9)  # how many arrive at once, in the steps that are not full
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,13 @@ class Measurer:
             output_len=_WARM_UP_TOKENS,
         )
         await self._send(full_batch, names)
+        # vLLM compiles a kernel when a step first needs it. Which one depends on the size of the
+        # step, and on whether 16 divides it.
+        for prompts in _WARM_UP_PROMPTS:
+            for input_len in (full_batch.input_len, full_batch.input_len + 1):
+                few = vary(full_batch, requests=prompts, input_len=input_len, output_len=1)
+                if prompts <= workload.concurrency:
+                    await self._send(few, names)
 
     async def _load_and_ask_each(self, workload: Workload, names: list[str]) -> list[Trace]:
         """One after the other, load an adapter and send a request. Its time includes the load."""
