@@ -74,7 +74,7 @@ class Spans(NamedTuple):
 
         Attention and recurrent ops loop over these, or cut them into their kernels' tiles.
         """
-        return np.stack((self.row, self.size, self.start, self.sequence), 1)
+        return np.array((self.row, self.size, self.start, self.sequence)).T
 
     def segments(self) -> Segments:
         """Join neighbouring spans of one kind and one mix, and list each run for each member."""
@@ -107,7 +107,7 @@ def expand_counts(counts: NDArray[Any]) -> tuple[Ints, Ints]:
 
     For [2, 0, 1] that is [0, 0, 2] and [0, 1, 0].
     """
-    parent = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    parent = np.arange(len(counts), dtype=np.int32).repeat(counts)
     first_child = counts.cumsum() - counts
     return parent, np.arange(len(parent), dtype=np.int32) - first_child[parent]
 
@@ -146,8 +146,8 @@ class Batch:
     # [rows], the address of the row's adapter if that has extras, or -1. The members of a mix
     # never have extras. Valid only if `key.has_mixes_or_extras`.
     extras_adapters: Tensor
-    # [rows, members of a mix, (address or -1, bits of the float32 weight)]. Empty unless
-    # `key.has_adapters` and the model has experts or MLA, whose LoRA goes row by row.
+    # [rows, members of a mix, (address or -1, bits of the float32 weight)]. Empty unless the step
+    # may have LoRA on routed experts or in MLA, which goes row by row.
     row_adapters: Tensor
     # The same for the rows of all ranks under data-parallel attention, as the experts see them.
     gathered_row_adapters: Tensor

@@ -11,6 +11,7 @@ among a back end's kernels, and a *word* is an int32.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple, TypeVar
 
@@ -29,7 +30,8 @@ from manylora.spec.plan import Chunk
 
 # Triton compiles another variant of a kernel for a pointer that is not aligned to 16 bytes.
 _ALIGN_WORDS = 4
-_NO_PAGES = np.zeros(0, np.int32)
+_EMPTY = np.zeros(0, np.int32)
+_NO_SPANS = Spans(_EMPTY, _EMPTY, _EMPTY, _EMPTY, _EMPTY, _EMPTY, _EMPTY, _EMPTY.reshape(0, 4))
 
 T = TypeVar("T")
 
@@ -84,21 +86,20 @@ class BatchBuilder:
         self._work_lists = ops.work_lists
         sites = ops.config.sites
         limits = ops.config.limits
-        # The LoRA of experts and of MLA's kv_b_proj looks each row's adapters up in a table.
-        self._needs_row_adapters = any(
-            "router" in roles or "kv_b" in roles for roles in sites.layers
-        )
+        self._has_experts = any("router" in roles for roles in sites.layers)
+        self._has_mla = any("kv_b" in roles for roles in sites.layers)
         self._tables = range(ops.config.layout.tables)
         pages_per_sequence = pages_held(ops.config.layout.groups, limits.length, limits.tokens)
         self._lists_start = _aligned(limits.chunks * pages_per_sequence)
         # The lists get room for the largest step of each kind. No step has both prefill and drafts.
         list_words = 0
         for has_prefill, has_drafts in ((False, False), (True, False), (False, True)):
-            largest = GraphKey(limits.tokens, True, has_prefill, True, has_drafts)
+            largest = GraphKey(limits.tokens, True, has_prefill, True, has_drafts, True)
             list_words = max(list_words, sum(map(_aligned, self._capacity(largest).values())))
         size = self._lists_start + list_words
         self._buffer = torch.zeros(size, dtype=torch.int32, device=ops.config.device)
         self._places: dict[GraphKey, dict[str, _ListPlace]] = {}
+        self._empty_batches: dict[GraphKey, Batch] = {}
 
     def for_step(self, key: GraphKey, *groups: Sequence[Chunk]) -> Batch:
         """Build the batch for chunks that are in row order.
@@ -114,11 +115,11 @@ class BatchBuilder:
         sequence = np.arange(len(chunks), dtype=np.int32)
         adapters = [chunk.adapters for chunk in chunks]
         pages, table_starts = self._block_tables(chunks)
-        shared = self._shared_tokens(pages, table_starts, np.where(size == 1, start, 0))
+        shared = self._shared_tokens(key, pages, table_starts, start * (size == 1))
         mixes = _number_mixes(self._config, adapters)
         spans = Spans(first_row, size, start, sequence, draft, shared, *mixes)
 
-        row_chunk = np.repeat(sequence, size)  # [tokens]
+        row_chunk = sequence.repeat(size)  # [tokens]
         count = len(row_chunk)
         position = np.arange(count) + (start - first_row)[row_chunk]
         tokens, positions = np.zeros((2, key.rows), np.int32)
@@ -141,23 +142,24 @@ class BatchBuilder:
             lists["state_pages"] = np.frombuffer(state_pages, np.int32)
         if key.has_mixes_or_extras:
             lists["extras_adapters"] = self._extras_adapters(key, adapters, size)
-        if self._needs_row_adapters and key.has_adapters:
+        if self._needs_row_adapters(key):
             lists["row_adapters"] = self._row_adapters(key, groups)
         self._upload(key, spans, lists, pages)
-        return self._batch(key, spans)
+        return replace(self._empty_batch(key), spans=spans)
 
     def for_head(self, key: GraphKey, adapters: Sequence[Adapters]) -> Batch:
         """Build a batch for the LM head, which only says which adapters each row has."""
+        if not key.has_adapters:
+            return self._empty_batch(key)
         row = np.arange(len(adapters), dtype=np.int32)
         size = np.ones_like(row)
         zeros = row * 0
         spans = Spans(row, size, zeros, zeros, zeros, zeros, *_number_mixes(self._config, adapters))
-        if key.has_adapters:
-            lists = {}
-            if key.has_mixes_or_extras:
-                lists["extras_adapters"] = self._extras_adapters(key, adapters, size)
-            self._upload(key, spans, lists, _NO_PAGES)
-        return self._batch(key, spans)
+        lists = {}
+        if key.has_mixes_or_extras:
+            lists["extras_adapters"] = self._extras_adapters(key, adapters, size)
+        self._upload(key, spans, lists, pages=_EMPTY)
+        return replace(self._empty_batch(key), spans=spans)
 
     def _block_tables(self, chunks: Sequence[Chunk]) -> tuple[Ints, list[Ints]]:
         """Return all block tables in one array, and for each where every chunk's block 0 would be.
@@ -181,24 +183,29 @@ class BatchBuilder:
                 used += len(pages)
         return np.concatenate(parts), table_starts
 
-    def _shared_tokens(self, pages: Ints, table_starts: list[Ints], cached: Ints) -> Ints:
+    def _shared_tokens(
+        self, key: GraphKey, pages: Ints, table_starts: list[Ints], cached: Ints
+    ) -> Ints:
         """Return `Spans.shared`: how many first tokens each chunk has in the previous one's pages.
 
         With it, attention can read a common prefix once for several decode rows. `cached` is each
         decode row's number of earlier tokens, and 0 for a prefill chunk, which shares none.
+        Nothing is shared in a step with drafts either.
         """
         layout = self._config.layout
-        shared_blocks = np.zeros_like(cached)
+        shared_blocks = np.zeros(len(cached), np.int32)
         whole = _first_whole_group(layout.groups)
-        if whole is None or len(cached) < 2:
+        if whole is None or len(cached) < 2 or key.has_drafts:
             return shared_blocks
         starts = table_starts[sum(group.pages_per_block for group in layout.groups[:whole])]
         # Each chunk is compared with the one before it. Most differ in their first page already.
         may_share = pages[starts[1:]] == pages[starts[:-1]]
         shared_blocks[1:] = may_share * np.minimum(cached[1:], cached[:-1]) // BLOCK_TOKENS
         chunk, block = expand_counts(shared_blocks)
-        differs = pages[starts[chunk] + block] != pages[starts[chunk - 1] + block]
-        np.minimum.at(shared_blocks, chunk[differs], block[differs])
+        differing = np.flatnonzero(pages[starts[chunk] + block] != pages[starts[chunk - 1] + block])
+        is_chunks_first = np.diff(chunk[differing], prepend=-1) > 0
+        first_differing = differing[is_chunks_first]
+        shared_blocks[chunk[first_differing]] = block[first_differing]
         return shared_blocks * BLOCK_TOKENS
 
     def _extras_adapters(self, key: GraphKey, adapters: Sequence[Adapters], size: Ints) -> Ints:
@@ -214,6 +221,11 @@ class BatchBuilder:
         by_row = np.full(key.rows, -1, np.int32)
         by_row[: size.sum()] = np.repeat(addresses, size)
         return by_row
+
+    def _needs_row_adapters(self, key: GraphKey) -> bool:
+        """The LoRA of routed experts and of MLA's kv_b_proj looks each row's adapters up."""
+        on_experts = self._has_experts and key.has_expert_adapters
+        return on_experts or (self._has_mla and key.has_adapters)
 
     def _row_adapters(self, key: GraphKey, groups: Sequence[Sequence[Chunk]]) -> Ints:
         """Return `Batch.gathered_row_adapters`, flat."""
@@ -252,7 +264,10 @@ class BatchBuilder:
         target = self._buffer[self._lists_start - len(pages) : self._lists_start + end]
         target.copy_(host, non_blocking=pinned)
 
-    def _batch(self, key: GraphKey, spans: Spans) -> Batch:
+    def _empty_batch(self, key: GraphKey) -> Batch:
+        """Return the batch without spans. Its tensors are those of every step with this key."""
+        if key in self._empty_batches:
+            return self._empty_batches[key]
         views = {name: view for name, (_, view) in self._places_of(key).items()}
         gathered_row_adapters = views.pop("row_adapters")
         row_adapters = gathered_row_adapters
@@ -262,9 +277,9 @@ class BatchBuilder:
             row_adapters = gathered_row_adapters.narrow(0, shard.dp_group * key.rows, key.rows)
         sequences = min(key.rows, self._config.limits.chunks)
         state_shape = (sequences, 2, self._config.layout.state_pages)
-        return Batch(
+        self._empty_batches[key] = Batch(
             key=key,
-            spans=spans,
+            spans=_NO_SPANS,
             tokens=views.pop("tokens"),
             positions=views.pop("positions"),
             slot_mappings=tuple(views.pop(f"slot_mapping {table}") for table in self._tables),
@@ -276,6 +291,7 @@ class BatchBuilder:
             gathered_row_adapters=gathered_row_adapters,
             work_lists=views,  # all that is left
         )
+        return self._empty_batches[key]
 
     def _capacity(self, key: GraphKey) -> dict[str, int]:
         """Return the most words in each list, in their order in the buffer."""
@@ -286,7 +302,7 @@ class BatchBuilder:
         sequences = min(key.rows, self._config.limits.chunks)
         words["state_pages"] = sequences * 2 * self._config.layout.state_pages
         words["row_adapters"] = 0
-        if self._needs_row_adapters and key.has_adapters:
+        if self._needs_row_adapters(key):
             rows = self._config.sites.shard.dp_groups * key.rows
             words["row_adapters"] = rows * _max_members(key) * 2
         return words | self._work_lists.capacity(key)

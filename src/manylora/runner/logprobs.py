@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from manylora.runner.transfers import download, upload
 from manylora.spec.messages import Logprob
 
 _FLOOR = -9999.0  # stands for minus infinity, which JSON does not have
+_NUMBER_BYTES = 4  # of a packed id or value
 
 
 class LogprobsWanted(NamedTuple):
@@ -35,8 +37,9 @@ class PendingLogprobs:
         most_listed = max(len(row.listed) for row in wanted)
         first_listed = 1 + most_top
         columns = np.zeros((len(wanted), first_listed + most_listed), np.int64)
-        for row_columns, row in zip(columns, wanted, strict=True):
-            row_columns[first_listed : first_listed + len(row.listed)] = row.listed
+        for number, row in enumerate(wanted):
+            if row.listed:
+                columns[number, first_listed : first_listed + len(row.listed)] = row.listed
 
         # The results are allocated first. On a CPU, a small tensor that outlived a piece of the
         # logits would keep that piece's memory from being reused.
@@ -77,17 +80,29 @@ class PendingLogprobs:
         likeliest = slice(1, 1 + self._top)
         order = np.lexsort((ids[:, likeliest], -values[:, likeliest]))
         ids[:, likeliest] = np.take_along_axis(ids[:, likeliest], order, 1)
-        logprobs = []
-        for row, wanted in enumerate(self._wanted):
-            top = slice(1, 1 + min(wanted.top, self._top))
-            listed = slice(first_listed, first_listed + len(wanted.listed))
-            logprobs.append(
-                Logprob(
-                    value=float(values[row, 0]),
-                    packed_top_ids=ids[row, top].tobytes(),
-                    packed_top_values=values[row, top].tobytes(),
-                    rank=ranks[row],
-                    packed_listed=values[row, listed].tobytes(),
-                )
+        rows = zip(
+            self._wanted,
+            values[:, 0].tolist(),
+            ranks,
+            _row_bytes(ids[:, likeliest]),
+            _row_bytes(values[:, likeliest]),
+            _row_bytes(values[:, first_listed:]),
+            strict=True,
+        )
+        return [
+            Logprob(
+                value=value,
+                packed_top_ids=top_ids[: _NUMBER_BYTES * wanted.top],
+                packed_top_values=top_values[: _NUMBER_BYTES * wanted.top],
+                rank=rank,
+                packed_listed=listed[: _NUMBER_BYTES * len(wanted.listed)],
             )
-        return logprobs
+            for wanted, value, rank, top_ids, top_values, listed in rows
+        ]
+
+
+def _row_bytes(table: NDArray[np.generic]) -> list[bytes]:
+    """The bytes of each row. Slicing bytes takes a fraction of the time of indexing an array."""
+    packed = table.tobytes()
+    size = _NUMBER_BYTES * table.shape[1]
+    return [packed[row * size : (row + 1) * size] for row in range(len(table))]

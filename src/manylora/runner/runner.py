@@ -13,6 +13,7 @@ data-parallel attention the ranks form several *DP groups*, each with its own se
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -147,13 +148,12 @@ class Runner:
             return step
 
         placed = self._launch_layers(with_draft_rows(plan.chunks, self.ops.config.layout.groups))
-        sampling = [(chunk, row) for chunk, row in placed if chunk.sample]
+        sampling = [(chunk, row, _head_adapters(chunk)) for chunk, row in placed if chunk.sample]
         if sampling:
-            sampling = by_adapters(sampling, lambda entry: _head_adapters(entry[0]))
-            step.sampling_chunks = [chunk for chunk, _ in sampling]
-            last_rows = [row + chunk.count - 1 for chunk, row in sampling]
-            adapters = [_head_adapters(chunk) for chunk in step.sampling_chunks]
-            step.logits = self.logits(last_rows, adapters)
+            sampling = by_adapters(sampling, itemgetter(2))
+            step.sampling_chunks = [chunk for chunk, _, _ in sampling]
+            last_rows = [row + chunk.count - 1 for chunk, row, _ in sampling]
+            step.logits = self.logits(last_rows, [adapters for _, _, adapters in sampling])
         for chunk, row in placed:
             if chunk.targets:
                 step.prompt_logprobs[chunk.slot] = self._score_prompt(chunk, row)
@@ -175,7 +175,7 @@ class Runner:
             step.samples = self._sampler.sample(step.logits, step.sampling_chunks, masks)
             step.logits = None  # frees them before the next step allocates its own
         if self.on_gpu:
-            step.done = torch.cuda.current_stream().record_event()
+            step.done = torch.cuda.current_stream(self._device).record_event()
 
     def result(self, step: Step) -> StepResult:
         """Wait for the step and read it. Slots whose numbers are not finite go into `broken`."""
@@ -218,10 +218,13 @@ class Runner:
         last.
         """
         key = self.graph_keys.fit_head(adapters)
-        padded_rows = np.zeros(key.rows, np.int32)
-        padded_rows[: len(rows)] = rows
-        hidden = self._hidden.index_select(0, upload(padded_rows, self._device))
-        batch = self._batches.for_head(key, adapters if key.has_adapters else ())
+        if list(rows) == list(range(len(rows))):  # as in most decode steps
+            hidden = self._hidden[: key.rows]
+        else:
+            padded_rows = np.zeros(key.rows, np.int32)
+            padded_rows[: len(rows)] = rows
+            hidden = self._hidden.index_select(0, upload(padded_rows, self._device))
+        batch = self._batches.for_head(key, adapters)
         logits = self.model.logits(hidden, batch)[: len(rows)]
         if self.group and self.group.needs_all_reduce:
             # Each rank has a part of the vocabulary, followed by padding.

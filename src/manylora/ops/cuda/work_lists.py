@@ -69,6 +69,11 @@ class CudaWorkLists(WorkLists):
         self._state_lists = state_lists
         self._limits = limits
         self._tilings = sorted(set(tilings))
+        self._capacities: dict[GraphKey, dict[str, int]] = {}
+        # The latest LoRA lists, and all that they follow from. While no request starts or ends,
+        # every decode step has the same ones.
+        self._lora_inputs: tuple[GraphKey | bytes, ...] = ()
+        self._lora_lists: dict[str, Ints] = {}
 
     def max_decode_rows(self, key: GraphKey) -> int:
         """Return the most decode rows in a step that runs the CUDA graph with this key."""
@@ -106,7 +111,9 @@ class CudaWorkLists(WorkLists):
         return words
 
     def build(self, key: GraphKey, spans: Spans) -> dict[str, Ints]:
-        capacity = self.capacity(key)
+        if key not in self._capacities:
+            self._capacities[key] = self.capacity(key)
+        capacity = self._capacities[key]
         lists = self._state_lists.build(key, spans) if self._state_lists else {}
         for tiling in self._tilings:
             for name, tiles in tiling.build(key, spans).items():
@@ -114,7 +121,11 @@ class CudaWorkLists(WorkLists):
                 lists[name] = np.zeros(capacity[name], np.int32)
                 lists[name][: tiles.size] = tiles.ravel()
         if key.has_adapters:
-            lists |= _lora_lists(key, spans.segments())
+            inputs = (key, spans.size.tobytes(), spans.mix.tobytes(), spans.members.tobytes())
+            if inputs != self._lora_inputs:
+                self._lora_lists = _lora_lists(key, spans.segments())
+                self._lora_inputs = inputs
+            lists |= self._lora_lists
         return lists
 
 

@@ -77,7 +77,7 @@ class ReferenceExperts(ExpertOps):
             y = self._linear.matmul_quantized(inputs, matrix, quant, None)
             if bias is not None:
                 y += bias[expert]
-            if batch.key.has_adapters:
+            if batch.key.has_expert_adapters:
                 pair_adapters = row_adapters[(pairs // top_k).cpu().numpy()]
                 self._add_lora(inputs, y, pair_adapters, site, expert)
             out[pairs] = y
