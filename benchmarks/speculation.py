@@ -28,6 +28,7 @@ from manylora.bench.shapes import SHAPES, with_shape
 from manylora.checkpoint.files import Checkpoint
 from manylora.checkpoint.source import locate
 from manylora.engine.loop import Engine
+from manylora.engine.ranks.follower_process import tune_interpreter
 from manylora.runner.model_impl import read_spec
 from manylora.runner.startup import start_runner
 from manylora.scheduler.speculation.drafter import Drafter
@@ -59,6 +60,7 @@ class Bench:
         self.model = read_spec(settings, folder)
         runner, self.info = start_runner(settings, self.model, folder)
         self.engine = Engine(runner, self.info, None, settings)
+        tune_interpreter()
         self.costs = self.engine.scheduler.limits.drafts
         self._ids = count()
         self._folder = folder
@@ -133,7 +135,8 @@ def cost(settings):
     # Rows seem free, so that every step has as many drafts as it may.
     eager = replace(bench.costs, most_rows=1 + DRAFTS, wait=0, row=0, key=0)
 
-    def timed(costs, batch, rehearse=False):
+    def timed(costs, rehearse=False):
+        batch = prompts[:1]
         bench.start_over(costs)
         if rehearse:
             bench.run([batch], uniform)
@@ -141,15 +144,19 @@ def cost(settings):
         run = bench.run([batch], uniform)
         return run._replace(seconds=run.seconds - prompt_seconds)
 
+    def full_batch_seconds(costs):
+        bench.start_over(costs)
+        return bench.run([prompts], replace(uniform, max_tokens=64)).seconds
+
+    full_batch_seconds(None)  # the first takes longer, whichever it is
     ratios = {"a step with drafts": [], "none accepted": [], "a full batch": []}
     for _ in range(REPEATS):
-        plain = timed(None, prompts[:1])
-        drafted = timed(eager, prompts[:1], rehearse=True)
+        plain = timed(None)
+        drafted = timed(eager, rehearse=True)
         plain_step = plain.seconds / (plain.steps - 1)
         ratios["a step with drafts"].append(drafted.seconds / (drafted.steps - 1) / plain_step)
-        ratios["none accepted"].append(timed(bench.costs, prompts[:1]).seconds / plain.seconds)
-    full_batch = [timed(costs, prompts).seconds for costs in (bench.costs, None)]
-    ratios["a full batch"].append(full_batch[0] / full_batch[1])
+        ratios["none accepted"].append(timed(bench.costs).seconds / plain.seconds)
+        ratios["a full batch"].append(full_batch_seconds(bench.costs) / full_batch_seconds(None))
     print(f"{name} on {bench.info.device_name}: a plain step takes {1000 * plain_step:.2f} ms")
     print(f"  {drafted.tokens / drafted.steps:.2f} tokens a step with {DRAFTS} drafts")
     for what, values in ratios.items():
