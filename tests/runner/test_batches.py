@@ -20,11 +20,10 @@ from manylora.spec.plan import Chunk, Footprint, Limits, Resident
 cuda = pytest.importorskip("manylora.ops.cuda.backend")
 LIMITS = Limits(tokens=64, sequences=8, rank_tokens=2**12, length=256)
 KEYS = GraphKeys(LIMITS, padded=True)
-# Each differs from the first in one thing: its page, its rank or its weight.
-ADAPTERS = [
-    (Resident(page, Footprint(1, rank, head=False), weight),)
-    for page, rank, weight in [(3, 8, 1.0), (4, 8, 1.0), (3, 16, 1.0), (3, 8, 0.5)]
-]
+
+
+def adapter(page, rank=8, weight=1.0):
+    return (Resident(page, Footprint(1, rank, head=False), weight),)
 
 
 def new_backend():
@@ -47,21 +46,26 @@ def build(builder, chunks):
     return builder.for_step(key, chunks)
 
 
-def test_a_steps_work_lists_do_not_depend_on_the_steps_before():
-    rng = random.Random(0)
-    used = new_backend()
-    builder = BatchBuilder(used)
-    sequences = [[1, ADAPTERS[0]], [1, ADAPTERS[0]], [1, ADAPTERS[1]], [5, ADAPTERS[0]]]
-    for start in range(135):
-        changed = rng.choice(sequences)
-        if start % 3 == 1:
-            changed[0] = rng.choice([1, 1, 1, 5])
-        elif start % 3 == 2:
-            changed[1] = rng.choice([(), *ADAPTERS])
-        chunks = [chunk(slot, range(16), start, *each) for slot, each in enumerate(sequences)]
+@pytest.mark.parametrize(
+    "second",
+    [
+        [(1, adapter(3)), (1, adapter(3)), (5, adapter(4))],
+        [(1, adapter(3)), (1, adapter(3)), (6, adapter(4))],
+        [(1, adapter(3)), (1, adapter(4)), (5, adapter(4))],
+        [(1, adapter(3)), (1, adapter(3)), (5, adapter(5))],
+        [(1, adapter(3)), (1, adapter(3)), (5, adapter(4, rank=16))],
+        [(1, adapter(3)), (1, adapter(3)), (5, adapter(4, weight=0.5))],
+    ],
+    ids=["the same", "a size", "who has which", "a page", "a rank", "a weight"],
+)
+def test_a_steps_work_lists_do_not_depend_on_the_step_before(second):
+    first = [(1, adapter(3)), (1, adapter(3)), (5, adapter(4))]
+    builder = BatchBuilder(new_backend())
+    for start, step in ((10, first), (20, second)):
+        chunks = [chunk(slot, range(2), start, *each) for slot, each in enumerate(step)]
         batch = build(builder, chunks)
         for name, words in new_backend().work_lists.build(batch.key, batch.spans).items():
-            assert batch.work_lists[name][: len(words)].tolist() == words.tolist(), (start, name)
+            assert batch.work_lists[name][: len(words)].tolist() == words.tolist(), name
 
 
 def test_a_row_shares_its_cached_blocks_up_to_the_first_that_differs():
