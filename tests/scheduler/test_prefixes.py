@@ -15,12 +15,13 @@ CHATS = [[chat] * 90 for chat in range(8)]
 
 
 @pytest.mark.parametrize("cache", ["full", "both"])
-def test_equal_prompts_that_arrive_together_are_computed_once(cache):
+@pytest.mark.parametrize(("length", "past_last_block"), [(66, 2), (40, 8), (17, 1)])
+def test_equal_prompts_that_arrive_together_are_computed_once(cache, length, past_last_block):
     with closing(World(pages=120, host_pages=9, tokens=512, sequences=8, cache=cache)) as world:
         for _ in range(8):
-            world.add(None, 66, max_tokens=1)
+            world.add(None, length, max_tokens=1)
         world.settle()
-        assert world.device.computed == 66 + 7 * 2
+        assert world.device.computed == length + 7 * past_last_block
 
 
 def test_a_request_goes_on_alone_when_the_one_that_it_waits_for_is_cancelled():

@@ -14,7 +14,9 @@ from manylora.scheduler.cache.kv_cache_manager import KVCacheManager
 from manylora.scheduler.sequence import Sequence
 from manylora.spec.cache import BLOCK_TOKENS
 
-_WORTH_WAITING = 64  # tokens that a request must be spared
+# The tokens that waiting must spare a request. Fewer will do if they are all that can be shared:
+# it is then likely one of several samples, and each of them is spared as much.
+_WORTH_WAITING = 64
 
 
 def waits_for_prefix(
@@ -25,7 +27,7 @@ def waits_for_prefix(
     `sequence.prefix_source` keeps, for later calls, the running sequence that it waits for and
     the number of tokens that one must commit.
     """
-    if not kv_cache.caches_prefixes or sequence.skippable_tokens < _WORTH_WAITING:
+    if not kv_cache.caches_prefixes or sequence.skippable_tokens < BLOCK_TOKENS:
         return False
     if sequence.prefix_source is not None:
         other, length = sequence.prefix_source
@@ -37,10 +39,12 @@ def waits_for_prefix(
         if other.num_committed >= len(other.request.prompt):
             continue
         shared = _shared_tokens(sequence, other)
-        if shared < max(other.num_committed, _WORTH_WAITING):
+        shares_all = sequence.skippable_tokens - shared < BLOCK_TOKENS
+        worth_waiting = BLOCK_TOKENS if shares_all else _WORTH_WAITING
+        if shared < max(other.num_committed, worth_waiting):
             continue
         cached = kv_cache.find_prefix(sequence, other.dp_group).tokens
-        if shared - cached >= _WORTH_WAITING:
+        if shared - cached >= worth_waiting:
             if kv_cache.takes_snapshots:
                 # A snapshot enters the cache when the chunk that starts from it is committed.
                 shared = kv_cache.ask_for_snapshot(other, shared) + 1
