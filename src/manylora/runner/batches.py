@@ -94,12 +94,19 @@ class BatchBuilder:
         # The lists get room for the largest step of each kind. No step has both prefill and drafts.
         list_words = 0
         for has_prefill, has_drafts in ((False, False), (True, False), (False, True)):
-            largest = GraphKey(limits.tokens, True, has_prefill, True, has_drafts, True)
+            largest = GraphKey(
+                rows=limits.tokens,
+                has_adapters=True,
+                has_prefill=has_prefill,
+                has_mixes_or_extras=True,
+                has_drafts=has_drafts,
+                has_expert_adapters=True,
+            )
             list_words = max(list_words, sum(map(_aligned, self._capacity(largest).values())))
         size = self._lists_start + list_words
         self._buffer = torch.zeros(size, dtype=torch.int32, device=ops.config.device)
         self._places: dict[GraphKey, dict[str, _ListPlace]] = {}
-        self._empty_batches: dict[GraphKey, Batch] = {}
+        self._batches: dict[GraphKey, Batch] = {}
 
     def for_step(self, key: GraphKey, *groups: Sequence[Chunk]) -> Batch:
         """Build the batch for chunks that are in row order.
@@ -145,12 +152,12 @@ class BatchBuilder:
         if self._needs_row_adapters(key):
             lists["row_adapters"] = self._row_adapters(key, groups)
         self._upload(key, spans, lists, pages)
-        return replace(self._empty_batch(key), spans=spans)
+        return replace(self._without_spans(key), spans=spans)
 
     def for_head(self, key: GraphKey, adapters: Sequence[Adapters]) -> Batch:
         """Build a batch for the LM head, which only says which adapters each row has."""
         if not key.has_adapters:
-            return self._empty_batch(key)
+            return self._without_spans(key)
         row = np.arange(len(adapters), dtype=np.int32)
         size = np.ones_like(row)
         zeros = row * 0
@@ -159,7 +166,7 @@ class BatchBuilder:
         if key.has_mixes_or_extras:
             lists["extras_adapters"] = self._extras_adapters(key, adapters, size)
         self._upload(key, spans, lists, pages=_EMPTY)
-        return replace(self._empty_batch(key), spans=spans)
+        return replace(self._without_spans(key), spans=spans)
 
     def _block_tables(self, chunks: Sequence[Chunk]) -> tuple[Ints, list[Ints]]:
         """Return all block tables in one array, and for each where every chunk's block 0 would be.
@@ -264,10 +271,10 @@ class BatchBuilder:
         target = self._buffer[self._lists_start - len(pages) : self._lists_start + end]
         target.copy_(host, non_blocking=pinned)
 
-    def _empty_batch(self, key: GraphKey) -> Batch:
+    def _without_spans(self, key: GraphKey) -> Batch:
         """Return the batch without spans. Its tensors are those of every step with this key."""
-        if key in self._empty_batches:
-            return self._empty_batches[key]
+        if key in self._batches:
+            return self._batches[key]
         views = {name: view for name, (_, view) in self._places_of(key).items()}
         gathered_row_adapters = views.pop("row_adapters")
         row_adapters = gathered_row_adapters
@@ -277,7 +284,7 @@ class BatchBuilder:
             row_adapters = gathered_row_adapters.narrow(0, shard.dp_group * key.rows, key.rows)
         sequences = min(key.rows, self._config.limits.chunks)
         state_shape = (sequences, 2, self._config.layout.state_pages)
-        self._empty_batches[key] = Batch(
+        self._batches[key] = Batch(
             key=key,
             spans=_NO_SPANS,
             tokens=views.pop("tokens"),
@@ -291,7 +298,7 @@ class BatchBuilder:
             gathered_row_adapters=gathered_row_adapters,
             work_lists=views,  # all that is left
         )
-        return self._empty_batches[key]
+        return self._batches[key]
 
     def _capacity(self, key: GraphKey) -> dict[str, int]:
         """Return the most words in each list, in their order in the buffer."""
