@@ -171,6 +171,8 @@ def main():
     parser.add_argument("shapes", nargs="*", help=f"for cost, of: {', '.join(SHAPES)}")
     parser.add_argument("--dtype", default="auto")
     args = parser.parse_args()
+    if args.what == "cost" and not (args.shapes and set(args.shapes) <= SHAPES.keys()):
+        parser.error(f"cost takes one or more of these shapes: {', '.join(SHAPES)}")
     torch.set_grad_enabled(False)
     if args.what == "examples":
         examples(Settings(model=train.BASE, dtype=args.dtype))

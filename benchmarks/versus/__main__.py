@@ -90,7 +90,7 @@ async def measure(args: argparse.Namespace) -> bool:
         for group in groups:
             print(*(server.describe() for server in group), "", sep="\n")
         return True
-    comparison = Comparison(args.json, device, args.timeout)
+    comparison = Comparison(args.json, device, rows, args.timeout)
     for group in groups:
         await comparison.measure(group)
     return not comparison.failures
@@ -101,8 +101,11 @@ async def compare(args: argparse.Namespace) -> bool:
     if args.list:
         return True
     runs = results.read_runs(args.json)
+    if args.show:
+        names = {row.name for row in chosen_rows(args)}
+        runs = [run for run in runs if run.row in names]
     if not runs:
-        raise ManyloraError(f"{args.json} holds no run.")
+        raise ManyloraError(f"{args.json} holds no run of these rows.")
     print(f"\n{results.table(runs)}", flush=True)
     if args.plot:
         from benchmarks.versus.plot import save_plot  # only this needs matplotlib
@@ -116,6 +119,8 @@ def main() -> None:
     args = parser.parse_intermixed_args()
     if not args.json and not args.list:
         parser.error("name the file for the results with --json")
+    if args.work.is_file():
+        parser.error(f"--work must be a folder, and {args.work} is a file")
     sys.exit(0 if run(compare(args)) else 1)
 
 

@@ -5,7 +5,6 @@ measured at a time, and only once all servers of its group have started.
 """
 
 import asyncio
-import shlex
 from collections import defaultdict
 from collections.abc import Hashable
 from contextlib import ExitStack
@@ -55,8 +54,7 @@ class PlannedServer:
     def describe(self) -> str:
         size = memory.server_bytes(self.rows, self.files) / memory.GIB
         names = " ".join(row.name for row in self.rows)
-        environment = [f"{name}={value}" for name, value in self.launch.environment.items()]
-        line = shlex.join([*environment, *self.launch.flags])
+        line = self.launch.as_line()
         return f"{self.side.name}, {self.rows[0].model.shape}, {size:.0f} GiB: {names}\n    {line}"
 
 
@@ -83,13 +81,14 @@ def plan_servers(
 class Comparison:
     """Adds each run to the file at `path` as it ends. A failure costs only its own rows."""
 
-    def __init__(self, path: Path, device: Device, timeout: float) -> None:
+    def __init__(self, path: Path, device: Device, rows: list[Row], timeout: float) -> None:
         self.failures = 0
         self._path = path
         self._device = device
         self._timeout = timeout
         self._machine = results.this_machine()
         self._runs = results.read_runs(path)
+        results.check_comparable(self._runs, device.name, rows)
         results.write_runs(path, self._runs)  # so that a bad path shows before any server starts
         self._copy_speed = ceiling.copy_speed(device.kind)
 
@@ -117,7 +116,7 @@ class Comparison:
         return seconds
 
     async def _measure_rows(self, planned: PlannedServer, server: Server, start: float) -> None:
-        measurer = Measurer(server.url, planned.files)
+        measurer = Measurer(server, planned.files)
         for row in planned.rows:
             try:
                 async with asyncio.timeout(self._timeout):
@@ -144,13 +143,16 @@ class Comparison:
             date=datetime.now(UTC).isoformat(timespec="seconds"),
             flags=planned.launch.flags,
             environment=planned.launch.environment,
+            extra=planned.side.extra.as_line(),
             start_seconds=start,
             client_cpu=figure.client_cpu,
+            http_cpu=figure.http_cpu,
             report=figure.report,
         )
         self._runs.append(run)
         results.write_runs(self._path, self._runs)
-        notes = f"{run.report.seconds:.1f} s, the client at {run.client_cpu:.0%} of a core"
+        shares = f"the client at {run.client_cpu:.0%} of a core, HTTP at {run.http_cpu:.0%}"
+        notes = f"{run.report.seconds:.1f} s, {shares}"
         print(f"{run.side:<10}{run.row:<20}{run.value:>10,.1f} {run.unit:<10}{notes}", flush=True)
 
     def _fail(self, side: Side, rows: list[Row], error: Exception, server: Server) -> None:

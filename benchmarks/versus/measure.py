@@ -12,6 +12,7 @@ from msgspec.structs import replace as vary
 
 from benchmarks.versus.files import ModelFiles
 from benchmarks.versus.rows import Row
+from benchmarks.versus.servers import Server
 from benchmarks.versus.sides import BASE_NAME
 from manylora.bench.http_client import HttpClient
 from manylora.bench.load import Trace, drive
@@ -29,14 +30,17 @@ _WARM_UP_PROMPTS = (1, 2, 3, 5, 9)  # how many arrive at once, in the steps that
 class Figure:
     value: float
     report: Report
-    client_cpu: float  # the share of a core that the client took; near 1, it was the limit
+    # The share of a core that each of these processes took. Near 1, it may have been the limit.
+    client_cpu: float
+    http_cpu: float
 
 
 class Measurer:
-    """Measures rows on the server at `url`, and remembers which adapters it has loaded there."""
+    """Measures rows on a server, and remembers which adapters it has loaded there."""
 
-    def __init__(self, url: str, files: ModelFiles) -> None:
-        self._url = url
+    def __init__(self, server: Server, files: ModelFiles) -> None:
+        self._server = server
+        self._url = server.url
         self._files = files
         self._loaded: set[str] = set()
         self._load_slots = asyncio.Semaphore(_LOADS_AT_ONCE)
@@ -45,7 +49,8 @@ class Measurer:
         names = [row.adapter_name(index) for index in row.workload.draws()]
         if not row.cold:
             await self._warm_up(row, names)
-        cpu_before = time.process_time()
+        client_before = time.process_time()
+        http_before = self._server.cpu_seconds()
         began = time.perf_counter()
         if row.cold:
             traces = await self._load_and_ask_each(row.workload, names)
@@ -54,8 +59,10 @@ class Measurer:
         else:
             report = summarize(row.workload, await self._send(row.workload, names))
             value = report.output_tokens_per_s
-        client_cpu = (time.process_time() - cpu_before) / (time.perf_counter() - began)
-        return Figure(value, report, client_cpu)
+        seconds = time.perf_counter() - began
+        client_cpu = (time.process_time() - client_before) / seconds
+        http_cpu = (self._server.cpu_seconds() - http_before) / seconds
+        return Figure(value, report, client_cpu, http_cpu)
 
     async def _warm_up(self, row: Row, names: list[str]) -> None:
         """Load and use every adapter, and then have the row's kernels compiled."""

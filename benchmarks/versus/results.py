@@ -1,7 +1,7 @@
 """The JSON file that every run is added to, and the table that is made from it.
 
 A *run* is one row measured once on one side. The table *pairs* manylora's latest run of a row with
-vLLM's best one, so that trying more flags on vLLM can only help it.
+vLLM's best one on that machine. A file's runs are all from one kind of device and of one scale.
 """
 
 import uuid
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from benchmarks.versus.rows import ROWS
+from benchmarks.versus.rows import ROWS, Row
 from manylora.bench.report import Report
 from manylora.spec.errors import ManyloraError
 
@@ -32,8 +32,10 @@ class Run(msgspec.Struct, kw_only=True):
     date: str
     flags: list[str]
     environment: dict[str, str]
+    extra: str = ""  # those of the flags and the environment that the user has added
     start_seconds: float
     client_cpu: float
+    http_cpu: float | None = None
     report: Report
 
 
@@ -68,7 +70,7 @@ def read_runs(path: Path) -> list[Run]:
         return []
     try:
         return msgspec.json.decode(path.read_bytes(), type=list[Run])
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, OSError) as error:
         raise ManyloraError(f"{path} holds no results of this comparison: {error}") from error
 
 
@@ -76,13 +78,25 @@ def write_runs(path: Path, runs: list[Run]) -> None:
     """Write one run a line. A process that is killed meanwhile leaves the former file."""
     lines = b",\n".join(msgspec.json.encode(run) for run in runs)
     draft = path.with_name(f"{path.name}.new")
-    draft.write_bytes(b"[\n" + lines + b"\n]\n")
-    draft.replace(path)
+    try:
+        draft.write_bytes(b"[\n" + lines + b"\n]\n")
+        draft.replace(path)
+    except OSError as error:
+        raise ManyloraError(f"cannot write {path}: {error}") from error
+
+
+def check_comparable(runs: list[Run], device: str, rows: list[Row]) -> None:
+    """Refuse to add these rows to runs from another device, or to mix toy runs with real ones."""
+    for run in runs:
+        if run.device != device or (run.shape == "tiny") != (rows[0].model.shape == "tiny"):
+            raise ManyloraError(
+                f"the file has a run of the shape {run.shape} on {run.device}, which cannot be "
+                "compared with these. Name another file with --json."
+            )
 
 
 def pairs(runs: list[Run]) -> list[Pair]:
-    """A pair for each row that has run on the device of the latest run."""
-    runs = [run for run in runs if run.device == runs[-1].device]
+    """A pair for each row that has run."""
     found = []
     for row in ROWS:
         ours = [run for run in runs if (run.row, run.side) == (row.name, "manylora")]
@@ -132,6 +146,8 @@ def _notes(found: list[Pair]) -> list[str]:
         if run.ceiling:
             share = run.value / run.ceiling
             notes.append(f"- {run.side}'s `{run.row}` is {share:.0%} of the ceiling.")
+        if run.extra:
+            notes.append(f"- {run.side}'s `{run.row}` ran with `{run.extra}`.")
     return notes
 
 

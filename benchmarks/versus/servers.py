@@ -62,6 +62,11 @@ class Server:
                 await asyncio.sleep(_POLL_SECONDS)
         raise ManyloraError(f"the server did not start in {timeout:.0f} s.")
 
+    def cpu_seconds(self) -> float:
+        """The processor time of its HTTP process so far, without that of its engine."""
+        times = psutil.Process(self._process.pid).cpu_times()
+        return times.user + times.system
+
     def log_tail(self) -> str:
         """The log's errors, or else its end. vLLM's ends with tracebacks that hide the cause."""
         text = self._log.read_text(errors="replace")

@@ -6,6 +6,7 @@ slot, and compute each at the largest rank, so it is fastest with no more of eit
 """
 
 import json
+import shlex
 import subprocess
 import sys
 from collections.abc import Hashable, Sequence
@@ -36,11 +37,16 @@ class Launch:
     flags: list[str]
     environment: dict[str, str] = field(default_factory=dict)
 
+    def as_line(self) -> str:
+        assignments = [f"{name}={value}" for name, value in self.environment.items()]
+        return shlex.join([*assignments, *self.flags])
+
 
 class Side(Protocol):
     name: str
     version: str
     program: Sequence[str]  # the command line up to the model's folder
+    extra: Launch  # what the user has added to every server's flags and environment
 
     def server_key(self, row: Row) -> Hashable:
         """Rows with equal keys share a server."""
@@ -55,7 +61,7 @@ class Manylora:
 
     def __init__(self, extra: Launch) -> None:
         self.version = version("manylora")
-        self._extra = extra
+        self.extra = extra
 
     def server_key(self, row: Row) -> Hashable:
         return row.model
@@ -65,7 +71,7 @@ class Manylora:
         flags = [*_common_flags(rows), "--speculation", "off", "--no-log-requests"]
         if cache_bytes:
             flags += ["--pool-size", str(cache_bytes)]
-        return Launch([*flags, *self._extra.flags], self._extra.environment)
+        return Launch([*flags, *self.extra.flags], self.extra.environment)
 
 
 class Vllm:
@@ -73,7 +79,7 @@ class Vllm:
 
     def __init__(self, python: Path, extra: Launch) -> None:
         self.program = (str(python), "-m", "vllm.entrypoints.openai.api_server", "--model")
-        self._extra = extra
+        self.extra = extra
         try:
             answer = subprocess.run([python, "-c", _ASK_VLLM], capture_output=True, check=True)
         except (OSError, subprocess.CalledProcessError) as error:
@@ -105,7 +111,7 @@ class Vllm:
             if row.model.shape.endswith("-gptq"):
                 flags += ["--linear-backend", "marlin"]  # its 4-bit kernel for few tokens
         else:
-            flags += ["--stream-interval", "8"]  # so that its HTTP process is never the limit
+            flags += ["--stream-interval", "8"]  # which takes load off its HTTP process
         if not _shares_prompts(row):
             flags += ["--no-enable-prefix-caching"]
         if files.spec.vision:
@@ -122,7 +128,7 @@ class Vllm:
         else:
             flags += ["--gpu-memory-utilization", "0.95"]
         # Of a flag that is given twice, the last counts.
-        return Launch([*flags, *self._extra.flags], environment | self._extra.environment)
+        return Launch([*flags, *self.extra.flags], environment | self.extra.environment)
 
 
 def _common_flags(rows: list[Row]) -> list[str]:
@@ -163,7 +169,8 @@ def _slots(row: Row) -> int:
 
 
 def _is_one_stream(row: Row) -> bool:
-    return row.sequences == 1
+    """A cold row has one request at a time too, but its only step is a prompt."""
+    return row.sequences == 1 and not row.cold
 
 
 def _shares_prompts(row: Row) -> bool:

@@ -64,7 +64,8 @@ def test_vllm_gets_no_more_slots_or_rank_than_a_row_uses(tmp_path, broken_vllm):
         assert flags[-1] == "--seed=1"
         assert server.launch.environment["VLLM_LORA_ENABLE_DUAL_STREAM"] == "0"
     assert found == {
-        "stream-r16 first-cold": [1, 16, 9],
+        "stream-r16": [1, 16, 1],
+        "first-cold": [1, 16, 8],
         "batch": [],
         "batch-8 long": [8, 16, 8],
         "rollout": [4, 16, 4],
@@ -94,7 +95,6 @@ def test_adapters_that_share_a_file_are_different_adapters(tmp_path):
 
 def test_our_latest_run_is_paired_with_vllms_best_on_the_same_machine(tmp_path):
     runs = [
-        run_of("vllm", "long", 1, device="another GPU"),
         run_of("vllm", "batch", 900, "elsewhere"),
         run_of("vllm", "batch", 200),
         run_of("vllm", "batch", 100),
@@ -105,7 +105,7 @@ def test_our_latest_run_is_paired_with_vllms_best_on_the_same_machine(tmp_path):
         run_of("vllm", "first-cold", 120),
         run_of("manylora", "first-cold", 125),
         run_of("vllm", "zipf", 50, "elsewhere"),
-        run_of("manylora", "zipf", 250),
+        run_of("manylora", "zipf", 250, extra="--speculation auto"),
         run_of("manylora", "stream-r16", 180, ceiling=200.0),
     ]
     results.write_runs(tmp_path / "runs.json", runs)
@@ -118,7 +118,16 @@ def test_our_latest_run_is_paired_with_vllms_best_on_the_same_machine(tmp_path):
         "",
         "- manylora's `zipf` is 1.25 times vLLM's `batch`.",
         "- manylora's `stream-r16` is 90% of the ceiling.",
+        "- manylora's `zipf` ran with `--speculation auto`.",
     ]
+
+
+def test_runs_that_cannot_be_compared_stay_out_of_one_file():
+    saved = [run_of("vllm", "batch", 100)]
+    results.check_comparable(saved, "GPU", ROWS)
+    for device, row in (("a CPU", ROW["zipf"]), ("GPU", scaled_down(ROW["zipf"]))):
+        with pytest.raises(ManyloraError, match="Name another file"):
+            results.check_comparable(saved, device, [row])
 
 
 @pytest.mark.slow
@@ -146,6 +155,7 @@ def test_the_command_keeps_our_runs_when_vllm_fails_and_plots_saved_ones(tmp_pat
     runs = {run["row"]: run for run in json.loads(saved.read_text())}
     assert list(runs) == rows, done.stdout
     assert runs["rollout"]["report"]["output_tokens"] == 12 * 8 * 12
+    assert runs["rollout"]["http_cpu"] > 0
     assert runs["first-cold"]["report"]["adapters_used"] == 7
     assert runs["stream-r16"]["ceiling"] > runs["stream-r16"]["value"]
 
