@@ -135,7 +135,7 @@ def cost(settings):
     # Rows seem free, so that every step has as many drafts as it may.
     eager = replace(bench.costs, most_rows=1 + DRAFTS, wait=0, row=0, key=0)
 
-    def timed(costs, rehearse=False):
+    def one_stream(costs, rehearse=False):
         batch = prompts[:1]
         bench.start_over(costs)
         if rehearse:
@@ -151,11 +151,11 @@ def cost(settings):
     full_batch_seconds(None)  # the first takes longer, whichever it is
     ratios = {"a step with drafts": [], "none accepted": [], "a full batch": []}
     for _ in range(REPEATS):
-        plain = timed(None)
-        drafted = timed(eager, rehearse=True)
+        plain = one_stream(None)
+        drafted = one_stream(eager, rehearse=True)
         plain_step = plain.seconds / (plain.steps - 1)
         ratios["a step with drafts"].append(drafted.seconds / (drafted.steps - 1) / plain_step)
-        ratios["none accepted"].append(timed(bench.costs).seconds / plain.seconds)
+        ratios["none accepted"].append(one_stream(bench.costs).seconds / plain.seconds)
         ratios["a full batch"].append(full_batch_seconds(bench.costs) / full_batch_seconds(None))
     print(f"{name} on {bench.info.device_name}: a plain step takes {1000 * plain_step:.2f} ms")
     print(f"  {drafted.tokens / drafted.steps:.2f} tokens a step with {DRAFTS} drafts")

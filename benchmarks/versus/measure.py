@@ -6,6 +6,7 @@ Every prompt is new, so a prefix cache helps only where the choices of one reque
 import asyncio
 import time
 from dataclasses import dataclass
+from itertools import product
 
 import aiohttp
 from msgspec.structs import replace as vary
@@ -40,7 +41,6 @@ class Measurer:
 
     def __init__(self, server: Server, files: ModelFiles) -> None:
         self._server = server
-        self._url = server.url
         self._files = files
         self._loaded: set[str] = set()
         self._load_slots = asyncio.Semaphore(_LOADS_AT_ONCE)
@@ -82,11 +82,11 @@ class Measurer:
         await self._send(full_batch, names)
         # vLLM compiles a kernel when a step first needs it. Which one depends on the size of the
         # step, and on whether 16 divides it.
-        for prompts in _WARM_UP_PROMPTS:
-            for input_len in (full_batch.input_len, full_batch.input_len + 1):
-                few = vary(full_batch, requests=prompts, input_len=input_len, output_len=1)
-                if prompts <= workload.concurrency:
-                    await self._send(few, names)
+        counts = [count for count in _WARM_UP_PROMPTS if count <= workload.concurrency]
+        lengths = [full_batch.input_len, full_batch.input_len + 1]
+        for count, input_len in product(counts, lengths):
+            few = vary(full_batch, requests=count, input_len=input_len, output_len=1)
+            await self._send(few, names)
 
     async def _load_and_ask_each(self, workload: Workload, names: list[str]) -> list[Trace]:
         """One after the other, load an adapter and send a request. Its time includes the load."""
@@ -104,7 +104,7 @@ class Measurer:
         if name in self._loaded:
             return
         body = {"lora_name": name, "lora_path": str(self._files.adapter(name))}
-        url = f"{self._url}/v1/load_lora_adapter"
+        url = f"{self._server.url}/v1/load_lora_adapter"
         async with self._load_slots, session.post(url, json=body) as reply:
             text = await reply.text()
         if reply.status != 200:
@@ -121,4 +121,4 @@ class Measurer:
         return traces
 
     def _client(self) -> HttpClient:
-        return HttpClient(self._url, BASE_NAME, min(self._files.spec.vocab, _PROMPT_VOCAB))
+        return HttpClient(self._server.url, BASE_NAME, min(self._files.spec.vocab, _PROMPT_VOCAB))
