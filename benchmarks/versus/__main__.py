@@ -3,7 +3,7 @@
     python -m benchmarks.versus --list                        # the rows, and each server's flags
     python -m benchmarks.versus --json versus.json            # every row, on both sides
     python -m benchmarks.versus --json versus.json --only manylora zipf 'batch*'
-    python -m benchmarks.versus --json versus.json --show --plot docs/versus.svg
+    python -m benchmarks.versus --json versus.json --show --plot versus.svg
     python -m benchmarks.versus --json tiny.json --only manylora --tiny     # to try on a CPU
 
 The exit status is 1 if a row could not be measured.

@@ -21,8 +21,10 @@ from manylora.spec.errors import ManyloraError
 
 BASE_NAME = "base"
 MAX_SLOTS = 64  # more slow every prompt step down; with fewer, more requests wait for a slot
+_BASE_STEP = 2048  # tokens; `batch` ran faster with these than with 8,192 or 16,384
+_LORA_STEP = 8192  # vLLM's own choice for a server on an H100 or H200
 # vLLM captures 51 sizes by default. These hold the steps that rows mostly take, and start sooner.
-_GRAPH_SIZES = "1 2 4 8 16 32 64 96 128 160 192 224 256 384 512"
+_GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 64, 96, 128, 160, 192, 224, 256, 384, 512)
 _ASK_VLLM = """
 import importlib.metadata, importlib.util, json
 has_flashinfer = importlib.util.find_spec("flashinfer") is not None
@@ -104,6 +106,8 @@ class Vllm:
 
         if _slots(row):
             environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+        if row.cold:
+            environment["OMP_NUM_THREADS"] = "1"  # its quickest loads had one thread
         if _is_one_stream(row):
             # LoRA then runs beside the base product. That takes more passes over the outputs,
             # which is nothing for one token and much for a step of prompts.
@@ -145,9 +149,16 @@ def _size_flags(rows: list[Row]) -> list[str]:
     return [
         *("--max-model-len", str(max(context, 2048))),
         *("--max-num-seqs", str(max(sequences, 16))),
-        *("--max-num-batched-tokens", "8192"),  # its own choice for a server on an H100 or H200
-        *("--cudagraph-capture-sizes", *_GRAPH_SIZES.split()),
+        *("--max-num-batched-tokens", str(_LORA_STEP if _slots(rows[0]) else _BASE_STEP)),
+        *("--cudagraph-capture-sizes", *map(str, _graph_sizes(rows))),
     ]
+
+
+def _graph_sizes(rows: list[Row]) -> Sequence[int]:
+    """With one sequence at a time, a step has either a whole prompt or a single token."""
+    if all(row.sequences == 1 for row in rows):
+        return sorted({1, *(row.workload.input_len for row in rows)})
+    return _GRAPH_SIZES
 
 
 def _lora_flags(rows: list[Row], files: ModelFiles) -> list[str]:

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -72,6 +73,17 @@ def test_vllm_gets_no_more_slots_or_rank_than_a_row_uses(tmp_path, broken_vllm):
         "zipf": [64, 64, 343],
     }
     assert 1 < len(groups) < len(found)
+
+
+@pytest.mark.parametrize("row", ROWS, ids=ROW)
+def test_vllm_has_a_graph_for_each_rows_usual_step(tmp_path, broken_vllm, row):
+    files = ModelFiles.write(tmp_path, scaled_down(row).model)
+    flags = Vllm(broken_vllm, Launch([])).launch([row], files, None).flags
+    after = flags[flags.index("--cudagraph-capture-sizes") + 1 :]
+    sizes = [int(word) for word in takewhile(str.isdigit, after)]
+    assert row.sequences in sizes
+    if row.sequences == 1:
+        assert sizes == [1, row.workload.input_len]
 
 
 def test_a_python_without_vllm_is_refused_before_anything_starts():
