@@ -92,7 +92,8 @@ class Vllm:
         self.version, self._has_flashinfer = json.loads(answer.stdout)
 
     def server_key(self, row: Row) -> Hashable:
-        return row.model, _slots(row), row.max_rank, _is_one_stream(row), _shares_prompts(row)
+        kind = (row.cold, _is_one_stream(row), _shares_prompts(row))
+        return row.model, _slots(row), row.max_rank, kind
 
     def launch(self, rows: list[Row], files: ModelFiles, cache_bytes: int | None) -> Launch:
         flags = [*_common_flags(rows), *_size_flags(rows), *_lora_flags(rows, files)]
