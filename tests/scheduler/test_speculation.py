@@ -36,6 +36,13 @@ def test_a_format_is_filled_from_the_new_prompt():
     assert guess(history, "at@7?", "C", 4) == "TY=7"
 
 
+def test_what_an_answer_copied_is_guessed_only_for_a_prompt_that_has_it():
+    history = History()
+    history.add("in@1?", "CTY=1;")
+    assert guess(history, "at@7?", "C", 4) == "TY=7"
+    assert guess(history, "1@7?", "C", 4) == "TY=1"
+
+
 def test_guesses_that_keep_missing_lose_their_chance():
     sequence = Sequence(request("a0"), 1000, 0)
     guesser = Guesser(sequence, History())

@@ -107,10 +107,23 @@ class Guesser:
         for continuation in forced:
             if continuation:
                 return [Guess(continuation[0], Kind("forced", 1, "one"))]
-        guesses = _continue_match("history", self.history.answers, context)
+        guesses = self._from_history(context)
         if guesses and self._hit_rate(guesses[0]) >= _SURE:
             return guesses
-        return guesses + self._copy(context[-1]) + _continue_match("own", context, context)
+        return guesses + self._copy(context[-1]) + _from_own(context)
+
+    def _from_history(self, context: str) -> list[Guess]:
+        answers = self.history.answers
+        matched, positions = _longest_match(answers, context)
+        candidates = []
+        for position in positions:
+            token = answers[position]
+            was_copied = self.history.cues[position] != NO_TOKEN
+            # What an answer copied from its prompt, such as a name, is no guess for another prompt.
+            is_foreign = was_copied and token not in self.prompt
+            if token != NO_TOKEN and not is_foreign:  # NO_TOKEN ends each answer
+                candidates.append(token)
+        return _vote("history", matched, candidates)
 
     def _copy(self, last_token: str) -> list[Guess]:
         candidates = []
@@ -125,18 +138,21 @@ class Guesser:
         return self.history.hit_rate(guess.kind, guess.kind.expected_rate)
 
 
-def _continue_match(source: str, text: str, context: str) -> list[Guess]:
-    """Find the longest end of `context` in `text`, and guess what followed it there."""
+def _from_own(context: str) -> list[Guess]:
+    matched, positions = _longest_match(context, context)
+    return _vote("own", matched, [context[position] for position in positions])
+
+
+def _longest_match(text: str, context: str) -> tuple[int, list[int]]:
+    """Find the longest end of `context` in `text`. Return its length and the positions after it."""
     matched = 0
     for length in _MATCH_LENGTHS:
         if text.rfind(context[-length:], 0, -1) < 0:
             break
         matched = length
     if matched == 0:
-        return []
-    positions = _positions_after(text, context[-matched:])
-    # In a history, NO_TOKEN ends each answer. A match just before it has nothing to offer.
-    return _vote(source, matched, [text[at] for at in positions if text[at] != NO_TOKEN])
+        return 0, []
+    return matched, _positions_after(text, context[-matched:])
 
 
 def _positions_after(text: str, pattern: str) -> list[int]:
