@@ -3,9 +3,10 @@
     python -m benchmarks.speculation examples
     python -m benchmarks.speculation cost llama-3.1-8b qwen3-30b-a3b qwen3.5-9b
 
-`examples` answers eight different prompts with each adapter, one after the other, starting with no
-earlier answers. `cost` times one stream whose drafts are all accepted, four in a step, and streams
-that sample uniformly, so that none is. Runs with and without drafts take turns on one engine.
+`examples` answers ten sets of eight different prompts with each adapter, one after the other. Each
+set starts with no earlier answers. `cost` times one stream whose drafts are all accepted, four in
+a step, and streams that sample uniformly, so that none is. Runs with and without drafts take turns
+on one engine.
 """
 
 import argparse
@@ -37,6 +38,7 @@ from manylora.spec.sampling import Sampling
 from manylora.spec.settings import Settings
 
 PROMPTS = 8
+PROMPT_SETS = 10
 REPEATS = 3
 DRAFTS = 4
 
@@ -49,6 +51,11 @@ class Run(NamedTuple):
     @property
     def tokens(self):
         return sum(map(len, self.answers))
+
+    @classmethod
+    def total(cls, runs):
+        answers = [answer for run in runs for answer in run.answers]
+        return cls(answers, sum(run.steps for run in runs), sum(run.seconds for run in runs))
 
 
 class Bench:
@@ -100,26 +107,39 @@ class Bench:
         return Run(list(answers.values()), self.engine.stats().steps - steps, seconds)
 
 
+def prompt_set(name, seed):
+    """Different prompts, drawn from those that the adapter's task has."""
+    rng = random.Random(seed)
+    make_example = train.TASKS[name][0]
+    texts = []
+    while len(texts) < PROMPTS:
+        text, _ = make_example(rng)
+        if text not in texts:
+            texts.append(text)
+    return texts
+
+
 def examples(settings):
     bench = Bench(settings)
     tokenizer = AutoTokenizer.from_pretrained(train.BASE)
     print(f"{bench.info.device_name}, {bench.info.dtype}; prompts' steps and times are included")
-    print("adapter  temperature  tokens/step  tokens/s  without  same tokens")
+    print("adapter  temperature  tokens/step  by set     tokens/s  without  same tokens")
     for name in ("json", "sql"):
         adapters = bench.load(Path(train.__file__).parent / name)
-        texts = list(train.held_out(name))[:PROMPTS]
-        batches = [[train.prompt_ids(tokenizer, text)] for text in texts]
         for temperature in (0, 0.7):
             sampling = Sampling(temperature=temperature, seed=1, max_tokens=64)
             fields = {"adapters": adapters, "end_tokens": (tokenizer.eos_token_id,)}
             runs = {bench.costs: [], None: []}
-            for _ in range(REPEATS):
+            for seed in range(PROMPT_SETS):
+                batches = [[train.prompt_ids(tokenizer, text)] for text in prompt_set(name, seed)]
                 for costs, kept in runs.items():
                     bench.start_over(costs)
                     kept.append(bench.run(batches, sampling, **fields))
-            on, off = (min(kept, key=lambda run: run.seconds) for kept in runs.values())
+            by_set = [run.tokens / run.steps for run in runs[bench.costs]]
+            on, off = map(Run.total, runs.values())
             print(
                 f"{name:<9}{temperature:<13}{on.tokens / on.steps:<13.2f}"
+                f"{min(by_set):.2f}-{max(by_set):<6.2f}"
                 f"{on.tokens / on.seconds:<10.1f}{off.tokens / off.seconds:<9.1f}"
                 f"{on.answers == off.answers}"
             )
