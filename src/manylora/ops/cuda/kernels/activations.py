@@ -13,10 +13,11 @@ import triton.language as tl
 
 from manylora.ops import types
 from manylora.ops.cuda.kernels.common import (
-    LOG2_E,
     Value,
     block_rows,
     dot,
+    sigmoid,
+    silu,
     tile_pointers,
     wait_for_previous_kernel,
 )
@@ -37,19 +38,12 @@ UP = tl.constexpr(1)
 
 
 @triton.jit
-def _sigmoid(x: Value) -> Value:
-    """This takes half the instructions of `tl.sigmoid`, whose division handles denormals."""
-    root = tl.rsqrt(1 + tl.exp2(-LOG2_E * x))
-    return root * root
-
-
-@triton.jit
 def _activate(x: Value, GELU: tl.constexpr) -> Value:
     """Return SiLU of x, or GELU with the tanh approximation. Both are x times a sigmoid."""
     if GELU:
-        return x * _sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x))
+        return x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x))
     else:
-        return x * _sigmoid(x)
+        return silu(x)
 
 
 @triton.jit
@@ -151,7 +145,7 @@ def gate_mul(
         up = finish(up, pending, site, block, row_mask, UP, N, n, n < N, 2 * N, BLOCK_R)
         if CLAMPED is not None:
             gate = tl.minimum(gate.to(tl.float32), CLAMPED.limit)
-            gate *= _sigmoid(CLAMPED.alpha * gate)
+            gate *= sigmoid(CLAMPED.alpha * gate)
             up = tl.clamp(up.to(tl.float32), -CLAMPED.limit, CLAMPED.limit) + 1
         tl.store(tile_pointers(out, rows, n, N), gate * up, mask)
         if quantized_out is not None:

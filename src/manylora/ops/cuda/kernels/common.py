@@ -42,6 +42,18 @@ def dot(a: Value, b: Value, acc: Value) -> Value:
 
 
 @triton.jit
+def sigmoid(x: Value) -> Value:
+    """This takes half the instructions of `tl.sigmoid`, whose division handles denormals."""
+    root = tl.rsqrt(1 + tl.exp2(-LOG2_E * x))
+    return root * root
+
+
+@triton.jit
+def silu(x: Value) -> Value:
+    return x * sigmoid(x)
+
+
+@triton.jit
 def is_last_to_arrive(counter: Value, expected: Value) -> Value:
     """Count this program in, and return whether it is the last of the `expected` that share a job.
 

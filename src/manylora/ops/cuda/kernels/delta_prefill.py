@@ -20,12 +20,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from manylora.ops.cuda.kernels.common import Value, block_rows, dot, tile_pointers
+from manylora.ops.cuda.kernels.common import Value, block_rows, dot, silu, tile_pointers
 from manylora.ops.cuda.kernels.delta_step import (
     head_column,
     load_norm_weight,
     norm_and_gate,
-    silu,
     softplus,
     unit_length,
 )

@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from manylora.ops import types
-from manylora.ops.cuda.kernels.common import Value, tile_pointers, wait_for_previous_kernel
+from manylora.ops.cuda.kernels.common import Value, silu, tile_pointers, wait_for_previous_kernel
 from manylora.ops.cuda.kernels.extras import load_extra_vector
 from manylora.ops.cuda.kernels.pending import PendingPointers, finish, load_base, pool_of
 from manylora.ops.cuda.kernels.records import GAINS, PoolPointers
@@ -31,11 +31,6 @@ def head_column(head: Value, INPUT: tl.constexpr) -> Value:
     """Return the first column of a value head's part of an input, counted within its slice."""
     key_head = head // INPUT.values_per_key
     return INPUT.start + key_head * INPUT.key_stride + head % INPUT.values_per_key * INPUT.stride
-
-
-@triton.jit
-def silu(x: Value) -> Value:
-    return x * tl.sigmoid(x)
 
 
 @triton.jit
