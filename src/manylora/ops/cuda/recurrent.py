@@ -1,4 +1,4 @@
-"""Launches recurrent blocks. Linear attention has one kernel for decode, and three for prompts.
+"""Launches recurrent blocks. Linear attention has one kernel for decode, and four for prompts.
 
 `ops/reference/recurrent.py` has the formulas. A head's state is a *matrix* and a *tail*, which is
 the convolution's inputs of the last tokens. Each is one *piece* in the pages of a sequence's state.
@@ -18,6 +18,7 @@ from triton import next_power_of_2
 from manylora.ops.batch import Batch
 from manylora.ops.cuda.kernels.delta_prefill import (
     FactorPointers,
+    convolve_tiles,
     gated_norm,
     prepare_tiles,
     scan_tiles,
@@ -37,8 +38,9 @@ from manylora.spec.pages import StatePieces, ceil_div
 _GRID_DECODE_ROWS = 32
 _GRID_PROMPTS = 8
 # With so few registers a thread, two programs fit a multiprocessor: one loads while one computes.
-_STEP_REGISTERS = 128
+_REGISTERS_FOR_TWO = 128
 _CONV_ROWS = 64  # that a short convolution takes of a prompt at once
+_CONV_WARPS = 8  # in one program of a convolution over a prompt
 _NORM_ROWS = 32  # in one program of the gated norm
 
 
@@ -152,7 +154,7 @@ class CudaRecurrent(RecurrentOps):
                 BLOCK_M=1 if is_decode else _CONV_ROWS,
                 BLOCK_N=PIECE_CHANNELS,
                 BLOCK_TAPS=next_power_of_2(taps - 1),
-                num_warps=1 if is_decode else 8,
+                num_warps=1 if is_decode else _CONV_WARPS,
                 num_stages=1,
             )
 
@@ -201,7 +203,7 @@ class CudaRecurrent(RecurrentOps):
             HAS_DRAFTS=batch.key.has_drafts,
             num_warps=context.tuning.delta_step_warps(layer.sizes.block_k * layer.sizes.block_v),
             num_stages=1,
-            maxnreg=_STEP_REGISTERS,
+            maxnreg=_REGISTERS_FOR_TWO,
             **context.pdl,
         )
 
@@ -227,25 +229,36 @@ class CudaRecurrent(RecurrentOps):
             scores=context.empty(rows, sizes.heads, tiling.block_m),
             log_decays=context.empty(rows, sizes.heads, dtype=torch.float32),
         )
-        prepare_tiles[sizes.heads, ceil_div(rows, tiling.block_m) + _GRID_PROMPTS](
+        tiles = batch.work_lists["state_tiles"]
+        grid = (sizes.heads, ceil_div(rows, tiling.block_m) + _GRID_PROMPTS)
+        convolve_tiles[grid](
             qkv=qkv,
-            gates=gates,
             conv=layer.weights.conv,
-            decay_rates=layer.weights.decay_rates,
-            dt_bias=layer.weights.dt_bias,
-            skip=layer.weights.skip,
             floats=context.pool.floats,
             state_pages=batch.state_pages,
             first_tail=layer.tails.first,
-            tiles=batch.work_lists["state_tiles"],
+            tiles=tiles,
             factors=factors,
             QUERY=layer.query,
             KEY=layer.key,
             VALUE=layer.value,
+            SIZES=sizes,
+            TAILS=self._geometry(layer.tails),
+            BLOCK_M=tiling.block_m,
+            num_warps=_CONV_WARPS,
+            num_stages=1,
+            maxnreg=_REGISTERS_FOR_TWO,
+        )
+        prepare_tiles[grid](
+            gates=gates,
+            decay_rates=layer.weights.decay_rates,
+            dt_bias=layer.weights.dt_bias,
+            skip=layer.weights.skip,
+            tiles=tiles,
+            factors=factors,
             BETA=layer.beta,
             DECAY=layer.decay,
             SIZES=sizes,
-            TAILS=self._geometry(layer.tails),
             BLOCK_M=tiling.block_m,
             LEVELS=tiling.block_m.bit_length() - 1,
             num_warps=tiling.warps,

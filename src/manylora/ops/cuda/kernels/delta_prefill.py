@@ -7,9 +7,10 @@ tile's start, everything in the tile is linear in S:
     outputs = queries @ S + scores @ updates
     next S  = exp(the sum of the log decays) * S + write_keys.T @ updates
 
-`prepare_tiles` computes those *factors* for all tiles at once, `scan_tiles` carries S through each
-prompt's tiles, and `gated_norm` finishes the outputs. The projections must be finished already.
-Mamba-2 has no `read_keys`, and its norm is not here.
+`convolve_tiles` makes the queries, keys and values, and `prepare_tiles` turns them into those
+*factors*, both for all tiles at once. `scan_tiles` carries S through each prompt's tiles, and
+`gated_norm` finishes the outputs. The projections must be finished already. Mamba-2 has no
+`read_keys`, and its norm is not here.
 
 *Finished* means with the LoRA term and the bias added. A *run* is a work list's record for
 neighbouring rows of one prompt: one tile, or all its rows in this step.
@@ -94,7 +95,7 @@ def _convolve_tile(
     INPUT: tl.constexpr,
     SIZES: tl.constexpr,
 ) -> Value:
-    """Return the activated convolution of one input, with zeros in rows that do not exist."""
+    """Return the activated convolution of one input."""
     dims = tl.arange(0, INPUT.block)[None, :]
     last_weights = head_conv + (SIZES.taps - 1) * SIZES.channels + INPUT.channel + dims
     total = tl.zeros((rows.shape[0], dims.shape[1]), tl.float32)
@@ -107,7 +108,63 @@ def _convolve_tile(
         for distance in range(1, SIZES.taps):
             tap = tl.load(last_weights - distance * SIZES.channels, dims < INPUT.dim, 0.0)
             total += tap * _load_tail(tail, tokens - distance, row_mask, INPUT, SIZES)
-    return tl.where(row_mask[:, None], silu(total), 0.0)
+    return silu(total)
+
+
+# As a part of `prepare_tiles`, this work made that kernel spill registers.
+@triton.jit(do_not_specialize=["first_tail"])
+def convolve_tiles(
+    qkv: Value,  # the finished output of the linear layer
+    conv: Value,  # [heads, taps + 1, channels]
+    floats: Value,  # the pool
+    state_pages: Value,  # [sequences, source or destination, pages]
+    first_tail: Value,  # the number of head 0's tail in this layer
+    tiles: Value,  # a work list of runs
+    factors: FactorPointers,  # output: `queries`, `write_keys` and `solved_values` get q, k and v
+    QUERY: tl.constexpr,
+    KEY: tl.constexpr,
+    VALUE: tl.constexpr,
+    SIZES: tl.constexpr,
+    TAILS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+) -> None:
+    """Convolve q, k and v. One program takes one value head, and strides over the tiles."""
+    is_delta_net: tl.constexpr = factors.read_keys is not None
+    head = tl.program_id(0)
+    head_conv = conv + head * ((SIZES.taps + 1) * SIZES.channels)
+    m = tl.arange(0, BLOCK_M)
+
+    # Moving the addresses out of the loop (LICM) would take too many registers.
+    num_tiles = tl.load(tiles + NUM_RUNS)
+    for index in tl.range(tl.program_id(1), num_tiles, tl.num_programs(1), disable_licm=True):
+        tile = tiles + (index + 1) * RUN_WORDS
+        rows = tl.load(tile + RUN_ROW) + m
+        row_mask = m < tl.load(tile + RUN_SIZE)
+        mask = row_mask[:, None]
+        earlier = tl.load(tile + RUN_EARLIER)
+        tokens = earlier + m
+        sequence = tl.load(tile + RUN_SEQUENCE)
+        tail, exists = find_piece(floats, state_pages, sequence, SOURCE, first_tail + head, TAILS)
+        reads_tail = exists & (earlier < SIZES.taps - 1)
+
+        q = _convolve_tile(
+            qkv, head_conv, tail, reads_tail, rows, row_mask, tokens, head, QUERY, SIZES
+        )
+        if is_delta_net:
+            q = unit_length(q) * SIZES.query_scale
+        tl.store(_head_pointers(factors.queries, rows, head, SIZES.block_k, SIZES), q, mask)
+
+        k = _convolve_tile(
+            qkv, head_conv, tail, reads_tail, rows, row_mask, tokens, head, KEY, SIZES
+        )
+        if is_delta_net:
+            k = unit_length(k)
+        tl.store(_head_pointers(factors.write_keys, rows, head, SIZES.block_k, SIZES), k, mask)
+
+        v = _convolve_tile(
+            qkv, head_conv, tail, reads_tail, rows, row_mask, tokens, head, VALUE, SIZES
+        )
+        tl.store(_head_pointers(factors.solved_values, rows, head, SIZES.block_v, SIZES), v, mask)
 
 
 @triton.jit
@@ -135,48 +192,37 @@ def _invert(lower: Value, LEVELS: tl.constexpr, DTYPE: tl.constexpr) -> Value:
 
 
 # Log decays are never positive, so `tl.min(total)` is their sum over the whole tile.
-@triton.jit(do_not_specialize=["first_tail"])
+@triton.jit
 def prepare_tiles(
-    qkv: Value,  # the finished outputs of the two linear layers
-    gates: Value,
-    conv: Value,  # [heads, taps + 1, channels]
+    gates: Value,  # the finished output of the linear layer
     decay_rates: Value,  # [heads]
     dt_bias: Value,  # [heads]
     skip: Value,  # [heads], Mamba-2's D, which adds D * v to the output; None in a delta net
-    floats: Value,  # the pool
-    state_pages: Value,  # [sequences, source or destination, pages]
-    first_tail: Value,  # the number of head 0's tail in this layer
     tiles: Value,  # a work list of runs
-    factors: FactorPointers,  # output
-    QUERY: tl.constexpr,
-    KEY: tl.constexpr,
-    VALUE: tl.constexpr,
+    factors: FactorPointers,  # as `convolve_tiles` has left them; changed in place
     BETA: tl.constexpr,
     DECAY: tl.constexpr,
     SIZES: tl.constexpr,
-    TAILS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     LEVELS: tl.constexpr,  # log2 of BLOCK_M
 ) -> None:
     """Compute the factors. One program takes one value head, and strides over the tiles."""
-    dtype: tl.constexpr = qkv.dtype.element_ty
+    dtype: tl.constexpr = gates.dtype.element_ty
     inverse_dtype: tl.constexpr = tl.float32 if dtype == tl.float32 else tl.float16
     head = tl.program_id(0)
-    head_conv = conv + head * ((SIZES.taps + 1) * SIZES.channels)
     m = tl.arange(0, BLOCK_M)
 
-    # Moving the addresses out of the loop (LICM) would take more registers than there are.
+    # Moving the addresses out of the loop (LICM) would take too many registers.
     num_tiles = tl.load(tiles + NUM_RUNS)
     for index in tl.range(tl.program_id(1), num_tiles, tl.num_programs(1), disable_licm=True):
         tile = tiles + (index + 1) * RUN_WORDS
         rows = tl.load(tile + RUN_ROW) + m
         row_mask = m < tl.load(tile + RUN_SIZE)
         mask = row_mask[:, None]
-        earlier = tl.load(tile + RUN_EARLIER)
-        tokens = earlier + m
-        sequence = tl.load(tile + RUN_SEQUENCE)
-        tail, exists = find_piece(floats, state_pages, sequence, SOURCE, first_tail + head, TAILS)
-        reads_tail = exists & (earlier < SIZES.taps - 1)
+        queries = _head_pointers(factors.queries, rows, head, SIZES.block_k, SIZES)
+        write_keys = _head_pointers(factors.write_keys, rows, head, SIZES.block_k, SIZES)
+        q = tl.load(queries, mask, 0.0)
+        k = tl.load(write_keys, mask, 0.0)
 
         # `between` is what is left of token j's update at token i.
         a = tl.reshape(_load_rows(gates, rows, row_mask, head, DECAY), (BLOCK_M,))
@@ -189,29 +235,15 @@ def prepare_tiles(
         is_causal = m[:, None] >= m[None, :]
         between = tl.exp(tl.where(is_causal, total[:, None] - total[None, :], -float("inf")))
 
-        k = _convolve_tile(
-            qkv, head_conv, tail, reads_tail, rows, row_mask, tokens, head, KEY, SIZES
-        )
-        if skip is None:
-            k = unit_length(k)
-        else:
-            to_end *= step[:, None]
-        write_keys = _head_pointers(factors.write_keys, rows, head, SIZES.block_k, SIZES)
-        tl.store(write_keys, k * to_end, mask)
-        k = k.to(dtype)
-
-        q = _convolve_tile(
-            qkv, head_conv, tail, reads_tail, rows, row_mask, tokens, head, QUERY, SIZES
-        )
-        if skip is None:
-            q = unit_length(q) * SIZES.query_scale
-        queries = _head_pointers(factors.queries, rows, head, SIZES.block_k, SIZES)
-        tl.store(queries, q * from_start, mask)
-        scores = between * _product(q.to(dtype), tl.trans(k))
+        scores = between * _product(q, tl.trans(k))
         if skip is not None:
+            to_end *= step[:, None]
             on_diagonal = tl.where(m[:, None] == m[None, :], tl.load(skip + head), 0.0)
             scores = scores * step[None, :] + on_diagonal
         tl.store(_head_pointers(factors.scores, rows, head, BLOCK_M, SIZES), scores, mask)
+        tl.debug_barrier()  # all threads must have read q and k before any overwrites them
+        tl.store(queries, q * from_start, mask)
+        tl.store(write_keys, k * to_end, mask)
 
         if skip is None:
             # Each update corrects what earlier ones give for its key. `solver` untangles that.
@@ -221,14 +253,8 @@ def prepare_tiles(
             solver = _invert(overlaps, LEVELS, inverse_dtype) * tl.trans(beta)
             read_keys = _head_pointers(factors.read_keys, rows, head, SIZES.block_k, SIZES)
             tl.store(read_keys, _product((solver * tl.trans(from_start)).to(dtype), k), mask)
-
-        v = _convolve_tile(
-            qkv, head_conv, tail, reads_tail, rows, row_mask, tokens, head, VALUE, SIZES
-        )
-        values = _head_pointers(factors.solved_values, rows, head, SIZES.block_v, SIZES)
-        if skip is None:
-            v = _product(solver.to(dtype), v.to(dtype))
-        tl.store(values, v, mask)
+            values = _head_pointers(factors.solved_values, rows, head, SIZES.block_v, SIZES)
+            tl.store(values, _product(solver.to(dtype), tl.load(values, mask, 0.0)), mask)
 
 
 @triton.jit
@@ -327,7 +353,7 @@ def scan_tiles(
             tl.store(out_rows, outputs, mask & in_value)
         tl.store(new_matrix + matrix_offsets, matrix, in_matrix)
 
-        # `prepare_tiles` could not write the tail, as its other programs may have yet to read it.
+        # `convolve_tiles` could not write the tail, as its other programs may have yet to read it.
         if tl.program_id(0) == 0:
             old, _ = find_piece(floats, state_pages, sequence, SOURCE, first_tail + head, TAILS)
             new, _ = find_piece(
