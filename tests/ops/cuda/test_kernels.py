@@ -107,6 +107,20 @@ def test_shrink_and_expand(kind):
     compare(run, **WIDE)
 
 
+def test_a_slice_that_only_some_rows_adapters_change():
+    """Of the blocks of 64 rows, one has such a decode row, one such a second prompt, one none."""
+
+    def run(rig):
+        first, second = rig.adapter(lambda path: 4), rig.adapter(lambda path: 5)
+        without_k = rig.adapter(lambda path: 0 if "k_proj" in path else 4)
+        runs = [(3, 1, first), (0, 70, without_k), (0, 9, second), (0, 60, None)]
+        batch, rows = rig.batch(runs)
+        pending = project(rig, rig.sites.layers[1]["qkv"], batch, bias=False)
+        return [rig.ops.lora.resolve(pending)[:rows]]
+
+    compare(run)
+
+
 @batches
 @pytest.mark.parametrize("first", [False, True])
 @pytest.mark.slow

@@ -151,10 +151,7 @@ def _sum_partials(
 
 @triton.jit
 def slice_rank(pool: PoolPointers, tile: Value, site: Value, slice_index: Value) -> Value:
-    """Return the rank that a tile's adapter has in one slice of a site.
-
-    The gated activation's kernel uses it to see whether `load_expand_operands` can hold the rank.
-    """
+    """Return the rank that a tile's adapter has in one slice of a site."""
     entry = directory_entry(pool, tl.load(tile + TILE_ADAPTER), site)
     rank_end = load_rank(entry, RANK_BOUNDS + slice_index + 1)
     return rank_end - load_rank(entry, RANK_BOUNDS + slice_index)

@@ -26,7 +26,7 @@ from manylora.ops.cuda.kernels.common import (
     wait_for_previous_kernel,
 )
 from manylora.ops.cuda.kernels.extras import load_extra_vector
-from manylora.ops.cuda.kernels.lora import expand_tile
+from manylora.ops.cuda.kernels.lora import expand_tile, slice_rank
 from manylora.ops.cuda.kernels.records import (
     GAINS,
     HEADER_WORDS,
@@ -127,13 +127,26 @@ def finish(
     return y
 
 
+@triton.jit
+def _may_have_term(
+    pending: PendingPointers, site: Value, block: Value, slice_index: Value, BLOCK_M: tl.constexpr
+) -> Value:
+    """Return whether a block of rows in a step with prompts may get a LoRA term in one slice."""
+    found = block * BLOCK_M < tl.load(pending.decode_tiles + NUM_TILED_ROWS)
+    tile_range = pending.prefill_tile_index + block * BLOCK_M // PREFILL_TILE_ROWS
+    for tile_index in range(tl.load(tile_range), tl.load(tile_range + 1)):
+        tile = pending.prefill_tiles + HEADER_WORDS + tile_index * TILE_WORDS
+        found |= slice_rank(pool_of(pending), tile, site, slice_index) > 0
+    return found
+
+
 @triton.jit(do_not_specialize=["site", "num_rows"])
 def resolve(
     pending: PendingPointers,
     site: Value,  # the linear layer's index in adapters' directories
     num_rows: Value,
     residual: Value,  # [rows, WIDTH], added to the result; or None
-    out: Value,  # [rows, WIDTH]; may be `residual` or `pending.base`
+    out: Value,  # [rows, WIDTH]: `residual` if there is one, and otherwise `pending.base`
     SLICE_INDEX: tl.constexpr,
     SLICE_START: tl.constexpr,
     N: tl.constexpr,  # the outputs of this slice
@@ -148,6 +161,14 @@ def resolve(
     wait_for_previous_kernel(PDL)
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     block = tl.program_id(1)
+    # Many adapters leave a recurrent layer's projections alone. Their rows are then finished as
+    # they are, and need not be read and written.
+    adds_only_lora: tl.constexpr = (
+        residual is None and pending.bias is None and pending.extras_adapters is None
+    )
+    if adds_only_lora and pending.shrunk is not None:  # noqa: SIM102 (known when it is compiled)
+        if not _may_have_term(pending, site, block, SLICE_INDEX, BLOCK_M):
+            return
     rows, row_mask = block_rows(block, num_rows, BLOCK_M)
     mask = row_mask[:, None] & (n < N)[None, :]
     if residual is None:
