@@ -70,6 +70,13 @@ class _ListPlace(NamedTuple):
     view: Tensor
 
 
+class _KeyLayout(NamedTuple):
+    """What all steps with one graph key have in common."""
+
+    places: dict[str, _ListPlace]  # by the list's name
+    batch: Batch  # with views of those places, and no spans
+
+
 class BatchBuilder:
     """Builds batches in one device buffer, which one copy a step fills.
 
@@ -105,8 +112,7 @@ class BatchBuilder:
             list_words = max(list_words, sum(map(_aligned, self._capacity(largest).values())))
         size = self._lists_start + list_words
         self._buffer = torch.zeros(size, dtype=torch.int32, device=ops.config.device)
-        self._places: dict[GraphKey, dict[str, _ListPlace]] = {}
-        self._batches: dict[GraphKey, Batch] = {}
+        self._layouts: dict[GraphKey, _KeyLayout] = {}
 
     def for_step(self, key: GraphKey, *groups: Sequence[Chunk]) -> Batch:
         """Build the batch for chunks that are in row order.
@@ -152,12 +158,12 @@ class BatchBuilder:
         if self._needs_row_adapters(key):
             lists["row_adapters"] = self._row_adapters(key, groups)
         self._upload(key, spans, lists, pages)
-        return replace(self._without_spans(key), spans=spans)
+        return replace(self._layout(key).batch, spans=spans)
 
     def for_head(self, key: GraphKey, adapters: Sequence[Adapters]) -> Batch:
         """Build a batch for the LM head, which only says which adapters each row has."""
         if not key.has_adapters:
-            return self._without_spans(key)
+            return self._layout(key).batch
         row = np.arange(len(adapters), dtype=np.int32)
         size = np.ones_like(row)
         zeros = row * 0
@@ -166,7 +172,7 @@ class BatchBuilder:
         if key.has_mixes_or_extras:
             lists["extras_adapters"] = self._extras_adapters(key, adapters, size)
         self._upload(key, spans, lists, pages=_EMPTY)
-        return replace(self._without_spans(key), spans=spans)
+        return replace(self._layout(key).batch, spans=spans)
 
     def _block_tables(self, chunks: Sequence[Chunk]) -> tuple[Ints, list[Ints]]:
         """Return all block tables in one array, and for each where every chunk's block 0 would be.
@@ -209,10 +215,8 @@ class BatchBuilder:
         may_share = pages[starts[1:]] == pages[starts[:-1]]
         shared_blocks[1:] = may_share * np.minimum(cached[1:], cached[:-1]) // BLOCK_TOKENS
         chunk, block = expand_counts(shared_blocks)
-        differing = np.flatnonzero(pages[starts[chunk] + block] != pages[starts[chunk - 1] + block])
-        is_chunks_first = np.diff(chunk[differing], prepend=-1) > 0
-        first_differing = differing[is_chunks_first]
-        shared_blocks[chunk[first_differing]] = block[first_differing]
+        differs = pages[starts[chunk] + block] != pages[starts[chunk - 1] + block]
+        np.minimum.at(shared_blocks, chunk[differs], block[differs])
         return shared_blocks * BLOCK_TOKENS
 
     def _extras_adapters(self, key: GraphKey, adapters: Sequence[Adapters], size: Ints) -> Ints:
@@ -257,7 +261,7 @@ class BatchBuilder:
     def _upload(self, key: GraphKey, spans: Spans, lists: dict[str, Ints], pages: Ints) -> None:
         """Copy the block tables, these lists and the back end's work lists to the device buffer."""
         lists = lists | self._work_lists.build(key, spans)
-        places = self._places_of(key)
+        places = self._layout(key).places
         end = max((places[name].offset + len(words) for name, words in lists.items()), default=0)
         pinned = self._buffer.is_cuda
         host = torch.empty(len(pages) + end, dtype=torch.int32, pin_memory=pinned)
@@ -271,11 +275,14 @@ class BatchBuilder:
         target = self._buffer[self._lists_start - len(pages) : self._lists_start + end]
         target.copy_(host, non_blocking=pinned)
 
-    def _without_spans(self, key: GraphKey) -> Batch:
-        """Return the batch without spans. Its tensors are those of every step with this key."""
-        if key in self._batches:
-            return self._batches[key]
-        views = {name: view for name, (_, view) in self._places_of(key).items()}
+    def _layout(self, key: GraphKey) -> _KeyLayout:
+        if key not in self._layouts:
+            places = self._place_lists(key)
+            self._layouts[key] = _KeyLayout(places, self._batch_of_views(key, places))
+        return self._layouts[key]
+
+    def _batch_of_views(self, key: GraphKey, places: dict[str, _ListPlace]) -> Batch:
+        views = {name: place.view for name, place in places.items()}
         gathered_row_adapters = views.pop("row_adapters")
         row_adapters = gathered_row_adapters
         if len(gathered_row_adapters):
@@ -284,7 +291,7 @@ class BatchBuilder:
             row_adapters = gathered_row_adapters.narrow(0, shard.dp_group * key.rows, key.rows)
         sequences = min(key.rows, self._config.limits.chunks)
         state_shape = (sequences, 2, self._config.layout.state_pages)
-        self._batches[key] = Batch(
+        return Batch(
             key=key,
             spans=_NO_SPANS,
             tokens=views.pop("tokens"),
@@ -298,7 +305,6 @@ class BatchBuilder:
             gathered_row_adapters=gathered_row_adapters,
             work_lists=views,  # all that is left
         )
-        return self._batches[key]
 
     def _capacity(self, key: GraphKey) -> dict[str, int]:
         """Return the most words in each list, in their order in the buffer."""
@@ -314,16 +320,14 @@ class BatchBuilder:
             words["row_adapters"] = rows * _max_members(key) * 2
         return words | self._work_lists.capacity(key)
 
-    def _places_of(self, key: GraphKey) -> dict[str, _ListPlace]:
-        if key not in self._places:
-            places = {}
-            offset = 0
-            for name, words in self._capacity(key).items():
-                start = self._lists_start + offset
-                places[name] = _ListPlace(offset, self._buffer[start : start + words])
-                offset += _aligned(words)
-            self._places[key] = places
-        return self._places[key]
+    def _place_lists(self, key: GraphKey) -> dict[str, _ListPlace]:
+        places = {}
+        offset = 0
+        for name, words in self._capacity(key).items():
+            start = self._lists_start + offset
+            places[name] = _ListPlace(offset, self._buffer[start : start + words])
+            offset += _aligned(words)
+        return places
 
 
 def host_only_batch(config: BackendConfig, adapters: Adapters, rows: int) -> Batch:

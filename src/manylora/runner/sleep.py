@@ -57,9 +57,7 @@ class Sleeper:
         if level > self._weights_level:
             self._weights_level = level
             self._give_up_weights()
-        self._return_memory()
-        if self._stacks is not None:
-            self._stacks.shrink()
+        self._return_memory_and_stacks()
 
     def _wake(self, command: Wake) -> str | None:
         """Take back the weights, the pool or both, as the command asks.
@@ -93,9 +91,7 @@ class Sleeper:
                 runner.ops.pool.detach()
             if wakes_weights:
                 self._give_up_weights()
-            self._return_memory()
-            if self._stacks is not None:
-                self._stacks.shrink()
+            self._return_memory_and_stacks()
             return refusal
         if wakes_weights:
             self._weights_level = 0
@@ -125,6 +121,12 @@ class Sleeper:
     def _new_pool(self, pages: int) -> torch.Tensor:
         shape = (pages, self._config.layout.page_bytes)
         return torch.empty(shape, dtype=torch.uint8, device=self._config.device)
+
+    def _return_memory_and_stacks(self) -> None:
+        """No kernel may run after this, until the stacks are restored."""
+        self._return_memory()
+        if self._stacks is not None:
+            self._stacks.shrink()
 
     def _return_memory(self) -> None:
         """Hand what is no longer used back to the driver, so that other processes can have it."""
