@@ -108,7 +108,7 @@ def expand_counts(counts: NDArray[Any]) -> tuple[Ints, Ints]:
     For [2, 0, 1] that is [0, 0, 2] and [0, 1, 0].
     """
     parent = np.arange(len(counts), dtype=np.int32).repeat(counts)
-    first_child = counts.cumsum() - counts
+    first_child = (counts.cumsum() - counts).astype(np.int32)
     return parent, np.arange(len(parent), dtype=np.int32) - first_child[parent]
 
 

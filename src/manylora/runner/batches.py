@@ -70,7 +70,7 @@ class _ListPlace(NamedTuple):
     view: Tensor
 
 
-class _KeyLayout(NamedTuple):
+class _KeyViews(NamedTuple):
     """What all steps with one graph key have in common."""
 
     places: dict[str, _ListPlace]  # by the list's name
@@ -112,7 +112,7 @@ class BatchBuilder:
             list_words = max(list_words, sum(map(_aligned, self._capacity(largest).values())))
         size = self._lists_start + list_words
         self._buffer = torch.zeros(size, dtype=torch.int32, device=ops.config.device)
-        self._layouts: dict[GraphKey, _KeyLayout] = {}
+        self._views_by_key: dict[GraphKey, _KeyViews] = {}
 
     def for_step(self, key: GraphKey, *groups: Sequence[Chunk]) -> Batch:
         """Build the batch for chunks that are in row order.
@@ -158,12 +158,12 @@ class BatchBuilder:
         if self._needs_row_adapters(key):
             lists["row_adapters"] = self._row_adapters(key, groups)
         self._upload(key, spans, lists, pages)
-        return replace(self._layout(key).batch, spans=spans)
+        return replace(self._views(key).batch, spans=spans)
 
     def for_head(self, key: GraphKey, adapters: Sequence[Adapters]) -> Batch:
         """Build a batch for the LM head, which only says which adapters each row has."""
         if not key.has_adapters:
-            return self._layout(key).batch
+            return self._views(key).batch
         row = np.arange(len(adapters), dtype=np.int32)
         size = np.ones_like(row)
         zeros = row * 0
@@ -172,7 +172,7 @@ class BatchBuilder:
         if key.has_mixes_or_extras:
             lists["extras_adapters"] = self._extras_adapters(key, adapters, size)
         self._upload(key, spans, lists, pages=_EMPTY)
-        return replace(self._layout(key).batch, spans=spans)
+        return replace(self._views(key).batch, spans=spans)
 
     def _block_tables(self, chunks: Sequence[Chunk]) -> tuple[Ints, list[Ints]]:
         """Return all block tables in one array, and for each where every chunk's block 0 would be.
@@ -261,7 +261,7 @@ class BatchBuilder:
     def _upload(self, key: GraphKey, spans: Spans, lists: dict[str, Ints], pages: Ints) -> None:
         """Copy the block tables, these lists and the back end's work lists to the device buffer."""
         lists = lists | self._work_lists.build(key, spans)
-        places = self._layout(key).places
+        places = self._views(key).places
         end = max((places[name].offset + len(words) for name, words in lists.items()), default=0)
         pinned = self._buffer.is_cuda
         host = torch.empty(len(pages) + end, dtype=torch.int32, pin_memory=pinned)
@@ -275,11 +275,11 @@ class BatchBuilder:
         target = self._buffer[self._lists_start - len(pages) : self._lists_start + end]
         target.copy_(host, non_blocking=pinned)
 
-    def _layout(self, key: GraphKey) -> _KeyLayout:
-        if key not in self._layouts:
+    def _views(self, key: GraphKey) -> _KeyViews:
+        if key not in self._views_by_key:
             places = self._place_lists(key)
-            self._layouts[key] = _KeyLayout(places, self._batch_of_views(key, places))
-        return self._layouts[key]
+            self._views_by_key[key] = _KeyViews(places, self._batch_of_views(key, places))
+        return self._views_by_key[key]
 
     def _batch_of_views(self, key: GraphKey, places: dict[str, _ListPlace]) -> Batch:
         views = {name: place.view for name, place in places.items()}

@@ -123,7 +123,7 @@ class Sleeper:
         return torch.empty(shape, dtype=torch.uint8, device=self._config.device)
 
     def _return_memory_and_stacks(self) -> None:
-        """No kernel may run after this, until the stacks are restored."""
+        """Also shrink CUDA's per-thread stacks. No kernel may run until they are restored."""
         self._return_memory()
         if self._stacks is not None:
             self._stacks.shrink()

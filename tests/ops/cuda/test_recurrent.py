@@ -76,6 +76,8 @@ def runs_of(kind, rig):
     """Sequences that start, that go on in place, and that share a snapshot as their source."""
     adapter = rig.adapter(lambda path: 5) if "base" not in kind else None
     other = adapter
+    if "no in_proj" in kind:
+        adapter = other = rig.adapter(lambda path: 0 if "in_proj" in path else 5)
     if "extras" in kind:
         other = rig.adapter(lambda path: 8, extras=True)
         adapter = (replace(*adapter, weight=0.7), replace(*rig.adapter(lambda path: 3), weight=-1))
@@ -109,6 +111,7 @@ def run_delta_net(rig, runs, inputs=project):
         pytest.param("extras mixed", GROUPED, DTYPE, marks=slow),
         pytest.param("mixed", ONE_KEY_HEAD | {"linear_conv_kernel_dim": 3}, DTYPE, marks=slow),
         pytest.param("mixed", MAMBA, DTYPE, marks=slow),
+        pytest.param("mixed, no in_proj", ONE_KEY_HEAD, DTYPE, marks=slow),
         pytest.param("extras", GROUPS | {"shard": Shard(1, 2)}, DTYPE, marks=slow),
         pytest.param("extras mixed", REAL_GROUPS, DTYPE, marks=pytest.mark.gpu),
         pytest.param("extras mixed", REAL_MAMBA, DTYPE, marks=pytest.mark.gpu),

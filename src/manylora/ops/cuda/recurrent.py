@@ -37,8 +37,8 @@ from manylora.spec.pages import StatePieces, ceil_div
 # prompts, the grids are for so many sequences of each kind, and programs stride over any more.
 _GRID_DECODE_ROWS = 32
 _GRID_PROMPTS = 8
-# With so few registers a thread, two programs fit a multiprocessor: one loads while one computes.
-_REGISTERS_FOR_TWO = 128
+# So two programs of 8 warps fit a multiprocessor, and one loads while the other computes.
+_MAX_REGISTERS = 128
 _CONV_ROWS = 64  # that a short convolution takes of a prompt at once
 _CONV_WARPS = 8  # in one program of a convolution over a prompt
 _NORM_ROWS = 32  # in one program of the gated norm
@@ -203,14 +203,14 @@ class CudaRecurrent(RecurrentOps):
             HAS_DRAFTS=batch.key.has_drafts,
             num_warps=context.tuning.delta_step_warps(layer.sizes.block_k * layer.sizes.block_v),
             num_stages=1,
-            maxnreg=_REGISTERS_FOR_TWO,
+            maxnreg=_MAX_REGISTERS,
             **context.pdl,
         )
 
     def _prepare_tiles(
         self, layer: _Layer, qkv: Tensor, gates: Tensor, batch: Batch
     ) -> FactorPointers:
-        """Cut the prompts into *tiles* of tokens, and compute the *factors* of all tiles at once.
+        """Convolve the prompts, and compute the *factors* of all their *tiles* of tokens at once.
 
         Those are the terms that do not depend on the matrix. `kernels/delta_prefill.py` has them.
         """
@@ -247,7 +247,7 @@ class CudaRecurrent(RecurrentOps):
             BLOCK_M=tiling.block_m,
             num_warps=_CONV_WARPS,
             num_stages=1,
-            maxnreg=_REGISTERS_FOR_TWO,
+            maxnreg=_MAX_REGISTERS,
         )
         prepare_tiles[grid](
             gates=gates,

@@ -43,7 +43,7 @@ def dot(a: Value, b: Value, acc: Value) -> Value:
 
 @triton.jit
 def sigmoid(x: Value) -> Value:
-    """This takes half the instructions of `tl.sigmoid`, whose division handles denormals."""
+    """Return 1 / (1 + exp(-x)), in half the instructions of `tl.sigmoid`'s exact division."""
     root = tl.rsqrt(1 + tl.exp2(-LOG2_E * x))
     return root * root
 

@@ -44,7 +44,12 @@ from manylora.ops.cuda.kernels.states import (
 
 
 class FactorPointers(NamedTuple):
-    """Each is [rows, heads, a power of two], in the model's dtype unless it says otherwise."""
+    """Each is [rows, heads, a power of two], in the model's dtype unless it says otherwise.
+
+    `read_keys` and `solved_values` are w and u in flash-linear-attention's chunked delta rule.
+    Until `prepare_tiles` has run, `queries`, `write_keys` and `solved_values` hold plain q, k
+    and v. Mamba-2's v needs no solving.
+    """
 
     queries: Value  # block_k wide
     read_keys: Value  # block_k; None in Mamba-2
@@ -111,7 +116,7 @@ def _convolve_tile(
     return silu(total)
 
 
-# As a part of `prepare_tiles`, this work made that kernel spill registers.
+# This is apart from `prepare_tiles`, which would otherwise spill registers.
 @triton.jit(do_not_specialize=["first_tail"])
 def convolve_tiles(
     qkv: Value,  # the finished output of the linear layer
@@ -120,7 +125,7 @@ def convolve_tiles(
     state_pages: Value,  # [sequences, source or destination, pages]
     first_tail: Value,  # the number of head 0's tail in this layer
     tiles: Value,  # a work list of runs
-    factors: FactorPointers,  # output: `queries`, `write_keys` and `solved_values` get q, k and v
+    factors: FactorPointers,  # output: plain q, k and v
     QUERY: tl.constexpr,
     KEY: tl.constexpr,
     VALUE: tl.constexpr,
@@ -207,6 +212,7 @@ def prepare_tiles(
     LEVELS: tl.constexpr,  # log2 of BLOCK_M
 ) -> None:
     """Compute the factors. One program takes one value head, and strides over the tiles."""
+    is_delta_net: tl.constexpr = factors.read_keys is not None
     dtype: tl.constexpr = gates.dtype.element_ty
     inverse_dtype: tl.constexpr = tl.float32 if dtype == tl.float32 else tl.float16
     head = tl.program_id(0)
@@ -236,7 +242,7 @@ def prepare_tiles(
         between = tl.exp(tl.where(is_causal, total[:, None] - total[None, :], -float("inf")))
 
         scores = between * _product(q, tl.trans(k))
-        if skip is not None:
+        if not is_delta_net:
             to_end *= step[:, None]
             on_diagonal = tl.where(m[:, None] == m[None, :], tl.load(skip + head), 0.0)
             scores = scores * step[None, :] + on_diagonal
@@ -245,7 +251,7 @@ def prepare_tiles(
         tl.store(queries, q * from_start, mask)
         tl.store(write_keys, k * to_end, mask)
 
-        if skip is None:
+        if is_delta_net:
             # Each update corrects what earlier ones give for its key. `solver` untangles that.
             beta = tl.sigmoid(_load_rows(gates, rows, row_mask, head, BETA))  # [BLOCK_M, 1]
             overlaps = beta * between * _product(k, tl.trans(k))
@@ -254,7 +260,9 @@ def prepare_tiles(
             read_keys = _head_pointers(factors.read_keys, rows, head, SIZES.block_k, SIZES)
             tl.store(read_keys, _product((solver * tl.trans(from_start)).to(dtype), k), mask)
             values = _head_pointers(factors.solved_values, rows, head, SIZES.block_v, SIZES)
-            tl.store(values, _product(solver.to(dtype), tl.load(values, mask, 0.0)), mask)
+            solved = _product(solver.to(dtype), tl.load(values, mask, 0.0))
+            tl.debug_barrier()  # as for q and k
+            tl.store(values, solved, mask)
 
 
 @triton.jit

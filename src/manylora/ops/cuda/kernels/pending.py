@@ -131,7 +131,10 @@ def finish(
 def _may_have_term(
     pending: PendingPointers, site: Value, block: Value, slice_index: Value, BLOCK_M: tl.constexpr
 ) -> Value:
-    """Return whether a block of rows in a step with prompts may get a LoRA term in one slice."""
+    """Return whether a block of rows in a step with prompts may get a LoRA term in one slice.
+
+    Only prompts' adapters are looked up. A block with decode rows in `delta` always counts.
+    """
     found = block * BLOCK_M < tl.load(pending.decode_tiles + NUM_TILED_ROWS)
     tile_range = pending.prefill_tile_index + block * BLOCK_M // PREFILL_TILE_ROWS
     for tile_index in range(tl.load(tile_range), tl.load(tile_range + 1)):
@@ -161,8 +164,8 @@ def resolve(
     wait_for_previous_kernel(PDL)
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     block = tl.program_id(1)
-    # Many adapters leave a recurrent layer's projections alone. Their rows are then finished as
-    # they are, and need not be read and written.
+    # Many adapters leave a recurrent layer's projections alone. Without a residual, `out` is
+    # `pending.base`, so a block to which nothing is added already holds its result.
     adds_only_lora: tl.constexpr = (
         residual is None and pending.bias is None and pending.extras_adapters is None
     )
