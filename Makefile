@@ -4,10 +4,11 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --durations 10
 # The versions that the tests run on. Set TORCH=torch for the newest build.
 TORCH ?= torch==2.13.0 $(if $(filter Linux,$(shell uname -s)),$(if $(shell command -v nvidia-smi),,'triton==3.6.*'))
 
-# Every kernel against its twin, and every file that has a test marked `gpu`.
-GPU_TESTS = $(sort tests/ops/test_sampling.py \
-	$(filter-out %/test_compile.py,$(wildcard tests/ops/cuda/test_*.py)) \
-	$(shell grep -rlF mark.gpu tests --include='test_*.py'))
+# Every kernel against its twin. These tests take the GPU if there is one.
+KERNEL_TESTS = tests/ops/test_sampling.py \
+	$(filter-out %/test_compile.py,$(wildcard tests/ops/cuda/test_*.py))
+# The other files with a test marked `gpu`. Their remaining tests are for a CPU.
+GPU_TESTS = $(filter-out $(KERNEL_TESTS),$(shell grep -rlF mark.gpu tests --include='test_*.py'))
 
 .PHONY: setup demo lint test test-full test-gpu test-clients
 
@@ -59,7 +60,8 @@ test-full: lint $(TRL)/installed $(SBERT)/installed $(OLDEST)/installed
 
 test-gpu: setup
 	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "no CUDA device"'
-	$(BIN)/pytest -n 4 $(GPU_TESTS)
+	$(BIN)/pytest -n 4 $(KERNEL_TESTS)
+	$(BIN)/pytest -n 4 -m gpu $(GPU_TESTS)
 
 # Other people's clients, against a real server. Their pins clash, so each has its own environment.
 CLIENTS := lorax-client lm-eval guidellm
