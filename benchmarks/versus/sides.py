@@ -21,8 +21,7 @@ from manylora.spec.errors import ManyloraError
 
 BASE_NAME = "base"
 MAX_SLOTS = 64  # more slow every prompt step down; with fewer, more requests wait for a slot
-_BASE_STEP = 2048  # tokens; `batch` ran faster with these than with 8,192 or 16,384
-_LORA_STEP = 8192  # vLLM's own choice for a server on an H100 or H200
+_STEP_TOKENS = 8192  # vLLM's own choice on an H100 or H200; docs/benchmarks.md compares others
 # vLLM captures 51 sizes by default. These hold the steps that rows mostly take, and start sooner.
 _GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 64, 96, 128, 160, 192, 224, 256, 384, 512)
 _ASK_VLLM = """
@@ -150,7 +149,7 @@ def _size_flags(rows: list[Row]) -> list[str]:
     return [
         *("--max-model-len", str(max(context, 2048))),
         *("--max-num-seqs", str(max(sequences, 16))),
-        *("--max-num-batched-tokens", str(_LORA_STEP if _slots(rows[0]) else _BASE_STEP)),
+        *("--max-num-batched-tokens", str(_STEP_TOKENS)),
         *("--cudagraph-capture-sizes", *map(str, _graph_sizes(rows))),
     ]
 
