@@ -374,7 +374,7 @@ class Tuning:
         rounded_down = next_power_of_2(keys + 1) // 2
         return max(min(rounded_down, 64), 16)
 
-    # Recurrent layers. These sizes follow from registers and shared memory, not from measurements.
+    # Recurrent layers. These sizes follow from registers and shared memory.
     # The `delta` kernels run gated delta nets and Mamba-2, whose state is a matrix for each head.
 
     def delta_head_block(self, dim: int) -> int:
