@@ -23,11 +23,16 @@ from manylora.ops.cuda.kernels.common import (
 )
 from manylora.ops.cuda.kernels.fp8 import QuantizedPointers, store_quantized
 from manylora.ops.cuda.kernels.lora import load_expand_operands, slice_rank
-from manylora.ops.cuda.kernels.pending import PendingPointers, finish, load_base, pool_of
+from manylora.ops.cuda.kernels.pending import (
+    PendingPointers,
+    finish,
+    load_base,
+    pool_of,
+    prefill_tile_range,
+)
 from manylora.ops.cuda.kernels.records import (
     HEADER_WORDS,
     NUM_TILED_ROWS,
-    PREFILL_TILE_ROWS,
     TILE_WORDS,
 )
 
@@ -114,10 +119,10 @@ def gate_mul(
     # The fast path adds no biases and no DoRA gains, and has no clamped activation.
     only_lora: tl.constexpr = pending.bias is None and pending.extras_adapters is None
     if COLUMN_BLOCKS > 1 and pending.shrunk is not None and only_lora and CLAMPED is None:
-        tile_range = pending.prefill_tile_index + block * BLOCK_M // PREFILL_TILE_ROWS
-        tile = pending.prefill_tiles + HEADER_WORDS + tl.load(tile_range) * TILE_WORDS
+        first_tile, end_tile = prefill_tile_range(pending, block, BLOCK_M)
+        tile = pending.prefill_tiles + HEADER_WORDS + first_tile * TILE_WORDS
         no_decode_rows = block * BLOCK_M >= tl.load(pending.decode_tiles + NUM_TILED_ROWS)
-        one_tile = tl.load(tile_range + 1) - tl.load(tile_range) == 1
+        one_tile = end_tile - first_tile == 1
         if no_decode_rows & one_tile:
             pool = pool_of(pending)
             rank = tl.maximum(slice_rank(pool, tile, site, GATE), slice_rank(pool, tile, site, UP))

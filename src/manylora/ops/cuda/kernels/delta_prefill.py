@@ -60,6 +60,13 @@ class FactorPointers(NamedTuple):
 
 
 @triton.jit
+def _find_tile(tiles: Value, index: Value, m: Value) -> tuple[Value, Value, Value]:
+    """Return a tile's record in the work list, the rows at its places `m`, and which exist."""
+    tile = tiles + (index + 1) * RUN_WORDS
+    return tile, tl.load(tile + RUN_ROW) + m, m < tl.load(tile + RUN_SIZE)
+
+
+@triton.jit
 def _head_pointers(
     matrix: Value, rows: Value, head: Value, WIDTH: tl.constexpr, SIZES: tl.constexpr
 ) -> Value:
@@ -142,9 +149,7 @@ def convolve_tiles(
     # Moving the addresses out of the loop (LICM) would take too many registers.
     num_tiles = tl.load(tiles + NUM_RUNS)
     for index in tl.range(tl.program_id(1), num_tiles, tl.num_programs(1), disable_licm=True):
-        tile = tiles + (index + 1) * RUN_WORDS
-        rows = tl.load(tile + RUN_ROW) + m
-        row_mask = m < tl.load(tile + RUN_SIZE)
+        tile, rows, row_mask = _find_tile(tiles, index, m)
         mask = row_mask[:, None]
         earlier = tl.load(tile + RUN_EARLIER)
         tokens = earlier + m
@@ -221,9 +226,7 @@ def prepare_tiles(
     # Moving the addresses out of the loop (LICM) would take too many registers.
     num_tiles = tl.load(tiles + NUM_RUNS)
     for index in tl.range(tl.program_id(1), num_tiles, tl.num_programs(1), disable_licm=True):
-        tile = tiles + (index + 1) * RUN_WORDS
-        rows = tl.load(tile + RUN_ROW) + m
-        row_mask = m < tl.load(tile + RUN_SIZE)
+        _tile, rows, row_mask = _find_tile(tiles, index, m)
         mask = row_mask[:, None]
         queries = _head_pointers(factors.queries, rows, head, SIZES.block_k, SIZES)
         write_keys = _head_pointers(factors.write_keys, rows, head, SIZES.block_k, SIZES)

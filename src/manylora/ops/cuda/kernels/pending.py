@@ -69,6 +69,15 @@ def load_base(
     return tl.load(tile_pointers(pending.base, rows, columns, WIDTH), mask, 0.0)
 
 
+@triton.jit
+def prefill_tile_range(
+    pending: PendingPointers, block: Value, BLOCK_M: tl.constexpr
+) -> tuple[Value, Value]:
+    """Return the start and the end of the prefill tiles that may hold a block's rows."""
+    bounds = pending.prefill_tile_index + block * BLOCK_M // PREFILL_TILE_ROWS
+    return tl.load(bounds), tl.load(bounds + 1)
+
+
 # BLOCK_R is the ranks that the expand takes at once. Callers with no expand left to do pass 0.
 # The expand always reads piece 0, because the LM head's rows all count as decode rows.
 @triton.jit
@@ -92,9 +101,9 @@ def finish(
     y = base
 
     if pending.shrunk is not None:
-        tile_range = pending.prefill_tile_index + block * BLOCK_M // PREFILL_TILE_ROWS
+        first_tile, end_tile = prefill_tile_range(pending, block, BLOCK_M)
         term = tl.zeros(base.shape, tl.float32)
-        for tile_index in range(tl.load(tile_range), tl.load(tile_range + 1)):
+        for tile_index in range(first_tile, end_tile):
             tile = pending.prefill_tiles + HEADER_WORDS + tile_index * TILE_WORDS
             term = expand_tile(
                 term, pool_of(pending), pending.shrunk, tile, site, slice_index, 0,
@@ -136,8 +145,8 @@ def _may_have_term(
     Only prompts' adapters are looked up. A block with decode rows in `delta` always counts.
     """
     found = block * BLOCK_M < tl.load(pending.decode_tiles + NUM_TILED_ROWS)
-    tile_range = pending.prefill_tile_index + block * BLOCK_M // PREFILL_TILE_ROWS
-    for tile_index in range(tl.load(tile_range), tl.load(tile_range + 1)):
+    first_tile, end_tile = prefill_tile_range(pending, block, BLOCK_M)
+    for tile_index in range(first_tile, end_tile):
         tile = pending.prefill_tiles + HEADER_WORDS + tile_index * TILE_WORDS
         found |= slice_rank(pool_of(pending), tile, site, slice_index) > 0
     return found
