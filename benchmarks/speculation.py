@@ -107,18 +107,6 @@ class Bench:
         return Run(list(answers.values()), self.engine.stats().steps - steps, seconds)
 
 
-def prompt_set(name, seed):
-    """Different prompts, drawn from those that the adapter's task has."""
-    rng = random.Random(seed)
-    make_example = train.TASKS[name][0]
-    texts = []
-    while len(texts) < PROMPTS:
-        text, _ = make_example(rng)
-        if text not in texts:
-            texts.append(text)
-    return texts
-
-
 def examples(settings):
     bench = Bench(settings)
     tokenizer = AutoTokenizer.from_pretrained(train.BASE)
@@ -131,7 +119,8 @@ def examples(settings):
             fields = {"adapters": adapters, "end_tokens": (tokenizer.eos_token_id,)}
             runs = {bench.costs: [], None: []}
             for seed in range(PROMPT_SETS):
-                batches = [[train.prompt_ids(tokenizer, text)] for text in prompt_set(name, seed)]
+                texts = train.draw_examples(name, PROMPTS, seed)
+                batches = [[train.prompt_ids(tokenizer, text)] for text in texts]
                 for costs, kept in runs.items():
                     bench.start_over(costs)
                     kept.append(bench.run(batches, sampling, **fields))
