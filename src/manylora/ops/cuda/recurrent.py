@@ -223,11 +223,12 @@ class CudaRecurrent(RecurrentOps):
             read_keys = context.empty(rows, sizes.heads, sizes.block_k)
         factors = FactorPointers(
             queries=context.empty(rows, sizes.heads, sizes.block_k),
+            keys=context.empty(rows, sizes.heads, sizes.block_k),
             read_keys=read_keys,
-            write_keys=context.empty(rows, sizes.heads, sizes.block_k),
             solved_values=context.empty(rows, sizes.heads, sizes.block_v),
             scores=context.empty(rows, sizes.heads, tiling.block_m),
-            log_decays=context.empty(rows, sizes.heads, dtype=torch.float32),
+            from_start=context.empty(rows, sizes.heads, dtype=torch.float32),
+            to_end=context.empty(rows, sizes.heads, dtype=torch.float32),
         )
         tiles = batch.work_lists["state_tiles"]
         grid = (sizes.heads, ceil_div(rows, tiling.block_m) + _GRID_PROMPTS)

@@ -4,13 +4,13 @@
 tile's start, everything in the tile is linear in S:
 
     updates = solved_values - read_keys @ S
-    outputs = queries @ S + scores @ updates
-    next S  = exp(the sum of the log decays) * S + write_keys.T @ updates
+    outputs = from_start * (queries @ S) + scores @ updates
+    next S  = the last row's from_start * S + keys.T @ (to_end * updates)
 
-`convolve_tiles` makes the queries, keys and values, and `prepare_tiles` turns them into those
-*factors*, both for all tiles at once. `scan_tiles` carries S through each prompt's tiles, and
-`gated_norm` finishes the outputs. The projections must be finished already. Mamba-2 has no
-`read_keys`, and its norm is not here.
+`convolve_tiles` makes the queries, keys and values, and `prepare_tiles` the other *factors*, both
+for all tiles at once. `scan_tiles` carries S through each prompt's tiles, and `gated_norm` finishes
+the outputs. The projections must be finished already. Mamba-2 has no `read_keys`, and its norm is
+not here.
 
 *Finished* means with the LoRA term and the bias added. A *run* is a work list's record for
 neighbouring rows of one prompt: one tile, or all its rows in this step.
@@ -47,16 +47,17 @@ class FactorPointers(NamedTuple):
     """Each is [rows, heads, a power of two], in the model's dtype unless it says otherwise.
 
     `read_keys` and `solved_values` are w and u in flash-linear-attention's chunked delta rule.
-    Until `prepare_tiles` has run, `queries`, `write_keys` and `solved_values` hold plain q, k
-    and v. Mamba-2's v needs no solving.
+    Until `prepare_tiles` has run, `solved_values` holds plain v. Mamba-2's v needs no solving.
+    The decays stay apart from the queries and keys, which would otherwise be rounded twice.
     """
 
     queries: Value  # block_k wide
+    keys: Value  # block_k
     read_keys: Value  # block_k; None in Mamba-2
-    write_keys: Value  # block_k
     solved_values: Value  # block_v
     scores: Value  # BLOCK_M, one for each token of the row's tile
-    log_decays: Value  # 1, in float32: their sum from the tile's start up to the row
+    from_start: Value  # 1, in float32: what is left of S at the row
+    to_end: Value  # 1, in float32: the weight of the row's update in the next S
 
 
 @triton.jit
@@ -169,7 +170,7 @@ def convolve_tiles(
         )
         if is_delta_net:
             k = unit_length(k)
-        tl.store(_head_pointers(factors.write_keys, rows, head, SIZES.block_k, SIZES), k, mask)
+        tl.store(_head_pointers(factors.keys, rows, head, SIZES.block_k, SIZES), k, mask)
 
         v = _convolve_tile(
             qkv, head_conv, tail, reads_tail, rows, row_mask, tokens, head, VALUE, SIZES
@@ -209,7 +210,7 @@ def prepare_tiles(
     dt_bias: Value,  # [heads]
     skip: Value,  # [heads], Mamba-2's D, which adds D * v to the output; None in a delta net
     tiles: Value,  # a work list of runs
-    factors: FactorPointers,  # as `convolve_tiles` has left them; changed in place
+    factors: FactorPointers,  # has q, k and v from `convolve_tiles`, and gets the others
     BETA: tl.constexpr,
     DECAY: tl.constexpr,
     SIZES: tl.constexpr,
@@ -228,31 +229,27 @@ def prepare_tiles(
     for index in tl.range(tl.program_id(1), num_tiles, tl.num_programs(1), disable_licm=True):
         _tile, rows, row_mask = _find_tile(tiles, index, m)
         mask = row_mask[:, None]
-        queries = _head_pointers(factors.queries, rows, head, SIZES.block_k, SIZES)
-        write_keys = _head_pointers(factors.write_keys, rows, head, SIZES.block_k, SIZES)
-        q = tl.load(queries, mask, 0.0)
-        k = tl.load(write_keys, mask, 0.0)
+        q = tl.load(_head_pointers(factors.queries, rows, head, SIZES.block_k, SIZES), mask, 0.0)
+        k = tl.load(_head_pointers(factors.keys, rows, head, SIZES.block_k, SIZES), mask, 0.0)
 
         # `between` is what is left of token j's update at token i.
         a = tl.reshape(_load_rows(gates, rows, row_mask, head, DECAY), (BLOCK_M,))
         step = tl.where(row_mask, softplus(a + tl.load(dt_bias + head)), 0.0)
         log_decay = -tl.load(decay_rates + head) * step
         total = tl.cumsum(log_decay, 0)
-        tl.store(factors.log_decays + rows * SIZES.heads + head, total, row_mask)
-        from_start = tl.exp(total)[:, None]
-        to_end = tl.exp(tl.min(total) - total)[:, None]
+        from_start = tl.exp(total)
+        to_end = tl.exp(tl.min(total) - total)
         is_causal = m[:, None] >= m[None, :]
         between = tl.exp(tl.where(is_causal, total[:, None] - total[None, :], -float("inf")))
 
         scores = between * _product(q, tl.trans(k))
         if not is_delta_net:
-            to_end *= step[:, None]
+            to_end *= step
             on_diagonal = tl.where(m[:, None] == m[None, :], tl.load(skip + head), 0.0)
             scores = scores * step[None, :] + on_diagonal
         tl.store(_head_pointers(factors.scores, rows, head, BLOCK_M, SIZES), scores, mask)
-        tl.debug_barrier()  # all threads must have read q and k before any overwrites them
-        tl.store(queries, q * from_start, mask)
-        tl.store(write_keys, k * to_end, mask)
+        tl.store(factors.from_start + rows * SIZES.heads + head, from_start, row_mask)
+        tl.store(factors.to_end + rows * SIZES.heads + head, to_end, row_mask)
 
         if is_delta_net:
             # Each update corrects what earlier ones give for its key. `solver` untangles that.
@@ -261,10 +258,10 @@ def prepare_tiles(
             overlaps = tl.where(m[:, None] > m[None, :], overlaps, 0.0)
             solver = _invert(overlaps, LEVELS, inverse_dtype) * tl.trans(beta)
             read_keys = _head_pointers(factors.read_keys, rows, head, SIZES.block_k, SIZES)
-            tl.store(read_keys, _product((solver * tl.trans(from_start)).to(dtype), k), mask)
+            tl.store(read_keys, _product((solver * from_start[None, :]).to(dtype), k), mask)
             values = _head_pointers(factors.solved_values, rows, head, SIZES.block_v, SIZES)
             solved = _product(solver.to(dtype), tl.load(values, mask, 0.0))
-            tl.debug_barrier()  # as for q and k
+            tl.debug_barrier()  # all threads must have read v before any overwrites it
             tl.store(values, solved, mask)
 
 
@@ -337,12 +334,13 @@ def scan_tiles(
 
         for earlier in tl.range(0, size, BLOCK_M, num_stages=STAGES):
             rows = first_row + earlier + m
-            mask = (earlier + m < size)[:, None]
+            row_mask = earlier + m < size
+            mask = row_mask[:, None]
             if factors.read_keys is not None:
                 pointers = _head_pointers(factors.read_keys, rows, head, SIZES.block_k, SIZES)
                 read_keys = tl.load(pointers, mask, 0.0)
-            pointers = _head_pointers(factors.write_keys, rows, head, SIZES.block_k, SIZES)
-            write_keys = tl.load(pointers, mask, 0.0)
+            pointers = _head_pointers(factors.keys, rows, head, SIZES.block_k, SIZES)
+            keys = tl.load(pointers, mask, 0.0)
             pointers = _head_pointers(factors.queries, rows, head, SIZES.block_k, SIZES)
             queries = tl.load(pointers, mask, 0.0)
             scores = tl.load(_head_pointers(factors.scores, rows, head, BLOCK_M, SIZES), mask, 0.0)
@@ -350,15 +348,18 @@ def scan_tiles(
             value_rows = tile_pointers(
                 factors.solved_values, rows, columns, SIZES.heads * SIZES.block_v
             )
-            updates = tl.load(value_rows, mask, 0.0)
+            updates = tl.load(value_rows, mask, 0.0).to(tl.float32)
+            from_start = tl.load(factors.from_start + rows * SIZES.heads + head, row_mask, 0.0)
+            to_end = tl.load(factors.to_end + rows * SIZES.heads + head, row_mask, 0.0)
             last_row = first_row + tl.minimum(earlier + BLOCK_M, size) - 1
-            decay = tl.exp(tl.load(factors.log_decays + last_row * SIZES.heads + head))
+            decay = tl.load(factors.from_start + last_row * SIZES.heads + head)
 
             rounded = matrix.to(dtype)
             if factors.read_keys is not None:
-                updates = (updates.to(tl.float32) - _product(read_keys, rounded)).to(dtype)
-            outputs = dot(scores, updates, _product(queries, rounded))
-            matrix = dot(tl.trans(write_keys), updates, matrix * decay)
+                updates -= _product(read_keys, rounded)
+            from_matrix = from_start[:, None] * _product(queries, rounded)
+            outputs = dot(scores, updates.to(dtype), from_matrix)
+            matrix = dot(tl.trans(keys), (to_end[:, None] * updates).to(dtype), matrix * decay)
             columns = head * SIZES.value_dim + n
             out_rows = tile_pointers(out, rows, columns, SIZES.heads * SIZES.value_dim)
             tl.store(out_rows, outputs, mask & in_value)
