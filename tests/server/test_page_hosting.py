@@ -367,7 +367,9 @@ def test_usage_is_summed_filtered_and_drawn_to_scale(browser, admin):
         page.select_option("[name=usedAdapter]", label=f"gone/{MARKUP}")
         expect(total.nth(1)).to_have_text("1")
         page.set_viewport_size(PHONE)
-        wait_until(page, lambda: bars.last.bounding_box()["x"] < PHONE["width"])
+        # The plot is drawn again, so a bar must be found and measured in one go.
+        last_bar_x = "bars => bars.at(-1).getBoundingClientRect().x"
+        wait_until(page, lambda: bars.evaluate_all(last_bar_x) < PHONE["width"])
         assert fits_the_window(page) and page.evaluate("window.ran") is None
 
         rows.clear()
