@@ -110,6 +110,7 @@ class LinearAttentionWeights:
 
     spec: LinearAttentionSpec  # with the numbers of heads that this rank has
     # [heads, taps + 1, `spec.conv_channels`], float32: the taps, oldest first, and then the bias.
+    # Value heads that share a key head have equal copies of its channels.
     conv: Tensor
     decay_rates: Tensor  # [heads], float32: exp(A_log)
     dt_bias: Tensor  # [heads], float32

@@ -10,6 +10,7 @@ from manylora.layers.rotary import rotary_table
 from manylora.ops.quantized import ActivationQuant
 from manylora.ops.types import GroupNormWeights, LinearAttentionWeights, Pending, Rotation
 from manylora.spec.model import Mamba2Spec
+from manylora.spec.model.recurrent import LinearAttentionSpec
 from manylora.spec.model.shards import Run, Shard
 from tests.ops.cuda.test_kernels import DEVICE, DTYPE, GPU, CudaBackend, compare, project
 from tests.support.interpreter import cast_fp8_as_a_gpu_does
@@ -45,12 +46,34 @@ LAYER = 2
 LEAST = {torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 2.5e-2}
 
 
+def spec_of(rig):
+    return rig.model.layers[LAYER].recurrent.on_rank(rig.sites.shard)
+
+
+def share_keys(by_head, spec):
+    """Copy the channels of q and k from a key head's first value head to its others."""
+    for head, channels in enumerate(by_head):
+        first = by_head[head - head % spec.values_per_key]
+        channels[:, : 2 * spec.key_dim] = first[:, : 2 * spec.key_dim]
+
+
+def random_state(rig):
+    state = rig.state(fill=True)
+    if isinstance(rig.model.layers[LAYER].recurrent, LinearAttentionSpec):
+        spec = spec_of(rig)
+        _, tails = rig.layout.states[LAYER]
+        share_keys([tail.view(-1, spec.conv_channels) for tail in rig.pieces(state, tails)], spec)
+    return state
+
+
 def random_weights(rig):
-    spec = rig.model.layers[LAYER].recurrent.on_rank(rig.sites.shard)
+    spec = spec_of(rig)
     heads = spec.value_heads
+    conv = rig.randn(heads, spec.conv_taps + 1, spec.conv_channels, scale=0.5).float()
+    share_keys(conv, spec)
     weights = LinearAttentionWeights(
         spec=spec,
-        conv=rig.randn(heads, spec.conv_taps + 1, spec.conv_channels, scale=0.5).float(),
+        conv=conv,
         decay_rates=torch.logspace(-2, 1, heads, device=rig.device),
         dt_bias=torch.linspace(-5, 1, heads, device=rig.device),
     )
@@ -81,10 +104,10 @@ def runs_of(kind, rig):
     if "extras" in kind:
         other = rig.adapter(lambda path: 8, extras=True)
         adapter = (replace(*adapter, weight=0.7), replace(*rig.adapter(lambda path: 3), weight=-1))
-    snapshot = rig.state(fill=True)
+    snapshot = random_state(rig)
     runs = []
     for counts in [(1, 1, 1)] + [(2, 70, 2), (17, 2, 3)] * ("mixed" in kind):
-        in_place = rig.state(fill=True)
+        in_place = random_state(rig)
         runs += [
             (0, counts[0], adapter, None, rig.state()),
             (16, counts[1], other, snapshot, rig.state()),

@@ -48,6 +48,7 @@ class HeadSizes(NamedTuple):
     """A layer's sizes, as a kernel's constant. A `block_` is a size rounded up for Triton."""
 
     heads: int  # this rank's value heads
+    values_per_key: int
     key_dim: int
     value_dim: int
     taps: int
@@ -217,13 +218,14 @@ class CudaRecurrent(RecurrentOps):
         context = self._context
         sizes = layer.sizes
         rows = len(qkv)
+        key_heads = layer.weights.spec.key_heads
         tiling = context.tuning.delta_prefill()
         read_keys = None
         if layer.weights.skip is None:  # a delta net; Mamba-2's updates do not read the matrix
             read_keys = context.empty(rows, sizes.heads, sizes.block_k)
         factors = FactorPointers(
-            queries=context.empty(rows, sizes.heads, sizes.block_k),
-            keys=context.empty(rows, sizes.heads, sizes.block_k),
+            queries=context.empty(rows, key_heads, sizes.block_k),
+            keys=context.empty(rows, key_heads, sizes.block_k),
             read_keys=read_keys,
             solved_values=context.empty(rows, sizes.heads, sizes.block_v),
             scores=context.empty(rows, sizes.heads, tiling.block_m),
@@ -353,6 +355,7 @@ def _describe(
         weights=weights,
         sizes=HeadSizes(
             heads=len(weights.conv),
+            values_per_key=spec.values_per_key,
             key_dim=key_dim,
             value_dim=value_dim,
             taps=spec.conv_taps,

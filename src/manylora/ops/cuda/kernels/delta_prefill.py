@@ -51,8 +51,8 @@ class FactorPointers(NamedTuple):
     The decays stay apart from the queries and keys, which would otherwise be rounded twice.
     """
 
-    queries: Value  # block_k wide
-    keys: Value  # block_k
+    queries: Value  # block_k wide, and for key heads where the others are for value heads
+    keys: Value  # the same
     read_keys: Value  # block_k; None in Mamba-2
     solved_values: Value  # block_v
     scores: Value  # BLOCK_M, one for each token of the row's tile
@@ -73,6 +73,14 @@ def _head_pointers(
 ) -> Value:
     """Return pointers, [rows, WIDTH], to one head's part of a factor."""
     return tile_pointers(matrix, rows, head * WIDTH + tl.arange(0, WIDTH), SIZES.heads * WIDTH)
+
+
+@triton.jit
+def _key_head_pointers(matrix: Value, rows: Value, head: Value, SIZES: tl.constexpr) -> Value:
+    """Return pointers, [rows, block_k], to the queries or the keys that a value head reads."""
+    key_heads: tl.constexpr = SIZES.heads // SIZES.values_per_key
+    columns = head // SIZES.values_per_key * SIZES.block_k + tl.arange(0, SIZES.block_k)
+    return tile_pointers(matrix, rows, columns, key_heads * SIZES.block_k)
 
 
 @triton.jit
@@ -158,24 +166,26 @@ def convolve_tiles(
         tail, exists = find_piece(floats, state_pages, sequence, SOURCE, first_tail + head, TAILS)
         reads_tail = exists & (earlier < SIZES.taps - 1)
 
-        q = _convolve_tile(
-            qkv, head_conv, tail, reads_tail, rows, row_mask, tokens, head, QUERY, SIZES
-        )
-        if is_delta_net:
-            q = unit_length(q) * SIZES.query_scale
-        tl.store(_head_pointers(factors.queries, rows, head, SIZES.block_k, SIZES), q, mask)
-
-        k = _convolve_tile(
-            qkv, head_conv, tail, reads_tail, rows, row_mask, tokens, head, KEY, SIZES
-        )
-        if is_delta_net:
-            k = unit_length(k)
-        tl.store(_head_pointers(factors.keys, rows, head, SIZES.block_k, SIZES), k, mask)
-
         v = _convolve_tile(
             qkv, head_conv, tail, reads_tail, rows, row_mask, tokens, head, VALUE, SIZES
         )
         tl.store(_head_pointers(factors.solved_values, rows, head, SIZES.block_v, SIZES), v, mask)
+
+        # The first of a key head's value heads makes q and k for all of them.
+        if head % SIZES.values_per_key == 0:
+            q = _convolve_tile(
+                qkv, head_conv, tail, reads_tail, rows, row_mask, tokens, head, QUERY, SIZES
+            )
+            if is_delta_net:
+                q = unit_length(q) * SIZES.query_scale
+            tl.store(_key_head_pointers(factors.queries, rows, head, SIZES), q, mask)
+
+            k = _convolve_tile(
+                qkv, head_conv, tail, reads_tail, rows, row_mask, tokens, head, KEY, SIZES
+            )
+            if is_delta_net:
+                k = unit_length(k)
+            tl.store(_key_head_pointers(factors.keys, rows, head, SIZES), k, mask)
 
 
 @triton.jit
@@ -229,8 +239,8 @@ def prepare_tiles(
     for index in tl.range(tl.program_id(1), num_tiles, tl.num_programs(1), disable_licm=True):
         _tile, rows, row_mask = _find_tile(tiles, index, m)
         mask = row_mask[:, None]
-        q = tl.load(_head_pointers(factors.queries, rows, head, SIZES.block_k, SIZES), mask, 0.0)
-        k = tl.load(_head_pointers(factors.keys, rows, head, SIZES.block_k, SIZES), mask, 0.0)
+        q = tl.load(_key_head_pointers(factors.queries, rows, head, SIZES), mask, 0.0)
+        k = tl.load(_key_head_pointers(factors.keys, rows, head, SIZES), mask, 0.0)
 
         # `between` is what is left of token j's update at token i.
         a = tl.reshape(_load_rows(gates, rows, row_mask, head, DECAY), (BLOCK_M,))
@@ -339,10 +349,8 @@ def scan_tiles(
             if factors.read_keys is not None:
                 pointers = _head_pointers(factors.read_keys, rows, head, SIZES.block_k, SIZES)
                 read_keys = tl.load(pointers, mask, 0.0)
-            pointers = _head_pointers(factors.keys, rows, head, SIZES.block_k, SIZES)
-            keys = tl.load(pointers, mask, 0.0)
-            pointers = _head_pointers(factors.queries, rows, head, SIZES.block_k, SIZES)
-            queries = tl.load(pointers, mask, 0.0)
+            keys = tl.load(_key_head_pointers(factors.keys, rows, head, SIZES), mask, 0.0)
+            queries = tl.load(_key_head_pointers(factors.queries, rows, head, SIZES), mask, 0.0)
             scores = tl.load(_head_pointers(factors.scores, rows, head, BLOCK_M, SIZES), mask, 0.0)
             columns = head * SIZES.block_v + n
             value_rows = tile_pointers(
