@@ -6,14 +6,17 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from benchmarks.plot import ADAPTER_COLOR, BASE_COLOR
-from benchmarks.versus.results import Pair, Run, pairs, title
+from benchmarks.versus.results import Pair, Run, adapters_against_none, pairs, title
 from manylora.spec.errors import ManyloraError
 
 LOSS_COLOR = "#cf222e"
 
 
 def save_plot(runs: list[Run], path: Path) -> None:
-    compared = [pair for pair in pairs(runs) if pair.lead is not None]
+    found = pairs(runs)
+    compared = [pair for pair in found if pair.lead is not None]
+    if across := adapters_against_none(found):
+        compared.append(across)
     if not compared:
         raise ManyloraError("no row has run on both sides, so there is nothing to plot.")
     # With no date and fixed ids, the same figures give the same file.

@@ -111,6 +111,15 @@ def pairs(runs: list[Run]) -> list[Pair]:
     return found
 
 
+def adapters_against_none(found: list[Pair]) -> Pair | None:
+    """Pair manylora over many adapters with vLLM on the base model, if both have run."""
+    ours = {pair.row: pair.ours for pair in found}.get("zipf")
+    theirs = {pair.row: pair.theirs for pair in found}.get("batch")
+    if ours is None or theirs is None:
+        return None
+    return Pair("zipf against vLLM's batch", ours, theirs)
+
+
 def table(runs: list[Run]) -> str:
     """The pairs in Markdown, with the comparisons between rows below them."""
     found = pairs(runs)
@@ -135,8 +144,7 @@ def _notes(found: list[Pair]) -> list[str]:
     ours = {pair.row: pair.ours for pair in found if pair.ours}
     theirs = {pair.row: pair.theirs for pair in found if pair.theirs}
     notes = []
-    if "zipf" in ours and "batch" in theirs:
-        across = Pair("zipf", ours["zipf"], theirs["batch"])
+    if across := adapters_against_none(found):
         caveat = " (two machines)" if across.on_two_machines else ""
         notes.append(f"- manylora's `zipf` is {across.lead:.2f} times vLLM's `batch`{caveat}.")
     if "0.6b-stream-r16" in ours and "0.6b-stream" in ours:

@@ -13,6 +13,7 @@ from benchmarks.versus import memory, results
 from benchmarks.versus.__main__ import parse_launch
 from benchmarks.versus.comparison import plan_servers
 from benchmarks.versus.files import ModelFiles
+from benchmarks.versus.plot import LOSS_COLOR, save_plot
 from benchmarks.versus.rows import ROWS, scaled_down
 from benchmarks.versus.sides import Launch, Vllm
 from manylora.adapters.formats.peft import read_adapter
@@ -132,6 +133,18 @@ def test_our_latest_run_is_paired_with_vllms_best_on_the_same_machine(tmp_path):
         "- manylora's `stream-r16` is 90% of the ceiling.",
         "- manylora's `zipf` ran with `--speculation auto`.",
     ]
+
+
+def test_the_plot_shows_that_many_adapters_lose_to_none(tmp_path):
+    runs = [
+        run_of("manylora", "zipf", 150),
+        run_of("vllm", "zipf", 50),
+        run_of("vllm", "batch", 200),
+    ]
+    save_plot(runs, tmp_path / "plot.svg")
+    picture = (tmp_path / "plot.svg").read_text()
+    assert "3.00   150 against 50 tokens/s" in picture
+    assert "0.75   150 against 200 tokens/s" in picture and LOSS_COLOR in picture
 
 
 def test_runs_that_cannot_be_compared_stay_out_of_one_file():
