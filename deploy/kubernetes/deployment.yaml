@@ -22,7 +22,7 @@ spec:
       terminationGracePeriodSeconds: 60  # more than --drain-seconds
       containers:
         - name: server
-          image: manylora:0.1.0  # from deploy/Dockerfile
+          image: manylora:0.2.0  # from deploy/Dockerfile
           args:
             - serve
             - Qwen/Qwen3-8B

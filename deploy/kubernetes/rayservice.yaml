@@ -34,7 +34,7 @@ spec:
         spec:
           containers:
             - name: ray-head
-              image: manylora:0.1.0  # from deploy/Dockerfile
+              image: manylora:0.2.0  # from deploy/Dockerfile
               envFrom:
                 - secretRef: {name: manylora}
               ports:
@@ -64,7 +64,7 @@ spec:
             terminationGracePeriodSeconds: 90
             containers:
               - name: ray-worker
-                image: manylora:0.1.0
+                image: manylora:0.2.0
                 envFrom:
                   - secretRef: {name: manylora}
                 ports:
